@@ -1,0 +1,1 @@
+"""Devices: they allocate, copy, compile and replay, and know nothing of tensors or layers."""

@@ -1,0 +1,71 @@
+"""What the tensor layer needs of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gradloom.dtypes import Array
+from gradloom.graph.node import Graph
+
+DeviceKind = Literal["discrete", "integrated", "software", "cpu"]
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device as `gl.devices()` lists it."""
+
+    name: str  # what `gl.use_device` takes
+    description: str  # the hardware, in its maker's words
+    kind: DeviceKind
+    memory: int | None = None  # bytes; None where the driver does not say
+    driver: str = ""
+    features: tuple[str, ...] = ()
+
+
+class Storage:
+    """The elements of one tensor on one device, in row-major order."""
+
+    __slots__ = ("device",)
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+
+
+class Executable(ABC):
+    """A graph that is ready to run on one device."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Storage]) -> list[Storage]:
+        """Start the work, overwrite the updated inputs, and return fresh outputs."""
+
+
+class Device(ABC):
+    info: DeviceInfo
+
+    @abstractmethod
+    def upload(self, array: Array) -> Storage:
+        """A copy of `array`, which the caller may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, storage: Storage) -> Array:
+        """A flat copy. It waits for the device, and raises what kernels have reported."""
+
+    @abstractmethod
+    def copy(self, storage: Storage) -> Storage: ...
+
+    @abstractmethod
+    def prepare(self, graph: Graph, *, replayed: bool) -> Executable:
+        """Compile `graph`.
+
+        A `replayed` graph keeps its working memory and never waits for the device. Any other
+        gives the memory back after each run, and reports a bad index at once.
+        """
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until all work has ended, and raise what kernels have reported."""
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """The bytes that can still be allocated, as far as they can be known."""

@@ -1,0 +1,48 @@
+"""The memory and the cores that this process may use."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+_CONTROL_GROUP = Path("/sys/fs/cgroup")
+
+
+def _control_numbers(*files: str) -> list[int]:
+    """The numbers in a container's limit files; empty if there is no such limit."""
+    try:
+        words = [word for name in files for word in (_CONTROL_GROUP / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+
+
+def _container_memory() -> list[int]:
+    return _control_numbers("memory.max") or _control_numbers("memory/memory.limit_in_bytes")
+
+
+def total_host_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *_container_memory()])
+
+
+def free_host_memory() -> int:
+    free = [int(psutil.virtual_memory().available)]
+    free += [limit - psutil.Process().memory_info().rss for limit in _container_memory()]
+    return max(0, min(free))
+
+
+def usable_cores() -> int:
+    """Physical cores within the process's affinity and its container's quota.
+
+    Two threads of one core share its multipliers, so a second thread only adds waiting.
+    """
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota = _control_numbers("cpu.max") or _control_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    if len(quota) == 2:
+        limits.append(math.floor(quota[0] / quota[1]))
+    return max(1, min(limits))

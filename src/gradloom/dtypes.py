@@ -1,0 +1,95 @@
+"""Element types, and how the host's values become them."""
+
+import enum
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gradloom.errors import DTypeError
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Scalar: TypeAlias = bool | int | float
+
+INT32_MIN = -(2**31)
+INT32_MAX = 2**31 - 1
+
+
+class DType(enum.IntEnum):
+    """Ordered by promotion: an operation on two types gives the greater."""
+
+    BOOL = 0
+    UINT8 = 1
+    INT32 = 2
+    FLOAT32 = 3
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _NUMPY_TYPES[self]
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    def __format__(self, specification: str) -> str:
+        return format(str(self), specification)
+
+
+_NUMPY_TYPES = {dtype: np.dtype(str(dtype)) for dtype in DType}
+_OUR_TYPES = {numpy_type: dtype for dtype, numpy_type in _NUMPY_TYPES.items()}
+
+
+def as_dtype(requested: DTypeLike) -> DType:
+    """The type that holds values of a NumPy type: every float is float32, wide integers int32."""
+    try:
+        numpy_type = np.dtype(requested)
+    except TypeError:
+        numpy_type = None
+    if numpy_type is not None:
+        if numpy_type in _OUR_TYPES:
+            return _OUR_TYPES[numpy_type]
+        if numpy_type.kind == "f" or numpy_type.name == "bfloat16":
+            return DType.FLOAT32
+        if numpy_type.kind in "iu":
+            return DType.INT32
+    raise DTypeError(
+        f"Tensors hold float32, int32, uint8 or bool, but got the type {requested}. "
+        "Convert the values to numbers first."
+    )
+
+
+def as_array(values: object) -> Array:
+    """Host values as an array of a supported type. It may share memory with `values`."""
+    if type(values).__module__.partition(".")[0] == "torch":
+        values = _from_torch(values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise DTypeError(
+            f"A tensor needs rows of equal length, but the {type(values).__name__} given is "
+            "ragged. Pad the rows to one length."
+        ) from error
+    dtype = as_dtype(array.dtype)
+    if array.dtype == dtype.numpy:
+        return array
+    if dtype is DType.INT32 and array.size:
+        for extreme in int(array.min()), int(array.max()):
+            require_fit(extreme, dtype)
+    return array.astype(dtype.numpy)
+
+
+def require_fit(value: int, dtype: DType) -> None:
+    """Refuse an integer that `dtype` would wrap."""
+    limits = np.iinfo(dtype.numpy)
+    if not limits.min <= value <= limits.max:
+        raise DTypeError(
+            f"The integer {value} does not fit {dtype} ({limits.min} to {limits.max}). "
+            "Convert to a wider type first, for example with .astype('float32')."
+        )
+
+
+def _from_torch(tensor: Any) -> Any:
+    if tensor.device.type != "cpu":
+        raise DTypeError(f"The PyTorch tensor is on {tensor.device}. Pass tensor.cpu() instead.")
+    tensor = tensor.detach()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

@@ -1,0 +1,29 @@
+"""The errors that gradloom raises. Each message names the cause, the value and the remedy."""
+
+
+class GradloomError(Exception):
+    """The base of every error that gradloom raises on purpose."""
+
+
+class ShapeError(GradloomError, ValueError):
+    """Shapes or axes that do not fit the operation."""
+
+
+class DTypeError(GradloomError, TypeError):
+    """A value of a type that the operation does not take."""
+
+
+class RangeError(GradloomError, IndexError):
+    """An index, token or label outside its range."""
+
+
+class UsageError(GradloomError, ValueError):
+    """An argument or a call that makes no sense where it stands."""
+
+
+class DeviceError(GradloomError, RuntimeError):
+    """A device that cannot start, or that cannot do what was asked."""
+
+
+class OutOfMemoryError(DeviceError):
+    """A device has too little free memory."""

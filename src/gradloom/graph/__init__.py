@@ -1,0 +1,1 @@
+"""Operations, their shape rules, and their meaning in NumPy."""

@@ -1,0 +1,73 @@
+"""The attributes of operations that need more than a tuple."""
+
+import enum
+from typing import NamedTuple
+
+from gradloom.dtypes import Shape
+from gradloom.errors import RangeError
+
+
+class Window(NamedTuple):
+    """How a convolution or a pooling slides. Each field has one entry a spatial axis."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]  # (before, after)
+    dilation: tuple[int, ...]
+
+    @property
+    def span(self) -> Shape:
+        """The input elements between a window's first tap and its last, both included."""
+        return tuple(
+            (size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True)
+        )
+
+    def output_extent(self, input_extent: Shape) -> Shape:
+        return tuple(
+            (extent + sum(padding) - span) // stride + 1
+            for extent, padding, span, stride in zip(
+                input_extent, self.padding, self.span, self.stride, strict=True
+            )
+        )
+
+
+class IndexKind(enum.IntEnum):
+    """What an index stands for. The numbers are those that kernels report; 0 is no error."""
+
+    POSITION = 1  # may count from the end, as in NumPy
+    TOKEN = 2
+    LABEL = 3
+
+
+class IndexCheck(NamedTuple):
+    kind: IndexKind
+    limit: int
+
+    @property
+    def lowest(self) -> int:
+        return -self.limit if self.kind is IndexKind.POSITION else 0
+
+    def error(self, value: int) -> RangeError:
+        allowed = f"{self.lowest} to {self.limit - 1}"
+        if self.kind is IndexKind.LABEL:
+            return RangeError(
+                f"The model has {self.limit} classes, so labels run from {allowed}, but got label "
+                f"{value}. Number the classes from 0, or give the last layer more outputs."
+            )
+        if self.kind is IndexKind.TOKEN:
+            return RangeError(
+                f"The embedding has {self.limit} rows, so ids run from {allowed}, but got id "
+                f"{value}. Check the tokenizer, or give the embedding more rows."
+            )
+        return RangeError(
+            f"Index {value} is out of range for an axis of length {self.limit}. "
+            f"Use indices from {allowed}."
+        )
+
+
+# A random draw is a hash of (seed, counter, position). One round of the hash is
+# x ^= x >> shift; x *= multiplier for each pair, and then x ^= x >> the last shift.
+# These are the "lowbias32" constants that Chris Wellons found.
+HASH_STEPS = ((16, 0x7FEB352D), (15, 0x846CA68B))
+HASH_LAST_SHIFT = 16
+RANDOM_BITS = 24  # as many as a float32 in [0, 1) holds evenly

@@ -1,0 +1,175 @@
+"""Makes nodes: the shape and type rule of each operation.
+
+The tensor layer has checked what users gave, so the assertions here state invariants.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.dtypes import INT32_MAX, DType, Scalar, Shape
+from gradloom.graph.attributes import IndexCheck, Window
+from gradloom.graph.node import Node
+from gradloom.graph.ops import PREDICATES, Op
+
+
+def encode(value: Scalar, dtype: DType) -> bytes:
+    """Constants are kept as bytes, so that NaN equals NaN and 0.0 differs from -0.0."""
+    with np.errstate(over="ignore"):
+        return np.array(value, dtype.numpy).tobytes()
+
+
+def decode(data: bytes, dtype: DType) -> Scalar:
+    value: Scalar = np.frombuffer(data, dtype.numpy).item()
+    return value
+
+
+def identity_of(reduction: Op, dtype: DType) -> Scalar:
+    """The value that leaves a reduction unchanged."""
+    if reduction is Op.SUM:
+        return 0
+    if dtype is DType.FLOAT32:
+        return -math.inf if reduction is Op.MAX else math.inf
+    assert dtype is DType.INT32
+    return -INT32_MAX - 1 if reduction is Op.MAX else INT32_MAX
+
+
+def leaf(shape: Shape, dtype: DType, origin: Any = None) -> Node:
+    return Node(Op.INPUT, (), shape, dtype, origin)
+
+
+def constant(value: Scalar, shape: Shape, dtype: DType) -> Node:
+    return Node(Op.CONSTANT, (), shape, dtype, encode(value, dtype))
+
+
+def iota(shape: Shape) -> Node:
+    return Node(Op.IOTA, (), shape, DType.INT32)
+
+
+def apply(op: Op, *operands: Node) -> Node:
+    """A map over operands of one shape."""
+    last = operands[-1]
+    assert all(operand.shape == last.shape for operand in operands)
+    return Node(op, operands, last.shape, DType.BOOL if op in PREDICATES else last.dtype)
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype is dtype else Node(Op.CAST, (x,), x.shape, dtype)
+
+
+def check_index(indices: Node, check: IndexCheck) -> Node:
+    """Indices made safe to use: counted from the start, and 0 where an error is reported."""
+    assert indices.dtype is DType.INT32
+    return Node(Op.CHECK_INDEX, (indices,), indices.shape, DType.INT32, check)
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    assert math.prod(shape) == x.size
+    if x.op is Op.RESHAPE:
+        x = x.operands[0]
+    return x if x.shape == shape else Node(Op.RESHAPE, (x,), shape, x.dtype)
+
+
+def barrier(x: Node) -> Node:
+    return Node(Op.BARRIER, (x,), x.shape, x.dtype)
+
+
+def transpose(x: Node, axes: Sequence[int]) -> Node:
+    shape = tuple(x.shape[axis] for axis in axes)
+    moved = [axis for axis in axes if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    return Node(Op.TRANSPOSE, (x,), shape, x.dtype, tuple(axes))
+
+
+def transpose_matrices(x: Node) -> Node:
+    rank = len(x.shape)
+    return transpose(x, (*range(rank - 2), rank - 1, rank - 2))
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    if x.shape == shape:
+        return x
+    if x.size == math.prod(shape):
+        return reshape(x, shape)
+    x = reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    assert all(old in (1, new) for old, new in zip(x.shape, shape, strict=True))
+    return Node(Op.BROADCAST, (x,), shape, x.dtype)
+
+
+def strided_slice(x: Node, ranges: Sequence[range]) -> Node:
+    if all(picked == range(extent) for picked, extent in zip(ranges, x.shape, strict=True)):
+        return x
+    shape = tuple(len(picked) for picked in ranges)
+    attribute = tuple((picked.start, picked.step) for picked in ranges)
+    return Node(Op.SLICE, (x,), shape, x.dtype, attribute)
+
+
+def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Scalar = 0) -> Node:
+    shape = tuple(extent + sum(width) for extent, width in zip(x.shape, widths, strict=True))
+    if shape == x.shape:
+        return x
+    attribute = (tuple(before for before, _ in widths), encode(fill, x.dtype))
+    return Node(Op.PAD, (x,), shape, x.dtype, attribute)
+
+
+def concatenate(parts: Sequence[Node], axis: int) -> Node:
+    if len(parts) == 1:
+        return parts[0]
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return Node(Op.CONCATENATE, tuple(parts), tuple(shape), parts[0].dtype, axis)
+
+
+def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
+    """Reduce `axes`, which the result no longer has."""
+    assert x.dtype in (DType.INT32, DType.FLOAT32)
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape = tuple(x.shape[axis] for axis in kept)
+    length = math.prod(x.shape[axis] for axis in axes)
+    if length == 1:
+        return reshape(x, shape)
+    # Bring the reduced axes together where the last of them stands.
+    last = max(axis for axis in axes if x.shape[axis] != 1)
+    before = [axis for axis in kept if axis < last]
+    after = [axis for axis in kept if axis > last]
+    outer, inner = (math.prod(x.shape[axis] for axis in side) for side in (before, after))
+    x = reshape(transpose(x, [*before, *sorted(axes), *after]), (outer, length, inner))
+    return reshape(Node(op, (x,), (outer, inner), x.dtype), shape)
+
+
+def gather(table: Node, indices: Node) -> Node:
+    return Node(Op.GATHER, (table, indices), (indices.size, table.shape[1]), table.dtype)
+
+
+def scatter_add(values: Node, indices: Node, rows: int) -> Node:
+    """In each part, add every row of `values` into the row that its index names (-1: none)."""
+    parts, _, width = values.shape
+    assert indices.shape == values.shape[:2]
+    return Node(Op.SCATTER_ADD, (values, indices), (parts, rows, width), values.dtype)
+
+
+def random(key: Node, shape: Shape) -> Node:
+    return Node(Op.RANDOM, (key,), shape, DType.FLOAT32)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+    return Node(Op.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), DType.FLOAT32)
+
+
+def convolution(images: Node, weights: Node, window: Window) -> Node:
+    shape = (images.shape[0], *window.output_extent(images.shape[1:-1]), weights.shape[0])
+    return Node(Op.CONVOLUTION, (images, weights), shape, DType.FLOAT32, window)
+
+
+def max_pool(images: Node, window: Window) -> Node:
+    shape = (images.shape[0], *window.output_extent(images.shape[1:-1]), images.shape[-1])
+    return Node(Op.MAX_POOL, (images,), shape, DType.FLOAT32, window)
+
+
+def window_gradient(op: Op, gradient: Node, other: Node, shape: Shape, window: Window) -> Node:
+    """One of the gradients of a convolution or a pooling, for an operand of `shape`."""
+    return Node(op, (gradient, other), shape, DType.FLOAT32, window)

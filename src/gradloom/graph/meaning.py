@@ -1,0 +1,211 @@
+"""What each operation means, in plain NumPy. The `reference` device runs these."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gradloom.dtypes import INT32_MAX, INT32_MIN, Array, DType, Shape
+from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS, Window
+from gradloom.graph.build import decode, identity_of
+from gradloom.graph.node import Node
+from gradloom.graph.ops import Op
+
+
+def evaluate(node: Node, *operands: Array) -> Array:
+    """The value of `node`, given the values of its operands."""
+    with np.errstate(all="ignore"):
+        if node.op in _PLAIN:
+            value = _PLAIN[node.op](*operands)
+        else:
+            value = _WITH_NODE[node.op](node, *operands)
+        return np.asarray(value).astype(node.dtype.numpy, copy=False)
+
+
+def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind == "f":
+        return np.power(base, exponent)
+    # NumPy refuses negative integer powers; a kernel cannot, so they round toward zero.
+    reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
+
+
+def _cast(node: Node, x: Array) -> Any:
+    if x.dtype.kind == "f" and node.dtype is not DType.BOOL:
+        # Saturate where C leaves the result undefined.
+        return np.nan_to_num(x.astype(np.float64)).clip(INT32_MIN, INT32_MAX).astype(np.int32)
+    return x
+
+
+def _check_index(node: Node, indices: Array) -> Any:
+    check = node.attribute
+    wrong = (indices < check.lowest) | (indices >= check.limit)
+    if wrong.any():
+        raise check.error(int(indices[wrong][0]))
+    return np.where(indices < 0, indices + check.limit, indices)
+
+
+def _slice(node: Node, x: Array) -> Any:
+    for axis, (start, step) in enumerate(node.attribute):
+        x = x.take(start + step * np.arange(node.shape[axis]), axis)
+    return x
+
+
+def _pad(node: Node, x: Array) -> Any:
+    starts, fill = node.attribute
+    padded = np.full(node.shape, decode(fill, node.dtype), x.dtype)
+    inside = (slice(start, start + extent) for start, extent in zip(starts, x.shape, strict=True))
+    padded[tuple(inside)] = x
+    return padded
+
+
+def _scatter_add(node: Node, values: Array, indices: Array) -> Any:
+    total = np.zeros(node.shape, np.float64)
+    part, position = np.nonzero(indices >= 0)
+    np.add.at(total, (part, indices[part, position]), values[part, position])
+    return total
+
+
+def _hash(x: Any) -> Any:
+    for shift, multiplier in HASH_STEPS:
+        x = (x ^ (x >> shift)) * np.uint32(multiplier)
+    return x ^ (x >> HASH_LAST_SHIFT)
+
+
+def _random(node: Node, key: Array) -> Any:
+    seed, counter = key.astype(np.uint32).reshape(2, 1)
+    stream = _hash(_hash(seed) + counter)
+    bits = _hash(_hash(np.arange(node.size, dtype=np.uint32) + stream) ^ _hash(stream + seed))
+    return ((bits >> (32 - RANDOM_BITS)) * 2.0**-RANDOM_BITS).reshape(node.shape)
+
+
+def _padded(images: Array, window: Window, fill: float = 0) -> Array:
+    return np.pad(images, ((0, 0), *window.padding, (0, 0)), constant_values=fill)
+
+
+def _unpadded(padded: Array, window: Window) -> Array:
+    inside = (slice(before, -after or None) for before, after in window.padding)
+    return padded[:, *inside]
+
+
+def _taps(window: Window, output: Shape) -> Iterator[tuple[Any, tuple[slice, ...]]]:
+    """Each position in the window, and the part of the padded images that it meets."""
+    for tap in itertools.product(*map(range, window.size)):
+        met = (
+            slice(offset * gap, offset * gap + (extent - 1) * stride + 1, stride)
+            for offset, gap, stride, extent in zip(
+                tap, window.dilation, window.stride, output[1:-1], strict=True
+            )
+        )
+        yield tap, (slice(None), *met)
+
+
+def _convolution(node: Node, images: Array, weights: Array) -> Any:
+    padded = _padded(images, node.attribute)
+    taps = _taps(node.attribute, node.shape)
+    total = np.zeros(node.shape, np.float32)
+    for tap, met in taps:
+        total += np.tensordot(padded[met], weights[:, *tap], (-1, -1))
+    return total
+
+
+def _convolution_input_gradient(node: Node, gradient: Array, weights: Array) -> Any:
+    padded = _padded(np.zeros(node.shape, np.float32), node.attribute)
+    for tap, met in _taps(node.attribute, gradient.shape):
+        padded[met] += np.tensordot(gradient, weights[:, *tap], 1)
+    return _unpadded(padded, node.attribute)
+
+
+def _convolution_weight_gradient(node: Node, gradient: Array, images: Array) -> Any:
+    padded = _padded(images, node.attribute)
+    positions = list(range(images.ndim - 1))
+    weights = np.empty(node.shape, np.float32)
+    for tap, met in _taps(node.attribute, gradient.shape):
+        weights[:, *tap] = np.tensordot(gradient, padded[met], (positions, positions))
+    return weights
+
+
+def _window_maximum(padded: Array, window: Window, output: Shape) -> Any:
+    return np.max([padded[met] for _, met in _taps(window, output)], axis=0)
+
+
+def _max_pool(node: Node, images: Array) -> Any:
+    return _window_maximum(_padded(images, node.attribute, -np.inf), node.attribute, node.shape)
+
+
+def _max_pool_gradient(node: Node, gradient: Array, images: Array) -> Any:
+    """Each window's gradient goes to the first of its largest elements."""
+    window = node.attribute
+    padded = _padded(images, window, -np.inf)
+    is_inside = _padded(np.ones(images.shape, bool), window)
+    largest = _window_maximum(padded, window, gradient.shape)
+    unclaimed = np.ones(gradient.shape, bool)
+    result = np.zeros_like(padded)
+    for _, met in _taps(window, gradient.shape):
+        wins = unclaimed & is_inside[met] & ((padded[met] == largest) | np.isnan(padded[met]))
+        result[met] += np.where(wins, gradient, 0)
+        unclaimed &= ~wins
+    return _unpadded(result, window)
+
+
+_PLAIN: dict[Op, Callable[..., Any]] = {
+    Op.NEGATE: np.negative,
+    Op.ABS: np.abs,
+    Op.EXP: np.exp,
+    Op.EXPM1: np.expm1,
+    Op.LOG: np.log,
+    Op.LOG1P: np.log1p,
+    Op.SQRT: np.sqrt,
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
+    Op.TANH: np.tanh,
+    Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Op.FLOOR: np.floor,
+    Op.ROUND: np.rint,
+    Op.IS_NAN: np.isnan,
+    Op.NOT: np.invert,
+    Op.ADD: np.add,
+    Op.SUBTRACT: np.subtract,
+    Op.MULTIPLY: np.multiply,
+    Op.DIVIDE: np.divide,
+    Op.FLOOR_DIVIDE: np.floor_divide,
+    Op.REMAINDER: np.remainder,
+    Op.POWER: _power,
+    Op.MAXIMUM: np.maximum,
+    Op.MINIMUM: np.minimum,
+    Op.LESS: np.less,
+    Op.LESS_EQUAL: np.less_equal,
+    Op.EQUAL: np.equal,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.WHERE: np.where,
+    Op.BARRIER: lambda x: x,
+    Op.SUM: lambda x: x.sum(1, np.float64 if x.dtype.kind == "f" else np.int32),
+    Op.GATHER: lambda table, indices: table[indices],
+    Op.MATMUL: np.matmul,
+}
+
+_WITH_NODE: dict[Op, Callable[..., Any]] = {
+    Op.CONSTANT: lambda node: np.broadcast_to(decode(node.attribute, node.dtype), node.shape),
+    Op.IOTA: lambda node: np.arange(node.size).reshape(node.shape),
+    Op.CAST: _cast,
+    Op.CHECK_INDEX: _check_index,
+    Op.RESHAPE: lambda node, x: x.reshape(node.shape),
+    Op.TRANSPOSE: lambda node, x: x.transpose(node.attribute),
+    Op.BROADCAST: lambda node, x: np.broadcast_to(x, node.shape),
+    Op.SLICE: _slice,
+    Op.PAD: _pad,
+    Op.MAX: lambda node, x: x.max(1, initial=identity_of(Op.MAX, node.dtype)),
+    Op.MIN: lambda node, x: x.min(1, initial=identity_of(Op.MIN, node.dtype)),
+    Op.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attribute),
+    Op.SCATTER_ADD: _scatter_add,
+    Op.RANDOM: _random,
+    Op.CONVOLUTION: _convolution,
+    Op.CONVOLUTION_INPUT_GRADIENT: _convolution_input_gradient,
+    Op.CONVOLUTION_WEIGHT_GRADIENT: _convolution_weight_gradient,
+    Op.MAX_POOL: _max_pool,
+    Op.MAX_POOL_GRADIENT: _max_pool_gradient,
+}

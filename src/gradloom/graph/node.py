@@ -1,0 +1,111 @@
+"""Nodes, and graphs as plain hashable data."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gradloom.dtypes import DType, Shape
+from gradloom.graph.ops import Op
+
+
+class Node:
+    """One operation and its result's type. Nodes never change, and compare by identity."""
+
+    __slots__ = ("attribute", "dtype", "op", "operands", "shape", "size")
+
+    def __init__(
+        self,
+        op: Op,
+        operands: tuple["Node", ...],
+        shape: Shape,
+        dtype: DType,
+        attribute: Any = None,
+    ) -> None:
+        self.op = op
+        self.operands = operands
+        self.shape = shape
+        self.dtype = dtype
+        self.attribute = attribute
+        self.size: int = math.prod(shape)
+
+    def with_operands(self, operands: Iterable["Node"]) -> "Node":
+        return Node(self.op, tuple(operands), self.shape, self.dtype, self.attribute)
+
+    def __repr__(self) -> str:
+        return f"{self.op.name.lower()} {self.dtype}{list(self.shape)}"
+
+
+def topological_order(
+    results: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None
+) -> list[Node]:
+    """Every node that `results` need, operands first. It does not look behind an `is_leaf`."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    # An explicit stack: a deep model is deeper than Python's recursion limit.
+    stack = [(node, False) for node in reversed(list(results))]
+    while stack:
+        node, operands_done = stack.pop()
+        if operands_done:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if is_leaf is None or not is_leaf(node):
+                stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+class Step(NamedTuple):
+    """A node whose operands are positions in a list."""
+
+    op: Op
+    operands: tuple[int, ...]
+    shape: Shape
+    dtype: DType
+    attribute: Any
+
+
+class Graph(NamedTuple):
+    """A computation without its data. Equal computations are equal, so a graph is a cache key.
+
+    Its inputs are its INPUT steps, in order. A run returns the `outputs`, and then each
+    (input number, step) in `updates` has replaced the contents of that input.
+    """
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    updates: tuple[tuple[int, int], ...] = ()
+
+    def nodes(self) -> list[Node]:
+        """A fresh node for each step."""
+        nodes: list[Node] = []
+        for step in self.steps:
+            operands = tuple(nodes[position] for position in step.operands)
+            nodes.append(Node(step.op, operands, step.shape, step.dtype, step.attribute))
+        return nodes
+
+
+def capture(
+    outputs: Sequence[Node],
+    updates: Sequence[tuple[Node, Node]] = (),
+    is_input: Callable[[Node], bool] = lambda node: node.op is Op.INPUT,
+) -> tuple[Graph, list[Node]]:
+    """The graph of `outputs` and of (input, new value) `updates`, and the nodes it takes in."""
+    results = [*outputs, *(node for update in updates for node in update)]
+    positions: dict[Node, int] = {}
+    input_numbers: dict[Node, int] = {}
+    steps: list[Step] = []
+    for node in topological_order(results, is_input):
+        positions[node] = len(steps)
+        if is_input(node):
+            input_numbers[node] = len(input_numbers)
+            steps.append(Step(Op.INPUT, (), node.shape, node.dtype, None))
+        else:
+            operands = tuple(positions[operand] for operand in node.operands)
+            steps.append(Step(node.op, operands, node.shape, node.dtype, node.attribute))
+    graph = Graph(
+        tuple(steps),
+        tuple(positions[node] for node in outputs),
+        tuple((input_numbers[target], positions[value]) for target, value in updates),
+    )
+    return graph, list(input_numbers)

@@ -1,0 +1,89 @@
+"""The operations of a graph. The comments name the attribute that each one carries."""
+
+import enum
+
+
+class Op(enum.Enum):
+    # Leaves.
+    INPUT = enum.auto()  # whatever its maker uses to find the data
+    CONSTANT = enum.auto()  # the bytes of the one value that fills the shape
+    IOTA = enum.auto()  # 0, 1, 2, ... in row-major order
+
+    # Maps: all operands have the result's shape.
+    NEGATE = enum.auto()
+    ABS = enum.auto()
+    EXP = enum.auto()
+    EXPM1 = enum.auto()
+    LOG = enum.auto()
+    LOG1P = enum.auto()
+    SQRT = enum.auto()
+    SIN = enum.auto()
+    COS = enum.auto()
+    TANH = enum.auto()
+    ERF = enum.auto()
+    FLOOR = enum.auto()
+    ROUND = enum.auto()
+    IS_NAN = enum.auto()
+    NOT = enum.auto()
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    FLOOR_DIVIDE = enum.auto()
+    REMAINDER = enum.auto()
+    POWER = enum.auto()
+    MAXIMUM = enum.auto()
+    MINIMUM = enum.auto()
+    LESS = enum.auto()
+    LESS_EQUAL = enum.auto()
+    EQUAL = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    XOR = enum.auto()
+    WHERE = enum.auto()
+    CAST = enum.auto()
+    CHECK_INDEX = enum.auto()  # IndexCheck
+
+    # Views: each element of the result is one element of the operand, or a fill value.
+    RESHAPE = enum.auto()
+    BARRIER = enum.auto()  # the identity, but what follows is not merged with its twin
+    TRANSPOSE = enum.auto()  # the operand's axes in their new order
+    BROADCAST = enum.auto()
+    SLICE = enum.auto()  # (start, step) for each axis
+    PAD = enum.auto()  # (elements before each axis, the fill's bytes)
+    REINDEX = enum.auto()  # an index map; only the compiler makes these
+
+    # Reductions of the middle axis: [outer, length, inner] -> [outer, inner].
+    SUM = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+
+    CONCATENATE = enum.auto()  # the axis
+    GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
+    SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
+    RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
+    MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes
+
+    # Channels come last. The attribute is a Window.
+    CONVOLUTION = enum.auto()  # images, weights
+    CONVOLUTION_INPUT_GRADIENT = enum.auto()  # output gradient, weights
+    CONVOLUTION_WEIGHT_GRADIENT = enum.auto()  # output gradient, images
+    MAX_POOL = enum.auto()  # images
+    MAX_POOL_GRADIENT = enum.auto()  # output gradient, images
+
+    # Members are singletons, and graphs are hashed on every eager operation.
+    __hash__ = object.__hash__
+
+
+def _between(first: Op, last: Op) -> frozenset[Op]:
+    return frozenset(op for op in Op if first.value <= op.value <= last.value)
+
+
+MAPS = _between(Op.NEGATE, Op.CHECK_INDEX)
+VIEWS = _between(Op.RESHAPE, Op.REINDEX)
+REDUCTIONS = _between(Op.SUM, Op.MIN)
+PREDICATES = frozenset({Op.IS_NAN, Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
+# Views that leave every element at its row-major position.
+ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER})
+# The map that combines two partial results of each reduction.
+COMBINERS = {Op.SUM: Op.ADD, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}

@@ -1,0 +1,94 @@
+"""Activations, softmax and dropout."""
+
+import math
+
+from gradloom.errors import UsageError
+from gradloom.tensors.arithmetic import where
+from gradloom.tensors.maths import as_float, erf, exp, log
+from gradloom.tensors.randomness import uniform
+from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
+from gradloom.tensors.shapes import recomputed
+from gradloom.tensors.tensor import Tensor
+
+# GELU's tanh form is x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(u) = 2 sigmoid(2u).
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = _GELU_LINEAR * 0.044715
+
+
+@fused
+def relu(input: TensorLike) -> Tensor:
+    x = as_tensor(input)
+    # The rule looks at the result, which the next layer keeps anyway, so `x` need not be stored.
+    return with_gradient(
+        where(x <= 0, 0, x), (x, lambda gradient, result: where(result <= 0, 0, gradient))
+    )
+
+
+@fused
+def sigmoid(input: TensorLike) -> Tensor:
+    x = as_float(input)
+    return with_gradient(
+        1 / (1 + exp(-x)), (x, lambda gradient, result: gradient * result * (1 - result))
+    )
+
+
+@fused
+def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise UsageError(f"GELU's approximate is 'none' or 'tanh', but got {approximate!r}.")
+    x = as_float(input)
+
+    def gate(x: Tensor) -> Tensor:
+        if approximate == "tanh":
+            return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+        return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+
+    def rule(gradient: Tensor, _: Tensor) -> Tensor:
+        again = recomputed(x)  # cheaper than writing the gate to memory and reading it back
+        opened = gate(again)
+        if approximate == "tanh":
+            slope = opened * (1 - opened) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (again * again))
+        else:
+            slope = exp(-0.5 * (again * again)) * (1 / math.sqrt(2 * math.pi))
+        return gradient * (opened + again * slope)
+
+    return with_gradient(x * gate(x), (x, rule))
+
+
+def softmax_gradient(gradient: Tensor, result: Tensor, axis: int) -> Tensor:
+    return result * (gradient - (gradient * result).sum(axis, keepdims=True))
+
+
+@fused
+def softmax(input: TensorLike, dim: int = -1) -> Tensor:
+    x = as_float(input)
+    weights = exp(x - x.max(dim, keepdims=True))
+    return with_gradient(
+        weights * (1 / weights.sum(dim, keepdims=True)),
+        (x, lambda gradient, result: softmax_gradient(gradient, result, dim)),
+    )
+
+
+@fused
+def log_softmax(input: TensorLike, dim: int = -1) -> Tensor:
+    x = as_float(input)
+    shifted = x - x.max(dim, keepdims=True)
+    return with_gradient(
+        shifted - log(exp(shifted).sum(dim, keepdims=True)),
+        (x, lambda gradient, result: gradient - exp(result) * gradient.sum(dim, keepdims=True)),
+    )
+
+
+def check_probability(p: float) -> None:
+    if not isinstance(p, int | float) or not 0 <= p <= 1:
+        raise UsageError(f"A dropout probability is a number from 0 to 1, but got {p!r}.")
+
+
+@fused
+def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each element with probability `p`, and scale the others to keep the mean."""
+    check_probability(p)
+    x = as_tensor(input)
+    if not training or p == 0:
+        return x
+    return where(uniform(size=x.shape) < p, 0, x * (1 / (1 - p) if p < 1 else 0.0))

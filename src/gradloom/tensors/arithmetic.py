@@ -1,0 +1,311 @@
+"""Arithmetic, comparisons and casts, with NumPy's broadcasting, and their gradient rules."""
+
+import builtins
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gradloom.dtypes import DType, Shape, as_dtype, require_fit
+from gradloom.errors import DTypeError, ShapeError
+from gradloom.graph import build
+from gradloom.graph.ops import Op
+from gradloom.tensors.context import context
+from gradloom.tensors.eager import data_node
+from gradloom.tensors.record import TensorLike, as_tensor, fused, record
+from gradloom.tensors.tensor import Rule, Tensor
+
+_PYTHON_TYPES = {bool: DType.BOOL, int: DType.INT32, float: DType.FLOAT32}
+_LARGEST_MULTIPLIED_POWER = 8
+
+
+def promote(*values: TensorLike, at_least: DType = DType.BOOL) -> list[Tensor]:
+    """The values as tensors of one type. A Python integer takes the type of the tensors."""
+    items = [value if type(value) in _PYTHON_TYPES else as_tensor(value) for value in values]
+    dtype = builtins.max([at_least, *(x._node.dtype for x in items if isinstance(x, Tensor))])
+    for item in items:
+        if not isinstance(item, Tensor) and not (type(item) is int and dtype is DType.UINT8):
+            dtype = builtins.max(dtype, _PYTHON_TYPES[type(item)])
+    return [
+        _cast(item, dtype) if isinstance(item, Tensor) else _number(item, dtype) for item in items
+    ]
+
+
+def _number(value: float, dtype: DType) -> Tensor:
+    if dtype in (DType.UINT8, DType.INT32):
+        require_fit(int(value), dtype)
+    if context.deferred:
+        return Tensor._of(build.constant(value, (), dtype))
+    # As data, so that an eager loop with a changing number does not compile a kernel for each.
+    with np.errstate(over="ignore"):
+        return Tensor._of(data_node(np.array(value, dtype.numpy)))
+
+
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    # There is one float type, so no gradient crosses a cast. The next operation runs it.
+    return x if x._node.dtype is dtype else Tensor._of(build.cast(x._node, dtype))
+
+
+def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}: counted from the "
+            "last axis, lengths must be equal or 1. Reshape one, or add an axis with [:, None]."
+        ) from None
+
+
+def sum_to_shape(gradient: Tensor, shape: Shape) -> Tensor:
+    """The gradient of broadcasting from `shape`."""
+    if gradient.shape == shape:
+        return gradient
+    aligned = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = [axis for axis, extent in enumerate(aligned) if extent != gradient.shape[axis]]
+    return gradient.sum(axes).reshape(shape)
+
+
+def apply(op: Op, operands: Sequence[Tensor], *rules: Rule) -> Tensor:
+    """Map `op` over broadcast operands. `rules` belong to the last operands, in order."""
+    shape = common_shape(op.name.lower(), [operand.shape for operand in operands])
+    node = build.apply(op, *(build.broadcast(operand._node, shape) for operand in operands))
+
+    def summed(rule: Rule, operand_shape: Shape) -> Rule:
+        return lambda gradient, result: sum_to_shape(rule(gradient, result), operand_shape)
+
+    ruled = zip(operands[len(operands) - len(rules) :], rules, strict=True)
+    return record(node, *((operand, summed(rule, operand.shape)) for operand, rule in ruled))
+
+
+def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
+    """Convert to another type. Floats round toward zero and saturate at int32's limits."""
+    x, target = as_tensor(x), as_dtype(dtype)
+    return x if x._node.dtype is target else record(build.cast(x._node, target))
+
+
+def _numbers(name: str, *values: TensorLike) -> list[Tensor]:
+    tensors = promote(*values)
+    if tensors[0]._node.dtype is DType.BOOL:
+        raise DTypeError(
+            f"{name} takes numbers, but got only bool. Use ~ or ^ for logic, or convert with "
+            ".astype('int32')."
+        )
+    return tensors
+
+
+def negative(x: TensorLike) -> Tensor:
+    return apply(Op.NEGATE, _numbers("negative", x), lambda gradient, _: -gradient)
+
+
+def abs(x: TensorLike) -> Tensor:
+    x = as_tensor(x)
+    if x._node.dtype <= DType.UINT8:
+        return x
+    return apply(Op.ABS, [x], lambda gradient, _: gradient * sign(x))
+
+
+@fused
+def sign(x: TensorLike) -> Tensor:
+    (x,) = _numbers("sign", x)
+    if x._node.dtype is DType.UINT8:
+        return minimum(x, 1)
+    return where(x > 0, 1, where(x < 0, -1, x.detach()))
+
+
+def add(a: TensorLike, b: TensorLike) -> Tensor:
+    operands = promote(a, b)
+    op = Op.OR if operands[0]._node.dtype is DType.BOOL else Op.ADD
+    return apply(op, operands, lambda gradient, _: gradient, lambda gradient, _: gradient)
+
+
+def subtract(a: TensorLike, b: TensorLike) -> Tensor:
+    operands = _numbers("subtract", a, b)
+    return apply(Op.SUBTRACT, operands, lambda gradient, _: gradient, lambda gradient, _: -gradient)
+
+
+def multiply(a: TensorLike, b: TensorLike) -> Tensor:
+    a, b = promote(a, b)
+    op = Op.AND if a._node.dtype is DType.BOOL else Op.MULTIPLY
+    return apply(op, [a, b], lambda gradient, _: gradient * b, lambda gradient, _: gradient * a)
+
+
+def divide(a: TensorLike, b: TensorLike) -> Tensor:
+    a, b = promote(a, b, at_least=DType.FLOAT32)
+    return apply(
+        Op.DIVIDE,
+        [a, b],
+        lambda gradient, _: gradient / b,
+        lambda gradient, quotient: -gradient * quotient / b,
+    )
+
+
+def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
+    return apply(Op.FLOOR_DIVIDE, _numbers("floor_divide", a, b), zero_rule, zero_rule)
+
+
+def remainder(a: TensorLike, b: TensorLike) -> Tensor:
+    """What is left by `floor_divide`; it has the sign of `b`."""
+    a, b = _numbers("remainder", a, b)
+    return apply(
+        Op.REMAINDER, [a, b], lambda gradient, _: gradient, lambda gradient, _: -gradient * (a // b)
+    )
+
+
+def zero_rule(gradient: Tensor, result: Tensor) -> Tensor:
+    """The gradient rule of a step function."""
+    return Tensor._of(build.constant(0, gradient.shape, DType.FLOAT32))
+
+
+def power(base: TensorLike, exponent: TensorLike) -> Tensor:
+    if type(exponent) in (int, float):
+        (base,) = promote(base, at_least=DType.FLOAT32 if type(exponent) is float else DType.UINT8)
+        if exponent < 0 and base._node.dtype is not DType.FLOAT32:
+            raise DTypeError(
+                f"An integer tensor has no power {exponent}. Convert it with .astype('float32')."
+            )
+        if exponent in range(-_LARGEST_MULTIPLIED_POWER, _LARGEST_MULTIPLIED_POWER + 1):
+            return _multiplied_power(base, int(exponent))
+    base, exponent = _numbers("power", base, exponent)
+
+    def base_rule(gradient: Tensor, _: Tensor) -> Tensor:
+        return gradient * where(exponent == 0, 0, exponent * base ** (exponent - 1))
+
+    def exponent_rule(gradient: Tensor, result: Tensor) -> Tensor:
+        positive = where(base == 0, 1, base)
+        return gradient * result * apply(Op.LOG, [positive], lambda inner, _: inner / positive)
+
+    return apply(Op.POWER, [base, exponent], base_rule, exponent_rule)
+
+
+@fused
+def _multiplied_power(base: Tensor, exponent: int) -> Tensor:
+    """A small whole power as products: exact where the general power is only close."""
+    if exponent < 0:
+        return 1 / _multiplied_power(base, -exponent)
+    if exponent == 0:
+        return record(build.constant(1, base.shape, base._node.dtype), (base, zero_rule))
+    if exponent == 1:
+        return base
+    half = _multiplied_power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
+
+
+def _extreme(op: Op, a: TensorLike, b: TensorLike) -> Tensor:
+    a, b = promote(a, b)
+    if a._node.dtype is DType.BOOL:
+        return apply(Op.OR if op is Op.MAXIMUM else Op.AND, [a, b])
+    loses = operator.lt if op is Op.MAXIMUM else operator.gt
+
+    def rule(own: Tensor, other: Tensor) -> Rule:
+        # A tie shares the gradient, as in PyTorch.
+        return lambda gradient, _: where(
+            loses(own, other), 0, where(own == other, gradient * 0.5, gradient)
+        )
+
+    return apply(op, [a, b], rule(a, b), rule(b, a))
+
+
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    return _extreme(Op.MAXIMUM, a, b)
+
+
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    return _extreme(Op.MINIMUM, a, b)
+
+
+def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """Limit `x` to a range. An element on a limit keeps its whole gradient."""
+    x = as_tensor(x)
+    if min is not None:
+        x = where(x < min, min, x)
+    if max is not None:
+        x = where(x > max, max, x)
+    return x
+
+
+def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
+    condition = _cast(as_tensor(condition), DType.BOOL)
+    return apply(
+        Op.WHERE,
+        [condition, *promote(a, b)],
+        lambda gradient, _: where(condition, gradient, 0),
+        lambda gradient, _: where(condition, 0, gradient),
+    )
+
+
+def _compare(op: Op, a: TensorLike, b: TensorLike) -> Tensor:
+    # As int32 at least, so that a uint8 can be compared with -1 or 300.
+    return apply(op, promote(a, b, at_least=DType.INT32))
+
+
+def less(a: TensorLike, b: TensorLike) -> Tensor:
+    return _compare(Op.LESS, a, b)
+
+
+def less_equal(a: TensorLike, b: TensorLike) -> Tensor:
+    return _compare(Op.LESS_EQUAL, a, b)
+
+
+def greater(a: TensorLike, b: TensorLike) -> Tensor:
+    return _compare(Op.LESS, b, a)
+
+
+def greater_equal(a: TensorLike, b: TensorLike) -> Tensor:
+    return _compare(Op.LESS_EQUAL, b, a)
+
+
+def equal(a: TensorLike, b: TensorLike) -> Tensor:
+    return _compare(Op.EQUAL, a, b)
+
+
+def not_equal(a: TensorLike, b: TensorLike) -> Tensor:
+    return invert(equal(a, b))
+
+
+def _bitwise(op: Op, *values: TensorLike) -> Tensor:
+    operands = promote(*values)
+    if operands[0]._node.dtype is DType.FLOAT32:
+        raise DTypeError(
+            "The operators &, |, ^ and ~ take bool or integers, but got float32. Put each "
+            "comparison in brackets, as in (x > 0) & (x < 1)."
+        )
+    return apply(op, operands)
+
+
+def invert(x: TensorLike) -> Tensor:
+    return _bitwise(Op.NOT, x)
+
+
+def bitwise_and(a: TensorLike, b: TensorLike) -> Tensor:
+    return _bitwise(Op.AND, a, b)
+
+
+def bitwise_or(a: TensorLike, b: TensorLike) -> Tensor:
+    return _bitwise(Op.OR, a, b)
+
+
+def bitwise_xor(a: TensorLike, b: TensorLike) -> Tensor:
+    return _bitwise(Op.XOR, a, b)
+
+
+def _truths(*values: TensorLike) -> list[Tensor]:
+    return [_cast(as_tensor(value), DType.BOOL) for value in values]
+
+
+def logical_not(x: TensorLike) -> Tensor:
+    return apply(Op.NOT, _truths(x))
+
+
+def logical_and(a: TensorLike, b: TensorLike) -> Tensor:
+    return apply(Op.AND, _truths(a, b))
+
+
+def logical_or(a: TensorLike, b: TensorLike) -> Tensor:
+    return apply(Op.OR, _truths(a, b))
+
+
+def logical_xor(a: TensorLike, b: TensorLike) -> Tensor:
+    return apply(Op.XOR, _truths(a, b))

@@ -1,0 +1,64 @@
+"""What the running thread is in the middle of: a trace, a fused call, or `no_grad`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from gradloom.graph.node import Node
+
+if TYPE_CHECKING:
+    from gradloom.tensors.state import State
+
+
+class Trace:
+    """What a function touched while `gl.compile` watched it."""
+
+    def __init__(self) -> None:
+        self.initial: dict[State, Node] = {}  # each state's value when the function starts
+        self.assigned: dict[State, Node] = {}  # and its latest, if it was assigned
+        self.flags: dict[Flag, bool] = {}  # the trace holds only while these keep their values
+
+
+class _Context(threading.local):
+    trace: Trace | None = None
+    deferred = False  # operations only build nodes; someone further up will run them
+    recording = True  # results remember how they were made
+
+
+context = _Context()
+
+
+class Flag:
+    """A Python switch, such as train or eval mode, that compiled functions must follow."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: bool) -> None:
+        self.value = value
+
+    def get(self) -> bool:
+        if context.trace is not None:
+            context.trace.flags.setdefault(self, self.value)
+        return self.value
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Results made inside keep no history: no gradient flows through them."""
+    before, context.recording = context.recording, False
+    try:
+        yield
+    finally:
+        context.recording = before
+
+
+@contextmanager
+def deferring(trace: Trace | None) -> Iterator[None]:
+    """Build nodes without running them, as part of `trace` if there is one."""
+    before = context.deferred, context.trace
+    context.deferred, context.trace = True, trace
+    try:
+        yield
+    finally:
+        context.deferred, context.trace = before

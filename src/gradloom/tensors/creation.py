@@ -1,0 +1,97 @@
+"""New tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gradloom.dtypes import DType, Scalar, as_array, as_dtype, require_fit
+from gradloom.errors import ShapeError, UsageError
+from gradloom.graph import build
+from gradloom.tensors.arithmetic import where
+from gradloom.tensors.axes import as_shape
+from gradloom.tensors.record import TensorLike, as_tensor, fused, record
+from gradloom.tensors.tensor import Tensor
+
+
+def tensor(values: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor with a copy of `values`. float64 becomes float32, and int64 becomes int32."""
+    if isinstance(values, Tensor):
+        return values.detach() if dtype is None else values.detach().astype(dtype)
+    if dtype is None:
+        return as_tensor(values)
+    if as_dtype(dtype) is DType.FLOAT32 and isinstance(values, np.ndarray | list | tuple | int):
+        # Not through int32, which would refuse integers that float32 can approximate.
+        values = np.asarray(values)
+        values = values.astype(np.float32) if values.dtype.kind in "iu" else values
+    return as_tensor(as_array(values).astype(as_dtype(dtype).numpy, copy=False))
+
+
+def full(shape: int | Sequence[int], fill_value: Scalar, dtype: DTypeLike | None = None) -> Tensor:
+    element = as_dtype(np.asarray(fill_value).dtype if dtype is None else dtype)
+    if element in (DType.UINT8, DType.INT32):
+        require_fit(int(fill_value), element)
+    return record(build.constant(fill_value, as_shape(shape), element))
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
+    return full(shape, 0, dtype)
+
+
+def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
+    return full(shape, 1, dtype)
+
+
+def full_like(x: TensorLike, fill_value: Scalar, dtype: DTypeLike | None = None) -> Tensor:
+    like = x if isinstance(x, Tensor) else as_array(x)
+    return full(like.shape, fill_value, like.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+@fused
+def arange(
+    start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
+) -> Tensor:
+    if stop is None:
+        start, stop = 0, start
+    if step == 0:
+        raise UsageError("arange needs a step other than 0.")
+    if not all(isinstance(number, int | np.integer) for number in (start, stop, step)):
+        return tensor(np.arange(start, stop, step), dtype)
+    numbers = range(int(start), int(stop), int(step))
+    require_fit(numbers[-1] if numbers else 0, DType.INT32)
+    values = record(build.iota((len(numbers),))) * numbers.step + numbers.start
+    return values if dtype is None else values.astype(dtype)
+
+
+@fused
+def eye(rows: int, columns: int | None = None, *, dtype: DTypeLike = "float32") -> Tensor:
+    return (arange(rows)[:, None] == arange(rows if columns is None else columns)).astype(dtype)
+
+
+def _diagonal_numbers(name: str, x: Tensor) -> Tensor:
+    """For each element of the last two axes, how far right of the main diagonal it stands."""
+    if x.ndim < 2:
+        raise ShapeError(f"{name} needs at least two axes, but got shape {x.shape}.")
+    return arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+
+
+@fused
+def tril(x: TensorLike, k: int = 0) -> Tensor:
+    """Zeros above diagonal `k`."""
+    x = as_tensor(x)
+    return where(_diagonal_numbers("tril", x) <= k, x, False)
+
+
+@fused
+def triu(x: TensorLike, k: int = 0) -> Tensor:
+    """Zeros below diagonal `k`."""
+    x = as_tensor(x)
+    return where(_diagonal_numbers("triu", x) >= k, x, False)

@@ -1,0 +1,87 @@
+"""Runs nodes now. An eager operation is a small graph that is compiled once and looked up after."""
+
+import functools
+from collections.abc import Sequence
+
+from gradloom.backends.choice import current_device
+from gradloom.backends.device import Device, Executable, Storage
+from gradloom.backends.reference import HOST, move
+from gradloom.dtypes import INT32_MAX, Array, Shape, as_dtype
+from gradloom.errors import ShapeError, UsageError
+from gradloom.graph import build
+from gradloom.graph.node import Graph, Node, capture
+from gradloom.graph.ops import ORDER_KEEPING_VIEWS
+
+# Bounded, so that memory levels off when shapes keep changing.
+_EXECUTABLES_KEPT = 512
+
+
+class Data:
+    """The origin of an input node whose value is known. It follows the device in use."""
+
+    __slots__ = ("storage",)
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    def on(self, device: Device) -> Storage:
+        if self.storage.device is not device:
+            self.storage = move(self.storage, device)
+        return self.storage
+
+
+def require_addressable(shape: Shape, size: int) -> None:
+    if size > INT32_MAX:
+        raise ShapeError(
+            f"A tensor holds at most {INT32_MAX:,} elements, but shape {shape} has {size:,}. "
+            "Work on it in parts, for example with a smaller batch."
+        )
+
+
+def data_node(array: Array) -> Node:
+    """A node that holds a copy of `array`."""
+    require_addressable(array.shape, array.size)
+    return build.leaf(array.shape, as_dtype(array.dtype), Data(HOST.upload(array)))
+
+
+@functools.lru_cache(_EXECUTABLES_KEPT)
+def _executable(device: Device, graph: Graph) -> Executable:
+    return device.prepare(graph, replayed=False)
+
+
+def _data_of(node: Node) -> Data | None:
+    """The node's elements, if they are already stored in the right order."""
+    while node.op in ORDER_KEEPING_VIEWS:
+        node = node.operands[0]
+    return node.attribute if isinstance(node.attribute, Data) else None
+
+
+def compute(nodes: Sequence[Node]) -> list[Node]:
+    """For each node, an input node that holds its value."""
+    data = {node: _data_of(node) for node in nodes}
+    pending = [node for node, known in data.items() if known is None]
+    if pending:
+        graph, inputs = capture(pending)
+        if not all(isinstance(node.attribute, Data) for node in inputs):
+            raise UsageError(
+                "This tensor has no value: it was made while gl.compile traced a function, and a "
+                "trace only records operations. Choose between values with "
+                "gl.where(condition, a, b) instead of `if`, return the tensor from the function to "
+                "read it, or set GRADLOOM_EAGER=1 to debug with real values."
+            )
+        device = current_device()
+        results = _executable(device, graph).run([node.attribute.on(device) for node in inputs])
+        data.update(zip(pending, map(Data, results), strict=True))
+    return [build.leaf(node.shape, node.dtype, data[node]) for node in nodes]
+
+
+def stored(node: Node) -> Data:
+    """The node's elements, computed now if need be."""
+    data: Data = _data_of(node) or compute([node])[0].attribute
+    return data
+
+
+def download(node: Node) -> Array:
+    """A copy of the node's value on the host."""
+    storage = stored(node).storage
+    return storage.device.download(storage).reshape(node.shape)

@@ -1,0 +1,85 @@
+"""Reverse-mode differentiation over the links that operations record."""
+
+from collections.abc import Iterable
+
+from gradloom.dtypes import DType
+from gradloom.errors import DTypeError, ShapeError, UsageError
+from gradloom.graph import build
+from gradloom.tensors.record import fused
+from gradloom.tensors.tensor import Tensor
+
+
+class Unreached(Tensor):
+    """The gradient of a tensor that the loss does not depend on: zeros, which optimizers skip."""
+
+    __slots__ = ()
+
+
+def _history(loss: Tensor) -> list[Tensor]:
+    """Every tensor that `loss` was made from, operands first."""
+    order: list[Tensor] = []
+    seen: set[int] = set()
+    stack = [(loss, False)]
+    while stack:
+        tensor, operands_done = stack.pop()
+        if operands_done:
+            order.append(tensor)
+        elif id(tensor) not in seen:
+            seen.add(id(tensor))
+            stack.append((tensor, True))
+            stack.extend((operand, False) for operand, _ in tensor._links)
+    return order
+
+
+def _check(loss: Tensor, tensors: list[Tensor]) -> None:
+    for tensor in loss, *tensors:
+        if not isinstance(tensor, Tensor):
+            raise DTypeError(
+                f"gl.grad takes tensors, but got {type(tensor).__name__}. Make it a tensor with "
+                "gl.tensor() before the loss is computed from it."
+            )
+        if tensor._node.dtype is not DType.FLOAT32:
+            raise DTypeError(
+                f"Only float32 tensors have gradients, but got {tensor.dtype}. "
+                "Convert it with .astype('float32') before it is used."
+            )
+    if loss.size != 1:
+        raise ShapeError(
+            f"The loss must be one number, but has shape {loss.shape}. Reduce it with mean()."
+        )
+    if not loss._links and not any(tensor is loss for tensor in tensors):
+        raise UsageError(
+            "The loss has no history, so it has no gradients. It was detached, made under "
+            "gl.no_grad(), or returned by a compiled training step. Take the gradient where the "
+            "loss is computed."
+        )
+
+
+@fused
+def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The gradient of `loss` for each of `tensors`, at the values of the forward pass."""
+    if isinstance(tensors, Tensor):
+        raise UsageError("gl.grad takes a list of tensors: write (gradient,) = gl.grad(loss, [x]).")
+    wanted = list(tensors)
+    _check(loss, wanted)
+
+    # Tensors are keyed by identity, because == compares their elements.
+    history = _history(loss)
+    needed = {id(tensor) for tensor in wanted}
+    for tensor in history:
+        if any(id(operand) in needed for operand, _ in tensor._links):
+            needed.add(id(tensor))
+
+    gradients = {id(loss): Tensor._of(build.constant(1, loss.shape, DType.FLOAT32))}
+    for tensor in reversed(history):
+        for operand, rule in tensor._links:
+            if id(operand) in needed:
+                share = rule(gradients[id(tensor)], tensor)
+                earlier = gradients.get(id(operand))
+                gradients[id(operand)] = share if earlier is None else earlier + share
+    return [
+        gradients[id(tensor)]
+        if id(tensor) in gradients
+        else Unreached._of(build.constant(0, tensor.shape, DType.FLOAT32))
+        for tensor in wanted
+    ]

@@ -1,0 +1,110 @@
+"""The functions of one number, and their gradient rules."""
+
+import math
+
+from gradloom.dtypes import DType
+from gradloom.graph.ops import Op
+from gradloom.tensors.arithmetic import apply, promote, zero_rule
+from gradloom.tensors.record import TensorLike, as_tensor, fused
+from gradloom.tensors.tensor import Tensor
+
+
+def as_float(x: TensorLike) -> Tensor:
+    return promote(x, at_least=DType.FLOAT32)[0]
+
+
+def exp(x: TensorLike) -> Tensor:
+    return apply(Op.EXP, [as_float(x)], lambda gradient, result: gradient * result)
+
+
+def expm1(x: TensorLike) -> Tensor:
+    """exp(x) - 1, accurate near zero."""
+    x = as_float(x)
+    return apply(Op.EXPM1, [x], lambda gradient, _: gradient * exp(x))
+
+
+def log(x: TensorLike) -> Tensor:
+    x = as_float(x)
+    return apply(Op.LOG, [x], lambda gradient, _: gradient / x)
+
+
+def log1p(x: TensorLike) -> Tensor:
+    """log(1 + x), accurate near zero."""
+    x = as_float(x)
+    return apply(Op.LOG1P, [x], lambda gradient, _: gradient / (1 + x))
+
+
+@fused
+def log2(x: TensorLike) -> Tensor:
+    return log(x) / math.log(2)
+
+
+@fused
+def log10(x: TensorLike) -> Tensor:
+    return log(x) / math.log(10)
+
+
+def sqrt(x: TensorLike) -> Tensor:
+    return apply(Op.SQRT, [as_float(x)], lambda gradient, result: gradient / (2 * result))
+
+
+def square(x: TensorLike) -> Tensor:
+    return as_tensor(x) ** 2
+
+
+def sin(x: TensorLike) -> Tensor:
+    x = as_float(x)
+    return apply(Op.SIN, [x], lambda gradient, _: gradient * cos(x))
+
+
+def cos(x: TensorLike) -> Tensor:
+    x = as_float(x)
+    return apply(Op.COS, [x], lambda gradient, _: -gradient * sin(x))
+
+
+@fused
+def tan(x: TensorLike) -> Tensor:
+    return sin(x) / cos(x)
+
+
+def tanh(x: TensorLike) -> Tensor:
+    return apply(Op.TANH, [as_float(x)], lambda gradient, result: gradient * (1 - result * result))
+
+
+def erf(x: TensorLike) -> Tensor:
+    x = as_float(x)
+    return apply(Op.ERF, [x], lambda gradient, _: gradient * (2 / math.sqrt(math.pi) * exp(-x * x)))
+
+
+def _whole(op: Op, x: TensorLike) -> Tensor:
+    x = as_tensor(x)
+    return apply(op, [x], zero_rule) if x._node.dtype is DType.FLOAT32 else x
+
+
+def floor(x: TensorLike) -> Tensor:
+    return _whole(Op.FLOOR, x)
+
+
+@fused
+def ceil(x: TensorLike) -> Tensor:
+    x = as_tensor(x)
+    return -floor(-x) if x._node.dtype is DType.FLOAT32 else x
+
+
+def round(x: TensorLike) -> Tensor:
+    """The nearest whole number; a half goes to the even one."""
+    return _whole(Op.ROUND, x)
+
+
+def isnan(x: TensorLike) -> Tensor:
+    return apply(Op.IS_NAN, [as_float(x)])
+
+
+@fused
+def isinf(x: TensorLike) -> Tensor:
+    return (abs(as_float(x)) == math.inf) & ~isnan(x)
+
+
+@fused
+def isfinite(x: TensorLike) -> Tensor:
+    return ~(isinf(x) | isnan(x))

@@ -1,0 +1,65 @@
+"""How an operation takes its operands and makes its result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from gradloom.dtypes import DType, as_array
+from gradloom.graph.node import Node
+from gradloom.tensors.context import context, deferring
+from gradloom.tensors.eager import compute, data_node, require_addressable
+from gradloom.tensors.tensor import Link, Tensor
+
+# A tensor, or anything NumPy makes an array of.
+TensorLike: TypeAlias = Any
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def as_tensor(value: TensorLike) -> Tensor:
+    """`value` as a tensor that will never change; of a Parameter or Buffer, its value now."""
+    if isinstance(value, Tensor):
+        return value._snapshot()
+    return Tensor._of(data_node(as_array(value)))
+
+
+def record(node: Node, *links: Link) -> Tensor:
+    """The result of an operation, run at once unless something above defers it.
+
+    Each link is an operand, and the rule that takes (the result's gradient, the result) to that
+    operand's gradient. Rules are written with tensors, so they have gradients of their own.
+    """
+    require_addressable(node.shape, node.size)
+    if not context.deferred:
+        (node,) = compute([node])
+    result = Tensor._of(node)
+    if context.recording and node.dtype is DType.FLOAT32:
+        result._links = tuple(link for link in links if link[0]._node.dtype is DType.FLOAT32)
+    return result
+
+
+def with_gradient(value: Tensor, *links: Link) -> Tensor:
+    """`value`, with these rules in place of the history of the operations that made it."""
+    return record(value._node, *links)
+
+
+def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run all the operations of `function` as one graph, even outside `gl.compile`.
+
+    It returns a tensor, or a flat list or tuple with tensors in it.
+    """
+
+    @functools.wraps(function)
+    def run_fused(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if context.deferred:
+            return function(*arguments, **keywords)
+        with deferring(None):
+            result = function(*arguments, **keywords)
+        items = result if isinstance(result, list | tuple) else [result]
+        tensors = [item for item in items if isinstance(item, Tensor)]
+        for tensor, node in zip(tensors, compute([item._node for item in tensors]), strict=True):
+            tensor._node = node
+        return result
+
+    return run_fused

@@ -1,0 +1,112 @@
+"""Reductions, and their gradient rules."""
+
+import builtins
+import math
+
+from gradloom.dtypes import DType, Shape
+from gradloom.errors import ShapeError
+from gradloom.graph import build
+from gradloom.graph.ops import Op
+from gradloom.tensors.arithmetic import promote, where
+from gradloom.tensors.axes import resolve_axes, resolve_axis
+from gradloom.tensors.maths import as_float, isnan, sqrt
+from gradloom.tensors.record import TensorLike, as_tensor, fused, record
+from gradloom.tensors.shapes import broadcast_to
+from gradloom.tensors.tensor import Axes, Tensor
+
+
+def _kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
+
+
+def _count(name: str, x: Tensor, axis: Axes) -> int:
+    return math.prod(x.shape[position] for position in resolve_axes(name, axis, x.shape))
+
+
+def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum; of bool or uint8, as int32."""
+    (x,) = promote(x, at_least=DType.INT32)
+    axes = resolve_axes("sum", axis, x.shape)
+    kept = _kept_shape(x.shape, axes)
+    node = build.reduce(Op.SUM, x._node, axes)
+    return record(
+        build.reshape(node, kept) if keepdims else node,
+        (x, lambda gradient, _: broadcast_to(gradient.reshape(kept), x.shape)),
+    )
+
+
+def _extreme(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    name = op.name.lower()
+    axes = resolve_axes(name, axis, x.shape)
+    if _count(name, x, axes) == 0:
+        raise ShapeError(f"{name} needs at least one element along its axes, but got {x.shape}.")
+    kept = _kept_shape(x.shape, axes)
+    widened = build.cast(x._node, builtins.max(x._node.dtype, DType.INT32))
+    node = build.cast(build.reduce(op, widened, axes), x._node.dtype)
+
+    def rule(gradient: Tensor, result: Tensor) -> Tensor:
+        # Ties share the gradient evenly.
+        wins = (x == result.reshape(kept)) | isnan(x)
+        return where(wins, gradient.reshape(kept) / sum(wins, axes, keepdims=True), 0)
+
+    return record(build.reshape(node, kept) if keepdims else node, (x, rule))
+
+
+def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _extreme(Op.MAX, as_tensor(x), axis, keepdims)
+
+
+def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _extreme(Op.MIN, as_tensor(x), axis, keepdims)
+
+
+@fused
+def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x = as_float(x)
+    count = _count("mean", x, axis)
+    return sum(x, axis, keepdims=keepdims) / count
+
+
+@fused
+def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    x = as_float(x)
+    count = builtins.max(_count("var", x, axis) - ddof, 0)
+    centred = x - mean(x, axis, keepdims=True)
+    return sum(centred * centred, axis, keepdims=keepdims) / count
+
+
+@fused
+def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+@fused
+def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return sum(as_tensor(x).astype(bool), axis, keepdims=keepdims) > 0
+
+
+@fused
+def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return ~any(~as_tensor(x).astype(bool), axis, keepdims=keepdims)
+
+
+@fused
+def _position_of_extreme(op: Op, x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
+    """The first position of the extreme; a NaN counts as the extreme, as in NumPy."""
+    if axis is None:
+        position = _position_of_extreme(op, x.flatten(), 0, False)
+        return position.reshape((1,) * x.ndim) if keepdims else position
+    axis = resolve_axis(f"arg{op.name.lower()}", axis, x.shape)
+    wins = x == _extreme(op, x, axis, True)
+    if x._node.dtype is DType.FLOAT32:
+        wins = wins | isnan(x)
+    positions = Tensor._of(build.iota((x.shape[axis],) + (1,) * (x.ndim - axis - 1)))
+    return min(where(wins, positions, x.shape[axis]), axis, keepdims=keepdims)
+
+
+def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return _position_of_extreme(Op.MAX, as_tensor(x), axis, keepdims)
+
+
+def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return _position_of_extreme(Op.MIN, as_tensor(x), axis, keepdims)

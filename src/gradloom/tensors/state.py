@@ -1,0 +1,149 @@
+"""Parameters and buffers: the only values that change."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from gradloom.backends.device import Device, Storage
+from gradloom.backends.reference import move
+from gradloom.dtypes import Array, DType
+from gradloom.errors import DTypeError, ShapeError
+from gradloom.graph import build
+from gradloom.graph.node import Node
+from gradloom.tensors.context import Flag, context
+from gradloom.tensors.eager import Data, compute, data_node, download
+from gradloom.tensors.record import TensorLike, as_tensor
+from gradloom.tensors.tensor import Tensor
+
+
+class State(Tensor):
+    """A named place for a value. Using it in an operation reads the value that it holds then."""
+
+    # Compiled functions overwrite the storage in place, which is safe only while no tensor shares
+    # it. `_is_shared` says that one may, and the storage is then copied before the next write.
+    __slots__ = ("_is_shared",)
+
+    def __init__(self, value: TensorLike) -> None:
+        (self._node,) = compute([as_tensor(value)._node])
+        self._links = ()
+        self._is_shared = isinstance(value, Tensor)
+
+    def _current_node(self) -> Node:
+        trace = context.trace
+        if trace is None:
+            return self._node
+        if self not in trace.initial:
+            trace.initial[self] = build.leaf(self.shape, self._node.dtype, self)
+        return trace.assigned.get(self) or trace.initial[self]
+
+    def _snapshot(self) -> Tensor:
+        self._is_shared |= context.trace is None
+        value = Tensor._of(self._current_node())
+        if context.recording and self._takes_gradients():
+            value._links = ((self, lambda gradient, _: gradient),)
+        return value
+
+    def _takes_gradients(self) -> bool:
+        return self._node.dtype is DType.FLOAT32
+
+    def _storage(self, device: Device, *, to_overwrite: bool) -> Storage:
+        data: Data = self._node.attribute
+        if to_overwrite and self._is_shared:
+            data = Data(move(data.storage, device))
+            self._node = build.leaf(self.shape, self._node.dtype, data)
+            self._is_shared = False
+        return data.on(device)
+
+    def numpy(self) -> Array:
+        return download(self._current_node())
+
+    def assign(self, value: TensorLike) -> Self:
+        """Hold `value` from now on, without its history. Values already read stay as they were."""
+        name, dtype = type(self).__name__, self._node.dtype
+        if isinstance(value, int | float):
+            is_exact = dtype is DType.FLOAT32 or isinstance(value, int)
+            value = np.full(self.shape, value, dtype.numpy if is_exact else None)
+        node = as_tensor(value)._node
+        if node.shape != self.shape:
+            raise ShapeError(
+                f"This {name} has shape {self.shape}, but was assigned shape {node.shape}. "
+                f"Reshape the value, or make a new {name}."
+            )
+        if node.dtype > dtype:
+            raise DTypeError(
+                f"This {name} holds {dtype}, but was assigned {node.dtype}. "
+                f"Convert the value with .astype('{dtype}')."
+            )
+        if context.trace is not None:
+            self._current_node()
+            context.trace.assigned[self] = build.cast(node, dtype)
+        else:
+            (self._node,) = compute([build.cast(node, dtype)])
+            self._is_shared = isinstance(value, Tensor)
+        return self
+
+    def __iadd__(self, other: TensorLike) -> Self:
+        return self.assign(self + other)
+
+    def __isub__(self, other: TensorLike) -> Self:
+        return self.assign(self - other)
+
+    def __imul__(self, other: TensorLike) -> Self:
+        return self.assign(self * other)
+
+    def __itruediv__(self, other: TensorLike) -> Self:
+        return self.assign(self / other)
+
+    def __ifloordiv__(self, other: TensorLike) -> Self:
+        return self.assign(self // other)
+
+    def __imod__(self, other: TensorLike) -> Self:
+        return self.assign(self % other)
+
+    def __ipow__(self, other: TensorLike) -> Self:
+        return self.assign(self**other)
+
+    def __iand__(self, other: TensorLike) -> Self:
+        return self.assign(self & other)
+
+    def __ior__(self, other: TensorLike) -> Self:
+        return self.assign(self | other)
+
+    def __ixor__(self, other: TensorLike) -> Self:
+        return self.assign(self ^ other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(),)
+
+
+class Buffer(State):
+    """State that no optimizer moves, such as a running mean or a counter."""
+
+    __slots__ = ()
+
+
+class Parameter(State):
+    """State that training moves."""
+
+    __slots__ = ("_requires_grad",)
+
+    def __init__(self, value: TensorLike, requires_grad: bool = True) -> None:
+        super().__init__(value)
+        if self._node.dtype is not DType.FLOAT32:
+            self._node = data_node(download(self._node).astype(np.float32))
+        self._requires_grad = Flag(requires_grad)
+
+    @property
+    def requires_grad(self) -> bool:
+        """False freezes the parameter: no gradient reaches it, and optimizers leave it alone."""
+        return self._requires_grad.get()
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self._requires_grad.value = bool(value)
+
+    def _takes_gradients(self) -> bool:
+        return self.requires_grad
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.numpy(), self.requires_grad)
