@@ -27,3 +27,7 @@ class DeviceError(GradloomError, RuntimeError):
 
 class OutOfMemoryError(DeviceError):
     """A device has too little free memory."""
+
+
+class DataError(GradloomError, ValueError):
+    """Data that is missing, damaged, or not of the kind that was asked for."""
