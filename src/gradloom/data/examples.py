@@ -1,0 +1,106 @@
+"""Training examples that are picked by position, on the host or on the device alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradloom.dtypes import Array
+from gradloom.errors import DataError, ShapeError
+from gradloom.tensors.creation import arange
+from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.tensor import Tensor
+
+# The model's arguments, and the targets or None. Each is an array or a tensor.
+Batch: TypeAlias = tuple[tuple[Any, ...], Any]
+
+
+class Examples(ABC):
+    arrays: tuple[Array | Tensor, ...]
+
+    @abstractmethod
+    def count(self, batch_size: int, shuffle: bool) -> int:
+        """How many examples an epoch has."""
+
+    @abstractmethod
+    def order(self, batch_size: int, shuffle: bool) -> Array:
+        """The int32 position of each example of a new epoch."""
+
+    @abstractmethod
+    def pick(self, arrays: Sequence[Any], positions: Any) -> Batch:
+        """The examples at `positions`, from `self.arrays` as all arrays or as all tensors."""
+
+    def batches(self, batch_size: int, shuffle: bool = False) -> Iterator[Batch]:
+        """One epoch, as NumPy arrays."""
+        arrays = [np.asarray(array) for array in self.arrays]
+        order = self.order(batch_size, shuffle)
+        for start in range(0, len(order), batch_size):
+            yield self.pick(arrays, order[start : start + batch_size])
+
+
+class Rows(Examples):
+    """One example in each row of the inputs and the targets."""
+
+    def __init__(self, inputs: Sequence[Array | Tensor], targets: Array | Tensor | None) -> None:
+        self.arrays = (*inputs,) if targets is None else (*inputs, targets)
+        self._has_targets = targets is not None
+        shapes = [array.shape for array in self.arrays]
+        if () in shapes or len({shape[0] for shape in shapes}) > 1:
+            raise ShapeError(
+                "Inputs and targets need one row for each example along their first axis, but "
+                f"their shapes are {', '.join(map(str, shapes))}."
+            )
+        if len(self) == 0:
+            raise DataError(f"The data has no rows: its shape is {shapes[0]}.")
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def count(self, batch_size: int, shuffle: bool) -> int:
+        return len(self)
+
+    def order(self, batch_size: int, shuffle: bool) -> Array:
+        rows = host_generator().permutation(len(self)) if shuffle else np.arange(len(self))
+        return rows.astype(np.int32)
+
+    def pick(self, arrays: Sequence[Any], positions: Any) -> Batch:
+        return self.split([array[positions] for array in arrays])
+
+    def split(self, arrays: Sequence[Any]) -> Batch:
+        """Values that stand for `self.arrays`, as inputs and targets."""
+        return (tuple(arrays[:-1]), arrays[-1]) if self._has_targets else (tuple(arrays), None)
+
+
+class TokenWindows(Examples):
+    """Runs of `context` tokens, each with the same run one token later as its target.
+
+    In order, the windows follow one another. Shuffled, they start anywhere, and an epoch has
+    about as many. Only the tokens are stored, never the windows.
+    """
+
+    def __init__(self, tokens: Array, context: int) -> None:
+        self.arrays = (tokens,)
+        self.tokens = tokens
+        self.context = context
+
+    def __len__(self) -> int:
+        return (len(self.tokens) - 1) // self.context
+
+    def count(self, batch_size: int, shuffle: bool) -> int:
+        # Random windows come in whole batches: a shorter last one would be compiled for nothing.
+        return -(-len(self) // batch_size) * batch_size if shuffle else len(self)
+
+    def order(self, batch_size: int, shuffle: bool) -> Array:
+        count = self.count(batch_size, shuffle)
+        if shuffle:
+            return host_generator().integers(
+                len(self.tokens) - self.context, size=count, dtype="i4"
+            )
+        return np.arange(count, dtype=np.int32) * self.context
+
+    def pick(self, arrays: Sequence[Any], positions: Any) -> Batch:
+        (tokens,) = arrays
+        offsets = arange(self.context) if isinstance(tokens, Tensor) else np.arange(self.context)
+        places = positions[:, None] + offsets  # [batch, context]
+        return (tokens[places],), tokens[places + 1]
