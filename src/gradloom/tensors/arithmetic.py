@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and casts, with NumPy's broadcasting, and their gradient rules."""
 
 import builtins
+import math
 import operator
 from collections.abc import Sequence
 
@@ -32,9 +33,17 @@ def promote(*values: TensorLike, at_least: DType = DType.BOOL) -> list[Tensor]:
     ]
 
 
+def require_whole_fit(value: float, dtype: DType) -> None:
+    """Refuse a number that `dtype`, if it is an integer type, cannot hold."""
+    if dtype not in (DType.UINT8, DType.INT32):
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise DTypeError(f"{dtype} cannot hold {value}. Convert with .astype('float32') first.")
+    require_fit(int(value), dtype)
+
+
 def _number(value: float, dtype: DType) -> Tensor:
-    if dtype in (DType.UINT8, DType.INT32):
-        require_fit(int(value), dtype)
+    require_whole_fit(value, dtype)
     if context.deferred:
         return Tensor._of(build.constant(value, (), dtype))
     # As data, so that an eager loop with a changing number does not compile a kernel for each.
@@ -101,10 +110,10 @@ def negative(x: TensorLike) -> Tensor:
 
 
 def abs(x: TensorLike) -> Tensor:
-    x = as_tensor(x)
-    if x._node.dtype <= DType.UINT8:
-        return x
-    return apply(Op.ABS, [x], lambda gradient, _: gradient * sign(x))
+    operand = as_tensor(x)
+    if operand._node.dtype <= DType.UINT8:
+        return operand
+    return apply(Op.ABS, [operand], lambda gradient, _: gradient * sign(operand))
 
 
 @fused
@@ -218,12 +227,12 @@ def minimum(a: TensorLike, b: TensorLike) -> Tensor:
 
 def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
     """Limit `x` to a range. An element on a limit keeps its whole gradient."""
-    x = as_tensor(x)
+    result = as_tensor(x)
     if min is not None:
-        x = where(x < min, min, x)
+        result = where(result < min, min, result)
     if max is not None:
-        x = where(x > max, max, x)
-    return x
+        result = where(result > max, max, result)
+    return result
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:

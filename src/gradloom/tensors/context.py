@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from gradloom.graph.node import Node
 
@@ -17,7 +17,8 @@ class Trace:
     def __init__(self) -> None:
         self.initial: dict[State, Node] = {}  # each state's value when the function starts
         self.assigned: dict[State, Node] = {}  # and its latest, if it was assigned
-        self.flags: dict[Flag, bool] = {}  # the trace holds only while these keep their values
+        self.flags_read: dict[Flag, bool] = {}  # the trace holds only while these keep their values
+        self.flags_set: dict[Flag, bool] = {}  # and each replay leaves these so
 
 
 class _Context(threading.local):
@@ -32,15 +33,28 @@ context = _Context()
 class Flag:
     """A Python switch, such as train or eval mode, that compiled functions must follow."""
 
-    __slots__ = ("value",)
+    __slots__ = ("_value",)
+
+    # Grows whenever any flag changes, so that a replay need not look at each of its flags.
+    changes: ClassVar[int] = 0
 
     def __init__(self, value: bool) -> None:
-        self.value = value
+        self._value = value
 
     def get(self) -> bool:
+        trace = context.trace
+        if trace is not None and self not in trace.flags_set:
+            trace.flags_read.setdefault(self, self._value)
+        return self._value
+
+    def set(self, value: bool) -> None:
         if context.trace is not None:
-            context.trace.flags.setdefault(self, self.value)
-        return self.value
+            context.trace.flags_set[self] = value
+        if value != self._value:
+            self._value = value
+            Flag.changes += 1
+
+    value = property(get, set)
 
 
 @contextmanager

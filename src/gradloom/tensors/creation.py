@@ -6,11 +6,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gradloom.dtypes import DType, Scalar, as_array, as_dtype, require_fit
-from gradloom.errors import ShapeError, UsageError
+from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
-from gradloom.tensors.arithmetic import where
+from gradloom.graph.meaning import evaluate
+from gradloom.tensors.arithmetic import require_whole_fit, where
 from gradloom.tensors.axes import as_shape
-from gradloom.tensors.record import TensorLike, as_tensor, fused, record
+from gradloom.tensors.context import context
+from gradloom.tensors.eager import require_addressable
+from gradloom.tensors.record import TensorLike, as_tensor, fused, holds_tensors, record
+from gradloom.tensors.shapes import broadcast_to, stack
 from gradloom.tensors.tensor import Tensor
 
 
@@ -18,6 +22,8 @@ def tensor(values: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     """A tensor with a copy of `values`. float64 becomes float32, and int64 becomes int32."""
     if isinstance(values, Tensor):
         return values.detach() if dtype is None else values.detach().astype(dtype)
+    if holds_tensors(values):
+        return stack([tensor(item, dtype) for item in values]).detach()
     if dtype is None:
         return as_tensor(values)
     if as_dtype(dtype) is DType.FLOAT32 and isinstance(values, np.ndarray | list | tuple | int):
@@ -27,11 +33,21 @@ def tensor(values: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     return as_tensor(as_array(values).astype(as_dtype(dtype).numpy, copy=False))
 
 
-def full(shape: int | Sequence[int], fill_value: Scalar, dtype: DTypeLike | None = None) -> Tensor:
+def full(
+    shape: int | Sequence[int], fill_value: TensorLike, dtype: DTypeLike | None = None
+) -> Tensor:
+    if not isinstance(fill_value, int | float | np.number | np.bool_):
+        fill = as_tensor(fill_value)  # such as a float argument of a compiled function
+        return broadcast_to(fill if dtype is None else fill.astype(dtype), shape)
+    number: Scalar = np.asarray(fill_value).item()
     element = as_dtype(np.asarray(fill_value).dtype if dtype is None else dtype)
-    if element in (DType.UINT8, DType.INT32):
-        require_fit(int(fill_value), element)
-    return record(build.constant(fill_value, as_shape(shape), element))
+    require_whole_fit(number, element)
+    node = build.constant(number, as_shape(shape), element)
+    if context.deferred:
+        return record(node)
+    # Made on the host, so that no kernel is compiled for each shape and value.
+    require_addressable(node.shape, node.size)
+    return as_tensor(evaluate(node))
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
@@ -42,7 +58,7 @@ def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
     return full(shape, 1, dtype)
 
 
-def full_like(x: TensorLike, fill_value: Scalar, dtype: DTypeLike | None = None) -> Tensor:
+def full_like(x: TensorLike, fill_value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     like = x if isinstance(x, Tensor) else as_array(x)
     return full(like.shape, fill_value, like.dtype if dtype is None else dtype)
 
@@ -55,18 +71,25 @@ def ones_like(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
     return full_like(x, 1, dtype)
 
 
-@fused
 def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
 ) -> Tensor:
     if stop is None:
         start, stop = 0, start
+    if any(isinstance(number, Tensor) for number in (start, stop, step)):
+        raise DTypeError(
+            "arange takes Python numbers, since they fix its length, but got a tensor. "
+            "Write start + step * gl.arange(length)."
+        )
     if step == 0:
         raise UsageError("arange needs a step other than 0.")
     if not all(isinstance(number, int | np.integer) for number in (start, stop, step)):
         return tensor(np.arange(start, stop, step), dtype)
     numbers = range(int(start), int(stop), int(step))
     require_fit(numbers[-1] if numbers else 0, DType.INT32)
+    require_addressable((len(numbers),), len(numbers))
+    if not context.deferred:
+        return tensor(np.arange(start, stop, step), dtype)
     values = record(build.iota((len(numbers),))) * numbers.step + numbers.start
     return values if dtype is None else values.astype(dtype)
 

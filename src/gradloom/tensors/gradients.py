@@ -15,11 +15,11 @@ class Unreached(Tensor):
     __slots__ = ()
 
 
-def _history(loss: Tensor) -> list[Tensor]:
-    """Every tensor that `loss` was made from, operands first."""
+def history_of(results: Iterable[Tensor]) -> list[Tensor]:
+    """Every tensor that `results` were made from, operands first."""
     order: list[Tensor] = []
     seen: set[int] = set()
-    stack = [(loss, False)]
+    stack = [(result, False) for result in results]
     while stack:
         tensor, operands_done = stack.pop()
         if operands_done:
@@ -60,11 +60,16 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     """The gradient of `loss` for each of `tensors`, at the values of the forward pass."""
     if isinstance(tensors, Tensor):
         raise UsageError("gl.grad takes a list of tensors: write (gradient,) = gl.grad(loss, [x]).")
+    if callable(loss) or not isinstance(tensors, Iterable):
+        raise UsageError(
+            f"gl.grad takes a loss and a list of tensors, but got {type(loss).__name__} and "
+            f"{type(tensors).__name__}. Write gl.grad(loss, model.parameters())."
+        )
     wanted = list(tensors)
     _check(loss, wanted)
 
     # Tensors are keyed by identity, because == compares their elements.
-    history = _history(loss)
+    history = history_of([loss])
     needed = {id(tensor) for tensor in wanted}
     for tensor in history:
         if any(id(operand) in needed for operand, _ in tensor._links):

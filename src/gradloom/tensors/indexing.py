@@ -13,7 +13,8 @@ from gradloom.graph import build
 from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.tensors.arithmetic import common_shape
 from gradloom.tensors.axes import resolve_axis
-from gradloom.tensors.record import TensorLike, as_tensor, fused, record
+from gradloom.tensors.context import context
+from gradloom.tensors.record import TensorLike, as_tensor, fused, record, with_gradient
 from gradloom.tensors.shapes import moveaxis, strided_slice
 from gradloom.tensors.tensor import Tensor
 
@@ -107,6 +108,17 @@ def _range_of(entry: slice, extent: int) -> range:
         ) from None
 
 
+def _slice(x: Tensor, ranges: Sequence[range]) -> Tensor:
+    sliced = strided_slice(x, ranges)
+    if context.trace is not None or not ranges or not 0 < 2 * len(ranges[0]) < x.shape[0]:
+        return sliced
+    # An offset is part of a kernel, so an eager loop over rows or batches would compile one for
+    # each. Here the rows are data instead.
+    rows = gather_rows(x, as_tensor(np.arange(ranges[0].start, ranges[0].stop, ranges[0].step)))
+    value = strided_slice(rows, [range(len(rows)), *ranges[1:]])
+    return with_gradient(value, (sliced, lambda gradient, _: gradient))
+
+
 @fused
 def index(x: Tensor, key: Any) -> Tensor:
     x = as_tensor(x)
@@ -135,7 +147,7 @@ def index(x: Tensor, key: Any) -> Tensor:
             places.append(place)
             ranges.append(range(extent))
             shape.append(extent)
-    x = strided_slice(x, ranges).reshape(shape)
+    x = _slice(x, ranges).reshape(shape)
     if not picks:
         return x
     # NumPy leaves the picked axes in place if they stand together, and otherwise puts them first.

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
 # A structure is (kind, detail, children). It is hashable, so that it can select a trace.
 Structure = tuple[Any, Any, tuple[Any, ...]]
 _LEAF = "leaf"
 _FIXED = "fixed"
+_SEQUENCES = (tuple, list)
 
 
 def take_apart(
     value: Any, describe: Callable[[Any], Hashable | None], leaves: list[Any]
 ) -> Structure:
     """The structure of `value`. What `describe` knows goes to `leaves`; the rest stays fixed."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return type(value), None, tuple([take_apart(item, describe, leaves) for item in value])
     if isinstance(value, dict):
         children = tuple([take_apart(item, describe, leaves) for item in value.values()])
@@ -65,9 +68,10 @@ class _Fixed:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Fixed) or type(other.value) is not type(self.value):
             return False
-        # Parameters compare by element, and count as equal only if they are one object.
-        return other.value is self.value or (other.value == self.value) is True
+        # As in a dict, hashes go first. Parameters hash by identity, so == never reads elements.
+        mine, theirs = self.value, other.value
+        return mine is theirs or (hash(mine) == hash(theirs) and bool(mine == theirs))
 
     def __str__(self) -> str:
-        plain = isinstance(self.value, int | str | None)
+        plain = isinstance(self.value, int | str | np.generic | None)
         return repr(self.value) if plain else f"one {type(self.value).__name__}"

@@ -7,7 +7,7 @@ from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.attributes import Window
 from gradloom.graph.ops import Op
-from gradloom.tensors.arithmetic import common_shape, promote
+from gradloom.tensors.arithmetic import common_shape, multiply, promote
 from gradloom.tensors.record import TensorLike, fused, record
 from gradloom.tensors.shapes import broadcast_to
 from gradloom.tensors.tensor import Tensor
@@ -35,7 +35,7 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
     batch = common_shape("matmul, in the axes before the matrices,", [a.shape[:-2], b.shape[:-2]])
     if a._node.dtype is not DType.FLOAT32:
-        return (a[..., None] * b[..., None, :, :]).sum(-2).astype(a.dtype)
+        return multiply(a[..., None], b[..., None, :, :]).sum(-2).astype(a.dtype)
     a, b = broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
     return record(
         build.matmul(a._node, b._node),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from gradloom.dtypes import DType, as_array
+from gradloom.errors import DTypeError
 from gradloom.graph.node import Node
 from gradloom.tensors.context import context, deferring
 from gradloom.tensors.eager import compute, data_node, require_addressable
@@ -17,10 +18,26 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+def holds_tensors(value: TensorLike) -> bool:
+    """Whether `value` is a list or tuple with a tensor in it, at any depth."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))  # one pass at C speed, for the usual long list of numbers
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    return not kinds.isdisjoint((list, tuple)) and any(map(holds_tensors, value))
+
+
 def as_tensor(value: TensorLike) -> Tensor:
     """`value` as a tensor that will never change; of a Parameter or Buffer, its value now."""
     if isinstance(value, Tensor):
         return value._snapshot()
+    if holds_tensors(value):
+        # NumPy would copy them to the host, and their gradients would be lost without a word.
+        raise DTypeError(
+            f"Expected a tensor or an array, but got a {type(value).__name__} of tensors. "
+            "Join them with gl.stack()."
+        )
     return Tensor._of(data_node(as_array(value)))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.dtypes import DType, Scalar, require_fit
-from gradloom.errors import ShapeError, UsageError
+from gradloom.dtypes import DType, Scalar
+from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
-from gradloom.tensors.arithmetic import common_shape, promote, sum_to_shape
+from gradloom.tensors.arithmetic import common_shape, promote, require_whole_fit, sum_to_shape
 from gradloom.tensors.axes import as_shape, resolve_axes, resolve_axis, whole_numbers
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.tensor import Axes, Rule, Tensor
@@ -35,7 +35,7 @@ def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
             f"Give lengths whose product is {x.size}; one of them may be -1."
         )
     if resolved == x.shape:
-        return x
+        return as_tensor(x)
     return record(build.reshape(x._node, resolved), (x, lambda grad, _: reshape(grad, x.shape)))
 
 
@@ -166,8 +166,12 @@ def pad(x: TensorLike, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor
             f"pad needs one (before, after) pair of counts from 0 up for each axis of {x.shape}, "
             f"first axis first, but got {pad_width!r}."
         )
-    if x._node.dtype in (DType.UINT8, DType.INT32):
-        require_fit(int(constant_values), x._node.dtype)
+    if not isinstance(constant_values, int | float | np.number | np.bool_):
+        raise DTypeError(
+            f"pad fills with one Python number, but got {type(constant_values).__name__}. "
+            "For other borders, use gl.concatenate."
+        )
+    require_whole_fit(constant_values, x._node.dtype)
     widths = [(int(before), int(after)) for before, after in pairs]
     inside = [range(before, before + n) for (before, _), n in zip(widths, x.shape, strict=True)]
     node = build.pad(x._node, widths, constant_values)

@@ -4,13 +4,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradloom.backends.device import Device, Storage
+from gradloom.backends.device import Device
 from gradloom.backends.reference import move
 from gradloom.dtypes import Array, DType
 from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph import build
 from gradloom.graph.node import Node
+from gradloom.tensors.arithmetic import promote
 from gradloom.tensors.context import Flag, context
+from gradloom.tensors.creation import full
 from gradloom.tensors.eager import Data, compute, data_node, download
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
@@ -37,7 +39,8 @@ class State(Tensor):
         return trace.assigned.get(self) or trace.initial[self]
 
     def _snapshot(self) -> Tensor:
-        self._is_shared |= context.trace is None
+        if context.trace is None:
+            self._is_shared = True
         value = Tensor._of(self._current_node())
         if context.recording and self._takes_gradients():
             value._links = ((self, lambda gradient, _: gradient),)
@@ -46,13 +49,11 @@ class State(Tensor):
     def _takes_gradients(self) -> bool:
         return self._node.dtype is DType.FLOAT32
 
-    def _storage(self, device: Device, *, to_overwrite: bool) -> Storage:
-        data: Data = self._node.attribute
-        if to_overwrite and self._is_shared:
-            data = Data(move(data.storage, device))
-            self._node = build.leaf(self.shape, self._node.dtype, data)
-            self._is_shared = False
-        return data.on(device)
+    def _unshare(self, device: Device) -> None:
+        """Move to a storage that no tensor has seen."""
+        data = Data(move(self._node.attribute.storage, device))
+        self._node = build.leaf(self.shape, self._node.dtype, data)
+        self._is_shared = False
 
     def numpy(self) -> Array:
         return download(self._current_node())
@@ -61,9 +62,11 @@ class State(Tensor):
         """Hold `value` from now on, without its history. Values already read stay as they were."""
         name, dtype = type(self).__name__, self._node.dtype
         if isinstance(value, int | float):
-            is_exact = dtype is DType.FLOAT32 or isinstance(value, int)
-            value = np.full(self.shape, value, dtype.numpy if is_exact else None)
-        node = as_tensor(value)._node
+            # The number takes this type if it can, and is refused below if it cannot.
+            _, number = promote(Tensor._of(self._node), value)
+            node = full(self.shape, value, number.dtype)._node
+        else:
+            node = as_tensor(value)._node
         if node.shape != self.shape:
             raise ShapeError(
                 f"This {name} has shape {self.shape}, but was assigned shape {node.shape}. "
@@ -131,7 +134,7 @@ class Parameter(State):
         super().__init__(value)
         if self._node.dtype is not DType.FLOAT32:
             self._node = data_node(download(self._node).astype(np.float32))
-        self._requires_grad = Flag(requires_grad)
+        self._requires_grad = Flag(bool(requires_grad))
 
     @property
     def requires_grad(self) -> bool:
@@ -140,7 +143,7 @@ class Parameter(State):
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        self._requires_grad.value = bool(value)
+        self._requires_grad.set(bool(value))
 
     def _takes_gradients(self) -> bool:
         return self.requires_grad

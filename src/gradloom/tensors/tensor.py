@@ -25,6 +25,14 @@ _OUR_SPELLING = {
     "backward": "Gradients are values here: call optimizer.minimize(loss), or "
     "gl.grad(loss, tensors) for a list of them.",
     "grad": "Gradients are values, not fields: call gl.grad(loss, tensors).",
+    "requires_grad": "gl.grad works on any float32 tensor; nn.Parameter makes one that trains.",
+    "requires_grad_": "gl.grad works on any float32 tensor. Freeze a Parameter with "
+    "parameter.requires_grad = False.",
+    "data": "Use detach() for the value, and assign() to change a Parameter or Buffer.",
+    "copy_": "Use assign() to change a Parameter or Buffer.",
+    "clone": "Tensors never change, so they need no copy; detach() gives a Parameter's value now.",
+    "numel": "Use size.",
+    "dim": "Use ndim.",
     "view": "Use reshape().",
     "permute": "Use transpose(), which takes all the axes in their new order.",
     "unsqueeze": "Use gl.expand_dims(tensor, axis), or index with None.",
@@ -152,7 +160,12 @@ class Tensor:
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return shapes.reshape(self, shapes.spread_or_sequence(shape))
 
-    def flatten(self) -> Tensor:
+    def flatten(self, *axes: object) -> Tensor:
+        if axes:
+            raise UsageError(
+                f"flatten() joins all the axes, as in NumPy, but got the arguments {axes}. "
+                "To keep the batch axis, write x.reshape(len(x), -1)."
+            )
         return shapes.reshape(self, -1)
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
