@@ -1,0 +1,71 @@
+"""What a model file says beside its tensors: one JSON text under one safetensors metadata key.
+
+One key, because safetensors writes several in a random order, and equal models should give equal
+bytes. docs/model-files.md describes the fields.
+"""
+
+import json
+import reprlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from gradloom.errors import DataError
+
+METADATA_KEY = "gradloom"
+FORMAT_VERSION = 1
+LONGEST_HEADER = 32 * 2**20  # characters; room for a large tokenizer
+
+
+class NewerFormatError(DataError):
+    """The file is sound, but this version cannot read it."""
+
+
+class Header(NamedTuple):
+    architecture: dict[str, Any]
+    ties: dict[str, str]  # from each further name of a tensor to the name it is stored under
+    frozen: list[str]
+    preprocessing: dict[str, Any] | None
+
+    def to_text(self) -> str:
+        text = json.dumps({"format_version": FORMAT_VERSION, **self._asdict()})
+        if len(text) > LONGEST_HEADER:
+            raise DataError(
+                f"A model file's description has at most {LONGEST_HEADER:,} characters, but this "
+                f"one would have {len(text):,}. Use smaller preprocessing, or store it elsewhere."
+            )
+        return text
+
+
+def parse_header(text: str, stored_names: Collection[str]) -> Header:
+    """Raises DataError with the cause alone; the caller knows the file and the remedy."""
+    if len(text) > LONGEST_HEADER:
+        raise DataError(f"its description is longer than {LONGEST_HEADER:,} characters")
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise DataError("its description is not JSON, or is nested too deeply") from None
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if type(version) is not int or version < 1:
+        raise DataError(f"its format version is {reprlib.repr(version)}")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"has format version {reprlib.repr(version)}, and this gradloom reads up to version "
+            f"{FORMAT_VERSION}"
+        )
+    # Other fields are notes, which later versions may add without a new format version.
+    match fields:
+        case {
+            "architecture": dict(architecture),
+            "ties": dict(ties),
+            "frozen": list(frozen),
+            "preprocessing": dict() | None as preprocessing,
+        }:
+            header = Header(architecture, ties, frozen, preprocessing)
+        case _:
+            raise DataError(f"its description needs the fields {', '.join(Header._fields)}")
+    for name in [*header.ties.values(), *header.frozen]:
+        if not isinstance(name, str) or name not in stored_names:
+            raise DataError(f"it refers to a tensor {reprlib.repr(name)} that it does not hold")
+    if twice := [name for name in header.ties if name in stored_names]:
+        raise DataError(f"the tensor {reprlib.repr(twice[0])} is both stored and tied")
+    return header
