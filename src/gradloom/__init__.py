@@ -1,8 +1,11 @@
 """Train and run neural networks on the GPU you already have."""
 
-from gradloom import random
+from typing import TYPE_CHECKING
+
+from gradloom import data, models, nn, optim, random
 from gradloom.backends.choice import devices, use_device
 from gradloom.errors import GradloomError
+from gradloom.models.generation import generate
 from gradloom.tensors.arithmetic import (
     abs,
     add,
@@ -89,6 +92,24 @@ from gradloom.tensors.shapes import (
     transpose,
 )
 from gradloom.tensors.tensor import Tensor
+from gradloom.train.fitting import evaluate, fit
+from gradloom.train.prediction import predict
+
+if TYPE_CHECKING:
+    from gradloom.formats.model_file import load, save
+else:
+
+    def __getattr__(name):
+        """Model files need safetensors, which a program that only trains need not wait for."""
+        if name not in ("load", "save"):
+            raise AttributeError(f"module 'gradloom' has no attribute {name!r}")
+        from gradloom.formats import model_file
+
+        return getattr(model_file, name)
+
+    def __dir__():
+        return __all__
+
 
 __all__ = [
     "GradloomError",
@@ -109,19 +130,23 @@ __all__ = [
     "compile",
     "concatenate",
     "cos",
+    "data",
     "devices",
     "divide",
     "equal",
     "erf",
+    "evaluate",
     "exp",
     "expand_dims",
     "expm1",
     "eye",
+    "fit",
     "flip",
     "floor",
     "floor_divide",
     "full",
     "full_like",
+    "generate",
     "grad",
     "greater",
     "greater_equal",
@@ -131,6 +156,7 @@ __all__ = [
     "isnan",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -145,19 +171,24 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "models",
     "moveaxis",
     "multiply",
     "negative",
+    "nn",
     "no_grad",
     "not_equal",
     "ones",
     "ones_like",
+    "optim",
     "pad",
     "power",
+    "predict",
     "random",
     "remainder",
     "reshape",
     "round",
+    "save",
     "seed",
     "sign",
     "sin",

@@ -1,0 +1,38 @@
+# Each target makes the virtual environment it needs. Only Python 3.11 or later must be installed.
+
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_FLAGS ?= -n auto --maxprocesses 4
+
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint oracles peers
+
+demo: $(VENV)/gradloom.stamp
+	$(BIN)/gradloom demo
+
+test: $(VENV)/group-test.stamp
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/group-lint.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# PyTorch, for the tests that compare with it; and that with JAX, for the benchmarks.
+oracles: $(VENV)/group-oracles.stamp
+peers: $(VENV)/group-peers.stamp
+
+$(VENV)/gradloom.stamp: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradloom needs Python 3.11 or later. Name one with: make PYTHON=python3.11")'
+	@$(BIN)/python -m pip --version > /dev/null 2>&1 || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	@touch $@
+
+# pip has had --group since 25.1, which is later than the pip that comes with Python 3.11.
+$(VENV)/group-%.stamp: $(VENV)/gradloom.stamp
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --group $*
+	@touch $@

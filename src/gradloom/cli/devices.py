@@ -1,0 +1,40 @@
+"""`gradloom devices`."""
+
+import dataclasses
+import json
+
+from gradloom.backends import choice
+from gradloom.cli.options import JsonOption
+
+
+def devices(as_json: JsonOption = False) -> None:
+    """List the devices, the one that would be picked, and why any other cannot start."""
+    survey = choice.survey()
+    if as_json:
+        found = [dataclasses.asdict(device) for device in survey.found]
+        print(json.dumps({"devices": found, "chosen": survey.chosen, "problems": survey.problems}))
+        return
+
+    # Late: no other command needs rich, and it is slow to import.
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(
+        *(Column(title, no_wrap=True) for title in ("", "Device", "Kind", "Memory")),
+        Column("Hardware", overflow="fold"),
+        box=None,
+        pad_edge=False,
+    )
+    for device in survey.found:
+        details = [device.description, device.driver, ", ".join(device.features)]
+        table.add_row(
+            "*" if device.name == survey.chosen else "",
+            device.name,
+            device.kind,
+            "unknown" if device.memory is None else f"{device.memory / 2**30:.1f} GiB",
+            "\n".join(detail for detail in details if detail),
+        )
+    Console(markup=False, emoji=False, highlight=False).print(table)
+    print(f"\n* {survey.chosen} is used unless --device or GRADLOOM_DEVICE names another.")
+    for name, problem in survey.problems.items():
+        print(f"\n{name} cannot start: {problem}")

@@ -1,0 +1,45 @@
+"""Arguments and options that several commands share."""
+
+import enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gradloom.backends.choice import current_device, use_device
+from gradloom.backends.device import DeviceInfo
+
+
+class Precision(enum.StrEnum):
+    F32 = "f32"
+    BF16 = "bf16"
+
+
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
+DataArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="DATA", help="fashion-mnist, mnist, a folder of IDX files, or a text file."
+    ),
+]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        metavar="NAME",
+        help="cpu, cuda[:N], webgpu[:N] or opencl[:N]. Default: the best.",
+    ),
+]
+PrecisionOption = Annotated[Precision, typer.Option("--precision", help="The number format.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+SeedOption = Annotated[
+    int, typer.Option("--seed", min=0, metavar="N", help="For weights, shuffling and dropout.")
+]
+
+
+def count_option(help: str) -> Any:
+    return typer.Option(min=1, metavar="N", help=help)
+
+
+def start_device(name: str | None) -> DeviceInfo:
+    return current_device().info if name is None else use_device(name)

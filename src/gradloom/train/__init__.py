@@ -1,0 +1,1 @@
+"""Training, evaluation and prediction, written on the public tensor API."""

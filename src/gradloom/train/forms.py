@@ -1,0 +1,92 @@
+"""The forms in which data may be given: (x, y), ((a, b), y), (x, None), or batches of those."""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradloom.data.dataset import Dataset
+from gradloom.data.examples import Examples, Rows
+from gradloom.dtypes import Array, as_array, as_dtype
+from gradloom.errors import UsageError
+from gradloom.tensors.tensor import Tensor
+
+# Examples that can be picked in any order, or a user's own batches, which are taken as they come.
+Source: TypeAlias = Examples | Iterable[Any]
+
+_FORMS = "(x, y), ((a, b), y) for several inputs, or (x, None) for a loss without targets"
+
+
+def as_source(data: Any) -> Source:
+    if isinstance(data, Examples):
+        return data
+    if isinstance(data, Dataset):
+        raise UsageError("A Dataset has two parts. Pass data.train or data.validation.")
+    if is_pair(data):
+        return as_rows(data)
+    if is_array(data) or isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
+        raise UsageError(
+            f"Data is {_FORMS}; or an iterable of such batches. But got {_describe(data)}."
+        )
+    return data
+
+
+def as_rows(pair: Any) -> Rows:
+    inputs, targets = split_pair(pair)
+    return Rows(
+        [as_values(values) for values in inputs], None if targets is None else as_values(targets)
+    )
+
+
+def split_pair(pair: Any) -> tuple[tuple[Any, ...], Any]:
+    """The model's arguments and the targets, not yet converted."""
+    if not is_pair(pair):
+        raise UsageError(f"A batch is {_FORMS}, but got {_describe(pair)}.")
+    inputs, targets = pair
+    # PyTorch's DataLoader turns every tuple into a list. Elsewhere, a list holds rows.
+    is_collated = isinstance(pair, list) and isinstance(inputs, list) and all(map(is_array, inputs))
+    return tuple(inputs) if isinstance(inputs, tuple) or is_collated else (inputs,), targets
+
+
+def as_values(values: Any) -> Array | Tensor:
+    """Arrays keep their type until they are uploaded, so that none is copied whole for nothing."""
+    if isinstance(values, np.ndarray | Tensor):
+        as_dtype(values.dtype)  # refuses strings and objects now
+        return values
+    return as_array(values)
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, np.generic)
+
+
+def is_pair(value: Any) -> bool:
+    """Whether `value` is inputs and targets, rather than a sequence of two batches."""
+    return _has_two_items(value) and not is_batch(value[1])
+
+
+def is_batch(value: Any) -> bool:
+    """Whether `value` is surely inputs and targets, rather than two rows of numbers."""
+    if not _has_two_items(value):
+        return False
+    inputs, targets = value
+    if targets is None or is_array(inputs) or is_array(targets):
+        return True
+    return isinstance(value, tuple) and isinstance(inputs, tuple | list)
+
+
+def is_single_use(source: Source | None) -> bool:
+    return isinstance(source, Iterator)
+
+
+def _has_two_items(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"one {type(value).__name__} of shape {tuple(value.shape)}"
+    if isinstance(value, tuple | list | dict):
+        return f"a {type(value).__name__} of length {len(value)}"
+    return reprlib.repr(value)
