@@ -10,6 +10,7 @@ import types
 import zlib
 
 import numpy as np
+import pytest
 
 import gradloom as gl
 
@@ -18,6 +19,16 @@ SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # a device may flush anythin
 GRADIENT_TOLERANCE = 1e-5
 STEP = 1e-6  # of the central differences
 MOST_ELEMENTS_PERTURBED_SINGLY = 600
+
+
+def eagerly(function):
+    return function
+
+
+# Runs a test twice: its argument `wrap` leaves a function as it is, or compiles it.
+eager_and_compiled = pytest.mark.parametrize(
+    "wrap", [eagerly, gl.compile], ids=["eager", "compiled"]
+)
 
 
 def _generator(*key):

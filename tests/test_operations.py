@@ -6,7 +6,16 @@ from functools import partial
 
 import numpy as np
 import pytest
-from oracle import Case, assert_close, check, distinct, integers, normal, uniform
+from oracle import (
+    Case,
+    assert_close,
+    check,
+    distinct,
+    eager_and_compiled,
+    integers,
+    normal,
+    uniform,
+)
 
 import gradloom as gl
 
@@ -495,7 +504,9 @@ KEYS = [
 def test_index_keys_follow_numpy():
     gl.use_device("reference")
     x = normal(3, 5, 4)
-    check([exact(f"x[{key}]", lambda xp, x, key=key: x[key], x) for key in KEYS])
+    cases = [exact(f"x[{key}]", lambda xp, x, key=key: x[key], x) for key in KEYS]
+    check(cases)
+    check(cases, compiled=False)
 
 
 def test_empty_tensors(device):
@@ -533,14 +544,17 @@ def test_creation(device):
             xp.full_like(xp.arange(3), 4) + xp.ones_like([1]) + xp.zeros_like([[1], [2]])
         ),
     }
-    check([exact(name, make) for name, make in makers.items()])
+    cases = [exact(name, make) for name, make in makers.items()]
+    check(cases)
+    gl.use_device("reference")  # eagerly, they are made on the host
+    check(cases, compiled=False)
 
 
 def draw():
     return gl.random.uniform(size=(257, 129)), gl.random.normal(1.0, 2.0, 70_001)
 
 
-@pytest.mark.parametrize("wrap", [gl.compile, lambda function: function], ids=["compiled", "eager"])
+@eager_and_compiled
 def test_random_draws_equal_those_of_the_reference_device(device, wrap):
     def two_rounds(function):
         gl.seed(7)
@@ -567,6 +581,12 @@ def test_random_draws_have_the_right_distribution():
     assert abs(np.corrcoef(even, again)[0, 1]) < 0.02
 
 
+def test_each_element_of_a_parameter_gets_its_own_draw():
+    gl.use_device("reference")
+    assert len(set(gl.random.normal(np.zeros(9), 1).tolist())) == 9
+    assert len(set(gl.random.uniform(0, np.ones((2, 1)) * np.ones(4)).flatten().tolist())) == 8
+
+
 # Outside gl.compile, each operation is a graph of its own and numbers are data, not constants.
 
 
@@ -578,6 +598,7 @@ def test_eager_operations(device):
         Case("a product", lambda xp, x, y: x @ y, x, y),
         Case("indexing", lambda xp, x, i: x[i, 1::2], x, np.array([8, 0, 8])),
         Case("integers", lambda xp, i: (i // 3).astype("uint8") > 9, integers(-99, 99, 17)),
+        Case("a few rows", lambda xp, x: x[5:2:-1, 3:], x),
         values_only("joins", lambda xp, x, y: xp.concatenate([x.T, y], 1), x, y),
         values_only("nothing", lambda xp, x: (x + 1).sum(0), normal(0, 3)),
     ]

@@ -9,7 +9,7 @@ import random
 
 import numpy as np
 import pytest
-from oracle import difference
+from oracle import difference, eagerly
 
 import gradloom as gl
 from gradloom import nn
@@ -229,10 +229,6 @@ def run_with_state(seed, wrap):
         results |= {f"{name} of call {call}": value for name, value in wrapped(x).items()}
     results |= {f"buffer{number} at the end": buffer for number, buffer in enumerate(buffers)}
     return lines, {name: value.numpy() for name, value in results.items()}
-
-
-def eagerly(function):
-    return function
 
 
 def assert_same(run, other_run):
