@@ -87,7 +87,7 @@ def load(path: PathLike, into: None = None) -> Module: ...
 @overload
 def load(path: PathLike, into: Model) -> Model: ...
 def load(path: PathLike, into: Module | None = None) -> Module:
-    """The model in a file, in eval mode. A class of your own is built by you and given as `into`."""
+    """The model in a file, in eval mode. A class of your own needs `into`, built by you."""
     source = _as_path(path)
     if into is not None and not isinstance(into, Module):
         raise DTypeError(

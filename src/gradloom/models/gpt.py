@@ -76,8 +76,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.drop(self.attention(self.attention_norm(x)))
-        x = x + self.drop(self.mlp(self.mlp_norm(x)))
-        return x
+        output: Tensor = x + self.drop(self.mlp(self.mlp_norm(x)))
+        return output
 
 
 class GPT(nn.Module):

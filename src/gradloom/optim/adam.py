@@ -80,8 +80,8 @@ class Adam(Optimizer):
         # Single numbers first, which leaves one square root and one division an element.
         step_size = lr / _bias_correction(beta1, state["step"])
         root_scale = 1 / sqrt(_bias_correction(beta2, state["step"]))
-        denominator: Tensor = sqrt(square) * root_scale + settings["eps"]
-        return value - step_size * mean / denominator
+        change: Tensor = step_size * mean / (sqrt(square) * root_scale + settings["eps"])
+        return value - change
 
 
 class AdamW(Adam):

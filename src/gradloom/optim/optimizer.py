@@ -227,11 +227,13 @@ class Optimizer:
         saved_groups = state_dict["param_groups"]
         settings = self._checked_settings(saved_groups)
         state = self._checked_state(state_dict["state"], settings)
-        steps = checked_count("steps", state_dict.get("steps", 0), lowest=0)
+        # PyTorch's has neither "steps" nor "scheduled": a schedule goes on from its updates.
+        updates = max((int(values.get(_STEP, 0)) for values in state.values()), default=0)
+        steps = checked_count("steps", state_dict.get("steps", updates), lowest=0)
 
         for group, saved, group_settings in zip(self._groups, saved_groups, settings, strict=True):
             group.replace_settings(group_settings)
-            if not saved.get("scheduled"):
+            if not saved.get("scheduled", group.schedule is not None):
                 group["lr"] = saved["lr"]
         self._steps_taken.assign(steps)
         # Buffers are assigned and never replaced, because compiled steps hold them.
