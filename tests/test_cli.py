@@ -1,0 +1,234 @@
+"""The command line, as a user meets it."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from sample_data import FASHION_MNIST, require, stripes, write_part
+
+import gradloom as gl
+from gradloom import nn
+from gradloom.backends import choice
+from gradloom.backends.device import DeviceInfo
+from gradloom.cli import jobs, main
+
+Result = namedtuple("Result", "code out err")
+TINY_GPT = "--layers 1 --heads 2 --width 16 --context 8"
+RHYME = "[red]one[/] :two: three\n"  # would be markup, if we let it
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    gl.use_device("reference")
+    monkeypatch.chdir(tmp_path)
+    write_part(tmp_path / "pictures", "train", *stripes(90))
+    write_part(tmp_path / "pictures", "t10k", *stripes(30, seed=1), ".gz")
+    (tmp_path / "rhyme.txt").write_text(RHYME * 40)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, *more):
+        with pytest.raises(SystemExit) as stop:
+            main([*line.split(), *more])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def results(run):
+    def results(line):
+        result = run(f"{line} --json")
+        assert result.code == 0, result.err
+        return json.loads(result.out)
+
+    return results
+
+
+@pytest.mark.parametrize("network", ["mlp", "cnn"])
+def test_images_train_save_evaluate_and_predict(results, network):
+    trained = results(f"train pictures --model {network} --epochs 4 --batch-size 16 --out m")
+    assert set(trained) == {"device", "loss", "val_loss", "val_accuracy", "seconds"}
+    assert (trained["device"], trained["val_accuracy"]) == ("reference", 1.0)
+    evaluated = results("evaluate m pictures")
+    assert evaluated["loss"] == pytest.approx(trained["val_loss"], rel=1e-5)
+    assert evaluated["accuracy"] == 1.0
+    images, labels = stripes(9, seed=2)
+    np.testing.assert_array_equal(gl.predict(gl.load("m"), images), labels)
+
+
+def test_without_a_test_part_evaluate_finds_the_tenth_that_train_held_out(run, results, tmp_path):
+    write_part(tmp_path / "alone", "train", *stripes(90))
+    trained = results("train alone --model mlp --steps 1 --seed 5 --out m")
+    assert results("evaluate m alone")["loss"] == pytest.approx(trained["val_loss"], rel=1e-6)
+    assert "the 9 images held out" in run("evaluate m alone").err
+    assert "all 90 images" in run("evaluate m alone --all").err
+
+
+def test_text_trains_saves_evaluates_and_generates(run, results):
+    trained = results(f"train rhyme.txt {TINY_GPT} --steps 150 --lr 0.02 --dropout 0 --out m")
+    assert trained["val_loss"] < 0.3
+    assert results("evaluate m rhyme.txt")["loss"] == pytest.approx(trained["val_loss"], rel=1e-5)
+    written = run("generate m --max-tokens 30 --temperature 0 --prompt", RHYME[:8])
+    assert written == (0, (RHYME * 2)[8:38], "")
+    bold = [run(f"generate m --prompt one --temperature 9 --seed {n}").out for n in (1, 1, 2)]
+    assert bold[0] == bold[1] != bold[2]
+
+
+@pytest.mark.parametrize("first", ["pictures --model mlp", f"rhyme.txt {TINY_GPT}"])
+def test_training_goes_on_from_a_model_file(results, first):
+    before = results(f"train {first} --steps 5 --out m")
+    after = results(f"train {first.split()[0]} --model m --steps 5 --out m")
+    assert after["val_loss"] < before["val_loss"]
+
+
+def test_a_model_saved_from_python_without_preprocessing_is_evaluated(results):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+    gl.save(model, "m")
+    expected = gl.evaluate(model, gl.data.idx("pictures")[1], metrics=["accuracy"])
+    assert results("evaluate m pictures")["accuracy"] == expected["accuracy"]
+
+
+def test_the_seed_decides_the_run(results):
+    losses = [
+        results(f"train pictures --model mlp --steps 2 --seed {n}")["loss"] for n in (1, 1, 2)
+    ]
+    assert losses[0] == losses[1] != losses[2]
+
+
+def test_plain_output_and_progress_go_to_their_own_streams(run):
+    result = run("train pictures --model mlp --epochs 2")
+    names = [line.split()[0] for line in result.out.splitlines()]
+    assert names == ["device", "loss", "val_loss", "val_accuracy", "seconds"]
+    assert "epoch 2/2" in result.err and "add --out" in result.err
+
+
+def test_a_text_gets_a_model_sized_to_the_device_and_dropout_only_if_it_is_reread(tmp_path):
+    (tmp_path / "long.txt").write_text(RHYME * 45_000)
+
+    def shape(kind, steps=None, batch_size=None, **flags):
+        names = ["layers", "heads", "width", "context", "dropout"]
+        architecture = jobs.Architecture(**{**dict.fromkeys(names), **flags})
+        request = jobs.Request("long.txt", None, None, steps, batch_size, 1e-3, architecture)
+        model = jobs.prepare_job(request, kind).model
+        return [getattr(model, name) for name in names]
+
+    assert shape("cpu") == [4, 4, 128, 64, 0.0]
+    assert shape("discrete") == [6, 6, 384, 256, 0.2]
+    assert shape("discrete", 2000, 12, layers=4, width=128, context=64) == [4, 4, 128, 64, 0.0]
+
+
+def test_fashion_mnist_by_name(run, results):
+    require(FASHION_MNIST)
+    assert results("train fashion-mnist --model mlp --steps 40 --out m")["val_accuracy"] > 0.65
+    assert "10,000 images" in run("evaluate m fashion-mnist").err
+
+
+def test_demo_prints_a_sample(run):
+    result = run("demo --steps 2")
+    assert result.code == 0
+    assert result.out.startswith("The ") and len(result.out) > 300
+
+
+def test_devices_shows_what_was_found_chosen_and_missing(run, results, monkeypatch):
+    card = DeviceInfo("webgpu:0", "Radeon [/Navi] :smile:", "discrete", 8 * 2**30, "", ("f16",))
+    survey = choice.Survey(found=[card], problems={"cuda": "Install [it]."}, chosen="webgpu:0")
+    monkeypatch.setattr(choice, "survey", lambda: survey)
+    shown = run("devices").out
+    for text in (
+        "*  webgpu:0",
+        "8.0 GiB",
+        card.description,
+        "f16",
+        "cuda cannot start: Install [it]",
+    ):
+        assert text in shown
+    assert results("devices")["chosen"] == "webgpu:0"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train fashion_mnist", "Did you mean fashion-mnist?"),
+        ("train [/bold].txt", "no file, folder or data set called [/bold].txt"),
+        ("train .", "no IDX files"),
+        ("train pictures/train-images-idx3-ubyte", "Name the folder"),
+        ("train table.csv", "is a table"),
+        ("train empty.txt", "is empty"),
+        ("train images.model", "binary"),
+        ("train pictures --out absent/m", "Cannot write --out absent"),
+        ("train pictures --out pictures", "is a folder"),
+        (f"train pictures --out {'m' * 300}", "Cannot write --out"),
+        ("train rhyme.txt --out ./rhyme.txt", "would overwrite the data"),
+        ("train pictures --epochs 1 --steps 1", "Leave one out"),
+        ("train pictures --epochs 0", "--epochs"),
+        ("train pictures --lr nan", "--lr is a number above 0"),
+        ("train pictures --seed -1", "--seed"),
+        ("train pictures --precision f64", "f64"),
+        ("train pictures --device tpu", "tpu"),
+        ("train pictures --model gpt", "--model is mlp, cnn or the path"),
+        ("train pictures --model resnet", "got resnet"),
+        ("train pictures --layers 2", "--layers shapes a new GPT"),
+        ("train rhyme.txt --model cnn", "--model is gpt"),
+        ("train rhyme.txt --model text.model --width 8", "has its shape already"),
+        ("train rhyme.txt --width 10 --heads 4", "4 heads do not divide width 10"),
+        ("train rhyme.txt --dropout 1", "--dropout"),
+        ("train rhyme.txt --context 5000", "a context of at most"),
+        ("evaluate absent pictures", "absent"),
+        ("evaluate rhyme.txt pictures", "rhyme.txt"),
+        ("evaluate text.model pictures", "is a model of text"),
+        ("evaluate images.model rhyme.txt", "not a model of text"),
+        ("evaluate images.model pictures", "knows 2 classes, but the data has the label 2"),
+        ("evaluate text.model rhyme.txt", "'[' (U+005B, on line 1)"),
+        ("generate images.model --prompt a", "not a model of text"),
+        ("generate text.model", "--prompt"),
+        ("generate text.model --prompt é", "'é'"),
+        ("generate text.model --prompt a --temperature -1", "temperature"),
+        ("fly", "fly"),
+    ],
+)
+def test_a_mistake_ends_with_code_2_before_any_training(run, tmp_path, line, message):
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n" * 100)
+    (tmp_path / "empty.txt").touch()
+    classifier = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
+    gl.save(classifier, "images.model", gl.data.ImagePreprocessing((8, 8, 1), [0, 1]))
+    gl.save(gl.models.GPT(2, 4, 1, 1, 4), "text.model", gl.data.CharacterTokenizer("ab"))
+    before = set(tmp_path.iterdir())
+    result = run(line)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err and "Training" not in result.err
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_run_that_diverges_keeps_the_earlier_file(run, tmp_path, steps):
+    (tmp_path / "m").write_text("earlier")
+    result = run(f"train pictures --model mlp --steps {steps} --lr 1e30 --out m")
+    assert result.code == 2 and "lower" in result.err
+    assert (tmp_path / "m").read_text() == "earlier"
+
+
+def python(*arguments):
+    environment = {**os.environ, "GRADLOOM_DEVICE": "reference"}
+    return subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env=environment
+    )
+
+
+def test_a_real_process_prints_no_traceback():
+    process = python("-m", "gradloom", "train", "absent.txt")
+    assert process.returncode == 2
+    assert process.stderr.startswith("Error: There is no file") and process.stderr.count("\n") == 1
+
+
+def test_importing_gradloom_loads_nothing_slow():
+    process = python("-c", "import sys, gradloom; print(*sys.modules)")
+    loaded = set(process.stdout.split())
+    assert "gradloom" in loaded
+    slow = {"rich", "typer", "safetensors", "urllib.request", "llvmlite", "wgpu", "pyopencl"}
+    assert not loaded & slow
