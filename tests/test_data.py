@@ -8,6 +8,7 @@ import json
 import struct
 import threading
 import tracemalloc
+import unicodedata
 
 import numpy as np
 import pytest
@@ -117,6 +118,11 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     assert text_of(tmp_path / "a.txt") == STORY
 
 
+def test_accents_stored_apart_join_their_letters(tmp_path):
+    (tmp_path / "a.txt").write_bytes(unicodedata.normalize("NFD", STORY).encode())
+    assert text_of(tmp_path / "a.txt") == STORY
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
 def test_text_in_another_script(tmp_path, encoding):
     story = "Жили-были дед да внучка.\n" * 10
@@ -134,11 +140,12 @@ def test_text_in_another_script(tmp_path, encoding):
         (gzip.compress(STORY.encode()), "binary"),
         (np.random.default_rng(0).bytes(5000), "binary"),
         (bytes(1000), "binary"),
+        (STORY.encode() + b"\0", "zero byte on line 31"),
         (STORY.encode() + b"\xe2\x82", "line 31"),
         (STORY.encode("utf-16")[:-1], "UTF-16"),
         ("Жили-были дед да внучка.\n".encode("cp1251") * 10, "save it as UTF-8"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_unusable_text_is_refused(tmp_path, content, message):
     (tmp_path / "a.txt").write_bytes(content)

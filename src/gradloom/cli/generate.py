@@ -13,6 +13,7 @@ from gradloom.cli.options import (
     start_device,
 )
 from gradloom.cli.output import print_stream, tell
+from gradloom.data.decoding import normalized
 from gradloom.models import generation
 from gradloom.tensors import randomness
 
@@ -39,6 +40,6 @@ def generate(
         randomness.seed(seed)
     print_stream(
         generation.generate(
-            network, prompt, max_tokens=max_tokens, temperature=temperature, stream=True
+            network, normalized(prompt), max_tokens=max_tokens, temperature=temperature, stream=True
         )
     )

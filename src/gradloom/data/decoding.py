@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 
 from gradloom.errors import DataError
@@ -21,7 +22,7 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with "\\n" at the end of each line."""
+    """The file's text, normalized."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -32,7 +33,12 @@ def read_text(path: Path) -> str:
     _require_text(path, text)
     if not text or text.isspace():
         raise DataError(f"{path} is empty. Give a file with text in it.")
-    return _LINE_END.sub("\n", text)
+    return normalized(text)
+
+
+def normalized(text: str) -> str:
+    """One spelling for line ends, and for accents, which macOS may store apart from the letter."""
+    return unicodedata.normalize("NFC", _LINE_END.sub("\n", text))
 
 
 def _marked_encoding(raw: bytes) -> str | None:
@@ -82,8 +88,14 @@ def _decode_single_bytes(path: Path, raw: bytes) -> str:
 
 def _require_text(path: Path, text: str) -> None:
     sample = text[:_SAMPLE]
-    if "\0" in text or len(_CONTROL_CHARACTER.findall(sample)) > len(sample) // 50 + 1:
+    if len(_CONTROL_CHARACTER.findall(sample)) > len(sample) // 50 + 1:
         raise DataError(
             f"{path} holds binary data, not text. If it is a document or an archive, export or "
             "unpack it to a plain text file first."
+        )
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise DataError(
+            f"{path} has a zero byte on line {line}, so it is binary or damaged. If it is text, "
+            "remove that byte in an editor."
         )
