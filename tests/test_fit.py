@@ -191,6 +191,15 @@ def test_each_epoch_is_a_new_permutation_that_the_seed_repeats():
     assert orders() == [first, second]
 
 
+@pytest.mark.parametrize("fits", [True, False])
+def test_two_short_runs_make_one_long_run(fits, monkeypatch):
+    long = fit(network(dropout=0.5), problem(), epochs=4)["loss"]
+    if not fits:
+        leave_no_room(monkeypatch)
+    model = network(dropout=0.5)
+    assert [loss for _ in range(2) for loss in fit(model, problem(), epochs=2)["loss"]] == long
+
+
 @pytest.mark.parametrize(("steps", "epoch_count"), [(1, 1), (4, 1), (5, 2), (9, 3)])
 def test_steps_may_end_inside_an_epoch(steps, epoch_count):
     model = nn.Linear(4, 1)

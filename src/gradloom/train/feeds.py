@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from gradloom.backends.choice import current_device
 from gradloom.data.examples import Examples
 from gradloom.dtypes import INT32_MAX, as_dtype
@@ -17,7 +15,8 @@ from gradloom.train.forms import Source, as_rows
 # (inputs, targets) -> nothing. It leaves its results in buffers.
 Step: TypeAlias = Callable[[tuple[Any, ...], Any], None]
 
-# A feed starts an epoch. Each item that is drawn from the epoch has started one step.
+# A feed starts an epoch. Each item that is drawn from the epoch has started one step. Only a
+# run's last epoch may be left unfinished.
 Feed: TypeAlias = Callable[[], Iterator[None]]
 
 
@@ -69,7 +68,7 @@ def _resident_feed(
     """The step gathers its own batch, so Python passes it nothing and only says when to go."""
     tensors = [tensor(array) for array in examples.arrays]
     count = examples.count(batch_size, shuffle)
-    order = Buffer(np.arange(count, dtype=np.int32))
+    order = Buffer(examples.order(batch_size, shuffle))
 
     def compile_for(rows: int) -> Callable[[], None]:
         def gather_and_step() -> None:
@@ -81,10 +80,13 @@ def _resident_feed(
     whole_step, last_step = compile_for(batch_size), compile_for(rows_left)
 
     def epoch() -> Iterator[None]:
-        order.assign(examples.order(batch_size, shuffle))
         for _ in range(whole_batches):
             yield whole_step()
         if rows_left:
             yield last_step()
+        if shuffle:
+            # Shuffling takes as long as dozens of small steps, so it happens while the device is
+            # still busy. A run that has had all its steps stops drawing before it gets here.
+            order.assign(examples.order(batch_size, shuffle))
 
     return epoch

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.data.examples import Examples
 from gradloom.dtypes import Array
 from gradloom.errors import GradloomError, UsageError
 from gradloom.optim import Optimizer
@@ -49,7 +50,10 @@ def fit(
     batch_size = require_count("batch_size", batch_size)
     source = as_source(data)
     held_out = None if validation is None else as_source(validation)
-    run = _Run(epochs, steps, steps_in_epoch(source, batch_size, shuffle), progress)
+    epoch_length = steps_in_epoch(source, batch_size, shuffle)
+    run = _Run(
+        epochs, steps, epoch_length, is_exact=isinstance(source, Examples), is_shown=progress
+    )
     _require_reusable(source, "data", epochs)
     _require_reusable(held_out, "validation", run.epochs)
 
@@ -103,14 +107,22 @@ class _Run:
     """How long training lasts, how far it has come, and what it has measured."""
 
     def __init__(
-        self, epochs: int | None, steps: int | None, epoch_length: int | None, is_shown: bool
+        self,
+        epochs: int | None,
+        steps: int | None,
+        epoch_length: int | None,
+        *,
+        is_exact: bool,
+        is_shown: bool,
     ) -> None:
+        """Unless `is_exact`, `epoch_length` is a user's word, and good only for the bar."""
         if epochs is not None and steps is not None:
             raise UsageError(f"Got both epochs={epochs} and steps={steps}. Leave one out.")
         self._step_limit = None if steps is None else require_count("steps", steps)
         if steps is None:
             self.epochs: int | None = require_count("epochs", 1 if epochs is None else epochs)
             steps = epoch_length and self.epochs * epoch_length
+            self._step_limit = steps if is_exact else None
         else:
             self.epochs = -(-steps // epoch_length) if epoch_length else None
         self.history: dict[str, list[float]] = {}
