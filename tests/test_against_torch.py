@@ -379,10 +379,31 @@ def assert_trains_alike(ours, their_forward, their_parameters, inputs, labels):
                 assert error < 1e-4, name
 
 
+@torch.no_grad()
+def examples_clear_of_kinks(layers, count, *shape):
+    """Random inputs in which no ReLU or pooling is decided by rounding.
+
+    There the gradient jumps, so two correct float32 programs may disagree by any amount.
+    """
+    candidates, margin = normal(3 * count, *shape), 5e-6
+    x = torch.from_numpy(candidates).movedim(-1, 1)
+    is_clear = torch.ones(len(x), dtype=torch.bool)
+    for layer in layers:
+        if isinstance(layer, torch.nn.ReLU):
+            is_clear &= (x.abs() > margin).flatten(1).all(1)
+        if isinstance(layer, torch.nn.MaxPool2d):
+            best, second = x.unfold(2, 2, 2).unfold(3, 2, 2).flatten(-2).topk(2).values.unbind(-1)
+            is_clear &= ((best - second > margin) | (best == 0)).flatten(1).all(1)
+        x = layer(x)
+    assert is_clear.sum() >= count
+    return candidates[is_clear.numpy()][:count]
+
+
 def test_mlp_trains_alike(device):
     ours, theirs = mlp(nn), mlp(torch.nn)
     copy_weights(theirs, ours)
-    assert_trains_alike(ours, theirs, [*theirs.parameters()], normal(128, 784), integers(10, 128))
+    inputs = examples_clear_of_kinks(theirs, 128, 784)
+    assert_trains_alike(ours, theirs, [*theirs.parameters()], inputs, integers(10, 128))
 
 
 def test_cnn_trains_alike(device):
@@ -393,7 +414,7 @@ def test_cnn_trains_alike(device):
         ours,
         lambda images: theirs(images.permute(0, 3, 1, 2)),
         [*theirs.parameters()],
-        normal(batch, 28, 28, 1),
+        examples_clear_of_kinks(theirs, batch, 28, 28, 1),
         integers(10, batch),
     )
 

@@ -340,6 +340,7 @@ def huge_gpt(layers):
         ({"architecture": doubling(30)}, "more than 20,000 modules"),
         ({"architecture": sequence({"same_as": ""})}, "does not describe"),
         ({"architecture": {"type": "Sequential", "layers": {"eval": layer("ReLU")}}}, "'eval'"),
+        ({"architecture": {"type": "Sequential", "layers": {"x" * 999: layer("ReLU")}}}, "longer"),
     ],
 )
 def test_an_unsound_description_is_refused_before_memory_is_taken(path, fields, message):

@@ -24,6 +24,7 @@ from gradloom.nn.module import Module, walk
 MOST_MODULES = 20_000
 DEEPEST_NESTING = 32
 MOST_BLOCKS = 1_000
+LONGEST_NAME = 500  # characters of a dotted name
 _LONGEST_ARGUMENT = 16
 
 # The only classes that a file can name.
@@ -139,6 +140,8 @@ class _Builder:
             raise DataError(f"it has more than {MOST_MODULES:,} modules")
         if path.count(".") >= DEEPEST_NESTING:
             raise DataError(f"its modules are nested more than {DEEPEST_NESTING} deep")
+        if len(path) > LONGEST_NAME:
+            raise DataError(f"a module's name is longer than {LONGEST_NAME} characters")
 
 
 def _layer(name: str, arguments: dict[str, Any]) -> Module:
