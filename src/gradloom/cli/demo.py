@@ -42,7 +42,7 @@ def demo(
     device: DeviceOption = None,
     precision: PrecisionOption = Precision.F32,
 ) -> None:
-    """Train a small GPT on the documentation that ships with Python, and print a sample."""
+    """Train a small GPT and print a sample. Its text is the help that ships with Python."""
     text = _python_documentation()
     info = start_device(device)
     randomness.seed(seed)

@@ -8,7 +8,7 @@ from gradloom.cli.options import JsonOption
 
 
 def devices(as_json: JsonOption = False) -> None:
-    """List the devices, the one that would be picked, and why any other cannot start."""
+    """List the devices. Marks the one that is picked, and says why any other cannot start."""
     survey = choice.survey()
     if as_json:
         found = [dataclasses.asdict(device) for device in survey.found]

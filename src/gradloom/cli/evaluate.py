@@ -36,7 +36,7 @@ def evaluate(
     precision: PrecisionOption = Precision.F32,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a model's loss and accuracy on the part of DATA that train holds out."""
+    """Measure a model's loss and accuracy. It uses the part of DATA that train holds out."""
     kind = files.data_kind(data)
     info = start_device(device)
     examples: Any
