@@ -183,9 +183,9 @@ def test_what_traces_again():
 def test_each_mode_is_traced_once():
     model = nn.Dropout()
     function, traces = counted(model)
-    for mode in True, False, True, False:
+    for mode in True, True, False, False, True:
         model.train(mode)
-        assert (function(np.ones(99)).numpy() == 0).any() == mode
+        assert (function(gl.ones(99)).numpy() == 0).any() == mode
     assert len(traces) == 2
 
 

@@ -83,6 +83,7 @@ MISTAKES = {
     # Habits from PyTorch.
     "backward": (lambda x: x.sum().backward(), AttributeError, "optimizer.minimize(loss)"),
     "grad field": (lambda x: x.grad, AttributeError, "gl.grad(loss, tensors)"),
+    "set field": (lambda x: setattr(x, "requires_grad", True), AttributeError, "nn.Parameter"),
     "data field": (lambda x: x.data, AttributeError, "detach()", "assign()"),
     "view": (lambda x: x.view(6), AttributeError, "reshape()"),
     "flatten": (lambda x: x.flatten(1), ValueError, "all the axes", "reshape(len(x), -1)"),

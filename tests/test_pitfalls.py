@@ -1,5 +1,6 @@
 """Faults that numerical libraries are prone to. Each is checked on every device, in both modes."""
 
+import collections
 import gc
 import math
 import tracemalloc
@@ -256,7 +257,8 @@ def test_the_most_extreme_draws_are_safe(wrap, seed, extreme):
 
 def live_objects():
     gc.collect()
-    return sum(isinstance(item, Node | Storage | Executable) for item in gc.get_objects())
+    counts = collections.Counter(map(type, gc.get_objects()))
+    return sum(n for kind, n in counts.items() if issubclass(kind, Node | Storage | Executable))
 
 
 def test_a_running_total_under_no_grad_keeps_no_history(wrap):

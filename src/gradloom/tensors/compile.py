@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypeAlias, overload
 
 from gradloom import settings
 from gradloom.backends.choice import current_device
@@ -14,17 +14,19 @@ from gradloom.tensors.context import context
 from gradloom.tensors.nesting import Structure, first_difference, put_together, take_apart
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.replay import Replay, describe_argument
+from gradloom.tensors.tensor import Tensor
 
 _TRACES_KEPT = 32
 _TRACES_BEFORE_WARNING = 9
+
+# The arguments, the device, and whether history is kept.
+_Key: TypeAlias = tuple[Structure, Device, bool]
 
 
 class _Entry(NamedTuple):
     """A replay, and the calls that it serves for as long as it holds."""
 
-    structure: Structure  # of (arguments, keywords)
-    device: Device
-    recording: bool
+    key: _Key
     replay: Replay
 
 
@@ -34,46 +36,62 @@ class _Traces:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._entries: list[_Entry] = []
+        self._last_plain_call: object = None
         self._count = 0
         # A replay has one working memory, so threads take turns.
         self._lock = threading.RLock()
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        leaves: list[Any] = []
-        structure = take_apart((arguments, keywords), describe_argument, leaves)
-        key = (structure, current_device(), context.recording)
+        device, recording = current_device(), context.recording
+        # The usual call passes only tensors, like the one before it, and skips the search.
+        types = [(x._node.shape, x._node.dtype) for x in arguments if type(x) is Tensor]
+        is_plain = len(types) == len(arguments) and not keywords
+        plain_call = (types, device, recording) if is_plain else None
         with self._lock:
-            for place, entry in enumerate(self._entries):
-                if entry[:3] == key and entry.replay.still_holds():
-                    if place:
-                        self._entries.insert(0, self._entries.pop(place))
-                    return entry.replay.run(leaves)
-            _require_hashable(structure)
-            self._count += 1
-            if self._count == _TRACES_BEFORE_WARNING:
-                self._explain(*key)
-            del self._entries[_TRACES_KEPT - 1 :]  # first, to free its memory for the new one
-            replay = Replay(self._function, structure, leaves, key[1])
-            self._entries.insert(0, _Entry(*key, replay))
+            if is_plain and plain_call == self._last_plain_call:
+                replay = self._entries[0].replay
+                if replay.still_holds():
+                    return replay.run(arguments)
+            self._last_plain_call = None
+            leaves: list[Any] = []
+            structure = take_apart((arguments, keywords), describe_argument, leaves)
+            replay = self._find_or_trace((structure, device, recording), leaves)
+            self._last_plain_call = plain_call
             return replay.run(leaves)
+
+    def _find_or_trace(self, key: _Key, leaves: list[Any]) -> Replay:
+        """The replay for this call, which becomes the first entry."""
+        for place, entry in enumerate(self._entries):
+            if entry.key == key and entry.replay.still_holds():
+                self._entries.insert(0, self._entries.pop(place))
+                return entry.replay
+        structure, device, _ = key
+        _require_hashable(structure)
+        self._count += 1
+        if self._count == _TRACES_BEFORE_WARNING:
+            self._explain(*key)
+        del self._entries[_TRACES_KEPT - 1 :]  # first, to free its memory for the new one
+        replay = Replay(self._function, structure, leaves, device)
+        self._entries.insert(0, _Entry(key, replay))
+        return replay
 
     def _explain(self, structure: Structure, device: Device, recording: bool) -> None:
         if not self._entries:
             return  # every trace so far has raised
-        last = self._entries[0]
-        (old_positional, old_keywords), (positional, keywords) = last.structure[2], structure[2]
+        old_structure, old_device, was_recording = self._entries[0].key
+        (old_positional, old_keywords), (positional, keywords) = old_structure[2], structure[2]
         cause = (
             first_difference(old_positional, positional, "arguments")
             or first_difference(old_keywords, keywords, "keywords")
-            or (device is not last.device and "the device changed")
-            or (recording != last.recording and "gl.no_grad() was entered or left")
+            or (device is not old_device and "the device changed")
+            or (recording != was_recording and "gl.no_grad() was entered or left")
             or "a train or eval mode or a frozen parameter changed"
         )
         name = getattr(self._function, "__name__", type(self._function).__name__)
         warnings.warn(
             f"gl.compile has traced {name} {self._count} times, now because {cause}. Each trace "
             "compiles anew: pad inputs to a few shapes, and pass integers that change as tensors.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -77,6 +77,8 @@ def compute(nodes: Sequence[Node]) -> list[Node]:
 
 def stored(node: Node) -> Data:
     """The node's elements, computed now if need be."""
+    if isinstance(node.attribute, Data):
+        return node.attribute
     data: Data = _data_of(node) or compute([node])[0].attribute
     return data
 

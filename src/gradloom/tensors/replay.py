@@ -1,6 +1,6 @@
 """One trace of a function: how it is recorded, and how it is run again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +85,7 @@ class _Guard:
             if isinstance(tensor._node.attribute, Data)
         )
 
-    def attach(self, results: list[Tensor], leaves: list[Any]) -> None:
+    def attach(self, results: list[Tensor], leaves: Sequence[Any]) -> None:
         links = self._captured
         for number in self._arguments:
             if isinstance(leaves[number], Tensor):
@@ -150,7 +150,7 @@ class Replay:
             self._held_at = changes
         return True
 
-    def _storages(self, leaves: list[Any]) -> list[Storage]:
+    def _storages(self, leaves: Sequence[Any]) -> list[Storage]:
         # These loops run for each parameter on every step, so their usual path calls nothing.
         device = self._device
         for state in self._overwritten:
@@ -170,7 +170,7 @@ class Replay:
                 storages.insert(place, device.upload(as_array(leaf)))
         return storages
 
-    def run(self, leaves: list[Any]) -> Any:
+    def run(self, leaves: Sequence[Any]) -> Any:
         storages = self._executable.run(self._storages(leaves))
         for flag, value in self._flags_set.items():
             flag.set(value)

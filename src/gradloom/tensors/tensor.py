@@ -138,13 +138,6 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
-    if not TYPE_CHECKING:  # or the type checker would accept any attribute
-
-        def __getattr__(self, name: str) -> NoReturn:
-            if name in _OUR_SPELLING:
-                raise _ForeignHabit(f"A tensor has no `{name}`. {_OUR_SPELLING[name]}")
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
     # Operations.
 
     def detach(self) -> Tensor:
@@ -319,6 +312,18 @@ class Tensor:
 
 class _ForeignHabit(UsageError, AttributeError):
     """Also an AttributeError, so that `hasattr` answers no."""
+
+
+def _refused_attribute(name: str, spelling: str) -> property:
+    def refuse(*_: object) -> NoReturn:
+        raise _ForeignHabit(f"A tensor has no `{name}`. {spelling}")
+
+    return property(refuse, refuse)
+
+
+# Properties, because a __getattr__ would slow every other attribute of every tensor.
+for _name, _spelling in _OUR_SPELLING.items():
+    setattr(Tensor, _name, _refused_attribute(_name, _spelling))
 
 
 def _is_no_number(value: object) -> bool:
