@@ -1,0 +1,91 @@
+"""gradloom's side."""
+
+import functools
+import time
+
+import numpy as np
+
+import gradloom as gl
+from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, LanguageModel
+from gradloom import nn, optim
+from gradloom.backends.choice import current_device
+from gradloom.nn import functional as F
+
+
+def make_model(workload):
+    if isinstance(workload, LanguageModel):
+        return gl.models.GPT(
+            workload.vocab_size, workload.context, workload.layers, workload.heads, workload.width
+        )
+    layers = []
+    for inputs, outputs in workload.convolutions:
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    if layers:
+        layers.append(nn.Flatten())
+    for inputs, outputs in workload.linears:
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def make_optimizer(model):
+    return optim.AdamW(model.parameters(), LEARNING_RATE, BETAS, weight_decay=WEIGHT_DECAY)
+
+
+def make_step(workload_name, batch=None):
+    """A compiled `step()` on the device in use. It returns the loss without waiting for it."""
+    workload = WORKLOADS[workload_name]
+    if batch is None:
+        batch = workload.cpu_batch if current_device().info.kind == "cpu" else workload.batch
+    return Training(workload, batch).step
+
+
+class Training:
+    """A model, its optimizer and one batch. `worker` describes the methods."""
+
+    def __init__(self, workload, batch, device=None):
+        if device is not None:
+            gl.use_device(device)
+        gl.seed(0)
+        self._workload, self._batch = workload, batch
+        self._model = model = make_model(workload)
+        self._optimizer = optimizer = make_optimizer(model)
+        self._fresh_state = optimizer.state_dict()
+
+        @gl.compile
+        def step(inputs, targets):
+            loss = F.cross_entropy(model(inputs), targets)
+            optimizer.minimize(loss)
+            return loss
+
+        self.step = functools.partial(step, *map(gl.tensor, workload.data(batch)))
+
+    def wait(self, loss):
+        return loss.item()
+
+    def restart(self, weights):
+        for parameter, array in zip(self._model.parameters(), weights.values(), strict=True):
+            parameter.assign(array)
+        self._optimizer.load_state_dict(self._fresh_state)
+
+    def first_moments(self):
+        state = self._optimizer.state_dict()["state"]
+        names = self._workload.parameter_shapes()
+        return {name: state[number]["exp_avg"].numpy() for number, name in enumerate(names)}
+
+    def describe(self):
+        info = current_device().info
+        return {
+            "hardware": ", ".join(filter(None, [info.description, info.driver])),
+            "software": f"gradloom, NumPy {np.__version__}",
+            "settings": "the whole step in gl.compile",
+            "is_emulated": info.kind == "software",
+        }
+
+    def fit_seconds(self, images, labels, epochs):
+        """The time of a whole `gl.fit` of a new model."""
+        model = make_model(self._workload)
+        data = images.reshape(len(images), *self._workload.input_shape), labels
+        options = {"loss": F.cross_entropy, "optimizer": make_optimizer(model), "progress": False}
+        start = time.perf_counter()
+        gl.fit(model, data, epochs=epochs, batch_size=self._batch, **options)
+        return time.perf_counter() - start

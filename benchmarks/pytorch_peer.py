@@ -1,0 +1,171 @@
+"""PyTorch's side: eager, or with torch.compile and, on CUDA, the whole step in one graph."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY, LanguageModel
+
+STEPS_BEFORE_CAPTURE = 3  # in which PyTorch compiles, tunes and makes the optimizer's state
+
+
+class Classifier(nn.Module):
+    def __init__(self, workload):
+        super().__init__()
+        self.convolutions = nn.ModuleList(
+            nn.Conv2d(inputs, outputs, 3, padding=1) for inputs, outputs in workload.convolutions
+        )
+        self.linears = nn.ModuleList(nn.Linear(*features) for features in workload.linears)
+
+    def forward(self, x):
+        if self.convolutions:
+            # Memory stays channels last, so neither permute copies.
+            x = x.permute(0, 3, 1, 2)
+            for convolution in self.convolutions:
+                x = F.max_pool2d(F.relu(convolution(x)), 2)
+            x = x.permute(0, 2, 3, 1).flatten(1)
+        *hidden, last = self.linears
+        for linear in hidden:
+            x = F.relu(linear(x))
+        return last(x)
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width), "output": nn.Linear(width, width)}
+        )
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = nn.ModuleDict(
+            {"hidden": nn.Linear(width, 4 * width), "output": nn.Linear(4 * width, width)}
+        )
+
+    def forward(self, x):
+        batch, time, width = x.shape
+        query, key, value = (  # each [batch, heads, time, width / heads]
+            part.view(batch, time, self.heads, -1).transpose(1, 2)
+            for part in self.attention.qkv(self.attention_norm(x)).split(width, -1)
+        )
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention.output(mixed.transpose(1, 2).reshape(batch, time, width))
+        return x + self.mlp.output(F.gelu(self.mlp.hidden(self.mlp_norm(x)), approximate="tanh"))
+
+
+class GPT(nn.Module):
+    def __init__(self, workload):
+        super().__init__()
+        self.token_embedding = nn.Embedding(workload.vocab_size, workload.width)
+        self.position_embedding = nn.Embedding(workload.context, workload.width)
+        for embedding in self.token_embedding, self.position_embedding:
+            nn.init.normal_(embedding.weight, std=0.02)
+        self.blocks = nn.Sequential(
+            *(Block(workload.width, workload.heads) for _ in range(workload.layers))
+        )
+        self.final_norm = nn.LayerNorm(workload.width)
+
+    def forward(self, tokens):
+        x = self.blocks(self.token_embedding(tokens) + self.position_embedding.weight)
+        return F.linear(self.final_norm(x), self.token_embedding.weight)
+
+
+def _in_our_layout(tensor):
+    """A view with a convolution's channels last."""
+    return tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor
+
+
+class Training:
+    """A model, its optimizer and one batch. `worker` describes the methods."""
+
+    def __init__(self, workload, batch, device, compiled):
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = True
+        # Many steps on one batch drive gradients toward subnormals, which are slow on a CPU.
+        torch.set_flush_denormal(True)
+        torch.manual_seed(0)
+        self._device, self._is_compiled = device, compiled
+        self._is_graphed = compiled and device == "cuda"
+
+        model = GPT(workload) if isinstance(workload, LanguageModel) else Classifier(workload)
+        self._model = model = model.to(device, memory_format=torch.channels_last)
+        self._optimizer = torch.optim.AdamW(
+            model.parameters(),
+            LEARNING_RATE,
+            BETAS,
+            weight_decay=WEIGHT_DECAY,
+            fused=True,
+            capturable=self._is_graphed,
+        )
+        inputs, targets = (torch.from_numpy(array).to(device) for array in workload.data(batch))
+        self._data = inputs if inputs.is_floating_point() else inputs.long(), targets.long()
+
+        def loss_of(inputs, targets):
+            return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+        self._loss_of = torch.compile(loss_of) if compiled else loss_of
+        self.step = self._plain_step
+        if self._is_graphed:
+            self._stream, self._steps_taken = torch.cuda.Stream(), 0
+            self.step = self._step_before_capture
+
+    def _plain_step(self):
+        self._optimizer.zero_grad()
+        loss = self._loss_of(*self._data)
+        loss.backward()
+        self._optimizer.step()
+        return loss.detach()
+
+    def _step_before_capture(self):
+        """A step off the default stream, as capture demands. The last one captures the graph."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            loss = self._plain_step()
+        torch.cuda.synchronize()
+        self._steps_taken += 1
+        if self._steps_taken == STEPS_BEFORE_CAPTURE:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._graph_loss = self._plain_step()
+            self.step = self._replayed_step
+        return loss
+
+    def _replayed_step(self):
+        self._graph.replay()
+        return self._graph_loss
+
+    def wait(self, loss):
+        return loss.item()
+
+    @torch.no_grad()
+    def restart(self, weights):
+        # In place, because a CUDA graph holds the addresses.
+        for name, parameter in self._model.named_parameters():
+            _in_our_layout(parameter).copy_(torch.from_numpy(weights[name]))
+            for tensor in self._optimizer.state[parameter].values():
+                tensor.zero_()
+
+    def first_moments(self):
+        return {
+            name: _in_our_layout(self._optimizer.state[parameter]["exp_avg"]).cpu().numpy().copy()
+            for name, parameter in self._model.named_parameters()
+        }
+
+    def describe(self):
+        settings = ["fused AdamW", "channels last"]
+        if self._is_compiled:
+            settings.append("torch.compile")
+        if self._is_graphed:
+            settings.append("one CUDA graph")
+        if self._device == "cuda":
+            hardware = torch.cuda.get_device_name()
+            settings += ["cuDNN benchmark", "no TF32"]
+        else:
+            hardware = f"{torch.get_num_threads()} threads"
+            settings.append("subnormals flushed")
+        return {
+            "hardware": hardware,
+            "software": f"PyTorch {torch.__version__}",
+            "settings": ", ".join(settings),
+        }

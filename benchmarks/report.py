@@ -1,0 +1,89 @@
+"""Prints the figures as Markdown."""
+
+import platform
+from pathlib import Path
+
+from gradloom.backends.host import total_host_memory, usable_cores
+
+COLUMNS = [
+    "Workload",
+    "Batch",
+    "Side",
+    "ms a step",
+    "Speed-up over eager",
+    "Over the fastest peer",
+    "First step, empty cache (s)",
+    "Warm cache (s)",
+    "Peak host MiB",
+    "`fit` epoch over bare steps",
+    "Error in losses; gradients",
+]
+
+
+def describe_host():
+    processor = platform.processor() or platform.machine()
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        names = [line for line in cpuinfo.read_text().splitlines() if line.startswith("model name")]
+        processor = names[0].partition(": ")[2] if names else processor
+    return (
+        f"{processor}, {usable_cores()} cores, {total_host_memory() / 2**30:.0f} GiB; "
+        f"{platform.system()} {platform.machine()}; Python {platform.python_version()}"
+    )
+
+
+def _print_cells(cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _print_header(columns):
+    print()
+    _print_cells(columns)
+    _print_cells(["---"] * len(columns))
+
+
+def print_start(host):
+    print(f"Host: {host}. Precision: f32.")
+    _print_header(COLUMNS)
+
+
+def _verdict(row):
+    notes = []
+    if "agrees" in row:
+        notes.append(f"{row['loss_error']:.0e}; {row['gradient_error']:.0e}")
+        if not row["agrees"]:
+            notes.append(f"**disagrees, so the time does not count** ({row['worst_gradient']})")
+    elif "milliseconds" in row:
+        notes.append("the oracle" if row.get("is_oracle") else "unchecked")
+    if row.get("is_emulated"):
+        notes.append("a software GPU, so the time means nothing")
+    if "error" in row:
+        notes.append(f"**failed: {row['error']}**")
+    return ", ".join(notes)
+
+
+def print_row(row):
+    def figure(name, form, unit=1):
+        return format(row[name] / unit, form) if name in row else ""
+
+    epoch = f"{row['fit_ratio']:.2f} ({row['epoch_seconds']:.3g} s)" if "fit_ratio" in row else ""
+    _print_cells(
+        [
+            row["workload"],
+            row["batch"],
+            row["side"],
+            figure("milliseconds", ".4g"),
+            figure("speedup_over_eager", ".2f"),
+            figure("speedup_over_fastest", ".2f"),
+            figure("start_seconds", ".2f"),
+            figure("warm_start_seconds", ".2f"),
+            figure("peak_bytes", ".0f", 2**20),
+            epoch,
+            _verdict(row),
+        ]
+    )
+
+
+def print_sides(rows):
+    _print_header(["Side", "Hardware", "Software", "Settings"])
+    for side, row in {row["side"]: row for row in rows if "software" in row}.items():
+        _print_cells([side, row["hardware"], row["software"], row["settings"]])
