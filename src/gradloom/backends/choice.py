@@ -1,37 +1,133 @@
-"""Which device is in use."""
+"""Which device is in use, and which one is picked when the user names none."""
 
-import importlib
+import json
+import os
+import sys
+import threading
+import time
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from gradloom import settings
-from gradloom.backends.device import Device, DeviceInfo
+from gradloom.backends.cache import digest, read_entry, write_entry
+from gradloom.backends.device import KIND_ORDER, Device, DeviceInfo
+from gradloom.backends.host import boot_time
+from gradloom.backends.opening import GPU_BACKENDS, find_devices, full_name, open_device
+from gradloom.backends.probe import Probe
 from gradloom.backends.reference import HOST
+from gradloom.backends.selfcheck import has_passed, remembered_fault
 from gradloom.errors import DeviceError
 
-_opened: dict[str, Device] = {"reference": HOST}
+# Probing takes a second or so. Its choice is reused this long, unless one of these has changed.
+_CHOICE_SECONDS = 3600
+_DRIVER_VARIABLES = ("CUDA_", "NVIDIA_", "VK_", "OCL_", "OPENCL_", "WGPU_", "MESA_", "LD_", "DYLD_")
+_DRIVER_LISTS = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/vulkan/icd.d")
+
+_lock = threading.RLock()
+_opened: dict[str, Device] = {}
 _current: Device | None = None
+
+
+@dataclass
+class Survey:
+    found: list[DeviceInfo] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)  # by back end or device
+    chosen: str = "cpu"
+
+
+def _preference(info: DeviceInfo) -> tuple[bool, int, int]:
+    backend = info.name.partition(":")[0]
+    return backend != "cuda", KIND_ORDER.index(info.kind), GPU_BACKENDS.index(backend)
+
+
+def _choose(result: Survey) -> bool:
+    """Pick the best real GPU that passes its check, and move those that fail to the problems."""
+    for info in sorted((x for x in result.found if x.kind != "software"), key=_preference):
+        try:
+            if fault := remembered_fault(info):
+                raise DeviceError(fault)
+            if not has_passed(info):
+                Probe(info.name).result()
+        except DeviceError as error:
+            result.problems[info.name] = str(error)
+            result.found.remove(info)
+        else:
+            result.chosen = info.name
+            return True
+    return False
+
+
+def _survey_gpus(*, stops_at_cuda: bool) -> Survey:
+    result = Survey()
+    probes = {backend: Probe(backend) for backend in GPU_BACKENDS}
+    while probes:
+        backend = next(iter(probes))
+        try:
+            result.found += probes.pop(backend).result()
+        except DeviceError as error:
+            result.problems[backend] = str(error)
+        if stops_at_cuda and backend == "cuda" and _choose(result):
+            for probe in probes.values():
+                probe.cancel()
+            break
+    else:
+        _choose(result)
+    write_entry("choices", _machine_key(), json.dumps([time.time(), result.chosen]).encode())
+    return result
+
+
+def _machine_key() -> str:
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_DRIVER_VARIABLES))
+    changes = [path.stat().st_mtime for path in map(Path, _DRIVER_LISTS) if path.exists()]
+    return digest(repr([sys.prefix, boot_time(), variables, changes]))
+
+
+def survey() -> Survey:
+    """Try every back end afresh."""
+    result = _survey_gpus(stops_at_cuda=False)
+    result.found += [*find_devices("cpu"), HOST.info]
+    return result
+
+
+def devices() -> list[DeviceInfo]:
+    """The devices that can be used on this machine."""
+    return survey().found
+
+
+def _use_best_device() -> None:
+    if entry := read_entry("choices", _machine_key()):
+        chosen_at, name = json.loads(entry)
+        if 0 <= time.time() - chosen_at < _CHOICE_SECONDS:
+            try:
+                use_device(name)
+                return
+            except DeviceError:
+                pass  # the survey finds out why
+    result = _survey_gpus(stops_at_cuda=True)
+    for name, problem in result.problems.items():
+        if name not in GPU_BACKENDS:  # a GPU is there, but cannot be trusted
+            warnings.warn(f"Passing over {name} for {result.chosen}. {problem}", stacklevel=1)
+    use_device(result.chosen)
 
 
 def current_device() -> Device:
     if _current is None:
-        use_device(settings.device_name() or "reference")
+        with _lock:
+            if _current is None and (name := settings.device_name()):
+                use_device(name)
+            elif _current is None:
+                _use_best_device()
     assert _current is not None
     return _current
 
 
 def use_device(name: str) -> DeviceInfo:
-    """Run every later operation on the device `name`."""
+    """Run every later operation on this device. Tensors move there when they are next used."""
     global _current
-    if name not in _opened:
-        backend, _, number = name.partition(":")
-        try:
-            module = importlib.import_module(f"gradloom.backends.{backend}")
-        except ModuleNotFoundError:
-            raise DeviceError(f"There is no device {name!r}.") from None
-        _opened[name] = module.open_device(int(number or 0))
-    _current = _opened[name]
-    return _current.info
-
-
-def devices() -> list[DeviceInfo]:
-    """The devices that can be used here."""
-    return [device.info for device in _opened.values()]
+    name = full_name(name)
+    with _lock:
+        if name not in _opened:
+            _opened[name] = open_device(name)
+        _current = _opened[name]
+        return _current.info

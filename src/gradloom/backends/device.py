@@ -9,6 +9,7 @@ from gradloom.dtypes import Array
 from gradloom.graph.node import Graph
 
 DeviceKind = Literal["discrete", "integrated", "software", "cpu"]
+KIND_ORDER: tuple[DeviceKind, ...] = ("discrete", "integrated", "cpu", "software")  # best first
 
 
 @dataclass(frozen=True)

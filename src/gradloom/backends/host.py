@@ -32,6 +32,10 @@ def free_host_memory() -> int:
     return max(0, min(free))
 
 
+def boot_time() -> int:
+    return int(psutil.boot_time())
+
+
 def usable_cores() -> int:
     """Physical cores within the process's affinity and its container's quota.
 

@@ -1,0 +1,335 @@
+"""What every device that runs generated kernels has in common.
+
+A new one supplies a renderer, and the few calls of its driver that `CompiledDevice` lists.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from gradloom import settings
+from gradloom.backends.cache import digest
+from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
+from gradloom.backends.host import free_host_memory, usable_cores
+from gradloom.backends.pool import Block, Pool
+from gradloom.compiler.pipeline import make_plan
+from gradloom.dtypes import Array, DType, as_dtype
+from gradloom.errors import DeviceError, OutOfMemoryError
+from gradloom.graph.attributes import IndexCheck, IndexKind
+from gradloom.graph.node import Graph
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
+
+# Smaller requests are not worth asking the system how much memory is free.
+_SMALLEST_BUDGETED_BLOCK = 16 * 2**20
+
+
+class PagedStorage(Storage):
+    __slots__ = ("_pool", "blocks", "dtype", "size")
+
+    def __init__(self, device: "CompiledDevice", dtype: DType, size: int) -> None:
+        self.device, self._pool = device, device.pool
+        self.dtype, self.size = dtype, size
+        self.blocks: list[Block] = []
+        for page_bytes in device.page_bytes(dtype, size):
+            self.blocks.append(device.take_block(page_bytes))
+
+    def __del__(self) -> None:
+        self._pool.returned.extend(self.blocks)
+
+
+class Function:
+    """A compiled kernel. It is unloaded when the last plan that uses it has gone."""
+
+    __slots__ = ("__weakref__", "handle")
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+class Program(ABC):
+    """A plan's launches, bound to memory. Between runs, only what has moved is bound again."""
+
+    def __init__(self, plan: Plan, functions: list[Function]) -> None:
+        self._functions = functions
+        self._launches = plan.launches
+        self._bound: list[Block] = []
+        self._users: dict[int, list[int]] = defaultdict(list)
+        for number, launch in enumerate(plan.launches):
+            for slot in launch.slots:
+                self._users[slot].append(number)
+
+    def run(self, blocks: list[Block]) -> None:
+        """Start the launches, with a block for each of the plan's slots."""
+        if blocks != self._bound:
+            bound, self._bound = self._bound, []  # so that a failure here leaves nothing stale
+            moved = [at for at, block in enumerate(blocks) if not bound or block is not bound[at]]
+            for number in {number for slot in moved for number in self._users[slot]}:
+                self.bind(number, [blocks[slot] for slot in self._launches[number].slots])
+            self._bound = blocks
+        self.start()
+
+    @abstractmethod
+    def bind(self, launch: int, blocks: list[Block]) -> None: ...
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+
+class CompiledDevice(Device):
+    source_suffix: str
+    compiles_in_parallel = True
+
+    def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
+        self.info, self.capabilities = info, capabilities
+        self.pool = Pool(self._allocate_within_budget, self.release)
+        self.lock = threading.RLock()
+        self.may_have_errors = False
+        self._process = os.getpid()
+        self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+        self._errors: Block | None = None
+
+    # What a back end supplies.
+
+    @abstractmethod
+    def allocate(self, size: int) -> Any:
+        """The driver's handle for `size` bytes, or None if it has too few."""
+
+    @abstractmethod
+    def release(self, handle: Any) -> None: ...
+
+    @abstractmethod
+    def write(self, block: Block, values: Array) -> None:
+        """Copy contiguous `values`, which may change as soon as this returns."""
+
+    @abstractmethod
+    def read(self, block: Block, values: Array) -> None:
+        """Fill contiguous `values`, after all earlier work."""
+
+    @abstractmethod
+    def copy_block(self, source: Block, target: Block) -> None: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def render(self, kernel: Kernel) -> str: ...
+
+    @abstractmethod
+    def build(self, kernel: Kernel, source: str) -> Any:
+        """Compile and load one kernel."""
+
+    @abstractmethod
+    def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program: ...
+
+    def spare_memory(self) -> int:
+        """The bytes that the driver could still give."""
+        return free_host_memory()
+
+    def enter(self) -> None:
+        """Make ready for calls from this thread."""
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self.info.name} was opened before this process forked, and a GPU's context does "
+                "not survive that. Start processes with multiprocessing.get_context('spawn')."
+            )
+
+    # Memory.
+
+    @property
+    def _shares_host_memory(self) -> bool:
+        return self.info.kind != "discrete"
+
+    def free_memory(self) -> int:
+        with self.lock:
+            self.enter()
+            self.pool.collect()
+            spare = self.spare_memory()
+            if self._shares_host_memory:
+                spare = min(spare, free_host_memory())
+            return spare + self.pool.idle_bytes
+
+    def _allocate_within_budget(self, size: int) -> Any:
+        # The system would promise host memory that it lacks, and later kill the process for it.
+        is_budgeted = self._shares_host_memory and size >= _SMALLEST_BUDGETED_BLOCK
+        return None if is_budgeted and size > free_host_memory() else self.allocate(size)
+
+    def out_of_memory(self, needed: int) -> OutOfMemoryError:
+        held = self.pool.held_bytes - self.pool.idle_bytes
+        return OutOfMemoryError(
+            f"{self.info.name} is out of memory: this step needs {needed:,} more bytes, but only "
+            f"{self.free_memory():,} are free, and {held:,} already hold tensors. Lower the batch "
+            "size first, then the context length or the model's width."
+        )
+
+    def take_block(self, size: int) -> Block:
+        block = self.pool.take(size)
+        if block is None:
+            raise self.out_of_memory(size)
+        return block
+
+    def take_blocks(self, sizes: Sequence[int]) -> list[Block]:
+        """All of the blocks, or an error that gives their total."""
+        total, blocks = sum(sizes), []
+        is_budgeted = self._shares_host_memory and total >= _SMALLEST_BUDGETED_BLOCK
+        if is_budgeted and total > free_host_memory() + self.pool.idle_bytes:
+            raise self.out_of_memory(total)
+        for size in sizes:
+            if (block := self.pool.take(size)) is None:
+                self.pool.returned.extend(blocks)
+                self.pool.release_idle()
+                raise self.out_of_memory(total)
+            blocks.append(block)
+        return blocks
+
+    def page_bytes(self, dtype: DType, size: int) -> list[int]:
+        item_size = self.capabilities.item_size(dtype)
+        return [count * item_size for count in self.capabilities.pages(dtype, size)]
+
+    def _stored_type(self, dtype: DType) -> np.dtype[Any]:
+        is_widened = self.capabilities.item_size(dtype) != dtype.numpy.itemsize
+        return DType.INT32.numpy if is_widened else dtype.numpy
+
+    def _pages_of(self, storage: PagedStorage, values: Array) -> list[tuple[Block, Array]]:
+        page = self.capabilities.page_size(storage.dtype)
+        return [
+            (block, values[n * page : (n + 1) * page]) for n, block in enumerate(storage.blocks)
+        ]
+
+    def upload(self, array: Array) -> Storage:
+        dtype = as_dtype(array.dtype)
+        with self.lock:
+            self.enter()
+            storage = PagedStorage(self, dtype, array.size)
+            for block, page in self._pages_of(storage, array.reshape(-1)):
+                self.write(block, np.ascontiguousarray(page, self._stored_type(dtype)))
+        return storage
+
+    def download(self, storage: Storage) -> Array:
+        assert isinstance(storage, PagedStorage)
+        values = np.empty(storage.size, self._stored_type(storage.dtype))
+        with self.lock:
+            self.enter()
+            for block, page in self._pages_of(storage, values):
+                self.read(block, page)
+            self.raise_reported_error()
+        return values.astype(storage.dtype.numpy, copy=False)
+
+    def copy(self, storage: Storage) -> Storage:
+        assert isinstance(storage, PagedStorage)
+        with self.lock:
+            self.enter()
+            result = PagedStorage(self, storage.dtype, storage.size)
+            for source, target in zip(storage.blocks, result.blocks, strict=True):
+                self.copy_block(source, target)
+        return result
+
+    # The error word.
+
+    def error_block(self) -> Block:
+        if self._errors is None:
+            self._errors = self.take_block(4 * ERROR_WORDS)
+            self.write(self._errors, np.zeros(ERROR_WORDS, np.int32))
+        return self._errors
+
+    def raise_reported_error(self) -> None:
+        if not self.may_have_errors:
+            return
+        words = np.empty(ERROR_WORDS, np.int32)
+        self.read(self.error_block(), words)
+        self.may_have_errors = False
+        kind, value, limit, _ = words.tolist()
+        if kind:
+            self.write(self.error_block(), np.zeros_like(words))
+            raise IndexCheck(IndexKind(kind), limit).error(value)
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.enter()
+            self.wait()
+            self.raise_reported_error()
+
+    # Kernels.
+
+    def refused(self, kernel: Kernel, log: object) -> DeviceError:
+        return DeviceError(
+            f"The driver of {self.info.name} could not compile the kernel {kernel.name}. Update the "
+            "driver, or choose another device. To report this, set GRADLOOM_KERNELS to a folder, "
+            f"which receives the kernel's source. The driver said: {log}"
+        )
+
+    def compile_kernels(self, kernels: Sequence[Kernel]) -> list[Function]:
+        sources = [self.render(kernel) for kernel in kernels]
+        keys = [digest(source) for source in sources]
+        functions = {key: found for key in keys if (found := self._functions.get(key))}
+        missing = {
+            key: (kernel, source)
+            for key, kernel, source in zip(keys, kernels, sources, strict=True)
+            if key not in functions
+        }
+        if folder := settings.kernel_folder():
+            folder.mkdir(parents=True, exist_ok=True)
+            for key, (kernel, source) in missing.items():
+                (folder / f"{kernel.name}.{key[:8]}{self.source_suffix}").write_text(source)
+        if self.compiles_in_parallel and len(missing) > 1:
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                handles = list(threads.map(lambda job: self.build(*job), missing.values()))
+        else:
+            handles = [self.build(*job) for job in missing.values()]
+        for key, handle in zip(missing, handles, strict=True):
+            functions[key] = self._functions[key] = Function(handle)
+        return [functions[key] for key in keys]
+
+    def prepare(self, graph: Graph, *, replayed: bool) -> Executable:
+        plan = make_plan(graph, self.capabilities)
+        if settings.verbose():
+            print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
+        with self.lock:
+            self.enter()
+            return PlanRunner(self, plan, replayed=replayed)
+
+
+class PlanRunner(Executable):
+    def __init__(self, device: CompiledDevice, plan: Plan, *, replayed: bool) -> None:
+        self._device, self._replayed = device, replayed
+        self._outputs, self._temporaries = plan.outputs, plan.temporaries
+        self._checks_indices = plan.checks_indices
+        self._errors = device.error_block()
+        found = device.pool.find_scratch(plan.temporaries) if replayed else []
+        lacking = [plan.temporaries[at] for at, scratch in enumerate(found) if scratch is None]
+        new = map(device.pool.as_scratch, device.take_blocks(lacking))
+        self._scratch = [scratch or next(new) for scratch in found]
+        self._scratch_blocks = [scratch.block for scratch in self._scratch]
+        functions = device.compile_kernels(plan.kernels)
+        self._program = device.program(plan, functions, replayed=replayed) if functions else None
+
+    def run(self, inputs: Sequence[Storage]) -> list[Storage]:
+        device = self._device
+        with device.lock:
+            device.enter()
+            outputs = [PagedStorage(device, dtype, size) for dtype, size in self._outputs]
+            if self._program is None:
+                return [*outputs]
+            blocks = [self._errors]
+            for storage in (*inputs, *outputs):
+                blocks += storage.blocks  # type: ignore[attr-defined]
+            device.may_have_errors |= self._checks_indices
+            if self._replayed:
+                self._program.run(blocks + self._scratch_blocks)
+                return [*outputs]
+            borrowed = device.take_blocks(self._temporaries)
+            try:
+                self._program.run(blocks + borrowed)
+            finally:
+                device.pool.returned.extend(borrowed)
+            if self._checks_indices:
+                device.raise_reported_error()
+            return [*outputs]

@@ -1,0 +1,134 @@
+"""Memory and launches of the `cpu` device."""
+
+import os
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from gradloom import settings
+from gradloom.backends import llvm
+from gradloom.backends.compiled import CompiledDevice, Function, Program
+from gradloom.backends.cpu.jit import Jit, Loaded, Processor, this_processor
+from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, aligned_bytes
+from gradloom.backends.device import DeviceInfo
+from gradloom.backends.host import total_host_memory, usable_cores
+from gradloom.backends.pool import Block
+from gradloom.dtypes import Array
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.plan import Kernel, Plan
+from gradloom.render import host
+
+# Less work than this for each thread ends before a sleeping one has woken.
+_WORK_FOR_A_HELPER = 2**22
+
+
+class _Memory(NamedTuple):
+    bytes: Array
+    address: int
+
+
+class _CpuProgram(Program):
+    def __init__(self, device: "CpuDevice", plan: Plan, functions: list[Function]) -> None:
+        super().__init__(plan, functions)
+        self._device = device
+        self._buffers = [np.zeros(len(launch.slots), np.uint64) for launch in plan.launches]
+        groups = [plan.kernels[launch.kernel].groups for launch in plan.launches]
+        # The fields of workers.ll's Task, for every group of every launch.
+        self._tasks = np.empty((sum(groups), 4), np.uint64)
+        first = waits_for = 0
+        for launch, buffers, count in zip(plan.launches, self._buffers, groups, strict=True):
+            waits_for = first if launch.waits else waits_for
+            tasks = self._tasks[first : first + count]
+            tasks[:] = functions[launch.kernel].handle.address, buffers.ctypes.data, 0, waits_for
+            tasks[:, 2] = np.arange(count)
+            first += count
+        helpers = min(max(groups) - 1, sum(x.work for x in plan.launches) // _WORK_FOR_A_HELPER)
+        self._arguments = (self._tasks.ctypes.data, len(self._tasks), helpers)
+
+    def bind(self, launch: int, blocks: list[Block]) -> None:
+        self._buffers[launch][:] = [block.handle.address for block in blocks]
+
+    def start(self) -> None:
+        self._device.workers.run(*self._arguments)
+
+
+def _describe(processor: Processor, threads: int) -> DeviceInfo:
+    features = [name for name in ("avx512f", "avx2", "fma", "neon") if processor.has(name)]
+    description = f"{processor.name}, {threads} thread{'s' * (threads > 1)}"
+    return DeviceInfo("cpu", description, "cpu", total_host_memory(), llvm.VERSION, (*features,))
+
+
+def _thread_count() -> int:
+    return settings.thread_count() or usable_cores()
+
+
+class CpuDevice(CompiledDevice):
+    source_suffix = ".ll"
+    compiles_in_parallel = False  # llvmlite lets one thread in at a time
+
+    def __init__(self, processor: Processor, threads: int) -> None:
+        capabilities = Capabilities(
+            has_workgroups=False,
+            processors=threads,
+            lanes=processor.lanes,
+            vector_registers=processor.vector_registers,
+            group_memory=SCRATCH_BYTES,
+        )
+        super().__init__(_describe(processor, threads), capabilities)
+        self._processor = processor
+        self._jit = Jit(processor)
+        self._start_workers()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _start_workers(self) -> None:
+        self.workers = Workers(self._jit, self._processor, self.capabilities.processors)
+        self._process = os.getpid()
+
+    def _renew_lock(self) -> None:
+        self.lock = threading.RLock()  # the thread that held it did not come along
+
+    def enter(self) -> None:
+        if os.getpid() != self._process:
+            self._start_workers()
+
+    def allocate(self, size: int) -> _Memory | None:
+        try:
+            memory = aligned_bytes(size)
+        except MemoryError:
+            return None
+        return _Memory(memory, memory.ctypes.data)
+
+    def release(self, handle: _Memory) -> None:
+        """NumPy frees it with its last reference."""
+
+    def write(self, block: Block, values: Array) -> None:
+        block.handle.bytes[: values.nbytes] = values.view(np.uint8)
+
+    def read(self, block: Block, values: Array) -> None:
+        values.view(np.uint8)[:] = block.handle.bytes[: values.nbytes]
+
+    def copy_block(self, source: Block, target: Block) -> None:
+        target.handle.bytes[:] = source.handle.bytes
+
+    def wait(self) -> None:
+        """A step has ended by the time it returns."""
+
+    def render(self, kernel: Kernel) -> str:
+        assert 4 * sum(size + 16 for size in kernel.array_sizes().values()) <= SCRATCH_BYTES
+        return host.render(kernel)
+
+    def build(self, kernel: Kernel, source: str) -> Loaded:
+        return self._jit.load(source, kernel.name)
+
+    def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:
+        return _CpuProgram(self, plan, functions)
+
+
+def find_devices() -> list[DeviceInfo]:
+    return [_describe(this_processor(), _thread_count())]
+
+
+def open_device(number: int) -> CpuDevice:
+    return CpuDevice(this_processor(), _thread_count())

@@ -1,0 +1,72 @@
+"""Compiles LLVM assembly for the processor that we run on, and loads it."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import llvmlite.binding as binding
+
+from gradloom.backends import llvm
+from gradloom.backends.cache import cached_kernel
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str  # as LLVM writes them: "+avx2,-avx512f,..."
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def lanes(self) -> int:
+        return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+    def machine(self) -> Any:
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(cpu=self.name, features=self.features, jit=True)
+
+
+def this_processor() -> Processor:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    try:
+        features = binding.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""  # some systems cannot tell; the processor's name then implies them
+    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+
+
+class Loaded(NamedTuple):
+    address: int
+    library: Any  # the code is unloaded when this goes
+
+
+class Jit:
+    def __init__(self, processor: Processor) -> None:
+        self._target = f"{processor} {llvm.VERSION}"
+        self._machine = processor.machine()
+        self._linker = binding.create_lljit_compiler(processor.machine())
+        self._numbers = itertools.count()
+
+    def load(self, source: str, function: str) -> Loaded:
+        def build() -> bytes:
+            binary: bytes = self._machine.emit_object(llvm.optimised(source, self._machine))
+            return binary
+
+        with llvm.lock:
+            parts = binding.JITLibraryBuilder().add_object_img(
+                cached_kernel(source, self._target, build)
+            )
+            # An old processor rounds through the C library.
+            parts = parts.add_current_process().export_symbol(function)
+            library = parts.link(self._linker, f"library{next(self._numbers)}")
+        return Loaded(library[function], library)

@@ -1,0 +1,236 @@
+"""Memory, kernels and launches of the `cuda` device."""
+
+import ctypes
+import weakref
+from collections import deque
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+from gradloom.backends import llvm
+from gradloom.backends.cache import cached_kernel
+from gradloom.backends.compiled import CompiledDevice, Function, Program
+from gradloom.backends.cuda import ptx
+from gradloom.backends.cuda.driver import (
+    ERROR_LOG_OPTIONS,
+    NON_BLOCKING_STREAM,
+    OUT_OF_MEMORY,
+    PTX_INPUT,
+    Attribute,
+    Driver,
+    DriverError,
+    KernelNode,
+    load_driver,
+)
+from gradloom.backends.cuda.uploads import Uploader
+from gradloom.backends.device import DeviceInfo
+from gradloom.backends.pool import Block
+from gradloom.dtypes import Array
+from gradloom.errors import DeviceError
+from gradloom.kernel.plan import Kernel, Plan
+from gradloom.render import nvptx
+
+_LOG_BYTES = 4096
+
+
+def _attribute(driver: Driver, card: int, attribute: Attribute) -> int:
+    return driver.get("cuDeviceGetAttribute", attribute, card, type=c_int)
+
+
+def _version(driver: Driver, card: int) -> tuple[int, int]:
+    return (
+        _attribute(driver, card, Attribute.MAJOR_VERSION),
+        _attribute(driver, card, Attribute.MINOR_VERSION),
+    )
+
+
+def _describe(driver: Driver, number: int) -> DeviceInfo:
+    card = driver.get("cuDeviceGet", number, type=c_int)
+    name = ctypes.create_string_buffer(256)
+    driver.call("cuDeviceGetName", name, len(name), card)
+    release = driver.get("cuDriverGetVersion", type=c_int)
+    return DeviceInfo(
+        f"cuda:{number}",
+        name.value.decode(),
+        "integrated" if _attribute(driver, card, Attribute.IS_INTEGRATED) else "discrete",
+        driver.get("cuDeviceTotalMem_v2", card, type=c_size_t),
+        f"CUDA {release // 1000}.{release % 1000 // 10}",
+        (
+            "sm_{}{}".format(*_version(driver, card)),
+            f"{_attribute(driver, card, Attribute.MULTIPROCESSORS)} multiprocessors",
+        ),
+    )
+
+
+class _Loaded:
+    def __init__(self, function: int) -> None:
+        self.function = function
+
+
+class _Launches(Program):
+    """Launches one by one, for a plan that may run only once."""
+
+    def __init__(self, device: "CudaDevice", plan: Plan, functions: list[Function]) -> None:
+        super().__init__(plan, functions)
+        self._device = device
+        # The driver takes a pointer to each argument, and each argument is an address.
+        self._addresses = [(c_uint64 * len(launch.slots))() for launch in plan.launches]
+        self._pointers = [
+            (c_void_p * len(own))(*(ctypes.addressof(own) + 8 * n for n in range(len(own))))
+            for own in self._addresses
+        ]
+        self._nodes = [
+            KernelNode(
+                functions[launch.kernel].handle.function,
+                (plan.kernels[launch.kernel].groups, 1, 1),
+                (plan.kernels[launch.kernel].threads, 1, 1),
+                parameters=ctypes.addressof(pointers),
+            )
+            for launch, pointers in zip(plan.launches, self._pointers, strict=True)
+        ]
+
+    def bind(self, launch: int, blocks: list[Block]) -> None:
+        self._addresses[launch][:] = [block.handle for block in blocks]
+
+    def start(self) -> None:
+        call, stream = self._device.driver.call, self._device.stream
+        for node in self._nodes:
+            call(
+                "cuLaunchKernel",
+                *(node.function, *node.grid, *node.block, 0, stream, node.parameters, None),
+            )
+
+
+class _GraphLaunch(_Launches):
+    """All the launches as one CUDA graph, which the GPU runs without the host."""
+
+    _graph: int | None = None
+
+    def _instantiate(self) -> int:
+        driver = self._device.driver
+        recipe = driver.get("cuGraphCreate", 0)
+        self._device.destroy_with(self, "cuGraphDestroy", recipe)
+        self._handles: list[int] = []
+        for node in self._nodes:
+            before = (c_void_p * 1)(*self._handles[-1:])
+            count = min(len(self._handles), 1)
+            self._handles.append(
+                driver.get("cuGraphAddKernelNode", recipe, before, count, byref(node))
+            )
+        graph = driver.get("cuGraphInstantiateWithFlags", recipe, 0)
+        self._device.destroy_with(self, "cuGraphExecDestroy", graph)
+        return graph
+
+    def bind(self, launch: int, blocks: list[Block]) -> None:
+        super().bind(launch, blocks)
+        if self._graph is not None:
+            # This changes later launches only, not one that is already queued.
+            node = (self._handles[launch], byref(self._nodes[launch]))
+            self._device.driver.call("cuGraphExecKernelNodeSetParams", self._graph, *node)
+
+    def start(self) -> None:
+        if self._graph is None:
+            self._graph = self._instantiate()
+        self._device.driver.call("cuGraphLaunch", self._graph, self._device.stream)
+
+
+class CudaDevice(CompiledDevice):
+    source_suffix = ".ll"
+
+    def __init__(self, driver: Driver, number: int) -> None:
+        card = driver.get("cuDeviceGet", number, type=c_int)
+        info, version = _describe(driver, number), _version(driver, card)
+        if version < ptx.OLDEST_CARD:
+            raise DeviceError(
+                f"{info.description} ({info.features[0]}) is older than Maxwell (sm_50), the oldest "
+                "that the cuda device runs on. Try the opencl or the webgpu device."
+            )
+        processors = _attribute(driver, card, Attribute.MULTIPROCESSORS)
+        super().__init__(info, ptx.capabilities_for(processors))
+        self.driver, self._target = driver, ptx.target_for(version)
+        self._context = driver.get("cuDevicePrimaryCtxRetain", card)
+        self._dead: deque[tuple[str, int]] = deque()
+        self.enter()
+        self.stream = driver.get("cuStreamCreate", NON_BLOCKING_STREAM)
+        self._uploader = Uploader(driver, self.stream)
+
+    def enter(self) -> None:
+        super().enter()
+        self.driver.call("cuCtxSetCurrent", self._context)
+
+    def destroy_with(self, owner: object, call: str, handle: int) -> None:
+        """Destroy `handle` some time after `owner` has gone, when the GPU is known to be idle."""
+        weakref.finalize(owner, self._dead.append, (call, handle)).atexit = False
+
+    def spare_memory(self) -> int:
+        return self.driver.get("cuMemGetInfo_v2", byref(c_size_t()), type=c_size_t)
+
+    def allocate(self, size: int) -> int | None:
+        try:
+            return self.driver.get("cuMemAlloc_v2", size, type=c_uint64)
+        except DriverError as error:
+            if error.code == OUT_OF_MEMORY:
+                return None
+            raise
+
+    def release(self, handle: int) -> None:
+        self.wait()
+        self.driver.call("cuMemFree_v2", handle)
+
+    def write(self, block: Block, values: Array) -> None:
+        self._uploader.send(block.handle, values)
+
+    def read(self, block: Block, values: Array) -> None:
+        place = values.ctypes.data
+        self.driver.call("cuMemcpyDtoHAsync_v2", place, block.handle, values.nbytes, self.stream)
+        self.wait()
+
+    def copy_block(self, source: Block, target: Block) -> None:
+        self.driver.call(
+            "cuMemcpyDtoDAsync_v2", target.handle, source.handle, source.size, self.stream
+        )
+
+    def wait(self) -> None:
+        self.driver.call("cuStreamSynchronize", self.stream)
+        while self._dead:
+            self.driver.call(*self._dead.popleft())
+
+    def render(self, kernel: Kernel) -> str:
+        return nvptx.render(kernel)
+
+    def _assemble(self, kernel: Kernel, source: str) -> bytes:
+        """The driver's own compiler turns PTX into this card's machine code."""
+        text = ptx.to_ptx(source, self._target).encode()
+        log = ctypes.create_string_buffer(_LOG_BYTES)
+        options = (c_int * 2)(*ERROR_LOG_OPTIONS)
+        values = (c_void_p * 2)(ctypes.addressof(log), _LOG_BYTES)
+        call, linker, binary, size = self.driver.call, c_void_p(), c_void_p(), c_size_t()
+        call("cuLinkCreate_v2", len(options), options, values, byref(linker))
+        try:
+            name = kernel.name.encode()
+            call("cuLinkAddData_v2", linker, PTX_INPUT, text, len(text) + 1, name, 0, None, None)
+            call("cuLinkComplete", linker, byref(binary), byref(size))
+            return ctypes.string_at(binary, size.value)
+        except DriverError as error:
+            raise self.refused(kernel, f"{error} {log.value.decode()}") from error
+        finally:
+            call("cuLinkDestroy", linker)
+
+    def build(self, kernel: Kernel, source: str) -> _Loaded:
+        self.enter()  # this may be a new thread
+        target = f"{self.info.description} {self.info.driver} {self._target} {llvm.VERSION}"
+        binary = cached_kernel(source, target, lambda: self._assemble(kernel, source))
+        module = self.driver.get("cuModuleLoadData", binary)
+        loaded = _Loaded(self.driver.get("cuModuleGetFunction", module, kernel.name.encode()))
+        self.destroy_with(loaded, "cuModuleUnload", module)
+        return loaded
+
+    def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:
+        return (_GraphLaunch if replayed else _Launches)(self, plan, functions)
+
+
+def find_devices() -> list[DeviceInfo]:
+    driver = load_driver()
+    return [_describe(driver, n) for n in range(driver.get("cuDeviceGetCount", type=c_int))]
+
+
+def open_device(number: int) -> CudaDevice:
+    return CudaDevice(load_driver(), number)

@@ -1,0 +1,129 @@
+"""The calls that we need of NVIDIA's driver, through ctypes. Every return code is checked."""
+
+import ctypes
+import enum
+import functools
+import sys
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from gradloom.errors import DeviceError
+
+OUT_OF_MEMORY = 2
+NON_BLOCKING_STREAM = 1
+UNTIMED_EVENT = 2
+PTX_INPUT = 1
+ERROR_LOG_OPTIONS = (5, 6)  # the buffer and its size
+
+
+class Attribute(enum.IntEnum):
+    MULTIPROCESSORS = 16
+    IS_INTEGRATED = 18
+    MAJOR_VERSION = 75
+    MINOR_VERSION = 76
+
+
+class KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS, in its first version."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("parameters", c_void_p),
+        ("extra", c_void_p),
+    )
+
+
+_pointer = c_void_p  # a handle, or a place for a result
+_address = c_uint64  # in device memory
+_SIGNATURES: dict[str, list[Any]] = {
+    "cuInit": [c_uint],
+    "cuDriverGetVersion": [_pointer],
+    "cuDeviceGetCount": [_pointer],
+    "cuDeviceGet": [_pointer, c_int],
+    "cuDeviceGetName": [_pointer, c_int, c_int],
+    "cuDeviceGetAttribute": [_pointer, c_int, c_int],
+    "cuDeviceTotalMem_v2": [_pointer, c_int],
+    "cuDevicePrimaryCtxRetain": [_pointer, c_int],
+    "cuCtxSetCurrent": [_pointer],
+    "cuMemGetInfo_v2": [_pointer, _pointer],
+    "cuMemAlloc_v2": [_pointer, c_size_t],
+    "cuMemFree_v2": [_address],
+    "cuMemAllocHost_v2": [_pointer, c_size_t],
+    "cuMemcpyHtoDAsync_v2": [_address, _pointer, c_size_t, _pointer],
+    "cuMemcpyDtoHAsync_v2": [_pointer, _address, c_size_t, _pointer],
+    "cuMemcpyDtoDAsync_v2": [_address, _address, c_size_t, _pointer],
+    "cuStreamCreate": [_pointer, c_uint],
+    "cuStreamSynchronize": [_pointer],
+    "cuStreamWaitEvent": [_pointer, _pointer, c_uint],
+    "cuEventCreate": [_pointer, c_uint],
+    "cuEventRecord": [_pointer, _pointer],
+    "cuEventSynchronize": [_pointer],
+    "cuLinkCreate_v2": [c_uint, _pointer, _pointer, _pointer],
+    "cuLinkAddData_v2": [_pointer, c_int, c_char_p, c_size_t, c_char_p, c_uint, _pointer, _pointer],
+    "cuLinkComplete": [_pointer, _pointer, _pointer],
+    "cuLinkDestroy": [_pointer],
+    "cuModuleLoadData": [_pointer, c_char_p],
+    "cuModuleGetFunction": [_pointer, _pointer, c_char_p],
+    "cuModuleUnload": [_pointer],
+    "cuLaunchKernel": [_pointer, *[c_uint] * 7, _pointer, _pointer, _pointer],
+    "cuGraphCreate": [_pointer, c_uint],
+    "cuGraphAddKernelNode": [_pointer, _pointer, _pointer, c_size_t, _pointer],
+    "cuGraphInstantiateWithFlags": [_pointer, _pointer, c_uint64],
+    "cuGraphExecKernelNodeSetParams": [_pointer, _pointer, _pointer],
+    "cuGraphLaunch": [_pointer, _pointer],
+    "cuGraphExecDestroy": [_pointer],
+    "cuGraphDestroy": [_pointer],
+}
+
+
+class DriverError(DeviceError):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Driver:
+    def __init__(self) -> None:
+        name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+        try:
+            self._library = ctypes.CDLL(name)
+            self._functions = {call: getattr(self._library, call) for call in _SIGNATURES}
+        except OSError:
+            raise DeviceError(
+                f"NVIDIA's driver ({name}) was not found. If this machine has an NVIDIA GPU, "
+                "install its driver; the CUDA toolkit is not needed."
+            ) from None
+        except AttributeError as error:
+            raise DeviceError(
+                f"NVIDIA's driver is too old ({error}). Install version 470 or later."
+            ) from None
+        for call, arguments in _SIGNATURES.items():
+            self._functions[call].argtypes = arguments
+        try:
+            self.call("cuInit", 0)
+        except DriverError as error:
+            raise DeviceError(
+                f"{error} Check that nvidia-smi shows a GPU, and that CUDA_VISIBLE_DEVICES does "
+                "not hide it; after a driver update, restart the machine."
+            ) from None
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if code := self._functions[name](*arguments):
+            text = c_char_p()
+            self._library.cuGetErrorString(code, ctypes.byref(text))
+            reason = text.value.decode() if text.value else "an unknown error"
+            raise DriverError(f"NVIDIA's driver failed in {name}: {reason} (code {code}).", code)
+
+    def get(self, name: str, *arguments: Any, type: Any = c_void_p) -> int:
+        """Call a function whose first parameter receives its result."""
+        result = type()
+        self.call(name, ctypes.byref(result), *arguments)
+        return int(result.value or 0)
+
+
+@functools.cache
+def load_driver() -> Driver:
+    return Driver()

@@ -1,0 +1,43 @@
+"""Compiles LLVM assembly to PTX, which needs no GPU."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as binding
+
+from gradloom.backends import llvm
+from gradloom.kernel.capabilities import Capabilities
+
+# Each target with the oldest PTX version that has it and our instructions: a driver refuses any
+# version newer than itself. Code for a target also runs on later cards, unless it ends in "a".
+PTX_VERSIONS = {"sm_50": 60, "sm_52": 60, "sm_60": 60, "sm_70": 60, "sm_75": 63, "sm_80": 70}
+PTX_VERSIONS["sm_90a"] = 80
+OLDEST_CARD = (5, 0)  # Maxwell
+
+
+def target_for(card: tuple[int, int]) -> str:
+    if card == (9, 0):
+        return "sm_90a"
+    portable = [name for name in PTX_VERSIONS if not name.endswith("a")]
+    return [name for name in portable if int(name[3:]) <= 10 * card[0] + card[1]][-1]
+
+
+def capabilities_for(multiprocessors: int) -> Capabilities:
+    return Capabilities(
+        has_workgroups=True, processors=multiprocessors, group_memory=48 * 1024, subgroup=32
+    )
+
+
+@functools.cache
+def _machine(target: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
+        cpu=target, features=f"+ptx{PTX_VERSIONS[target]}", codemodel="default"
+    )
+
+
+def to_ptx(source: str, target: str) -> str:
+    with llvm.lock:
+        machine = _machine(target)
+        return str(machine.emit_assembly(llvm.optimised(source, machine)))

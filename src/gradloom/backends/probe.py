@@ -1,0 +1,74 @@
+"""Tries drivers in child processes, where a crash or a hang cannot take the program down."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from gradloom.backends.device import DeviceInfo
+from gradloom.backends.opening import find_devices, open_device
+from gradloom.errors import DeviceError
+
+_PATIENCE_SECONDS = 60
+_ANSWER = "gradloom-answer:"  # drivers print things too
+_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from gradloom.backends.probe import answer; answer(sys.argv[2])"
+)
+
+
+def answer(name: str) -> None:
+    """In the child: list a back end's devices, or open and check the one with this full name."""
+    reply: dict[str, Any]
+    try:
+        found = [open_device(name).info] if ":" in name else find_devices(name)
+        reply = {"devices": [dataclasses.asdict(info) for info in found]}
+    except DeviceError as error:
+        reply = {"problem": str(error)}
+    print(f"\n{_ANSWER}{json.dumps(reply)}", flush=True)
+    os._exit(0)  # some drivers crash while they shut down
+
+
+def as_info(fields: dict[str, Any]) -> DeviceInfo:
+    return DeviceInfo(**{**fields, "features": tuple(fields["features"])})
+
+
+class Probe:
+    """A child that is at work on `name` from the moment this is made."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._child = subprocess.Popen(
+            # -P keeps the working folder out of the path until the child has taken over ours.
+            [sys.executable, "-P", "-c", _PROGRAM, json.dumps([*map(str, sys.path)]), name],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+
+    def cancel(self) -> None:
+        self._child.kill()
+        self._child.communicate()
+
+    def result(self) -> list[DeviceInfo]:
+        remedy = "Update or reinstall that driver; the other devices are not affected."
+        try:
+            output, _ = self._child.communicate(timeout=_PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            raise DeviceError(
+                f"The driver of {self._name} gave no answer in {_PATIENCE_SECONDS} s. {remedy}"
+            ) from None
+        lines = output.decode(errors="replace").strip().splitlines()
+        answers = [line.removeprefix(_ANSWER) for line in lines if line.startswith(_ANSWER)]
+        if not answers:
+            raise DeviceError(
+                f"The driver of {self._name} crashed while it was tried (exit code "
+                f"{self._child.returncode}{f', after: {lines[-1]}' if lines else ''}). {remedy}"
+            )
+        reply = json.loads(answers[-1])
+        if "problem" in reply:
+            raise DeviceError(reply["problem"])
+        return [as_info(fields) for fields in reply["devices"]]

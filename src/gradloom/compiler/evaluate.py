@@ -1,0 +1,159 @@
+"""Writes the code for one element of a node, with everything that is inlined into it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from gradloom.compiler.limits import Memory
+from gradloom.dtypes import DType
+from gradloom.graph import build
+from gradloom.graph.attributes import IndexCheck
+from gradloom.graph.node import Node
+from gradloom.graph.ops import COMBINERS, ORDER_KEEPING_VIEWS, REDUCTIONS, Op
+from gradloom.kernel import maths
+from gradloom.kernel.builder import Builder, within
+from gradloom.kernel.elementwise import apply_map
+from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape
+from gradloom.kernel.language import REGISTER_TYPES, Type, Value
+from gradloom.kernel.plan import ERROR_WORDS
+from gradloom.schedules.problems import Reduction
+
+ERROR_MEMORY = "errors"
+
+
+def reduction_of(builder: Builder, node: Node) -> Reduction:
+    identity = builder.constant(build.identity_of(node.op, node.dtype), REGISTER_TYPES[node.dtype])
+    return Reduction(identity, functools.partial(apply_map, COMBINERS[node.op], node.dtype))
+
+
+def _lanes(indices: Sequence[Index]) -> int:
+    return max((index.lanes for index in indices), default=1)
+
+
+class Evaluator:
+    """Evaluates nodes for one element of a kernel's work.
+
+    `known` gives the kernel's own roots. Fusion has made sure that they are read only at the
+    element in hand, so they need no coordinates.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        memories: dict[Node, Memory],
+        known: dict[Node, Callable[[], Value]] | None = None,
+    ) -> None:
+        self._builder, self._memories = builder, memories
+        self._known = {} if known is None else known
+
+    def value(self, node: Node, at: Coordinates) -> Value:
+        if node in self._known:
+            return self._known[node]()
+        if node.op is Op.INPUT:
+            position = flatten(at, node.shape)
+            load = functools.partial(self._memories[node].load, position)
+            return self._builder.remember((node, position), load)
+        return self._builder.remember((node, at), lambda: self.compute(node, at))
+
+    def compute(self, node: Node, at: Coordinates) -> Value:
+        """The node's own operation, on the values of its operands."""
+        builder, op = self._builder, node.op
+        if op is Op.CONSTANT:
+            return self._constant(node.attribute, node.dtype)
+        if op is Op.IOTA:
+            return builder.integer(flatten(at, node.shape))
+        x = node.operands[0]
+        if op in ORDER_KEEPING_VIEWS:
+            return self.value(x, reshape(at, node.shape, x.shape))
+        if op in REDUCTIONS:
+            terms = (self.value(x, (at[0], Index(n), at[1])) for n in range(x.shape[1]))
+            return functools.reduce(reduction_of(builder, node).combine, terms)
+        match op:
+            case Op.TRANSPOSE:
+                return self.value(x, tuple(at[node.attribute.index(n)] for n in range(len(at))))
+            case Op.BROADCAST:
+                pairs = zip(at, x.shape, strict=True)
+                return self.value(x, tuple(ZERO if extent == 1 else i for i, extent in pairs))
+            case Op.SLICE:
+                steps = zip(at, node.attribute, strict=True)
+                return self.value(x, tuple(i * step + start for i, (start, step) in steps))
+            case Op.PAD | Op.REINDEX | Op.CONCATENATE:
+                return self._choose(node, at)
+            case Op.GATHER:
+                return self._gather(node, at)
+            case Op.RANDOM:
+                seed, counter = (self.value(x, (Index(n),)) for n in range(2))
+                return maths.uniform(seed, counter, builder.integer(flatten(at, node.shape)))
+            case Op.CHECK_INDEX:
+                return self._check(self.value(x, at), node.attribute)
+        return apply_map(op, node.dtype, *(self.value(operand, at) for operand in node.operands))
+
+    def _constant(self, data: bytes, dtype: DType, lanes: int = 1) -> Value:
+        return self._builder.constant(build.decode(data, dtype), REGISTER_TYPES[dtype], lanes)
+
+    def _by_lane(self, node: Node, at: Coordinates) -> Value:
+        lanes = [tuple(index.at_lane(n) for index in at) for n in range(_lanes(at))]
+        return self._builder.pack([self.compute(node, one) for one in lanes])
+
+    def _choose(self, node: Node, at: Coordinates) -> Value:
+        """An element that comes from one of several places, or from none."""
+        choices, fill = _choices(node, at)
+        lanes = _lanes(at)
+        # A condition that differs between lanes may still be the same for a whole aligned vector.
+        choices = [
+            (operand, source, [c // lanes if c.lanes > 1 else c for c in conditions if c.low < 0])
+            for operand, source, conditions in choices
+            if all(condition.high >= 0 for condition in conditions)
+        ]
+        if any(_lanes(conditions) > 1 for _, _, conditions in choices):
+            return self._by_lane(node, at)
+        result = self._constant(fill, node.dtype, lanes)
+        for operand, source, conditions in choices:
+            load = functools.partial(self.value, operand, source)
+            result = self._builder.guarded(conditions, load, result)
+        return result
+
+    def _gather(self, node: Node, at: Coordinates) -> Value:
+        table, indices = node.operands
+        if at[0].lanes > 1:
+            return self._by_lane(node, at)
+        row = self._builder.index(self.value(indices, at[:1]), 0, table.shape[0] - 1)
+        return self.value(table, (row, at[1]))
+
+    def _check(self, indices: Value, check: IndexCheck) -> Value:
+        builder = self._builder
+        is_wrong = (indices < check.lowest) | (indices >= check.limit)
+        errors = Memory(builder, ERROR_MEMORY, DType.INT32, ERROR_WORDS)
+        for n in range(indices.lanes):
+            with builder.when(is_wrong[n]):
+                kind, limit = (builder.constant(number, Type.INT) for number in check)
+                for word, value in enumerate([kind, indices[n], limit]):
+                    errors.store(Index(word), value)
+        return is_wrong.select(0, (indices < 0).select(indices + check.limit, indices))
+
+
+Choice = tuple[Node, Coordinates, list[Index]]
+
+
+def _choices(node: Node, at: Coordinates) -> tuple[list[Choice], bytes]:
+    """Each (operand, coordinates in it, conditions), and the value where none of them holds."""
+    x = node.operands[0]
+    if node.op is Op.REINDEX:
+        return [(x, *node.attribute.source(at, x.shape))], node.attribute.fill
+    if node.op is Op.PAD:
+        starts, fill = node.attribute
+        source = tuple(index - start for index, start in zip(at, starts, strict=True))
+        padded = [axis for axis in range(len(at)) if x.shape[axis] != node.shape[axis]]
+        conditions = [c for axis in padded for c in within(source[axis], x.shape[axis])]
+        return [(x, source, conditions)], fill
+    axis = node.attribute
+    starts = itertools.accumulate((part.shape[axis] for part in node.operands), initial=0)
+    choices = [
+        (
+            part,
+            (*at[:axis], at[axis] - start, *at[axis + 1 :]),
+            within(at[axis] - start, part.shape[axis]),
+        )
+        for part, start in zip(node.operands, starts, strict=False)
+    ]
+    return choices, build.encode(0, node.dtype)

@@ -1,0 +1,137 @@
+"""The second half of fusion: roots that walk the same elements share a kernel.
+
+There are three cases: maps with maps, maps with reductions over one row length (a row program),
+and maps after a product or a column reduction (its epilogue).
+"""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gradloom.compiler.inline import Inlining, is_row_reduction, needs_own_schedule
+from gradloom.compiler.limits import bindings_needed
+from gradloom.graph.node import Node
+from gradloom.graph.ops import Op
+from gradloom.kernel.capabilities import Capabilities
+
+_MOST_ROOTS = 16
+
+
+class Kind(enum.Enum):
+    MAP = enum.auto()
+    ROWS = enum.auto()
+    COLUMNS = enum.auto()
+    MATMUL = enum.auto()
+    SCATTER = enum.auto()
+
+
+def kind_of(root: Node) -> Kind:
+    if not needs_own_schedule(root):
+        return Kind.MAP
+    if is_row_reduction(root):
+        return Kind.ROWS
+    return {Op.MATMUL: Kind.MATMUL, Op.SCATTER_ADD: Kind.SCATTER}.get(root.op, Kind.COLUMNS)
+
+
+@dataclass(eq=False)
+class Group:
+    """Roots that one kernel computes."""
+
+    roots: list[Node]  # operands first
+    reads: dict[Node, set[int | None]]  # the inputs and others' roots that it loads: see `Use`
+    checks_indices: bool = False
+    needs: set["Group"] = field(default_factory=set)  # groups that must run first
+    needed_by: set["Group"] = field(default_factory=set)
+    # Bit sets, which answer "does a path lead from there to here" at once.
+    bit: int = 0
+    ancestors: int = 0
+
+    @property
+    def leader(self) -> Node:
+        """The root that decides the schedule."""
+        return next(filter(needs_own_schedule, self.roots), self.roots[0])
+
+    def run_after(self, earlier: "Group") -> None:
+        self.needs.add(earlier)
+        earlier.needed_by.add(self)
+        inherited, waiting = earlier.ancestors | earlier.bit, [self]
+        while waiting:
+            group = waiting.pop()
+            if inherited & ~group.ancestors:
+                group.ancestors |= inherited
+                waiting += group.needed_by
+
+
+def _walk_same_elements(roots: list[Node]) -> bool:
+    scheduled = [root for root in roots if needs_own_schedule(root)]
+    sizes = {root.size for root in roots}
+    if not scheduled:
+        return len(sizes) == 1
+    if all(map(is_row_reduction, scheduled)):
+        (rows, length, _), *others = {root.operands[0].shape for root in scheduled}
+        return not others and sizes <= {rows, rows * length}
+    return len(scheduled) == len(sizes) == 1 and scheduled[0].op is not Op.SCATTER_ADD
+
+
+class _Fusion:
+    def __init__(self, inlining: Inlining, results: set[Node], capabilities: Capabilities) -> None:
+        self._capabilities = capabilities
+        self._results = results
+        self._positions = {root: position for position, root in enumerate(inlining.roots)}
+        self._readers: dict[Node, set[Node]] = {root: set() for root in inlining.roots}
+        for root in inlining.roots:
+            for source in inlining.reads[root].keys() & self._readers.keys():
+                self._readers[source].add(root)
+        self.groups: dict[Node, Group] = {}
+
+    def add(self, root: Node, reads: dict[Node, set[int | None]], checks_indices: bool) -> None:
+        group = Group([root], dict(reads), checks_indices, bit=1 << self._positions[root])
+        self.groups[root] = group
+        for source in reads:
+            if source in self.groups:
+                group.run_after(self.groups[source])
+        while True:
+            latest_first = sorted(group.needs, key=lambda x: -self._positions[x.roots[-1]])
+            producer = next((x for x in latest_first if self._can_merge(x, group)), None)
+            if producer is None:
+                return
+            self._merge(producer, group)
+
+    def _can_merge(self, producer: Group, consumer: Group) -> bool:
+        roots = producer.roots + consumer.roots
+        if len(roots) > _MOST_ROOTS or not _walk_same_elements(roots):
+            return False
+        if any(None in consumer.reads.get(root, ()) for root in producer.roots):
+            return False
+        if any(other.ancestors & producer.bit for other in consumer.needs):
+            return False  # a third kernel has to run between the two
+        bound = {*producer.reads, *consumer.reads} - set(roots)
+        bound.update(root for root in roots if self.is_stored(root, roots))
+        checks = producer.checks_indices or consumer.checks_indices
+        return bindings_needed(bound, self._capabilities) + checks <= self._capabilities.bindings
+
+    def is_stored(self, root: Node, together: Iterable[Node]) -> bool:
+        return root in self._results or not self._readers[root].issubset(together)
+
+    def _merge(self, producer: Group, consumer: Group) -> None:
+        consumer.roots = sorted(producer.roots + consumer.roots, key=self._positions.__getitem__)
+        for source, repeats in producer.reads.items():
+            consumer.reads[source] = consumer.reads.get(source, set()) | repeats
+        for root in producer.roots:
+            consumer.reads.pop(root, None)
+            self.groups[root] = consumer
+        consumer.checks_indices |= producer.checks_indices
+        consumer.needs.remove(producer)
+        for earlier in producer.needs:
+            earlier.needed_by.remove(producer)
+            consumer.run_after(earlier)
+        for later in producer.needed_by - {consumer}:
+            later.needs.remove(producer)
+            later.run_after(consumer)
+
+
+def fuse(inlining: Inlining, results: set[Node], capabilities: Capabilities) -> list[Group]:
+    fusion = _Fusion(inlining, results, capabilities)
+    for root in inlining.roots:
+        fusion.add(root, inlining.reads[root], root in inlining.checkers)
+    return list(dict.fromkeys(fusion.groups.values()))

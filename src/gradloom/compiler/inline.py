@@ -1,0 +1,230 @@
+"""The first half of fusion: which nodes are computed inside the loads of the nodes that use them.
+
+Every other node is a *root*, which some kernel computes once for each of its elements.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gradloom.compiler.limits import bindings_needed
+from gradloom.graph.node import Node, topological_order
+from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, VIEWS, Op
+from gradloom.kernel.capabilities import Capabilities
+
+# A reduction this short, down columns, is a few lines of straight code like any map.
+_LONGEST_INLINE_REDUCTION = 32
+# Computing this much again costs less than storing it and loading it.
+_CHEAP = 4
+# A scalar is computed outside a kernel's loops, so it may cost more.
+_CHEAP_SCALAR = 64
+_COSTLY_MAPS = frozenset(
+    {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
+    | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
+)
+# Bounds a kernel's length, and how deep the code that writes it recurses.
+_DEEPEST_INLINING = 48
+_LONGEST_INLINING = 2000
+
+
+def is_inline_reduction(node: Node) -> bool:
+    if node.op not in REDUCTIONS:
+        return False
+    _, length, inner = node.operands[0].shape
+    return inner > 1 and length <= _LONGEST_INLINE_REDUCTION
+
+
+def needs_own_schedule(node: Node) -> bool:
+    if node.op in REDUCTIONS:
+        return not is_inline_reduction(node)
+    return node.op in (Op.MATMUL, Op.SCATTER_ADD)
+
+
+def is_row_reduction(node: Node) -> bool:
+    return node.op in REDUCTIONS and node.operands[0].shape[2] == 1
+
+
+class Use(NamedTuple):
+    """One way in which a root reaches a node."""
+
+    root: Node
+    path: tuple[Node, ...] = ()  # the nodes in between that change the position
+    # The root's element i reads element i // repeat; None for any other pattern.
+    repeat: int | None = 1
+    is_repeated: bool = False  # some element is read more than once
+
+
+def _broadcast_repeat(node: Node) -> int | None:
+    """How many times in a row each element appears, if only the last axes are stretched."""
+    source = node.operands[0].shape
+    kept = max((axis + 1 for axis, extent in enumerate(source) if extent > 1), default=0)
+    return math.prod(node.shape[kept:]) if source[:kept] == node.shape[:kept] else None
+
+
+def _through(use: Use, node: Node) -> Use:
+    """How the root of `use` reaches the operands of `node`."""
+    if node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_row_reduction(node):
+        return use
+    repeat = None
+    if node.op is Op.BROADCAST and use.repeat and (stretch := _broadcast_repeat(node)):
+        repeat = use.repeat * stretch
+    repeats = node.op in (Op.BROADCAST, Op.REINDEX, Op.GATHER, Op.MATMUL, Op.SCATTER_ADD)
+    return Use(use.root, (*use.path, node), repeat, use.is_repeated or repeats)
+
+
+class _Cost(NamedTuple):
+    """What it takes to compute a cheap node from the nodes that are not cheap."""
+
+    operations: int
+    sources: frozenset[Node]
+
+
+def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
+    cheap: dict[Node, _Cost] = {}
+    for node in order:
+        is_simple = node.op in MAPS or node.op in VIEWS
+        if node in forced or not (is_simple or node.op in (Op.CONSTANT, Op.IOTA, Op.RANDOM)):
+            continue
+        costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
+        sources = frozenset().union(*(cost.sources for cost in costs))
+        operations = sum(cost.operations for cost in costs)
+        if node.op in VIEWS and all(source.size == 1 for source in sources):
+            operations = min(operations, 1)  # a scalar's work is not repeated for each element
+        elif node.op in MAPS:
+            operations += 10 if node.op in _COSTLY_MAPS else 1
+        large = sum(source.size >= node.size for source in sources)
+        if (
+            node.op not in MAPS
+            or (node.size == 1 and operations <= _CHEAP_SCALAR and len(sources) <= 2)
+            or (operations <= _CHEAP and large <= 1 and len(sources) <= 3)
+        ):
+            cheap[node] = _Cost(operations, sources)
+    return cheap
+
+
+def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
+    if node.op not in MAPS and cost is not None:
+        return True  # a view or a generated value
+    if any(use.root.op is Op.MATMUL for use in uses):
+        # A product loads each element many times. Work fits better where the operand is made,
+        # unless it has no maker, like the cast and the scaling of a batch of pictures.
+        return (
+            cost is not None
+            and all(source.op is Op.INPUT for source in cost.sources)
+            and sum(source.size > 1 for source in cost.sources) <= 1
+        )
+    return cost is not None or (len(uses) == 1 and not next(iter(uses)).is_repeated)
+
+
+class Inlining(NamedTuple):
+    roots: list[Node]  # operands first
+    reads: dict[Node, dict[Node, set[int | None]]]  # root -> root or input -> the repeats
+    checkers: set[Node]  # the roots that may report a bad index
+
+
+def _inline(order: Sequence[Node], forced: set[Node]) -> Inlining:
+    cheap = _cheap_nodes(order, forced)
+    uses: dict[Node, set[Use]] = defaultdict(set)
+    result = Inlining([], defaultdict(dict), set())
+    for node in reversed(order):
+        own = uses.pop(node, set())
+        if node.op is Op.INPUT or node in forced or not _can_inline(node, own, cheap.get(node)):
+            for use in own:
+                result.reads[use.root].setdefault(node, set()).add(use.repeat)
+            if node.op is Op.INPUT:
+                continue
+            result.roots.append(node)
+            own = {Use(node)}
+        if node.op is Op.CHECK_INDEX:
+            result.checkers.update(use.root for use in own)
+        passed = {_through(use, node) for use in own}
+        for operand in node.operands:
+            uses[operand] |= passed
+    result.roots.reverse()
+    return result
+
+
+def _behind_views(node: Node) -> Node:
+    while node.op in VIEWS:
+        node = node.operands[0]
+    return node
+
+
+def _always_roots(order: Iterable[Node]) -> set[Node]:
+    roots = set()
+    for node in order:
+        if needs_own_schedule(node):
+            roots.add(node)
+        elif node.op is Op.RANDOM:
+            roots.add(node.operands[0])  # or each draw's kernel would differ by its offset
+        elif node.op is Op.CONCATENATE:
+            inner = map(_behind_views, node.operands)
+            roots.update(part for part in inner if part.op is Op.CONCATENATE)
+    return roots
+
+
+class _Tree(NamedTuple):
+    """A node with everything that is inlined into it."""
+
+    sources: frozenset[Node]
+    depth: int
+    length: int
+
+
+def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabilities) -> set[Node]:
+    """The inlined nodes that must become roots, so that every kernel keeps within the limits."""
+    trees: dict[Node, _Tree] = {}
+    cut: set[Node] = set()
+
+    def tree_of(node: Node) -> _Tree:
+        parts = [trees.get(x) or _Tree(frozenset([x]), 0, 0) for x in dict.fromkeys(node.operands)]
+        copies = node.operands[0].shape[1] if is_inline_reduction(node) else 1
+        return _Tree(
+            frozenset().union(*(part.sources for part in parts)),
+            1 + max((part.depth for part in parts), default=0),
+            1 + copies * sum(part.length for part in parts),
+        )
+
+    for node in order:
+        if node.op is Op.INPUT:
+            continue
+        while True:
+            tree = tree_of(node)
+            # One binding is spare for the error word.
+            is_wide = bindings_needed([node, *tree.sources], capabilities) >= capabilities.bindings
+            if is_wide:
+                inlined = [x for x in node.operands if x in trees and len(trees[x].sources) > 1]
+            elif tree.depth > _DEEPEST_INLINING or tree.length > _LONGEST_INLINING:
+                inlined = [x for x in node.operands if x in trees and trees[x].length > 8]
+            else:
+                break
+            if not inlined:
+                break
+            largest = max(
+                inlined, key=lambda x: len(trees[x].sources) if is_wide else trees[x].length
+            )
+            # A broadcast or a window is larger than what it shows, so store that instead.
+            while (
+                largest.op in VIEWS
+                and trees[largest].depth < _DEEPEST_INLINING // 2
+                and (largest.operands[0] in trees)
+            ):
+                trees[largest] = _Tree(frozenset(largest.operands), 1, 1)
+                largest = largest.operands[0]
+            cut.add(largest)
+            del trees[largest]
+        if node not in roots:
+            trees[node] = tree
+    return cut
+
+
+def find_roots(results: Sequence[Node], capabilities: Capabilities) -> Inlining:
+    order = topological_order(results)
+    forced = _always_roots(order) | set(results)
+    while True:
+        inlining = _inline(order, forced)
+        cut = _oversized(order, set(inlining.roots), capabilities)
+        if not cut:
+            return inlining
+        forced |= cut

@@ -1,0 +1,91 @@
+"""Works within a device's limits on the size and the number of bindings.
+
+A tensor larger than a binding is stored in *pages*. An access that may reach several pages tests
+which one it is in. If a kernel would then bind too many, it is launched in pieces: fewer groups
+have narrower index bounds, which rule most pages out. No schedule knows of any of this.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+
+from gradloom.dtypes import DType
+from gradloom.errors import DeviceError
+from gradloom.graph.node import Node
+from gradloom.kernel.builder import Builder, within
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import Index
+from gradloom.kernel.language import REGISTER_TYPES, Buffer, Routine, Value
+
+
+def bindings_needed(tensors: Iterable[Node], capabilities: Capabilities) -> int:
+    return sum(-(-node.size // capabilities.page_size(node.dtype)) for node in tensors)
+
+
+class Memory:
+    """A tensor as a kernel reads and writes it. Its arguments are tagged (name, page)."""
+
+    def __init__(self, builder: Builder, name: Hashable, dtype: DType, size: int) -> None:
+        self._builder, self._name, self._dtype = builder, name, dtype
+        self._pages = builder.capabilities.pages(dtype, size)
+        self._page_size = builder.capabilities.page_size(dtype)
+
+    def _reached(self, index: Index) -> range:
+        last = len(self._pages) - 1
+        first, final = (min(max(at // self._page_size, 0), last) for at in (index.low, index.high))
+        return range(first, final + 1)
+
+    def _page(self, number: int, index: Index) -> tuple[Buffer, Index]:
+        buffer = self._builder.argument(self._dtype, self._pages[number], (self._name, number))
+        return buffer, index - number * self._page_size
+
+    def _may_straddle(self, index: Index) -> bool:
+        is_aligned = index.is_contiguous and index.at_lane(0).is_multiple_of(index.lanes)
+        return index.lanes > 1 and not (is_aligned and self._page_size % index.lanes == 0)
+
+    def _is_in(self, number: int, index: Index) -> Value:
+        place = index.at_lane(0) - number * self._page_size
+        return self._builder.holds(*within(place, self._page_size))
+
+    def load(self, index: Index) -> Value:
+        builder, pages = self._builder, self._reached(index)
+        if len(pages) == 1:
+            return builder.load(*self._page(pages[0], index))
+        if self._may_straddle(index):
+            return builder.pack([self.load(index.at_lane(n)) for n in range(index.lanes)])
+        result = builder.local(builder.constant(0, REGISTER_TYPES[self._dtype], index.lanes))
+        for number in pages:
+            with builder.when(self._is_in(number, index)):
+                result.set(builder.load(*self._page(number, index)))
+        return result.get()
+
+    def store(self, index: Index, value: Value) -> None:
+        builder, pages = self._builder, self._reached(index)
+        if len(pages) == 1:
+            builder.store(*self._page(pages[0], index), value)
+        elif self._may_straddle(index):
+            for n in range(index.lanes):
+                self.store(index.at_lane(n), value[n])
+        else:
+            for number in pages:
+                with builder.when(self._is_in(number, index)):
+                    builder.store(*self._page(number, index), value)
+
+
+def in_pieces(
+    write: Callable[[range | None], Routine], capabilities: Capabilities
+) -> list[Routine]:
+    """The routine that `write` makes, or one for each range of its groups if it binds too much."""
+    pieces, waiting = [], [write(None)]
+    while waiting:
+        routine = waiting.pop()
+        if len(routine.arguments) <= capabilities.bindings:
+            pieces.append(routine)
+            continue
+        groups = routine.groups
+        if len(groups) == 1:
+            raise DeviceError(
+                f"The kernel {routine.name} needs {len(routine.arguments)} buffers of up to "
+                f"{capabilities.binding_bytes:,} bytes at once, but this device binds only "
+                f"{capabilities.bindings}. Use a smaller batch or model, or another device."
+            )
+        waiting += [write(groups[len(groups) // 2 :]), write(groups[: len(groups) // 2])]
+    return pieces

@@ -1,0 +1,259 @@
+"""Turns a fused group into a routine, by posing it as a problem for a schedule."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradloom.compiler.evaluate import Evaluator, reduction_of
+from gradloom.compiler.fuse import Kind, kind_of
+from gradloom.compiler.inline import is_row_reduction, needs_own_schedule
+from gradloom.compiler.limits import Memory, in_pieces
+from gradloom.compiler.split import matmul_shape
+from gradloom.dtypes import Shape
+from gradloom.graph.node import Graph, Node, topological_order
+from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, lane, reshape, unflatten
+from gradloom.kernel.language import Routine, Value
+from gradloom.schedules import family_for
+from gradloom.schedules.problems import Columns, Factor, Map, Matmul, Row, Rows, Scatter
+
+_NAMED_MAPS = 3
+
+
+class Recipe(NamedTuple):
+    """A group without its place in the whole graph. Equal layers have equal recipes.
+
+    The graph's outputs are the roots. Tensors are numbered: first its inputs, then the results
+    that do not overwrite one.
+    """
+
+    graph: Graph
+    stores: tuple[int | None, ...]  # for each root, the tensor that it is stored in
+
+
+def lower(recipe: Recipe, capabilities: Capabilities) -> list[Routine]:
+    """Routines that do the recipe's work between them. Usually there is one."""
+    return in_pieces(lambda only: _Lowering(recipe, capabilities, only).routine(), capabilities)
+
+
+def work_of(recipe: Recipe) -> int:
+    """A rough count of arithmetic operations, in which moving an element counts as many."""
+    nodes = recipe.graph.nodes()
+    products = sum(2 * math.prod(matmul_shape(node)) for node in nodes if node.op is Op.MATMUL)
+    moved = [node for node in nodes if node.op is Op.INPUT]
+    return products + 32 * sum(
+        node.size for node in moved + [nodes[n] for n in recipe.graph.outputs]
+    )
+
+
+class _Lowering:
+    def __init__(self, recipe: Recipe, capabilities: Capabilities, only: range | None) -> None:
+        self._nodes = recipe.graph.nodes()
+        self._roots = [self._nodes[step] for step in recipe.graph.outputs]
+        self._leader = next(filter(needs_own_schedule, self._roots), self._roots[0])
+        self._family = family_for(capabilities)
+        self._builder = Builder(self._name(), capabilities, only)
+        self._sources = self._source_memories(self._builder)
+        self._targets = {
+            root: Memory(self._builder, number, root.dtype, root.size)
+            for root, number in zip(self._roots, recipe.stores, strict=True)
+            if number is not None
+        }
+        self._loads = Evaluator(self._builder, self._sources)
+
+    def _source_memories(self, builder: Builder) -> dict[Node, Memory]:
+        inputs = (node for node in self._nodes if node.op is Op.INPUT)
+        return {x: Memory(builder, number, x.dtype, x.size) for number, x in enumerate(inputs)}
+
+    def _name(self) -> str:
+        leader, kind = self._leader, kind_of(self._leader)
+        if kind is Kind.MATMUL:
+            sizes: Shape = matmul_shape(leader)
+        else:
+            sizes = leader.operands[0].shape if kind in (Kind.ROWS, Kind.COLUMNS) else leader.shape
+        steps = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
+        steps = [step for step in dict.fromkeys(steps) if step != kind.name][:_NAMED_MAPS]
+        extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
+        return "_".join([kind.name, extents, *steps]).lower()
+
+    def routine(self) -> Routine:
+        {
+            Kind.MAP: self._map,
+            Kind.ROWS: self._rows,
+            Kind.COLUMNS: self._columns,
+            Kind.MATMUL: self._matmul,
+            Kind.SCATTER: self._scatter,
+        }[kind_of(self._leader)]()
+        return self._builder.routine
+
+    def _finish(self, at: Coordinates, shape: Shape, led: Value | None = None) -> None:
+        """Compute the roots at one element of `shape`, given the leader's value, and store them."""
+        known: dict[Node, Callable[[], Value]] = {}
+        evaluator = Evaluator(self._builder, self._sources, known)
+        for root in self._roots:
+            own = reshape(at, shape, root.shape)
+            is_led = led is not None and root is self._leader
+            known[root] = _given(led if led and is_led else evaluator.compute(root, own))
+        # Only now, because a root may overwrite what another reads.
+        for root, target in self._targets.items():
+            target.store(flatten(at, shape), known[root]())
+
+    def _map(self) -> None:
+        size = self._leader.size
+        # Rows end where some operand's elements stop being contiguous.
+        lengths = [
+            next((extent for extent in reversed(node.shape) if extent > 1), 1)
+            for node in self._nodes
+            if node.size == size and node.operands and not _keeps_order(node)
+        ]
+        columns = math.gcd(*lengths) if lengths else size
+        shape = (size // columns, columns)
+        problem = Map(*shape, lambda row, column: self._finish((row, column), shape))
+        self._family.map(self._builder, problem)
+
+    def _columns(self) -> None:
+        leader = self._leader
+        (x,) = leader.operands
+        outer, length, inner = x.shape
+        problem = Columns(
+            outer,
+            length,
+            inner,
+            reduction_of(self._builder, leader),
+            lambda *at: self._loads.value(x, at),
+            lambda outer, column, total: self._finish((outer, column), leader.shape, total),
+        )
+        self._family.columns(self._builder, problem)
+
+    def _matmul(self) -> None:
+        leader, shape = self._leader, matmul_shape(self._leader)
+
+        def store(batch: Index, row: Index, column: Index, total: Value) -> None:
+            self._finish((*unflatten(batch, leader.shape[:-2]), row, column), leader.shape, total)
+
+        a, b = leader.operands
+        problem = Matmul(
+            shape, self._factor(a, depth_axis=-1), self._factor(b, depth_axis=-2), store
+        )
+        self._family.matmul(self._builder, problem)
+
+    def _factor(self, x: Node, depth_axis: int) -> Factor:
+        def load(evaluator: Evaluator, batch: Index, outer: Index, depth: Index) -> Value:
+            matrix = (outer, depth) if depth_axis == -1 else (depth, outer)
+            return evaluator.value(x, (*unflatten(batch, x.shape[:-2]), *matrix))
+
+        def accesses(along_depth: bool) -> float:
+            """Loads an element when vectors run along one axis, found by writing them in a draft."""
+            draft = Builder("draft", self._builder.capabilities)
+            extents = [x.shape[-3 - depth_axis], x.shape[depth_axis]]
+            lanes = min(draft.capabilities.lanes, extents[along_depth])
+            extents[along_depth] //= lanes
+            place, _ = draft.launch(math.prod(x.shape[:-2]) * math.prod(extents))
+            batch, *at = unflatten(place, (math.prod(x.shape[:-2]), *extents))
+            at[along_depth] = at[along_depth] * lanes + lane(lanes)
+            load(Evaluator(draft, self._source_memories(draft)), batch, *at)
+            return draft.accesses / lanes
+
+        return Factor(functools.partial(load, self._loads), accesses(True) < accesses(False))
+
+    def _scatter(self) -> None:
+        leader = self._leader
+        (values, indices), result = leader.operands, self._targets[leader]
+        parts, count, width = values.shape
+        problem = Scatter(
+            parts,
+            count,
+            leader.shape[1],
+            width,
+            target=lambda *at: self._loads.value(indices, at),
+            load=lambda *at: self._loads.value(values, at),
+            read=lambda *at: result.load(flatten(at, leader.shape)),
+            write=lambda part, row, column, value: result.store(
+                flatten((part, row, column), leader.shape), value
+            ),
+        )
+        self._family.scatter(self._builder, problem)
+
+    def _rows(self) -> None:
+        rows, columns, _ = self._leader.operands[0].shape
+        program = _RowProgram(self._builder, self._roots, self._sources, self._targets)
+        self._family.rows(self._builder, Rows(rows, columns, program.run))
+
+
+def _given(value: Value) -> Callable[[], Value]:
+    return lambda: value
+
+
+def _keeps_order(node: Node) -> bool:
+    is_scalar = node.op is Op.BROADCAST and node.operands[0].size == 1
+    return node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or node.op is Op.RANDOM or is_scalar
+
+
+class _RowProgram:
+    """Roots have a value for each element or one for the row. Independent reductions share a pass."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        roots: list[Node],
+        sources: dict[Node, Memory],
+        targets: dict[Node, Memory],
+    ) -> None:
+        self._builder, self._sources, self._targets = builder, sources, targets
+        self._shape = next(filter(is_row_reduction, roots)).operands[0].shape[:2]
+        self._per_row = [root for root in roots if root.size == self._shape[0]]
+        self._per_element = [root for root in roots if root.size != self._shape[0]]
+        self._row_values: dict[Node, Callable[[], Value]] = {}
+        # How many passes must have ended before each node is known.
+        self._passes: dict[Node, int] = {}
+        for node in topological_order(roots):
+            before = max((self._passes[operand] for operand in node.operands), default=0)
+            self._passes[node] = before + is_row_reduction(node)
+
+    def run(self, row: Row) -> None:
+        for done in range(max(self._passes.values()) + 1):
+            ready = [root for root in self._per_row if self._passes[root] == done]
+            if reductions := list(filter(is_row_reduction, ready)):
+                totals = row.reduce(
+                    [reduction_of(self._builder, root) for root in reductions],
+                    functools.partial(self._terms, row, reductions),
+                )
+                self._row_values.update(zip(reductions, map(_given, totals), strict=True))
+            for root in ready:
+                if root not in reductions:
+                    evaluator = Evaluator(self._builder, self._sources, self._row_values)
+                    value = evaluator.compute(root, unflatten(row.number, root.shape))
+                    self._row_values[root] = _given(value)
+        if any(root in self._targets for root in self._per_element):
+            row.each(functools.partial(self._element, row))
+        if stored := [root for root in self._per_row if root in self._targets]:
+            row.once(lambda: self._store({x: self._row_values[x]() for x in stored}, row.number))
+
+    def _evaluator(self, row: Row, column: Index) -> Evaluator:
+        known = dict(self._row_values)
+        evaluator = Evaluator(self._builder, self._sources, known)
+
+        def element_of(root: Node) -> Value:
+            at = reshape((row.number, column), self._shape, root.shape)
+            return self._builder.remember(
+                (root, at), lambda: row.keep(root, column, lambda: evaluator.compute(root, at))
+            )
+
+        known.update((root, functools.partial(element_of, root)) for root in self._per_element)
+        return evaluator
+
+    def _terms(self, row: Row, reductions: list[Node], column: Index) -> list[Value]:
+        evaluator = self._evaluator(row, column)
+        return [evaluator.value(x.operands[0], (row.number, column, ZERO)) for x in reductions]
+
+    def _element(self, row: Row, column: Index) -> Callable[[], None]:
+        evaluator = self._evaluator(row, column)
+        values = {x: evaluator.value(x, ()) for x in self._per_element if x in self._targets}
+        return lambda: self._store(values, flatten((row.number, column), self._shape))
+
+    def _store(self, values: dict[Node, Value], position: Index) -> None:
+        for root, value in values.items():
+            self._targets[root].store(position, value)

@@ -1,0 +1,46 @@
+"""Gives each temporary a block of memory, and hands the block on when its last reader has run.
+
+They are separate blocks rather than one arena, because WebGPU cannot bind one buffer both for
+reading and for writing.
+"""
+
+from collections.abc import Sequence
+
+from gradloom.compiler.order import Job
+from gradloom.graph.node import Node
+from gradloom.kernel.capabilities import Capabilities
+
+# A block much larger than asked for is better kept for a tensor that needs it.
+_MOST_WASTE = 8
+
+
+def assign_blocks(
+    stages: Sequence[Sequence[Job]], temporaries: set[Node], capabilities: Capabilities
+) -> tuple[dict[Node, list[int]], list[int]]:
+    """The block for each page of each temporary, and the bytes of each block."""
+    last_stage = {
+        node: number for number, stage in enumerate(stages) for job in stage for node in job.tensors
+    }
+    blocks: dict[Node, list[int]] = {}
+    sizes: list[int] = []
+    free: set[int] = set()
+
+    def take(size: int) -> int:
+        fitting = [block for block in free if size / 2 <= sizes[block] <= size * _MOST_WASTE]
+        if not fitting:
+            sizes.append(size)
+            return len(sizes) - 1
+        # The tightest fit; failing that, the block that has to grow least.
+        block = min(fitting, key=lambda n: (sizes[n] < size, abs(sizes[n] - size), n))
+        free.remove(block)
+        sizes[block] = max(sizes[block], size)
+        return block
+
+    for number, stage in enumerate(stages):
+        for node in (node for job in stage for node in job.created if node in temporaries):
+            item_size = capabilities.item_size(node.dtype)
+            blocks[node] = [take(n * item_size) for n in capabilities.pages(node.dtype, node.size)]
+        for node in (node for job in stage for node in job.tensors):
+            if last_stage[node] == number:
+                free.update(blocks.get(node, ()))
+    return blocks, sizes

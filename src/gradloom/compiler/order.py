@@ -1,0 +1,89 @@
+"""Puts kernels in order, and lets small independent ones share a launch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradloom.compiler.fuse import Group
+from gradloom.graph.node import Node
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.language import Routine
+
+_MOST_PARTS = 12
+# On a CPU, work below this ends before the other threads could join in.
+_SMALL_WORK = 2**22
+
+
+@dataclass(eq=False)
+class Job:
+    """A group, lowered."""
+
+    group: Group
+    routines: list[Routine]
+    tensors: list[Node]  # as the recipe numbers them
+    created: list[Node]  # those that need new memory
+    work: int
+
+
+def _is_small(job: Job, capabilities: Capabilities) -> bool:
+    if not capabilities.has_workgroups:
+        return job.work < _SMALL_WORK
+    return len(job.routines) == 1 and len(job.routines[0].groups) <= 4 * capabilities.processors
+
+
+def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
+    if not _is_small(job, capabilities):
+        return False
+    if not capabilities.has_workgroups:
+        return True
+    routines = [member.routines[0] for member in [*stage, job]]
+    # Parts share their arrays with those of the same kind.
+    shared = sum(
+        max(sum(x.size for x in routine.arrays if x.is_vectorised is kind) for routine in routines)
+        for kind in (False, True)
+    )
+    return (
+        _is_small(stage[0], capabilities)
+        and not capabilities.is_emulated
+        and len(routines) <= _MOST_PARTS
+        and len({routine.threads for routine in routines}) == 1
+        and sum(len(routine.arguments) for routine in routines) <= capabilities.bindings
+        and 4 * shared <= capabilities.group_memory
+    )
+
+
+def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[Job]]:
+    """Stages that run one after another. The jobs within a stage are independent.
+
+    Of the jobs that could run next it takes the one that leaves the least memory in use, so that a
+    layer's gradient is used up, and its activations freed, before the next one is made.
+    """
+    job_of = {job.group: job for job in jobs}
+    positions = {job: position for position, job in enumerate(jobs)}
+    created = {node for job in jobs for node in job.created}
+    readers_left = Counter(source for job in jobs for source in job.group.reads)
+    waiting_for = {job: len(job.group.needs) for job in jobs}
+
+    def priority(job: Job) -> tuple[int, int]:
+        freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
+        growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
+        # What only adds to the memory in use keeps the program's order.
+        return min(growth, 1), positions[job]
+
+    stages = []
+    ready = [job for job in jobs if not job.group.needs]
+    while ready:
+        first, *others = sorted(ready, key=priority)
+        stage, ready = [first], []
+        for job in others:
+            (stage if _can_join(stage, job, capabilities) else ready).append(job)
+        for job in stage:
+            readers_left.subtract(job.group.reads.keys())
+            for later in map(job_of.__getitem__, job.group.needed_by):
+                waiting_for[later] -= 1
+                if not waiting_for[later]:
+                    ready.append(later)
+        # The longest work starts first, and the rest fills in around it.
+        stages.append(sorted(stage, key=lambda job: -job.work))
+    assert sum(map(len, stages)) == len(jobs)
+    return stages

@@ -1,0 +1,83 @@
+"""Splits long sums into partial sums and a sum of those, in a fixed order.
+
+A schedule asks for this when a result is too small to keep the device busy. Doing it in the graph
+lets the second sum fuse with whatever comes next.
+"""
+
+import math
+
+from gradloom.dtypes import Scalar
+from gradloom.graph import build
+from gradloom.graph.node import Node
+from gradloom.graph.ops import REDUCTIONS, Op
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.schedules import family_for
+from gradloom.schedules.problems import MatmulShape, ceiling_divide
+
+_WIDEST_CONCATENATION = 4
+
+
+def matmul_shape(node: Node) -> MatmulShape:
+    *batch, rows, columns = node.shape
+    return MatmulShape(math.prod(batch), rows, columns, node.operands[0].shape[-1])
+
+
+def _cut(x: Node, axis: int, length: int, fill: Scalar) -> Node:
+    """`x` with one axis as (parts, length), filled up at its end."""
+    parts = ceiling_divide(x.shape[axis], length)
+    widths = [(0, parts * length - n if at == axis else 0) for at, n in enumerate(x.shape)]
+    shape = (*x.shape[:axis], parts, length, *x.shape[axis + 1 :])
+    return build.reshape(build.pad(x, widths, fill), shape)
+
+
+def split_sums(node: Node, capabilities: Capabilities) -> Node:
+    family = family_for(capabilities)
+
+    def reduced(op: Op, parts: Node, axis: int) -> Node:
+        """Reduce the partial results, which may themselves be too many for one kernel."""
+        outer, inner = math.prod(parts.shape[:axis]), math.prod(parts.shape[axis + 1 :])
+        parts = build.reshape(parts, (outer, parts.shape[axis], inner))
+        total = split_sums(Node(op, (parts,), (outer, inner), node.dtype), capabilities)
+        return build.reshape(total, node.shape)
+
+    if node.op in REDUCTIONS:
+        (x,) = node.operands
+        outer, length, inner = x.shape
+        part = family.reduction_length(capabilities, outer, length, inner)
+        if part < length:
+            x = build.reshape(
+                _cut(x, 1, part, build.identity_of(node.op, x.dtype)),
+                (outer * ceiling_divide(length, part), part, inner),
+            )
+            partial = Node(node.op, (x,), (x.shape[0], inner), x.dtype)
+            return reduced(node.op, build.reshape(partial, (outer, x.shape[0] // outer, inner)), 1)
+    elif node.op is Op.MATMUL:
+        shape, rank = matmul_shape(node), len(node.shape)
+        part = family.matmul_depth(capabilities, shape)
+        if part < shape.depth:
+            a, b = (
+                _cut(node.operands[0], rank - 1, part, 0),
+                _cut(node.operands[1], rank - 2, part, 0),
+            )
+            a = build.transpose(a, (rank - 1, *range(rank - 1), rank))
+            b = build.transpose(b, (rank - 2, *range(rank - 2), rank - 1, rank))
+            return reduced(Op.SUM, build.matmul(a, b), 0)
+    elif node.op is Op.SCATTER_ADD:
+        values, indices = node.operands
+        part = family.scatter_count(capabilities, indices.size, node.size)
+        if part < indices.size:
+            values = _cut(build.reshape(values, values.shape[1:]), 0, part, 0)
+            indices = _cut(build.reshape(indices, indices.shape[1:]), 0, part, -1)
+            return reduced(Op.SUM, build.scatter_add(values, indices, node.shape[1]), 0)
+    return node
+
+
+def split_concatenation(node: Node) -> Node:
+    """Join many parts as a tree, so that no kernel tests or binds more than a few."""
+    if node.op is not Op.CONCATENATE:
+        return node
+    parts, width = list(node.operands), _WIDEST_CONCATENATION
+    while len(parts) > width:
+        starts = range(0, len(parts), width)
+        parts = [build.concatenate(parts[at : at + width], node.attribute) for at in starts]
+    return build.concatenate(parts, node.attribute)

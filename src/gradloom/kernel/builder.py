@@ -1,0 +1,331 @@
+"""Writes routines. Python runs while a kernel is built, so a Python loop is an unrolled one."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradloom.dtypes import DType
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import ZERO, Atom, Division, Index, Variable, lane, variable
+from gradloom.kernel.language import (
+    Address,
+    Barrier,
+    Buffer,
+    If,
+    Instruction,
+    Local,
+    Loop,
+    Operand,
+    Routine,
+    Space,
+    Statement,
+    Store,
+    Type,
+    Value,
+)
+
+Remembered = TypeVar("Remembered")
+
+_PREDICATES = (Instruction.LESS, Instruction.LESS_EQUAL, Instruction.EQUAL, Instruction.IS_NAN)
+_PYTHON_TYPES = {float: Type.FLOAT, int: Type.INT, bool: Type.BOOL}
+_GPU_LANES = 4
+
+
+def below(index: Index, limit: int) -> Index:
+    """The condition index < limit. A condition is an index that holds where it is not negative."""
+    return limit - 1 - index
+
+
+def within(index: Index, limit: int) -> list[Index]:
+    """The conditions for 0 <= index < limit."""
+    return [index, below(index, limit)]
+
+
+class Builder:
+    def __init__(self, name: str, capabilities: Capabilities, only: range | None = None) -> None:
+        """With `only`, the routine is for those of its groups alone."""
+        self.capabilities = capabilities
+        self._only = only
+        self.routine = Routine(name, self._given(), self._given())
+        self._statements = self.routine.body
+        self._known: list[dict[Hashable, Any]] = [{}]  # one for each open block
+        self._constants: dict[Hashable, Value] = {}
+        self.accesses = 0  # loads and stores so far
+
+    # The launch.
+
+    def launch(self, groups: int, threads: int = 1, residency: int = 1) -> tuple[Index, Index]:
+        """Ask for groups of threads. Returns the group's number, and the thread's within it."""
+        routine = self.routine
+        routine.groups = self._only or range(groups)
+        routine.threads, routine.residency = threads, residency
+        group = variable(routine.groups[0], routine.groups[-1], routine.group)
+        return group, variable(0, threads - 1, routine.thread)
+
+    def argument(self, dtype: DType, size: int, tag: Hashable) -> Buffer:
+        for buffer in self.routine.arguments:
+            if buffer.tag == tag:
+                return buffer
+        self.routine.arguments.append(Buffer(dtype, size, Space.DEVICE, tag))
+        return self.routine.arguments[-1]
+
+    def array(self, size: int) -> Buffer:
+        """Floats that belong to the group. They start with any values."""
+        self.routine.arrays.append(Buffer(DType.FLOAT32, size, Space.GROUP))
+        return self.routine.arrays[-1]
+
+    # Values.
+
+    def add(self, statement: Statement) -> None:
+        self._statements.append(statement)
+
+    def remember(self, key: Hashable, make: Callable[[], Remembered]) -> Remembered:
+        """What `make` gave for this key in a block that is still open, or else what it gives now."""
+        for known in reversed(self._known):
+            if key in known:
+                found: Remembered = known[key]
+                return found
+        made = self._known[-1][key] = make()
+        return made
+
+    def emit(
+        self,
+        instruction: Instruction,
+        operands: tuple[Value, ...],
+        type: Type,
+        lanes: int,
+        attribute: Any = None,
+    ) -> Value:
+        value = Value(self, instruction, operands, type, lanes, attribute)
+        self.add(value)
+        return value
+
+    def define(
+        self,
+        instruction: Instruction,
+        operands: tuple[Value, ...],
+        type: Type,
+        lanes: int,
+        attribute: Any = None,
+    ) -> Value:
+        """Like `emit`, for a value that depends only on its operands and is computed once."""
+        return self.remember(
+            (instruction, operands, type, attribute),
+            lambda: self.emit(instruction, operands, type, lanes, attribute),
+        )
+
+    def _given(self) -> Value:
+        return Value(self, Instruction.GIVEN, (), Type.INDEX, 1)
+
+    def constant(self, number: float, type: Type, lanes: int = 1) -> Value:
+        if type is Type.FLOAT:
+            return self._constant(int(np.float32(number).view(np.int32)), type, lanes)
+        if type is Type.INT:
+            return self._constant((int(number) + 2**31) % 2**32 - 2**31, type, lanes)
+        return self._constant(int(number), type, lanes)
+
+    def _constant(self, bits: int, type: Type, lanes: int) -> Value:
+        if (bits, type, lanes) not in self._constants:
+            value = Value(self, Instruction.CONSTANT, (), type, lanes, bits)
+            self._constants[bits, type, lanes] = value
+        return self._constants[bits, type, lanes]
+
+    def apply(self, instruction: Instruction, *operands: Operand) -> Value:
+        """An elementwise instruction. Numbers and scalars are stretched to fit the others."""
+        typed = operands[1:] if instruction is Instruction.SELECT else operands
+        types = [operand.type for operand in typed if isinstance(operand, Value)]
+        type_ = types[0] if types else _PYTHON_TYPES[type(typed[0])]
+        assert all(other is type_ for other in types), (instruction, types)
+        lanes = max(operand.lanes for operand in operands if isinstance(operand, Value))
+        values = tuple(
+            self.splat(x, lanes) if isinstance(x, Value) else self.constant(x, type_, lanes)
+            for x in operands
+        )
+        return self.define(
+            instruction, values, Type.BOOL if instruction in _PREDICATES else type_, lanes
+        )
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        assert value.lanes == 1
+        if value.instruction is Instruction.CONSTANT:
+            return self._constant(value.attribute, value.type, lanes)
+        return self.pack([value] * lanes)
+
+    def pack(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
+        return self.define(Instruction.PACK, tuple(scalars), scalars[0].type, len(scalars))
+
+    def pick(self, vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
+        """Some lanes of one vector, or of two of equal length joined."""
+        first = vectors[0]
+        return self.define(Instruction.PICK, tuple(vectors), first.type, len(lanes), tuple(lanes))
+
+    def exchange(self, scalar: Value, distance: int) -> Value:
+        """The value in the thread whose number differs by the bits of `distance`."""
+        assert distance < self.capabilities.subgroup
+        return self.emit(Instruction.EXCHANGE, (scalar,), scalar.type, 1, distance)
+
+    def local(self, initial: Value) -> Local:
+        local = Local(initial)
+        self.add(local)
+        return local
+
+    # Between indices and values.
+
+    def _scalar(self, index: Index) -> Value:
+        total = None
+        for atom, scale in index.terms:
+            term = self._atom(atom) if scale == 1 else self._atom(atom) * scale
+            total = term if total is None else total + term
+        if total is None:
+            return self.constant(index.constant, Type.INDEX)
+        return total + index.constant if index.constant else total
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Division):
+            numerator = self._scalar(atom.numerator)
+            return numerator % atom.divisor if atom.is_remainder else numerator / atom.divisor
+        assert isinstance(atom, Variable) and atom.lanes == 1
+        value: Value = atom.value
+        return value
+
+    def integer(self, index: Index) -> Value:
+        """The index as data."""
+        if not index.terms:
+            return self.constant(index.constant, Type.INT)
+        if index.lanes == 1:
+            return self._scalar(index).convert(Type.INT)
+        if index.is_contiguous:
+            steps = self.pack([self.constant(n, Type.INT) for n in range(index.lanes)])
+            return self.integer(index.at_lane(0)) + steps
+        return self.pack([self.integer(index.at_lane(n)) for n in range(index.lanes)])
+
+    def index(self, scalar: Value, low: int, high: int) -> Index:
+        """Data as an index. The caller promises that it lies from `low` to `high` where used."""
+        return self.remember(
+            (scalar, low, high), lambda: variable(low, high, scalar.convert(Type.INDEX))
+        )
+
+    def clamp(self, index: Index, limit: int) -> Index:
+        """min(index, limit - 1). Threads past an edge repeat its work, which needs no branch."""
+        if index.high < limit:
+            return index
+        low = min(index.low, limit - 1)
+        return self.remember(
+            (index, limit), lambda: variable(low, limit - 1, self._scalar(index).at_most(limit - 1))
+        )
+
+    def assuming(self, index: Index, limit: int) -> Index:
+        """The same index, for code that runs only where it is below `limit`."""
+        if index.high < limit:
+            return index
+        return variable(min(index.low, limit - 1), limit - 1, self._scalar(index))
+
+    def holds(self, *conditions: Index) -> Value:
+        """Whether all the conditions hold, for conditions that are the same in every lane."""
+        tests = [
+            self._scalar(condition - condition.constant) >= -condition.constant
+            for condition in conditions
+            if condition.low < 0
+        ]
+        result = tests[0] if tests else self.constant(True, Type.BOOL)
+        for test in tests[1:]:
+            result &= test
+        return result
+
+    # Memory.
+
+    def _address(self, buffer: Buffer, index: Index) -> Address:
+        first = index.at_lane(0)
+        is_aligned = index.lanes > 1 and first.is_multiple_of(index.lanes)
+        unit = index.lanes if is_aligned else 1
+        buffer.is_vectorised &= unit == _GPU_LANES
+        self.accesses += 1
+        # The constant stands apart, so that it can become the instruction's own offset.
+        position = first // unit
+        return Address(buffer, self._scalar(position - position.constant), position.constant, unit)
+
+    def load(self, buffer: Buffer, index: Index) -> Value:
+        if index.lanes > 1 and not index.is_contiguous:
+            return self.pack([self.load(buffer, index.at_lane(n)) for n in range(index.lanes)])
+        type_ = Type.FLOAT if buffer.dtype is DType.FLOAT32 else Type.INT
+        value = self.emit(Instruction.LOAD, (), type_, index.lanes, self._address(buffer, index))
+        return value > 0 if buffer.dtype is DType.BOOL else value
+
+    def store(self, buffer: Buffer, index: Index, value: Value) -> None:
+        buffer.is_written = True
+        if index.lanes > 1 and not index.is_contiguous:
+            for number in range(index.lanes):
+                self.store(buffer, index.at_lane(number), value[number])
+            return
+        if value.type is Type.BOOL:
+            value = value.select(1, 0)
+        self.add(Store(self._address(buffer, index), self.splat(value, index.lanes)))
+
+    def barrier(self) -> None:
+        self.add(Barrier())
+
+    # Control flow.
+
+    @contextmanager
+    def _block(self, body: list[Statement]) -> Iterator[None]:
+        outer, self._statements = self._statements, body
+        self._known.append({})
+        yield
+        self._known.pop()
+        self._statements = outer
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        if condition.instruction is Instruction.CONSTANT and condition.attribute:
+            yield
+            return
+        statement = If(condition, [])
+        self.add(statement)
+        with self._block(statement.body):
+            yield
+
+    def loop(self, count: int, start: Index = ZERO, limit: int | None = None) -> Iterator[Index]:
+        """A loop in the kernel: `count` turns from `start`, but none at or past `limit`."""
+        stop = start + count
+        limit = stop.high if limit is None else min(limit, stop.high)
+        if count == 0 or start.low >= limit:
+            return
+        if count == 1 and start.high < limit:
+            yield start
+            return
+        end = self._scalar(stop) if stop.high == limit else self._scalar(stop).at_most(limit)
+        statement = Loop(self._given(), self._scalar(start), end, [])
+        self.add(statement)
+        with self._block(statement.body):
+            yield variable(start.low, limit - 1, statement.counter)
+
+    def vectors(self, count: int, start: Index = ZERO, limit: int | None = None) -> Iterator[Index]:
+        """Like `loop`, a vector at a time. A shorter vector takes what is left before `limit`."""
+        lanes = self.capabilities.lanes
+        limit = start.high + count if limit is None else limit
+        assert start.is_multiple_of(lanes) and (count % lanes == 0 or start.low + count >= limit)
+        whole, rest = divmod(limit, lanes)
+        for number in self.loop(-(-count // lanes), start // lanes, whole):
+            yield number * lanes + lane(lanes)
+        if rest and start.high + count >= limit:
+            with self.when(self.holds(start + count - limit)):
+                yield whole * lanes + lane(rest)
+
+    def guarded(
+        self, conditions: Sequence[Index], compute: Callable[[], Value], otherwise: Value
+    ) -> Value:
+        """`compute()` where the conditions hold; it does not run elsewhere."""
+        if any(condition.high < 0 for condition in conditions):
+            return otherwise
+        if all(condition.low >= 0 for condition in conditions):
+            return compute()
+        result = self.local(otherwise)
+        with self.when(self.holds(*conditions)):
+            result.set(compute())
+        return result.get()

@@ -1,0 +1,129 @@
+"""The graph's maps in the kernel language, with NumPy's answers in the corner cases."""
+
+import operator
+from collections.abc import Callable
+
+from gradloom.dtypes import INT32_MAX, INT32_MIN, DType
+from gradloom.graph.ops import Op
+from gradloom.kernel import maths
+from gradloom.kernel.language import Type, Value
+
+_LARGEST_FLOAT_IN_INT32 = 2.0**31 - 128
+
+
+def apply_map(op: Op, dtype: DType, *operands: Value) -> Value:
+    """One map, whose result has type `dtype`."""
+    result = _cast(operands[0], dtype) if op is Op.CAST else _MAPS[op](*operands)
+    return result & 255 if dtype is DType.UINT8 else result
+
+
+def _cast(x: Value, dtype: DType) -> Value:
+    if x.type is Type.BOOL:
+        if dtype is DType.BOOL:
+            return x
+        return x.select(1.0, 0.0) if dtype is DType.FLOAT32 else x.select(1, 0)
+    if dtype is DType.BOOL:
+        return ~_equal(x, x.builder.constant(0, x.type))
+    if dtype is DType.FLOAT32:
+        return x if x.type is Type.FLOAT else x.convert(Type.FLOAT)
+    if x.type is Type.INT:
+        return x
+    whole = x.at_least(float(INT32_MIN)).at_most(_LARGEST_FLOAT_IN_INT32).convert(Type.INT)
+    return x.is_nan().select(0, (x > _LARGEST_FLOAT_IN_INT32).select(INT32_MAX, whole))
+
+
+def _equal(a: Value, b: Value) -> Value:
+    # A shader compiler may take x == x for granted.
+    return a.equals(b) & ~a.is_nan() if a.type is Type.FLOAT else a.equals(b)
+
+
+def _integer_division(a: Value, b: Value) -> tuple[Value, Value]:
+    """(quotient rounded down, remainder); both 0 for a divisor of 0."""
+    # The hardware traps on a divisor of 0, and on -1 under the lowest integer.
+    is_special = b.equals(0) | b.equals(-1)
+    divisor = is_special.select(1, b)
+    quotient = a / divisor
+    remainder = a - quotient * divisor
+    overshot = ~remainder.equals(0) & ((remainder ^ divisor) < 0)
+    quotient = is_special.select(a * b, overshot.select(quotient - 1, quotient))
+    return quotient, overshot.select(remainder + divisor, remainder)
+
+
+def _high_half(x: Value) -> Value:
+    """The first 12 significant bits of x. Products of such halves are exact."""
+    return (x.bitcast(Type.INT) & -(1 << 12)).bitcast(Type.FLOAT)
+
+
+def _float_division(a: Value, b: Value) -> tuple[Value, Value]:
+    """(quotient rounded down, remainder); both NaN where the quotient overflows."""
+    builder = a.builder
+    lanes = max(a.lanes, b.lanes)
+    size = abs(b)
+    high = _high_half(size)
+    left = builder.local(builder.splat(abs(a), lanes))
+    # Long division. Each turn takes off at least 11 of the quotient's 128 bits.
+    for _ in builder.loop(14):
+        now = left.get()
+        digits = _high_half((now / size).at_most(2.0**127) * (1 - 2.0**-20)).floor().at_least(1.0)
+        less = (now - digits * high) - digits * (size - high)
+        left.set((now >= size).select(less, now))
+    truncated = (a < 0.0).select(-left.get(), left.get())
+    is_undefined = (left.get() >= size) | a.is_nan() | b.is_nan() | left.get().is_nan()
+    overshot = (left.get() > 0.0) & ((a < 0.0) ^ (b < 0.0))
+    quotient = ((a - truncated) / b).round()
+    quotient = b.equals(0.0).select(a / b, is_undefined.select(float("nan"), quotient))
+    remainder = is_undefined.select(float("nan"), overshot.select(truncated + b, truncated))
+    return (overshot & ~is_undefined).select(quotient - 1.0, quotient), remainder
+
+
+def _division(a: Value, b: Value) -> tuple[Value, Value]:
+    return _float_division(a, b) if a.type is Type.FLOAT else _integer_division(a, b)
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.type is Type.FLOAT:
+        return maths.power(base, exponent)
+    builder = base.builder
+    lanes = max(base.lanes, exponent.lanes)
+    product = builder.local(builder.constant(1, Type.INT, lanes))
+    square = builder.local(builder.splat(base, lanes))
+    for bit in builder.loop(31):
+        is_set = ((exponent >> builder.integer(bit)) & 1).equals(1)
+        product.set(is_set.select(product.get() * square.get(), product.get()))
+        square.set(square.get() * square.get())
+    return ((exponent < 0) & ~abs(base).equals(1)).select(0, product.get())
+
+
+_MAPS: dict[Op, Callable[..., Value]] = {
+    Op.NEGATE: operator.neg,
+    Op.ABS: abs,
+    Op.EXP: maths.exp,
+    Op.EXPM1: maths.expm1,
+    Op.LOG: maths.log,
+    Op.LOG1P: maths.log1p,
+    Op.SQRT: Value.sqrt,
+    Op.SIN: maths.sin,
+    Op.COS: maths.cos,
+    Op.TANH: maths.tanh,
+    Op.ERF: maths.erf,
+    Op.FLOOR: Value.floor,
+    Op.ROUND: Value.round,
+    Op.IS_NAN: Value.is_nan,
+    Op.NOT: operator.invert,
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: operator.truediv,
+    Op.FLOOR_DIVIDE: lambda a, b: _division(a, b)[0],
+    Op.REMAINDER: lambda a, b: _division(a, b)[1],
+    Op.POWER: _power,
+    Op.MAXIMUM: maths.maximum,
+    Op.MINIMUM: maths.minimum,
+    Op.LESS: operator.lt,
+    Op.LESS_EQUAL: operator.le,
+    Op.EQUAL: _equal,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.WHERE: Value.select,
+}

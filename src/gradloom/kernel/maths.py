@@ -1,0 +1,204 @@
+"""exp, log and their kin, from multiplications and bit operations.
+
+Every target uses these. A CPU has no vector versions, PTX has only approximations, and WGSL's may
+overflow or hold only on a small range. One version also gives one answer everywhere.
+"""
+
+import math
+from collections.abc import Sequence
+
+from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS
+from gradloom.kernel.language import Type, Value
+
+_MANTISSA_BITS = 23
+_MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
+_EXPONENT_BIAS = 127
+_SIGN_BIT = 1 << 31
+_SMALLEST_NORMAL = 2.0**-126
+_LARGEST = (2 - 2.0**-23) * 2.0**127
+_SQRT_HALF_BITS = 0x3F3504F3
+
+# ln 2 in two parts. The first is so short that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+# (exp(r) - 1) / r to float32's precision for |r| <= ln(2) / 2.
+_EXPM1_SERIES = [1 / math.factorial(power) for power in range(1, 8)]
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """coefficients[0] + coefficients[1] x + ..., by Horner's rule."""
+    total = x.multiply_add(coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = total.multiply_add(x, coefficient)
+    return total
+
+
+def _keeping_nan(x: Value, result: Value) -> Value:
+    return x.is_nan().select(x, result)
+
+
+def _with_sign_of(x: Value, magnitude: Value) -> Value:
+    sign = x.bitcast(Type.INT) & _SIGN_BIT
+    return (magnitude.bitcast(Type.INT) ^ sign).bitcast(Type.FLOAT)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """The larger, or NaN if either is."""
+    return ((a > b) | a.is_nan()).select(a, b) if a.type is Type.FLOAT else a.at_least(b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return ((a < b) | a.is_nan()).select(a, b) if a.type is Type.FLOAT else a.at_most(b)
+
+
+def _scaled_exp(reduced: Value, twos: Value) -> Value:
+    """exp(reduced) * 2^twos, for whole `twos` from -126 (which gives 0) to 128."""
+    # 2^128 is no float, so one factor of two goes into the series.
+    doubled = _polynomial(reduced, [2.0, *(2 * term for term in _EXPM1_SERIES)])
+    scale = (twos.convert(Type.INT) + (_EXPONENT_BIAS - 1)) << _MANTISSA_BITS
+    return doubled * scale.bitcast(Type.FLOAT)
+
+
+def exp(x: Value) -> Value:
+    bounded = x.at_least(-87.5).at_most(89.0)
+    twos = (bounded * math.log2(math.e)).round()
+    reduced = twos.multiply_add(-_LN2_LOW, twos.multiply_add(-_LN2_HIGH, bounded))
+    return _keeping_nan(x, _scaled_exp(reduced, twos))
+
+
+def expm1(x: Value) -> Value:
+    return (abs(x) < 0.35).select(x * _polynomial(x, _EXPM1_SERIES), exp(x) - 1.0)
+
+
+def tanh(x: Value) -> Value:
+    decayed = expm1(abs(x) * -2.0)  # from 0 down to -1, so nothing overflows
+    return _with_sign_of(x, abs(decayed) / (decayed + 2.0))
+
+
+def _log_near_one(excess: Value) -> Value:
+    """log(1 + excess) for 1 + excess from √½ to √2: 2 atanh(s), with s = excess / (2 + excess)."""
+    s = excess / (excess + 2.0)
+    return s * _polynomial(s * s, [2 / (2 * term + 1) for term in range(5)])
+
+
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """(twos, log m) for a positive x = m * 2^twos with m from √½ to √2."""
+    shifted = x.bitcast(Type.INT) + ((_EXPONENT_BIAS << _MANTISSA_BITS) - _SQRT_HALF_BITS)
+    twos = ((shifted >> _MANTISSA_BITS) - _EXPONENT_BIAS).convert(Type.FLOAT)
+    mantissa = ((shifted & _MANTISSA_MASK) + _SQRT_HALF_BITS).bitcast(Type.FLOAT)
+    return twos, _log_near_one(mantissa - 1.0)
+
+
+def log(x: Value) -> Value:
+    twos, rest = _log_parts(x)
+    result = twos.multiply_add(_LN2_HIGH, twos.multiply_add(_LN2_LOW, rest))
+    result = (x < _SMALLEST_NORMAL).select((x < 0.0).select(math.nan, -math.inf), result)
+    return ((x > _LARGEST) | x.is_nan()).select(x, result)
+
+
+def log1p(x: Value) -> Value:
+    return (abs(x) < 0.29).select(_log_near_one(x), log(x + 1.0))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    size = abs(base)
+    twos, rest = _log_parts(size)
+    is_extreme = (size < _SMALLEST_NORMAL) | (size > _LARGEST)
+    twos = is_extreme.select((size < 1.0).select(-_LARGEST, _LARGEST), twos)
+    # In base 2, and with the whole part taken out before it can round the rest away.
+    fraction = rest * math.log2(math.e)
+    estimate = exponent * (twos + fraction)
+    whole = estimate.at_least(-126.0).at_most(128.0).round()
+    reduced = exponent.multiply_add(fraction, exponent.multiply_add(twos, -whole)) * math.log(2)
+    result = _scaled_exp(reduced, whole)
+    result = (estimate > 128.4).select(math.inf, (estimate < -126.0).select(0.0, result))
+    result = size.equals(1.0).select(1.0, result)
+
+    is_whole = exponent.floor().equals(exponent)
+    is_odd = is_whole & ((exponent * 0.5).floor() < exponent * 0.5)
+    result = is_odd.select(_with_sign_of(base, result), result)
+    has_no_root = (base < 0.0) & (size <= _LARGEST) & ~is_whole
+    result = (has_no_root | base.is_nan() | exponent.is_nan()).select(math.nan, result)
+    is_one = (exponent.equals(0.0) & ~exponent.is_nan()) | (base.equals(1.0) & ~base.is_nan())
+    return is_one.select(1.0, result)
+
+
+_ERF_SERIES = [
+    (-1) ** term * 2 / (math.sqrt(math.pi) * math.factorial(term) * (2 * term + 1))
+    for term in range(7)
+]
+# Abramowitz and Stegun, formula 7.1.26: within 1.5e-7 everywhere.
+_ERF_TAIL_SCALE = 0.3275911
+_ERF_TAIL = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+
+
+def erf(x: Value) -> Value:
+    size = abs(x)
+    tail = _polynomial(1.0 / size.multiply_add(_ERF_TAIL_SCALE, 1.0), _ERF_TAIL) * exp(-(x * x))
+    return (size < 0.5).select(x * _polynomial(x * x, _ERF_SERIES), _with_sign_of(x, 1.0 - tail))
+
+
+# The binary fraction of 1 / 2π in words of 32 bits, after one word of zeros.
+_TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
+_SINE_SERIES = [(-1) ** term / math.factorial(2 * term + 1) for term in range(5)]
+_COSINE_SERIES = [(-1) ** term / math.factorial(2 * term) for term in range(6)]
+
+
+def _phase(size: Value) -> Value:
+    """size / 2π modulo 1, in 32 bits of fixed point, for any float from 1/2 up.
+
+    size is mantissa * 2^e. The bits of 1 / 2π above place e give only whole turns, so the 64
+    after them are all that matter (Payne and Hanek's reduction).
+    """
+    bits = size.bitcast(Type.INT)
+    mantissa = (bits & _MANTISSA_MASK) | (1 << _MANTISSA_BITS)
+    place = (bits >> _MANTISSA_BITS) - (_EXPONENT_BIAS + _MANTISSA_BITS - 32)
+    word, shift = place >> 5, place & 31
+
+    def word_after(skipped: int) -> Value:
+        found = size.builder.constant(_TURNS_PER_RADIAN[skipped], Type.INT)
+        for number in range(1, 5):
+            found = word.equals(number).select(_TURNS_PER_RADIAN[number + skipped], found)
+        return found
+
+    def window(skipped: int) -> Value:
+        return (word_after(skipped) << shift) | (word_after(skipped + 1) >> 1 >> (31 - shift))
+
+    carried = mantissa.convert(Type.FLOAT) * (window(1) >> 1).convert(Type.FLOAT) * 2.0**-31
+    return mantissa * window(0) + carried.convert(Type.INT)
+
+
+def _sine(size: Value, added_quarters: int) -> Value:
+    """sin(size + added_quarters * π/2) for size >= 0."""
+    phase = _phase(size)
+    is_small = size < math.pi / 4
+    quarters = is_small.select(0, (phase + (1 << 29)) >> 30)
+    reduced = (phase - (quarters << 30)).convert(Type.FLOAT) * (2 * math.pi / 2**32)
+    angle = is_small.select(size, reduced)
+    quarters += added_quarters
+    sine = angle * _polynomial(angle * angle, _SINE_SERIES)
+    result = (quarters & 1).equals(0).select(sine, _polynomial(angle * angle, _COSINE_SERIES))
+    result = (quarters & 2).equals(0).select(result, -result)
+    return ((size > _LARGEST) | size.is_nan()).select(math.nan, result)
+
+
+def sin(x: Value) -> Value:
+    return _with_sign_of(x, _sine(abs(x), 0))
+
+
+def cos(x: Value) -> Value:
+    return _sine(abs(x), 1)
+
+
+def _hash(x: Value) -> Value:
+    for shift, multiplier in HASH_STEPS:
+        x = (x ^ (x >> shift)) * multiplier
+    return x ^ (x >> HASH_LAST_SHIFT)
+
+
+def uniform(seed: Value, counter: Value, position: Value) -> Value:
+    """A random number in [0, 1)."""
+    stream = _hash(_hash(seed) + counter)
+    bits = _hash(_hash(position + stream) ^ _hash(stream + seed))
+    return (bits >> (32 - RANDOM_BITS)).convert(Type.FLOAT) * 2.0**-RANDOM_BITS

@@ -1,0 +1,99 @@
+"""A plan: kernels, and the order and the memory in which they run. It is all that a device sees."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradloom.dtypes import DType
+from gradloom.kernel.language import Buffer, Routine
+
+
+class Parameter(NamedTuple):
+    dtype: DType
+    is_written: bool
+    is_vectorised: bool
+
+
+class Part(NamedTuple):
+    routine: Routine
+    parameters: tuple[int, ...]  # for each of the routine's arguments, the kernel's parameter
+
+
+class Kernel(NamedTuple):
+    """Independent routines side by side in one launch. Each takes a range of the groups."""
+
+    parts: tuple[Part, ...]
+    parameters: tuple[Parameter, ...]
+
+    @property
+    def name(self) -> str:
+        first, others = self.parts[0].routine.name, len(self.parts) - 1
+        return f"{first}_and_{others}_more" if others else first
+
+    @property
+    def groups(self) -> int:
+        return sum(len(part.routine.groups) for part in self.parts)
+
+    @property
+    def threads(self) -> int:
+        return self.parts[0].routine.threads
+
+    def spans(self) -> Iterator[tuple[Part, range]]:
+        """Each part, and the launch's groups that run it."""
+        start = 0
+        for part in self.parts:
+            yield part, range(start, start + len(part.routine.groups))
+            start += len(part.routine.groups)
+
+    def array_sizes(self) -> dict[str, int]:
+        """The floats in each array of a group. Only one part runs there, so parts share them."""
+        sizes: dict[str, int] = {}
+        for part in self.parts:
+            for array, name in array_names(part.routine).items():
+                sizes[name] = max(sizes.get(name, 0), array.size)
+        return sizes
+
+
+def array_names(routine: Routine) -> dict[Buffer, str]:
+    return {
+        array: f"{'vectors' if array.is_vectorised else 'floats'}{number}"
+        for number, array in enumerate(routine.arrays)
+    }
+
+
+class Launch(NamedTuple):
+    kernel: int
+    slots: tuple[int, ...]  # the memory for each parameter
+    waits: bool  # False if it may overlap the launch before it
+    work: int  # a rough count of arithmetic operations
+
+
+# Kernels report a bad index in this slot: int32[kind, value, limit], where kind 0 is no error.
+ERROR_SLOT = 0
+ERROR_WORDS = 4
+
+
+@dataclass
+class Plan:
+    """Slots are numbered: the error word, the inputs' pages, the outputs' pages, the temporaries."""
+
+    kernels: list[Kernel]
+    launches: list[Launch]
+    outputs: list[tuple[DType, int]]  # (type, elements)
+    temporaries: list[int]  # bytes
+
+    @property
+    def checks_indices(self) -> bool:
+        return any(ERROR_SLOT in launch.slots for launch in self.launches)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{len(self.launches)} launches of {len(self.kernels)} kernels, "
+            f"{sum(self.temporaries):,} bytes in {len(self.temporaries)} temporaries"
+        ]
+        for launch in self.launches:
+            kernel = self.kernels[launch.kernel]
+            names = " | ".join(part.routine.name for part in kernel.parts)
+            mark = " " if launch.waits else "+"
+            lines.append(f" {mark}{names}: {kernel.groups} groups, slots {list(launch.slots)}")
+        return "\n".join(lines)

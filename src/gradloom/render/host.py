@@ -1,0 +1,46 @@
+"""Kernels in LLVM's assembly language, for the CPU."""
+
+from gradloom.kernel.plan import Kernel
+from gradloom.render.llvm import FunctionWriter, Pointer
+
+_CACHE_LINE = 64
+
+
+def render(kernel: Kernel) -> str:
+    """A module with `void name(void** buffers, int64 group, void* scratch)`, under its name."""
+    (part,) = kernel.parts
+    routine = part.routine
+    writer = FunctionWriter()
+    for buffer, number in zip(routine.arguments, part.parameters, strict=True):
+        writer.pointers[buffer] = Pointer("ptr", f"%buffer{number}")
+    writer.names[routine.group] = writer.assign(f"add nsw i64 %group, {routine.groups.start}")
+
+    # The routine is a function of its own, because only parameters can be declared not to overlap.
+    entry, names, offset = [], [], 0
+    for number in range(len(kernel.parameters)):
+        names.append(f"%buffer{number}")
+        entry.append(f"  %entry{number} = getelementptr ptr, ptr %buffers, i64 {number}")
+        entry.append(f"  {names[-1]} = load ptr, ptr %entry{number}")
+    for number, array in enumerate(routine.arrays):
+        names.append(f"%array{number}")
+        writer.pointers[array] = Pointer("ptr", names[-1])
+        entry.append(f"  {names[-1]} = getelementptr i8, ptr %scratch, i64 {offset}")
+        offset += -(-4 * array.size // _CACHE_LINE) * _CACHE_LINE
+    writer.statements(routine.body)
+
+    parameters = ", ".join(["i64 %group", *(f"ptr noalias {name}" for name in names)])
+    return "\n".join(
+        [
+            f"define internal void @routine({parameters}) #0 {writer.body()}",
+            f"define void @{kernel.name}(ptr %buffers, i64 %group, ptr %scratch) #0 {{",
+            *entry,
+            f"  call void @routine({parameters})",
+            "  ret void",
+            "}",
+            *writer.declarations,
+            # A kernel calls no C library, and uses the widest vectors that it asks for.
+            'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" '
+            '"no-stack-arg-probe" }',
+            "",
+        ]
+    )

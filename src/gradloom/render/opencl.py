@@ -1,0 +1,80 @@
+"""Kernels in OpenCL C 1.2."""
+
+from gradloom.dtypes import INT32_MIN, DType
+from gradloom.kernel.language import Instruction, Type
+from gradloom.kernel.plan import Kernel
+from gradloom.render.braces import COMMON_SPELLINGS, BraceRenderer, Place, finite_float
+
+_SPELLINGS = COMMON_SPELLINGS | {
+    # Signed overflow is undefined in C, and ours must wrap.
+    (Instruction.ADD, Type.INT): "as_int(as_uint({0}) + as_uint({1}))",
+    (Instruction.SUBTRACT, Type.INT): "as_int(as_uint({0}) - as_uint({1}))",
+    (Instruction.MULTIPLY, Type.INT): "as_int(as_uint({0}) * as_uint({1}))",
+    (Instruction.DIVIDE, Type.INDEX): "(uint){0} / (uint){1}",
+    (Instruction.REMAINDER, None): "(uint){0} % (uint){1}",
+    (Instruction.ABS, None): "fabs({0})",
+    (Instruction.ROUND, None): "rint({0})",
+    (Instruction.MINIMUM, Type.FLOAT): "fmin({0}, {1})",
+    (Instruction.MAXIMUM, Type.FLOAT): "fmax({0}, {1})",
+    (Instruction.IS_NAN, None): "isnan({0})",
+    (Instruction.SHIFT_LEFT, None): "as_int(as_uint({0}) << {1})",
+    (Instruction.SHIFT_RIGHT, None): "as_int(as_uint({0}) >> {1})",
+    (Instruction.SELECT, None): "{0} ? {1} : {2}",
+}
+_TYPE_NAMES = {Type.FLOAT: "float", Type.INT: "int", Type.INDEX: "int", Type.BOOL: "bool"}
+_ELEMENTS = {DType.FLOAT32: "float", DType.INT32: "int", DType.UINT8: "uchar", DType.BOOL: "uchar"}
+
+
+def _vector_at(place: Place, position: str) -> str:
+    space = "local" if place.is_shared else "global"
+    return f"(({space} {_ELEMENTS[place.dtype]}4*){place.name})[{position}]"
+
+
+class _Renderer(BraceRenderer):
+    spellings = _SPELLINGS
+    type_names = _TYPE_NAMES
+    barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
+
+    def declaration(self, name: str, type_name: str, text: str, *, is_mutable: bool) -> str:
+        return f"{'' if is_mutable else 'const '}{type_name} {name} = {text}"
+
+    def constant(self, bits: int, type: Type) -> str:
+        if type is Type.BOOL:
+            return "true" if bits else "false"
+        if type is Type.FLOAT:
+            literal = finite_float(bits) or f"as_float({bits % 2**32:#x}u)"
+        else:
+            literal = "INT_MIN" if bits == INT32_MIN else str(bits)
+        return f"({literal})" if bits < 0 else literal
+
+    def conversion(self, instruction: Instruction, text: str, target: Type) -> str:
+        verb = "as" if instruction is Instruction.BITCAST else "convert"
+        return f"{verb}_{self.type_names[target]}({text})"
+
+    def load_vector(self, place: Place, position: str) -> tuple[str, str]:
+        if _ELEMENTS[place.dtype] == "uchar":
+            return "int4", f"convert_int4({_vector_at(place, position)})"
+        return f"{_ELEMENTS[place.dtype]}4", _vector_at(place, position)
+
+    def store_vector(self, place: Place, position: str, lanes: list[str]) -> str:
+        return f"{_vector_at(place, position)} = ({_ELEMENTS[place.dtype]}4)({', '.join(lanes)});"
+
+
+def render(kernel: Kernel) -> str:
+    """A program with one kernel, which has the kernel's name."""
+    out = _Renderer(kernel)
+    # Products and sums round apart unless we ask, so that fusing kernels changes no result.
+    out.line("#pragma OPENCL FP_CONTRACT OFF")
+    out.line(f"__attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))")
+    parameters = ", ".join(
+        f"global {'' if parameter.is_written else 'const '}{_ELEMENTS[parameter.dtype]}* "
+        f"restrict buffer{number}"
+        for number, parameter in enumerate(kernel.parameters)
+    )
+    with out.block(f"kernel void {kernel.name}({parameters})"):
+        for name, size in kernel.array_sizes().items():
+            out.line(f"local float {name}[{size}] __attribute__((aligned(16)));")
+        out.line("const int group = get_group_id(0);")
+        out.line("const int thread = get_local_id(0);")
+        out.write_parts(has_spare_groups=False)
+    return "\n".join(out.lines) + "\n"

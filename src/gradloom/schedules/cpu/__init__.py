@@ -1,0 +1,19 @@
+"""Schedules for CPUs: a group is a task for one thread, which works on SIMD vectors.
+
+The size of a task may follow the number of cores. The order of a sum never does, so results are
+the same bit for bit whatever the thread count.
+"""
+
+from gradloom.schedules.cpu import maps, matmul, reductions
+from gradloom.schedules.problems import Family
+
+FAMILY = Family(
+    map=maps.schedule_map,
+    rows=reductions.schedule_rows,
+    columns=reductions.schedule_columns,
+    matmul=matmul.schedule_matmul,
+    scatter=maps.schedule_scatter,
+    matmul_depth=matmul.depth_of_one_kernel,
+    reduction_length=reductions.length_of_one_kernel,
+    scatter_count=lambda capabilities, count, size: count,
+)

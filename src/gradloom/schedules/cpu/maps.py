@@ -1,0 +1,42 @@
+"""Maps and scatters on a CPU."""
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.language import Type
+from gradloom.schedules.problems import Map, Scatter, ceiling_divide
+
+# Some ten microseconds of work: enough to hide the cost of claiming a task.
+TASK_ELEMENTS = 16384
+
+
+def schedule_map(builder: Builder, problem: Map) -> None:
+    rows, columns, element = problem
+    task_columns = min(columns, TASK_ELEMENTS)
+    task_rows = min(rows, TASK_ELEMENTS // task_columns)
+    across = ceiling_divide(columns, task_columns)
+    task, _ = builder.launch(ceiling_divide(rows, task_rows) * across)
+    row_block, column_block = divmod(task, across)
+    for row in builder.loop(task_rows, row_block * task_rows, rows):
+        for column in builder.vectors(task_columns, column_block * task_columns, columns):
+            element(row, column)
+
+
+def schedule_scatter(builder: Builder, problem: Scatter) -> None:
+    """A task owns some rows of the result and looks through all the items for those that hit them."""
+    rows, width = problem.rows, problem.width
+    tasks = min(2 * builder.capabilities.processors, ceiling_divide(rows * width, TASK_ELEMENTS))
+    task_rows = ceiling_divide(rows, tasks)
+    down = ceiling_divide(rows, task_rows)
+    task, _ = builder.launch(problem.parts * down)
+    part, first = task // down, task % down * task_rows
+
+    for row in builder.loop(task_rows, first, rows):
+        for column in builder.vectors(width):
+            problem.write(part, row, column, builder.constant(0, Type.FLOAT))
+    start = builder.integer(first)
+    for item in builder.loop(problem.count):
+        target = problem.target(part, item)
+        with builder.when((target >= start) & (target < start + task_rows)):
+            row = builder.index(target, first.low, min(first.high + task_rows, rows) - 1)
+            for column in builder.vectors(width):
+                total = problem.read(part, row, column) + problem.load(part, item, column)
+                problem.write(part, row, column, total)

@@ -1,0 +1,109 @@
+"""Row programs and column reductions on a CPU."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import Index
+from gradloom.kernel.language import Buffer, Type, Value
+from gradloom.schedules.cpu.maps import TASK_ELEMENTS
+from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_divide
+
+# Longer sums are split, which keeps their rounding error small and gives every core a share.
+_LONGEST_ROW = 65536
+_LONGEST_LONE_ROW = 8192
+_LONGEST_COLUMN = 1024
+_TASK_COLUMNS = 256
+_MOST_KEPT_VALUES = 8
+
+
+def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, inner: int) -> int:
+    if inner > 1:
+        return length if length <= _LONGEST_COLUMN else _LONGEST_COLUMN // 2
+    longest = _LONGEST_LONE_ROW if outer == 1 else _LONGEST_ROW
+    return length if length <= longest else _LONGEST_LONE_ROW // 2
+
+
+def _across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value:
+    """Fold a vector in halves until one lane is left."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        low, high = (builder.pick([vector], range(start, start + half)) for start in (0, half))
+        vector = reduction.combine(low, high)
+    return vector
+
+
+class _Row(Row):
+    def __init__(self, builder: Builder, number: Index, columns: int) -> None:
+        self.number = number
+        self._builder = builder
+        self._columns = columns
+        self._kept: dict[Hashable, Buffer] = {}  # filled by earlier passes
+        self._keeping: dict[Hashable, Buffer] = {}  # and by this one
+        self._room = _MOST_KEPT_VALUES
+
+    def reduce(
+        self, reductions: Sequence[Reduction], terms: Callable[[Index], list[Value]]
+    ) -> list[Value]:
+        builder, lanes = self._builder, self._builder.capabilities.lanes
+        totals = [builder.local(builder.splat(each.identity, lanes)) for each in reductions]
+        for column in builder.vectors(self._columns):
+            for reduction, total, term in zip(reductions, totals, terms(column), strict=True):
+                if column.lanes < lanes:
+                    present = [term[lane] for lane in range(column.lanes)]
+                    term = builder.pack(present + [reduction.identity] * (lanes - column.lanes))
+                total.set(reduction.combine(total.get(), term))
+        self._kept |= self._keeping
+        return [
+            _across_lanes(builder, reduction, total.get())
+            for reduction, total in zip(reductions, totals, strict=True)
+        ]
+
+    def each(self, element: Callable[[Index], Callable[[], None]]) -> None:
+        self._room = 0  # no pass follows
+        for column in self._builder.vectors(self._columns):
+            element(column)()
+
+    def once(self, store: Callable[[], None]) -> None:
+        store()
+
+    def keep(self, key: Hashable, column: Index, compute: Callable[[], Value]) -> Value:
+        """Kept values wait in the thread's scratch, which stays in the cache."""
+        if key in self._kept:
+            return self._builder.load(self._kept[key], column)
+        value = compute()
+        has_room = len(self._keeping) < self._room
+        if value.type is Type.FLOAT and key not in self._keeping and has_room:
+            self._keeping[key] = self._builder.array(self._columns)
+        if key in self._keeping:
+            self._builder.store(self._keeping[key], column, value)
+        return value
+
+
+def schedule_rows(builder: Builder, problem: Rows) -> None:
+    task_rows = min(problem.rows, ceiling_divide(TASK_ELEMENTS, problem.columns))
+    task, _ = builder.launch(ceiling_divide(problem.rows, task_rows))
+    for row in builder.loop(task_rows, task * task_rows, problem.rows):
+        problem.program(_Row(builder, row, problem.columns))
+
+
+def schedule_columns(builder: Builder, problem: Columns) -> None:
+    """A task walks down some columns a row at a time, with their totals in its scratch."""
+    inner, reduction = problem.inner, problem.reduction
+    task_columns = min(inner, _TASK_COLUMNS)
+    across = ceiling_divide(inner, task_columns)
+    task, _ = builder.launch(problem.outer * across)
+    outer, first = task // across, task % across * task_columns
+    totals = builder.array(task_columns)
+
+    def total_of(column: Index) -> Value:
+        return builder.load(totals, column - first).bitcast(reduction.identity.type)
+
+    for column in builder.vectors(task_columns, first, inner):
+        builder.store(totals, column - first, reduction.identity.bitcast(Type.FLOAT))
+    for position in builder.loop(problem.length):
+        for column in builder.vectors(task_columns, first, inner):
+            total = reduction.combine(total_of(column), problem.load(outer, position, column))
+            builder.store(totals, column - first, total.bitcast(Type.FLOAT))
+    for column in builder.vectors(task_columns, first, inner):
+        problem.store(outer, column, total_of(column))

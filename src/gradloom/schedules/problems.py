@@ -1,0 +1,132 @@
+"""The five kinds of kernel, as a schedule sees them.
+
+A problem gives sizes, and functions that write the code to load an operand or store a result.
+Whatever has been fused into the kernel hides in those functions. An index may span lanes, and the
+value that comes back has those lanes or is a scalar that holds for all of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import Index
+from gradloom.kernel.language import Value
+
+
+def ceiling_divide(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceiling_divide(count, multiple) * multiple
+
+
+def power_of_two_above(count: int) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class Map(NamedTuple):
+    """Independent elements. Memory is likely to be contiguous along a row."""
+
+    rows: int
+    columns: int
+    element: Callable[[Index, Index], None]  # (row, column)
+
+
+class Reduction(NamedTuple):
+    identity: Value
+    combine: Callable[[Value, Value], Value]
+
+
+class Row(ABC):
+    """One row of a row program, which calls these methods in the order that it needs them."""
+
+    number: Index
+
+    @abstractmethod
+    def reduce(
+        self, reductions: Sequence[Reduction], terms: Callable[[Index], list[Value]]
+    ) -> list[Value]:
+        """One pass over the columns, with a term for each reduction. Returns scalars."""
+
+    @abstractmethod
+    def each(self, element: Callable[[Index], Callable[[], None]]) -> None:
+        """One pass over the columns. `element` computes, and returns the function that stores."""
+
+    @abstractmethod
+    def once(self, store: Callable[[], None]) -> None:
+        """Store what the row has only one of."""
+
+    def keep(self, key: Hashable, column: Index, compute: Callable[[], Value]) -> Value:
+        """A value that several passes use. A schedule may keep it rather than compute it again."""
+        return compute()
+
+
+class Rows(NamedTuple):
+    """The same program, with any number of reductions, on each row."""
+
+    rows: int
+    columns: int
+    program: Callable[[Row], None]
+
+
+class Columns(NamedTuple):
+    """Reduce the middle axis of [outer, length, inner]."""
+
+    outer: int
+    length: int
+    inner: int
+    reduction: Reduction
+    load: Callable[[Index, Index, Index], Value]
+    store: Callable[[Index, Index, Value], None]
+
+
+class MatmulShape(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Factor(NamedTuple):
+    """One side of a product. Its `outer` axis is A's rows, or B's columns."""
+
+    load: Callable[[Index, Index, Index], Value]  # (batch, outer, depth)
+    is_contiguous_in_depth: bool
+
+
+class Matmul(NamedTuple):
+    shape: MatmulShape
+    a: Factor
+    b: Factor
+    store: Callable[[Index, Index, Index, Value], None]  # (batch, row, column, value)
+
+
+class Scatter(NamedTuple):
+    """Add [parts, count, width] into zeros [parts, rows, width]. The result can be read back."""
+
+    parts: int
+    count: int
+    rows: int
+    width: int
+    target: Callable[[Index, Index], Value]  # (part, item) -> its row, or -1
+    load: Callable[[Index, Index, Index], Value]  # (part, item, column)
+    read: Callable[[Index, Index, Index], Value]  # (part, row, column)
+    write: Callable[[Index, Index, Index, Value], None]
+
+
+class Family(NamedTuple):
+    """The schedules for one kind of hardware."""
+
+    map: Callable[[Builder, Map], None]
+    rows: Callable[[Builder, Rows], None]
+    columns: Callable[[Builder, Columns], None]
+    matmul: Callable[[Builder, Matmul], None]
+    scatter: Callable[[Builder, Scatter], None]
+    # How much of a summed axis one kernel should take. The compiler adds up the partial results.
+    matmul_depth: Callable[[Capabilities, MatmulShape], int]
+    reduction_length: Callable[[Capabilities, int, int, int], int]  # (outer, length, inner)
+    scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
