@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. A damaged entry is rebuilt, and without a writable folder we still run."""
+"""Compiled kernels on disk. A damaged entry is rebuilt, and a read-only folder is no error."""
 
 import contextlib
 import hashlib

@@ -60,7 +60,7 @@ class Program(ABC):
 
     def __init__(self, plan: Plan, functions: list[Function]) -> None:
         self._functions = functions
-        self._launches = plan.launches
+        self.plan = plan
         self._bound: list[Block] = []
         self._users: dict[int, list[int]] = defaultdict(list)
         for number, launch in enumerate(plan.launches):
@@ -73,7 +73,7 @@ class Program(ABC):
             bound, self._bound = self._bound, []  # so that a failure here leaves nothing stale
             moved = [at for at, block in enumerate(blocks) if not bound or block is not bound[at]]
             for number in {number for slot in moved for number in self._users[slot]}:
-                self.bind(number, [blocks[slot] for slot in self._launches[number].slots])
+                self.bind(number, [blocks[slot] for slot in self.plan.launches[number].slots])
             self._bound = blocks
         self.start()
 
@@ -178,7 +178,8 @@ class CompiledDevice(Device):
 
     def take_blocks(self, sizes: Sequence[int]) -> list[Block]:
         """All of the blocks, or an error that gives their total."""
-        total, blocks = sum(sizes), []
+        total = sum(sizes)
+        blocks: list[Block] = []
         is_budgeted = self._shares_host_memory and total >= _SMALLEST_BUDGETED_BLOCK
         if is_budgeted and total > free_host_memory() + self.pool.idle_bytes:
             raise self.out_of_memory(total)
@@ -261,8 +262,8 @@ class CompiledDevice(Device):
 
     def refused(self, kernel: Kernel, log: object) -> DeviceError:
         return DeviceError(
-            f"The driver of {self.info.name} could not compile the kernel {kernel.name}. Update the "
-            "driver, or choose another device. To report this, set GRADLOOM_KERNELS to a folder, "
+            f"The driver of {self.info.name} could not compile the kernel {kernel.name}. Update "
+            "it, or choose another device. To report this, set GRADLOOM_KERNELS to a folder, "
             f"which receives the kernel's source. The driver said: {log}"
         )
 

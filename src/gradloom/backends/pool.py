@@ -44,6 +44,8 @@ class Pool:
         # Destructors run at any time and on any thread, so they only append here.
         self.returned: deque[Block] = deque()
         self._idle: dict[int, list[Block]] = defaultdict(list)
+        # Or the cycle collector would finalise a block's handle along with the storage that has it.
+        self._held: set[Block] = set()
         self._scratch: weakref.WeakSet[Scratch] = weakref.WeakSet()
         self.idle_bytes = 0
         self.held_bytes = 0  # idle ones included
@@ -63,7 +65,8 @@ class Pool:
         if handle is None:
             return None
         self.held_bytes += size
-        return Block(handle, size)
+        self._held.add(block := Block(handle, size))
+        return block
 
     def collect(self) -> None:
         while self.returned:
@@ -76,6 +79,7 @@ class Pool:
         for blocks in self._idle.values():
             for block in blocks:
                 self._release(block.handle)
+                self._held.remove(block)
                 block.handle = None
         self._idle.clear()
         self.held_bytes -= self.idle_bytes

@@ -106,7 +106,7 @@ class _WebGpuProgram(Program):
         if key not in known:
             if len(known) >= _BIND_GROUPS_KEPT:
                 del known[next(iter(known))]
-            _, layout = self._functions[self._launches[launch].kernel].handle
+            _, layout = self._functions[self.plan.launches[launch].kernel].handle
             entries = [
                 {"binding": number, "resource": {"buffer": block.handle}}
                 for number, block in enumerate(blocks)

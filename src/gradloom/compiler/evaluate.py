@@ -139,7 +139,8 @@ def _choices(node: Node, at: Coordinates) -> tuple[list[Choice], bytes]:
     """Each (operand, coordinates in it, conditions), and the value where none of them holds."""
     x = node.operands[0]
     if node.op is Op.REINDEX:
-        return [(x, *node.attribute.source(at, x.shape))], node.attribute.fill
+        source, conditions = node.attribute.source(at, x.shape)
+        return [(x, source, conditions)], node.attribute.fill
     if node.op is Op.PAD:
         starts, fill = node.attribute
         source = tuple(index - start for index, start in zip(at, starts, strict=True))

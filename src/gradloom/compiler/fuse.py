@@ -105,6 +105,10 @@ class _Fusion:
             return False
         if any(other.ancestors & producer.bit for other in consumer.needs):
             return False  # a third kernel has to run between the two
+        if len(consumer.needs) > 1 and all(
+            root.size == 1 and self.is_stored(root, roots) for root in producer.roots
+        ):
+            return False  # it would save nothing, and the scalar's other readers would wait longer
         bound = {*producer.reads, *consumer.reads} - set(roots)
         bound.update(root for root in roots if self.is_stored(root, roots))
         checks = producer.checks_indices or consumer.checks_indices

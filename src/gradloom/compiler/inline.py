@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.limits import bindings_needed
+from gradloom.dtypes import Shape
 from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
@@ -53,24 +54,34 @@ class Use(NamedTuple):
     # The root's element i reads element i // repeat; None for any other pattern.
     repeat: int | None = 1
     is_repeated: bool = False  # some element is read more than once
+    # (length, inner) where the root's own element is being reduced from [length, inner] of them.
+    reducing: Shape | None = None
 
 
-def _broadcast_repeat(node: Node) -> int | None:
-    """How many times in a row each element appears, if only the last axes are stretched."""
-    source = node.operands[0].shape
-    kept = max((axis + 1 for axis, extent in enumerate(source) if extent > 1), default=0)
-    return math.prod(node.shape[kept:]) if source[:kept] == node.shape[:kept] else None
+def _stretch(broadcast: Node) -> Shape | None:
+    """(length, inner) if the broadcast is [outer, 1, inner] -> [outer, length, inner]."""
+    source, shape = broadcast.operands[0].shape, broadcast.shape
+    first, *_, last = 2 * [axis for axis in range(len(shape)) if source[axis] != shape[axis]]
+    if math.prod(source[first : last + 1]) > 1:
+        return None
+    return math.prod(shape[first : last + 1]), math.prod(shape[last + 1 :])
 
 
 def _through(use: Use, node: Node) -> Use:
     """How the root of `use` reaches the operands of `node`."""
     if node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_row_reduction(node):
         return use
-    repeat = None
-    if node.op is Op.BROADCAST and use.repeat and (stretch := _broadcast_repeat(node)):
-        repeat = use.repeat * stretch
+    repeat = reducing = None
+    if is_inline_reduction(node) and use.repeat == 1:
+        reducing = node.operands[0].shape[1:]
+    elif node.op is Op.BROADCAST and (stretch := _stretch(node)):
+        length, inner = stretch
+        if stretch == use.reducing:
+            repeat = 1  # stretched along the very axis that is then reduced
+        elif inner == 1 and use.repeat:
+            repeat = use.repeat * length
     repeats = node.op in (Op.BROADCAST, Op.REINDEX, Op.GATHER, Op.MATMUL, Op.SCATTER_ADD)
-    return Use(use.root, (*use.path, node), repeat, use.is_repeated or repeats)
+    return Use(use.root, (*use.path, node), repeat, use.is_repeated or repeats, reducing)
 
 
 class _Cost(NamedTuple):

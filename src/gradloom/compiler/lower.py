@@ -193,7 +193,7 @@ def _keeps_order(node: Node) -> bool:
 
 
 class _RowProgram:
-    """Roots have a value for each element or one for the row. Independent reductions share a pass."""
+    """Roots have a value an element or one a row. Independent reductions share a pass."""
 
     def __init__(
         self,

@@ -9,8 +9,8 @@ from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
 
-_MOST_PARTS = 12
-# On a CPU, work below this ends before the other threads could join in.
+_MOST_PARTS = 16
+# Work for one processor that takes about as long as a few launches or barriers.
 _SMALL_WORK = 2**22
 
 
@@ -28,7 +28,7 @@ class Job:
 def _is_small(job: Job, capabilities: Capabilities) -> bool:
     if not capabilities.has_workgroups:
         return job.work < _SMALL_WORK
-    return len(job.routines) == 1 and len(job.routines[0].groups) <= 4 * capabilities.processors
+    return len(job.routines) == 1 and job.work < _SMALL_WORK * capabilities.processors
 
 
 def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:

@@ -82,7 +82,7 @@ class Builder:
         self._statements.append(statement)
 
     def remember(self, key: Hashable, make: Callable[[], Remembered]) -> Remembered:
-        """What `make` gave for this key in a block that is still open, or else what it gives now."""
+        """What `make` gave for this key in a block that is still open, or else gives now."""
         for known in reversed(self._known):
             if key in known:
                 found: Remembered = known[key]

@@ -32,6 +32,11 @@ def _cast(x: Value, dtype: DType) -> Value:
     return x.is_nan().select(0, (x > _LARGEST_FLOAT_IN_INT32).select(INT32_MAX, whole))
 
 
+def _subtract(a: Value, b: Value) -> Value:
+    # A shader compiler may take x - x for 0, even of an infinity.
+    return a * 0.0 + 0.0 if a is b and a.type is Type.FLOAT else a - b
+
+
 def _equal(a: Value, b: Value) -> Value:
     # A shader compiler may take x == x for granted.
     return a.equals(b) & ~a.is_nan() if a.type is Type.FLOAT else a.equals(b)
@@ -111,7 +116,7 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.IS_NAN: Value.is_nan,
     Op.NOT: operator.invert,
     Op.ADD: operator.add,
-    Op.SUBTRACT: operator.sub,
+    Op.SUBTRACT: _subtract,
     Op.MULTIPLY: operator.mul,
     Op.DIVIDE: operator.truediv,
     Op.FLOOR_DIVIDE: lambda a, b: _division(a, b)[0],

@@ -53,17 +53,20 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def _scaled_exp(reduced: Value, twos: Value) -> Value:
-    """exp(reduced) * 2^twos, for whole `twos` from -126 (which gives 0) to 128."""
-    # 2^128 is no float, so one factor of two goes into the series.
-    doubled = _polynomial(reduced, [2.0, *(2 * term for term in _EXPM1_SERIES)])
-    scale = (twos.convert(Type.INT) + (_EXPONENT_BIAS - 1)) << _MANTISSA_BITS
-    return doubled * scale.bitcast(Type.FLOAT)
+    """exp(reduced) * 2^twos. The power comes in two halves, so it may be too large for a float."""
+    both = twos.convert(Type.INT) + 2 * _EXPONENT_BIAS
+    first, second = (
+        (x << _MANTISSA_BITS).bitcast(Type.FLOAT) for x in (both >> 1, both - (both >> 1))
+    )
+    return _polynomial(reduced, [1.0, *_EXPM1_SERIES]) * first * second
 
 
 def exp(x: Value) -> Value:
-    bounded = x.at_least(-87.5).at_most(89.0)
+    bounded = x.at_least(-105.0).at_most(89.0)
     twos = (bounded * math.log2(math.e)).round()
-    reduced = twos.multiply_add(-_LN2_LOW, twos.multiply_add(-_LN2_HIGH, bounded))
+    # The bound never applies. It keeps a shader compiler from adding the two parts of ln 2 first.
+    roughly = twos.multiply_add(-_LN2_HIGH, bounded).at_most(1.0)
+    reduced = twos.multiply_add(-_LN2_LOW, roughly)
     return _keeping_nan(x, _scaled_exp(reduced, twos))
 
 
@@ -109,10 +112,10 @@ def power(base: Value, exponent: Value) -> Value:
     # In base 2, and with the whole part taken out before it can round the rest away.
     fraction = rest * math.log2(math.e)
     estimate = exponent * (twos + fraction)
-    whole = estimate.at_least(-126.0).at_most(128.0).round()
+    whole = estimate.at_least(-151.0).at_most(128.0).round()
     reduced = exponent.multiply_add(fraction, exponent.multiply_add(twos, -whole)) * math.log(2)
     result = _scaled_exp(reduced, whole)
-    result = (estimate > 128.4).select(math.inf, (estimate < -126.0).select(0.0, result))
+    result = (estimate > 128.4).select(math.inf, (estimate < -151.0).select(0.0, result))
     result = size.equals(1.0).select(1.0, result)
 
     is_whole = exponent.floor().equals(exponent)

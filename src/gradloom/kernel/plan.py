@@ -75,7 +75,7 @@ ERROR_WORDS = 4
 
 @dataclass
 class Plan:
-    """Slots are numbered: the error word, the inputs' pages, the outputs' pages, the temporaries."""
+    """Slots are in order: the error word, the inputs' pages, the outputs', the temporaries."""
 
     kernels: list[Kernel]
     launches: list[Launch]

@@ -47,8 +47,9 @@ class _Renderer(BraceRenderer):
         if type is not Type.FLOAT:
             return f"{bits}i" if bits >= 0 else f"i32({bits})"
         literal = finite_float(bits)
-        if literal is None:
-            # A constant may not be infinite or NaN, but a value made at run time may.
+        if literal is None or bits == 0:
+            # A constant may not be infinite or NaN, but a value made at run time may. And a
+            # compiler that saw a zero would drop the NaN in NaN * 0.
             return f"bitcast<f32>({bits % 2**32:#x}u | opaque_zero)"
         return f"({literal})" if bits < 0 else literal
 

@@ -106,10 +106,10 @@ class Matmul(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """Add [parts, count, width] into zeros [parts, rows, width]. The result can be read back."""
+    """Add [parts, items, width] into zeros [parts, rows, width]. The result can be read back."""
 
     parts: int
-    count: int
+    items: int
     rows: int
     width: int
     target: Callable[[Index, Index], Value]  # (part, item) -> its row, or -1

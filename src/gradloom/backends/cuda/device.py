@@ -140,8 +140,8 @@ class CudaDevice(CompiledDevice):
         info, version = _describe(driver, number), _version(driver, card)
         if version < ptx.OLDEST_CARD:
             raise DeviceError(
-                f"{info.description} ({info.features[0]}) is older than Maxwell (sm_50), the oldest "
-                "that the cuda device runs on. Try the opencl or the webgpu device."
+                f"{info.description} ({info.features[0]}) is older than Maxwell (sm_50), the "
+                "oldest that the cuda device runs on. Try the opencl or the webgpu device."
             )
         processors = _attribute(driver, card, Attribute.MULTIPROCESSORS)
         super().__init__(info, ptx.capabilities_for(processors))

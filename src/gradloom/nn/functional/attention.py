@@ -58,4 +58,5 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = as_tensor(attn_mask)
         scores = where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
-    return dropout(_attention_weights(scores), dropout_p) @ value
+    mixed: Tensor = dropout(_attention_weights(scores), dropout_p) @ value
+    return mixed

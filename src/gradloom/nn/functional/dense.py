@@ -16,7 +16,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Te
             f"linear takes input [..., in] and a weight [out, in], but got shapes {x.shape} and "
             f"{weight.shape}. Make their last axes equal."
         )
-    product = x @ weight.T
+    product: Tensor = x @ weight.T
     return product if bias is None else product + bias
 
 

@@ -21,7 +21,7 @@ def schedule_map(builder: Builder, problem: Map) -> None:
 
 
 def schedule_scatter(builder: Builder, problem: Scatter) -> None:
-    """A task owns some rows of the result and looks through all the items for those that hit them."""
+    """A task owns some rows of the result, and looks through all the items for hits on them."""
     rows, width = problem.rows, problem.width
     tasks = min(2 * builder.capabilities.processors, ceiling_divide(rows * width, TASK_ELEMENTS))
     task_rows = ceiling_divide(rows, tasks)
@@ -33,7 +33,7 @@ def schedule_scatter(builder: Builder, problem: Scatter) -> None:
         for column in builder.vectors(width):
             problem.write(part, row, column, builder.constant(0, Type.FLOAT))
     start = builder.integer(first)
-    for item in builder.loop(problem.count):
+    for item in builder.loop(problem.items):
         target = problem.target(part, item)
         with builder.when((target >= start) & (target < start + task_rows)):
             row = builder.index(target, first.low, min(first.high + task_rows, rows) - 1)

@@ -54,7 +54,7 @@ def schedule_scatter(builder: Builder, problem: Scatter) -> None:
         for row in builder.loop(own_rows, first, rows):
             problem.write(part, row, column, builder.constant(0, Type.FLOAT))
         start = builder.integer(first)
-        for item in builder.loop(problem.count):
+        for item in builder.loop(problem.items):
             target = problem.target(part, item)
             with builder.when((target >= start) & (target < start + own_rows)):
                 row = builder.index(target, first.low, min(first.high + own_rows, rows) - 1)

@@ -79,7 +79,7 @@ class _Group:
         down = ceiling_divide(self.shape.rows, tiling.rows)
         across = ceiling_divide(self.shape.columns, tiling.columns)
         group, self.thread = builder.launch(
-            self.shape.batch * down * across, tiling.threads, residency=512 // tiling.threads
+            self.shape.batch * down * across, tiling.threads, tiling.residency
         )
         self.batch = group // (down * across)
         self.first_row = group // across % down * tiling.rows

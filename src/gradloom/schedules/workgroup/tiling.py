@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     thread_rows: int
     thread_columns: int
     teams: int = 1
+    residency: int = 2  # groups on one processor; more of them leave each thread fewer registers
 
     @property
     def team_size(self) -> int:
