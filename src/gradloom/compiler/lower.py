@@ -21,6 +21,7 @@ from gradloom.schedules import family_for
 from gradloom.schedules.problems import Columns, Factor, Map, Matmul, Row, Rows, Scatter
 
 _NAMED_MAPS = 3
+_LONGEST_RUN = 32
 
 
 class Recipe(NamedTuple):
@@ -145,19 +146,29 @@ class _Lowering:
             matrix = (outer, depth) if depth_axis == -1 else (depth, outer)
             return evaluator.value(x, (*unflatten(batch, x.shape[:-2]), *matrix))
 
-        def accesses(along_depth: bool) -> float:
-            """Loads an element when vectors run along one axis, found by writing them in a draft."""
+        def accesses(along_depth: bool, lanes: int) -> int:
+            """The loads that one vector takes, found by writing them in a draft."""
             draft = Builder("draft", self._builder.capabilities)
-            extents = [x.shape[-3 - depth_axis], x.shape[depth_axis]]
-            lanes = min(draft.capabilities.lanes, extents[along_depth])
-            extents[along_depth] //= lanes
-            place, _ = draft.launch(math.prod(x.shape[:-2]) * math.prod(extents))
-            batch, *at = unflatten(place, (math.prod(x.shape[:-2]), *extents))
-            at[along_depth] = at[along_depth] * lanes + lane(lanes)
-            load(Evaluator(draft, self._source_memories(draft)), batch, *at)
-            return draft.accesses / lanes
+            extents = [math.prod(x.shape[:-2]), x.shape[-3 - depth_axis], x.shape[depth_axis]]
+            axis = 1 + along_depth
+            if extents[axis] < lanes:
+                return lanes * accesses(along_depth, 1)
+            extents[axis] //= lanes
+            place, _ = draft.launch(math.prod(extents))
+            at = list(unflatten(place, extents))
+            at[axis] = at[axis] * lanes + lane(lanes)
+            load(Evaluator(draft, self._source_memories(draft)), *at)
+            return draft.accesses
 
-        return Factor(functools.partial(load, self._loads), accesses(True) < accesses(False))
+        def longest_run(along_depth: bool) -> int:
+            run, alone = 1, accesses(along_depth, 1)
+            while run < _LONGEST_RUN and accesses(along_depth, 2 * run) <= alone:
+                run *= 2
+            return run
+
+        runs = [longest_run(False), longest_run(True)]
+        along_depth = runs[True] > runs[False]
+        return Factor(functools.partial(load, self._loads), along_depth, runs[along_depth])
 
     def _scatter(self) -> None:
         leader = self._leader

@@ -18,6 +18,7 @@ from gradloom.kernel.language import (
     Local,
     Loop,
     Operand,
+    Prefetch,
     Routine,
     Space,
     Statement,
@@ -53,6 +54,7 @@ class Builder:
         self._known: list[dict[Hashable, Any]] = [{}]  # one for each open block
         self._constants: dict[Hashable, Value] = {}
         self.accesses = 0  # loads and stores so far
+        self._is_prefetching = False
 
     # The launch.
 
@@ -254,10 +256,18 @@ class Builder:
         if index.lanes > 1 and not index.is_contiguous:
             return self.pack([self.load(buffer, index.at_lane(n)) for n in range(index.lanes)])
         type_ = Type.FLOAT if buffer.dtype is DType.FLOAT32 else Type.INT
-        value = self.emit(Instruction.LOAD, (), type_, index.lanes, self._address(buffer, index))
+        address = self._address(buffer, index)
+        if self._is_prefetching:
+            self.add(Prefetch(address))
+            value = self.constant(0, type_, index.lanes)
+        else:
+            value = self.emit(Instruction.LOAD, (), type_, index.lanes, address)
         return value > 0 if buffer.dtype is DType.BOOL else value
 
     def store(self, buffer: Buffer, index: Index, value: Value) -> None:
+        if self._is_prefetching:
+            self.load(buffer, index)
+            return
         buffer.is_written = True
         if index.lanes > 1 and not index.is_contiguous:
             for number in range(index.lanes):
@@ -266,6 +276,15 @@ class Builder:
         if value.type is Type.BOOL:
             value = value.select(1, 0)
         self.add(Store(self._address(buffer, index), self.splat(value, index.lanes)))
+
+    @contextmanager
+    def prefetching(self) -> Iterator[None]:
+        """A rehearsal: loads and stores inside only ask for their memory, and loads give zeros."""
+        self._is_prefetching = True
+        self._known.append({})  # so that no later code takes a zero for the real value
+        yield
+        self._known.pop()
+        self._is_prefetching = False
 
     def barrier(self) -> None:
         self.add(Barrier())
@@ -305,9 +324,11 @@ class Builder:
         with self._block(statement.body):
             yield variable(start.low, limit - 1, statement.counter)
 
-    def vectors(self, count: int, start: Index = ZERO, limit: int | None = None) -> Iterator[Index]:
+    def vectors(
+        self, count: int, start: Index = ZERO, limit: int | None = None, lanes: int | None = None
+    ) -> Iterator[Index]:
         """Like `loop`, a vector at a time. A shorter vector takes what is left before `limit`."""
-        lanes = self.capabilities.lanes
+        lanes = lanes or self.capabilities.lanes
         limit = start.high + count if limit is None else limit
         assert start.is_multiple_of(lanes) and (count % lanes == 0 or start.low + count >= limit)
         whole, rest = divmod(limit, lanes)

@@ -245,6 +245,12 @@ class Store(NamedTuple):
     value: Value
 
 
+class Prefetch(NamedTuple):
+    """A hint that the memory will be used soon. Any address is allowed."""
+
+    address: Address
+
+
 class Loop(NamedTuple):
     counter: Value
     start: Value
@@ -261,7 +267,7 @@ class Barrier:
     """Every thread of the group waits here, and then sees what the others stored."""
 
 
-Statement: TypeAlias = Value | Local | Assign | Store | Loop | If | Barrier
+Statement: TypeAlias = Value | Local | Assign | Store | Prefetch | Loop | If | Barrier
 
 
 @dataclass(eq=False)

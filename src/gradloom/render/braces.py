@@ -15,11 +15,13 @@ from gradloom.dtypes import DType
 from gradloom.kernel.language import (
     Address,
     Assign,
+    Barrier,
     Buffer,
     If,
     Instruction,
     Local,
     Loop,
+    Prefetch,
     Statement,
     Store,
     Type,
@@ -162,8 +164,10 @@ class BraceRenderer(ABC):
                 case If(condition, body):
                     with self.block(f"if ({self._lanes(condition)[0]})"):
                         self._statements(body)
-                case _:
+                case Barrier():
                     self.line(self.barrier)
+                case Prefetch():
+                    pass  # a GPU hides the wait with other threads
 
     def _loop(self, loop: Loop) -> None:
         self._count += 1

@@ -1,9 +1,7 @@
 """Kernels in LLVM's assembly language, for the CPU."""
 
 from gradloom.kernel.plan import Kernel
-from gradloom.render.llvm import FunctionWriter, Pointer
-
-_CACHE_LINE = 64
+from gradloom.render.llvm import BUFFER_ALIGNMENT, FunctionWriter, Pointer
 
 
 def render(kernel: Kernel) -> str:
@@ -25,7 +23,7 @@ def render(kernel: Kernel) -> str:
         names.append(f"%array{number}")
         writer.pointers[array] = Pointer("ptr", names[-1])
         entry.append(f"  {names[-1]} = getelementptr i8, ptr %scratch, i64 {offset}")
-        offset += -(-4 * array.size // _CACHE_LINE) * _CACHE_LINE
+        offset += -(-4 * array.size // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
     writer.statements(routine.body)
 
     parameters = ", ".join(["i64 %group", *(f"ptr noalias {name}" for name in names)])

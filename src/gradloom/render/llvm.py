@@ -12,11 +12,14 @@ from gradloom.kernel.language import (
     Instruction,
     Local,
     Loop,
+    Prefetch,
     Statement,
     Store,
     Type,
     Value,
 )
+
+BUFFER_ALIGNMENT = 64  # bytes: what a device must give every buffer
 
 _ELEMENTS = {DType.FLOAT32: "float", DType.INT32: "i32", DType.UINT8: "i8", DType.BOOL: "i8"}
 
@@ -127,6 +130,10 @@ class FunctionWriter:
                     self.line(f"store {self.typed(value)}, ptr {self.names[local]}")
                 case Store(address, value):
                     self._store(address, value)
+                case Prefetch(address):
+                    # For reading, into all levels of the cache, as data.
+                    hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]
+                    self.call("void", "llvm.prefetch.p0", self._pointer(address), *hints)
                 case Loop():
                     self._loop(statement)
                 case If(condition, body):
@@ -166,17 +173,19 @@ class FunctionWriter:
         self.line(f"br label %{test}")
         self.label(after)
 
-    def _access(self, address: Address, lanes: int) -> tuple[str, str]:
-        """The type in memory, and the operand "pointer, align n"."""
-        element = _ELEMENTS[address.buffer.dtype]
-        size = address.buffer.dtype.numpy.itemsize
+    def _pointer(self, address: Address) -> Pointer:
         pointer = self.pointers[address.buffer]
-        step = f"getelementptr [{address.unit} x {element}], {pointer.type}"
+        step = f"getelementptr [{address.unit} x {_ELEMENTS[address.buffer.dtype]}], {pointer.type}"
         name = self.assign(f"{step} {pointer.name}, {self.typed(address.base)}")
         if address.offset:
             name = self.assign(f"{step} {name}, {self.index_type} {address.offset}")
-        alignment = size * (address.unit & -address.unit)
-        return _vector(element, lanes), f"{pointer.type} {name}, align {alignment}"
+        return Pointer(pointer.type, name)
+
+    def _access(self, address: Address, lanes: int) -> tuple[str, str]:
+        """The type in memory, and the operand "pointer, align n"."""
+        dtype, pointer = address.buffer.dtype, self._pointer(address)
+        alignment = min(dtype.numpy.itemsize * (address.unit & -address.unit), BUFFER_ALIGNMENT)
+        return _vector(_ELEMENTS[dtype], lanes), f"{' '.join(pointer)}, align {alignment}"
 
     def _load(self, value: Value) -> str:
         stored, place = self._access(value.attribute, value.lanes)

@@ -95,7 +95,8 @@ class Factor(NamedTuple):
     """One side of a product. Its `outer` axis is A's rows, or B's columns."""
 
     load: Callable[[Index, Index, Index], Value]  # (batch, outer, depth)
-    is_contiguous_in_depth: bool
+    is_contiguous_in_depth: bool  # or else along the outer axis, if at all
+    run: int  # a power of two: so many aligned elements along that axis load as one vector
 
 
 class Matmul(NamedTuple):

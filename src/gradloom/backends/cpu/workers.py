@@ -15,9 +15,9 @@ import numpy as np
 
 from gradloom.backends.cpu.jit import Jit, Processor
 from gradloom.dtypes import Array
+from gradloom.render.llvm import BUFFER_ALIGNMENT
 
 SCRATCH_BYTES = 4 * 2**20  # for each thread; only what kernels touch becomes resident
-_ALIGNMENT = 64
 _BOARD_WORDS = 48  # the counters stand in separate cache lines
 _YIELD_WORD = 35
 # About half a millisecond: long enough to last from one step to the next.
@@ -29,8 +29,8 @@ _Work = ctypes.CFUNCTYPE(
 
 
 def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    memory = np.empty(size + BUFFER_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % BUFFER_ALIGNMENT
     return memory[start : start + size]
 
 

@@ -7,6 +7,7 @@ a strip by a panel with the whole tile in registers. Copying makes both contiguo
 or convolution windows they came through.
 """
 
+import math
 from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder, below
@@ -20,6 +21,8 @@ _PANEL_FLOATS = 64 * 1024  # of B at a time: half of a small second-level cache
 _MOST_BLOCK_ROWS = 528
 _MOST_BLOCK_COLUMNS = 512
 _STRIPS_AT_A_TIME = 8  # when A's rows are adjacent, so that whole cache lines are used
+_WIDEST_COPY = 32  # floats that share one address calculation
+_LINE = 16  # floats in a cache line
 _SMALLEST_TASK = 2**18  # multiplications
 
 
@@ -28,7 +31,7 @@ def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
     is_small = shape.batch * shape.rows * shape.columns <= 2**16
     if not is_small or shape.depth < 4096:
         return shape.depth
-    return round_up(ceiling_divide(shape.depth, min(32, shape.depth // 512)), 16)
+    return round_up(ceiling_divide(shape.depth, min(32, shape.depth // 512)), _WIDEST_COPY)
 
 
 class _Blocking(NamedTuple):
@@ -50,7 +53,7 @@ def _choose_blocking(capabilities: Capabilities, shape: MatmulShape) -> _Blockin
     most_rows = min(lanes, (capabilities.vector_registers - vectors - 2) // vectors)
     tile_rows = _even_size(shape.rows, ceiling_divide(shape.rows, most_rows), 1)
     tile_columns = vectors * lanes
-    slab = _even_size(shape.depth, ceiling_divide(shape.depth, _LONGEST_SLAB), lanes)
+    slab = _even_size(shape.depth, ceiling_divide(shape.depth, _LONGEST_SLAB), _WIDEST_COPY)
     slab = min(slab, shape.depth)
 
     # Each cut across the rows copies B once more, and each cut across the columns A. Take the cuts
@@ -147,6 +150,9 @@ class _Task:
             first_panel,
             ceiling_divide(shape.columns, blocking.tile_columns),
         ):
+            with builder.prefetching():
+                self._rehearse_stores(first_row, panel, slab)
+                self._rehearse_next_strips(first_row, place, panel - first_panel, slab)
             self._multiply_tile(place, panel - first_panel, slab, held)
         with builder.when(builder.holds(slab - (self.slabs - 1))):
             for row in builder.loop(blocking.tile_rows, first_row, shape.rows):
@@ -156,6 +162,34 @@ class _Task:
                 ):
                     total = builder.load(self.sums, origin + column)
                     self.problem.store(self.batch, row, column, total)
+
+    # The inner loop leaves the path to memory idle, so each tile asks for a share of what the
+    # copies and stores after it will need.
+
+    def _rehearse_stores(self, first_row: Index, panel: Index, slab: Index) -> None:
+        builder, shape, width = self.builder, self.shape, self.blocking.tile_columns
+        with builder.when(builder.holds(slab - (self.slabs - 1))):
+            for row in builder.loop(self.blocking.tile_rows, first_row, shape.rows):
+                for offset in range(0, width, _LINE):
+                    column = builder.clamp(panel * width + offset, shape.columns)
+                    self.problem.store(self.batch, row, column, builder.constant(0, Type.FLOAT))
+
+    def _rehearse_next_strips(
+        self, first_row: Index, place: Index, panel: Index, slab: Index
+    ) -> None:
+        builder, shape, blocking = self.builder, self.shape, self.blocking
+        panels = blocking.block_columns // blocking.tile_columns
+        if self.problem.a.run < _LINE or panels < 4:
+            return
+        height = self.strips_at_a_time * blocking.tile_rows
+        following = first_row - place * blocking.tile_rows + height
+        row_step, depth_step = (1, _LINE) if self.is_a_by_rows else (_LINE, 1)
+        share = ceiling_divide(blocking.slab // depth_step, panels * self.strips_at_a_time)
+        first = slab * (blocking.slab // depth_step) + (place * panels + panel) * share
+        for step in builder.loop(share, first, shape.depth // depth_step):
+            for offset in range(0, height, row_step):
+                row = builder.clamp(following + offset, shape.rows)
+                self.problem.a.load(self.batch, row, step * depth_step)
 
     def _multiply_tile(self, strip: Index, panel: Index, slab: Index, held: Index) -> None:
         builder, blocking, lanes = self.builder, self.blocking, self.lanes
@@ -195,7 +229,8 @@ class _Task:
         builder = self.builder
         for offset in builder.loop(self.blocking.tile_rows):
             row = builder.clamp(first_row + offset, self.shape.rows)
-            for depth in builder.vectors(self.blocking.slab, start, self.shape.depth):
+            lanes = max(self.lanes, self.problem.a.run)
+            for depth in builder.vectors(self.blocking.slab, start, self.shape.depth, lanes):
                 value = self.problem.a.load(self.batch, row, depth)
                 builder.store(self.strips, self._strip_place(ZERO, offset, depth - start), value)
 
@@ -230,12 +265,17 @@ class _Task:
         builder, shape, blocking = self.builder, self.shape, self.blocking
         load, lanes = self.problem.b.load, self.lanes
         if not self.problem.b.is_contiguous_in_depth:
+            wide = math.gcd(max(lanes, self.problem.b.run), blocking.block_columns)
             for depth in builder.loop(blocking.slab, start, shape.depth):
                 for column in builder.vectors(
-                    blocking.block_columns, self.first_column, shape.columns
+                    blocking.block_columns, self.first_column, shape.columns, wide
                 ):
-                    place = self._panel_place(column, depth - start)
-                    builder.store(self.panels, place, load(self.batch, column, depth))
+                    value = builder.splat(load(self.batch, column, depth), column.lanes)
+                    for offset in range(0, column.lanes, lanes):
+                        own = range(offset, min(offset + lanes, column.lanes))
+                        first = self._panel_place(column.at_lane(offset), depth - start)
+                        part = builder.pick([value], own) if column.lanes > 1 else value
+                        builder.store(self.panels, first + lane(len(own)), part)
             return
         for vector in builder.loop(
             blocking.block_columns // lanes,
