@@ -47,17 +47,31 @@ TILINGS = (
     Tiling(128, 128, 16, 8, 8),
     Tiling(128, 128, 8, 8, 8),
     Tiling(128, 64, 16, 8, 4),
-    Tiling(64, 128, 16, 4, 8),
-    Tiling(64, 64, 16, 4, 4),
-    Tiling(128, 32, 16, 4, 4),
-    Tiling(32, 128, 16, 4, 4),
-    Tiling(32, 32, 32, 4, 4, 4),
-    Tiling(32, 32, 64, 4, 4, 4),
-    Tiling(16, 32, 64, 4, 4, 8),
-    Tiling(16, 16, 64, 4, 4, 16),
-    # For devices that allow only small groups.
-    Tiling(32, 32, 16, 4, 4),
+    Tiling(64, 64, 32, 8, 4, teams=2),
+    Tiling(64, 64, 16, 4, 4, residency=4),
+    Tiling(128, 32, 16, 4, 4, residency=3),
+    Tiling(64, 32, 32, 4, 4, teams=2, residency=3),
+    Tiling(32, 64, 32, 4, 4, teams=2, residency=3),
+    Tiling(32, 32, 32, 4, 4, teams=4, residency=3),
+    Tiling(32, 32, 64, 4, 4, teams=4),
+    Tiling(16, 32, 64, 4, 4, teams=8),
+    Tiling(32, 16, 64, 4, 4, teams=8),
+    Tiling(16, 16, 64, 4, 4, teams=16),
+    Tiling(32, 32, 16, 4, 4),  # for devices that allow only 64 threads in a group
 )
+
+# A model of one multiprocessor, in cycles. It was fitted to 19 shapes in up to 15 tilings each on
+# an H200, and its choice came within 5% of the fastest for every one of them.
+_PRODUCTS_A_CYCLE = 128
+_SHARED_LOAD = 0.3  # relative to a product
+_STAGED_ELEMENT = 0.077
+_STORED_ELEMENT = 0.09
+_STEP_LATENCY = 300
+_GROUP_LATENCY = 190
+_SECOND_KERNEL = 3500
+_PARTIAL_SUM = 0.03
+
+_SHORTEST_PART = 64
 
 
 def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
@@ -66,36 +80,36 @@ def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
 
 
 def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
-    groups = shape.batch * ceiling_divide(shape.rows, tiling.rows)
-    groups *= ceiling_divide(shape.columns, tiling.columns)
-    each = ceiling_divide(groups, capabilities.processors)
-    turns = ceiling_divide(shape.depth, tiling.depth)
-    products = tiling.rows * tiling.columns * tiling.depth / 128
-    shared_loads = products * 4 * (1 / tiling.thread_rows + 1 / tiling.thread_columns) * 0.35
-    staging = (tiling.rows + tiling.columns) * tiling.depth / 16
-    busy = products + shared_loads + staging
-    resident = 2 if tiling.thread_rows * tiling.thread_columns > 16 else 4
-    waves = ceiling_divide(each, resident)
-    return turns * max(each * busy, waves * 600 + busy) + each * tiling.rows * tiling.columns / 8
+    """How long the busiest processor takes. The groups that it holds at once wait together."""
+    rows, columns, depth = tiling.rows, tiling.columns, tiling.depth
+    groups = shape.batch * ceiling_divide(shape.rows, rows) * ceiling_divide(shape.columns, columns)
+    groups = ceiling_divide(groups, capabilities.processors)
+    steps = ceiling_divide(shape.depth, depth)
+    loads = _SHARED_LOAD * (1 / tiling.thread_rows + 1 / tiling.thread_columns)
+    step = rows * columns * depth * (1 + loads) / _PRODUCTS_A_CYCLE
+    step += (rows + columns) * depth * _STAGED_ELEMENT
+    working = steps * step + rows * columns * tiling.teams * _STORED_ELEMENT
+    waiting = steps * _STEP_LATENCY + _GROUP_LATENCY
+    return groups * working + ceiling_divide(groups, tiling.residency) * waiting
 
 
-@functools.cache
 def choose_tiling(capabilities: Capabilities, shape: MatmulShape) -> Tiling:
     usable = [tiling for tiling in TILINGS if _fits(capabilities, tiling)]
     return min(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
 
 
-@functools.cache
+@functools.lru_cache(256)
 def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
     def cycles(depth: int) -> float:
         parts = ceiling_divide(shape.depth, depth)
         part = shape._replace(batch=shape.batch * parts, depth=depth)
-        own = _cycles(capabilities, part, choose_tiling.__wrapped__(capabilities, part))
-        if parts == 1:
-            return own
-        return own + 4000 + part.batch * part.rows * part.columns / capabilities.processors / 3
+        own = _cycles(capabilities, part, choose_tiling(capabilities, part))
+        sums = part.batch * part.rows * part.columns / capabilities.processors
+        return own if parts == 1 else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
 
-    counts = [*range(2, 33), 44, 64, 66, 88, 128, 132, 256, 264, 512, 1024, 4096]
-    depths = {shape.depth, *(round_up(ceiling_divide(shape.depth, n), 64) for n in counts)}
-    longest = min(shape.depth, 4 * capabilities.loop_turns)
-    return min(sorted(depth for depth in {*depths, longest} if depth <= longest), key=cycles)
+    longest = min(shape.depth, capabilities.loop_turns // 2)
+    # Any small number of parts, or enough to fill each processor once, twice or four times.
+    counts = [*range(2, 65), *(n * capabilities.processors for n in (1, 2, 4))]
+    depths = {round_up(ceiling_divide(shape.depth, count), _SHORTEST_PART) for count in counts}
+    longest = longest if longest == shape.depth else longest // _SHORTEST_PART * _SHORTEST_PART
+    return min([longest, *sorted(depth for depth in depths if depth < longest)], key=cycles)
