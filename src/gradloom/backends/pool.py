@@ -49,6 +49,7 @@ class Pool:
         self._scratch: weakref.WeakSet[Scratch] = weakref.WeakSet()
         self.idle_bytes = 0
         self.held_bytes = 0  # idle ones included
+        self.peak_bytes = 0  # the most that were ever held
 
     def take(self, size: int) -> Block | None:
         size = block_size(size)
@@ -65,6 +66,7 @@ class Pool:
         if handle is None:
             return None
         self.held_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
         self._held.add(block := Block(handle, size))
         return block
 
