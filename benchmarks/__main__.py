@@ -1,11 +1,13 @@
 """Times gradloom's training step beside PyTorch's and JAX's, and prints Markdown tables.
 
 Each side runs in a process of its own, with empty caches. A time is the median of five rounds.
-It counts if ten steps from shared weights give eager PyTorch's losses and first gradients within
-1e-4. A speed-up is the peer's time over ours.
+In f32 it counts if ten steps from shared weights give eager PyTorch's losses and first gradients
+within 1e-4. In bf16 it counts if each first gradient is at most twice as far from the f32 one as
+eager PyTorch's is under autocast. A speed-up is the peer's time over ours.
 """
 
 import argparse
+import itertools
 import json
 import sys
 import tempfile
@@ -15,7 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 import gradloom as gl
-from benchmarks import agreement, processes, report
+from benchmarks import processes, report
+from benchmarks.options import PRECISIONS, list_of, names_from, positive
+from benchmarks.waves import Entry, measure_wave
 from benchmarks.workloads import WORKLOADS, Classifier
 
 
@@ -23,6 +27,7 @@ class Side(NamedTuple):
     label: str
     module: str
     options: dict
+    variables: tuple = ()  # (name, value) for its environment
 
 
 # By what they run on. "eager" comes first, because the others are checked against it.
@@ -40,29 +45,28 @@ PEERS = {
 PEER_NAMES = list(PEERS["cpu"] | PEERS["gpu"])
 
 
-def names_from(choices):
-    def parse(text):
-        names = text.split(",")
-        if unknown := [name for name in names if name not in choices]:
-            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
-        return names
-
-    return parse
-
-
-def positive(kind):
-    def number(text):
-        if not kind(text) > 0:
-            raise argparse.ArgumentTypeError(f"{text} is not above 0")
-        return kind(text)
-
-    return number
-
-
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--devices", type=lambda text: text.split(","), default="cpu", help="default: cpu")
+    add("--devices", type=list_of(str), default="cpu", help="default: cpu")
+    add(
+        "--precision",
+        type=names_from(PRECISIONS),
+        default="f32",
+        help="f32 (default), bf16 or both",
+    )
+    add(
+        "--no-hopper",
+        action="store_true",
+        help="in bf16, measure cuda a second time with GRADLOOM_HOPPER=0, which leaves mma.sync",
+    )
+    add(
+        "--jobs",
+        type=positive(int),
+        default=1,
+        help="start this many sides at once, across workloads. They are still timed one at a time, "
+        "but must fit in memory together, and slow each other's start",
+    )
     add(
         "--workloads",
         type=names_from(WORKLOADS),
@@ -85,22 +89,30 @@ def parse_arguments():
     )
     add("--batch", type=positive(int), help="in place of each workload's own")
     add("--round-seconds", type=positive(float), default=0.4, help="default: %(default)s")
-    add("--timeout", type=positive(float), default=600, help="seconds a process; default: 600")
-    add("--json", type=Path, metavar="FILE", help="also write every figure here, after each row")
+    add("--timeout", type=positive(float), default=600, help="seconds a stage; default: 600")
+    add("--json", type=Path, metavar="FILE", help="also write every figure here, as they come")
     return parser.parse_args()
 
 
+def our_sides(devices, precision, arguments):
+    for device in devices:
+        side = Side(f"gradloom `{device}`", "ours", {"device": device})
+        yield side
+        if arguments.no_hopper and precision == "bf16" and device.startswith("cuda"):
+            label = f"{side.label}, Hopper path off"
+            yield side._replace(label=label, variables=(("GRADLOOM_HOPPER", "0"),))
+
+
 def matches(arguments):
-    """For the CPU and for GPUs: the kind, its peers, and our sides."""
-    for kind, known_peers in PEERS.items():
-        ours = [
-            Side(f"gradloom `{device}`", "ours", {"device": device})
-            for device in arguments.devices
-            if (device in ("cpu", "reference")) == (kind == "cpu")
-        ]
-        wanted = [] if arguments.peers == ["none"] else ["eager", *arguments.peers]
-        if ours:
-            yield kind, [peer for name, peer in known_peers.items() if name in wanted], ours
+    """For each precision, on the CPU and on GPUs: those two, the peers, and our sides."""
+    for precision, (kind, peers) in itertools.product(arguments.precision, PEERS.items()):
+        devices = [x for x in arguments.devices if (x in ("cpu", "reference")) == (kind == "cpu")]
+        wanted = set() if arguments.peers == ["none"] else {"eager", *arguments.peers}
+        if precision != "f32":
+            wanted.discard("jax")
+        if devices:
+            chosen = [peer for name, peer in peers.items() if name in wanted]
+            yield precision, kind, chosen, list(our_sides(devices, precision, arguments))
 
 
 def write_fit_data(source, file):
@@ -113,71 +125,52 @@ def write_fit_data(source, file):
     np.savez(file, images=images, labels=labels)
 
 
-def speedups(row, peer_rows):
-    eager, *others = peer_rows
-    figures = {"speedup_over_eager": eager["milliseconds"] / row["milliseconds"]}
-    # A peer that failed might have been the fastest.
-    if all(peer.get("agrees") for peer in others):
-        fastest = min(peer["milliseconds"] for peer in peer_rows)
-        figures["speedup_over_fastest"] = fastest / row["milliseconds"]
-    return figures
-
-
-def measure_workload(name, kind, peers, ours, arguments, fit_file):
-    """Yields a row for each peer, and then for each of our devices."""
-    workload = WORKLOADS[name]
-    batch = arguments.batch or (workload.cpu_batch if kind == "cpu" else workload.batch)
-    peer_rows, expected = [], None
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+def list_entries(arguments, scratch, fit_file):
+    """Yields, for each workload, an entry for each peer and then for each of our sides."""
+    for match, name in itertools.product(matches(arguments), arguments.workloads):
+        (precision, kind, peers, ours), workload = match, WORKLOADS[name]
+        batch = arguments.batch or (workload.cpu_batch if kind == "cpu" else workload.batch)
+        folder, peer_entries = Path(tempfile.mkdtemp(dir=scratch)), []
         for number, side in enumerate([*peers, *ours]):
-            folder, is_ours = Path(scratch, str(number)), side in ours
-            is_oracle = number == 0 and not is_ours
-            gradients_file = str(folder / "gradients.npz") if is_oracle or expected else None
+            is_ours = side in ours
             job = {
                 "workload": name,
                 "batch": batch,
                 "module": side.module,
-                "options": side.options,
+                "options": {**side.options, "precision": precision},
                 "round_seconds": arguments.round_seconds,
-                "start_only": False,
-                "gradients_file": gradients_file,
+                "is_oracle": number == 0 and not is_ours,
+                "gradients_file": str(folder / "gradients"),
                 "fit_file": fit_file if is_ours and isinstance(workload, Classifier) else None,
             }
-            row = {"workload": name, "batch": batch, "side": side.label}
-            row |= processes.run_worker(job, folder, arguments.timeout)
-            if "losses" in row and is_oracle:
-                row["is_oracle"], expected = True, (row["losses"], gradients_file)
-            elif "losses" in row:
-                row |= agreement.compare(row["losses"], gradients_file, *expected)
+            row = {"workload": name, "batch": batch, "precision": precision, "side": side.label}
+            entry = Entry(job, folder / str(number), dict(side.variables), peer_entries, row)
             if not is_ours:
-                peer_rows.append(row)
-            elif "milliseconds" in row:
-                warm = processes.run_worker({**job, "start_only": True}, folder, arguments.timeout)
-                if "start_seconds" in warm:
-                    row["warm_start_seconds"] = warm.pop("start_seconds")
-                row = warm | row  # its error, if it has one
-                if row.get("agrees"):
-                    row |= speedups(row, peer_rows)
-            yield row
+                peer_entries.append(entry)
+            yield entry
 
 
 def main():
     arguments = parse_arguments()
-    host, rows, groups = report.describe_host(), [], list(matches(arguments))
-    processes.preload({side.module for _, peers, ours in groups for side in peers + ours})
-    with tempfile.TemporaryDirectory() as scratch:
+    host, rows = report.describe_host(), []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         fit_file = str(Path(scratch, "fit.npz")) if arguments.fit else None
         if fit_file:
             write_fit_data(arguments.fit, fit_file)
+        entries = list(list_entries(arguments, scratch, fit_file))
+        # Sides that start together give no clean start-up time, so none is prepared for.
+        processes.preload({x.job["module"] for x in entries} if arguments.jobs == 1 else ())
         report.print_start(host)
-        for group in groups:
-            for name in arguments.workloads:
-                for row in measure_workload(name, *group, arguments, fit_file):
-                    rows.append(row)
-                    report.print_row(row)
-                    if arguments.json:
-                        figures = {"host": host, "fit_data": arguments.fit, "rows": rows}
-                        arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+        for first in range(0, len(entries), arguments.jobs):
+            wave = entries[first : first + arguments.jobs]
+            measure_wave(wave, arguments.timeout)
+            for entry in wave:
+                rows.append(entry.row)
+                report.print_row(entry.row)
+            if arguments.json:
+                figures = {"host": host, "fit_data": arguments.fit, "rows": rows}
+                arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+    report.print_notes(rows)
     report.print_sides(rows)
     return 1 if any("error" in row or row.get("agrees") is False for row in rows) else 0
 

@@ -1,25 +1,57 @@
-"""Whether a side computes what eager PyTorch does. A time counts only if it does."""
+"""Whether a side computes what eager PyTorch does in f32. A time counts only if it does."""
+
+import math
 
 import numpy as np
 
-TOLERANCE = 1e-4
+F32_TOLERANCE = 1e-4
+BF16_RATIO = 2  # a gradient may be this many times as far off as PyTorch's own in bf16
 
 
-def compare(losses, gradients_file, expected_losses, expected_gradients_file):
-    """The largest error in a loss, and in a first gradient by relative norm."""
-    loss_error = float(np.abs(np.subtract(losses, expected_losses)).max())
-    with np.load(gradients_file) as gradients, np.load(expected_gradients_file) as expected:
-        errors = {name: _relative_error(gradients[name], expected[name]) for name in expected}
-    worst = max(errors, key=errors.get)
-    return {
-        "agrees": loss_error <= TOLERANCE and errors[worst] <= TOLERANCE,
-        "loss_error": loss_error,
-        "gradient_error": errors[worst],
-        "worst_gradient": worst,
+def write_gradients(file, gradients):
+    """One after another with no header, so that a reader can map the file."""
+    with open(file, "wb") as stream:
+        for gradient in gradients.values():
+            stream.write(np.ascontiguousarray(gradient, np.float32))
+
+
+def gradient_errors(gradients, expected_file):
+    """Each gradient's distance from the file's, by relative norm."""
+    stored, start, errors = np.memmap(expected_file, np.float32, "r"), 0, {}
+    for name, gradient in gradients.items():
+        expected = stored[start : start + gradient.size]
+        errors[name] = _quotient(_norm(gradient.reshape(-1) - expected), _norm(expected))
+        start += gradient.size
+    return errors
+
+
+def _norm(vector):
+    return math.sqrt(np.einsum("i,i", vector, vector, dtype=np.float64))
+
+
+def _quotient(error, scale):
+    quotient = error / scale if scale else math.inf if error else 0.0
+    return math.inf if math.isnan(quotient) else quotient  # max() would pass over a NaN
+
+
+def worst_ratio(row, peer):
+    """The parameter whose error is largest beside the peer's, and how many times that it is."""
+    ratios = {
+        name: _quotient(error, peer["gradient_errors"][name])
+        for name, error in row["gradient_errors"].items()
     }
+    worst = max(ratios, key=ratios.get)
+    return worst, ratios[worst]
 
 
-def _relative_error(got, expected):
-    expected = expected.astype(np.float64)
-    error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-    return float(np.nan_to_num(error, nan=np.inf))  # max() would pass over a NaN
+def judge(row, eager):
+    """The verdict on a row, given eager PyTorch's row in the same precision."""
+    errors = row["gradient_errors"]
+    loss_error = float(np.abs(np.subtract(row["losses"], eager["f32_losses"])).max())
+    verdict = {"loss_error": loss_error, "gradient_error": max(errors.values())}
+    if row["precision"] == "f32":
+        agrees = loss_error <= F32_TOLERANCE and verdict["gradient_error"] <= F32_TOLERANCE
+        return verdict | {"agrees": agrees, "worst_gradient": max(errors, key=errors.get)}
+    worst, ratio = worst_ratio(row, eager)
+    agrees = math.isfinite(loss_error) and ratio <= BF16_RATIO
+    return verdict | {"agrees": agrees, "worst_gradient": worst, "gradient_ratio": ratio}

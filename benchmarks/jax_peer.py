@@ -63,7 +63,9 @@ def _output_axis(name):
 class Training:
     """A model, its optimizer and one batch. `worker` describes the methods."""
 
-    def __init__(self, workload, batch):
+    def __init__(self, workload, batch, precision):
+        if precision != "f32":
+            raise ValueError(f"The JAX side computes in f32, not in {precision}.")
         jax.config.update("jax_platforms", "cpu")
         forward = predict_tokens if isinstance(workload, LanguageModel) else classify
         self._optimizer = optax.adamw(LEARNING_RATE, *BETAS, weight_decay=WEIGHT_DECAY)

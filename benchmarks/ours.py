@@ -31,27 +31,27 @@ def make_optimizer(model):
     return optim.AdamW(model.parameters(), LEARNING_RATE, BETAS, weight_decay=WEIGHT_DECAY)
 
 
-def make_step(workload_name, batch=None):
+def make_step(workload_name, batch=None, precision="f32"):
     """A compiled `step()` on the device in use. It returns the loss without waiting for it."""
     workload = WORKLOADS[workload_name]
     if batch is None:
         batch = workload.cpu_batch if current_device().info.kind == "cpu" else workload.batch
-    return Training(workload, batch).step
+    return Training(workload, batch, precision=precision).step
 
 
 class Training:
     """A model, its optimizer and one batch. `worker` describes the methods."""
 
-    def __init__(self, workload, batch, device=None):
+    def __init__(self, workload, batch, device=None, precision="f32"):
         if device is not None:
             gl.use_device(device)
         gl.seed(0)
-        self._workload, self._batch = workload, batch
+        self._workload, self._batch, self._precision = workload, batch, precision
         self._model = model = make_model(workload)
         self._optimizer = optimizer = make_optimizer(model)
         self._fresh_state = optimizer.state_dict()
 
-        @gl.compile
+        @gl.compile(precision=precision)
         def step(inputs, targets):
             loss = F.cross_entropy(model(inputs), targets)
             optimizer.minimize(loss)
@@ -73,12 +73,15 @@ class Training:
         return {name: state[number]["exp_avg"].numpy() for number, name in enumerate(names)}
 
     def describe(self):
-        info = current_device().info
+        device = current_device()
+        info = device.info
         return {
             "hardware": ", ".join(filter(None, [info.description, info.driver])),
             "software": f"gradloom, NumPy {np.__version__}",
             "settings": "the whole step in gl.compile",
             "is_emulated": info.kind == "software",
+            "lacks_precision": self._precision not in ("f32", *info.features),
+            "peak_device_bytes": None if info.kind == "cpu" else device.pool.peak_bytes,
         }
 
     def fit_seconds(self, images, labels, epochs):
@@ -87,5 +90,7 @@ class Training:
         data = images.reshape(len(images), *self._workload.input_shape), labels
         options = {"loss": F.cross_entropy, "optimizer": make_optimizer(model), "progress": False}
         start = time.perf_counter()
-        gl.fit(model, data, epochs=epochs, batch_size=self._batch, **options)
+        gl.fit(
+            model, data, epochs=epochs, batch_size=self._batch, precision=self._precision, **options
+        )
         return time.perf_counter() - start

@@ -1,10 +1,12 @@
 """Starts the processes that are measured."""
 
 import compileall
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -47,27 +49,67 @@ def preload(modules):
         process.wait()
 
 
-def run_worker(job, folder, timeout):
-    """The figures of one process, and "error" if it failed. Its caches are those in `folder`."""
-    environment = _environment()
-    for variable in CACHE_VARIABLES:
-        (folder / variable).mkdir(parents=True, exist_ok=True)
-        environment[variable] = str(folder / variable)
-    figures_file, log_file = folder / "figures.json", folder / "log.txt"
-    figures_file.write_text("{}")
-    with log_file.open("w") as log:
-        job = {**job, "figures_file": str(figures_file), "spawned_at": time.time()}
-        command = [sys.executable, "-m", "benchmarks.worker", json.dumps(job)]
-        try:
-            ended = subprocess.run(
-                command, env=environment, stdout=log, stderr=log, timeout=timeout
+class Worker:
+    """A process that does a stage of `worker.Stages` when asked. Its caches are in `folder`."""
+
+    def __init__(self, job, folder, variables, timeout):
+        environment = _environment() | variables
+        for variable in CACHE_VARIABLES:
+            (folder / variable).mkdir(parents=True, exist_ok=True)
+            environment[variable] = str(folder / variable)
+        self.failure = {}  # "error" and "log", once it has failed
+        self._log_file, self._timeout, self._is_late = folder / "log.txt", timeout, False
+        job = json.dumps({**job, "spawned_at": time.time()})
+        with self._log_file.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.worker", job],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
             )
-            error = f"exit code {ended.returncode}" if ended.returncode else None
-        except subprocess.TimeoutExpired:
-            error = f"not done in {timeout:g} s"
-    figures = json.loads(figures_file.read_text() or "{}")
-    if error is None:
-        return figures
-    last_lines = log_file.read_text(errors="replace").splitlines()[-15:]
-    print(*last_lines, sep="\n", file=sys.stderr, flush=True)
-    return {**figures, "error": error, "log": last_lines}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self._process.stdin.close()  # which ends it
+        if error is not None:
+            self._process.kill()
+        elif not self.failure and self._in_time(self._process.wait):
+            self._fail()
+        self._process.stdout.close()
+
+    def ask(self, stage):
+        with contextlib.suppress(OSError):  # it has died, which `answer` reports
+            self._process.stdin.write(f"{stage}\n".encode())
+
+    def answer(self):
+        """Waits for the stage's figures. A process that has failed gives none."""
+        if self.failure:
+            return {}
+        line = self._in_time(self._process.stdout.readline)
+        if line.endswith(b"\n"):
+            return json.loads(line)
+        self._fail()
+        return {}
+
+    def _in_time(self, wait):
+        def give_up():
+            self._is_late = True
+            self._process.kill()
+
+        timer = threading.Timer(self._timeout, give_up)
+        timer.start()
+        try:
+            return wait()
+        finally:
+            timer.cancel()
+
+    def _fail(self):
+        code = self._in_time(self._process.wait)
+        error = f"not done in {self._timeout:g} s" if self._is_late else f"exit code {code}"
+        last_lines = self._log_file.read_text(errors="replace").splitlines()[-15:]
+        print(*last_lines, sep="\n", file=sys.stderr, flush=True)
+        self.failure = {"error": error, "log": last_lines}

@@ -31,9 +31,9 @@ class Classifier(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads):
+    def __init__(self, width, heads, dropout):
         super().__init__()
-        self.heads = heads
+        self.heads, self.drop = heads, nn.Dropout(dropout)
         self.attention_norm = nn.LayerNorm(width)
         self.attention = nn.ModuleDict(
             {"qkv": nn.Linear(width, 3 * width), "output": nn.Linear(width, width)}
@@ -49,25 +49,28 @@ class Block(nn.Module):
             part.view(batch, time, self.heads, -1).transpose(1, 2)
             for part in self.attention.qkv(self.attention_norm(x)).split(width, -1)
         )
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.attention.output(mixed.transpose(1, 2).reshape(batch, time, width))
-        return x + self.mlp.output(F.gelu(self.mlp.hidden(self.mlp_norm(x)), approximate="tanh"))
+        dropout = self.drop.p if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        x = x + self.drop(self.attention.output(mixed.transpose(1, 2).reshape(batch, time, width)))
+        hidden = F.gelu(self.mlp.hidden(self.mlp_norm(x)), approximate="tanh")
+        return x + self.drop(self.mlp.output(hidden))
 
 
 class GPT(nn.Module):
-    def __init__(self, workload):
+    def __init__(self, workload, dropout=0.0):
         super().__init__()
         self.token_embedding = nn.Embedding(workload.vocab_size, workload.width)
         self.position_embedding = nn.Embedding(workload.context, workload.width)
         for embedding in self.token_embedding, self.position_embedding:
             nn.init.normal_(embedding.weight, std=0.02)
+        self.drop = nn.Dropout(dropout)
         self.blocks = nn.Sequential(
-            *(Block(workload.width, workload.heads) for _ in range(workload.layers))
+            *(Block(workload.width, workload.heads, dropout) for _ in range(workload.layers))
         )
         self.final_norm = nn.LayerNorm(workload.width)
 
     def forward(self, tokens):
-        x = self.blocks(self.token_embedding(tokens) + self.position_embedding.weight)
+        x = self.blocks(self.drop(self.token_embedding(tokens) + self.position_embedding.weight))
         return F.linear(self.final_norm(x), self.token_embedding.weight)
 
 
@@ -79,13 +82,14 @@ def _in_our_layout(tensor):
 class Training:
     """A model, its optimizer and one batch. `worker` describes the methods."""
 
-    def __init__(self, workload, batch, device, compiled):
+    def __init__(self, workload, batch, device, compiled, precision):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.benchmark = True
         # Many steps on one batch drive gradients toward subnormals, which are slow on a CPU.
         torch.set_flush_denormal(True)
         torch.manual_seed(0)
         self._device, self._is_compiled = device, compiled
+        self.precision = precision  # an eager step follows a change of it
         self._is_graphed = compiled and device == "cuda"
 
         model = GPT(workload) if isinstance(workload, LanguageModel) else Classifier(workload)
@@ -102,7 +106,10 @@ class Training:
         self._data = inputs if inputs.is_floating_point() else inputs.long(), targets.long()
 
         def loss_of(inputs, targets):
-            return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+            # A CUDA graph cannot hold autocast's cache of weights.
+            is_bf16 = self.precision == "bf16"
+            with torch.autocast(device, torch.bfloat16, enabled=is_bf16, cache_enabled=False):
+                return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
 
         self._loss_of = torch.compile(loss_of) if compiled else loss_of
         self.step = self._plain_step
@@ -154,18 +161,22 @@ class Training:
 
     def describe(self):
         settings = ["fused AdamW", "channels last"]
+        if self.precision == "bf16":
+            settings.append("autocast")
         if self._is_compiled:
             settings.append("torch.compile")
         if self._is_graphed:
             settings.append("one CUDA graph")
         if self._device == "cuda":
             hardware = torch.cuda.get_device_name()
+            peak = torch.cuda.max_memory_allocated()
             settings += ["cuDNN benchmark", "no TF32"]
         else:
-            hardware = f"{torch.get_num_threads()} threads"
+            hardware, peak = f"{torch.get_num_threads()} threads", None
             settings.append("subnormals flushed")
         return {
             "hardware": hardware,
             "software": f"PyTorch {torch.__version__}",
             "settings": ", ".join(settings),
+            "peak_device_bytes": peak,
         }

@@ -8,6 +8,7 @@ from gradloom.backends.host import total_host_memory, usable_cores
 COLUMNS = [
     "Workload",
     "Batch",
+    "Precision",
     "Side",
     "ms a step",
     "Speed-up over eager",
@@ -15,6 +16,7 @@ COLUMNS = [
     "First step, empty cache (s)",
     "Warm cache (s)",
     "Peak host MiB",
+    "Peak device MiB",
     "`fit` epoch over bare steps",
     "Error in losses; gradients",
 ]
@@ -42,18 +44,24 @@ def _print_header(columns):
 
 
 def print_start(host):
-    print(f"Host: {host}. Precision: f32.")
+    print(f"Host: {host}.")
     _print_header(COLUMNS)
 
 
 def _verdict(row):
     notes = []
-    if "agrees" in row:
+    if "f32_losses" in row and row["precision"] == "f32":
+        notes.append("the oracle")
+    elif "agrees" in row:
         notes.append(f"{row['loss_error']:.0e}; {row['gradient_error']:.0e}")
+        for peer, (name, ratio) in row.get("against_peers", {}).items():
+            notes.append(f"at worst {ratio:.2f} times that of {peer.partition(',')[0]} ({name})")
         if not row["agrees"]:
             notes.append(f"**disagrees, so the time does not count** ({row['worst_gradient']})")
     elif "milliseconds" in row:
-        notes.append("the oracle" if row.get("is_oracle") else "unchecked")
+        notes.append("unchecked")
+    if row.get("lacks_precision"):
+        notes.append(f"computed in f32, for want of {row['precision']} kernels")
     if row.get("is_emulated"):
         notes.append("a software GPU, so the time means nothing")
     if "error" in row:
@@ -63,27 +71,38 @@ def _verdict(row):
 
 def print_row(row):
     def figure(name, form, unit=1):
-        return format(row[name] / unit, form) if name in row else ""
+        return "" if row.get(name) is None else format(row[name] / unit, form)
+
+    def start(name):
+        return figure(name, ".2f") + ("†" if name in row and row["started_with"] else "")
 
     epoch = f"{row['fit_ratio']:.2f} ({row['epoch_seconds']:.3g} s)" if "fit_ratio" in row else ""
     _print_cells(
         [
             row["workload"],
             row["batch"],
+            row["precision"],
             row["side"],
             figure("milliseconds", ".4g"),
             figure("speedup_over_eager", ".2f"),
             figure("speedup_over_fastest", ".2f"),
-            figure("start_seconds", ".2f"),
-            figure("warm_start_seconds", ".2f"),
-            figure("peak_bytes", ".0f", 2**20),
+            start("start_seconds"),
+            start("warm_start_seconds"),
+            figure("peak_host_bytes", ".0f", 2**20),
+            figure("peak_device_bytes", ".0f", 2**20),
             epoch,
             _verdict(row),
         ]
     )
 
 
+def print_notes(rows):
+    if most := max(row["started_with"] for row in rows):
+        print(f"\n† Under contention for the CPU: up to {most + 1} sides started at once.")
+
+
 def print_sides(rows):
-    _print_header(["Side", "Hardware", "Software", "Settings"])
-    for side, row in {row["side"]: row for row in rows if "software" in row}.items():
-        _print_cells([side, row["hardware"], row["software"], row["settings"]])
+    _print_header(["Side", "Precision", "Hardware", "Software", "Settings"])
+    described = {(row["side"], row["precision"]): row for row in rows if "software" in row}
+    for key, row in described.items():
+        _print_cells([*key, row["hardware"], row["software"], row["settings"]])

@@ -6,12 +6,15 @@ Each side has a class `Training`:
     wait(loss)        waits for the device, and returns the loss as a float
     restart(weights)  takes these weights and forgets the optimizer's state
     first_moments()   Adam's running mean of each gradient, by name, in gradloom's layouts
-    describe()        the hardware, the software and the settings, in words
+    describe()        the hardware, the software, the settings, and a GPU's peak memory so far
+
+The process reads the name of a stage from standard input, does it, and answers with a line of JSON.
 """
 
 import importlib
 import json
 import math
+import os
 import statistics
 import sys
 import time
@@ -19,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import agreement
 from benchmarks.workloads import BETAS, WORKLOADS, shared_weights
 
 WARM_UP_STEPS = 4
@@ -54,14 +58,15 @@ def peak_resident_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def run_from_shared_weights(training, workload, gradients_file):
-    """The first losses of the very step that was timed. Its first gradients go to the file."""
-    training.restart(shared_weights(workload))
+def run_from(weights, training):
+    """The first losses and the first gradients of the very step that was timed."""
+    training.restart(weights)
     losses = [training.wait(training.step())]
     # After one step, the running mean is the gradient times 1 - beta.
     moments = training.first_moments()
-    np.savez(gradients_file, **{name: mean / (1 - BETAS[0]) for name, mean in moments.items()})
-    return losses + [training.wait(training.step()) for _ in range(CHECKED_STEPS - 1)]
+    gradients = {name: moments.pop(name) / (1 - BETAS[0]) for name in weights}
+    losses += [training.wait(training.step()) for _ in range(CHECKED_STEPS - 1)]
+    return losses, gradients
 
 
 def fit_figures(training, job, step_seconds):
@@ -76,30 +81,59 @@ def fit_figures(training, job, step_seconds):
     return {"first_fit_seconds": first, "epoch_seconds": epoch, "fit_ratio": epoch / bare}
 
 
-def measure(job):
-    """Yields figures in an order in which no measurement disturbs an earlier one."""
-    workload = WORKLOADS[job["workload"]]
-    side = importlib.import_module(f"benchmarks.{job['module']}")
-    training = side.Training(workload, job["batch"], **job["options"])
-    training.wait(training.step())
-    yield {"start_seconds": time.time() - job["spawned_at"]}
-    if job["start_only"]:
-        return
-    rounds = milliseconds_a_step(training, job["round_seconds"])
-    milliseconds = statistics.median(rounds)
-    yield {"milliseconds": milliseconds, "rounds": rounds, "peak_bytes": peak_resident_bytes()}
-    yield training.describe()
-    if job["gradients_file"]:
-        yield {"losses": run_from_shared_weights(training, workload, job["gradients_file"])}
-    if job["fit_file"]:
-        yield fit_figures(training, job, milliseconds / 1000)
+class Stages:
+    """Each returns figures. In this order, no measurement disturbs a later one."""
+
+    def __init__(self, job):
+        self._job, self._workload = job, WORKLOADS[job["workload"]]
+
+    def start(self):
+        job = self._job
+        side = importlib.import_module(f"benchmarks.{job['module']}")
+        self._training = training = side.Training(self._workload, job["batch"], **job["options"])
+        training.wait(training.step())
+        return {"start_seconds": time.time() - job["spawned_at"]}
+
+    def start_warm(self):
+        return {"warm_start_seconds": self.start()["start_seconds"]}
+
+    def time(self):
+        rounds = milliseconds_a_step(self._training, self._job["round_seconds"])
+        self._milliseconds = statistics.median(rounds)
+        return {
+            "milliseconds": self._milliseconds,
+            "rounds": rounds,
+            "peak_host_bytes": peak_resident_bytes(),
+            **self._training.describe(),
+        }
+
+    def check(self):
+        """Only the oracle writes its gradients down. The others keep theirs for `compare`."""
+        training, weights = self._training, shared_weights(self._workload)
+        losses, self._gradients = run_from(weights, training)
+        if not self._job["is_oracle"]:
+            return {"losses": losses}
+        f32_losses, f32_gradients = losses, self._gradients
+        if training.precision != "f32":
+            training.precision = "f32"
+            f32_losses, f32_gradients = run_from(weights, training)
+        agreement.write_gradients(self._job["gradients_file"], f32_gradients)
+        return {"losses": losses, "f32_losses": f32_losses}
+
+    def compare(self):
+        errors = agreement.gradient_errors(self._gradients, self._job["gradients_file"])
+        return {"gradient_errors": errors}
+
+    def fit(self):
+        return fit_figures(self._training, self._job, self._milliseconds / 1000)
 
 
 def main():
-    job, figures = json.loads(sys.argv[1]), {}
-    for found in measure(job):
-        figures |= found
-        Path(job["figures_file"]).write_text(json.dumps(figures))  # a later crash keeps these
+    stages = Stages(json.loads(sys.argv[1]))
+    with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)  # what a library prints goes to the log
+        for line in sys.stdin:
+            print(json.dumps(getattr(stages, line.strip())()), file=answers, flush=True)
 
 
 if __name__ == "__main__":

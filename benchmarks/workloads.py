@@ -1,4 +1,4 @@
-"""The workloads, as data. A step is forward, cross-entropy, backward and AdamW, in float32."""
+"""The workloads, as data. A step is forward, cross-entropy, backward and AdamW."""
 
 import itertools
 import math
