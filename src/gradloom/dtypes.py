@@ -1,7 +1,7 @@
 """Element types, and how the host's values become them."""
 
 import enum
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -11,6 +11,7 @@ from gradloom.errors import DTypeError
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Scalar: TypeAlias = bool | int | float
+Precision: TypeAlias = Literal["f32", "bf16"]
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
@@ -23,10 +24,16 @@ class DType(enum.IntEnum):
     UINT8 = 1
     INT32 = 2
     FLOAT32 = 3
+    BFLOAT16 = 4  # no tensor has this type; it is how a bf16 plan stores some floats
 
     @property
     def numpy(self) -> np.dtype[Any]:
         return _NUMPY_TYPES[self]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -35,7 +42,7 @@ class DType(enum.IntEnum):
         return format(str(self), specification)
 
 
-_NUMPY_TYPES = {dtype: np.dtype(str(dtype)) for dtype in DType}
+_NUMPY_TYPES: dict[DType, np.dtype[Any]] = {dtype: np.dtype(str(dtype)) for dtype in DType if dtype is not DType.BFLOAT16}
 _OUR_TYPES = {numpy_type: dtype for dtype, numpy_type in _NUMPY_TYPES.items()}
 
 

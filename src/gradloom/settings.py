@@ -30,6 +30,11 @@ def thread_count() -> int | None:
     return int(text)
 
 
+def uses_hopper_instructions() -> bool:
+    """Without them, a Hopper card runs the tensor-core kernels of other cards."""
+    return _is_on("GRADLOOM_HOPPER") or not os.environ.get("GRADLOOM_HOPPER")
+
+
 def verbose() -> bool:
     """Whether each new plan is printed to standard error."""
     return _is_on("GRADLOOM_VERBOSE")

@@ -21,12 +21,13 @@ from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
 from gradloom.backends.pool import Block, Pool
 from gradloom.compiler.pipeline import make_plan
-from gradloom.dtypes import Array, DType, as_dtype
+from gradloom.dtypes import Array, DType, Precision, as_dtype
 from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.graph.node import Graph
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
+from gradloom.schedules import attention_for
 
 # Smaller requests are not worth asking the system how much memory is free.
 _SMALLEST_BUDGETED_BLOCK = 16 * 2**20
@@ -205,7 +206,7 @@ class CompiledDevice(Device):
             (block, values[n * page : (n + 1) * page]) for n, block in enumerate(storage.blocks)
         ]
 
-    def upload(self, array: Array) -> Storage:
+    def upload(self, array: Array) -> PagedStorage:
         dtype = as_dtype(array.dtype)
         with self.lock:
             self.enter()
@@ -289,8 +290,15 @@ class CompiledDevice(Device):
             functions[key] = self._functions[key] = Function(handle)
         return [functions[key] for key in keys]
 
-    def prepare(self, graph: Graph, *, replayed: bool) -> Executable:
-        plan = make_plan(graph, self.capabilities)
+    def capabilities_at(self, precision: Precision) -> Capabilities:
+        """A device with "bf16" among its features offers more at that precision."""
+        return self.capabilities
+
+    def fuses_attention(self, precision: Precision, keys: int, size: int) -> bool:
+        return attention_for(self.capabilities_at(precision), keys, size) is not None
+
+    def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
+        plan = make_plan(graph, self.capabilities_at(precision))
         if settings.verbose():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.lock:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, Precision
 from gradloom.graph.node import Graph
 
 DeviceKind = Literal["discrete", "integrated", "software", "cpu"]
@@ -56,12 +56,16 @@ class Device(ABC):
     def copy(self, storage: Storage) -> Storage: ...
 
     @abstractmethod
-    def prepare(self, graph: Graph, *, replayed: bool) -> Executable:
+    def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
         """Compile `graph`.
 
         A `replayed` graph keeps its working memory and never waits for the device. Any other
         gives the memory back after each run, and reports a bad index at once.
         """
+
+    def fuses_attention(self, precision: Precision, keys: int, size: int) -> bool:
+        """Whether it would rather have such an attention as one operation than as its parts."""
+        return False
 
     @abstractmethod
     def synchronize(self) -> None:

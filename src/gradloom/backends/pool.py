@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 _SMALLEST_BLOCK = 256
+_LARGEST_STEP = 2**20
 _MOST_IDLE_BYTES = 256 * 2**20
 
 
@@ -32,6 +33,7 @@ class Scratch:
 def block_size(size: int) -> int:
     """Sizes come in eight steps an octave, so that similar tensors can use each other's blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
+    step = min(step, _LARGEST_STEP)
     return -(-size // step) * step
 
 

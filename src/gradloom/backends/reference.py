@@ -6,7 +6,7 @@ import numpy as np
 
 from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, total_host_memory
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, Precision
 from gradloom.graph.meaning import evaluate
 from gradloom.graph.node import Graph, Node
 from gradloom.graph.ops import Op
@@ -71,7 +71,7 @@ class ReferenceDevice(Device):
     def copy(self, storage: Storage) -> Storage:
         return HostStorage(_array_of(storage))
 
-    def prepare(self, graph: Graph, *, replayed: bool) -> Executable:
+    def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
         return _Interpreter(graph)
 
     def synchronize(self) -> None:

@@ -9,7 +9,7 @@ from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.attributes import IndexCheck
 from gradloom.graph.node import Node
-from gradloom.graph.ops import COMBINERS, ORDER_KEEPING_VIEWS, REDUCTIONS, Op
+from gradloom.graph.ops import COMBINERS, REDUCTIONS, VIEWS, Op
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder, within
 from gradloom.kernel.elementwise import apply_map
@@ -19,6 +19,7 @@ from gradloom.kernel.plan import ERROR_WORDS
 from gradloom.schedules.problems import Reduction
 
 ERROR_MEMORY = "errors"
+_PLAIN_VIEWS = VIEWS - {Op.PAD, Op.REINDEX}
 
 
 def reduction_of(builder: Builder, node: Node) -> Reduction:
@@ -63,20 +64,12 @@ class Evaluator:
         if op is Op.IOTA:
             return builder.integer(flatten(at, node.shape))
         x = node.operands[0]
-        if op in ORDER_KEEPING_VIEWS:
-            return self.value(x, reshape(at, node.shape, x.shape))
+        if op in _PLAIN_VIEWS:
+            return self.value(x, _viewed(node, at))
         if op in REDUCTIONS:
             terms = (self.value(x, (at[0], Index(n), at[1])) for n in range(x.shape[1]))
             return functools.reduce(reduction_of(builder, node).combine, terms)
         match op:
-            case Op.TRANSPOSE:
-                return self.value(x, tuple(at[node.attribute.index(n)] for n in range(len(at))))
-            case Op.BROADCAST:
-                pairs = zip(at, x.shape, strict=True)
-                return self.value(x, tuple(ZERO if extent == 1 else i for i, extent in pairs))
-            case Op.SLICE:
-                steps = zip(at, node.attribute, strict=True)
-                return self.value(x, tuple(i * step + start for i, (start, step) in steps))
             case Op.PAD | Op.REINDEX | Op.CONCATENATE:
                 return self._choose(node, at)
             case Op.GATHER:
@@ -130,6 +123,39 @@ class Evaluator:
                 for word, value in enumerate([kind, indices[n], limit]):
                     errors.store(Index(word), value)
         return is_wrong.select(0, (indices < 0).select(indices + check.limit, indices))
+
+
+def _viewed(node: Node, at: Coordinates) -> Coordinates:
+    """Where a plain view's element is in its operand."""
+    shape = node.operands[0].shape
+    match node.op:
+        case Op.TRANSPOSE:
+            return tuple(at[node.attribute.index(axis)] for axis in range(len(at)))
+        case Op.BROADCAST:
+            return tuple(ZERO if extent == 1 else i for i, extent in zip(at, shape, strict=True))
+        case Op.SLICE:
+            return tuple(
+                i * step + start for i, (start, step) in zip(at, node.attribute, strict=True)
+            )
+    return reshape(at, node.shape, shape)
+
+
+def locate(node: Node, at: Coordinates) -> tuple[Node, Index, list[Index]] | None:
+    """Follow views to (the node behind them, the position there, the conditions for being there).
+
+    None if a view fills with anything but zeros.
+    """
+    conditions: list[Index] = []
+    while node.op in VIEWS:
+        if node.op in _PLAIN_VIEWS:
+            at = _viewed(node, at)
+        else:
+            ((_, at, own),), fill = _choices(node, at)
+            if any(fill):
+                return None
+            conditions += [condition for condition in own if condition.low < 0]
+        node = node.operands[0]
+    return node, flatten(at, node.shape), conditions
 
 
 Choice = tuple[Node, Coordinates, list[Index]]

@@ -5,13 +5,13 @@ and maps after a product or a column reduction (its epilogue).
 """
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gradloom.compiler.inline import Inlining, is_row_reduction, needs_own_schedule
 from gradloom.compiler.limits import bindings_needed
 from gradloom.graph.node import Node
-from gradloom.graph.ops import Op
+from gradloom.graph.ops import ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
@@ -23,6 +23,15 @@ class Kind(enum.Enum):
     COLUMNS = enum.auto()
     MATMUL = enum.auto()
     SCATTER = enum.auto()
+    ATTENTION = enum.auto()
+
+
+_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL)
+# Results that come out of the same pass over the scores as another.
+_COMPANIONS = {
+    Op.ATTENTION_LOG_TOTALS: Op.ATTENTION,
+    Op.ATTENTION_VALUE_GRADIENT: Op.ATTENTION_KEY_GRADIENT,
+}
 
 
 def kind_of(root: Node) -> Kind:
@@ -30,6 +39,8 @@ def kind_of(root: Node) -> Kind:
         return Kind.MAP
     if is_row_reduction(root):
         return Kind.ROWS
+    if root.op in ATTENTIONS:
+        return Kind.ATTENTION
     return {Op.MATMUL: Kind.MATMUL, Op.SCATTER_ADD: Kind.SCATTER}.get(root.op, Kind.COLUMNS)
 
 
@@ -70,7 +81,7 @@ def _walk_same_elements(roots: list[Node]) -> bool:
     if all(map(is_row_reduction, scheduled)):
         (rows, length, _), *others = {root.operands[0].shape for root in scheduled}
         return not others and sizes <= {rows, rows * length}
-    return len(scheduled) == len(sizes) == 1 and scheduled[0].op is not Op.SCATTER_ADD
+    return len(scheduled) == len(sizes) == 1 and kind_of(scheduled[0]) in _WITH_EPILOGUE
 
 
 class _Fusion:
@@ -83,6 +94,7 @@ class _Fusion:
             for source in inlining.reads[root].keys() & self._readers.keys():
                 self._readers[source].add(root)
         self.groups: dict[Node, Group] = {}
+        self._attentions: dict[Hashable, Group] = {}
 
     def add(self, root: Node, reads: dict[Node, set[int | None]], checks_indices: bool) -> None:
         group = Group([root], dict(reads), checks_indices, bit=1 << self._positions[root])
@@ -90,6 +102,10 @@ class _Fusion:
         for source in reads:
             if source in self.groups:
                 group.run_after(self.groups[source])
+        if root.op in ATTENTIONS:
+            key = (_COMPANIONS.get(root.op, root.op), root.operands, root.attribute)
+            if self._attentions.setdefault(key, group) is not group:
+                self._merge(self._attentions[key], group)
         while True:
             latest_first = sorted(group.needs, key=lambda x: -self._positions[x.roots[-1]])
             producer = next((x for x in latest_first if self._can_merge(x, group)), None)
@@ -125,7 +141,7 @@ class _Fusion:
             consumer.reads.pop(root, None)
             self.groups[root] = consumer
         consumer.checks_indices |= producer.checks_indices
-        consumer.needs.remove(producer)
+        consumer.needs.discard(producer)
         for earlier in producer.needs:
             earlier.needed_by.remove(producer)
             consumer.run_after(earlier)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gradloom.compiler.limits import bindings_needed
 from gradloom.dtypes import Shape
 from gradloom.graph.node import Node, topological_order
-from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, VIEWS, Op
+from gradloom.graph.ops import ATTENTIONS, MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 # A reduction this short, down columns, is a few lines of straight code like any map.
@@ -24,6 +24,7 @@ _COSTLY_MAPS = frozenset(
     {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
     | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
 )
+_REPEATING = ATTENTIONS | {Op.BROADCAST, Op.REINDEX, Op.GATHER, Op.MATMUL, Op.SCATTER_ADD}
 # Bounds a kernel's length, and how deep the code that writes it recurses.
 _DEEPEST_INLINING = 48
 _LONGEST_INLINING = 2000
@@ -39,7 +40,7 @@ def is_inline_reduction(node: Node) -> bool:
 def needs_own_schedule(node: Node) -> bool:
     if node.op in REDUCTIONS:
         return not is_inline_reduction(node)
-    return node.op in (Op.MATMUL, Op.SCATTER_ADD)
+    return node.op in (Op.MATMUL, Op.SCATTER_ADD) or node.op in ATTENTIONS
 
 
 def is_row_reduction(node: Node) -> bool:
@@ -80,7 +81,7 @@ def _through(use: Use, node: Node) -> Use:
             repeat = 1  # stretched along the very axis that is then reduced
         elif inner == 1 and use.repeat:
             repeat = use.repeat * length
-    repeats = node.op in (Op.BROADCAST, Op.REINDEX, Op.GATHER, Op.MATMUL, Op.SCATTER_ADD)
+    repeats = node.op in _REPEATING
     return Use(use.root, (*use.path, node), repeat, use.is_repeated or repeats, reducing)
 
 
@@ -156,21 +157,29 @@ def _inline(order: Sequence[Node], forced: set[Node]) -> Inlining:
     return result
 
 
-def _behind_views(node: Node) -> Node:
+def behind_views(node: Node) -> Node:
     while node.op in VIEWS:
         node = node.operands[0]
     return node
 
 
+def factor_positions(node: Node) -> list[int]:
+    """Which operands of a product or an attention are multiplied as matrices."""
+    return [at for at in (0, 1, 2, 5) if at < len(node.operands)]
+
+
 def _always_roots(order: Iterable[Node]) -> set[Node]:
-    roots = set()
+    roots: set[Node] = set()
     for node in order:
-        if needs_own_schedule(node):
+        if node.op in ATTENTIONS:
+            factors = (behind_views(node.operands[at]) for at in factor_positions(node))
+            roots.update(factor for factor in factors if factor.operands)
+        if needs_own_schedule(node) or node.op is Op.NARROW:
             roots.add(node)
         elif node.op is Op.RANDOM:
             roots.add(node.operands[0])  # or each draw's kernel would differ by its offset
         elif node.op is Op.CONCATENATE:
-            inner = map(_behind_views, node.operands)
+            inner = map(behind_views, node.operands)
             roots.update(part for part in inner if part.op is Op.CONCATENATE)
     return roots
 

@@ -13,7 +13,7 @@ from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder, within
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import REGISTER_TYPES, Buffer, Routine, Value
+from gradloom.kernel.language import REGISTER_TYPES, Buffer, Routine, TileMap, Value
 
 
 def bindings_needed(tensors: Iterable[Node], capabilities: Capabilities) -> int:
@@ -36,6 +36,15 @@ class Memory:
     def _page(self, number: int, index: Index) -> tuple[Buffer, Index]:
         buffer = self._builder.argument(self._dtype, self._pages[number], (self._name, number))
         return buffer, index - number * self._page_size
+
+    def as_stored(self, value: Value) -> Value:
+        """What loading it again would give. Every reader of a tensor must see the same numbers."""
+        return value.narrow() if self._dtype is DType.BFLOAT16 else value
+
+    def whole(self, tile_map: TileMap | None = None) -> Buffer:
+        """The buffer of a tensor that has only one page."""
+        (size,) = self._pages
+        return self._builder.argument(self._dtype, size, (self._name, 0), tile_map)
 
     def _may_straddle(self, index: Index) -> bool:
         is_aligned = index.is_contiguous and index.at_lane(0).is_multiple_of(index.lanes)

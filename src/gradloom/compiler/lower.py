@@ -5,23 +5,31 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gradloom.compiler.attention import lower_attention
 from gradloom.compiler.evaluate import Evaluator, reduction_of
+from gradloom.compiler.factors import as_factor
 from gradloom.compiler.fuse import Kind, kind_of
 from gradloom.compiler.inline import is_row_reduction, needs_own_schedule
 from gradloom.compiler.limits import Memory, in_pieces
 from gradloom.compiler.split import matmul_shape
-from gradloom.dtypes import Shape
+from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, topological_order
-from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
+from gradloom.graph.ops import ATTENTIONS, MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, lane, reshape, unflatten
+from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
 from gradloom.kernel.language import Routine, Value
-from gradloom.schedules import family_for
-from gradloom.schedules.problems import Columns, Factor, Map, Matmul, Row, Rows, Scatter
+from gradloom.schedules import family_for, tensor_core
+from gradloom.schedules.problems import Columns, Map, Matmul, Row, Rows, Scatter
 
 _NAMED_MAPS = 3
-_LONGEST_RUN = 32
+_ATTENTION_PRODUCTS = {
+    Op.ATTENTION: 2,
+    Op.ATTENTION_LOG_TOTALS: 2,
+    Op.ATTENTION_QUERY_GRADIENT: 3,
+    Op.ATTENTION_KEY_GRADIENT: 4,
+    Op.ATTENTION_VALUE_GRADIENT: 4,
+}
 
 
 class Recipe(NamedTuple):
@@ -33,6 +41,7 @@ class Recipe(NamedTuple):
 
     graph: Graph
     stores: tuple[int | None, ...]  # for each root, the tensor that it is stored in
+    types: tuple[DType, ...]  # how each tensor is stored
 
 
 def lower(recipe: Recipe, capabilities: Capabilities) -> list[Routine]:
@@ -44,6 +53,10 @@ def work_of(recipe: Recipe) -> int:
     """A rough count of arithmetic operations, in which moving an element counts as many."""
     nodes = recipe.graph.nodes()
     products = sum(2 * math.prod(matmul_shape(node)) for node in nodes if node.op is Op.MATMUL)
+    if attention := next((node for node in nodes if node.op in ATTENTIONS), None):
+        query, key = attention.operands[:2]
+        products = (2 if attention.attribute.is_causal else 4) * query.size * key.shape[-2]
+        products = products * _ATTENTION_PRODUCTS[attention.op] // 2
     moved = [node for node in nodes if node.op is Op.INPUT]
     return products + 32 * sum(
         node.size for node in moved + [nodes[n] for n in recipe.graph.outputs]
@@ -57,17 +70,17 @@ class _Lowering:
         self._leader = next(filter(needs_own_schedule, self._roots), self._roots[0])
         self._family = family_for(capabilities)
         self._builder = Builder(self._name(), capabilities, only)
-        self._sources = self._source_memories(self._builder)
+        inputs = (node for node in self._nodes if node.op is Op.INPUT)
+        self._sources = {
+            node: Memory(self._builder, number, recipe.types[number], node.size)
+            for number, node in enumerate(inputs)
+        }
         self._targets = {
-            root: Memory(self._builder, number, root.dtype, root.size)
+            root: Memory(self._builder, number, recipe.types[number], root.size)
             for root, number in zip(self._roots, recipe.stores, strict=True)
             if number is not None
         }
         self._loads = Evaluator(self._builder, self._sources)
-
-    def _source_memories(self, builder: Builder) -> dict[Node, Memory]:
-        inputs = (node for node in self._nodes if node.op is Op.INPUT)
-        return {x: Memory(builder, number, x.dtype, x.size) for number, x in enumerate(inputs)}
 
     def _name(self) -> str:
         leader, kind = self._leader, kind_of(self._leader)
@@ -76,7 +89,8 @@ class _Lowering:
         else:
             sizes = leader.operands[0].shape if kind in (Kind.ROWS, Kind.COLUMNS) else leader.shape
         steps = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
-        steps = [step for step in dict.fromkeys(steps) if step != kind.name][:_NAMED_MAPS]
+        steps = [step.removeprefix(f"{kind.name}_") for step in steps if step != kind.name]
+        steps = list(dict.fromkeys(steps))[:_NAMED_MAPS]
         extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
         return "_".join([kind.name, extents, *steps]).lower()
 
@@ -87,6 +101,7 @@ class _Lowering:
             Kind.COLUMNS: self._columns,
             Kind.MATMUL: self._matmul,
             Kind.SCATTER: self._scatter,
+            Kind.ATTENTION: self._attention,
         }[kind_of(self._leader)]()
         return self._builder.routine
 
@@ -97,7 +112,8 @@ class _Lowering:
         for root in self._roots:
             own = reshape(at, shape, root.shape)
             is_led = led is not None and root is self._leader
-            known[root] = _given(led if led and is_led else evaluator.compute(root, own))
+            value = led if led and is_led else evaluator.compute(root, own)
+            known[root] = _given(_as_stored(self._targets, root, value))
         # Only now, because a root may overwrite what another reads.
         for root, target in self._targets.items():
             target.store(flatten(at, shape), known[root]())
@@ -136,39 +152,17 @@ class _Lowering:
             self._finish((*unflatten(batch, leader.shape[:-2]), row, column), leader.shape, total)
 
         a, b = leader.operands
-        problem = Matmul(
-            shape, self._factor(a, depth_axis=-1), self._factor(b, depth_axis=-2), store
-        )
-        self._family.matmul(self._builder, problem)
+        is_narrow = leader.attribute is not None
+        left = as_factor(self._builder, self._sources, a, depth_axis=-1, is_narrow=is_narrow)
+        right = as_factor(self._builder, self._sources, b, depth_axis=-2, is_narrow=is_narrow)
+        if not is_narrow:
+            self._family.matmul(self._builder, Matmul(shape, left, right, store))
+        else:
+            problem = Matmul(shape, left, right, store, leader.attribute.part_depth)
+            tensor_core.schedule_matmul(self._builder, problem)
 
-    def _factor(self, x: Node, depth_axis: int) -> Factor:
-        def load(evaluator: Evaluator, batch: Index, outer: Index, depth: Index) -> Value:
-            matrix = (outer, depth) if depth_axis == -1 else (depth, outer)
-            return evaluator.value(x, (*unflatten(batch, x.shape[:-2]), *matrix))
-
-        def accesses(along_depth: bool, lanes: int) -> int:
-            """The loads that one vector takes, found by writing them in a draft."""
-            draft = Builder("draft", self._builder.capabilities)
-            extents = [math.prod(x.shape[:-2]), x.shape[-3 - depth_axis], x.shape[depth_axis]]
-            axis = 1 + along_depth
-            if extents[axis] < lanes:
-                return lanes * accesses(along_depth, 1)
-            extents[axis] //= lanes
-            place, _ = draft.launch(math.prod(extents))
-            at = list(unflatten(place, extents))
-            at[axis] = at[axis] * lanes + lane(lanes)
-            load(Evaluator(draft, self._source_memories(draft)), *at)
-            return draft.accesses
-
-        def longest_run(along_depth: bool) -> int:
-            run, alone = 1, accesses(along_depth, 1)
-            while run < _LONGEST_RUN and accesses(along_depth, 2 * run) <= alone:
-                run *= 2
-            return run
-
-        runs = [longest_run(False), longest_run(True)]
-        along_depth = runs[True] > runs[False]
-        return Factor(functools.partial(load, self._loads), along_depth, runs[along_depth])
+    def _attention(self) -> None:
+        lower_attention(self._builder, self._roots, self._sources, self._targets)
 
     def _scatter(self) -> None:
         leader = self._leader
@@ -196,6 +190,10 @@ class _Lowering:
 
 def _given(value: Value) -> Callable[[], Value]:
     return lambda: value
+
+
+def _as_stored(targets: dict[Node, Memory], root: Node, value: Value) -> Value:
+    return targets[root].as_stored(value) if root in targets else value
 
 
 def _keeps_order(node: Node) -> bool:
@@ -237,7 +235,7 @@ class _RowProgram:
                 if root not in reductions:
                     evaluator = Evaluator(self._builder, self._sources, self._row_values)
                     value = evaluator.compute(root, unflatten(row.number, root.shape))
-                    self._row_values[root] = _given(value)
+                    self._row_values[root] = _given(_as_stored(self._targets, root, value))
         if any(root in self._targets for root in self._per_element):
             row.each(functools.partial(self._element, row))
         if stored := [root for root in self._per_row if root in self._targets]:
@@ -249,9 +247,9 @@ class _RowProgram:
 
         def element_of(root: Node) -> Value:
             at = reshape((row.number, column), self._shape, root.shape)
-            return self._builder.remember(
-                (root, at), lambda: row.keep(root, column, lambda: evaluator.compute(root, at))
-            )
+            compute = functools.partial(evaluator.compute, root, at)
+            value = self._builder.remember((root, at), lambda: row.keep(root, column, compute))
+            return _as_stored(self._targets, root, value)
 
         known.update((root, functools.partial(element_of, root)) for root in self._per_element)
         return evaluator

@@ -4,9 +4,13 @@ They are separate blocks rather than one arena, because WebGPU cannot bind one b
 reading and for writing.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
+from gradloom.compiler.fuse import Group
+from gradloom.compiler.inline import is_row_reduction
 from gradloom.compiler.order import Job
+from gradloom.dtypes import DType
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 
@@ -14,8 +18,33 @@ from gradloom.kernel.capabilities import Capabilities
 _MOST_WASTE = 8
 
 
+def reuse_dying_temporaries(
+    groups: Sequence[Group], temporaries: set[Node], types: dict[Node, DType]
+) -> dict[Node, Node]:
+    """Temporaries that overwrite another, element by element, in the only kernel that reads it."""
+    readers = Counter(source for group in groups for source in group.reads)
+    reuses = {}
+    for group in groups:
+        dying = [
+            source
+            for source, repeats in group.reads.items()
+            if source in temporaries and readers[source] == 1 and repeats == {1}
+        ]
+        for root in group.roots:
+            # A row's one value is written by one thread while the others may still read.
+            is_per_row = is_row_reduction(group.leader) and root.size == group.leader.size
+            alike = [x for x in dying if (x.size, types[x]) == (root.size, types.get(root))]
+            if root in temporaries and alike and not is_per_row:
+                reuses[root] = alike[0]
+                dying.remove(alike[0])
+    return reuses
+
+
 def assign_blocks(
-    stages: Sequence[Sequence[Job]], temporaries: set[Node], capabilities: Capabilities
+    stages: Sequence[Sequence[Job]],
+    temporaries: dict[Node, DType],
+    reuses: dict[Node, Node],
+    capabilities: Capabilities,
 ) -> tuple[dict[Node, list[int]], list[int]]:
     """The block for each page of each temporary, and the bytes of each block."""
     last_stage = {
@@ -23,6 +52,7 @@ def assign_blocks(
     }
     blocks: dict[Node, list[int]] = {}
     sizes: list[int] = []
+    reused = set(reuses.values())
     free: set[int] = set()
 
     def take(size: int) -> int:
@@ -38,9 +68,13 @@ def assign_blocks(
 
     for number, stage in enumerate(stages):
         for node in (node for job in stage for node in job.created if node in temporaries):
-            item_size = capabilities.item_size(node.dtype)
-            blocks[node] = [take(n * item_size) for n in capabilities.pages(node.dtype, node.size)]
+            if node in reuses:
+                blocks[node] = blocks[reuses[node]]
+                continue
+            dtype = temporaries[node]
+            item_size = capabilities.item_size(dtype)
+            blocks[node] = [take(n * item_size) for n in capabilities.pages(dtype, node.size)]
         for node in (node for job in stage for node in job.tensors):
-            if last_stage[node] == number:
+            if last_stage[node] == number and node not in reused:
                 free.update(blocks.get(node, ()))
     return blocks, sizes

@@ -8,12 +8,14 @@ from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Group, fuse
 from gradloom.compiler.inline import find_roots
 from gradloom.compiler.lower import Recipe, lower, work_of
-from gradloom.compiler.memory import assign_blocks
+from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
 from gradloom.compiler.order import Job, order_stages
+from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
 from gradloom.compiler.windows import expand_windows
+from gradloom.dtypes import DType
 from gradloom.graph.node import Graph, Node, capture
 from gradloom.graph.ops import ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
@@ -29,6 +31,8 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
 
     results = [*(nodes[step] for step in graph.outputs), *(new for _, new in changed)]
     results = simplify(rewrite(results, expand_windows))
+    if capabilities.has_tensor_cores:
+        results = use_tensor_cores(results, capabilities)
     results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
     results = _each_with_own_memory(merge_twins(results))
     outputs, new_values = results[: len(graph.outputs)], results[len(graph.outputs) :]
@@ -38,7 +42,11 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     updates = [(old, new) for (old, _), new in zip(changed, new_values, strict=True)]
     overwrites = place_updates(groups, updates)
     stored = {*computed, *overwrites, *(source for group in groups for source in group.reads)}
-    jobs = _lower_all(groups, stored, overwrites, capabilities)
+    temporaries = stored - {*inputs, *computed, *overwrites}
+    narrow = narrow_nodes(computed) & temporaries if capabilities.has_tensor_cores else set()
+    types = {node: DType.BFLOAT16 if node in narrow else node.dtype for node in stored}
+    reuses = reuse_dying_temporaries(groups, temporaries, types)
+    jobs = _lower_all(groups, types, overwrites, reuses, capabilities)
     stages = order_stages(jobs, capabilities)
 
     numbers = itertools.count(ERROR_SLOT + 1)
@@ -47,7 +55,7 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
         for node in [*inputs, *outputs]
     }
     slots.update((new, slots[old]) for new, old in overwrites.items())
-    blocks, sizes = assign_blocks(stages, stored - slots.keys(), capabilities)
+    blocks, sizes = assign_blocks(stages, {x: types[x] for x in temporaries}, reuses, capabilities)
     first_temporary = next(numbers)
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
 
@@ -69,8 +77,9 @@ def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
 
 def _lower_all(
     groups: Iterable[Group],
-    stored: set[Node],
+    stored: dict[Node, DType],
     overwrites: dict[Node, Node],
+    reuses: dict[Node, Node],
     capabilities: Capabilities,
 ) -> list[Job]:
     @functools.cache
@@ -84,12 +93,12 @@ def _lower_all(
         for root in group.roots:
             if root not in stored:
                 stores.append(None)
-            elif overwrites.get(root) in tensors:
-                stores.append(tensors.index(overwrites[root]))
+            elif (replaced := overwrites.get(root) or reuses.get(root)) in tensors:
+                stores.append(tensors.index(replaced))
             else:
                 stores.append(len(tensors))
                 tensors.append(root)
-        routines, work = lowered(Recipe(graph, tuple(stores)))
+        routines, work = lowered(Recipe(graph, tuple(stores), tuple(stored[x] for x in tensors)))
         created = [root for root in group.roots if root in stored and root not in overwrites]
         jobs.append(Job(group, routines, tensors, created, work))
     return jobs
@@ -125,7 +134,9 @@ def _bind(
         for buffer in routine.arguments:
             name, page = buffer.tag
             slot = ERROR_SLOT if name == ERROR_MEMORY else slots[job.tensors[name]][page]
-            parameter = Parameter(buffer.dtype, buffer.is_written, buffer.is_vectorised)
+            parameter = Parameter(
+                buffer.dtype, buffer.is_written, buffer.is_vectorised, buffer.tile_map
+            )
             own.append(numbers.setdefault((slot, parameter), len(numbers)))
         parts.append(Part(routine, tuple(own)))
     kernel = Kernel(tuple(parts), tuple(parameter for _, parameter in numbers))

@@ -8,18 +8,19 @@ import math
 
 from gradloom.dtypes import Scalar
 from gradloom.graph import build
+from gradloom.graph.attributes import TensorCores
 from gradloom.graph.node import Node
 from gradloom.graph.ops import REDUCTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.schedules import family_for
+from gradloom.schedules import family_for, tensor_core
 from gradloom.schedules.problems import MatmulShape, ceiling_divide
 
 _WIDEST_CONCATENATION = 4
 
 
 def matmul_shape(node: Node) -> MatmulShape:
-    *batch, rows, columns = node.shape
-    return MatmulShape(math.prod(batch), rows, columns, node.operands[0].shape[-1])
+    *batch, rows, depth = node.operands[0].shape
+    return MatmulShape(math.prod(batch), rows, node.shape[-1], depth)
 
 
 def _cut(x: Node, axis: int, length: int, fill: Scalar) -> Node:
@@ -51,6 +52,13 @@ def split_sums(node: Node, capabilities: Capabilities) -> Node:
             )
             partial = Node(node.op, (x,), (x.shape[0], inner), x.dtype)
             return reduced(node.op, build.reshape(partial, (outer, x.shape[0] // outer, inner)), 1)
+    elif node.op is Op.MATMUL and isinstance(node.attribute, TensorCores):
+        shape = matmul_shape(node)
+        part = tensor_core.depth_of_one_kernel(capabilities, shape)
+        if part < shape.depth:
+            parts = (ceiling_divide(shape.depth, part), *node.shape)
+            partial = Node(Op.MATMUL, node.operands, parts, node.dtype, TensorCores(part))
+            return reduced(Op.SUM, partial, 0)
     elif node.op is Op.MATMUL:
         shape, rank = matmul_shape(node), len(node.shape)
         part = family.matmul_depth(capabilities, shape)

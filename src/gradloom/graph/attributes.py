@@ -31,6 +31,24 @@ class Window(NamedTuple):
         )
 
 
+class Attending(NamedTuple):
+    scale: float
+    is_causal: bool  # query i sees the keys up to i
+
+
+# The log total of a query that sees no key. It makes each of that query's weights zero.
+NO_KEYS_LOG_TOTAL = 1e30
+
+
+class TensorCores(NamedTuple):
+    """Marks a product of bfloat16 operands.
+
+    With a `part_depth`, its result has a new first axis: the sums over each so much of the depth.
+    """
+
+    part_depth: int | None = None
+
+
 class IndexKind(enum.IntEnum):
     """What an index stands for. The numbers are those that kernels report; 0 is no error."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.dtypes import INT32_MAX, DType, Scalar, Shape
-from gradloom.graph.attributes import IndexCheck, Window
+from gradloom.graph.attributes import Attending, IndexCheck, Window
 from gradloom.graph.node import Node
 from gradloom.graph.ops import PREDICATES, Op
 
@@ -158,6 +158,15 @@ def random(key: Node, shape: Shape) -> Node:
 def matmul(a: Node, b: Node) -> Node:
     assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     return Node(Op.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), DType.FLOAT32)
+
+
+def attention(op: Op, operands: Sequence[Node], attending: Attending) -> Node:
+    """Attention, its log totals, or one of its gradients."""
+    is_by_key = op in (Op.ATTENTION_KEY_GRADIENT, Op.ATTENTION_VALUE_GRADIENT)
+    batch, heads, positions, size = operands[1 if is_by_key else 0].shape
+    is_totals = op is Op.ATTENTION_LOG_TOTALS
+    shape = (batch, heads, positions) if is_totals else (batch, positions, heads, size)
+    return Node(op, tuple(operands), shape, DType.FLOAT32, attending)
 
 
 def convolution(images: Node, weights: Node, window: Window) -> Node:

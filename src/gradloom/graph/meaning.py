@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 
 from gradloom.dtypes import INT32_MAX, INT32_MIN, Array, DType, Shape
-from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS, Window
+from gradloom.graph.attributes import (
+    HASH_LAST_SHIFT,
+    HASH_STEPS,
+    NO_KEYS_LOG_TOTAL,
+    RANDOM_BITS,
+    Window,
+)
 from gradloom.graph.build import decode, identity_of
 from gradloom.graph.node import Node
-from gradloom.graph.ops import Op
+from gradloom.graph.ops import ATTENTIONS, Op
 
 
 def evaluate(node: Node, *operands: Array) -> Array:
@@ -79,6 +85,28 @@ def _random(node: Node, key: Array) -> Any:
     stream = _hash(_hash(seed) + counter)
     bits = _hash(_hash(np.arange(node.size, dtype=np.uint32) + stream) ^ _hash(stream + seed))
     return ((bits >> (32 - RANDOM_BITS)) * 2.0**-RANDOM_BITS).reshape(node.shape)
+
+
+def _attention(node: Node, *operands: Array) -> Any:
+    query, key, value, bias, keep, *backward = (x.astype(np.float64) for x in operands)
+    scores = query @ key.mT * node.attribute.scale + bias
+    if node.attribute.is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
+    log_totals = np.logaddexp.reduce(scores, -1)
+    log_totals[log_totals == -np.inf] = NO_KEYS_LOG_TOTAL
+    weights = np.exp(scores - log_totals[..., None])
+    if node.op is Op.ATTENTION_LOG_TOTALS:
+        return log_totals
+    if node.op is Op.ATTENTION:
+        return (weights * keep @ value).swapaxes(1, 2)
+    gradient, _, agreement = backward
+    slopes = weights * (gradient @ value.mT * keep - agreement[..., None]) * node.attribute.scale
+    left, right = {
+        Op.ATTENTION_QUERY_GRADIENT: (slopes, key),
+        Op.ATTENTION_KEY_GRADIENT: (slopes.mT, query),
+        Op.ATTENTION_VALUE_GRADIENT: ((weights * keep).mT, gradient),
+    }[node.op]
+    return (left @ right).swapaxes(1, 2)
 
 
 def _padded(images: Array, window: Window, fill: float = 0) -> Array:
@@ -203,6 +231,7 @@ _WITH_NODE: dict[Op, Callable[..., Any]] = {
     Op.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attribute),
     Op.SCATTER_ADD: _scatter_add,
     Op.RANDOM: _random,
+    **dict.fromkeys(ATTENTIONS, _attention),
     Op.CONVOLUTION: _convolution,
     Op.CONVOLUTION_INPUT_GRADIENT: _convolution_input_gradient,
     Op.CONVOLUTION_WEIGHT_GRADIENT: _convolution_weight_gradient,

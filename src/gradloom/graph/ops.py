@@ -42,6 +42,7 @@ class Op(enum.Enum):
     XOR = enum.auto()
     WHERE = enum.auto()
     CAST = enum.auto()
+    NARROW = enum.auto()  # rounds to bfloat16; only the compiler makes these
     CHECK_INDEX = enum.auto()  # IndexCheck
 
     # Views: each element of the result is one element of the operand, or a fill value.
@@ -62,7 +63,17 @@ class Op(enum.Enum):
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
     SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
-    MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes
+    MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or TensorCores
+
+    # The attribute is an Attending. The operands are query, key and value as [batch, heads,
+    # positions, size], then two [batch, heads, queries, keys]: a bias that is added to the scores,
+    # and dropout's factor for the weights. Results have positions before heads, as layers do.
+    ATTENTION = enum.auto()
+    ATTENTION_LOG_TOTALS = enum.auto()  # the log of each softmax's sum: [batch, heads, queries]
+    # Three more operands: the result's gradient, the log totals, and sum(gradient * result).
+    ATTENTION_QUERY_GRADIENT = enum.auto()
+    ATTENTION_KEY_GRADIENT = enum.auto()
+    ATTENTION_VALUE_GRADIENT = enum.auto()
 
     # Channels come last. The attribute is a Window.
     CONVOLUTION = enum.auto()  # images, weights
@@ -82,6 +93,7 @@ def _between(first: Op, last: Op) -> frozenset[Op]:
 MAPS = _between(Op.NEGATE, Op.CHECK_INDEX)
 VIEWS = _between(Op.RESHAPE, Op.REINDEX)
 REDUCTIONS = _between(Op.SUM, Op.MIN)
+ATTENTIONS = _between(Op.ATTENTION, Op.ATTENTION_VALUE_GRADIENT)
 PREDICATES = frozenset({Op.IS_NAN, Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
 # Views that leave every element at its row-major position.
 ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER})

@@ -10,7 +10,9 @@ from gradloom.dtypes import DType
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Atom, Division, Index, Variable, lane, variable
 from gradloom.kernel.language import (
+    REGISTER_TYPES,
     Address,
+    Assembly,
     Barrier,
     Buffer,
     If,
@@ -23,6 +25,7 @@ from gradloom.kernel.language import (
     Space,
     Statement,
     Store,
+    TileMap,
     Type,
     Value,
 )
@@ -66,11 +69,13 @@ class Builder:
         group = variable(routine.groups[0], routine.groups[-1], routine.group)
         return group, variable(0, threads - 1, routine.thread)
 
-    def argument(self, dtype: DType, size: int, tag: Hashable) -> Buffer:
+    def argument(
+        self, dtype: DType, size: int, tag: Hashable, tile_map: TileMap | None = None
+    ) -> Buffer:
         for buffer in self.routine.arguments:
-            if buffer.tag == tag:
+            if (buffer.tag, buffer.tile_map) == (tag, tile_map):
                 return buffer
-        self.routine.arguments.append(Buffer(dtype, size, Space.DEVICE, tag))
+        self.routine.arguments.append(Buffer(dtype, size, Space.DEVICE, tag, tile_map=tile_map))
         return self.routine.arguments[-1]
 
     def array(self, size: int) -> Buffer:
@@ -172,6 +177,20 @@ class Builder:
         assert distance < self.capabilities.subgroup
         return self.emit(Instruction.EXCHANGE, (scalar,), scalar.type, 1, distance)
 
+    def assembly(
+        self,
+        text: str,
+        result: Value | tuple[Type, int] = (Type.INT, 0),
+        *,
+        is_pure: bool = False,
+        **operands: Value | Address,
+    ) -> Value:
+        """See `Assembly`. `result` is a value that it updates, or the type and lanes that it makes."""
+        updates = result if isinstance(result, Value) else None
+        type_, lanes = (result.type, result.lanes) if isinstance(result, Value) else result
+        attribute = Assembly(text, operands, updates, is_pure)
+        return self.emit(Instruction.ASSEMBLY, (), type_, lanes, attribute)
+
     def local(self, initial: Value) -> Local:
         local = Local(initial)
         self.add(local)
@@ -242,7 +261,7 @@ class Builder:
 
     # Memory.
 
-    def _address(self, buffer: Buffer, index: Index) -> Address:
+    def address(self, buffer: Buffer, index: Index) -> Address:
         first = index.at_lane(0)
         is_aligned = index.lanes > 1 and first.is_multiple_of(index.lanes)
         unit = index.lanes if is_aligned else 1
@@ -255,8 +274,8 @@ class Builder:
     def load(self, buffer: Buffer, index: Index) -> Value:
         if index.lanes > 1 and not index.is_contiguous:
             return self.pack([self.load(buffer, index.at_lane(n)) for n in range(index.lanes)])
-        type_ = Type.FLOAT if buffer.dtype is DType.FLOAT32 else Type.INT
-        address = self._address(buffer, index)
+        type_ = Type.INT if buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
+        address = self.address(buffer, index)
         if self._is_prefetching:
             self.add(Prefetch(address))
             value = self.constant(0, type_, index.lanes)
@@ -275,7 +294,7 @@ class Builder:
             return
         if value.type is Type.BOOL:
             value = value.select(1, 0)
-        self.add(Store(self._address(buffer, index), self.splat(value, index.lanes)))
+        self.add(Store(self.address(buffer, index), self.splat(value, index.lanes)))
 
     @contextmanager
     def prefetching(self) -> Iterator[None]:
@@ -318,11 +337,16 @@ class Builder:
         if count == 1 and start.high < limit:
             yield start
             return
-        end = self._scalar(stop) if stop.high == limit else self._scalar(stop).at_most(limit)
-        statement = Loop(self._given(), self._scalar(start), end, [])
+        yield from self.between(start, self.clamp(stop, limit + 1))
+
+    def between(self, start: Index, stop: Index) -> Iterator[Index]:
+        """A loop in the kernel, from `start` up to `stop`."""
+        if start.low >= stop.high:
+            return
+        statement = Loop(self._given(), self._scalar(start), self._scalar(stop), [])
         self.add(statement)
         with self._block(statement.body):
-            yield variable(start.low, limit - 1, statement.counter)
+            yield variable(start.low, stop.high - 1, statement.counter)
 
     def vectors(
         self, count: int, start: Index = ZERO, limit: int | None = None, lanes: int | None = None

@@ -14,6 +14,7 @@ class Capabilities:
     lanes: int = 4  # floats in the widest load
     vector_registers: int = 0  # of a CPU
     threads: int = 256  # in a workgroup
+    most_threads: int = 256  # that a kernel with few registers may ask for instead
     group_memory: int = 16 * 1024  # bytes
     subgroup: int = 1  # threads that can exchange registers
     bindings: int = 64  # buffers a kernel
@@ -22,8 +23,13 @@ class Capabilities:
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
 
+    # The rest is for bf16 plans.
+    has_tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
+    has_warpgroups: bool = False  # wgmma, and the tensor memory accelerator
+    approximates: bool = False  # exp and division may be off by a few float32 roundings
+
     def item_size(self, dtype: DType) -> int:
-        return dtype.numpy.itemsize if self.has_bytes else 4
+        return dtype.size if self.has_bytes else 4
 
     def page_size(self, dtype: DType) -> int:
         """The elements in one binding: a power of two, so that no aligned vector crosses a page."""

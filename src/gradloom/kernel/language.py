@@ -21,9 +21,10 @@ class Type(enum.Enum):
     __hash__ = object.__hash__
 
 
-# A uint8 is widened when it is loaded.
+# A uint8 or a bfloat16 is widened when it is loaded.
 REGISTER_TYPES = {
     DType.FLOAT32: Type.FLOAT,
+    DType.BFLOAT16: Type.FLOAT,
     DType.INT32: Type.INT,
     DType.UINT8: Type.INT,
     DType.BOOL: Type.BOOL,
@@ -63,6 +64,8 @@ class Instruction(enum.Enum):
     SELECT = enum.auto()
     CONVERT = enum.auto()  # int to or from float or index; any value for a float out of range
     BITCAST = enum.auto()
+    NARROW = enum.auto()  # the nearest bfloat16
+    ASSEMBLY = enum.auto()  # attribute: an Assembly
 
     PACK = enum.auto()  # scalars -> a vector
     PICK = enum.auto()  # attribute: which lanes of the joined operands; one lane gives a scalar
@@ -184,6 +187,9 @@ class Value:
     def round(self) -> Value:
         return self.builder.apply(Instruction.ROUND, self)
 
+    def narrow(self) -> Value:
+        return self.builder.apply(Instruction.NARROW, self)
+
     def is_nan(self) -> Value:
         return self.builder.apply(Instruction.IS_NAN, self)
 
@@ -201,6 +207,15 @@ class Space(enum.Enum):
     GROUP = enum.auto()  # lives as long as one group: a GPU's shared memory, a thread's scratch
 
 
+class TileMap(NamedTuple):
+    """A bfloat16 matrix as the tensor memory accelerator sees it. Sizes are (columns, rows)."""
+
+    offset: int  # elements before its first
+    row_stride: int
+    extent: tuple[int, int]  # outside, it reads zeros
+    tile: tuple[int, int]
+
+
 @dataclass(eq=False)
 class Buffer:
     dtype: DType
@@ -210,6 +225,7 @@ class Buffer:
     is_written: bool = False
     # Whether every access is to four aligned elements. WGSL must declare such a buffer that way.
     is_vectorised: bool = True
+    tile_map: TileMap | None = None  # if set, the kernel gets this description of the memory
 
 
 class Address(NamedTuple):
@@ -219,6 +235,15 @@ class Address(NamedTuple):
     base: Value
     offset: int
     unit: int
+
+
+class Assembly(NamedTuple):
+    """A target's own instruction. In `text`, $name stands for an operand and $result for the value."""
+
+    text: str
+    operands: dict[str, Value | Address]
+    updates: Value | None  # the value of $result beforehand, if the instruction reads it
+    is_pure: bool  # otherwise it keeps its place among loads, stores and barriers
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS
+from gradloom.kernel import ptx
 from gradloom.kernel.language import Type, Value
 
 _MANTISSA_BITS = 23
@@ -61,7 +62,13 @@ def _scaled_exp(reduced: Value, twos: Value) -> Value:
     return _polynomial(reduced, [1.0, *_EXPM1_SERIES]) * first * second
 
 
+def divide(a: Value, b: Value) -> Value:
+    return a * ptx.reciprocal(b) if a.builder.capabilities.approximates else a / b
+
+
 def exp(x: Value) -> Value:
+    if x.builder.capabilities.approximates:
+        return ptx.exp2(x * math.log2(math.e))
     bounded = x.at_least(-105.0).at_most(89.0)
     twos = (bounded * math.log2(math.e)).round()
     # The bound never applies. It keeps a shader compiler from adding the two parts of ln 2 first.

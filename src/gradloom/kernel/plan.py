@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradloom.dtypes import DType
-from gradloom.kernel.language import Buffer, Routine
+from gradloom.kernel.language import Buffer, Routine, TileMap
 
 
 class Parameter(NamedTuple):
     dtype: DType
     is_written: bool
     is_vectorised: bool
+    tile_map: TileMap | None = None
 
 
 class Part(NamedTuple):

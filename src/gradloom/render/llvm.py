@@ -21,7 +21,13 @@ from gradloom.kernel.language import (
 
 BUFFER_ALIGNMENT = 64  # bytes: what a device must give every buffer
 
-_ELEMENTS = {DType.FLOAT32: "float", DType.INT32: "i32", DType.UINT8: "i8", DType.BOOL: "i8"}
+_ELEMENTS = {
+    DType.FLOAT32: "float",
+    DType.BFLOAT16: "bfloat",
+    DType.INT32: "i32",
+    DType.UINT8: "i8",
+    DType.BOOL: "i8",
+}
 
 # For floats, for data integers and bools, and for indices.
 _BINARY = {
@@ -133,7 +139,7 @@ class FunctionWriter:
                 case Prefetch(address):
                     # For reading, into all levels of the cache, as data.
                     hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]
-                    self.call("void", "llvm.prefetch.p0", self._pointer(address), *hints)
+                    self.call("void", "llvm.prefetch.p0", self.pointer(address), *hints)
                 case Loop():
                     self._loop(statement)
                 case If(condition, body):
@@ -173,7 +179,7 @@ class FunctionWriter:
         self.line(f"br label %{test}")
         self.label(after)
 
-    def _pointer(self, address: Address) -> Pointer:
+    def pointer(self, address: Address) -> Pointer:
         pointer = self.pointers[address.buffer]
         step = f"getelementptr [{address.unit} x {_ELEMENTS[address.buffer.dtype]}], {pointer.type}"
         name = self.assign(f"{step} {pointer.name}, {self.typed(address.base)}")
@@ -183,22 +189,24 @@ class FunctionWriter:
 
     def _access(self, address: Address, lanes: int) -> tuple[str, str]:
         """The type in memory, and the operand "pointer, align n"."""
-        dtype, pointer = address.buffer.dtype, self._pointer(address)
-        alignment = min(dtype.numpy.itemsize * (address.unit & -address.unit), BUFFER_ALIGNMENT)
+        dtype, pointer = address.buffer.dtype, self.pointer(address)
+        alignment = min(dtype.size * (address.unit & -address.unit), BUFFER_ALIGNMENT)
         return _vector(_ELEMENTS[dtype], lanes), f"{' '.join(pointer)}, align {alignment}"
 
     def _load(self, value: Value) -> str:
         stored, place = self._access(value.attribute, value.lanes)
         name = self.assign(f"load {stored}, {place}")
         if stored != self.type_of(value):
-            name = self.assign(f"zext {stored} {name} to {self.type_of(value)}")
+            widen = "fpext" if value.type is Type.FLOAT else "zext"
+            name = self.assign(f"{widen} {stored} {name} to {self.type_of(value)}")
         return name
 
     def _store(self, address: Address, value: Value) -> None:
         stored, place = self._access(address, value.lanes)
         name = self.name_of(value)
         if stored != self.type_of(value):
-            name = self.assign(f"trunc {self.typed(value)} to {stored}")
+            narrow = "fptrunc" if value.type is Type.FLOAT else "trunc"
+            name = self.assign(f"{narrow} {self.typed(value)} to {stored}")
         self.line(f"store {stored} {name}, {place}")
 
     def value(self, value: Value) -> str:
@@ -228,6 +236,10 @@ class FunctionWriter:
                 return self.assign(f"select {first_wins}, {', '.join(map(self.typed, operands))}")
             case Instruction.BITCAST:
                 return self.assign(f"bitcast {self.typed(operands[0])} to {result}")
+            case Instruction.NARROW:
+                narrow = _vector("bfloat", value.lanes)
+                name = self.assign(f"fptrunc {self.typed(operands[0])} to {narrow}")
+                return self.assign(f"fpext {narrow} {name} to {result}")
             case Instruction.CONVERT:
                 return self._convert(operands[0], value)
             case Instruction.PACK:

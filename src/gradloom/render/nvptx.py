@@ -1,13 +1,24 @@
 """Kernels in LLVM's assembly language, for NVIDIA's GPUs."""
 
-from gradloom.kernel.language import Instruction, Type, Value
-from gradloom.kernel.plan import Kernel, array_names
+import itertools
+from string import Template
+from typing import NamedTuple
+
+from gradloom.kernel.language import Address, Instruction, Routine, Type, Value
+from gradloom.kernel.plan import Kernel
 from gradloom.render.llvm import FunctionWriter, Pointer
 
 _GLOBAL = "ptr addrspace(1)"
 _SHARED = "ptr addrspace(3)"
 _WHOLE_WARP = "-1"
 _LAST_LANE = "31"
+_REGISTER_CLASSES = {Type.FLOAT: ("float", "f"), Type.INT: ("i32", "r")}
+
+
+class _Register(NamedTuple):
+    type: str
+    name: str
+    constraint: str
 
 
 class _Writer(FunctionWriter):
@@ -18,6 +29,8 @@ class _Writer(FunctionWriter):
         self.call("void", "llvm.nvvm.barrier0")
 
     def value(self, value: Value) -> str:
+        if value.instruction is Instruction.ASSEMBLY:
+            return self._assembly(value)
         if value.instruction is not Instruction.EXCHANGE:
             return super().value(value)
         result = self.type_of(value)
@@ -30,6 +43,70 @@ class _Writer(FunctionWriter):
             ("i32", _LAST_LANE),
         )
 
+    def _registers(self, operand: Value | Address) -> list[_Register]:
+        if isinstance(operand, Address):
+            pointer = self.pointer(operand)
+            width, constraint = ("i32", "r") if pointer.type == _SHARED else ("i64", "l")
+            name = self.assign(f"ptrtoint {' '.join(pointer)} to {width}")
+            return [_Register(width, name, constraint)]
+        scalar, constraint = _REGISTER_CLASSES[operand.type]
+        if operand.lanes == 1:
+            return [_Register(scalar, self.name_of(operand), constraint)]
+        picks = (f"extractelement {self.typed(operand)}, i32 {n}" for n in range(operand.lanes))
+        return [_Register(scalar, self.assign(pick), constraint) for pick in picks]
+
+    def _assembly(self, value: Value) -> str:
+        """Inline assembly has scalar operands, numbered from its results on."""
+        text, operands, updates, is_pure = value.attribute
+        scalar, constraint = _REGISTER_CLASSES[value.type]
+        inputs: list[_Register] = []
+        spelt = {"result": _operand_list(0, value.lanes)}
+        for name, operand in operands.items():
+            own = self._registers(operand)
+            spelt[name] = _operand_list(value.lanes + len(inputs), len(own))
+            inputs += own
+        if updates is not None:  # each is tied to the result with its number
+            inputs += [
+                x._replace(constraint=str(n)) for n, x in enumerate(self._registers(updates))
+            ]
+        constraints = [f"={constraint}"] * value.lanes + [x.constraint for x in inputs]
+        returned = {0: "void", 1: scalar}.get(
+            value.lanes, f"{{{', '.join([scalar] * value.lanes)}}}"
+        )
+        call = (
+            f"call {returned} asm {'' if is_pure else 'sideeffect '}"
+            f'"{Template(text).substitute(spelt)}", '
+            f'"{",".join(constraints if is_pure else [*constraints, "~{memory}"])}"'
+            f"({', '.join(f'{x.type} {x.name}' for x in inputs)}) "
+            f"{'memory(none) willreturn nounwind' if is_pure else 'convergent nounwind'}"
+        )
+        if value.lanes == 0:
+            self.line(call)
+            return ""
+        fields, vector = self.assign(call), "poison"
+        if value.lanes == 1:
+            return fields
+        for n in range(value.lanes):
+            field = self.assign(f"extractvalue {returned} {fields}, {n}")
+            inserted = f"{self.type_of(value)} {vector}, {scalar} {field}, i32 {n}"
+            vector = self.assign(f"insertelement {inserted}")
+        return vector
+
+
+def _operand_list(first: int, count: int) -> str:
+    names = ", ".join(f"${first + n}" for n in range(count))
+    return names if count == 1 else f"{{{names}}}"
+
+
+def _array_offsets(routine: Routine) -> list[int]:
+    """Where each array starts in the group's memory, and where the last one ends, in bytes."""
+    return list(itertools.accumulate((16 * -(-x.size // 4) for x in routine.arrays), initial=0))
+
+
+def shared_bytes(kernel: Kernel) -> int:
+    """The shared memory to launch the kernel with."""
+    return max(_array_offsets(part.routine)[-1] for part in kernel.parts)
+
 
 def render(kernel: Kernel) -> str:
     """A module with one kernel, which has the kernel's name and a pointer for each parameter."""
@@ -40,8 +117,9 @@ def render(kernel: Kernel) -> str:
         routine = part.routine
         for buffer, number in zip(routine.arguments, part.parameters, strict=True):
             writer.pointers[buffer] = Pointer(_GLOBAL, f"%buffer{number}")
-        for array, name in array_names(routine).items():
-            writer.pointers[array] = Pointer(_SHARED, f"@{name}")
+        for array, offset in zip(routine.arrays, _array_offsets(routine), strict=False):
+            place = writer.assign(f"getelementptr i8, {_SHARED} @shared, i32 {offset}")
+            writer.pointers[array] = Pointer(_SHARED, place)
         own = writer.assign(f"sub i32 {group}, {span.start}")
         writer.names[routine.group] = writer.assign(f"add i32 {own}, {routine.groups.start}")
         writer.names[routine.thread] = thread
@@ -58,10 +136,8 @@ def render(kernel: Kernel) -> str:
         bounds += f' "nvvm.minctasm"="{residency}"'
     return "\n".join(
         [
-            *(
-                f"@{name} = internal addrspace(3) global [{size} x float] undef, align 16"
-                for name, size in kernel.array_sizes().items()
-            ),
+            # Swizzled tiles repeat every 1,024 bytes, and must start there.
+            "@shared = external addrspace(3) global [0 x i8], align 1024",
             f"define ptx_kernel void @{kernel.name}({parameters}) #0 {writer.body()}",
             *writer.declarations,
             f'attributes #0 = {{ convergent nounwind "no-builtins" {bounds} }}',

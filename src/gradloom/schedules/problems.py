@@ -1,4 +1,4 @@
-"""The five kinds of kernel, as a schedule sees them.
+"""The kinds of kernel, as a schedule sees them.
 
 A problem gives sizes, and functions that write the code to load an operand or store a result.
 Whatever has been fused into the kernel hides in those functions. An index may span lanes, and the
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import Value
+from gradloom.kernel.language import Buffer, Value
 
 
 def ceiling_divide(count: int, size: int) -> int:
@@ -91,12 +91,24 @@ class MatmulShape(NamedTuple):
     depth: int
 
 
+class Located(NamedTuple):
+    """Where an element is in memory. Where a condition fails, it is zero instead."""
+
+    buffer: Buffer
+    position: Index
+    conditions: list[Index]
+
+
 class Factor(NamedTuple):
     """One side of a product. Its `outer` axis is A's rows, or B's columns."""
 
     load: Callable[[Index, Index, Index], Value]  # (batch, outer, depth)
     is_contiguous_in_depth: bool  # or else along the outer axis, if at all
     run: int  # a power of two: so many aligned elements along that axis load as one vector
+    # For tensor cores, whose factors are views of stored bfloat16.
+    locate: Callable[[Index, Index, Index], Located]
+    # A description for copying whole tiles of (columns, rows), if it is one plain matrix.
+    tile_map: Callable[[tuple[int, int]], Buffer] | None
 
 
 class Matmul(NamedTuple):
@@ -104,6 +116,8 @@ class Matmul(NamedTuple):
     a: Factor
     b: Factor
     store: Callable[[Index, Index, Index, Value], None]  # (batch, row, column, value)
+    # If set, `store` gets the sum over each so much of the depth: part p as batch p * batch + b.
+    part_depth: int | None = None
 
 
 class Scatter(NamedTuple):
@@ -117,6 +131,61 @@ class Scatter(NamedTuple):
     load: Callable[[Index, Index, Index], Value]  # (part, item, column)
     read: Callable[[Index, Index, Index], Value]  # (part, row, column)
     write: Callable[[Index, Index, Index, Value], None]
+
+
+class AttentionShape(NamedTuple):
+    heads: int  # in the whole batch
+    queries: int
+    keys: int
+    size: int
+
+
+RowStore = Callable[[Index, Index, Index, Value], None]  # (head, position, feature, value)
+
+
+class Attention(NamedTuple):
+    """weights = softmax(scale * query keyᵀ + bias), and the result is (weights * keep) value.
+
+    A factor's outer axis is the position, and its depth the feature. No kernel stores the weights.
+    A query that sees no key gets zeros, and the log total NO_KEYS_LOG_TOTAL.
+    """
+
+    shape: AttentionShape
+    scale: float
+    is_causal: bool
+    query: Factor
+    key: Factor
+    value: Factor
+    bias: Callable[[Index, Index, Index], Value] | None  # (head, query, key); may be -inf
+    keep: Callable[[Index, Index, Index], Value] | None
+
+
+class AttentionForward(NamedTuple):
+    attention: Attention
+    store: RowStore | None
+    store_log_total: Callable[[Index, Index, Value], None] | None  # (head, query, value)
+
+
+class AttentionBackward(NamedTuple):
+    """The queries' gradient, or else those of the keys and the values: never all three.
+
+    weights = exp(scale * query keyᵀ + bias - log_total)
+    slopes = scale * weights * (keep * (gradient valueᵀ) - agreement)
+    The gradients are slopes key, slopesᵀ query, and (weights * keep)ᵀ gradient.
+    """
+
+    attention: Attention
+    gradient: Factor
+    log_total: Callable[[Index, Index], Value]  # (head, query)
+    agreement: Callable[[Index, Index], Value]
+    store_query: RowStore | None
+    store_key: RowStore | None
+    store_value: RowStore | None
+
+
+class AttentionFamily(NamedTuple):
+    forward: Callable[[Builder, AttentionForward], None]
+    backward: Callable[[Builder, AttentionBackward], None]
 
 
 class Family(NamedTuple):

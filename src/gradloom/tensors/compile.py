@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, overload
 from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device
+from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
 from gradloom.tensors.context import context
 from gradloom.tensors.nesting import Structure, first_difference, put_together, take_apart
@@ -33,8 +34,8 @@ class _Entry(NamedTuple):
 class _Traces:
     """The traces of one function, the most recently used first."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], precision: Precision) -> None:
+        self._function, self._precision = function, precision
         self._entries: list[_Entry] = []
         self._last_plain_call: object = None
         self._count = 0
@@ -71,7 +72,9 @@ class _Traces:
         if self._count == _TRACES_BEFORE_WARNING:
             self._explain(*key)
         del self._entries[_TRACES_KEPT - 1 :]  # first, to free its memory for the new one
-        replay = Replay(self._function, structure, leaves, device)
+        replay = Replay(
+            self._function, structure, leaves, device, _offered(device, self._precision)
+        )
         self._entries.insert(0, _Entry(key, replay))
         return replay
 
@@ -106,11 +109,23 @@ def _require_hashable(structure: Structure) -> None:
         ) from None
 
 
-def check_precision(precision: str) -> None:
-    if precision == "bf16":
-        warnings.warn("No device has bf16 kernels: computing in f32 instead.", stacklevel=1)
-    elif precision != "f32":
+@functools.cache
+def _offered(device: Device, precision: Precision) -> Precision:
+    """The precision that the device will use. Cached, so that each device says this once."""
+    if precision == "f32" or precision in device.info.features:
+        return precision
+    warnings.warn(
+        f"{device.info.name} has no tensor cores that gradloom can use, so it computes in f32 "
+        f"instead of {precision}.",
+        stacklevel=5,
+    )
+    return "f32"
+
+
+def _checked_precision(precision: str) -> Precision:
+    if precision not in ("f32", "bf16"):
         raise UsageError(f"precision is 'f32' or 'bf16', but got {precision!r}.")
+    return "f32" if precision == "f32" else "bf16"
 
 
 @overload
@@ -123,12 +138,12 @@ def compile(function: Callable[..., Any] | None = None, *, precision: str = "f32
     Tensors, arrays and floats among the arguments are inputs; other arguments, and Python values
     that the function captures, are constants. Parameters and buffers are found by themselves.
     """
-    check_precision(precision)
+    checked = _checked_precision(precision)
     if function is None:
         return functools.partial(compile, precision=precision)
     if not callable(function):
         raise UsageError(f"gl.compile takes a function, but got {type(function).__name__}.")
-    traces = _Traces(function)
+    traces = _Traces(function, checked)
     is_off = settings.compilation_off()
 
     @functools.wraps(function, updated=())

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar
 
+from gradloom.dtypes import Precision
 from gradloom.graph.node import Node
 
 if TYPE_CHECKING:
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 class Trace:
     """What a function touched while `gl.compile` watched it."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
         self.initial: dict[State, Node] = {}  # each state's value when the function starts
         self.assigned: dict[State, Node] = {}  # and its latest, if it was assigned
         self.flags_read: dict[Flag, bool] = {}  # the trace holds only while these keep their values

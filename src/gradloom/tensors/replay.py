@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom.backends.device import Device, Storage
-from gradloom.dtypes import DType, Shape, as_array, as_dtype
+from gradloom.dtypes import DType, Precision, Shape, as_array, as_dtype
 from gradloom.errors import UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node, capture
@@ -98,9 +98,14 @@ class Replay:
     """One trace of a function, compiled for one device."""
 
     def __init__(
-        self, function: Callable[..., Any], structure: Structure, leaves: list[Any], device: Device
+        self,
+        function: Callable[..., Any],
+        structure: Structure,
+        leaves: list[Any],
+        device: Device,
+        precision: Precision,
     ) -> None:
-        trace = Trace()
+        trace = Trace(precision)
         arguments = [_placeholder(leaf) for leaf in leaves]
         results: list[Tensor] = []
         with deferring(trace):
@@ -120,7 +125,7 @@ class Replay:
         # A training step's results have no history, so that keeping its losses keeps no batches.
         trains = any(isinstance(state, Parameter) for state in trace.assigned)
         self._guard = None if trains else _Guard(results, arguments)
-        self._executable = device.prepare(graph, replayed=True)
+        self._executable = device.prepare(graph, replayed=True, precision=precision)
 
     def _find_sources(self, inputs: list[Node], arguments: list[Tensor], trace: Trace) -> None:
         """Sort the graph's inputs into arguments, and tensors or state that the function holds."""

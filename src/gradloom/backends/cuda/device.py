@@ -5,12 +5,14 @@ import weakref
 from collections import deque
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
+from gradloom import settings
 from gradloom.backends import llvm
 from gradloom.backends.cache import cached_kernel
-from gradloom.backends.compiled import CompiledDevice, Function, Program
+from gradloom.backends.compiled import CompiledDevice, Function, PagedStorage, Program
 from gradloom.backends.cuda import ptx
 from gradloom.backends.cuda.driver import (
     ERROR_LOG_OPTIONS,
+    MOST_DYNAMIC_SHARED_MEMORY,
     NON_BLOCKING_STREAM,
     OUT_OF_MEMORY,
     PTX_INPUT,
@@ -20,11 +22,14 @@ from gradloom.backends.cuda.driver import (
     KernelNode,
     load_driver,
 )
+from gradloom.backends.cuda.tile_maps import encode_tile_map
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, Precision
 from gradloom.errors import DeviceError
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.language import TileMap
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import nvptx
 
@@ -56,6 +61,7 @@ def _describe(driver: Driver, number: int) -> DeviceInfo:
         (
             "sm_{}{}".format(*_version(driver, card)),
             f"{_attribute(driver, card, Attribute.MULTIPROCESSORS)} multiprocessors",
+            *(["bf16"] if _version(driver, card) >= ptx.FIRST_WITH_BF16 else []),
         ),
     )
 
@@ -71,6 +77,7 @@ class _Launches(Program):
     def __init__(self, device: "CudaDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
+        self._tile_maps: dict[tuple[Block, TileMap], PagedStorage] = {}
         # The driver takes a pointer to each argument, and each argument is an address.
         self._addresses = [(c_uint64 * len(launch.slots))() for launch in plan.launches]
         self._pointers = [
@@ -82,20 +89,43 @@ class _Launches(Program):
                 functions[launch.kernel].handle.function,
                 (plan.kernels[launch.kernel].groups, 1, 1),
                 (plan.kernels[launch.kernel].threads, 1, 1),
+                nvptx.shared_bytes(plan.kernels[launch.kernel]),
                 parameters=ctypes.addressof(pointers),
             )
             for launch, pointers in zip(plan.launches, self._pointers, strict=True)
         ]
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
-        self._addresses[launch][:] = [block.handle for block in blocks]
+        parameters = self.plan.kernels[self.plan.launches[launch].kernel].parameters
+        self._addresses[launch][:] = [
+            block.handle
+            if parameter.tile_map is None
+            else self._describe(block, parameter.tile_map)
+            for block, parameter in zip(blocks, parameters, strict=True)
+        ]
+
+    def _describe(self, block: Block, tile_map: TileMap) -> int:
+        """The address of a description, on the device, of the matrix in `block`."""
+        if (block, tile_map) not in self._tile_maps:
+            encoded = encode_tile_map(self._device.driver, block.handle, tile_map)
+            self._tile_maps[block, tile_map] = self._device.upload(encoded)
+        address: int = self._tile_maps[block, tile_map].blocks[0].handle
+        return address
 
     def start(self) -> None:
         call, stream = self._device.driver.call, self._device.stream
         for node in self._nodes:
             call(
                 "cuLaunchKernel",
-                *(node.function, *node.grid, *node.block, 0, stream, node.parameters, None),
+                *(
+                    node.function,
+                    *node.grid,
+                    *node.block,
+                    node.shared_bytes,
+                    stream,
+                    node.parameters,
+                    None,
+                ),
             )
 
 
@@ -145,7 +175,9 @@ class CudaDevice(CompiledDevice):
             )
         processors = _attribute(driver, card, Attribute.MULTIPROCESSORS)
         super().__init__(info, ptx.capabilities_for(processors))
-        self.driver, self._target = driver, ptx.target_for(version)
+        self.driver = driver
+        self._target = ptx.target_for(version, driver.get("cuDriverGetVersion", type=c_int))
+        self._most_shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
         self._context = driver.get("cuDevicePrimaryCtxRetain", card)
         self._dead: deque[tuple[str, int]] = deque()
         self.enter()
@@ -155,6 +187,12 @@ class CudaDevice(CompiledDevice):
     def enter(self) -> None:
         super().enter()
         self.driver.call("cuCtxSetCurrent", self._context)
+
+    def capabilities_at(self, precision: Precision) -> Capabilities:
+        if precision == "f32":
+            return self.capabilities
+        has_warpgroups = self._target == "sm_90a" and settings.uses_hopper_instructions()
+        return ptx.with_tensor_cores(self.capabilities, self._most_shared_memory, has_warpgroups)
 
     def destroy_with(self, owner: object, call: str, handle: int) -> None:
         """Destroy `handle` some time after `owner` has gone, when the GPU is known to be idle."""
@@ -221,6 +259,10 @@ class CudaDevice(CompiledDevice):
         module = self.driver.get("cuModuleLoadData", binary)
         loaded = _Loaded(self.driver.get("cuModuleGetFunction", module, kernel.name.encode()))
         self.destroy_with(loaded, "cuModuleUnload", module)
+        if shared := nvptx.shared_bytes(kernel):  # more than 48 KiB must be asked for
+            self.driver.call(
+                "cuFuncSetAttribute", loaded.function, MOST_DYNAMIC_SHARED_MEMORY, shared
+            )
         return loaded
 
     def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:

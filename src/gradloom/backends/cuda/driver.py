@@ -13,6 +13,7 @@ OUT_OF_MEMORY = 2
 NON_BLOCKING_STREAM = 1
 UNTIMED_EVENT = 2
 PTX_INPUT = 1
+MOST_DYNAMIC_SHARED_MEMORY = 8  # an attribute of a function
 ERROR_LOG_OPTIONS = (5, 6)  # the buffer and its size
 
 
@@ -21,6 +22,7 @@ class Attribute(enum.IntEnum):
     IS_INTEGRATED = 18
     MAJOR_VERSION = 75
     MINOR_VERSION = 76
+    MOST_SHARED_MEMORY = 97  # for a kernel that opts in
 
 
 class KernelNode(ctypes.Structure):
@@ -67,6 +69,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuLinkDestroy": [_pointer],
     "cuModuleLoadData": [_pointer, c_char_p],
     "cuModuleGetFunction": [_pointer, _pointer, c_char_p],
+    "cuFuncSetAttribute": [_pointer, c_int, c_int],
     "cuModuleUnload": [_pointer],
     "cuLaunchKernel": [_pointer, *[c_uint] * 7, _pointer, _pointer, _pointer],
     "cuGraphCreate": [_pointer, c_uint],
@@ -76,6 +79,11 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuGraphLaunch": [_pointer, _pointer],
     "cuGraphExecDestroy": [_pointer],
     "cuGraphDestroy": [_pointer],
+}
+
+# Only Hopper's kernels need these, and older drivers lack them.
+_LATER_SIGNATURES: dict[str, list[Any]] = {
+    "cuTensorMapEncodeTiled": [_pointer, c_int, c_uint, _address, *[_pointer] * 4, *[c_int] * 4],
 }
 
 
@@ -100,8 +108,10 @@ class Driver:
             raise DeviceError(
                 f"NVIDIA's driver is too old ({error}). Install version 470 or later."
             ) from None
-        for call, arguments in _SIGNATURES.items():
-            self._functions[call].argtypes = arguments
+        later = [call for call in _LATER_SIGNATURES if hasattr(self._library, call)]
+        self._functions |= {call: getattr(self._library, call) for call in later}
+        for call, function in self._functions.items():
+            function.argtypes = (_SIGNATURES | _LATER_SIGNATURES)[call]
         try:
             self.call("cuInit", 0)
         except DriverError as error:

@@ -1,5 +1,6 @@
 """Compiles LLVM assembly to PTX, which needs no GPU."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,12 +12,16 @@ from gradloom.kernel.capabilities import Capabilities
 # Each target with the oldest PTX version that has it and our instructions: a driver refuses any
 # version newer than itself. Code for a target also runs on later cards, unless it ends in "a".
 PTX_VERSIONS = {"sm_50": 60, "sm_52": 60, "sm_60": 60, "sm_70": 60, "sm_75": 63, "sm_80": 70}
-PTX_VERSIONS["sm_90a"] = 80
+PTX_VERSIONS["sm_90a"] = 83
 OLDEST_CARD = (5, 0)  # Maxwell
 
 
-def target_for(card: tuple[int, int]) -> str:
-    if card == (9, 0):
+FIRST_WITH_BF16 = (8, 0)
+_HOPPER_DRIVER = 12030  # the CUDA release that reads its PTX version
+
+
+def target_for(card: tuple[int, int], driver_release: int) -> str:
+    if card == (9, 0) and driver_release >= _HOPPER_DRIVER:
         return "sm_90a"
     portable = [name for name in PTX_VERSIONS if not name.endswith("a")]
     return [name for name in portable if int(name[3:]) <= 10 * card[0] + card[1]][-1]
@@ -24,7 +29,21 @@ def target_for(card: tuple[int, int]) -> str:
 
 def capabilities_for(multiprocessors: int) -> Capabilities:
     return Capabilities(
-        has_workgroups=True, processors=multiprocessors, group_memory=48 * 1024, subgroup=32
+        has_workgroups=True,
+        processors=multiprocessors,
+        most_threads=1024,
+        group_memory=48 * 1024,
+        subgroup=32,
+    )
+
+
+def with_tensor_cores(plain: Capabilities, group_memory: int, has_warpgroups: bool) -> Capabilities:
+    return dataclasses.replace(
+        plain,
+        group_memory=group_memory,
+        has_tensor_cores=True,
+        has_warpgroups=has_warpgroups,
+        approximates=True,
     )
 
 

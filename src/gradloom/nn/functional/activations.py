@@ -2,8 +2,10 @@
 
 import math
 
+from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
 from gradloom.tensors.arithmetic import where
+from gradloom.tensors.attention import softmax_gradient
 from gradloom.tensors.maths import as_float, erf, exp, log
 from gradloom.tensors.randomness import uniform
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
@@ -55,10 +57,6 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     return with_gradient(x * gate(x), (x, rule))
 
 
-def softmax_gradient(gradient: Tensor, result: Tensor, axis: int) -> Tensor:
-    return result * (gradient - (gradient * result).sum(axis, keepdims=True))
-
-
 @fused
 def softmax(input: TensorLike, dim: int = -1) -> Tensor:
     x = as_float(input)
@@ -84,6 +82,16 @@ def check_probability(p: float) -> None:
         raise UsageError(f"A dropout probability is a number from 0 to 1, but got {p!r}.")
 
 
+def dropout_factors(shape: Shape, p: float) -> Tensor | None:
+    """What dropout multiplies by; None if that is 1 everywhere."""
+    check_probability(p)
+    return where(uniform(size=shape) < p, 0, _kept_scale(p)) if p else None
+
+
+def _kept_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
 @fused
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the others to keep the mean."""
@@ -91,4 +99,4 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     x = as_tensor(input)
     if not training or p == 0:
         return x
-    return where(uniform(size=x.shape) < p, 0, x * (1 / (1 - p) if p < 1 else 0.0))
+    return where(uniform(size=x.shape) < p, 0, x * _kept_scale(p))

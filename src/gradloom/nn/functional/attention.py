@@ -2,26 +2,28 @@
 
 import math
 
-import numpy as np
-
 from gradloom.errors import ShapeError
-from gradloom.nn.functional.activations import dropout, softmax_gradient
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
-from gradloom.tensors.maths import as_float, exp
-from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
+from gradloom.graph.attributes import Attending
+from gradloom.nn.functional.activations import dropout_factors
+from gradloom.tensors.arithmetic import common_shape, where
+from gradloom.tensors.attention import Operands, attend
+from gradloom.tensors.maths import as_float
+from gradloom.tensors.record import TensorLike, as_tensor, fused
+from gradloom.tensors.shapes import broadcast_to
 from gradloom.tensors.tensor import Tensor
 
-_LOWEST = float(np.finfo(np.float32).min)
 
-
-def _attention_weights(scores: Tensor) -> Tensor:
-    """Softmax over the keys, but zeros for a query whose keys are all masked."""
-    weights = exp(scores - scores.max(-1, keepdims=True).clip(min=_LOWEST))
-    total = weights.sum(-1, keepdims=True)
-    return with_gradient(
-        weights * where(total == 0, 0, 1 / total),
-        (scores, lambda gradient, result: softmax_gradient(gradient, result, -1)),
+def _shared_among_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Each head of `x`, once for each of the consecutive query heads that share it."""
+    if min(x.ndim, query.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+        raise ShapeError(
+            "With enable_gqa, the heads (the third axis from the end) of key and value must divide "
+            f"those of the query, but got shapes {x.shape} and {query.shape}."
+        )
+    *leading, heads, positions, size = x.shape
+    shared = (*leading, heads, query.shape[-3] // heads, positions, size)
+    return broadcast_to(x[..., None, :, :], shared).reshape(
+        *leading, query.shape[-3], positions, size
     )
 
 
@@ -35,6 +37,7 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """Mix value [..., keys, out] by how query [..., queries, size] matches key [..., keys, size].
 
@@ -50,13 +53,17 @@ def scaled_dot_product_attention(
             "Attention takes query [..., queries, size], key [..., keys, size] and value "
             f"[..., keys, out], but got shapes {query.shape}, {key.shape} and {value.shape}."
         )
-    scores = query @ key.swapaxes(-1, -2)
-    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if is_causal:
-        queries, keys = scores.shape[-2:]
-        scores = where(arange(keys) <= arange(queries)[:, None], scores, -math.inf)
-    if attn_mask is not None:
-        mask = as_tensor(attn_mask)
-        scores = where(mask, scores, -math.inf) if mask.dtype == bool else scores + mask
-    mixed: Tensor = dropout(_attention_weights(scores), dropout_p) @ value
-    return mixed
+    if enable_gqa:
+        key, value = (_shared_among_heads(x, query) for x in (key, value))
+    if scale is None:
+        scale = 1 / math.sqrt(max(query.shape[-1], 1))
+    bias = None if attn_mask is None else as_tensor(attn_mask)
+    if bias is not None:
+        bias = where(bias, 0.0, -math.inf) if bias.dtype == bool else as_float(bias)
+    leading = common_shape("attention", [x.shape[:-2] for x in (query, key, value)])
+    shape = (*leading, query.shape[-2], key.shape[-2])
+    if bias is not None:
+        shape = common_shape("attention, for its scores and its mask,", [shape, bias.shape])
+    keep = dropout_factors(shape, dropout_p)
+    operands = Operands(query, key, value, bias, keep, shape)
+    return attend(operands, Attending(float(scale), bool(is_causal)))

@@ -1,6 +1,7 @@
 """Row programs and column reductions on a GPU."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from gradloom.kernel.builder import Builder, below
@@ -20,6 +21,7 @@ from gradloom.schedules.workgroup.maps import lanes_for
 
 # Up to this many turns a pass is unrolled, and a row then stays in registers between passes.
 _MOST_UNROLLED_TURNS = 4
+_WIDE_ROW_TURNS = 4
 _LONGEST_ROW = 65536
 _LONE_ROW_PART = 4096
 _COLUMN_THREADS = 8  # side by side, so that a row's loads fill a 128-byte line
@@ -88,6 +90,9 @@ class _Row(Row):
         threads = builder.capabilities.threads
         self._lanes = lanes_for(builder.capabilities, columns)
         self._vectors = columns // self._lanes
+        if self._vectors > _WIDE_ROW_TURNS * builder.capabilities.most_threads:
+            # Fewer rows are then in progress at once, so each stays in the cache between passes.
+            threads = builder.capabilities.most_threads
         # With few rows, more threads on each shorten the wait; with many, fewer share less.
         is_crowded = rows * self._vectors > 4 * threads * builder.capabilities.processors
         turns = _MOST_UNROLLED_TURNS if is_crowded else 2
@@ -103,8 +108,14 @@ class _Row(Row):
     def _sweep(self) -> Iterator[tuple[Index, Index]]:
         """This thread's columns, each with the condition that it is inside the row."""
         count = ceiling_divide(self._vectors, self._size)
-        is_unrolled = count <= _MOST_UNROLLED_TURNS
-        for turn in map(Index, range(count)) if is_unrolled else self._builder.loop(count):
+        # Several turns at a time, so that their loads are under way together.
+        rounds, rest = divmod(count, _MOST_UNROLLED_TURNS)
+        looped = (
+            round_ * _MOST_UNROLLED_TURNS + n
+            for round_ in self._builder.loop(rounds)
+            for n in range(_MOST_UNROLLED_TURNS)
+        )
+        for turn in itertools.chain(looped, map(Index, range(count - rest, count))):
             vector = turn * self._size + self._member
             column = self._builder.clamp(vector, self._vectors) * self._lanes + lane(self._lanes)
             yield column, below(vector, self._vectors)

@@ -1,0 +1,38 @@
+"""Describes a matrix to Hopper's tensor memory accelerator."""
+
+from ctypes import c_uint32, c_uint64
+
+import numpy as np
+
+from gradloom.backends.cuda.driver import Driver
+from gradloom.dtypes import Array, DType
+from gradloom.kernel.language import TileMap
+
+_BYTES = 128  # of a CUtensorMap, which the driver also wants aligned
+_BFLOAT16 = 9
+_NOT_INTERLEAVED = 0
+_SWIZZLE_128_BYTES = 3
+_FETCH_256_BYTES = 3
+_FILL_WITH_ZEROS = 0
+
+
+def encode_tile_map(driver: Driver, address: int, tile_map: TileMap) -> Array:
+    memory = np.zeros(2 * _BYTES, np.uint8)
+    encoded = memory[-memory.ctypes.data % _BYTES :][:_BYTES]
+    item_size = DType.BFLOAT16.size
+    driver.call(
+        "cuTensorMapEncodeTiled",
+        encoded.ctypes.data,
+        _BFLOAT16,
+        len(tile_map.extent),
+        address + tile_map.offset * item_size,
+        (c_uint64 * 2)(*tile_map.extent),
+        (c_uint64 * 1)(tile_map.row_stride * item_size),
+        (c_uint32 * 2)(*tile_map.tile),
+        (c_uint32 * 2)(1, 1),  # every element
+        _NOT_INTERLEAVED,
+        _SWIZZLE_128_BYTES,
+        _FETCH_256_BYTES,
+        _FILL_WITH_ZEROS,
+    )
+    return encoded

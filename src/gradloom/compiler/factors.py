@@ -1,0 +1,105 @@
+"""Presents an operand of a product to a schedule: how to load it, and how it lies in memory."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from gradloom.compiler.evaluate import Evaluator, locate
+from gradloom.compiler.limits import Memory
+from gradloom.graph.node import Node
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import ZERO, Coordinates, Index, lane, unflatten, variable
+from gradloom.kernel.language import Buffer, TileMap, Value
+from gradloom.schedules.problems import Factor, Located
+from gradloom.schedules.tensor_core import PIECE
+
+_LONGEST_RUN = 32
+
+
+def _extents(x: Node, depth_axis: int) -> list[int]:
+    """(batch, outer, depth)"""
+    return [math.prod(x.shape[:-2]), x.shape[-3 - depth_axis], x.shape[depth_axis]]
+
+
+def _coordinates(x: Node, depth_axis: int, batch: Index, outer: Index, depth: Index) -> Coordinates:
+    matrix = (outer, depth) if depth_axis == -1 else (depth, outer)
+    return (*unflatten(batch, x.shape[:-2]), *matrix)
+
+
+def is_in_pieces(x: Node, axis: int) -> bool:
+    """Whether `x` is a view whose aligned pieces along `axis` each lie together in memory."""
+    at = [variable(0, extent - 1, None) for extent in x.shape]
+    at[axis] = variable(0, (x.shape[axis] - 1) // PIECE, None) * PIECE + lane(PIECE)
+    located = locate(x, tuple(at))
+    if located is None:
+        return False
+    _, position, conditions = located
+    return (
+        position.is_contiguous
+        and position.at_lane(0).is_multiple_of(PIECE)
+        and all((condition // PIECE).lanes == 1 for condition in conditions)
+    )
+
+
+def _longest_run(
+    builder: Builder, sources: dict[Node, Memory], x: Node, depth_axis: int, along_depth: bool
+) -> int:
+    """The widest vector that takes no more loads than one element, found by writing drafts."""
+
+    def accesses(lanes: int) -> int:
+        draft = Builder("draft", builder.capabilities)
+        extents, axis = _extents(x, depth_axis), 1 + along_depth
+        extents[axis] //= lanes
+        place, _ = draft.launch(math.prod(extents))
+        at = list(unflatten(place, extents))
+        at[axis] = at[axis] * lanes + lane(lanes)
+        memories = {node: Memory(draft, node, node.dtype, node.size) for node in sources}
+        Evaluator(draft, memories).value(x, _coordinates(x, depth_axis, *at))
+        return draft.accesses
+
+    longest = min(_LONGEST_RUN, _extents(x, depth_axis)[1 + along_depth])
+    run, alone = 1, accesses(1)
+    while 2 * run <= longest and accesses(2 * run) <= alone:
+        run *= 2
+    return run
+
+
+def _tile_map(
+    sources: dict[Node, Memory], x: Node, axis: int
+) -> Callable[[tuple[int, int]], Buffer] | None:
+    """For a single matrix that is contiguous along `axis`, with one stride for its other axis."""
+    columns, rows = x.shape[axis], x.shape[-3 - axis]
+    column, row = variable(0, columns - 1, None), variable(0, rows - 1, None)
+    located = locate(x, _coordinates(x, axis, ZERO, row, column))
+    if located is None or x.size != columns * rows:
+        return None
+    source, position, conditions = located
+    stride = max((scale for _, scale in position.terms), default=0)
+    if conditions or stride < columns or position != row * stride + column + position.constant:
+        return None
+    return lambda tile: sources[source].whole(
+        TileMap(position.constant, stride, (columns, rows), tile)
+    )
+
+
+def as_factor(
+    builder: Builder, sources: dict[Node, Memory], x: Node, depth_axis: int, *, is_narrow: bool
+) -> Factor:
+    """A factor that `is_narrow` has been prepared for tensor cores: see `precision`."""
+    evaluator = Evaluator(builder, sources)
+    coordinates = functools.partial(_coordinates, x, depth_axis)
+
+    def load(batch: Index, outer: Index, depth: Index) -> Value:
+        return evaluator.value(x, coordinates(batch, outer, depth))
+
+    def find(batch: Index, outer: Index, depth: Index) -> Located:
+        located = locate(x, coordinates(batch, outer, depth))
+        assert located is not None
+        return Located(sources[located[0]].whole(), *located[1:])
+
+    if is_narrow:
+        along_depth = is_in_pieces(x, depth_axis)
+        axis = depth_axis if along_depth else -3 - depth_axis
+        return Factor(load, along_depth, PIECE, find, _tile_map(sources, x, axis))
+    runs = [_longest_run(builder, sources, x, depth_axis, along) for along in (False, True)]
+    return Factor(load, runs[True] > runs[False], max(runs), find, None)

@@ -1,0 +1,21 @@
+"""Schedules for NVIDIA's tensor cores: bfloat16 tiles in shared memory, float32 sums in registers.
+
+`tiles` brings data in and out, `engines` multiplies it, and `matmul` and `attention` combine them.
+"""
+
+from gradloom.schedules.problems import AttentionFamily
+from gradloom.schedules.tensor_core.attention import can_attend, schedule_backward, schedule_forward
+from gradloom.schedules.tensor_core.matmul import schedule_matmul
+from gradloom.schedules.tensor_core.tiles import PIECE
+from gradloom.schedules.tensor_core.tiling import depth_of_one_kernel, is_worthwhile
+
+ATTENTION = AttentionFamily(schedule_forward, schedule_backward)
+
+__all__ = [
+    "ATTENTION",
+    "PIECE",
+    "can_attend",
+    "depth_of_one_kernel",
+    "is_worthwhile",
+    "schedule_matmul",
+]

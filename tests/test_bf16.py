@@ -1,0 +1,194 @@
+"""bf16 on tensor cores, with Hopper's instructions and without. Other devices compute in f32."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import gradloom as gl
+from gradloom import nn, optim
+from gradloom.backends.choice import current_device
+from gradloom.nn import functional as F
+
+# A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
+# average. Attention rounds its weights, its result and their gradients.
+ATTENTION_TOLERANCE = 3 * 2.0**-9
+
+
+@pytest.fixture(params=["wgmma", "mma.sync"])
+def tensor_cores(request, device, monkeypatch):
+    if "bf16" not in current_device().info.features:
+        pytest.skip(f"{device} has no tensor cores")
+    monkeypatch.setenv("GRADLOOM_HOPPER", "1" if request.param == "wgmma" else "0")
+
+
+def draw(*shape, seed=0):
+    """Numbers that bfloat16 holds exactly, so that their products are exact too."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
+def error(got, expected):
+    expected = np.asarray(expected, np.float64)
+    return np.linalg.norm(np.asarray(got) - expected) / np.linalg.norm(expected)
+
+
+def in_bf16(function, *arguments):
+    return gl.compile(function, precision="bf16")(*arguments)
+
+
+def on_reference(function, *arguments):
+    name = current_device().info.name
+    gl.use_device("reference")
+    try:
+        return gl.compile(function)(*arguments)
+    finally:
+        gl.use_device(name)
+
+
+def test_a_device_without_tensor_cores_says_so_once_and_computes_in_f32():
+    gl.use_device("cpu")
+    a, b = np.random.default_rng(0).random((2, 32, 32), np.float32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        products = [in_bf16(lambda a, b: a @ b, a, b) for _ in range(2)]
+    assert len(caught) <= 1  # none if an earlier test has had it
+    assert all("f32 instead of bf16" in str(warning.message) for warning in caught)
+    assert error(products[0], a.astype(np.float64) @ b) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "columns", "depth"),
+    [
+        ((), 16, 16, 16),
+        ((), 65, 129, 67),
+        ((), 200, 136, 520),
+        ((), 2048, 4352, 192),
+        ((), 4099, 1003, 501),
+        ((), 4096, 1024, 2048),
+        ((), 264, 392, 20000),
+        ((3, 5), 130, 72, 264),
+        ((70,), 256, 256, 64),
+    ],
+)
+def test_products_in_all_transposes(tensor_cores, batch, rows, columns, depth):
+    a, b = draw(*batch, rows, depth), draw(*batch, depth, columns, seed=1)
+
+    def products(a, b, a_flipped, b_flipped):
+        lefts, rights = (a, a_flipped.swapaxes(-1, -2)), (b, b_flipped.swapaxes(-1, -2))
+        return [left @ right for left in lefts for right in rights]
+
+    expected = a.astype(np.float64) @ b
+    errors = [error(x, expected) for x in in_bf16(products, a, b, a.mT.copy(), b.mT.copy())]
+    assert max(errors) < 1e-5, errors
+
+
+def test_operands_round_to_the_nearest_bfloat16(tensor_cores):
+    a = np.full((16, 16), 1 + 3 * 2.0**-9, np.float32)
+    product = in_bf16(lambda a: a @ gl.eye(16), a)
+    np.testing.assert_array_equal(product, np.full_like(a, 1 + 2.0**-7))
+
+
+def test_slices_and_epilogues(tensor_cores):
+    x, weight, bias, residual = draw(1030, 400), draw(272, 256), draw(264), draw(1024, 264)
+
+    def layer(x, weight, bias, residual):
+        return F.gelu(F.linear(x[6:, 8:264], weight[:264], bias) / 16) + residual
+
+    arguments = (x, weight, bias, residual)
+    assert error(in_bf16(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("images", "weight", "options"),
+    [
+        ((32, 14, 14, 32), (64, 3, 3, 32), {"padding": 1}),
+        ((5, 17, 13, 24), (40, 3, 2, 24), {"stride": 2, "padding": (1, 0), "dilation": (1, 2)}),
+        ((4, 20, 20, 3), (21, 5, 5, 3), {"padding": 2}),
+    ],
+)
+def test_convolution_and_its_gradients(tensor_cores, images, weight, options):
+    def convolve(images, weight):
+        result = F.conv2d(images, weight, **options)
+        return [result, *gl.grad((result * draw(*result.shape)).sum(), [images, weight])]
+
+    arguments = (draw(*images), draw(*weight))
+    pairs = zip(in_bf16(convolve, *arguments), on_reference(convolve, *arguments), strict=True)
+    errors = [error(got, expected) for got, expected in pairs]
+    assert max(errors) < 1e-5, errors
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "options"),
+    [
+        (256, 256, 64, {"is_causal": True}),
+        (333, 333, 64, {"is_causal": True}),
+        (70, 200, 32, {"is_causal": True}),
+        (200, 70, 128, {"is_causal": True}),
+        (129, 257, 80, {}),
+        (1, 65, 50, {"scale": -0.1}),
+        (100, 131, 64, {"mask": "bool"}),
+        (100, 131, 64, {"mask": "float", "is_causal": True}),
+        (130, 130, 64, {"dropout_p": 0.3, "is_causal": True}),
+        (96, 96, 64, {"enable_gqa": True}),
+    ],
+)
+def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options):
+    options = dict(options)
+    shared_heads = 2 if options.get("enable_gqa") else 4
+    arguments = [draw(2, 4, queries, size)]
+    arguments += [draw(2, shared_heads, keys, size, seed=seed) for seed in (1, 2)]
+    mask = options.pop("mask", None)
+    if mask == "float":
+        arguments.append(draw(4, queries, keys))
+    elif mask == "bool":
+        options["attn_mask"] = draw(2, 1, queries, keys) > 0
+        options["attn_mask"][:, :, 3] = False  # a query that sees nothing
+
+    def attend(*operands):
+        result = F.scaled_dot_product_attention(*operands, **options)
+        return [result, *gl.grad((result * draw(*result.shape, seed=3)).sum(), operands)]
+
+    gl.seed(0)
+    got = in_bf16(attend, *arguments)
+    gl.seed(0)
+    errors = [error(*pair) for pair in zip(got, on_reference(attend, *arguments), strict=True)]
+    assert max(errors) < ATTENTION_TOLERANCE, errors
+
+
+def test_the_largest_of_rounded_values_still_gets_its_gradient(tensor_cores):
+    def gradient(a, b):
+        scaled = gl.tanh(a @ b / 8)
+        return gl.grad(scaled.max(-1).sum() + (scaled @ b).sum() * 0, [scaled])[0]
+
+    shares = in_bf16(gradient, draw(256, 64), draw(64, 64)).numpy()
+    np.testing.assert_allclose(shares.sum(-1), 1, rtol=2.0**-8)
+
+
+def test_a_gpt_learns_as_in_f32_and_repeats_bit_for_bit(tensor_cores):
+    tokens = np.random.default_rng(0).integers(0, 67, (8, 101))
+
+    def losses(precision):
+        gl.seed(0)
+        model = gl.models.GPT(67, 100, layers=2, heads=3, width=96, dropout=0.1)
+        optimizer = optim.AdamW(model.parameters(), 3e-3, max_grad_norm=1.0)
+
+        @gl.compile(precision=precision)
+        def step():
+            loss = F.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+            optimizer.minimize(loss)
+            return loss
+
+        return [step().item() for _ in range(10)]
+
+    narrow = losses("bf16")
+    assert narrow == losses("bf16")
+    np.testing.assert_allclose(narrow, losses("f32"), rtol=2.0**-8)
+    assert narrow[-1] < narrow[0] - 0.1
+
+
+def test_weights_stay_float32(tensor_cores):
+    weight = nn.Parameter(np.ones((64, 64)))
+    optimizer = optim.SGD([weight], lr=2.0**-20)
+    in_bf16(lambda: optimizer.minimize((gl.eye(64) @ weight).sum()))
+    np.testing.assert_array_equal(weight, np.full((64, 64), 1 - 2.0**-20, np.float32))
