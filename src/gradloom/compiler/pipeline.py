@@ -42,8 +42,8 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     updates = [(old, new) for (old, _), new in zip(changed, new_values, strict=True)]
     overwrites = place_updates(groups, updates)
     stored = {*computed, *overwrites, *(source for group in groups for source in group.reads)}
-    temporaries = stored - {*inputs, *computed, *overwrites}
-    narrow = narrow_nodes(computed) & temporaries if capabilities.has_tensor_cores else set()
+    temporaries = stored - {*inputs, *outputs, *overwrites}
+    narrow = narrow_nodes(computed) - set(computed) if capabilities.has_tensor_cores else set()
     types = {node: DType.BFLOAT16 if node in narrow else node.dtype for node in stored}
     reuses = reuse_dying_temporaries(groups, temporaries, types)
     jobs = _lower_all(groups, types, overwrites, reuses, capabilities)

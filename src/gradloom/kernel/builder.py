@@ -61,7 +61,7 @@ class Builder:
 
     # The launch.
 
-    def launch(self, groups: int, threads: int = 1, residency: int = 1) -> tuple[Index, Index]:
+    def launch(self, groups: int, threads: int = 1, residency: int | None = None) -> tuple[Index, Index]:
         """Ask for groups of threads. Returns the group's number, and the thread's within it."""
         routine = self.routine
         routine.groups = self._only or range(groups)

@@ -308,4 +308,4 @@ class Routine:
     arguments: list[Buffer] = field(default_factory=list)
     arrays: list[Buffer] = field(default_factory=list)  # in Space.GROUP; always float32
     # Groups that should fit one processor at a time. It limits the registers of a thread.
-    residency: int = 1
+    residency: int | None = None

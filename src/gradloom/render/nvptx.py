@@ -130,10 +130,10 @@ def render(kernel: Kernel) -> str:
         f"{_GLOBAL} noalias {'' if parameter.is_written else 'readonly '}%buffer{number}"
         for number, parameter in enumerate(kernel.parameters)
     )
-    residency = max(part.routine.residency for part in kernel.parts)
+    residencies = [part.routine.residency for part in kernel.parts if part.routine.residency]
     bounds = f'"nvvm.reqntid"="{kernel.threads}"'
-    if residency > 1:
-        bounds += f' "nvvm.minctasm"="{residency}"'
+    if residencies:
+        bounds += f' "nvvm.minctasm"="{min(residencies)}"'
     return "\n".join(
         [
             # Swizzled tiles repeat every 1,024 bytes, and must start there.
