@@ -1,7 +1,8 @@
-"""Prints the time of each launch in a workload's step: python -m benchmarks.kernels cnn cuda
+"""Prints the time of each kernel in a workload's step: python -m benchmarks.kernels cnn cuda
 
-Each launch is timed alone, many times over, so its operands are more often in the cache than they
-are in a real step. The sum is printed beside the real step's time.
+The table is that of gl.profile, and the step's time without it is printed above. With --alone, a
+second table times each launch by itself, many times over. That leaves out the timer's own cost,
+which matters for kernels of a few microseconds, but finds operands in the cache more often.
 """
 
 import argparse
@@ -11,7 +12,9 @@ from collections import Counter
 from unittest import mock
 
 import gradloom as gl
+from benchmarks.options import PRECISIONS, list_of, names_from, positive
 from benchmarks.ours import make_step
+from benchmarks.workloads import WORKLOADS
 from gradloom.backends import compiled
 from gradloom.backends.choice import current_device
 
@@ -55,18 +58,28 @@ def launch_seconds(device, plan, launch, blocks, repeats=10):
     return seconds_of(lambda: program.run(blocks), device.wait) / repeats
 
 
-def print_profile(step, most_lines):
+def print_profile(step, steps, most_lines):
+    device = current_device()
+    whole = seconds_of(step, device.wait, budget=0.2)
+    with gl.profile() as report:
+        for _ in range(steps):
+            step()
+    print(
+        f"{device.info.name}: a step takes {whole * 1e6:,.1f} µs; "
+        f"in {steps} profiled steps, its kernels add up to {report.seconds / steps * 1e6:,.1f}"
+    )
+    print(*str(report).splitlines()[: 2 + most_lines], sep="\n", flush=True)
+
+
+def print_alone(step, most_lines):
+    """It repeats launches on the step's own memory, which ruins the model."""
     device = current_device()
     plan, blocks = record_step(step)
-    whole = seconds_of(step, device.wait, budget=0.2)
     counts = Counter(launch.kernel for launch in plan.launches)
     firsts = {launch.kernel: launch for launch in reversed(plan.launches)}
     seconds = {number: launch_seconds(device, plan, firsts[number], blocks) for number in counts}
     total = sum(seconds[number] * count for number, count in counts.items())
-    print(
-        f"{device.info.name}: a step takes {whole * 1e6:,.1f} µs; "
-        f"its {len(plan.launches)} launches alone add up to {total * 1e6:,.1f}"
-    )
+    print(f"Alone, the {len(plan.launches)} launches add up to {total * 1e6:,.1f} µs")
     print("   share  count  µs each  groups  kernel")
     for number in sorted(counts, key=lambda n: -seconds[n] * counts[n])[:most_lines]:
         kernel, share = plan.kernels[number], seconds[number] * counts[number] / total
@@ -78,15 +91,23 @@ def print_profile(step, most_lines):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("workloads", help="for example mlp,cnn")
-    parser.add_argument("devices", help="for example cuda,webgpu")
-    parser.add_argument("--lines", type=int, default=25, help="the most kernels to list")
+    add = parser.add_argument
+    add("workloads", type=names_from(WORKLOADS), help="for example mlp,cnn")
+    add("devices", type=list_of(str), help="for example cuda,webgpu")
+    add("--precision", choices=PRECISIONS, default="f32", help="default: %(default)s")
+    add("--batch", type=positive(int), help="in place of each workload's own")
+    add("--steps", type=positive(int), default=10, help="steps to profile; default: %(default)s")
+    add("--lines", type=positive(int), default=25, help="the most kernels to list")
+    add("--alone", action="store_true", help="also time each launch by itself")
     arguments = parser.parse_args()
-    for device in arguments.devices.split(","):
+    for device in arguments.devices:
         gl.use_device(device)
-        for workload in arguments.workloads.split(","):
+        for workload in arguments.workloads:
+            step = make_step(workload, arguments.batch, arguments.precision)
             print(f"{workload} on ", end="")
-            print_profile(make_step(workload), arguments.lines)
+            print_profile(step, arguments.steps, arguments.lines)
+            if arguments.alone:
+                print_alone(step, arguments.lines)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from gradloom import data, models, nn, optim, random
 from gradloom.backends.choice import devices, use_device
+from gradloom.backends.profiling import profile
 from gradloom.errors import GradloomError
 from gradloom.models.generation import generate
 from gradloom.tensors.arithmetic import (
@@ -184,6 +185,7 @@ __all__ = [
     "pad",
     "power",
     "predict",
+    "profile",
     "random",
     "remainder",
     "reshape",

@@ -20,6 +20,7 @@ from gradloom.backends.cache import digest
 from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
 from gradloom.backends.pool import Block, Pool
+from gradloom.backends.profiling import is_profiling, record_run
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import Array, DType, as_dtype
 from gradloom.errors import DeviceError, OutOfMemoryError
@@ -75,13 +76,20 @@ class Program(ABC):
             for number in {number for slot in moved for number in self._users[slot]}:
                 self.bind(number, [blocks[slot] for slot in self.plan.launches[number].slots])
             self._bound = blocks
-        self.start()
+        if is_profiling():
+            record_run(self.plan, self._functions, self.run_timed())
+        else:
+            self.start()
 
     @abstractmethod
     def bind(self, launch: int, blocks: list[Block]) -> None: ...
 
     @abstractmethod
     def start(self) -> None: ...
+
+    @abstractmethod
+    def run_timed(self) -> list[float]:
+        """Do what `start` does, wait for it, and return the seconds that each launch took."""
 
 
 class CompiledDevice(Device):

@@ -98,6 +98,17 @@ class _OpenClProgram(Program):
             raise DeviceError(f"{self._device.info.name} refused a step: {error}") from error
         self._device.follow(event)
 
+    def run_timed(self) -> list[float]:
+        self._device.wait()  # nothing else orders two queues
+        queue = self._device.timed_queue
+        try:
+            events = [cl.enqueue_nd_range_kernel(queue, *call) for call in self._calls]
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.info.name} refused a step: {error}") from error
+        finally:
+            queue.finish()
+        return [(event.profile.end - event.profile.start) / 1e9 for event in events]
+
 
 class OpenClDevice(CompiledDevice):
     source_suffix = ".cl"
@@ -111,6 +122,12 @@ class OpenClDevice(CompiledDevice):
         self._options = ["-cl-std=CL1.2", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+
+    @functools.cached_property
+    def timed_queue(self) -> Any:
+        """Apart from the usual queue, because timestamps slow every launch."""
+        properties = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self._context, properties=properties)
 
     def spare_memory(self) -> int:
         return max(0, int(self._device.global_mem_size) - self.pool.held_bytes)

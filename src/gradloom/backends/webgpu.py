@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import tempfile
+import time
 from collections import deque
 from typing import Any
 
@@ -19,6 +20,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind
 from gradloom.backends.pool import Block
+from gradloom.backends.webgpu_timing import TIMESTAMPS, time_dispatches
 from gradloom.dtypes import Array
 from gradloom.errors import DeviceError
 from gradloom.kernel.capabilities import UNLIMITED, Capabilities
@@ -118,12 +120,28 @@ class _WebGpuProgram(Program):
         for dispatches in self._submissions:
             self._device.submit(dispatches)
 
+    def run_timed(self) -> list[float]:
+        device = self._device
+        if TIMESTAMPS in device.gpu.features:
+            return [x for each in self._submissions for x in time_dispatches(device.gpu, each)]
+        seconds = []
+        device.wait()
+        for dispatch in self._dispatches:
+            began = time.perf_counter()
+            device.submit([dispatch])
+            device.wait()
+            seconds.append(time.perf_counter() - began)
+        return seconds
+
 
 class WebGpuDevice(CompiledDevice):
     source_suffix = ".wgsl"
 
     def __init__(self, info: DeviceInfo, adapter: Any) -> None:
-        self.gpu = adapter.request_device_sync(required_limits=adapter.limits)
+        self.gpu = adapter.request_device_sync(
+            required_features=[TIMESTAMPS] if TIMESTAMPS in adapter.features else [],
+            required_limits=adapter.limits,
+        )
         super().__init__(info, _capabilities(info, self.gpu.limits))
         self._in_flight: deque[int] = deque()
 

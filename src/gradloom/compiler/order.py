@@ -8,6 +8,7 @@ from gradloom.compiler.fuse import Group
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
+from gradloom.kernel.plan import Cost
 
 _MOST_PARTS = 16
 # Work for one processor that takes about as long as a few launches or barriers.
@@ -23,6 +24,7 @@ class Job:
     tensors: list[Node]  # as the recipe numbers them
     created: list[Node]  # those that need new memory
     work: int
+    cost: Cost
 
 
 def _is_small(job: Job, capabilities: Capabilities) -> bool:

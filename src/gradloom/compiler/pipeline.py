@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gradloom.compiler.cost import cost_of
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Group, fuse
 from gradloom.compiler.inline import find_roots
@@ -18,7 +19,7 @@ from gradloom.graph.node import Graph, Node, capture
 from gradloom.graph.ops import ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import ERROR_SLOT, Kernel, Launch, Parameter, Part, Plan
+from gradloom.kernel.plan import ERROR_SLOT, Cost, Kernel, Launch, Parameter, Part, Plan
 
 
 def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
@@ -74,8 +75,8 @@ def _lower_all(
     capabilities: Capabilities,
 ) -> list[Job]:
     @functools.cache
-    def lowered(recipe: Recipe) -> tuple[list[Routine], int]:
-        return lower(recipe, capabilities), work_of(recipe)
+    def lowered(recipe: Recipe) -> tuple[list[Routine], int, Cost]:
+        return lower(recipe, capabilities), work_of(recipe), cost_of(recipe, capabilities)
 
     jobs = []
     for group in groups:
@@ -89,9 +90,9 @@ def _lower_all(
             else:
                 stores.append(len(tensors))
                 tensors.append(root)
-        routines, work = lowered(Recipe(graph, tuple(stores)))
+        routines, work, cost = lowered(Recipe(graph, tuple(stores)))
         created = [root for root in group.roots if root in stored and root not in overwrites]
-        jobs.append(Job(group, routines, tensors, created, work))
+        jobs.append(Job(group, routines, tensors, created, work, cost))
     return jobs
 
 
@@ -109,8 +110,10 @@ def _add_launches(
         for number, together in enumerate([parts] if is_one_launch else [[x] for x in parts]):
             kernel, bound = _bind(together, slots)
             work = sum(job.work // len(job.routines) for job, _ in together)
+            flops = sum(job.cost.flops // len(job.routines) for job, _ in together)
+            cost = Cost(flops, sum(job.cost.bytes // len(job.routines) for job, _ in together))
             kernel_number = kernel_numbers.setdefault(kernel, len(kernel_numbers))
-            plan.launches.append(Launch(kernel_number, bound, number == 0, work))
+            plan.launches.append(Launch(kernel_number, bound, number == 0, work, cost))
     plan.kernels.extend(kernel_numbers)
 
 

@@ -61,11 +61,17 @@ def array_names(routine: Routine) -> dict[Buffer, str]:
     }
 
 
+class Cost(NamedTuple):
+    flops: int = 0  # in matrix products
+    bytes: int = 0  # read and written
+
+
 class Launch(NamedTuple):
     kernel: int
     slots: tuple[int, ...]  # the memory for each parameter
     waits: bool  # False if it may overlap the launch before it
     work: int  # a rough count of arithmetic operations
+    cost: Cost = Cost()
 
 
 # Kernels report a bad index in this slot: int32[kind, value, limit], where kind 0 is no error.

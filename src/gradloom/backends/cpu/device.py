@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,18 @@ class _CpuProgram(Program):
 
     def start(self) -> None:
         self._device.workers.run(*self._arguments)
+
+    def run_timed(self) -> list[float]:
+        tasks, (*_, helpers) = self._tasks.copy(), self._arguments
+        tasks[:, 3] = 0  # each launch runs alone, so it has nothing to wait for
+        address, seconds = tasks.ctypes.data, []
+        for launch in self.plan.launches:
+            count = self.plan.kernels[launch.kernel].groups
+            began = time.perf_counter()
+            self._device.workers.run(address, count, helpers)
+            seconds.append(time.perf_counter() - began)
+            address += count * tasks.strides[0]
+        return seconds
 
 
 def _describe(processor: Processor, threads: int) -> DeviceInfo:

@@ -20,6 +20,7 @@ from gradloom.backends.cuda.driver import (
     KernelNode,
     load_driver,
 )
+from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
@@ -97,6 +98,9 @@ class _Launches(Program):
                 "cuLaunchKernel",
                 *(node.function, *node.grid, *node.block, 0, stream, node.parameters, None),
             )
+
+    def run_timed(self) -> list[float]:
+        return time_launches(self._device.driver, self._device.stream, self._nodes)
 
 
 class _GraphLaunch(_Launches):

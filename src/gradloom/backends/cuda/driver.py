@@ -11,6 +11,7 @@ from gradloom.errors import DeviceError
 
 OUT_OF_MEMORY = 2
 NON_BLOCKING_STREAM = 1
+TIMED_EVENT = 0
 UNTIMED_EVENT = 2
 PTX_INPUT = 1
 ERROR_LOG_OPTIONS = (5, 6)  # the buffer and its size
@@ -61,6 +62,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuEventCreate": [_pointer, c_uint],
     "cuEventRecord": [_pointer, _pointer],
     "cuEventSynchronize": [_pointer],
+    "cuEventElapsedTime": [_pointer, _pointer, _pointer],
+    "cuEventDestroy_v2": [_pointer],
+    "cuLaunchHostFunc": [_pointer, _pointer, _pointer],
     "cuLinkCreate_v2": [c_uint, _pointer, _pointer, _pointer],
     "cuLinkAddData_v2": [_pointer, c_int, c_char_p, c_size_t, c_char_p, c_uint, _pointer, _pointer],
     "cuLinkComplete": [_pointer, _pointer, _pointer],
