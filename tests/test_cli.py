@@ -232,3 +232,34 @@ def test_importing_gradloom_loads_nothing_slow():
     assert "gradloom" in loaded
     slow = {"rich", "typer", "safetensors", "urllib.request", "llvmlite", "wgpu", "pyopencl"}
     assert not loaded & slow
+
+
+def test_a_profile_is_printed_and_changes_no_result(run):
+    line = "train pictures --model mlp --steps 3 --batch-size 30 --device cpu --json"
+    plain, profiled = run(line), run(f"{line} --profile")
+    assert "TFLOP/s" in profiled.err and "matmul_" in profiled.err and "TFLOP/s" not in plain.err
+    assert json.loads(profiled.out) | {"seconds": 0} == json.loads(plain.out) | {"seconds": 0}
+
+
+@pytest.mark.parametrize(
+    ("line", "features", "expected"),
+    [
+        ("train pictures --model cnn", ("bf16",), "bf16"),
+        (f"train rhyme.txt {TINY_GPT}", ("bf16",), "bf16"),
+        ("demo", ("bf16",), "bf16"),
+        ("train pictures --model mlp", ("bf16",), "f32"),
+        ("train pictures --model cnn", (), "f32"),
+        ("train pictures --model cnn --precision f32", ("bf16",), "f32"),
+        ("train pictures --model mlp --precision bf16", ("bf16",), "bf16"),
+    ],
+)
+def test_training_takes_bf16_where_it_is_faster(run, monkeypatch, line, features, expected):
+    def stop_at_fit(*arguments, precision, **keywords):
+        raise gl.GradloomError(f"fit got {precision}")
+
+    info = DeviceInfo("reference", "a stand-in", "cpu", features=features)
+    monkeypatch.setattr(choice.current_device(), "info", info)
+    monkeypatch.setattr(sys.modules[f"gradloom.cli.{line.split()[0]}"], "fit", stop_at_fit)
+    told = run(line).err
+    assert f"fit got {expected}" in told
+    assert (f"Precision: {expected}" in told) == ("--precision" not in line)

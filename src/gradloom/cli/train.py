@@ -1,31 +1,33 @@
 """`gradloom train`."""
 
+import functools
 import math
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from gradloom.backends.profiling import profile
 from gradloom.cli import recipes
 from gradloom.cli.files import require_writable
-from gradloom.cli.jobs import Architecture, Request, prepare_job
+from gradloom.cli.jobs import Architecture, Job, Request, prepare_job
 from gradloom.cli.options import (
     DataArgument,
     DeviceOption,
     JsonOption,
-    Precision,
-    PrecisionOption,
     SeedOption,
+    TrainingPrecisionOption,
     count_option,
     start_device,
+    training_precision,
 )
 from gradloom.cli.output import print_results, tell, tell_start
 from gradloom.errors import GradloomError, UsageError
 from gradloom.formats.model_file import save
 from gradloom.nn.functional import cross_entropy
 from gradloom.tensors import randomness
-from gradloom.train.fitting import fit
+from gradloom.train.fitting import evaluate, fit
 
 
 def train(
@@ -56,7 +58,10 @@ def train(
         float | None, typer.Option(metavar="X", help="Text: the share of values to drop.")
     ] = None,
     device: DeviceOption = None,
-    precision: PrecisionOption = Precision.F32,
+    precision: TrainingPrecisionOption = None,
+    is_profiled: Annotated[
+        bool, typer.Option("--profile", help="Print the time that each kernel took. It is slower.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Train a model on images or on text. A text gets a GPT sized to the device."""
@@ -75,20 +80,10 @@ def train(
     job = prepare_job(Request(data, model, epochs, steps, batch_size, lr, architecture), info.kind)
 
     tell_start(job.name, job.model, data, info)
+    chosen_precision = training_precision(precision, job.model, info)
     if out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
-    history = fit(
-        job.model,
-        job.dataset.train,
-        loss=cross_entropy,
-        optimizer=job.optimizer,
-        steps=job.steps,
-        batch_size=job.batch_size,
-        validation=job.dataset.validation,
-        metrics=["accuracy"],
-        precision=precision.value,
-    )
-    results = {name: history[name][-1] for name in ("loss", "val_loss", "val_accuracy")}
+    results = _run(job, chosen_precision, is_profiled=is_profiled)
     if not math.isfinite(results["val_loss"]):  # the last step may be the one that diverged
         raise GradloomError(
             f"The validation loss is {results['val_loss']}, so the model is not saved. Check the "
@@ -99,3 +94,23 @@ def train(
         tell(f"Saved the model to {out}.")
     seconds = time.perf_counter() - began
     print_results({"device": info.name, **results, "seconds": seconds}, as_json=as_json)
+
+
+def _run(job: Job, precision: str, *, is_profiled: bool) -> dict[str, float]:
+    model, train, validation = job.model, job.dataset.train, job.dataset.validation
+    shared: dict[str, Any] = {
+        "loss": cross_entropy,
+        "metrics": ["accuracy"],
+        "batch_size": job.batch_size,
+        "precision": precision,
+    }
+    run = functools.partial(fit, model, train, optimizer=job.optimizer, steps=job.steps, **shared)
+    if not is_profiled:
+        history = run(validation=validation)
+        return {name: history[name][-1] for name in ("loss", "val_loss", "val_accuracy")}
+    with profile() as report:
+        history = run()
+    tell(f"\n{report}\n")
+    # Afterwards, so that the table is of the training steps alone.
+    measured = evaluate(model, validation, **shared)
+    return {"loss": history["loss"][-1], **{f"val_{name}": x for name, x in measured.items()}}
