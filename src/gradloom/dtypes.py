@@ -42,7 +42,9 @@ class DType(enum.IntEnum):
         return format(str(self), specification)
 
 
-_NUMPY_TYPES: dict[DType, np.dtype[Any]] = {dtype: np.dtype(str(dtype)) for dtype in DType if dtype is not DType.BFLOAT16}
+_NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
+    dtype: np.dtype(str(dtype)) for dtype in DType if dtype is not DType.BFLOAT16
+}
 _OUR_TYPES = {numpy_type: dtype for dtype, numpy_type in _NUMPY_TYPES.items()}
 
 

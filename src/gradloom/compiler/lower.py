@@ -14,7 +14,7 @@ from gradloom.compiler.limits import Memory, in_pieces
 from gradloom.compiler.split import matmul_shape
 from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, topological_order
-from gradloom.graph.ops import ATTENTIONS, MAPS, ORDER_KEEPING_VIEWS, Op
+from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
@@ -23,13 +23,6 @@ from gradloom.schedules import family_for, tensor_core
 from gradloom.schedules.problems import Columns, Map, Matmul, Row, Rows, Scatter
 
 _NAMED_MAPS = 3
-_ATTENTION_PRODUCTS = {
-    Op.ATTENTION: 2,
-    Op.ATTENTION_LOG_TOTALS: 2,
-    Op.ATTENTION_QUERY_GRADIENT: 3,
-    Op.ATTENTION_KEY_GRADIENT: 4,
-    Op.ATTENTION_VALUE_GRADIENT: 4,
-}
 
 
 class Recipe(NamedTuple):
@@ -47,20 +40,6 @@ class Recipe(NamedTuple):
 def lower(recipe: Recipe, capabilities: Capabilities) -> list[Routine]:
     """Routines that do the recipe's work between them. Usually there is one."""
     return in_pieces(lambda only: _Lowering(recipe, capabilities, only).routine(), capabilities)
-
-
-def work_of(recipe: Recipe) -> int:
-    """A rough count of arithmetic operations, in which moving an element counts as many."""
-    nodes = recipe.graph.nodes()
-    products = sum(2 * math.prod(matmul_shape(node)) for node in nodes if node.op is Op.MATMUL)
-    if attention := next((node for node in nodes if node.op in ATTENTIONS), None):
-        query, key = attention.operands[:2]
-        products = (2 if attention.attribute.is_causal else 4) * query.size * key.shape[-2]
-        products = products * _ATTENTION_PRODUCTS[attention.op] // 2
-    moved = [node for node in nodes if node.op is Op.INPUT]
-    return products + 32 * sum(
-        node.size for node in moved + [nodes[n] for n in recipe.graph.outputs]
-    )
 
 
 class _Lowering:

@@ -8,6 +8,7 @@ from gradloom.compiler.fuse import Group
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
+from gradloom.kernel.plan import Cost
 
 _MOST_PARTS = 16
 # Work for one processor that takes about as long as a few launches or barriers.
@@ -22,13 +23,13 @@ class Job:
     routines: list[Routine]
     tensors: list[Node]  # as the recipe numbers them
     created: list[Node]  # those that need new memory
-    work: int
+    cost: Cost
 
 
 def _is_small(job: Job, capabilities: Capabilities) -> bool:
     if not capabilities.has_workgroups:
-        return job.work < _SMALL_WORK
-    return len(job.routines) == 1 and job.work < _SMALL_WORK * capabilities.processors
+        return job.cost.work < _SMALL_WORK
+    return len(job.routines) == 1 and job.cost.work < _SMALL_WORK * capabilities.processors
 
 
 def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
@@ -84,6 +85,6 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
                 if not waiting_for[later]:
                     ready.append(later)
         # The longest work starts first, and the rest fills in around it.
-        stages.append(sorted(stage, key=lambda job: -job.work))
+        stages.append(sorted(stage, key=lambda job: -job.cost.work))
     assert sum(map(len, stages)) == len(jobs)
     return stages

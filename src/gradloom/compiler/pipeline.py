@@ -4,10 +4,11 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gradloom.compiler.cost import cost_of
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Group, fuse
 from gradloom.compiler.inline import find_roots
-from gradloom.compiler.lower import Recipe, lower, work_of
+from gradloom.compiler.lower import Recipe, lower
 from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
 from gradloom.compiler.order import Job, order_stages
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
@@ -20,7 +21,7 @@ from gradloom.graph.node import Graph, Node, capture
 from gradloom.graph.ops import ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import ERROR_SLOT, Kernel, Launch, Parameter, Part, Plan
+from gradloom.kernel.plan import ERROR_SLOT, Cost, Kernel, Launch, Parameter, Part, Plan
 
 
 def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
@@ -83,8 +84,8 @@ def _lower_all(
     capabilities: Capabilities,
 ) -> list[Job]:
     @functools.cache
-    def lowered(recipe: Recipe) -> tuple[list[Routine], int]:
-        return lower(recipe, capabilities), work_of(recipe)
+    def lowered(recipe: Recipe) -> tuple[list[Routine], Cost]:
+        return lower(recipe, capabilities), cost_of(recipe, capabilities)
 
     jobs = []
     for group in groups:
@@ -98,9 +99,9 @@ def _lower_all(
             else:
                 stores.append(len(tensors))
                 tensors.append(root)
-        routines, work = lowered(Recipe(graph, tuple(stores), tuple(stored[x] for x in tensors)))
+        routines, cost = lowered(Recipe(graph, tuple(stores), tuple(stored[x] for x in tensors)))
         created = [root for root in group.roots if root in stored and root not in overwrites]
-        jobs.append(Job(group, routines, tensors, created, work))
+        jobs.append(Job(group, routines, tensors, created, cost))
     return jobs
 
 
@@ -117,9 +118,10 @@ def _add_launches(
         is_one_launch = capabilities.has_workgroups and len(stage) > 1
         for number, together in enumerate([parts] if is_one_launch else [[x] for x in parts]):
             kernel, bound = _bind(together, slots)
-            work = sum(job.work // len(job.routines) for job, _ in together)
+            flops = sum(job.cost.flops // len(job.routines) for job, _ in together)
+            cost = Cost(flops, sum(job.cost.bytes // len(job.routines) for job, _ in together))
             kernel_number = kernel_numbers.setdefault(kernel, len(kernel_numbers))
-            plan.launches.append(Launch(kernel_number, bound, number == 0, work))
+            plan.launches.append(Launch(kernel_number, bound, number == 0, cost))
     plan.kernels.extend(kernel_numbers)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,9 @@ class _CpuProgram(Program):
             tasks[:] = functions[launch.kernel].handle.address, buffers.ctypes.data, 0, waits_for
             tasks[:, 2] = np.arange(count)
             first += count
-        helpers = min(max(groups) - 1, sum(x.work for x in plan.launches) // _WORK_FOR_A_HELPER)
+        helpers = min(
+            max(groups) - 1, sum(x.cost.work for x in plan.launches) // _WORK_FOR_A_HELPER
+        )
         self._arguments = (self._tasks.ctypes.data, len(self._tasks), helpers)
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
@@ -51,6 +54,18 @@ class _CpuProgram(Program):
 
     def start(self) -> None:
         self._device.workers.run(*self._arguments)
+
+    def run_timed(self) -> list[float]:
+        tasks, (*_, helpers) = self._tasks.copy(), self._arguments
+        tasks[:, 3] = 0  # each launch runs alone, so it has nothing to wait for
+        address, seconds = tasks.ctypes.data, []
+        for launch in self.plan.launches:
+            count = self.plan.kernels[launch.kernel].groups
+            began = time.perf_counter()
+            self._device.workers.run(address, count, helpers)
+            seconds.append(time.perf_counter() - began)
+            address += count * tasks.strides[0]
+        return seconds
 
 
 def _describe(processor: Processor, threads: int) -> DeviceInfo:

@@ -23,6 +23,7 @@ from gradloom.backends.cuda.driver import (
     load_driver,
 )
 from gradloom.backends.cuda.tile_maps import encode_tile_map
+from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
@@ -127,6 +128,9 @@ class _Launches(Program):
                     None,
                 ),
             )
+
+    def run_timed(self) -> list[float]:
+        return time_launches(self._device.driver, self._device.stream, self._nodes)
 
 
 class _GraphLaunch(_Launches):

@@ -115,7 +115,9 @@ class _Group:
         def request(step: Index) -> None:
             if step.low < self.steps:
                 with builder.when(builder.holds(below(step, self.steps))):
-                    for tile, source, outer, depth in self._loads(builder.assuming(step, self.steps)):
+                    for tile, source, outer, depth in self._loads(
+                        builder.assuming(step, self.steps)
+                    ):
                         start_copy(tile, self.thread, source, outer, depth)
             ptx.end_copy_group(builder)  # even an empty one, which keeps the count
 
