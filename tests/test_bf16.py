@@ -1,13 +1,19 @@
 """bf16 on tensor cores, with Hopper's instructions and without. Other devices compute in f32."""
 
+import math
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
+from conftest import require
+from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn, optim
+from gradloom.backends import choice
 from gradloom.backends.choice import current_device
+from gradloom.backends.reference import HOST
 from gradloom.nn import functional as F
 
 # A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
@@ -15,11 +21,18 @@ from gradloom.nn import functional as F
 ATTENTION_TOLERANCE = 3 * 2.0**-9
 
 
-@pytest.fixture(params=["wgmma", "mma.sync"])
-def tensor_cores(request, device, monkeypatch):
+@pytest.fixture(params=["cuda-wgmma", "cuda-mma.sync", "simulated-wgmma", "simulated-mma.sync"])
+def tensor_cores(request, monkeypatch):
+    """Whether they are real."""
+    where, instruction = request.param.split("-")
+    if where == "simulated":
+        monkeypatch.setattr(choice, "_current", Simulator(has_warpgroups=instruction == "wgmma"))
+        return False
+    require("cuda")
     if "bf16" not in current_device().info.features:
-        pytest.skip(f"{device} has no tensor cores")
-    monkeypatch.setenv("GRADLOOM_HOPPER", "1" if request.param == "wgmma" else "0")
+        pytest.skip("this card has no bfloat16 tensor cores")
+    monkeypatch.setenv("GRADLOOM_HOPPER", "1" if instruction == "wgmma" else "0")
+    return True
 
 
 def draw(*shape, seed=0):
@@ -38,12 +51,8 @@ def in_bf16(function, *arguments):
 
 
 def on_reference(function, *arguments):
-    name = current_device().info.name
-    gl.use_device("reference")
-    try:
+    with mock.patch.object(choice, "_current", HOST):
         return gl.compile(function)(*arguments)
-    finally:
-        gl.use_device(name)
 
 
 def test_a_device_without_tensor_cores_says_so_once_and_computes_in_f32():
@@ -63,6 +72,9 @@ def test_a_device_without_tensor_cores_says_so_once_and_computes_in_f32():
         ((), 16, 16, 16),
         ((), 65, 129, 67),
         ((), 200, 136, 520),
+        ((), 250, 512, 328),
+        ((), 72, 64, 1500),
+        ((2,), 130, 72, 64),
         ((), 2048, 4352, 192),
         ((), 4099, 1003, 501),
         ((), 4096, 1024, 2048),
@@ -72,6 +84,8 @@ def test_a_device_without_tensor_cores_says_so_once_and_computes_in_f32():
     ],
 )
 def test_products_in_all_transposes(tensor_cores, batch, rows, columns, depth):
+    if not tensor_cores and math.prod((*batch, rows, columns, depth)) > 2**25.5 / math.prod(batch):
+        pytest.skip("too large to simulate")
     a, b = draw(*batch, rows, depth), draw(*batch, depth, columns, seed=1)
 
     def products(a, b, a_flipped, b_flipped):
@@ -90,7 +104,7 @@ def test_operands_round_to_the_nearest_bfloat16(tensor_cores):
 
 
 def test_slices_and_epilogues(tensor_cores):
-    x, weight, bias, residual = draw(1030, 400), draw(272, 256), draw(264), draw(1024, 264)
+    x, weight, bias, residual = draw(262, 400), draw(272, 256), draw(264), draw(256, 264)
 
     def layer(x, weight, bias, residual):
         return F.gelu(F.linear(x[6:, 8:264], weight[:264], bias) / 16) + residual
@@ -102,9 +116,9 @@ def test_slices_and_epilogues(tensor_cores):
 @pytest.mark.parametrize(
     ("images", "weight", "options"),
     [
-        ((32, 14, 14, 32), (64, 3, 3, 32), {"padding": 1}),
-        ((5, 17, 13, 24), (40, 3, 2, 24), {"stride": 2, "padding": (1, 0), "dilation": (1, 2)}),
-        ((4, 20, 20, 3), (21, 5, 5, 3), {"padding": 2}),
+        ((4, 14, 14, 32), (64, 3, 3, 32), {"padding": 1}),
+        ((3, 17, 13, 24), (40, 3, 2, 24), {"stride": 2, "padding": (1, 0), "dilation": (1, 2)}),
+        ((2, 10, 20, 3), (21, 5, 5, 3), {"padding": 2}),
     ],
 )
 def test_convolution_and_its_gradients(tensor_cores, images, weight, options):
@@ -135,14 +149,15 @@ def test_convolution_and_its_gradients(tensor_cores, images, weight, options):
 )
 def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options):
     options = dict(options)
-    shared_heads = 2 if options.get("enable_gqa") else 4
-    arguments = [draw(2, 4, queries, size)]
-    arguments += [draw(2, shared_heads, keys, size, seed=seed) for seed in (1, 2)]
+    batch, heads = (3, 4) if tensor_cores else (1, 2)
+    shared_heads = heads // 2 if options.get("enable_gqa") else heads
+    arguments = [draw(batch, heads, queries, size)]
+    arguments += [draw(batch, shared_heads, keys, size, seed=seed) for seed in (1, 2)]
     mask = options.pop("mask", None)
     if mask == "float":
-        arguments.append(draw(4, queries, keys))
+        arguments.append(draw(heads, queries, keys))
     elif mask == "bool":
-        options["attn_mask"] = draw(2, 1, queries, keys) > 0
+        options["attn_mask"] = draw(batch, 1, queries, keys) > 0
         options["attn_mask"][:, :, 3] = False  # a query that sees nothing
 
     def attend(*operands):
@@ -166,6 +181,8 @@ def test_the_largest_of_rounded_values_still_gets_its_gradient(tensor_cores):
 
 
 def test_a_gpt_learns_as_in_f32_and_repeats_bit_for_bit(tensor_cores):
+    if not tensor_cores:
+        pytest.skip("too long to simulate")
     tokens = np.random.default_rng(0).integers(0, 67, (8, 101))
 
     def losses(precision):
@@ -185,6 +202,20 @@ def test_a_gpt_learns_as_in_f32_and_repeats_bit_for_bit(tensor_cores):
     assert narrow == losses("bf16")
     np.testing.assert_allclose(narrow, losses("f32"), rtol=2.0**-8)
     assert narrow[-1] < narrow[0] - 0.1
+
+
+def test_the_gradients_of_a_gpt(tensor_cores):
+    tokens = np.random.default_rng(0).integers(0, 67, (2, 41))
+    gl.seed(0)
+    model = gl.models.GPT(67, 40, layers=1, heads=2, width=64)
+
+    def gradients():
+        return gl.grad(F.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]), model.parameters())
+
+    errors = [
+        error(*pair) for pair in zip(in_bf16(gradients), on_reference(gradients), strict=True)
+    ]
+    assert max(errors) < 8 * 2.0**-9, errors  # some dozens of roundings, which add in squares
 
 
 def test_weights_stay_float32(tensor_cores):

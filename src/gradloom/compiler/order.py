@@ -66,6 +66,8 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
     waiting_for = {job: len(job.group.needs) for job in jobs}
 
     def priority(job: Job) -> tuple[int, int]:
+        if not job.group.needed_by and job.cost.work < _SMALL_WORK:
+            return 2, positions[job]  # nothing waits for it, so it can wait for a shared launch
         freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
         growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
         # What only adds to the memory in use keeps the program's order.

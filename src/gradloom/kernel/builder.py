@@ -187,7 +187,7 @@ class Builder:
         is_pure: bool = False,
         **operands: Value | Address,
     ) -> Value:
-        """See `Assembly`. `result` is a value that it updates, or the type and lanes that it makes."""
+        """See `Assembly`. `result` is a value to update, or the type and lanes to make."""
         updates = result if isinstance(result, Value) else None
         type_, lanes = (result.type, result.lanes) if isinstance(result, Value) else result
         attribute = Assembly(text, operands, updates, is_pure)

@@ -238,7 +238,7 @@ class Address(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """A target's own instruction. In `text`, $name stands for an operand and $result for the value."""
+    """A target's own instruction. In `text`, $name is an operand and $result the value."""
 
     text: str
     operands: dict[str, Value | Address]

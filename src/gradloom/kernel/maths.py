@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS
 from gradloom.kernel import ptx
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Instruction, Type, Value
 
 _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
@@ -63,7 +63,8 @@ def _scaled_exp(reduced: Value, twos: Value) -> Value:
 
 
 def divide(a: Value, b: Value) -> Value:
-    return a * ptx.reciprocal(b) if a.builder.capabilities.approximates else a / b
+    is_exact = b.instruction is Instruction.CONSTANT or not a.builder.capabilities.approximates
+    return a / b if is_exact else a * ptx.reciprocal(b)
 
 
 def exp(x: Value) -> Value:

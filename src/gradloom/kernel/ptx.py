@@ -57,7 +57,7 @@ def wait_for_copies(builder: Builder, groups_left: int) -> None:
 
 
 def load_matrices(place: Address, *, is_transposed: bool) -> Value:
-    """Four 8 by 8 matrices, one in each lane of the result. Thread 8m + r gives row r of matrix m."""
+    """Four 8 by 8 matrices, one a lane of the result. Thread 8m + r gives row r of matrix m."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16 $result, [$place];"
     return place.base.builder.assembly(text, (Type.INT, 4), place=place)
 
