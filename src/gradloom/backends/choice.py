@@ -16,7 +16,7 @@ from gradloom.backends.host import boot_time
 from gradloom.backends.opening import GPU_BACKENDS, find_devices, full_name, open_device
 from gradloom.backends.probe import Probe
 from gradloom.backends.reference import HOST
-from gradloom.backends.selfcheck import has_passed, remembered_fault
+from gradloom.backends.selfcheck import remembered_fault
 from gradloom.errors import DeviceError
 
 # Probing takes a second or so. Its choice is reused this long, unless one of these has changed.
@@ -47,8 +47,7 @@ def _choose(result: Survey) -> bool:
         try:
             if fault := remembered_fault(info):
                 raise DeviceError(fault)
-            if not has_passed(info):
-                Probe(info.name).result()
+            Probe(info.name).result()  # even one that has passed may be unable to start today
         except DeviceError as error:
             result.problems[info.name] = str(error)
             result.found.remove(info)

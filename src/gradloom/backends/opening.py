@@ -48,23 +48,22 @@ def open_device(name: str) -> Device:
     if name == "reference":
         return HOST
     backend, _, number = name.partition(":")
-    if backend in GPU_BACKENDS:
+    if backend not in GPU_BACKENDS:
+        processor: Device = _load(backend).open_device(0)
+        return processor
+    try:
         names = [info.name for info in find_devices(backend)]
         if name not in names:
             raise DeviceError(
                 f"There is no device {name}: {backend} has {', '.join(names) or 'none'} here. "
                 "`gradloom devices` lists them all."
             )
-    try:
-        device: Device = _load(backend).open_device(int(number or 0))
+        device: Device = _load(backend).open_device(int(number))
+        check_once(device)
     except DeviceError:
         raise
     except Exception as error:  # each driver's wrapper has errors of its own
-        if backend not in GPU_BACKENDS:
-            raise
         raise DeviceError(
             f"{name} cannot start: {error}. Update its driver, or choose another device."
         ) from error
-    if backend in GPU_BACKENDS:
-        check_once(device)
     return device
