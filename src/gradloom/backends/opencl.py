@@ -47,6 +47,8 @@ def _devices() -> list[Any]:
             found += [x for x in platform.get_devices() if x.available and x.compiler_available]
         except cl.Error:
             continue  # a driver whose hardware is absent
+    # A driver that two vendor files name is listed twice, with the same handles.
+    found = list({device.int_ptr: device for device in found}.values())
     return sorted(found, key=lambda device: KIND_ORDER.index(_kind_of(device)))
 
 
