@@ -184,13 +184,19 @@ class CompiledDevice(Device):
             raise self.out_of_memory(size)
         return block
 
+    def require_room(self, total: int) -> None:
+        """Host memory counts as free until it is written, so a run's blocks are judged together."""
+        self.pool.collect()
+        lacking = total - self.pool.idle_bytes
+        is_budgeted = self._shares_host_memory and lacking >= _SMALLEST_BUDGETED_BLOCK
+        if is_budgeted and lacking > free_host_memory():
+            raise self.out_of_memory(total)
+
     def take_blocks(self, sizes: Sequence[int]) -> list[Block]:
         """All of the blocks, or an error that gives their total."""
         total = sum(sizes)
         blocks: list[Block] = []
-        is_budgeted = self._shares_host_memory and total >= _SMALLEST_BUDGETED_BLOCK
-        if is_budgeted and total > free_host_memory() + self.pool.idle_bytes:
-            raise self.out_of_memory(total)
+        self.require_room(total)
         for size in sizes:
             if (block := self.pool.take(size)) is None:
                 self.pool.returned.extend(blocks)
@@ -314,6 +320,8 @@ class PlanRunner(Executable):
         self._errors = device.error_block()
         found = device.pool.find_scratch(plan.temporaries) if replayed else []
         lacking = [plan.temporaries[at] for at, scratch in enumerate(found) if scratch is None]
+        self._output_bytes = sum(sum(device.page_bytes(*output)) for output in plan.outputs)
+        device.require_room(self._output_bytes + sum(lacking if replayed else plan.temporaries))
         new = map(device.pool.as_scratch, device.take_blocks(lacking))
         self._scratch = [scratch or next(new) for scratch in found]
         self._scratch_blocks = [scratch.block for scratch in self._scratch]
@@ -324,6 +332,8 @@ class PlanRunner(Executable):
         device = self._device
         with device.lock:
             device.enter()
+            if self._output_bytes >= _SMALLEST_BUDGETED_BLOCK:
+                device.require_room(self._output_bytes)
             outputs = [PagedStorage(device, dtype, size) for dtype, size in self._outputs]
             if self._program is None:
                 return [*outputs]
