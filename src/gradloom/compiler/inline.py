@@ -27,6 +27,8 @@ _COSTLY_MAPS = frozenset(
 # Bounds a kernel's length, and how deep the code that writes it recurses.
 _DEEPEST_INLINING = 48
 _LONGEST_INLINING = 2000
+# A reshape that regroups axes may double the length of an index, so few of them may be nested.
+_REGROUPING_DEPTH = 4
 
 
 def is_inline_reduction(node: Node) -> bool:
@@ -183,6 +185,13 @@ class _Tree(NamedTuple):
     length: int
 
 
+def _own_depth(node: Node) -> int:
+    if node.op is not Op.RESHAPE:
+        return 1
+    old, new = ([extent for extent in x.shape if extent > 1] for x in (node.operands[0], node))
+    return 1 if old == new else _REGROUPING_DEPTH
+
+
 def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabilities) -> set[Node]:
     """The inlined nodes that must become roots, so that every kernel keeps within the limits."""
     trees: dict[Node, _Tree] = {}
@@ -193,7 +202,7 @@ def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabiliti
         copies = node.operands[0].shape[1] if is_inline_reduction(node) else 1
         return _Tree(
             frozenset().union(*(part.sources for part in parts)),
-            1 + max((part.depth for part in parts), default=0),
+            _own_depth(node) + max((part.depth for part in parts), default=0),
             1 + copies * sum(part.length for part in parts),
         )
 
