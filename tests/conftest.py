@@ -1,4 +1,4 @@
-"""The `device` fixture, which runs a test once on each device."""
+"""The `device` fixture, which runs a test once on each device, and a cache for the tests alone."""
 
 import os
 
@@ -12,13 +12,31 @@ NAMED = os.environ.get("GRADLOOM_TEST_DEVICES")
 DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "webgpu", "opencl", "cuda"]
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Tests neither fill the user's cache nor pass thanks to what an earlier run left there."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent  # which the workers of one run share
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADLOOM_CACHE", str(folder / "gradloom-cache"))
+        yield
+
+
+def require(name):
+    """Use this device, or skip the test."""
+    if name not in DEVICES:
+        pytest.skip(f"GRADLOOM_TEST_DEVICES leaves out {name}.")
     try:
-        gl.use_device(request.param)
+        gl.use_device(name)
     except gl.GradloomError as error:
         if NAMED:
             raise
         pytest.skip(str(error))
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    require(request.param)
     gl.seed(0)
     return request.param
