@@ -1,4 +1,4 @@
-"""A device that interprets kernels with NumPy, so that tensor-core kernels are tested without a GPU.
+"""A device that interprets kernels with NumPy, to test tensor-core kernels without a GPU.
 
 The threads of a group run in step, as the rows of arrays. NVIDIA's instructions follow the PTX
 manual. Copies arrive only when they are waited for, and fresh memory holds NaN, so a missing wait
