@@ -21,14 +21,14 @@ from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
+from gradloom.compiler.attention import should_fuse
 from gradloom.compiler.pipeline import make_plan
-from gradloom.dtypes import Array, DType, Precision, as_dtype
+from gradloom.dtypes import Array, DType, Precision, Shape, as_dtype
 from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
-from gradloom.graph.node import Graph
+from gradloom.graph.node import Graph, Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
-from gradloom.schedules import attention_for
 
 # Smaller requests are not worth asking the system how much memory is free.
 _SMALLEST_BUDGETED_BLOCK = 16 * 2**20
@@ -308,8 +308,10 @@ class CompiledDevice(Device):
         """A device with "bf16" among its features offers more at that precision."""
         return self.capabilities
 
-    def fuses_attention(self, precision: Precision, keys: int, size: int) -> bool:
-        return attention_for(self.capabilities_at(precision), keys, size) is not None
+    def fuses_attention(
+        self, precision: Precision, operands: Sequence[Node | None], scores_shape: Shape
+    ) -> bool:
+        return should_fuse(self.capabilities_at(precision), operands, scores_shape)
 
     def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
         plan = make_plan(graph, self.capabilities_at(precision))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradloom.dtypes import Array, Precision
-from gradloom.graph.node import Graph
+from gradloom.dtypes import Array, Precision, Shape
+from gradloom.graph.node import Graph, Node
 
 DeviceKind = Literal["discrete", "integrated", "software", "cpu"]
 KIND_ORDER: tuple[DeviceKind, ...] = ("discrete", "integrated", "cpu", "software")  # best first
@@ -63,7 +63,9 @@ class Device(ABC):
         gives the memory back after each run, and reports a bad index at once.
         """
 
-    def fuses_attention(self, precision: Precision, keys: int, size: int) -> bool:
+    def fuses_attention(
+        self, precision: Precision, operands: Sequence[Node | None], scores_shape: Shape
+    ) -> bool:
         """Whether it would rather have such an attention as one operation than as its parts."""
         return False
 

@@ -1,15 +1,19 @@
 """Poses a group of attention results as a problem for a fused schedule."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from gradloom.compiler.evaluate import Evaluator
 from gradloom.compiler.factors import as_factor
-from gradloom.compiler.limits import Memory
+from gradloom.compiler.inline import behind_views
+from gradloom.compiler.limits import Memory, bindings_needed
+from gradloom.dtypes import DType, Shape
 from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
+from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index, flatten, unflatten
 from gradloom.kernel.language import Value
 from gradloom.schedules import attention_for, tensor_core
@@ -22,13 +26,42 @@ from gradloom.schedules.problems import (
 )
 
 
+def attention_shape(node: Node) -> AttentionShape:
+    query, key = node.operands[:2]
+    batch, heads, queries, size = query.shape
+    return AttentionShape(batch * heads, queries, key.shape[2], size)
+
+
+def should_fuse(
+    capabilities: Capabilities, operands: Sequence[Node | None], scores_shape: Shape
+) -> bool:
+    """For query, key, value, bias and keep, of which the last two may be None.
+
+    The kernel for the keys' and values' gradients binds the most, so it is the one that must fit.
+    """
+    query, key, value, bias, keep = operands
+    assert query is not None
+    *leading, queries, keys = scores_shape
+    shape = AttentionShape(math.prod(leading), queries, keys, query.shape[-1])
+
+    def pages(floats_a_head: int) -> int:
+        return len(capabilities.pages(DType.FLOAT32, shape.heads * floats_a_head))
+
+    stored = {behind_views(x) for x in (query, key, value, bias) if x is not None}
+    bindings = bindings_needed(stored, capabilities)
+    bindings += keep is not None  # dropout reads only its random key
+    bindings += pages(queries * shape.size) + 2 * pages(queries)  # gradient, log totals, agreements
+    bindings += 2 * pages(keys * shape.size)  # the results
+    return attention_for(capabilities, shape, bindings) is not None
+
+
 def lower_attention(
     builder: Builder, roots: list[Node], sources: dict[Node, Memory], targets: dict[Node, Memory]
 ) -> None:
     query, key, value, bias, keep, *backward = roots[0].operands
-    batch, heads, queries, size = query.shape
-    shape = AttentionShape(batch * heads, queries, key.shape[2], size)
-    family = attention_for(builder.capabilities, shape.keys, size)
+    batch, heads, queries, _ = query.shape
+    shape = attention_shape(roots[0])
+    family = attention_for(builder.capabilities, shape)
     assert family is not None
     is_narrow = family is tensor_core.ATTENTION
     factor = functools.partial(as_factor, builder, sources, depth_axis=-1, is_narrow=is_narrow)

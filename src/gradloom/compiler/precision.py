@@ -7,6 +7,7 @@ its own size stays float32, as a residual stream does, and so do reductions, res
 
 from collections.abc import Sequence
 
+from gradloom.compiler.attention import attention_shape
 from gradloom.compiler.factors import is_in_pieces
 from gradloom.compiler.inline import behind_views, factor_positions
 from gradloom.compiler.simplify import merge_twins, rewrite
@@ -60,8 +61,8 @@ def use_tensor_cores(results: Sequence[Node], capabilities: Capabilities) -> lis
             factors = tuple(_as_factor(x, (-1, -2)) for x in node.operands)
             return Node(node.op, factors, node.shape, node.dtype, TensorCores())
         if node.op in ATTENTIONS:
-            *_, keys, size = node.operands[1].shape
-            if attention_for(capabilities, keys, size) is tensor_core.ATTENTION:
+            family = attention_for(capabilities, attention_shape(node))
+            if family is tensor_core.ATTENTION:
                 operands, positions = enumerate(node.operands), factor_positions(node)
                 return node.with_operands(
                     _as_factor(x, (-1,)) if at in positions else x for at, x in operands

@@ -1,7 +1,7 @@
 """Schedules for GPUs: groups of threads with shared memory. WebGPU, OpenCL and CUDA use them."""
 
-from gradloom.schedules.problems import Family
-from gradloom.schedules.workgroup import maps, matmul, reductions, tiling
+from gradloom.schedules.problems import AttentionFamily, Family
+from gradloom.schedules.workgroup import attention, maps, matmul, reductions, tiling
 
 FAMILY = Family(
     map=maps.schedule_map,
@@ -13,3 +13,4 @@ FAMILY = Family(
     reduction_length=reductions.length_of_one_kernel,
     scatter_count=maps.count_of_one_scatter,
 )
+ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

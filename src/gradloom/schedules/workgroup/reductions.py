@@ -40,7 +40,7 @@ def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, in
     return length if parts <= 1 else round_up(ceiling_divide(length, parts), 128)
 
 
-class _Team:
+class Team:
     """Threads of one group that reduce together: `size` of them, `stride` apart."""
 
     def __init__(self, builder: Builder, thread: Index, size: int, stride: int = 1) -> None:
@@ -103,7 +103,7 @@ class _Row(Row):
         self.number = builder.clamp(row, rows)
         self._is_real = below(row, rows)
         self._member = thread % self._size
-        self._team = _Team(builder, thread, self._size)
+        self._team = Team(builder, thread, self._size)
 
     def _sweep(self) -> Iterator[tuple[Index, Index]]:
         """This thread's columns, each with the condition that it is inside the row."""
@@ -172,6 +172,6 @@ def schedule_columns(builder: Builder, problem: Columns) -> None:
             is_inside = below(position, problem.length)
             terms.append(_only_if(builder, is_inside, term, reduction.identity))
         total.set(reduction.combine(total.get(), functools.reduce(reduction.combine, terms)))
-    result = _Team(builder, thread, team_size, width).reduce(reduction, total.get())
+    result = Team(builder, thread, team_size, width).reduce(reduction, total.get())
     with builder.when(builder.holds(below(own, results), below(member, 1))):
         problem.store(outer, column, result)

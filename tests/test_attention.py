@@ -1,0 +1,224 @@
+"""Attention over long contexts, which GPUs compute without storing the scores."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import gradloom as gl
+from gradloom.backends.choice import current_device
+from gradloom.backends.cuda.ptx import capabilities_for, with_tensor_cores
+from gradloom.compiler.attention import should_fuse
+from gradloom.compiler.pipeline import make_plan
+from gradloom.graph.attributes import NO_KEYS_LOG_TOTAL
+from gradloom.graph.meaning import evaluate
+from gradloom.graph.ops import ATTENTIONS, Op
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.nn import functional as F
+from gradloom.schedules import MOST_UNFUSED_KEYS, attention_for
+from gradloom.schedules.problems import AttentionShape
+
+LONG = MOST_UNFUSED_KEYS + 1
+# Of the largest expected element: some tens of float32 roundings, in sums of hundreds of terms.
+TOLERANCE = 4e-6
+
+# What WebGPU guarantees.
+SMALLEST_GPU = Capabilities(has_workgroups=True, processors=8, bindings=8, binding_bytes=2**27)
+PLAIN_GPU = capabilities_for(132)
+TENSOR_CORES = with_tensor_cores(PLAIN_GPU, 227 * 1024, has_warpgroups=True)
+
+
+def draw(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def operands(queries, keys, size, heads=2, shared_heads=2):
+    """Query, key, value, and the gradient of the result."""
+    query, gradient = (draw(1, heads, queries, size, seed=seed) for seed in (0, 1))
+    key, value = (draw(1, shared_heads, keys, size, seed=seed) for seed in (2, 3))
+    return query, key, value, gradient
+
+
+def oracle(query, key, value, gradient, bias=0.0, keep=1.0, is_causal=False, scale=None):
+    """The result, the gradients of query, key and value, and the log totals, in float64."""
+    query, key, value, gradient = (x.astype(np.float64) for x in (query, key, value, gradient))
+    scale = scale or query.shape[-1] ** -0.5
+    sharers = query.shape[1] // key.shape[1]
+    key, value = key.repeat(sharers, 1), value.repeat(sharers, 1)
+    scores = scale * query @ key.mT + bias
+    if is_causal:
+        scores[..., *np.triu_indices(query.shape[2], 1, key.shape[2])] = -np.inf
+    powers = np.exp(scores)  # the scores here are far too small to overflow
+    totals = powers.sum(-1, keepdims=True)
+    divisors = np.where(totals == 0, 1, totals)
+    weights = powers / divisors
+    by_weight = gradient @ value.mT * keep
+    by_score = weights * (by_weight - (by_weight * weights).sum(-1, keepdims=True))
+
+    def summed_over_sharers(x):
+        return x.reshape(len(x), -1, sharers, *x.shape[2:]).sum(2)
+
+    return [
+        weights * keep @ value,
+        scale * by_score @ key,
+        summed_over_sharers(scale * by_score.mT @ query),
+        summed_over_sharers((weights * keep).mT @ gradient),
+        np.where(totals == 0, NO_KEYS_LOG_TOTAL, np.log(divisors))[..., 0],
+    ]
+
+
+def attention(**options):
+    def with_gradients(query, key, value, gradient):
+        factors = [gl.tensor(x) if isinstance(x, np.ndarray) else x for x in (query, key, value)]
+        result = F.scaled_dot_product_attention(*factors, **options)
+        return [result, *gl.grad((result * gradient).sum(), factors)]
+
+    return with_gradients
+
+
+def assert_close(results, expected):
+    for got, wanted in zip(results, expected, strict=True):
+        largest = np.nanmax(np.abs(wanted))
+        np.testing.assert_allclose(np.asarray(got), wanted, rtol=0, atol=TOLERANCE * largest)
+
+
+# A software GPU takes seconds to compile each variant, so each case combines several features.
+
+
+@pytest.mark.parametrize(("queries", "keys", "size"), [(576, 576, 64), (70, 516, 128)])
+def test_causal_result_and_gradients(device, queries, keys, size):
+    arrays = operands(queries, keys, size)
+    results = gl.compile(attention(is_causal=True))(*arrays)
+    assert_close(results, oracle(*arrays, is_causal=True)[:4])
+
+
+def test_grouped_queries_and_a_bias_eagerly(device):
+    arrays = operands(650, LONG, 7, heads=4)
+    bias = draw(4, 1, LONG)
+    bias[..., :70] = -np.inf  # the first queries see nothing, and the rest nothing at first
+    results = attention(attn_mask=bias, is_causal=True, enable_gqa=True, scale=-0.3)(*arrays)
+    assert_close(results, oracle(*arrays, bias=bias, is_causal=True, scale=-0.3)[:4])
+    assert not results[0].numpy()[:, :, :70].any()
+
+
+def test_dropout_and_a_mask_as_on_the_reference(device):
+    arrays, mask, results = operands(100, 516, 16), draw(100, 516) > 0, []
+    mask[3] = False
+    mask[5, :-1], mask[5, -1] = False, True  # nothing until the very last step
+    for name in (device, "reference"):
+        gl.use_device(name)
+        gl.seed(0)
+        function = gl.compile(attention(attn_mask=mask, dropout_p=0.3))
+        results.append([x.numpy() for x in function(*arrays)])
+    assert_close(*results)
+
+
+def test_nan_and_scores_too_large_for_exp(device):
+    query, key, value, _ = operands(37, LONG, 16)
+    query, key = np.ones_like(query), np.zeros_like(key)
+    key[:, :, 100], key[:, :, 300] = 50, 100  # scores of 200 and 400
+    expected = value[:, :, 300:301].repeat(37, axis=2)
+    query[0, 0, 36, 2] = expected[0, 0, 36] = np.nan
+    assert_close([F.scaled_dot_product_attention(query, key, value)], [expected])
+
+
+@pytest.mark.parametrize(("wanted", "size"), [(2, 38), (3, 100)], ids=["key", "value"])
+def test_one_gradient_alone_on_the_smallest_workgroups(device, monkeypatch, wanted, size):
+    capabilities = getattr(current_device(), "capabilities", None)
+    if capabilities is None or not capabilities.has_workgroups:
+        pytest.skip(f"{device} has no workgroups")
+    smallest = dataclasses.replace(capabilities, threads=64, group_memory=16 * 1024)
+    monkeypatch.setattr(current_device(), "capabilities", smallest)
+    arrays = operands(45, LONG, size)
+    gradient = gl.compile(lambda *tensors: attention()(*tensors)[wanted])(*arrays)
+    assert_close([gradient], [oracle(*arrays)[wanted]])
+
+
+class TracedError(Exception):
+    """Ends a call once its graph is known, before anything is compiled or run."""
+
+
+def traced(capabilities, function, *arguments):
+    """The graph that `function` has on a device with these capabilities."""
+
+    def stop(graph, **_):
+        raise TracedError(graph)
+
+    gl.use_device("reference")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(TracedError) as caught:
+        patch.setattr(current_device(), "prepare", stop)
+        patch.setattr(
+            current_device(), "fuses_attention", lambda _, *rest: should_fuse(capabilities, *rest)
+        )
+        gl.compile(function)(*arguments)
+    return caught.value.args[0]
+
+
+def is_fused(graph):
+    return any(node.op in ATTENTIONS for node in graph.nodes())
+
+
+def assert_plans_within_limits(graph, capabilities):
+    for kernel in make_plan(graph, capabilities).kernels:
+        assert len(kernel.parameters) <= capabilities.bindings
+        assert kernel.threads <= capabilities.threads
+        assert 4 * sum(kernel.array_sizes().values()) <= capabilities.group_memory
+
+
+@pytest.mark.parametrize(
+    "capabilities", [SMALLEST_GPU, PLAIN_GPU, TENSOR_CORES], ids=["smallest", "plain", "tensor"]
+)
+def test_temporaries_grow_linearly_with_the_context(capabilities):
+    def temporary_bytes(context):
+        graph = traced(capabilities, attention(is_causal=True), *operands(context, context, 64))
+        return sum(make_plan(graph, capabilities).temporaries)
+
+    assert 0 < temporary_bytes(10_240) <= 10 * temporary_bytes(1_024)
+
+
+def test_a_gpt_with_dropout_is_fused_within_eight_bindings():
+    gl.use_device("reference")
+    model = gl.models.GPT(50, 1024, layers=1, heads=1, width=128, dropout=0.1)
+
+    def gradients(tokens):
+        return gl.grad(F.cross_entropy(model(tokens), tokens), list(model.parameters()))
+
+    graph = traced(SMALLEST_GPU, gradients, np.zeros((2, 1024), np.int32))
+    assert is_fused(graph)
+    assert_plans_within_limits(graph, SMALLEST_GPU)
+
+
+@pytest.mark.parametrize(("bindings", "fuses"), [(8, False), (9, False), (10, True)])
+def test_too_many_operands_to_bind_leave_it_unfused(bindings, fuses):
+    capabilities = dataclasses.replace(SMALLEST_GPU, bindings=bindings)
+    function = attention(attn_mask=draw(LONG, LONG) > 0, dropout_p=0.1)
+    graph = traced(capabilities, function, *operands(LONG, LONG, 16))
+    assert is_fused(graph) == fuses
+    assert_plans_within_limits(graph, capabilities)
+
+
+def test_what_stays_unfused():
+    shape = AttentionShape(heads=1, queries=LONG, keys=LONG, size=64)
+    limited = dataclasses.replace(PLAIN_GPU, loop_turns=65_535)
+    assert attention_for(limited, shape) is not None
+    assert attention_for(limited, shape._replace(keys=MOST_UNFUSED_KEYS)) is None
+    assert attention_for(limited, shape._replace(queries=100_000)) is None
+    assert attention_for(SMALLEST_GPU, shape._replace(size=129)) is None
+
+
+def test_the_meaning_of_the_fused_operations():
+    query, key, value, gradient = operands(9, LONG, 5)
+    bias, keep = draw(1, 2, 9, LONG), np.float32(2) * (draw(1, 2, 9, LONG, seed=1) > 0)
+    bias[:, :, 4] = -np.inf
+    result, *gradients, log_totals = oracle(query, key, value, gradient, bias, keep, is_causal=True)
+    graph = traced(PLAIN_GPU, attention(is_causal=True), query, key, value, gradient)
+    nodes = {node.op: node for node in graph.nodes()}
+    forward = (query, key, value, bias, keep)
+    backward = (*forward, gradient, log_totals, (gradient * result).sum(-1))
+
+    got = [evaluate(nodes[Op.ATTENTION], *forward)]
+    for name in ("QUERY", "KEY", "VALUE"):
+        got.append(evaluate(nodes[Op[f"ATTENTION_{name}_GRADIENT"]], *backward))
+    assert_close([x.swapaxes(1, 2) for x in got], [result, *gradients])
+    got_totals = evaluate(nodes[Op.ATTENTION_LOG_TOTALS], *forward)
+    np.testing.assert_allclose(got_totals, log_totals, rtol=2.0**-23)
