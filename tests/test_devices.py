@@ -282,3 +282,21 @@ def test_a_model_saved_on_one_device_loads_on_every_other(device, other, tmp_pat
     assert_close(loaded(x), expected)
     assert np.array_equal(loaded.weight.numpy(), weight)
     assert_close(model(x), expected)  # the original follows to the new device
+
+
+def test_opencl_takes_smaller_groups_when_a_compiled_kernel_allows_no_more(monkeypatch):
+    require("opencl")
+    import pyopencl
+
+    from gradloom.backends import opencl
+
+    monkeypatch.setattr(pyopencl.Kernel, "get_work_group_info", lambda *_: 128)
+    monkeypatch.setattr(choice, "_current", device := opencl.open_device(0))
+    np.testing.assert_array_equal(gl.arange(300) * 2, np.arange(300) * 2)
+    assert device.capabilities.threads == 64
+
+
+def test_automatic_choice_warns_of_a_driver_that_crashes(machine):
+    machine(cuda="crashes", webgpu=["integrated"])
+    with pytest.warns(UserWarning, match="Passing over cuda for webgpu:0.*crashed"):
+        assert choice.current_device().info.name == "webgpu:0"

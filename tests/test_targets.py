@@ -4,6 +4,7 @@ import functools
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import hardware
 import llvmlite.binding as binding
@@ -17,6 +18,7 @@ from gradloom.backends import llvm
 from gradloom.backends.cpu.jit import Processor, this_processor
 from gradloom.backends.cpu.workers import SCRATCH_BYTES, runtime_source
 from gradloom.backends.cuda import ptx
+from gradloom.backends.reference import ReferenceDevice
 from gradloom.compiler.pipeline import make_plan
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.nn import functional as F
@@ -24,7 +26,7 @@ from gradloom.render import host, nvptx
 
 WORKLOADS = ["mlp", "cnn", "gpt-10m"]
 # Each target, with the first PTX version that has it and warp shuffles with a mask.
-PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.3", "sm_80": "7.0", "sm_90a": "8.0"}
+PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.3", "sm_80": "7.0", "sm_90a": "8.3"}
 
 
 @functools.cache
@@ -33,15 +35,24 @@ def cuda_sources():
     return {nvptx.render(kernel): kernel.name for plan in plans for kernel in plan.kernels}
 
 
+def tensor_core_sources(target):
+    if target not in ("sm_80", "sm_90a"):
+        return {}
+    card = ptx.with_tensor_cores(hardware.LARGE_CARD, 99 * 1024, has_warpgroups=target == "sm_90a")
+    with mock.patch.object(ReferenceDevice, "fuses_attention", return_value=True):
+        plans = [make_plan(hardware.workload.__wrapped__(name), card) for name in WORKLOADS]
+    return {nvptx.render(kernel): kernel.name for plan in plans for kernel in plan.kernels}
+
+
 @pytest.mark.parametrize("target", PTX_TARGETS)
 def test_workloads_become_ptx(target, tmp_path):
     """And machine code, where ptxas is installed. The newest starts at sm_75."""
     ptxas, card = shutil.which("ptxas"), max(target, "sm_75")
-    for source, name in cuda_sources().items():
+    for source, name in (cuda_sources() | tensor_core_sources(target)).items():
         text = ptx.to_ptx(source, target)
         assert f".version {PTX_TARGETS[target]}\n.target {target}\n" in text
         assert f".entry {name}(" in text
-        assert ".extern" not in text, "No library is there to link with."
+        assert ".extern .func" not in text, "No library is there to link with."
         if ptxas:
             (path := tmp_path / "kernel.ptx").write_text(text)
             command = [ptxas, "-O0", f"-arch={card}", path, "-o", tmp_path / "kernel.cubin"]
@@ -52,7 +63,8 @@ def test_workloads_become_ptx(target, tmp_path):
 def test_each_card_gets_a_target_that_it_runs():
     expected = {(5, 0): "sm_50", (6, 1): "sm_60", (7, 2): "sm_70", (7, 5): "sm_75"}
     expected |= {(8, 9): "sm_80", (9, 0): "sm_90a", (10, 0): "sm_80", (12, 0): "sm_80"}
-    assert {card: ptx.target_for(card) for card in expected} == expected
+    assert {card: ptx.target_for(card, 13000) for card in expected} == expected
+    assert ptx.target_for((9, 0), 12020) == "sm_80"  # a driver too old for Hopper's instructions
 
 
 # Each with an instruction that only its vector code has.

@@ -14,7 +14,7 @@ from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.device import KIND_ORDER, Device, DeviceInfo
 from gradloom.backends.host import boot_time
 from gradloom.backends.opening import GPU_BACKENDS, find_devices, full_name, open_device
-from gradloom.backends.probe import Probe
+from gradloom.backends.probe import BrokenDriver, Probe
 from gradloom.backends.reference import HOST
 from gradloom.backends.selfcheck import remembered_fault
 from gradloom.errors import DeviceError
@@ -33,6 +33,7 @@ _current: Device | None = None
 class Survey:
     found: list[DeviceInfo] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)  # by back end or device
+    broken: list[str] = field(default_factory=list)  # those of them that are not merely absent
     chosen: str = "cpu"
 
 
@@ -50,6 +51,7 @@ def _choose(result: Survey) -> bool:
             Probe(info.name).result()  # even one that has passed may be unable to start today
         except DeviceError as error:
             result.problems[info.name] = str(error)
+            result.broken.append(info.name)
             result.found.remove(info)
         else:
             result.chosen = info.name
@@ -66,6 +68,8 @@ def _survey_gpus(*, stops_at_cuda: bool) -> Survey:
             result.found += probes.pop(backend).result()
         except DeviceError as error:
             result.problems[backend] = str(error)
+            if isinstance(error, BrokenDriver):
+                result.broken.append(backend)
         if stops_at_cuda and backend == "cuda" and _choose(result):
             for probe in probes.values():
                 probe.cancel()
@@ -104,9 +108,9 @@ def _use_best_device() -> None:
             except DeviceError:
                 pass  # the survey finds out why
     result = _survey_gpus(stops_at_cuda=True)
-    for name, problem in result.problems.items():
-        if name not in GPU_BACKENDS:  # a GPU is there, but cannot be trusted
-            warnings.warn(f"Passing over {name} for {result.chosen}. {problem}", stacklevel=1)
+    for name in result.broken:
+        problem = result.problems[name]
+        warnings.warn(f"Passing over {name} for {result.chosen}. {problem}", stacklevel=1)
     use_device(result.chosen)
 
 

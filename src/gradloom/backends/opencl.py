@@ -1,5 +1,6 @@
 """The `opencl` device, through pyopencl."""
 
+import dataclasses
 import functools
 import warnings
 from collections import deque
@@ -10,10 +11,11 @@ import pyopencl as cl
 
 from gradloom import settings
 from gradloom.backends.compiled import CompiledDevice, Function, Program
-from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind
+from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind, Executable
 from gradloom.backends.pool import Block
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, Precision
 from gradloom.errors import DeviceError
+from gradloom.graph.node import Graph
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import opencl
@@ -21,11 +23,16 @@ from gradloom.render import opencl
 _COMMANDS_AHEAD = 64
 _LARGEST_QUEUED_WRITE = 16 * 2**20
 _POINTER_BYTES = 8
+_SMALL_GROUP = 64
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
+
+
+class _GroupTooLarge(DeviceError):
+    pass
 
 
 def _kind_of(device: Any) -> DeviceKind:
@@ -67,7 +74,7 @@ def _capabilities(device: Any) -> Capabilities:
     return Capabilities(
         has_workgroups=True,
         processors=device.max_compute_units,
-        threads=256 if device.max_work_group_size >= 256 else 64,
+        threads=256 if device.max_work_group_size >= 256 else _SMALL_GROUP,
         # Drivers keep a little of it for themselves.
         group_memory=min(device.local_mem_size, 48 * 1024) - 256,
         bindings=min(device.max_parameter_size // _POINTER_BYTES, 64),
@@ -185,7 +192,22 @@ class OpenClDevice(CompiledDevice):
             program = cl.Program(self._context, source).build(self._options, cache_dir=folder)
         except cl.Error as error:
             raise self.refused(kernel, error) from error
+        largest = cl.Kernel(program, kernel.name).get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device
+        )
+        if largest < kernel.threads:
+            raise _GroupTooLarge(
+                str(self.refused(kernel, f"it runs only {largest} threads a group"))
+            )
         return program
+
+    def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
+        try:
+            return super().prepare(graph, replayed=replayed, precision=precision)
+        except _GroupTooLarge:
+            # Only a compiled kernel tells how many threads its registers leave room for.
+            self.capabilities = dataclasses.replace(self.capabilities, threads=_SMALL_GROUP)
+            return super().prepare(graph, replayed=replayed, precision=precision)
 
     def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:
         return _OpenClProgram(self, plan, functions)

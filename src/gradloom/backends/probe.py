@@ -19,6 +19,10 @@ _PROGRAM = (
 )
 
 
+class BrokenDriver(DeviceError):
+    """It crashed or hung, which is worth a warning. A driver that is merely absent is not."""
+
+
 def answer(name: str) -> None:
     """In the child: list a back end's devices, or open and check the one with this full name."""
     reply: dict[str, Any]
@@ -58,13 +62,13 @@ class Probe:
             output, _ = self._child.communicate(timeout=_PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:
             self._child.kill()
-            raise DeviceError(
+            raise BrokenDriver(
                 f"The driver of {self._name} gave no answer in {_PATIENCE_SECONDS} s. {remedy}"
             ) from None
         lines = output.decode(errors="replace").strip().splitlines()
         answers = [line.removeprefix(_ANSWER) for line in lines if line.startswith(_ANSWER)]
         if not answers:
-            raise DeviceError(
+            raise BrokenDriver(
                 f"The driver of {self._name} crashed while it was tried (exit code "
                 f"{self._child.returncode}{f', after: {lines[-1]}' if lines else ''}). {remedy}"
             )
