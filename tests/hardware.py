@@ -78,7 +78,7 @@ def graph_of(function, *arrays):
     """The graph that gl.compile hands to a device. Nothing of it runs."""
     prepare, graphs = HOST.prepare, []
 
-    def intercept(graph, **options):
+    def intercept(graph, *, replayed, precision="f32"):
         if not replayed:
             return prepare(graph, replayed=False)
         graphs.append(graph)

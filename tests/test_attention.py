@@ -101,6 +101,16 @@ def test_grouped_queries_and_a_bias_eagerly(device):
     assert not results[0].numpy()[:, :, :70].any()
 
 
+def test_a_huge_finite_bias_on_every_visible_key(device):
+    arrays, padding = operands(40, LONG, 16), np.zeros(LONG, np.float32)
+    padding[:8] = -1e9
+    function = gl.compile(attention(attn_mask=padding, is_causal=True))
+    *_, value_gradient = function(*arrays)
+    # Whatever the first queries' weights are, each query's add up to 1.
+    expected = arrays[3].astype(np.float64).sum(2)
+    assert_close([value_gradient.numpy().astype(np.float64).sum(2)], [expected])
+
+
 def test_dropout_and_a_mask_as_on_the_reference(device):
     arrays, mask, results = operands(100, 516, 16), draw(100, 516) > 0, []
     mask[3] = False

@@ -236,8 +236,8 @@ def test_old_traces_are_dropped_but_not_one_in_use(monkeypatch):
     executables = weakref.WeakSet()
     prepare = HOST.prepare
 
-    def watched_prepare(graph, *, replayed):
-        executable = prepare(graph, replayed=replayed)
+    def watched_prepare(graph, **options):
+        executable = prepare(graph, **options)
         executables.add(executable)
         return executable
 
@@ -254,9 +254,9 @@ def test_old_traces_are_dropped_but_not_one_in_use(monkeypatch):
 def test_eager_loops_reuse_their_kernels(monkeypatch):
     graphs, prepare = [], HOST.prepare
 
-    def watched_prepare(graph, *, replayed):
+    def watched_prepare(graph, **options):
         graphs.append(graph)
-        return prepare(graph, replayed=replayed)
+        return prepare(graph, **options)
 
     monkeypatch.setattr(HOST, "prepare", watched_prepare)
     x = gl.tensor(normal(61, 3))

@@ -49,6 +49,7 @@ def should_fuse(
 
     stored = {behind_views(x) for x in (query, key, value, bias) if x is not None}
     bindings = bindings_needed(stored, capabilities)
+    bindings += bias is not None  # the largest bias of each query is subtracted from it
     bindings += keep is not None  # dropout reads only its random key
     bindings += pages(queries * shape.size) + 2 * pages(queries)  # gradient, log totals, agreements
     bindings += 2 * pages(keys * shape.size)  # the results

@@ -41,7 +41,7 @@ def attend(operands: Operands, attending: Attending) -> Tensor:
     is_plain &= shape[-2:] == (query.shape[-2], key.shape[-2])
     nodes = [None if x is None else x._node for x in operands[:5]]
     if is_plain and current_device().fuses_attention(precision, nodes, shape):
-        return _fused(operands, attending)
+        return _fused(operands._replace(bias=_levelled(operands, attending)), attending)
     weights = _weights(operands, attending)
     mixed: Tensor = (weights if keep is None else weights * keep) @ value
     return mixed
@@ -51,12 +51,29 @@ def softmax_gradient(gradient: Tensor, result: Tensor, axis: int) -> Tensor:
     return result * (gradient - (gradient * result).sum(axis, keepdims=True))
 
 
+def _hide_later_keys(scores: Tensor, queries: int, keys: int) -> Tensor:
+    return where(arange(keys) <= arange(queries)[:, None], scores, -math.inf)
+
+
+def _levelled(operands: Operands, attending: Attending) -> Tensor | None:
+    """The bias less the largest that each query sees, which leaves the softmax as it is.
+
+    Beside a bias such as -1e9, a row's log total would round away, and its gradients be wrong.
+    """
+    if operands.bias is None or operands.bias.ndim == 0:
+        return operands.bias
+    seen = operands.bias.detach()
+    if attending.is_causal:
+        seen = _hide_later_keys(seen, *operands.scores_shape[-2:])
+    largest = seen.max(-1, keepdims=True)
+    return operands.bias - where(largest == -math.inf, 0, largest)
+
+
 def _weights(operands: Operands, attending: Attending) -> Tensor:
     """Softmax over the keys, but zeros for a query whose keys are all masked."""
     scores = operands.query @ operands.key.swapaxes(-1, -2) * attending.scale
     if attending.is_causal:
-        queries, keys = scores.shape[-2:]
-        scores = where(arange(keys) <= arange(queries)[:, None], scores, -math.inf)
+        scores = _hide_later_keys(scores, *scores.shape[-2:])
     if operands.bias is not None:
         scores = scores + operands.bias
     weights = exp(scores - scores.max(-1, keepdims=True).clip(min=_LOWEST))
