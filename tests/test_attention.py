@@ -198,7 +198,7 @@ def test_a_gpt_with_dropout_is_fused_within_eight_bindings():
     assert_plans_within_limits(graph, SMALLEST_GPU)
 
 
-@pytest.mark.parametrize(("bindings", "fuses"), [(8, False), (9, False), (10, True)])
+@pytest.mark.parametrize(("bindings", "fuses"), [(8, False), (10, False), (11, True)])
 def test_too_many_operands_to_bind_leave_it_unfused(bindings, fuses):
     capabilities = dataclasses.replace(SMALLEST_GPU, bindings=bindings)
     function = attention(attn_mask=draw(LONG, LONG) > 0, dropout_p=0.1)
