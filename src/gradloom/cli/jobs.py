@@ -90,7 +90,7 @@ def _image_job(request: Request, name: str) -> Job:
     batch_size = request.batch_size or recipes.IMAGE_BATCH_SIZE
     steps_in_epoch = -(-len(train[0]) // batch_size)
     steps = _steps(request, steps_in_epoch, recipes.IMAGE_EPOCHS * steps_in_epoch)
-    optimizer = optim.AdamW(model.parameters(), lr=request.lr)
+    optimizer = recipes.image_optimizer(model, request.lr, steps)
     return Job(name, model, Dataset(train, test, preprocessing), optimizer, batch_size, steps)
 
 

@@ -59,6 +59,11 @@ def default_precision(model: nn.Module, device: DeviceInfo) -> str:
     return "bf16" if has_large_products and "bf16" in device.features else "f32"
 
 
+def image_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
+    """A cosine down to a tenth. At a constant rate, accuracy swings by a point between epochs."""
+    return optim.AdamW(model.parameters(), lr=optim.warmup_cosine(peak, steps, final=peak / 10))
+
+
 def text_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
     """Warm-up, then a cosine down to a tenth. Only matrices decay, not biases and norms."""
     parameters = model.parameters()
