@@ -60,8 +60,11 @@ def default_precision(model: nn.Module, device: DeviceInfo) -> str:
 
 
 def image_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
-    """A cosine down to a tenth. At a constant rate, accuracy swings by a point between epochs."""
-    return optim.AdamW(model.parameters(), lr=optim.warmup_cosine(peak, steps, final=peak / 10))
+    """The rate falls to zero at the end, or accuracy would swing by a point from run to run."""
+    falling_steps = max(steps // 4, 1)
+    return optim.AdamW(
+        model.parameters(), lr=lambda step: peak * ((steps - step) / falling_steps).clip(0, 1)
+    )
 
 
 def text_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
