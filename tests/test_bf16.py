@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import simulator
 from conftest import require
 from simulator import Simulator
 
@@ -223,3 +224,13 @@ def test_weights_stay_float32(tensor_cores):
     optimizer = optim.SGD([weight], lr=2.0**-20)
     in_bf16(lambda: optimizer.minimize((gl.eye(64) @ weight).sum()))
     np.testing.assert_array_equal(weight, np.full((64, 64), 1 - 2.0**-20, np.float32))
+
+
+@pytest.mark.parametrize("has_warpgroups", [False, True])
+def test_wrong_tensor_cores_are_refused(monkeypatch, tmp_path, has_warpgroups):
+    monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
+    monkeypatch.setattr(choice, "_current", Simulator(has_warpgroups))
+    right = simulator.as_fragments
+    monkeypatch.setattr(simulator, "as_fragments", lambda sums: right(sums[:, ::-1]))
+    with pytest.raises(gl.GradloomError, match=r"wrong numbers.*bf16 is not used.*choose f32"):
+        in_bf16(lambda a: a @ a, draw(16, 16))

@@ -5,15 +5,16 @@ import numpy as np
 from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.device import Device, DeviceInfo
 from gradloom.backends.reference import HOST
-from gradloom.dtypes import Array, DType
+from gradloom.dtypes import Array, DType, Precision
 from gradloom.errors import DeviceError
 from gradloom.graph import build
+from gradloom.graph.attributes import Attending
 from gradloom.graph.node import Graph, capture
 from gradloom.graph.ops import Op
 
 _VERSION = "1"  # of the check: raise it to have every device checked again
 _PASSED = b"passed"
-_TOLERANCE = 1e-4
+_TOLERANCES = {"f32": 1e-4, "bf16": 2e-2}  # of the largest element of each result
 
 
 def _problem() -> tuple[Graph, list[Array]]:
@@ -31,18 +32,40 @@ def _problem() -> tuple[Graph, list[Array]]:
     return graph, [values[node].astype(node.dtype.numpy) for node in inputs]
 
 
-def _results(device: Device) -> Array:
-    graph, arrays = _problem()
-    outputs = device.prepare(graph, replayed=True).run([device.upload(x) for x in arrays])
-    return np.concatenate([device.download(output) for output in outputs])
+def _tensor_core_problem(info: DeviceInfo) -> tuple[Graph, list[Array]]:
+    """Products in both layouts, large enough for a real card's large tiles, and an attention."""
+    rows = 72 if info.kind == "software" else 1536
+    a, b = (build.leaf((rows, 264), DType.FLOAT32) for _ in range(2))
+    heads = [build.leaf((1, 2, 136, 64), DType.FLOAT32) for _ in range(3)]
+    bias, keep = (build.constant(n, (1, 2, 136, 136), DType.FLOAT32) for n in (0, 1))
+    products = build.matmul(a, build.transpose_matrices(b))
+    graph, inputs = capture(
+        [
+            build.matmul(build.transpose_matrices(products), a),
+            build.attention(Op.ATTENTION, [*heads, bias, keep], Attending(0.125, is_causal=True)),
+        ]
+    )
+    generator = np.random.default_rng(0)
+    return graph, [generator.standard_normal(node.shape, np.float32) for node in inputs]
 
 
-def _key(info: DeviceInfo) -> str:
-    return digest(_VERSION, info.name.partition(":")[0], info.description, info.driver)
+def _largest_error(device: Device, precision: Precision) -> float:
+    graph, arrays = _problem() if precision == "f32" else _tensor_core_problem(device.info)
+
+    def results(where: Device) -> list[Array]:
+        executable = where.prepare(graph, replayed=True, precision=precision)
+        return [where.download(x) for x in executable.run([where.upload(x) for x in arrays])]
+
+    pairs = zip(results(device), results(HOST), strict=True)
+    return float(np.max([np.abs(got - right).max() / np.abs(right).max() for got, right in pairs]))
 
 
-def has_passed(info: DeviceInfo) -> bool:
-    return read_entry("checks", _key(info)) == _PASSED
+def _key(info: DeviceInfo, precision: Precision = "f32") -> str:
+    return digest(_VERSION, info.name.partition(":")[0], info.description, info.driver, precision)
+
+
+def has_passed(info: DeviceInfo, precision: Precision = "f32") -> bool:
+    return read_entry("checks", _key(info, precision)) == _PASSED
 
 
 def remembered_fault(info: DeviceInfo) -> str | None:
@@ -50,20 +73,20 @@ def remembered_fault(info: DeviceInfo) -> str | None:
     return None if verdict in (None, _PASSED) else verdict.decode()
 
 
-def check_once(device: Device) -> None:
+def check_once(device: Device, precision: Precision = "f32") -> None:
     """Raise if the device gives wrong numbers. A device that has passed is not checked again."""
     info = device.info
-    if has_passed(info):
+    if has_passed(info, precision):
         return
-    expected = _results(HOST)
-    error = float(np.max(np.abs(_results(device) - expected) / np.abs(expected)))
-    if error <= _TOLERANCE:
-        write_entry("checks", _key(info), _PASSED)
+    error = _largest_error(device, precision)
+    if error <= _TOLERANCES[precision]:
+        write_entry("checks", _key(info, precision), _PASSED)
         return
+    refused, other = (info.name, "another device") if precision == "f32" else (precision, "f32")
     fault = (
         f"{info.description} with the driver {info.driver} gave wrong numbers in a check against "
-        f"NumPy (relative error {error:.1e}), so {info.name} is not used. Update the driver, or "
-        "choose another device."
+        f"NumPy (relative error {error:.1e}), so {refused} is not used. Update the driver, or "
+        f"choose {other}."
     )
-    write_entry("checks", _key(info), fault.encode())
+    write_entry("checks", _key(info, precision), fault.encode())
     raise DeviceError(fault)

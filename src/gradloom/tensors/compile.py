@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, overload
 from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device
+from gradloom.backends.selfcheck import check_once
 from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
 from gradloom.tensors.context import context
@@ -112,7 +113,10 @@ def _require_hashable(structure: Structure) -> None:
 @functools.cache
 def _offered(device: Device, precision: Precision) -> Precision:
     """The precision that the device will use. Cached, so that each device says this once."""
-    if precision == "f32" or precision in device.info.features:
+    if precision == "f32":
+        return precision
+    if precision in device.info.features:
+        check_once(device, precision)
         return precision
     warnings.warn(
         f"{device.info.name} has no tensor cores that gradloom can use, so it computes in f32 "
