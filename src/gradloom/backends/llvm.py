@@ -1,5 +1,6 @@
 """LLVM, through llvmlite: optimises a module for the CPU or for an NVIDIA GPU."""
 
+import os
 import threading
 from typing import Any
 
@@ -10,6 +11,11 @@ VERSION = f"llvmlite {llvmlite.__version__}"
 
 # LLVM's global context is for one thread at a time.
 lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compilation in another thread, which the child could never finish.
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 def optimised(source: str, machine: Any) -> Any:
