@@ -242,24 +242,20 @@ def test_a_profile_is_printed_and_changes_no_result(run):
 
 
 @pytest.mark.parametrize(
-    ("line", "features", "expected"),
+    ("line", "expected"),
     [
-        ("train pictures --model cnn", ("bf16",), "bf16"),
-        (f"train rhyme.txt {TINY_GPT}", ("bf16",), "bf16"),
-        ("demo", ("bf16",), "bf16"),
-        ("train pictures --model mlp", ("bf16",), "f32"),
-        ("train pictures --model cnn", (), "f32"),
-        ("train pictures --model cnn --precision f32", ("bf16",), "f32"),
-        ("train pictures --model mlp --precision bf16", ("bf16",), "bf16"),
+        ("train pictures --model cnn", "f32"),
+        ("demo", "f32"),
+        (f"train rhyme.txt {TINY_GPT} --precision bf16", "bf16"),
+        ("demo --precision bf16", "bf16"),
     ],
 )
-def test_training_takes_bf16_where_it_is_faster(run, monkeypatch, line, features, expected):
+def test_training_takes_bf16_only_when_asked(run, monkeypatch, line, expected):
     def stop_at_fit(*arguments, precision, **keywords):
         raise gl.GradloomError(f"fit got {precision}")
 
-    info = DeviceInfo("reference", "a stand-in", "cpu", features=features)
+    info = DeviceInfo("reference", "a stand-in", "cpu", features=("bf16",))
     monkeypatch.setattr(choice.current_device(), "info", info)
     monkeypatch.setattr(sys.modules[f"gradloom.cli.{line.split()[0]}"], "fit", stop_at_fit)
     told = run(line).err
     assert f"fit got {expected}" in told
-    assert (f"Precision: {expected}" in told) == ("--precision" not in line)

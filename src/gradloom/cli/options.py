@@ -8,9 +8,6 @@ import typer
 
 from gradloom.backends.choice import current_device, use_device
 from gradloom.backends.device import DeviceInfo
-from gradloom.cli.output import tell
-from gradloom.cli.recipes import default_precision
-from gradloom.nn import Module
 
 
 class Precision(enum.StrEnum):
@@ -34,10 +31,6 @@ DeviceOption = Annotated[
     ),
 ]
 PrecisionOption = Annotated[Precision, typer.Option("--precision", help="The number format.")]
-TrainingPrecisionOption = Annotated[
-    Precision | None,
-    typer.Option("--precision", help="The number format. Default: bf16 where it is faster."),
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 SeedOption = Annotated[
     int, typer.Option("--seed", min=0, metavar="N", help="For weights, shuffling and dropout.")
@@ -50,11 +43,3 @@ def count_option(help: str) -> Any:
 
 def start_device(name: str | None) -> DeviceInfo:
     return current_device().info if name is None else use_device(name)
-
-
-def training_precision(asked: Precision | None, model: Module, device: DeviceInfo) -> str:
-    if asked is not None:
-        return asked.value
-    chosen = default_precision(model, device)
-    tell(f"Precision: {chosen}" + (" (--precision f32 rounds less)" if chosen == "bf16" else ""))
-    return chosen

@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 
 from gradloom import nn, optim
-from gradloom.backends.device import DeviceInfo, DeviceKind
+from gradloom.backends.device import DeviceKind
 from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
-from gradloom.models import GPT
 
 LEARNING_RATE = 1e-3
 IMAGE_EPOCHS = 5
@@ -51,12 +50,6 @@ def default_dropout(steps: int, steps_in_epoch: int) -> float:
 
 def default_heads(width: int, most: int) -> int:
     return max(heads for heads in range(1, most + 1) if width % heads == 0)
-
-
-def default_precision(model: nn.Module, device: DeviceInfo) -> str:
-    """An MLP's step is mostly launches and the optimizer, so it gains little for the rounding."""
-    has_large_products = any(isinstance(layer, GPT | nn.Conv2d) for layer in model.modules())
-    return "bf16" if has_large_products and "bf16" in device.features else "f32"
 
 
 def image_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:

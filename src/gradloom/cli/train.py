@@ -16,11 +16,11 @@ from gradloom.cli.options import (
     DataArgument,
     DeviceOption,
     JsonOption,
+    Precision,
+    PrecisionOption,
     SeedOption,
-    TrainingPrecisionOption,
     count_option,
     start_device,
-    training_precision,
 )
 from gradloom.cli.output import print_results, tell, tell_start
 from gradloom.errors import GradloomError, UsageError
@@ -58,7 +58,7 @@ def train(
         float | None, typer.Option(metavar="X", help="Text: the share of values to drop.")
     ] = None,
     device: DeviceOption = None,
-    precision: TrainingPrecisionOption = None,
+    precision: PrecisionOption = Precision.F32,
     is_profiled: Annotated[
         bool, typer.Option("--profile", help="Print the time that each kernel took. It is slower.")
     ] = False,
@@ -80,10 +80,9 @@ def train(
     job = prepare_job(Request(data, model, epochs, steps, batch_size, lr, architecture), info.kind)
 
     tell_start(job.name, job.model, data, info)
-    chosen_precision = training_precision(precision, job.model, info)
     if out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
-    results = _run(job, chosen_precision, is_profiled=is_profiled)
+    results = _run(job, precision.value, is_profiled=is_profiled)
     if not math.isfinite(results["val_loss"]):  # the last step may be the one that diverged
         raise GradloomError(
             f"The validation loss is {results['val_loss']}, so the model is not saved. Check the "
