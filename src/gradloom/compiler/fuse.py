@@ -44,6 +44,11 @@ def kind_of(root: Node) -> Kind:
     return {Op.MATMUL: Kind.MATMUL, Op.SCATTER_ADD: Kind.SCATTER}.get(root.op, Kind.COLUMNS)
 
 
+def leader_of(roots: list[Node]) -> Node:
+    """The root that decides the schedule."""
+    return next(filter(needs_own_schedule, roots), roots[0])
+
+
 @dataclass(eq=False)
 class Group:
     """Roots that one kernel computes."""
@@ -59,8 +64,7 @@ class Group:
 
     @property
     def leader(self) -> Node:
-        """The root that decides the schedule."""
-        return next(filter(needs_own_schedule, self.roots), self.roots[0])
+        return leader_of(self.roots)
 
     def run_after(self, earlier: "Group") -> None:
         self.needs.add(earlier)

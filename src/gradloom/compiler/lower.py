@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gradloom.compiler.attention import lower_attention
 from gradloom.compiler.evaluate import Evaluator, reduction_of
 from gradloom.compiler.factors import as_factor
-from gradloom.compiler.fuse import Kind, kind_of
-from gradloom.compiler.inline import is_row_reduction, needs_own_schedule
+from gradloom.compiler.fuse import Kind, kind_of, leader_of
+from gradloom.compiler.inline import is_row_reduction
 from gradloom.compiler.limits import Memory, in_pieces
 from gradloom.compiler.split import matmul_shape
 from gradloom.dtypes import DType, Shape
@@ -46,7 +46,7 @@ class _Lowering:
     def __init__(self, recipe: Recipe, capabilities: Capabilities, only: range | None) -> None:
         self._nodes = recipe.graph.nodes()
         self._roots = [self._nodes[step] for step in recipe.graph.outputs]
-        self._leader = next(filter(needs_own_schedule, self._roots), self._roots[0])
+        self._leader = leader_of(self._roots)
         self._family = family_for(capabilities)
         self._builder = Builder(self._name(), capabilities, only)
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
@@ -90,8 +90,9 @@ class _Lowering:
         evaluator = Evaluator(self._builder, self._sources, known)
         for root in self._roots:
             own = reshape(at, shape, root.shape)
-            is_led = led is not None and root is self._leader
-            value = led if led and is_led else evaluator.compute(root, own)
+            value = (
+                led if led is not None and root is self._leader else evaluator.compute(root, own)
+            )
             known[root] = _given(_as_stored(self._targets, root, value))
         # Only now, because a root may overwrite what another reads.
         for root, target in self._targets.items():

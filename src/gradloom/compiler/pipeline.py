@@ -17,8 +17,8 @@ from gradloom.compiler.split import split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
 from gradloom.compiler.windows import expand_windows
 from gradloom.dtypes import DType
-from gradloom.graph.node import Graph, Node, capture
-from gradloom.graph.ops import ORDER_KEEPING_VIEWS, Op
+from gradloom.graph.node import Graph, Node, behind_reshapes, capture
+from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
 from gradloom.kernel.plan import ERROR_SLOT, Cost, Kernel, Launch, Parameter, Part, Plan
@@ -68,9 +68,7 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
 def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
     """Distinct computed nodes with the results' elements. A reshape is only another name."""
     distinct: dict[Node, None] = {}
-    for node in results:
-        while node.op in ORDER_KEEPING_VIEWS:
-            node = node.operands[0]
+    for node in map(behind_reshapes, results):
         needs_copy = node in distinct or node.op in (Op.INPUT, Op.CONSTANT, Op.IOTA)
         distinct[copy_of(node) if needs_copy else node] = None
     return list(distinct)

@@ -44,12 +44,7 @@ def _as_factor(x: Node, axes: Sequence[int]) -> Node:
     pieced = [axis for axis in axes if is_in_pieces(x, axis)]
     if pieced and all(x.shape[axis] % PIECE == 0 for axis in pieced):
         return _over_narrowed(x)
-    rank = len(x.shape)
-    if (
-        -2 in axes
-        and x.op is Op.TRANSPOSE
-        and x.attribute == (*range(rank - 2), rank - 1, rank - 2)
-    ):
+    if -2 in axes and build.is_matrix_transpose(x):
         # The same copy then serves a product and its gradients.
         return build.transpose_matrices(_aligned_copy(x.operands[0]))
     return _aligned_copy(x)

@@ -94,8 +94,8 @@ def _transpose_products(results: Sequence[Node]) -> list[Node]:
     originals = iter(order)
 
     def rule(node: Node) -> Node:
-        original, rank = next(originals), len(node.shape)
-        if node.op is not Op.TRANSPOSE or node.attribute != (*range(rank - 2), rank - 1, rank - 2):
+        original = next(originals)
+        if not build.is_matrix_transpose(node):
             return node
         if node.operands[0].op is not Op.MATMUL or users[original.operands[0]] > 1:
             return node

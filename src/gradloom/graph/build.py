@@ -89,6 +89,12 @@ def transpose_matrices(x: Node) -> Node:
     return transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
 
+def is_matrix_transpose(x: Node) -> bool:
+    """Whether `x` exchanges the last two axes of its operand, and no others."""
+    rank = len(x.shape)
+    return x.op is Op.TRANSPOSE and x.attribute == (*range(rank - 2), rank - 1, rank - 2)
+
+
 def broadcast(x: Node, shape: Shape) -> Node:
     if x.shape == shape:
         return x

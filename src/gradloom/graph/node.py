@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradloom.dtypes import DType, Shape
-from gradloom.graph.ops import Op
+from gradloom.graph.ops import ORDER_KEEPING_VIEWS, Op
 
 
 class Node:
@@ -33,6 +33,13 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.op.name.lower()} {self.dtype}{list(self.shape)}"
+
+
+def behind_reshapes(node: Node) -> Node:
+    """The node that holds the same elements in the same order."""
+    while node.op in ORDER_KEEPING_VIEWS:
+        node = node.operands[0]
+    return node
 
 
 def topological_order(

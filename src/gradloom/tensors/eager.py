@@ -9,8 +9,7 @@ from gradloom.backends.reference import HOST, move
 from gradloom.dtypes import INT32_MAX, Array, Shape, as_dtype
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
-from gradloom.graph.node import Graph, Node, capture
-from gradloom.graph.ops import ORDER_KEEPING_VIEWS
+from gradloom.graph.node import Graph, Node, behind_reshapes, capture
 
 # Bounded, so that memory levels off when shapes keep changing.
 _EXECUTABLES_KEPT = 512
@@ -51,8 +50,7 @@ def _executable(device: Device, graph: Graph) -> Executable:
 
 def _data_of(node: Node) -> Data | None:
     """The node's elements, if they are already stored in the right order."""
-    while node.op in ORDER_KEEPING_VIEWS:
-        node = node.operands[0]
+    node = behind_reshapes(node)
     return node.attribute if isinstance(node.attribute, Data) else None
 
 
