@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -15,6 +17,8 @@ import gradloom as gl
 from gradloom import nn
 from gradloom.data.preprocessing import CharacterTokenizer, ImagePreprocessing
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
+from gradloom.formats import architecture
+from gradloom.formats.atomic import replacing
 from gradloom.formats.model_file import load, save
 from gradloom.models import GPT
 
@@ -71,10 +75,8 @@ class Net(nn.Module):
         self.mask, self.nothing = nn.Buffer([False, False]), nn.Buffer(np.zeros((0, 2)))
 
 
-def test_every_layer_comes_back_by_itself(path):
+def test_a_model_of_built_in_layers_comes_back_by_itself(path):
     model = every_layer()
-    built_in = {kind for kind in vars(nn).values() if isinstance(kind, type)}
-    assert built_in - set(map(type, model.modules())) == {nn.Module, nn.Parameter, nn.Buffer}
     save(model, path)
     loaded = load(str(path))
     assert (repr(loaded), values(loaded)) == (repr(model), values(model))
@@ -82,6 +84,15 @@ def test_every_layer_comes_back_by_itself(path):
     assert [name for name, x in loaded.named_parameters() if not x.requires_grad] == ["0.0.weight"]
     assert model.training and not any(module.training for module in loaded.modules())
     assert loaded.preprocessing is None
+
+
+def test_no_stored_type_has_vanished():
+    """Files hold these names, so the list only grows."""
+    names = """
+        Conv2d CrossEntropyLoss Dropout Embedding Flatten GELU GPT LayerNorm Linear MSELoss
+        MaxPool2d ModuleList MultiheadAttention RMSNorm ReLU Sequential
+    """
+    assert set(names.split()) <= set(architecture.stored_types())
 
 
 def test_weights_changed_on_a_device_are_saved(device, path):
@@ -224,6 +235,27 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(path, monkeypat
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
+def test_saving_clears_away_what_a_killed_process_left(path):
+    script = (
+        "import os, pathlib, sys; from gradloom.formats.atomic import replacing\n"
+        "with replacing(pathlib.Path(sys.argv[1])): os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    (left,) = path.parent.iterdir()
+    with replacing(path.with_name("other")) as in_use:
+        save(nn.ReLU(), path)
+        assert in_use.exists() and not left.exists()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there can a folder be synced")
+def test_the_file_and_then_its_folder_are_synced(path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file), path.exists())))
+    save(nn.ReLU(), path)
+    expected = [(path.stat().st_ino, False), (path.parent.stat().st_ino, True)]
+    assert [(status.st_ino, renamed) for status, renamed in synced] == expected
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs links and permission bits")
 def test_saving_respects_permissions_and_links(path, tmp_path):
     plain, link = tmp_path / "plain", tmp_path / "link"
@@ -333,7 +365,7 @@ def huge_gpt(layers):
         ({"architecture": {**layer("ReLU"), "adapter": 1}}, r"\['adapter'\]"),
         ({"architecture": layer("Linear")}, "Linear cannot be built"),
         ({"architecture": layer("Dropout", p=2)}, "Dropout cannot be built"),
-        ({"architecture": layer("LayerNorm", normalized_shape=[9] * 99)}, "normalized_shape"),
+        ({"architecture": layer("LayerNorm", normalized_shape=[9] * 9999)}, "normalized_shape"),
         ({"architecture": layer("Embedding", num_embeddings=40000, embedding_dim=40000)}, "40000"),
         ({"architecture": huge_gpt(2)}, "no value for"),
         ({"architecture": huge_gpt(10**9)}, "the limit is 1,000"),

@@ -10,9 +10,11 @@ Files keep descriptions for ever. Types and arguments may be added, but none may
 and an added argument needs a default that gives the earlier behaviour.
 """
 
+import functools
 import inspect
+import json
 import reprlib
-from typing import Any
+from typing import Any, TypeGuard
 
 from gradloom import models, nn
 from gradloom.errors import DataError, GradloomError
@@ -25,28 +27,23 @@ MOST_MODULES = 20_000
 DEEPEST_NESTING = 32
 MOST_BLOCKS = 1_000
 LONGEST_NAME = 500  # characters of a dotted name
-_LONGEST_ARGUMENT = 16
+LONGEST_ARGUMENT = 1_000  # characters of a string, or items of a list
 
-# The only classes that a file can name.
-_TYPES: dict[str, type[Module]] = {
-    "Conv2d": nn.Conv2d,
-    "CrossEntropyLoss": nn.CrossEntropyLoss,
-    "Dropout": nn.Dropout,
-    "Embedding": nn.Embedding,
-    "Flatten": nn.Flatten,
-    "GELU": nn.GELU,
-    "GPT": models.GPT,
-    "LayerNorm": nn.LayerNorm,
-    "Linear": nn.Linear,
-    "MSELoss": nn.MSELoss,
-    "MaxPool2d": nn.MaxPool2d,
-    "ModuleList": nn.ModuleList,
-    "MultiheadAttention": nn.MultiheadAttention,
-    "RMSNorm": nn.RMSNorm,
-    "ReLU": nn.ReLU,
-    "Sequential": nn.Sequential,
-}
-_TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}
+
+@functools.cache
+def stored_types() -> dict[str, type[Module]]:
+    """The only classes that a file can name: the layers and models that gradloom exports."""
+    exported = {name: getattr(place, name) for place in (nn, models) for name in place.__all__}
+    return {
+        name: kind
+        for name, kind in exported.items()
+        if isinstance(kind, type) and issubclass(kind, Module) and kind is not Module
+    }
+
+
+def _is_described_by_layers(kind: type[Module] | None) -> TypeGuard[type[Container]]:
+    """A ready-made model may be a Sequential too, but its arguments say what it holds."""
+    return kind is not None and issubclass(kind, Container) and not kind._argument_names
 
 
 def describe(model: Module) -> dict[str, Any]:
@@ -68,17 +65,19 @@ def describe(model: Module) -> dict[str, Any]:
 def _describe(module: Module, path: str, paths: dict[int, str]) -> dict[str, Any]:
     if id(module) in paths:
         return {"same_as": paths[id(module)]}
-    name = _TYPE_NAMES.get(type(module))
-    if name is None:
-        raise DataError(f"{type(module).__name__} is not a layer of its own")
-    if isinstance(module, Container):
+    name = type(module).__name__
+    if stored_types().get(name) is not type(module):
+        raise DataError(f"{name} is not a layer of its own")
+    if isinstance(module, Container) and _is_described_by_layers(type(module)):
         paths[id(module)] = path
         layers = module._layers().items()
         described = {key: _describe(layer, _joined(path, key), paths) for key, layer in layers}
         return {"type": name, "layers": described}
     for inner_path, inner in module.named_modules():
         paths.setdefault(id(inner), _joined(path, inner_path))
-    return {"type": name, "arguments": module._arguments()}
+    arguments = module._arguments()
+    _require_plain(name, arguments)
+    return {"type": name, "arguments": json.loads(json.dumps(arguments))}  # as they will be read
 
 
 def _outline(model: Module) -> dict[str, tuple[Any, ...]]:
@@ -106,8 +105,8 @@ class _Builder:
     def build(self, description: object, path: str) -> Module:
         self._count_one(path)
         match description:
-            case {"type": "Sequential" | "ModuleList" as name, "layers": dict(layers), **others}:
-                _refuse_unknown(f"{name} has the fields", others)
+            case {"type": str(name), "layers": dict(layers), **others}:
+                _refuse_unknown(f"{reprlib.repr(name)} has the fields", others)
                 return self._container(name, layers, path)
             case {"type": str(name), "arguments": dict(arguments), **others}:
                 _refuse_unknown(f"{reprlib.repr(name)} has the fields", others)
@@ -124,7 +123,10 @@ class _Builder:
         return module
 
     def _container(self, name: str, layers: dict[str, Any], path: str) -> Module:
-        container = nn.Sequential() if name == "Sequential" else nn.ModuleList()
+        kind = stored_types().get(name)
+        if not _is_described_by_layers(kind):
+            raise DataError(f"it has a container of the unknown type {reprlib.repr(name)}")
+        container = kind()
         for key, description in layers.items():
             layer = self.build(description, _joined(path, key))
             try:
@@ -145,31 +147,37 @@ class _Builder:
 
 
 def _layer(name: str, arguments: dict[str, Any]) -> Module:
-    if name not in _TYPES:
+    kind = stored_types().get(name)
+    if kind is None:
         raise DataError(f"it has a layer of the unknown type {reprlib.repr(name)}")
-    kind = _TYPES[name]
-    known = inspect.signature(kind.__init__).parameters
+    # Only what saving writes: another argument, such as one that names a file, is never passed on.
+    known = set(kind._argument_names)
+    if kind._arguments is not Module._arguments:
+        known.update(inspect.signature(kind.__init__).parameters)
     _refuse_unknown(f"{name} has the arguments", [key for key in arguments if key not in known])
+    _require_plain(name, arguments)
+    for key, blocks in arguments.items():
+        if key.endswith("layers") and isinstance(blocks, int) and blocks > MOST_BLOCKS:
+            raise DataError(f"{name} has {blocks:,} layers, and the limit is {MOST_BLOCKS:,}")
+    try:
+        return kind(**arguments)
+    except (GradloomError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+        raise DataError(f"{name} cannot be built: {str(error)[:300].rstrip('.')}") from None
+
+
+def _require_plain(name: str, arguments: dict[str, Any]) -> None:
     for key, value in arguments.items():
         if not _is_plain(value):
             raise DataError(f"{name}'s {key} is {reprlib.repr(value)}")
-    # The one argument whose size costs memory before any weight is read.
-    blocks = arguments.get("layers")
-    if isinstance(blocks, int) and blocks > MOST_BLOCKS:
-        raise DataError(f"{name} has {blocks:,} layers, and the limit is {MOST_BLOCKS:,}")
-    try:
-        return kind(**arguments)
-    except (GradloomError, TypeError) as error:
-        raise DataError(f"{name} cannot be built: {str(error).rstrip('.')}") from None
 
 
-def _is_plain(value: object) -> bool:
-    """Whether it is None, a number, or a short string or list of integers."""
+def _is_plain(value: object, levels_of_lists: int = 2) -> bool:
+    """Whether it is None, a number, a short string, or a short list of those or of such lists."""
     if isinstance(value, list | tuple):
-        are_integers = all(isinstance(item, int) and _is_plain(item) for item in value)
-        return are_integers and len(value) <= _LONGEST_ARGUMENT
+        fits = levels_of_lists > 0 and len(value) <= LONGEST_ARGUMENT
+        return fits and all(_is_plain(item, levels_of_lists - 1) for item in value)
     if isinstance(value, str):
-        return len(value) <= _LONGEST_ARGUMENT
+        return len(value) <= LONGEST_ARGUMENT
     return abs(value) < 2**63 if isinstance(value, int) else isinstance(value, float | None)
 
 

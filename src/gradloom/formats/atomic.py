@@ -1,18 +1,28 @@
-"""Writes a file so that a crash or a full disk leaves the earlier one whole."""
+"""Writes a file so that a crash, a power cut or a full disk leaves the earlier one whole."""
 
 import os
+import platform
+import re
 import secrets
 import stat
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+
+# A temporary file's name says which machine and which process writes it.
+_PREFIX = f".gradloom-{zlib.crc32(os.fsencode(platform.node())):08x}-"
+_TEMPORARY = re.compile(re.escape(_PREFIX) + r"(?P<process>[0-9]{1,9})-[0-9a-f]{16}\.partial")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file to write, which takes the place of `path` if the block ends well."""
     target = Path(os.path.realpath(path))  # write through a link, as open() would
-    temporary = target.with_name(f".gradloom-{secrets.token_hex(8)}.partial")
+    _remove_abandoned(target.parent)
+    temporary = target.with_name(f"{_PREFIX}{os.getpid()}-{secrets.token_hex(8)}.partial")
     temporary.touch(exist_ok=False)
     try:
         # Those of the earlier file, or else what the umask gave the new one.
@@ -22,5 +32,26 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         temporary.chmod(permissions)
         temporary.replace(target)
+        _sync_folder(target.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Put the renaming itself on the disk. Windows and some network file systems cannot."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A process that is killed while it saves leaves a file as large as the model."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if (match := _TEMPORARY.fullmatch(name)) and not psutil.pid_exists(
+                int(match["process"])
+            ):
+                (folder / name).unlink()

@@ -13,7 +13,9 @@ from gradloom.errors import DataError
 
 METADATA_KEY = "gradloom"
 FORMAT_VERSION = 1
-LONGEST_HEADER = 32 * 2**20  # characters; room for a large tokenizer
+# Room for a tokenizer of 300,000 tokens and their merges. Escaped once more by safetensors, the
+# text can double, and must stay under that format's 100 MB.
+LONGEST_HEADER = 45_000_000  # characters
 
 
 class NewerFormatError(DataError):

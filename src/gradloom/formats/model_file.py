@@ -204,16 +204,20 @@ def _build(path: Path, file: Any, header: Header) -> Module:
         model = architecture.build(header.architecture)
     except DataError as error:
         raise _unreadable(path, error) from None
-    if mismatch := _mismatch(named_states(model), file, header):
+    placeholders = named_states(model)
+    if mismatch := _mismatch(placeholders, file, header):
         raise _unreadable(path, mismatch)
     # The file's ties decide which layers share a parameter, whatever their constructors did.
     modules = {name: member for name, member in walk(model) if isinstance(member, Module)}
-    parameters: dict[str, Parameter] = {}
+    states: dict[str, State] = {}
     for name, stored_name in _stored_names(file, header).items():
-        if stored_name not in parameters:
-            parameters[stored_name] = Parameter(file.get_tensor(stored_name))
+        kind = type(placeholders[name])  # Parameter or Buffer
+        if stored_name not in states:
+            states[stored_name] = kind(file.get_tensor(stored_name))
+        elif type(states[stored_name]) is not kind:
+            raise _unreadable(path, f"it ties a parameter and a buffer, at {name!r}")
         owner, _, attribute = name.rpartition(".")
-        setattr(modules[owner], attribute, parameters[stored_name])
+        setattr(modules[owner], attribute, states[stored_name])
     return model
 
 
