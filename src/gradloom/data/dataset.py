@@ -13,3 +13,4 @@ class Dataset:
     train: Any
     validation: Any
     preprocessing: Preprocessing
+    description: str = ""  # what the reader found and decided, in lines to print
