@@ -25,6 +25,7 @@ class Preprocessing(ABC):
 
     kind: ClassVar[str]
     fields: ClassVar[tuple[str, ...]]  # the keys of the config beside "kind"
+    optional_fields: ClassVar[tuple[str, ...]] = ()  # added later, so older files lack them
 
     def __init_subclass__(cls) -> None:
         # Only our own: a file must open in a program that lacks the user's classes.
@@ -42,6 +43,10 @@ class Preprocessing(ABC):
     @abstractmethod
     def answers(self, outputs: Array) -> Array:
         """A batch of the model's outputs in the data's own terms."""
+
+    def probabilities(self, outputs: Array) -> Array | None:
+        """A classifier's outputs as [rows, classes] that add up to 1. None for other models."""
+        return None
 
     def reads(self, raw: Any) -> bool:
         """Whether `raw` is one whole source, such as a path or a data frame, for `batches`."""
@@ -72,12 +77,19 @@ def preprocessing_from_config(config: object) -> Preprocessing:
         )
     arguments = {name: value for name, value in config.items() if name != "kind"}
     # A field from a later version would change the answers, so it is never ignored.
-    if set(arguments) != set(_KINDS[kind].fields):
+    required = set(_KINDS[kind].fields)
+    if not required <= set(arguments) <= required | set(_KINDS[kind].optional_fields):
         raise DataError(
             f"Preprocessing of the kind {kind!r} has the fields {', '.join(_KINDS[kind].fields)}, "
             f"but got {reprlib.repr(list(arguments))}. Upgrade gradloom, or save the model again."
         )
     return _KINDS[kind](**arguments)
+
+
+def softmax(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    shares: Array = weights / weights.sum(-1, keepdims=True)
+    return shares
 
 
 def holds_only(values: object, kind: type) -> bool:
