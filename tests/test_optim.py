@@ -6,10 +6,12 @@ import pickle
 
 import numpy as np
 import pytest
+from conftest import require
 
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.errors import DTypeError, ShapeError, UsageError
+from gradloom.optim import lr_scheduler
 
 
 @pytest.fixture(autouse=True)
@@ -134,6 +136,117 @@ def test_a_custom_optimizer_is_its_update():
     assert weight.item() == pytest.approx(-1.8)
 
 
+def test_a_custom_optimizer_compiles_to_as_few_kernels_as_ours():
+    class Own(optim.Optimizer):
+        def state_names(self, settings):
+            return ["step", "square"]
+
+        def update(self, value, gradient, state, lr, settings):
+            state["square"] = 0.99 * state["square"] + 0.01 * gradient**2
+            return value - lr * gradient / (gl.sqrt(state["square"]) + 1e-8)
+
+    require("cpu")
+    launches = []
+    for kind in Own, optim.RMSprop:
+        optimizer = kind([nn.Parameter(np.ones(100))], lr=0.1)
+        with gl.profile() as profile:
+            gl.compile(optimizer.step)([np.ones(100)])
+        launches.append(sum(kernel.launches for kernel in profile.kernels))
+    assert launches[0] == launches[1] <= 3  # the update, and two step counts
+
+
+@pytest.mark.parametrize("result", ["nothing", "unlisted state"])
+def test_a_custom_update_that_would_lose_its_work_is_refused(result):
+    class Forgetful(optim.Optimizer):
+        def update(self, value, gradient, state, lr, settings):
+            if result == "unlisted state":
+                state["sum"] = gradient
+                return value - gradient
+
+    with pytest.raises(UsageError, match="state_names"):
+        Forgetful(zeros(1), lr=1).step([1.0])
+
+
+def test_centred_rmsprop_survives_a_steady_gradient():
+    weight = nn.Parameter(np.zeros(200))
+    optimizer = optim.RMSprop([weight], alpha=0.3, centered=True)
+    for _ in range(30):
+        optimizer.step([np.linspace(1, 2, 200)])
+    assert np.isfinite(weight.numpy()).all()
+
+
+def test_accumulation_traces_once_and_a_schedule_counts_its_updates():
+    (weight,), traces, seen = zeros(1), [], []
+    optimizer = optim.SGD([weight, weight], lambda steps: 10.0**steps, accumulation_steps=2)
+
+    @gl.compile
+    def step(slope):
+        traces.append(1)
+        optimizer.minimize(weight * slope)
+
+    for slope in 1.0, 3.0, 2.0, 4.0, 9.0:
+        step(slope)
+        seen.append(weight.item())
+    assert (seen, len(traces)) == ([0, -2, -2, -32, -32], 1)
+
+
+def test_gradients_from_before_a_freeze_do_not_come_back():
+    thawed, _ = parameters = zeros(2)
+    optimizer = optim.SGD(parameters, lr=1, accumulation_steps=2)
+    for is_trained, gradient in (True, 100.0), (False, 1.0), (True, 1.0), (True, 3.0):
+        thawed.requires_grad = is_trained
+        optimizer.step([gradient, gradient])
+    assert values(parameters) == [-2, -52.5]
+
+
+def test_a_state_dict_holds_the_options_and_half_an_accumulation(prepare):
+    weight, twin = zeros(2)
+    optimizer = optim.Adam([weight], lr=1, accumulation_steps=3, max_grad_value=2.5)
+    resumed = optim.Adam([twin])
+    step = prepare(resumed.step)
+    step([1.0])
+    for gradient in 1.0, 2.0, 9.0, -3.0:
+        optimizer.step([gradient])
+    twin.assign(weight)
+    resumed.load_state_dict(optimizer.state_dict())
+    for gradient in 5.0, -1.0:
+        optimizer.step([gradient])
+        step([gradient])
+    assert twin.item() == weight.item() < -1
+    assert repr(resumed.state_dict()) == repr(optimizer.state_dict())
+
+
+def test_the_first_layout_of_a_state_dict_loads():
+    """Checkpoints hold this layout, so it must load in every release."""
+    (weight,) = zeros(1)
+    optimizer = optim.SGD([weight])
+    state = {"step": 4.0, "momentum_buffer": 8.0, "gradient_sum": 3.0, "summed_for": 5}
+    settings = {"momentum": 0.5, "dampening": 0, "weight_decay": 0, "nesterov": False}
+    limits = {"max_grad_value": 3.0, "max_grad_norm_per_tensor": None, "max_grad_norm": None}
+    optimizer.load_state_dict(
+        {
+            "state": {0: state},
+            "param_groups": [
+                {"params": [0], "lr": 2.0, **settings, "maximize": False, "scheduled": False}
+            ],
+            "options": {**limits, "accumulation_steps": 2},
+            "steps": 4,
+            "accumulated": 1,
+        }
+    )
+    optimizer.step([5.0])
+    assert weight.item() == -2 * (0.5 * 8 + min((3 + 5) / 2, 3))
+
+
+def test_a_scheduler_takes_in_a_group_that_is_added_later():
+    optimizer = optim.SGD(zeros(1), lr=1)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+    scheduler.step()
+    optimizer.add_param_group({"params": zeros(1), "lr": 8})
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.25, 2]
+
+
 def scheduled_adam(weight):
     return optim.AdamW([weight], optim.warmup_cosine(0.5, 6, warmup_steps=2))
 
@@ -217,6 +330,23 @@ def test_clipping_scales_all_gradients_together_and_keeps_unreached_ones():
     assert values(parameters) == pytest.approx([-0.6, -0.8, 1])
 
 
+def test_the_other_clipping_functions():
+    gradients = [np.array([3.0, -4.0]), None, np.array([0.5])]
+    by_value = optim.clip_grad_value(gradients, 3.5)
+    by_norm = optim.clip_grad_norm(gradients, 1, per_tensor=True)
+    assert by_value[1] is by_norm[1] is None
+    assert [by_value[0].tolist(), by_value[2].tolist()] == [[3, -3.5], [0.5]]
+    assert [*by_norm[0].tolist(), by_norm[2].item()] == pytest.approx([0.6, -0.8, 0.5])
+
+
+def sgd():
+    return optim.SGD(zeros(1))
+
+
+def step_lr():
+    return lr_scheduler.StepLR(sgd(), 2)
+
+
 def set_setting(name, value):
     optim.SGD(zeros(1)).param_groups[0][name] = value
 
@@ -246,6 +376,25 @@ def set_setting(name, value):
         (lambda: optim.clip_grad_norm(zeros(1), 1), UsageError, "not parameters"),
         (lambda: optim.warmup_cosine(1, 10, 11), UsageError, "includes the warm-up"),
         (lambda: optim.warmup_cosine(1, 0), UsageError, "total_steps"),
+        (lambda: optim.AdamW(zeros(1), fused=True), UsageError, "AdamW has no argument 'fused'"),
+        (lambda: optim.SGD(zeros(1), accumulation_steps=0), UsageError, "from 1 up"),
+        (lambda: optim.SGD(zeros(1), max_grad_value=-1), UsageError, "max_grad_value"),
+        (lambda: optim.RMSprop(zeros(1), alpha=1), UsageError, "alpha.*below 1"),
+        (lambda: optim.Adadelta(zeros(1), rho=1.5), UsageError, "rho"),
+        (lambda: optim.Adagrad(zeros(1), lr_decay=-1), UsageError, "lr_decay"),
+        (lambda: optim.clip_grad_value(zeros(1), 1), UsageError, "max_grad_value="),
+        (lambda: lr_scheduler.StepLR(0.1, 2), UsageError, "optimizer first"),
+        (lambda: lr_scheduler.StepLR(scheduled_adam(*zeros(1)), 2), UsageError, "is a function"),
+        (lambda: gl.compile(step_lr().step)(), UsageError, "only once"),
+        (lambda: step_lr().load_state_dict({"gamma": 1}), UsageError, "not from StepLR"),
+        (lambda: lr_scheduler.LinearLR(sgd(), 0), UsageError, "start_factor"),
+        (lambda: lr_scheduler.LambdaLR(sgd(), 0.5), UsageError, "is a function"),
+        (lambda: lr_scheduler.LambdaLR(sgd(), [abs, abs]), UsageError, "2 entries"),
+        (lambda: lr_scheduler.LambdaLR(sgd(), lambda _: -1), UsageError, "rate from LambdaLR"),
+        (lambda: lr_scheduler.SequentialLR(sgd(), [step_lr()], []), UsageError, "its own"),
+        (lambda: lr_scheduler.SequentialLR(sgd(), [], [1]), UsageError, "one fewer"),
+        (lambda: lr_scheduler.ReduceLROnPlateau(sgd(), "up"), UsageError, "'min' or 'max'"),
+        (lambda: lr_scheduler.ReduceLROnPlateau(sgd()).step(), UsageError, r"step\(loss\)"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(call, error, message):

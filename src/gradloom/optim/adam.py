@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Unpack
 
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_number
-from gradloom.optim.optimizer import Optimizer, Parameters, Settings
+from gradloom.optim.checks import Options, checked_number, checked_options
+from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.arithmetic import maximum
 from gradloom.tensors.maths import expm1, sqrt
@@ -32,17 +33,17 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
-        max_grad_norm: float | None = None,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
             params,
             lr,
-            max_grad_norm=max_grad_norm,
             betas=betas,
             eps=eps,
             weight_decay=weight_decay,
             amsgrad=amsgrad,
             maximize=maximize,
+            **checked_options(self, options),
         )
 
     def check_settings(self, settings: Settings) -> None:
@@ -67,12 +68,9 @@ class Adam(Optimizer):
         settings: Settings,
     ) -> Tensor:
         (beta1, beta2), decay = settings["betas"], settings["weight_decay"]
-        if settings["maximize"]:
-            gradient = -gradient
         if decay and self._decays_weights_directly:
-            value = value * (1 - lr * decay)
-        elif decay:
-            gradient = gradient + decay * value
+            value, settings = value * (1 - lr * decay), {**settings, "weight_decay": 0}
+        gradient = descent_gradient(value, gradient, settings)
         mean = state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * gradient
         square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * gradient**2
         if settings["amsgrad"]:
@@ -99,15 +97,8 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
-        max_grad_norm: float | None = None,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            max_grad_norm=max_grad_norm,
+            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, **options
         )

@@ -15,6 +15,11 @@ from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
 
 
+def _as_number(rate: Tensor) -> float:
+    """Through the shortest digits, so that 0.001 does not come back as 0.0010000000474974513."""
+    return float(str(rate.numpy()[()]))
+
+
 class Revision:
     """Makes compiled steps trace again after a Python value that they hold has changed."""
 
@@ -51,7 +56,12 @@ class ParameterGroup(Mapping[str, Any]):
         self.settings = settings
         self.revision = Revision()
         self.schedule = lr if callable(lr) else None
-        self._constant_rate = Buffer(np.float32(0 if callable(lr) else checked_number("lr", lr)))
+        # The host keeps the rate too: reading it then waits for nothing, and a scheduler that
+        # multiplies it again and again piles up no float32 rounding.
+        self._written_rate = 0.0 if callable(lr) else checked_number("lr", lr)
+        self._constant_rate = Buffer(np.float32(self._written_rate))
+        self._is_set_on_device = False  # by a compiled function, whose replays the host misses
+        self.initial_lr: float | None = None  # the rate that the first scheduler found
         self._check_settings = check_settings
         self._steps_taken = steps_taken
 
@@ -76,8 +86,13 @@ class ParameterGroup(Mapping[str, Any]):
         if schedule is not self.schedule:
             self.revision.advance()
             self.schedule = schedule
-        if schedule is None:
-            self._constant_rate.assign(lr)
+        if callable(lr):
+            return
+        self._constant_rate.assign(lr)
+        if context.trace is not None:
+            self._is_set_on_device = True
+        else:
+            self._written_rate = _as_number(self.rate()) if isinstance(lr, Tensor) else lr
 
     def __getitem__(self, name: str) -> Any:
         if name == "params":
@@ -86,8 +101,9 @@ class ParameterGroup(Mapping[str, Any]):
             return self.settings[name]
         if context.trace is not None:
             return self.rate()
-        # Through the shortest digits, so that 0.001 does not come back as 0.0010000000474974513.
-        return float(str(self.rate().numpy()[()]))
+        if self.schedule is None and not self._is_set_on_device:
+            return self._written_rate
+        return _as_number(self.rate())
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr":

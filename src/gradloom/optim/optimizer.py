@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from gradloom.dtypes import Array, Shape, as_array
 from gradloom.errors import DTypeError, ShapeError, UsageError
-from gradloom.optim.checks import checked_count, checked_number
-from gradloom.optim.clipping import clip_grad_norm
+from gradloom.optim.accumulation import Accumulator
+from gradloom.optim.clipping import Limit, clip_all
 from gradloom.optim.groups import ParameterGroup, Revision
+from gradloom.optim.saving import restore, snapshot
 from gradloom.optim.schedules import Schedule
+from gradloom.optim.state import STEP, StateTable
+from gradloom.tensors.arithmetic import where
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.gradients import Unreached, grad
 from gradloom.tensors.maths import as_float
@@ -22,28 +24,35 @@ from gradloom.tensors.tensor import Tensor, _ForeignHabit
 Parameters: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 Settings: TypeAlias = Mapping[str, Any]
 
-# The one piece of state that is not shaped like its parameter: the count of its updates.
-_STEP = "step"
 _WHOLE_STEP = "optimizer.minimize(loss) computes the gradients and takes the step."
 
 
 class Optimizer:
     """Moves parameters against their gradients. A subclass writes `update`."""
 
+    max_grad_value = Limit()  # on each element of each gradient
+    max_grad_norm_per_tensor = Limit()  # on the norm of each gradient
+    max_grad_norm = Limit()  # on the joint norm of the gradients of all groups
+
     def __init__(
         self,
         params: Parameters,
         lr: float | Schedule,
         *,
+        max_grad_value: float | None = None,
+        max_grad_norm_per_tensor: float | None = None,
         max_grad_norm: float | None = None,
+        accumulation_steps: int = 1,
         **settings: Any,
     ) -> None:
         self._defaults = {"lr": lr, **settings}
         self._groups: list[ParameterGroup] = []
-        # Made at a parameter's first update, so a frozen one takes no memory. Keyed by position.
-        self._state: dict[int, dict[str, Buffer]] = {}
+        self._state = StateTable()
         self._steps_taken = Buffer(np.int32(0))
+        self._accumulator = Accumulator(accumulation_steps, self._state, self._steps_taken)
         self._revision = Revision()
+        self.max_grad_value = max_grad_value
+        self.max_grad_norm_per_tensor = max_grad_norm_per_tensor
         self.max_grad_norm = max_grad_norm
         given = _as_list(params)
         are_groups = bool(given) and all(isinstance(item, Mapping) for item in given)
@@ -77,7 +86,7 @@ class Optimizer:
     ) -> Tensor:
         """Return a parameter's next value, and put its next state into `state`."""
         raise UsageError(
-            f"{type(self).__name__} has no update method. Use optim.AdamW or optim.SGD, or define "
+            f"{type(self).__name__} has no update method. Use one such as optim.AdamW, or define "
             "update(self, value, gradient, state, lr, settings)."
         )
 
@@ -119,6 +128,10 @@ class Optimizer:
         """Each parameter with its group, in the order given."""
         return [(parameter, group) for group in self._groups for parameter in group.parameters]
 
+    def parameters(self) -> list[Parameter]:
+        """Every group's parameters, frozen ones too, in the order that `step` expects."""
+        return [parameter for parameter, _ in self._positions()]
+
     @property
     def lr(self) -> Any:
         """The first group's rate for the next step. Setting it sets every group's."""
@@ -130,22 +143,15 @@ class Optimizer:
             group["lr"] = lr
 
     @property
-    def max_grad_norm(self) -> float | None:
-        """The limit on the joint norm of the gradients of all groups."""
-        return self._max_grad_norm
-
-    @max_grad_norm.setter
-    def max_grad_norm(self, limit: float | None) -> None:
-        if limit is not None and checked_number("max_grad_norm", limit) == 0:
-            raise UsageError("A max_grad_norm of 0 would stop all training. Use None for no limit.")
-        self._revision.advance()
-        self._max_grad_norm = limit
+    def accumulation_steps(self) -> int:
+        """How many calls of `minimize` or `step` make one update."""
+        return self._accumulator.length
 
     # Taking a step.
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step that lowers `loss`."""
-        parameters = [parameter for parameter, _ in self._positions()]
+        parameters = self.parameters()
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         with no_grad():
             gradients = grad(loss, trained) if trained else []
@@ -165,27 +171,35 @@ class Optimizer:
                 f"step takes the gradients, as in step(gl.grad(loss, parameters)). {_WHOLE_STEP}"
             )
         self._revision.follow()
-        positions = self._positions()
         with no_grad():
-            moving = _gradients_that_move([parameter for parameter, _ in positions], gradients)
-            if self._max_grad_norm is not None:
-                clipped = clip_grad_norm(moving.values(), self._max_grad_norm)
-                moving = dict(zip(moving, clipped, strict=True))
-            rates = {id(group): group.rate() for group in self._groups}
-            for position, gradient in moving.items():
-                parameter, group = positions[position]
-                names = self.state_names(group.settings)
-                state = {name: self._buffer(position, parameter, name) for name in names}
-                values = self._next_values(parameter, gradient, state, rates[id(group)], group)
-                for target, value in zip([parameter, *state.values()], values, strict=True):
-                    target.assign(value)
-            self._steps_taken += 1
+            parameters = self.parameters()
+            moving = _gradients_that_move(parameters, gradients)
+            if self.accumulation_steps == 1:
+                self._move(moving, {})
+                self._steps_taken += 1
+            else:
+                self._move(*self._accumulator.add(parameters, moving))
+                self._accumulator.count_call()
 
-    def _buffer(self, position: int, parameter: Parameter, name: str) -> Buffer:
-        state = self._state.setdefault(position, {})
-        if name not in state:
-            state[name] = Buffer(np.zeros(_state_shape(parameter, name), np.float32))
-        return state[name]
+    def _move(self, gradients: dict[int, Tensor], conditions: dict[int, Tensor]) -> None:
+        """Update the parameter at each position; one with a condition, only if that holds."""
+        clipped = clip_all(
+            list(gradients.values()),
+            self.max_grad_value,
+            self.max_grad_norm_per_tensor,
+            self.max_grad_norm,
+        )
+        positions = self._positions()
+        rates = {id(group): group.rate() for group in self._groups}
+        for position, gradient in zip(gradients, clipped, strict=True):
+            parameter, group = positions[position]
+            names = self.state_names(group.settings)
+            state = {name: self._state.buffer(position, parameter, name) for name in names}
+            values = self._next_values(
+                parameter, gradient, state, rates[id(group)], group, conditions.get(position)
+            )
+            for target, value in zip([parameter, *state.values()], values, strict=True):
+                target.assign(value)
 
     @fused
     def _next_values(
@@ -195,109 +209,33 @@ class Optimizer:
         buffers: dict[str, Buffer],
         lr: Tensor,
         group: ParameterGroup,
+        condition: Tensor | None,
     ) -> list[Tensor]:
         state = {name: buffer.detach() for name, buffer in buffers.items()}
-        if _STEP in state:
-            state[_STEP] = state[_STEP] + 1
-        value = self.update(parameter.detach(), gradient, state, lr, group.settings)
-        return [value, *(state[name] for name in buffers)]
+        before = [parameter.detach(), *state.values()]
+        if STEP in state:
+            state[STEP] = state[STEP] + 1
+        value = self.update(before[0], gradient, state, lr, group.settings)
+        if not isinstance(value, Tensor) or state.keys() != buffers.keys():
+            raise UsageError(
+                f"{type(self).__name__}.update must return the parameter's next value, and keep "
+                f"only the state that state_names lists, {list(buffers)}. It returned a "
+                f"{type(value).__name__} and kept {list(state)}."
+            )
+        after = [value, *(state[name] for name in buffers)]
+        if condition is None:
+            return after
+        return [where(condition, new, old) for new, old in zip(after, before, strict=True)]
 
     # Saving and restoring.
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot, laid out as PyTorch's. A schedule is code, so only its place is kept."""
-        groups, first = [], 0
-        for group in self._groups:
-            positions = list(range(first, first + len(group.parameters)))
-            first += len(positions)
-            groups.append({**group, "params": positions, "scheduled": group.schedule is not None})
-        state = {
-            position: {name: buffer.detach() for name, buffer in buffers.items()}
-            for position, buffers in sorted(self._state.items())
-        }
-        return {"state": state, "param_groups": groups, "steps": self._steps_taken.item()}
+        return snapshot(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore the state, the settings and the rates; or nothing, if one does not fit."""
-        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
-            raise UsageError(
-                "An optimizer's state dict has 'state' and 'param_groups', and this one does not. "
-                "Pass what optimizer.state_dict() returned."
-            )
-        saved_groups = state_dict["param_groups"]
-        settings = self._checked_settings(saved_groups)
-        state = self._checked_state(state_dict["state"], settings)
-        # PyTorch's has neither "steps" nor "scheduled": a schedule goes on from its updates.
-        updates = max((int(values.get(_STEP, 0)) for values in state.values()), default=0)
-        steps = checked_count("steps", state_dict.get("steps", updates), lowest=0)
-
-        for group, saved, group_settings in zip(self._groups, saved_groups, settings, strict=True):
-            group.replace_settings(group_settings)
-            if not saved.get("scheduled", group.schedule is not None):
-                group["lr"] = saved["lr"]
-        self._steps_taken.assign(steps)
-        # Buffers are assigned and never replaced, because compiled steps hold them.
-        for position, (parameter, _) in enumerate(self._positions()):
-            values = state.get(position, {})
-            for name in [*self._state.get(position, {}), *values]:
-                self._buffer(position, parameter, name).assign(values.get(name, 0))
-
-    def _checked_settings(self, saved_groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        sizes = [len(group.parameters) for group in self._groups]
-        saved_sizes = [len(saved.get("params", ())) for saved in saved_groups]
-        if sizes != saved_sizes:
-            raise UsageError(
-                f"This optimizer has groups of {sizes} parameters, but the state dict has "
-                f"{saved_sizes}. Build it with the same parameters, in the same order."
-            )
-        settings = []
-        for group, saved in zip(self._groups, saved_groups, strict=True):
-            if missing := [name for name in group if name not in saved]:
-                raise UsageError(
-                    f"The state dict has no {', '.join(missing)}, so it is not from "
-                    f"{type(self).__name__}. Load it into the kind of optimizer that made it."
-                )
-            if saved.get("scheduled") and group.schedule is None:
-                raise UsageError(
-                    "The state dict is from an optimizer with a schedule, which it cannot hold. "
-                    "Build this optimizer with the same lr=schedule, then load it."
-                )
-            checked_number("lr", saved["lr"])
-            settings.append({name: saved[name] for name in group.settings})
-            self.check_settings(settings[-1])
-        return settings
-
-    def _checked_state(
-        self, saved: Mapping[int, Mapping[str, TensorLike]], settings: list[dict[str, Any]]
-    ) -> dict[int, dict[str, Array]]:
-        needs = [
-            (parameter, self.state_names(group_settings))
-            for group, group_settings in zip(self._groups, settings, strict=True)
-            for parameter in group.parameters
-        ]
-        state: dict[int, dict[str, Array]] = {}
-        for position, values in saved.items():
-            if position not in range(len(needs)):
-                raise UsageError(
-                    f"The state is keyed by integers below {len(needs)}, but got {position!r}."
-                )
-            parameter, names = needs[position]
-            # PyTorch's SGD counts no steps, but it has state only once it has taken one.
-            complete = {_STEP: 1.0, **values}
-            if missing := [name for name in names if complete.get(name) is None]:
-                raise UsageError(
-                    f"The state of parameter {position} has no {', '.join(missing)}, which "
-                    f"{type(self).__name__} needs. Pass all that state_dict() returned."
-                )
-            state[position] = {name: as_array(complete[name]) for name in names}
-            for name, array in state[position].items():
-                if array.shape != _state_shape(parameter, name):
-                    raise ShapeError(
-                        f"Parameter {position} needs {name} of shape "
-                        f"{_state_shape(parameter, name)}, but the state dict has {array.shape}. "
-                        "Build the optimizer with the same parameters, in the same order."
-                    )
-        return state
+        restore(self, state_dict)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
@@ -310,8 +248,11 @@ class Optimizer:
             return object.__getattribute__(self, name)
 
 
-def _state_shape(parameter: Parameter, name: str) -> Shape:
-    return () if name == _STEP else parameter.shape
+def descent_gradient(value: Tensor, gradient: Tensor, settings: Settings) -> Tensor:
+    """The gradient to step against, given the settings `maximize` and `weight_decay`."""
+    if settings["maximize"]:
+        gradient = -gradient
+    return gradient + settings["weight_decay"] * value if settings["weight_decay"] else gradient
 
 
 def _as_list(params: Any) -> list[Any]:

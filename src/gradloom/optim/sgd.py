@@ -1,10 +1,11 @@
 """Stochastic gradient descent."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_number
-from gradloom.optim.optimizer import Optimizer, Parameters, Settings
+from gradloom.optim.checks import Options, checked_number, checked_options
+from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.tensor import Tensor
@@ -23,17 +24,17 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
-        max_grad_norm: float | None = None,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(
             params,
             lr,
-            max_grad_norm=max_grad_norm,
             momentum=momentum,
             dampening=dampening,
             weight_decay=weight_decay,
             nesterov=nesterov,
             maximize=maximize,
+            **checked_options(self, options),
         )
 
     def check_settings(self, settings: Settings) -> None:
@@ -57,10 +58,7 @@ class SGD(Optimizer):
         settings: Settings,
     ) -> Tensor:
         momentum, dampening = settings["momentum"], settings["dampening"]
-        if settings["maximize"]:
-            gradient = -gradient
-        if settings["weight_decay"]:
-            gradient = gradient + settings["weight_decay"] * value
+        gradient = descent_gradient(value, gradient, settings)
         if momentum:
             # As in PyTorch, the first gradient enters whole.
             share = where(state["step"] == 1, 1, 1 - dampening) if dampening else 1
