@@ -14,8 +14,8 @@ from gradloom.cli.options import (
 )
 from gradloom.cli.output import print_stream, tell, tell_start
 from gradloom.cli.recipes import TextRecipe, text_optimizer
+from gradloom.data import CharacterTokenizer
 from gradloom.data.examples import TokenWindows
-from gradloom.data.preprocessing import CharacterTokenizer
 from gradloom.errors import DataError
 from gradloom.models import GPT
 from gradloom.models.generation import generate

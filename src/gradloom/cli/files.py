@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from gradloom.data import CharacterTokenizer, ImagePreprocessing
 from gradloom.data.idx_files import LabelledImages, find_parts, idx, read_part
 from gradloom.data.named import SOURCES, named_part
-from gradloom.data.preprocessing import CharacterTokenizer, ImagePreprocessing
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.model_file import load
 from gradloom.nn import Module

@@ -8,9 +8,9 @@ from pathlib import Path
 from gradloom import optim
 from gradloom.backends.device import DeviceKind
 from gradloom.cli import files, recipes
+from gradloom.data import CharacterTokenizer, ImagePreprocessing
 from gradloom.data.dataset import Dataset
 from gradloom.data.decoding import read_text
-from gradloom.data.preprocessing import CharacterTokenizer, ImagePreprocessing
 from gradloom.data.text_file import text_dataset
 from gradloom.errors import DataError, UsageError
 from gradloom.models import GPT

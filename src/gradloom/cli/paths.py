@@ -1,0 +1,39 @@
+"""Checks where a command will write before it starts, rather than when the work is over."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from gradloom.errors import UsageError
+
+
+def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
+    """Refuse the value of `flag` if it is no file to write, or is one of `inputs`."""
+    if os.path.isdir(path):
+        raise UsageError(f"{flag} {path} is a folder. Name a file.")
+    for source in inputs:
+        if source is not None and is_same_file(path, source):
+            raise UsageError(f"{flag} {path} would overwrite {source}. Name another file.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"{flag} {path} is a device or a pipe. Name a plain file.")
+    target = Path(os.path.realpath(path))  # a link is written through
+    try:
+        if target.exists():
+            target.open("ab").close()
+        else:
+            target.touch(exist_ok=False)
+            target.unlink()
+        tempfile.TemporaryFile(dir=target.parent).close()  # a new file replaces the old one
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {flag} {path}: {error.strerror}. Name a file in a folder that exists "
+            "and that you can write to."
+        ) from None
+
+
+def is_same_file(first: str | Path, second: str | Path) -> bool:
+    """Whether two paths lead to one file, which need not exist yet."""
+    try:
+        return os.path.samefile(first, second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
