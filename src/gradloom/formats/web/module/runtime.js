@@ -1,0 +1,158 @@
+// Runs a plan: a fixed list of WGSL kernels over fixed buffers.
+
+// Kernels report a bad index in buffer 0, as int32 [kind, value, limit]. Kind 0 is no error.
+const ERROR_BYTES = 16;
+
+export class Runtime {
+  #device;
+  #plan;
+  #buffers;
+  #submissions;
+
+  static async start(plan, weights) {
+    const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
+    if (!adapter) {
+      throw new Error(
+        "This browser offers no WebGPU here. It needs a recent Chrome, Edge, Firefox or Safari, " +
+          "and a page from https://, localhost or a file.",
+      );
+    }
+    // No limits are requested, because the plan keeps to those that every device guarantees.
+    const device = await adapter.requestDevice();
+    device.pushErrorScope("validation");
+    device.pushErrorScope("out-of-memory");
+    const runtime = new Runtime(device, plan, weights, await compileKernels(device, plan.kernels));
+    const failure = (await device.popErrorScope()) ?? (await device.popErrorScope());
+    if (failure) {
+      device.destroy();
+      throw new Error(`The GPU could not take the model: ${failure.message}`);
+    }
+    return runtime;
+  }
+
+  constructor(device, plan, weights, pipelines) {
+    this.#device = device;
+    this.#plan = plan;
+    const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
+    this.#buffers = plan.buffers.map((size) => device.createBuffer({ size, usage }));
+    let offset = 0;
+    for (const page of plan.weights) {
+      device.queue.writeBuffer(this.#buffers[page.buffer], 0, weights, offset, page.bytes);
+      offset += page.bytes;
+    }
+    const dispatches = plan.dispatches.map(({ kernel, buffers }) => ({
+      pipeline: pipelines[kernel],
+      groups: plan.kernels[kernel].groups,
+      bindings: device.createBindGroup({
+        layout: pipelines[kernel].getBindGroupLayout(0),
+        entries: buffers.map((number, binding) => ({
+          binding,
+          resource: { buffer: this.#buffers[number] },
+        })),
+      }),
+    }));
+    this.#submissions = plan.submissions.map((numbers) => numbers.map((n) => dispatches[n]));
+  }
+
+  // Takes the numbers of each input, and gives those of the output. Everything is queued before
+  // the first await, so calls may overlap.
+  async run(inputs) {
+    const expected = this.#plan.inputs;
+    if (inputs.length !== expected.length) {
+      throw new Error(`The model takes ${expected.length} inputs, but got ${inputs.length}.`);
+    }
+    expected.forEach((input, number) => this.#write(input, inputs[number]));
+    this.#submissions.forEach((dispatches) => this.#submit(dispatches));
+
+    const { dtype, pages } = this.#plan.output;
+    const reads = [{ buffer: 0, bytes: ERROR_BYTES }, ...pages].map((page) => this.#read(page));
+    this.#device.queue.writeBuffer(this.#buffers[0], 0, new ArrayBuffer(ERROR_BYTES));
+    const [errorWords, ...parts] = await Promise.all(reads);
+    const [kind, value, limit] = new Int32Array(errorWords);
+    if (kind !== 0) {
+      throw new RangeError(
+        `The model got the index ${value}, but has only ${limit} entries there.`,
+      );
+    }
+    return new (arrayTypeOf(dtype))(await new Blob(parts).arrayBuffer());
+  }
+
+  dispose() {
+    this.#device.destroy();
+  }
+
+  #write(input, given) {
+    const values = checkedNumbers(input, given);
+    let offset = 0;
+    for (const { buffer, bytes } of input.pages) {
+      this.#device.queue.writeBuffer(this.#buffers[buffer], 0, values.buffer, offset, bytes);
+      offset += bytes;
+    }
+  }
+
+  #submit(dispatches) {
+    const encoder = this.#device.createCommandEncoder();
+    const pass = encoder.beginComputePass();
+    for (const { pipeline, bindings, groups } of dispatches) {
+      pass.setPipeline(pipeline);
+      pass.setBindGroup(0, bindings);
+      pass.dispatchWorkgroups(...groups);
+    }
+    pass.end();
+    this.#device.queue.submit([encoder.finish()]);
+  }
+
+  async #read({ buffer, bytes }) {
+    const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
+    const copy = this.#device.createBuffer({ size: bytes, usage });
+    const encoder = this.#device.createCommandEncoder();
+    encoder.copyBufferToBuffer(this.#buffers[buffer], 0, copy, 0, bytes);
+    this.#device.queue.submit([encoder.finish()]);
+    try {
+      await copy.mapAsync(GPUMapMode.READ);
+      return copy.getMappedRange().slice(0);
+    } finally {
+      copy.destroy();
+    }
+  }
+}
+
+function compileKernels(device, kernels) {
+  const compiling = kernels.map(({ name, source, writes }) => {
+    const entries = writes.map((isWritten, binding) => ({
+      binding,
+      visibility: GPUShaderStage.COMPUTE,
+      buffer: { type: isWritten ? "storage" : "read-only-storage" },
+    }));
+    const bindGroupLayouts = [device.createBindGroupLayout({ entries })];
+    return device.createComputePipelineAsync({
+      label: name,
+      layout: device.createPipelineLayout({ bindGroupLayouts }),
+      compute: { module: device.createShaderModule({ code: source }), entryPoint: "main" },
+    });
+  });
+  return Promise.all(compiling);
+}
+
+// WebGPU has no bytes, so bool and uint8 are stored as int32 too.
+function arrayTypeOf(dtype) {
+  return dtype === "float32" ? Float32Array : Int32Array;
+}
+
+function checkedNumbers({ shape, dtype }, given) {
+  const flat = (x) => (Array.isArray(x) ? x.flatMap(flat) : ArrayBuffer.isView(x) ? [...x] : [x]);
+  const numbers = ArrayBuffer.isView(given) ? given : flat(given);
+  const size = shape.reduce((a, b) => a * b, 1);
+  if (numbers.length !== size) {
+    throw new Error(
+      `The model takes ${size} numbers, of shape [${shape}], but got ${numbers.length}.`,
+    );
+  }
+  const values = arrayTypeOf(dtype).from(numbers);
+  const isKept = (x, at) => (dtype === "float32" ? Number.isFinite(values[at]) : x === values[at]);
+  const bad = numbers.findIndex((x, at) => typeof x !== "number" || !isKept(x, at));
+  if (bad >= 0) {
+    throw new Error(`The model takes ${dtype} numbers, but item ${bad + 1} is ${numbers[bad]}.`);
+  }
+  return values;
+}

@@ -1,0 +1,178 @@
+// One form for each kind of model. Each fills `form`, and answers as soon as it can.
+
+import { pixelsOf } from "../module/pictures.js";
+import { byId, element, pictureCanvas } from "./elements.js";
+import { showAnswerOf, showHint, showProblem } from "./results.js";
+
+const MILLISECONDS_A_DAY = 86_400_000;
+
+function labelled(text, control, className = "") {
+  return element("label", { className }, element("span", {}, text), control);
+}
+
+export function tableForm(model, form) {
+  const { columns, target } = model.task;
+  const controls = columns.map((column) => CONTROLS_BY_TYPE[column.type](column));
+  const fields = columns.map(({ name, type, percent }, at) =>
+    labelled(percent ? `${name} (%)` : name, controls[at], type === "text" ? "whole" : ""),
+  );
+  form.append(
+    element("h2", {}, "A row"),
+    element("div", { className: "fields" }, ...fields),
+    element("p", { className: "quiet" }, "Leave a field empty if its value is not known."),
+  );
+  byId("answer-title").textContent = `Predicted ${target.name}`;
+
+  const valueOf = (control, name) => {
+    // Such a control's value is "", which would pass for one that is not known.
+    if (control.validity.badInput) throw new Error(`"${name}" is not a complete value yet.`);
+    return control.value;
+  };
+  const row = () =>
+    Object.fromEntries(columns.map(({ name }, at) => [name, valueOf(controls[at], name)]));
+  form.oninput = () => showAnswerOf(model.task, () => model.predict(row()));
+  form.oninput();
+}
+
+// Each starts at a typical value.
+const CONTROLS_BY_TYPE = {
+  number: ({ scale }) =>
+    element("input", { type: "number", step: "any", value: +scale.fill.toPrecision(6) }),
+
+  date({ scale, periods }) {
+    const typical = new Date(scale.fill * MILLISECONDS_A_DAY).toISOString();
+    return periods.some((days) => days <= 1)
+      ? element("input", { type: "datetime-local", value: typical.slice(0, 16) })
+      : element("input", { type: "date", value: typical.slice(0, 10) });
+  },
+
+  category({ values }) {
+    const options = values.filter((value) => value !== "").map((value) => new Option(value, value));
+    return element("select", {}, ...options, new Option("(not known)", ""));
+  },
+
+  text: () => element("textarea", { rows: 4 }),
+};
+
+export function pictureForm(model, form) {
+  const [height, width] = model.task.shape;
+  const chooser = element("input", { type: "file", accept: "image/*" });
+  const preview = element("div", { className: "preview" });
+  const invitation = element(
+    "span",
+    {},
+    element("b", {}, "Drop a picture here"),
+    "or paste one, or click to choose",
+  );
+  const zone = element("label", { className: "drop" }, chooser, preview, invitation);
+  form.append(element("h2", {}, "A picture"), zone);
+  showHint("The answer comes as soon as there is a picture.");
+
+  const take = (file) => {
+    if (!file) return;
+    showAnswerOf(model.task, async () => {
+      preview.replaceChildren();
+      const [answer, pixels] = await Promise.all([
+        model.predict(file),
+        pixelsOf(file, model.task.shape),
+      ]);
+      const original = element("img", { src: URL.createObjectURL(file), alt: file.name });
+      original.onload = () => URL.revokeObjectURL(original.src);
+      preview.replaceChildren(
+        captioned(original, file.name),
+        captioned(pictureCanvas(pixels, model.task.shape), `Seen as ${width} × ${height}`),
+      );
+      return answer;
+    });
+  };
+  chooser.onchange = () => take(chooser.files[0]);
+  document.addEventListener("paste", (event) => take(event.clipboardData.files[0]));
+  // The whole page takes a drop, because one that missed the zone would leave the page.
+  for (const name of ["dragover", "dragleave", "drop"]) {
+    document.addEventListener(name, (event) => {
+      event.preventDefault();
+      zone.classList.toggle("active", name === "dragover");
+      if (name === "drop") take(event.dataTransfer.files[0]);
+    });
+  }
+}
+
+function captioned(picture, text) {
+  return element(
+    "figure",
+    {},
+    picture,
+    element("figcaption", { className: "quiet clipped" }, text),
+  );
+}
+
+export function promptForm(model, form) {
+  const prompt = element("textarea", { rows: 5, spellcheck: false });
+  const length = element("input", { type: "number", min: 1, value: 200, required: true });
+  const temperature = element("input", {
+    type: "number",
+    min: 0,
+    step: "any",
+    value: 0.8,
+    required: true,
+  });
+  const button = element("button", {}, "Write");
+  const fields = [
+    labelled("Text to continue", prompt, "whole"),
+    labelled("Characters", length),
+    labelled("Temperature", temperature),
+  ];
+  form.append(
+    element("h2", {}, "A prompt"),
+    element("div", { className: "fields" }, ...fields),
+    button,
+  );
+  byId("answer-title").textContent = "Continuation";
+  showHint("The model writes on from your prompt, one character at a time.");
+
+  let isWriting = false;
+  let isStopped = false;
+  const write = async () => {
+    const text = prompt.value || model.task.labels[0];
+    const written = element("span", { id: "prediction-text" });
+    byId("answer").replaceChildren(
+      element("pre", { className: "prose" }, element("b", {}, text), written),
+    );
+    const options = { maxTokens: length.valueAsNumber, temperature: temperature.valueAsNumber };
+    const began = performance.now();
+    let count = 0;
+    for await (const character of model.generate(text, options)) {
+      written.textContent += character;
+      const speed = (1000 * ++count) / (performance.now() - began);
+      byId("timing").textContent = `${speed.toFixed(0)} characters/s`;
+      if (isStopped) break;
+    }
+  };
+  form.addEventListener("submit", async () => {
+    isStopped = isWriting;
+    if (isWriting) return;
+    isWriting = true;
+    button.textContent = "Stop";
+    showProblem(null);
+    await write().catch(showProblem);
+    isWriting = false;
+    button.textContent = "Write";
+  });
+}
+
+export function numbersForm(model, form) {
+  const { shapes } = model.task;
+  const boxes = shapes.map((shape) => {
+    const zeros = Array(shape.reduce((a, b) => a * b, 1)).fill(0);
+    return element("textarea", { rows: 6, value: zeros.join(", "), spellcheck: false });
+  });
+  const fields = boxes.map((box, at) =>
+    labelled(`Numbers of shape [${shapes[at].join(", ")}]`, box, "whole"),
+  );
+  form.append(element("h2", {}, "Input"), element("div", { className: "fields" }, ...fields));
+  byId("answer-title").textContent = "Output";
+
+  const numbersIn = (box) => (box.value.match(/[^\s,;[\]]+/g) ?? []).map(Number);
+  form.oninput = () => showAnswerOf(model.task, () => model.predict(...boxes.map(numbersIn)));
+  form.oninput();
+}

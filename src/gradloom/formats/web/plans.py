@@ -1,0 +1,129 @@
+"""Compiles a function for any browser's WebGPU, and describes the plan for `module/runtime.js`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.compiler.pipeline import make_plan
+from gradloom.dtypes import Array, DType, as_dtype
+from gradloom.errors import DeviceError, UsageError
+from gradloom.graph import build
+from gradloom.graph.node import Graph, capture
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.plan import ERROR_WORDS, Plan
+from gradloom.render import wgsl
+from gradloom.tensors.context import Trace, deferring, no_grad
+from gradloom.tensors.record import as_tensor
+from gradloom.tensors.state import State
+from gradloom.tensors.tensor import Tensor
+
+# What the WebGPU specification guarantees on every device.
+BROWSER = Capabilities(
+    has_workgroups=True,
+    processors=16,
+    threads=256,
+    group_memory=16 * 1024,
+    bindings=8,
+    binding_bytes=128 * 2**20,
+    has_bytes=False,
+    loop_turns=65535,  # the browser may sit on lavapipe, which ends a thread's loops there
+    is_emulated=True,  # short kernels: a visitor waits while the browser compiles them
+)
+_WORK_A_SUBMISSION = 2 * 10**9  # short enough for a phone's watchdog
+_VECTOR_BYTES = 16
+
+
+class WebPlan(NamedTuple):
+    description: dict[str, Any]
+    weights: list[Array]  # the pages that description["weights"] lists, in order
+
+
+def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array]) -> WebPlan:
+    """A plan for arguments of these shapes and types. No device compiles or runs it."""
+    graph, sources = _trace(function, arguments)
+    try:
+        plan = make_plan(graph, BROWSER)
+    except DeviceError as error:
+        raise UsageError(f"The model does not fit WebGPU's guaranteed limits. {error}") from error
+
+    # The plan's slots, in order: the error word, the inputs, the output, the temporaries.
+    sizes = [4 * ERROR_WORDS]
+
+    def pages_for(dtype: DType, size: int) -> list[dict[str, int]]:
+        first = len(sizes)
+        sizes.extend(4 * count for count in BROWSER.pages(dtype, size))
+        return [{"buffer": at, "bytes": sizes[at]} for at in range(first, len(sizes))]
+
+    # An argument that the function ignores gets no pages.
+    inputs = [{"shape": x.shape, "dtype": str(as_dtype(x.dtype)), "pages": []} for x in arguments]
+    weight_pages, weights = [], []
+    for source in sources:
+        if isinstance(source, int):
+            argument = arguments[source]
+            inputs[source]["pages"] = pages_for(as_dtype(argument.dtype), argument.size)
+        else:
+            dtype = as_dtype(source.dtype)
+            weight_pages += pages_for(dtype, source.size)
+            weights += _stored_pages(source.numpy(), dtype)
+    result = graph.steps[graph.outputs[0]]
+    output_pages = pages_for(*plan.outputs[0])
+    description = {
+        "inputs": inputs,
+        "output": {"shape": result.shape, "dtype": str(result.dtype), "pages": output_pages},
+        "weights": weight_pages,
+        "buffers": [size + -size % _VECTOR_BYTES for size in (*sizes, *plan.temporaries)],
+        **_describe_launches(plan),
+    }
+    return WebPlan(description, weights)
+
+
+def _trace(
+    function: Callable[..., Tensor], arguments: Sequence[Array]
+) -> tuple[Graph, list[int | Tensor]]:
+    trace = Trace("f32")
+    leaves = [build.leaf(x.shape, as_dtype(x.dtype)) for x in arguments]
+    with deferring(trace), no_grad():
+        result = as_tensor(function(*map(Tensor._of, leaves)))
+    updates = [(trace.initial[state], value) for state, value in trace.assigned.items()]
+    graph, inputs = capture([result._node], updates)
+    return graph, [
+        leaves.index(node)
+        if node in leaves
+        else node.attribute
+        if isinstance(node.attribute, State)
+        else Tensor._of(node)
+        for node in inputs
+    ]
+
+
+def _stored_pages(values: Array, dtype: DType) -> list[Array]:
+    flat = np.ascontiguousarray(values, "<f4" if dtype is DType.FLOAT32 else "<i4").reshape(-1)
+    page = BROWSER.page_size(dtype)
+    return [flat[start : start + page] for start in range(0, flat.size, page)]
+
+
+def _describe_launches(plan: Plan) -> dict[str, Any]:
+    """A recurrent layer repeats its launches, so each distinct one is listed only once."""
+    numbers: dict[tuple[int, tuple[int, ...]], int] = {}
+    submissions: list[list[int]] = []
+    work = _WORK_A_SUBMISSION
+    for launch in plan.launches:
+        if work >= _WORK_A_SUBMISSION:
+            submissions.append([])
+            work = 0
+        submissions[-1].append(numbers.setdefault((launch.kernel, launch.slots), len(numbers)))
+        work += launch.cost.work
+    return {
+        "submissions": submissions,
+        "dispatches": [{"kernel": kernel, "buffers": slots} for kernel, slots in numbers],
+        "kernels": [
+            {
+                "name": kernel.name,
+                "groups": wgsl.grid_of(kernel),
+                "writes": [parameter.is_written for parameter in kernel.parameters],
+                "source": wgsl.render(kernel),
+            }
+            for kernel in plan.kernels
+        ],
+    }

@@ -1,0 +1,198 @@
+"""The web export. A real browser must give the answers that the reference device gives."""
+
+import functools
+import http.server
+import json
+import threading
+
+import numpy as np
+import pytest
+from browser import SCRIPT, chromium, page  # noqa: F401
+
+import gradloom as gl
+from gradloom import nn
+from gradloom.data import CharacterTokenizer, ImagePreprocessing
+from gradloom.formats.web import export, export_web
+
+# ruff: noqa: F811 (a fixture's name is repeated by the tests that take it)
+
+PREDICT = "async (x) => Array.from((await model.predict(...x)).outputs)"
+
+
+@pytest.fixture(autouse=True)
+def _on_the_reference_device():
+    gl.use_device("reference")
+    gl.seed(0)
+
+
+def open_export(page, model, folder, example=None, **options):
+    """Open the page from disk, as a double click does."""
+    export_web(model, folder, example, **options)
+    page.goto((folder / "index.html").as_uri())
+    page.wait_for_selector("#main:visible, #problem:visible")
+    assert page.text_content("#problem") == ""
+
+
+def raw_outputs(model, *inputs):
+    return model.eval()(*map(gl.tensor, inputs)).numpy().reshape(-1)
+
+
+def assert_same(got, expected):
+    assert np.ptp(expected) > 0.01 or np.size(expected) == 1  # or any model would pass
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4)
+
+
+def picture_model(shape, labels):
+    model = nn.Sequential(
+        nn.Conv2d(shape[-1], 4, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.5),
+        nn.Flatten(),
+        nn.Linear(shape[0] * shape[1], len(labels)),
+    )
+    model[-1].weight.assign(model[-1].weight * 10)
+    model.preprocessing = ImagePreprocessing(shape, labels)
+    return model
+
+
+def test_a_character_gpt_writes_what_it_writes_in_python(page, tmp_path):
+    tokenizer = CharacterTokenizer.from_text(SCRIPT + " é🙂\n")
+    model = gl.models.GPT(tokenizer.vocab_size + 3, context=8, layers=1, heads=2, width=16)
+    for parameter in model.parameters():
+        parameter.assign(gl.random.normal(size=parameter.shape) * 0.5)
+    model.preprocessing = tokenizer
+    open_export(page, model, tmp_path)
+
+    for prompt in ["a", "é🙂 t", SCRIPT]:  # the last is longer than the context
+        logits = model.eval()(tokenizer.encode(prompt)[None, -8:]).numpy()
+        assert_same(page.evaluate(PREDICT, [prompt]), logits[0, -1, : tokenizer.vocab_size])
+
+    page.get_by_label("Text to continue").fill(SCRIPT)
+    page.get_by_label("Characters").fill("10")
+    page.get_by_label("Temperature").fill("0")
+    page.click("button")
+    page.wait_for_selector("button:text('Write')")
+    assert page.text_content("#answer") == SCRIPT + gl.generate(model, SCRIPT, 10, temperature=0)
+
+    page.get_by_label("Text to continue").fill("aZ")
+    page.click("button")
+    assert '"Z" is not among' in page.wait_for_selector("#problem").text_content()
+    assert all(address.startswith(("file:", "data:")) for address in page.requested)
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        self.embedding, self.linear = nn.Embedding(5, 3), nn.Linear(3, 4)
+        self.offsets = np.arange(4, dtype=np.float32)
+
+    def forward(self, ids, unused, x):
+        return self.linear(self.embedding(ids).sum(1) * x) + self.offsets
+
+
+@pytest.fixture
+def served(tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_the_module_runs_in_a_page_of_one_s_own(page, tmp_path, served, monkeypatch):
+    model = TwoInputs()
+    inputs = np.array([[1, 4]] * 2), np.zeros((2, 1)), np.array([[0.5, -1, 2]] * 2)
+    monkeypatch.setattr(export, "MOST_INLINE_BYTES", 0)
+    export_web(model, tmp_path / "model", inputs)
+    expected = raw_outputs(model, *(x[:1] for x in inputs))
+
+    (tmp_path / "index.html").write_text("<!doctype html><title>Mine</title>")
+    page.goto(served)
+    first, bad_id, second, too_few, fraction, loaded, missing = page.evaluate("""async () => {
+        const { load, predict } = await import("./model/gradloom.js");
+        const x = [0.5, -1, 2];
+        const answers = await Promise.allSettled([
+            predict([1, 4], [0], x),
+            predict([1, 5], [0], x),
+            predict(new Int32Array([1, 4]), [0], [x]),
+            predict([1], [0], x),
+            predict([1, 1.5], [0], x),
+            load("model/").then((model) => model.predict([1, 4], [0], x)),
+            load("elsewhere"),
+        ]);
+        return answers.map(({ value, reason }) => reason?.message ?? [...value.prediction]);
+    }""")
+    for outputs in (first, second, loaded):
+        assert_same(outputs, expected)
+    assert "index 5, but has only 5" in bad_id and "takes 2 numbers" in too_few
+    assert "item 2 is 1.5" in fraction and "Could not fetch elsewhere/" in missing
+
+    # Weights too large to be inside the page come from the server, and from disk it says so.
+    page.goto(f"{served}/model/")
+    for box, text in zip(range(3), ["[1, 4]", "0", "0.5 -1\n2"], strict=True):
+        page.locator("textarea").nth(box).fill(text)
+    page.wait_for_selector(f"#answer:has-text('{str(expected[3])[:5]}')")
+    assert_same(json.loads(f"[{page.text_content('#answer')}]"), expected)
+    page.goto((tmp_path / "model" / "index.html").as_uri())
+    assert "python -m http.server" in page.wait_for_selector("#problem").text_content()
+
+
+def test_the_plan_keeps_to_webgpu_s_guaranteed_limits(tmp_path):
+    class Wide(nn.Module):
+        """Twelve tensors in one sum, and a temporary larger than a binding."""
+
+        def __init__(self):
+            self.terms = [nn.Parameter(np.full(6000, n, np.float32)) for n in range(12)]
+
+        def forward(self, x):
+            table = gl.tanh(sum(self.terms)[:, None] @ x)
+            return (table @ table[0]).sum()
+
+    export_web(Wide(), tmp_path, np.ones((1, 6000)))
+    plan = json.loads((tmp_path / "model.json").read_text())["plan"]
+    assert max(plan["buffers"]) == 128 * 2**20
+    assert max(len(dispatch["buffers"]) for dispatch in plan["dispatches"]) <= 8
+    assert max(max(kernel["groups"]) for kernel in plan["kernels"]) <= 65535
+
+
+def test_what_a_page_cannot_do_is_refused_by_name_and_writes_nothing(tmp_path):
+    class Pair(nn.Module):
+        def forward(self, x):
+            return x, x
+
+    class Mirrored(ImagePreprocessing):
+        pass
+
+    def with_preprocessing(preprocessing):
+        model = picture_model((4, 4, 1), ["a", "b"])
+        model.preprocessing = preprocessing
+        return model
+
+    for model, example, message in [
+        (nn.Linear(2, 2), None, "Pass example="),
+        (nn.Linear(2, 2), np.zeros((0, 2)), "at least one row"),
+        (Pair(), np.zeros((1, 2)), "returns a tuple"),
+        (with_preprocessing(Mirrored((4, 4, 1), [0, 1])), None, "preprocessing is Mirrored"),
+        (with_preprocessing(ImagePreprocessing((4, 4, 1), [0, 1, 2])), None, "needs 3 outputs"),
+        (with_preprocessing(ImagePreprocessing((4, 4, 7), [0, 1])), None, "takes 7"),
+        (with_preprocessing(CharacterTokenizer("ab")), None, "`context`"),
+    ]:
+        with pytest.raises(gl.GradloomError, match=message):
+            export_web(model, tmp_path / "web", example)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_replaces_an_earlier_one_but_no_other_file(tmp_path):
+    model, example = nn.Linear(2, 2), np.zeros((1, 2))
+    export_web(nn.Linear(2, 50), tmp_path / "web", example)
+    export_web(model, tmp_path / "web", example)
+    names = sorted(path.name for path in (tmp_path / "web").iterdir())
+    assert names == ["gradloom.js", "index.html", "model.json", "weights.bin"]
+    assert (tmp_path / "web" / "weights.bin").stat().st_size == 4 * 6 and model.training
+
+    (tmp_path / "index.html").write_text("mine")
+    with pytest.raises(gl.GradloomError, match=r"its own index\.html"):
+        export_web(model, tmp_path, example)
+    with pytest.raises(gl.GradloomError, match="is a file"):
+        export_web(model, tmp_path / "index.html", example)
+    assert (tmp_path / "index.html").read_text() == "mine"
