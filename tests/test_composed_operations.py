@@ -1,0 +1,122 @@
+"""Operations that are written with others give NumPy's values and PyTorch's gradients."""
+
+import numpy as np
+import pytest
+from torch_oracle import compare, normal, torch
+
+import gradloom as gl
+from gradloom.errors import ShapeError
+from gradloom.tensors import cumulative, repeating, trigonometry
+
+OURS = vars(cumulative) | vars(repeating) | vars(trigonometry)
+CURVES = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh", "arctan", "arcsin", "arccos"]
+
+
+@pytest.fixture(autouse=True)
+def reference_by_default():
+    gl.use_device("reference")
+
+
+def test_curves_are_accurate_from_the_smallest_to_the_largest_numbers(device):
+    near_one = 1 + np.geomspace(1e-7, 0.1, 20) * [[1], [-1]]
+    sizes = [*np.geomspace(1e-30, 1e37, 200), *np.linspace(0, 4, 201), *near_one.flat, 89, np.inf]
+    x = np.array([*sizes, *np.negative(sizes), np.nan], np.float32)
+    corners = np.array([0.0, -0.0, 1e-20, 1, -1, 3, -1e15, np.inf, -np.inf, np.nan], np.float32)
+
+    @gl.compile
+    def results(x, corners):
+        return [OURS[name](x) for name in CURVES], OURS["arctan2"](corners[:, None], corners)
+
+    curves, angles = results(x, corners)
+    with np.errstate(all="ignore"):
+        for name, result in zip(CURVES, curves, strict=True):
+            expected = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
+            np.testing.assert_allclose(result, expected, rtol=1e-6, err_msg=name)
+    np.testing.assert_allclose(angles, np.arctan2(corners[:, None], corners), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", CURVES)
+def test_the_first_and_second_derivatives_of_a_curve(name):
+    x = np.linspace(-0.8, 0.8, 9, dtype=np.float32) + 2 * (name == "arccosh")
+    compare(OURS[name], getattr(torch, name), x, second=True)
+
+
+def test_the_derivatives_of_arctan2_and_of_large_numbers():
+    compare(OURS["arctan2"], torch.arctan2, normal(3, 1), normal(4), second=True)
+    y = gl.tensor([0.0, 3e25])
+    for result, slope in (OURS["arcsinh"](y), [1, 1 / 3e25]), (OURS["arctan2"](y, y), [0, 0]):
+        np.testing.assert_allclose(gl.grad(result.sum(), [y])[0], slope, rtol=1e-6)
+
+
+CALLS = [
+    ("cumsum", {}),
+    ("cumsum", {"axis": 1}),
+    ("cumprod", {"axis": -1}),
+    ("prod", {}),
+    ("prod", {"axis": (2, 0), "keepdims": True}),
+    ("prod", {"axis": ()}),
+    ("tile", {"reps": 2}),
+    ("tile", {"reps": (2, 1, 0, 3)}),
+    ("repeat", {"repeats": 2}),
+    ("repeat", {"repeats": 3, "axis": 1}),
+    ("repeat", {"repeats": [2, 0], "axis": 0}),
+    ("roll", {"shift": 4}),
+    ("roll", {"shift": (-1, 7), "axis": (1, 2)}),
+    ("roll", {"shift": 1, "axis": (0, -1, 0)}),
+]
+
+
+def assert_like_numpy(x, calls, prepare):
+    results = prepare(lambda x: [OURS[name](x, **keywords) for name, keywords in calls])(x)
+    for (name, keywords), result in zip(calls, results, strict=True):
+        expected = gl.tensor(getattr(np, name)(x, **keywords))
+        np.testing.assert_array_equal(result, expected, f"{name} {keywords}", strict=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 0, 1), (2, 1, 8)])
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint8", "bool"])
+def test_values_and_types(shape, dtype):
+    x = np.random.default_rng(0).integers(3, size=shape).astype(dtype)
+    assert_like_numpy(x, CALLS, lambda function: function)
+
+
+def test_values_on_every_device(device):
+    x = np.random.default_rng(0).choice([-1, 0.5, 1, 2], (2, 5, 3)).astype(np.float32)
+    assert_like_numpy(x, [CALLS[number] for number in (1, 4, 6, 10, 12)], gl.compile)
+
+
+def test_gradients_with_a_zero_among_the_factors():
+    x = normal(3, 5)
+    x[1, 2] = 0
+
+    def results(sum_, running, product, tile, repeat, roll):
+        return lambda x: (
+            sum_(x, 1),
+            running(x, 1),
+            product(x, 1),
+            tile(x, (2, 2)),
+            repeat(x, 2, 0),
+            roll(x, 2, 1),
+        )
+
+    ours = results(
+        *(OURS[name] for name in ("cumsum", "cumprod", "prod", "tile", "repeat", "roll"))
+    )
+    theirs = results(
+        torch.cumsum, torch.cumprod, torch.prod, torch.tile, torch.repeat_interleave, torch.roll
+    )
+    compare(ours, theirs, x, second=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("cumsum", [2], "axis 2"),
+        ("tile", [-1], "from 0 up"),
+        ("repeat", [(2, 2), 1], "gl.tile"),
+        ("roll", [(1, 2, 3), (0, 1)], "one shift an axis"),
+    ],
+)
+def test_a_mistake_is_named(name, arguments, message):
+    with pytest.raises(ShapeError, match=message):
+        OURS[name](gl.zeros((2, 3)), *arguments)
