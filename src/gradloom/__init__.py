@@ -78,6 +78,7 @@ from gradloom.tensors.maths import (
 from gradloom.tensors.products import matmul
 from gradloom.tensors.randomness import seed
 from gradloom.tensors.reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
+from gradloom.tensors.scan import scan
 from gradloom.tensors.shapes import (
     broadcast_to,
     concatenate,
@@ -191,6 +192,7 @@ __all__ = [
     "reshape",
     "round",
     "save",
+    "scan",
     "seed",
     "sign",
     "sin",

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from gradloom.errors import UsageError
 
@@ -32,7 +33,37 @@ def thread_count() -> int | None:
 
 def uses_hopper_instructions() -> bool:
     """Without them, a Hopper card runs the tensor-core kernels of other cards."""
-    return _is_on("GRADLOOM_HOPPER") or not os.environ.get("GRADLOOM_HOPPER")
+    return _is_on_by_default("GRADLOOM_HOPPER")
+
+
+class Launch(NamedTuple):
+    """This process's place among those that mpiexec started: in all, and on this machine."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+# In the order of Launch's fields: MPICH and its relatives, then Open MPI.
+_LAUNCH_VARIABLES = (
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+)
+
+
+def launch() -> Launch:
+    for names in _LAUNCH_VARIABLES:
+        texts = [os.environ.get(name, "") for name in names]
+        if texts[0].isdecimal() and texts[1].isdecimal():
+            pairs = zip(texts, Launch(), strict=True)
+            return Launch(*(int(text) if text.isdecimal() else usual for text, usual in pairs))
+    return Launch()
+
+
+def trains_together() -> bool:
+    """Whether `fit` shares its batches with the other processes that mpiexec started."""
+    return launch().size > 1 and _is_on_by_default("GRADLOOM_MPI")
 
 
 def verbose() -> bool:
@@ -49,6 +80,10 @@ def kernel_folder() -> Path | None:
 def compilation_off() -> bool:
     """Whether `gl.compile` runs its function eagerly, so that it can be stepped through."""
     return _is_on("GRADLOOM_EAGER")
+
+
+def _is_on_by_default(variable: str) -> bool:
+    return _is_on(variable) or not os.environ.get(variable)
 
 
 def _is_on(variable: str) -> bool:

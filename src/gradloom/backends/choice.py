@@ -98,12 +98,22 @@ def devices() -> list[DeviceInfo]:
     return survey().found
 
 
+def _own_among_equals(name: str) -> str:
+    """Processes that mpiexec started on one machine take turns among the GPUs of `name`'s kind."""
+    backend, place = name.partition(":")[0], settings.launch().local_rank
+    if backend not in GPU_BACKENDS or not place:
+        return name
+    kinds = {info.name: info.kind for info in find_devices(backend)}
+    equals = [other for other, kind in kinds.items() if kind == kinds.get(name)]
+    return equals[(equals.index(name) + place) % len(equals)] if equals else name
+
+
 def _use_best_device() -> None:
     if entry := read_entry("choices", _machine_key()):
         chosen_at, name = json.loads(entry)
         if 0 <= time.time() - chosen_at < _CHOICE_SECONDS:
             try:
-                use_device(name)
+                use_device(_own_among_equals(name))
                 return
             except DeviceError:
                 pass  # the survey finds out why
@@ -111,7 +121,7 @@ def _use_best_device() -> None:
     for name in result.broken:
         problem = result.problems[name]
         warnings.warn(f"Passing over {name} for {result.chosen}. {problem}", stacklevel=1)
-    use_device(result.chosen)
+    use_device(_own_among_equals(result.chosen))
 
 
 def current_device() -> Device:
@@ -128,7 +138,7 @@ def current_device() -> Device:
 def use_device(name: str) -> DeviceInfo:
     """Run every later operation on this device. Tensors move there when they are next used."""
     global _current
-    name = full_name(name)
+    name = full_name(name) if ":" in str(name) else _own_among_equals(full_name(name))
     with _lock:
         if name not in _opened:
             _opened[name] = open_device(name)

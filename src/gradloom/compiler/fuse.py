@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from gradloom.compiler.inline import Inlining, is_row_reduction, needs_own_schedule
 from gradloom.compiler.limits import bindings_needed
 from gradloom.graph.node import Node
-from gradloom.graph.ops import ATTENTIONS, Op
+from gradloom.graph.ops import ATTENTIONS, SCANS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     MATMUL = enum.auto()
     SCATTER = enum.auto()
     ATTENTION = enum.auto()
+    LOOP = enum.auto()
 
 
 _WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL)
@@ -41,6 +42,8 @@ def kind_of(root: Node) -> Kind:
         return Kind.ROWS
     if root.op in ATTENTIONS:
         return Kind.ATTENTION
+    if root.op in SCANS:
+        return Kind.LOOP
     return {Op.MATMUL: Kind.MATMUL, Op.SCATTER_ADD: Kind.SCATTER}.get(root.op, Kind.COLUMNS)
 
 
@@ -106,6 +109,8 @@ class _Fusion:
         for source in reads:
             if source in self.groups:
                 group.run_after(self.groups[source])
+        if root.op is Op.SCAN_RESULT:
+            self._merge(self.groups[root.operands[0]], group)
         if root.op in ATTENTIONS:
             key = (_COMPANIONS.get(root.op, root.op), root.operands, root.attribute)
             if self._attentions.setdefault(key, group) is not group:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from gradloom.compiler.limits import bindings_needed
 from gradloom.dtypes import Shape
-from gradloom.graph.node import Node, topological_order
-from gradloom.graph.ops import ATTENTIONS, MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, VIEWS, Op
+from gradloom.graph.node import Node, behind_reshapes, topological_order
+from gradloom.graph.ops import ATTENTIONS, MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, SCANS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 # A reduction this short, down columns, is a few lines of straight code like any map.
@@ -42,7 +42,7 @@ def is_inline_reduction(node: Node) -> bool:
 def needs_own_schedule(node: Node) -> bool:
     if node.op in REDUCTIONS:
         return not is_inline_reduction(node)
-    return node.op in (Op.MATMUL, Op.SCATTER_ADD) or node.op in ATTENTIONS
+    return node.op in (Op.MATMUL, Op.SCATTER_ADD) or node.op in ATTENTIONS | SCANS
 
 
 def is_row_reduction(node: Node) -> bool:
@@ -178,6 +178,8 @@ def _always_roots(order: Iterable[Node]) -> set[Node]:
             roots.update(factor for factor in factors if factor.operands)
         if needs_own_schedule(node) or node.op is Op.NARROW:
             roots.add(node)
+        if node.op is Op.SCAN:
+            roots.update(x for x in map(behind_reshapes, node.operands) if x.operands)
         elif node.op is Op.RANDOM:
             roots.add(node.operands[0])  # or each draw's kernel would differ by its offset
         elif node.op is Op.CONCATENATE:

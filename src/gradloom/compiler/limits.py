@@ -79,6 +79,22 @@ class Memory:
                     builder.store(*self._page(number, index), value)
 
 
+class RowOfMemory(Memory):
+    """A tensor that is one of the `rows` of a larger one, as a loop's items and outputs are."""
+
+    def __init__(
+        self, builder: Builder, name: Hashable, dtype: DType, size: int, rows: int, row: Index
+    ) -> None:
+        super().__init__(builder, name, dtype, size)
+        self._all_rows, self._start = Memory(builder, name, dtype, rows * size), row * size
+
+    def load(self, index: Index) -> Value:
+        return self._all_rows.load(self._start + index)
+
+    def store(self, index: Index, value: Value) -> None:
+        self._all_rows.store(self._start + index, value)
+
+
 def in_pieces(
     write: Callable[[range | None], Routine], capabilities: Capabilities
 ) -> list[Routine]:

@@ -1,6 +1,5 @@
 """Turns a fused group into a routine, by posing it as a problem for a schedule."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,19 +8,20 @@ from gradloom.compiler.attention import lower_attention
 from gradloom.compiler.evaluate import Evaluator, reduction_of
 from gradloom.compiler.factors import as_factor
 from gradloom.compiler.fuse import Kind, kind_of, leader_of
-from gradloom.compiler.inline import is_row_reduction
-from gradloom.compiler.limits import Memory, in_pieces
+from gradloom.compiler.limits import Memory, RowOfMemory, in_pieces
+from gradloom.compiler.row_program import RowProgram, as_stored, given
 from gradloom.compiler.split import matmul_shape
 from gradloom.dtypes import DType, Shape
-from gradloom.graph.node import Graph, Node, topological_order
+from gradloom.graph.node import Graph, Node
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
 from gradloom.kernel.language import Routine, Value
 from gradloom.schedules import family_for, tensor_core
-from gradloom.schedules.problems import Columns, Map, Matmul, Row, Rows, Scatter
+from gradloom.schedules.problems import Columns, Map, Matmul, Rows, Scatter
 
+STEP_MEMORY = "step"  # one integer: which row a loop is at
 _NAMED_MAPS = 3
 
 
@@ -35,6 +35,8 @@ class Recipe(NamedTuple):
     graph: Graph
     stores: tuple[int | None, ...]  # for each root, the tensor that it is stored in
     types: tuple[DType, ...]  # how each tensor is stored
+    # For each tensor, 1; or in a loop, how many rows the memory has in which it is the step's row.
+    rows: tuple[int, ...]
 
 
 def lower(recipe: Recipe, capabilities: Capabilities) -> list[Routine]:
@@ -50,16 +52,21 @@ class _Lowering:
         self._family = family_for(capabilities)
         self._builder = Builder(self._name(), capabilities, only)
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
-        self._sources = {
-            node: Memory(self._builder, number, recipe.types[number], node.size)
-            for number, node in enumerate(inputs)
-        }
+        self._sources = {node: self._memory(recipe, n, node) for n, node in enumerate(inputs)}
         self._targets = {
-            root: Memory(self._builder, number, recipe.types[number], root.size)
+            root: self._memory(recipe, number, root)
             for root, number in zip(self._roots, recipe.stores, strict=True)
             if number is not None
         }
         self._loads = Evaluator(self._builder, self._sources)
+
+    def _memory(self, recipe: Recipe, number: int, node: Node) -> Memory:
+        builder, dtype, rows = self._builder, recipe.types[number], recipe.rows[number]
+        if rows == 1:
+            return Memory(builder, number, dtype, node.size)
+        counter = Memory(builder, STEP_MEMORY, DType.INT32, 1)
+        row = builder.index(builder.remember(STEP_MEMORY, lambda: counter.load(ZERO)), 0, rows - 1)
+        return RowOfMemory(builder, number, dtype, node.size, rows, row)
 
     def _name(self) -> str:
         leader, kind = self._leader, kind_of(self._leader)
@@ -93,7 +100,7 @@ class _Lowering:
             value = (
                 led if led is not None and root is self._leader else evaluator.compute(root, own)
             )
-            known[root] = _given(_as_stored(self._targets, root, value))
+            known[root] = given(as_stored(self._targets, root, value))
         # Only now, because a root may overwrite what another reads.
         for root, target in self._targets.items():
             target.store(flatten(at, shape), known[root]())
@@ -164,85 +171,10 @@ class _Lowering:
 
     def _rows(self) -> None:
         rows, columns, _ = self._leader.operands[0].shape
-        program = _RowProgram(self._builder, self._roots, self._sources, self._targets)
+        program = RowProgram(self._builder, self._roots, self._sources, self._targets)
         self._family.rows(self._builder, Rows(rows, columns, program.run))
-
-
-def _given(value: Value) -> Callable[[], Value]:
-    return lambda: value
-
-
-def _as_stored(targets: dict[Node, Memory], root: Node, value: Value) -> Value:
-    return targets[root].as_stored(value) if root in targets else value
 
 
 def _keeps_order(node: Node) -> bool:
     is_scalar = node.op is Op.BROADCAST and node.operands[0].size == 1
     return node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or node.op is Op.RANDOM or is_scalar
-
-
-class _RowProgram:
-    """Roots have a value an element or one a row. Independent reductions share a pass."""
-
-    def __init__(
-        self,
-        builder: Builder,
-        roots: list[Node],
-        sources: dict[Node, Memory],
-        targets: dict[Node, Memory],
-    ) -> None:
-        self._builder, self._sources, self._targets = builder, sources, targets
-        self._shape = next(filter(is_row_reduction, roots)).operands[0].shape[:2]
-        self._per_row = [root for root in roots if root.size == self._shape[0]]
-        self._per_element = [root for root in roots if root.size != self._shape[0]]
-        self._row_values: dict[Node, Callable[[], Value]] = {}
-        # How many passes must have ended before each node is known.
-        self._passes: dict[Node, int] = {}
-        for node in topological_order(roots):
-            before = max((self._passes[operand] for operand in node.operands), default=0)
-            self._passes[node] = before + is_row_reduction(node)
-
-    def run(self, row: Row) -> None:
-        for done in range(max(self._passes.values()) + 1):
-            ready = [root for root in self._per_row if self._passes[root] == done]
-            if reductions := list(filter(is_row_reduction, ready)):
-                totals = row.reduce(
-                    [reduction_of(self._builder, root) for root in reductions],
-                    functools.partial(self._terms, row, reductions),
-                )
-                self._row_values.update(zip(reductions, map(_given, totals), strict=True))
-            for root in ready:
-                if root not in reductions:
-                    evaluator = Evaluator(self._builder, self._sources, self._row_values)
-                    value = evaluator.compute(root, unflatten(row.number, root.shape))
-                    self._row_values[root] = _given(_as_stored(self._targets, root, value))
-        if any(root in self._targets for root in self._per_element):
-            row.each(functools.partial(self._element, row))
-        if stored := [root for root in self._per_row if root in self._targets]:
-            row.once(lambda: self._store({x: self._row_values[x]() for x in stored}, row.number))
-
-    def _evaluator(self, row: Row, column: Index) -> Evaluator:
-        known = dict(self._row_values)
-        evaluator = Evaluator(self._builder, self._sources, known)
-
-        def element_of(root: Node) -> Value:
-            at = reshape((row.number, column), self._shape, root.shape)
-            compute = functools.partial(evaluator.compute, root, at)
-            value = self._builder.remember((root, at), lambda: row.keep(root, column, compute))
-            return _as_stored(self._targets, root, value)
-
-        known.update((root, functools.partial(element_of, root)) for root in self._per_element)
-        return evaluator
-
-    def _terms(self, row: Row, reductions: list[Node], column: Index) -> list[Value]:
-        evaluator = self._evaluator(row, column)
-        return [evaluator.value(x.operands[0], (row.number, column, ZERO)) for x in reductions]
-
-    def _element(self, row: Row, column: Index) -> Callable[[], None]:
-        evaluator = self._evaluator(row, column)
-        values = {x: evaluator.value(x, ()) for x in self._per_element if x in self._targets}
-        return lambda: self._store(values, flatten((row.number, column), self._shape))
-
-    def _store(self, values: dict[Node, Value], position: Index) -> None:
-        for root, value in values.items():
-            self._targets[root].store(position, value)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradloom.compiler.fuse import Group
+from gradloom.compiler.loops import Loop
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
@@ -24,16 +25,19 @@ class Job:
     tensors: list[Node]  # as the recipe numbers them
     created: list[Node]  # those that need new memory
     cost: Cost
+    loop: Loop | None = None  # in place of routines
 
 
 def _is_small(job: Job, capabilities: Capabilities) -> bool:
+    if job.loop is not None:
+        return False
     if not capabilities.has_workgroups:
         return job.cost.work < _SMALL_WORK
     return len(job.routines) == 1 and job.cost.work < _SMALL_WORK * capabilities.processors
 
 
 def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
-    if not _is_small(job, capabilities):
+    if not _is_small(job, capabilities) or stage[0].loop is not None:
         return False
     if not capabilities.has_workgroups:
         return True

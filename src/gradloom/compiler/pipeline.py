@@ -4,55 +4,68 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gradloom.compiler.convolution import expand_convolution
 from gradloom.compiler.cost import cost_of
 from gradloom.compiler.evaluate import ERROR_MEMORY
-from gradloom.compiler.fuse import Group, fuse
+from gradloom.compiler.fuse import Group, Kind, fuse, kind_of
 from gradloom.compiler.inline import find_roots
-from gradloom.compiler.lower import Recipe, lower
+from gradloom.compiler.launches import launches_of
+from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_operands
+from gradloom.compiler.lower import STEP_MEMORY, Recipe, lower
 from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
 from gradloom.compiler.order import Job, order_stages
+from gradloom.compiler.pooling import expand_pooling
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
-from gradloom.compiler.windows import expand_windows
 from gradloom.dtypes import DType
 from gradloom.graph.node import Graph, Node, behind_reshapes, capture
 from gradloom.graph.ops import Op
+from gradloom.graph.scan import without_unused_results
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import ERROR_SLOT, Cost, Kernel, Launch, Parameter, Part, Plan
+from gradloom.kernel.plan import ERROR_SLOT, Cost, Plan
 
 
-def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
+def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = None) -> Plan:
+    """With `stacks`, the graph is the body of a loop."""
     nodes = graph.nodes()
     inputs = [node for node in nodes if node.op is Op.INPUT]
     changed = [(inputs[number], nodes[step]) for number, step in graph.updates]
     changed = [(old, new) for old, new in changed if old.size and old is not new]
 
     results = [*(nodes[step] for step in graph.outputs), *(new for _, new in changed)]
-    results = simplify(rewrite(results, expand_windows))
-    if capabilities.has_tensor_cores:
-        results = use_tensor_cores(results, capabilities)
-    results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
-    results = _each_with_own_memory(merge_twins(results))
+    results = _each_with_own_memory(_rewritten(results, capabilities))
     outputs, new_values = results[: len(graph.outputs)], results[len(graph.outputs) :]
+    rows: dict[Node, int] = {}
+    if stacks is not None:
+        stacked = [*(inputs[n] for n in stacks.inputs), *(outputs[n] for n in stacks.outputs)]
+        rows = dict.fromkeys(stacked, stacks.rows)
 
     computed = [node for node in results if node.size]
-    groups = fuse(find_roots(computed, capabilities), set(computed), capabilities)
+    fusing = left_for_fusion(capabilities, rows)
+    groups = fuse(find_roots(computed, fusing), set(computed), fusing)
     updates = [(old, new) for (old, _), new in zip(changed, new_values, strict=True)]
     overwrites = place_updates(groups, updates)
+    loops = {
+        group: Loop(group.roots, capabilities, make_plan)
+        for group in groups
+        if kind_of(group.leader) is Kind.LOOP
+    }
     stored = {*computed, *overwrites, *(source for group in groups for source in group.reads)}
+    stored.update(x for group, loop in loops.items() for x in (*group.roots[1:], *loop.scratch))
     temporaries = stored - {*inputs, *outputs, *overwrites}
     narrow = narrow_nodes(computed) - set(computed) if capabilities.has_tensor_cores else set()
+    narrow.difference_update(source for group in loops for source in group.reads)
     types = {node: DType.BFLOAT16 if node in narrow else node.dtype for node in stored}
     reuses = reuse_dying_temporaries(groups, temporaries, types)
-    jobs = _lower_all(groups, types, overwrites, reuses, capabilities)
+    lowering = _Jobs(types, rows, overwrites, reuses, capabilities)
+    jobs = [lowering.of_loop(x, loops[x]) if x in loops else lowering.of_group(x) for x in groups]
     stages = order_stages(jobs, capabilities)
 
     numbers = itertools.count(ERROR_SLOT + 1)
     slots = {
-        node: [next(numbers) for _ in capabilities.pages(node.dtype, node.size)]
+        node: [next(numbers) for _ in capabilities.pages(node.dtype, node.size * rows.get(node, 1))]
         for node in [*inputs, *outputs]
     }
     slots.update((new, slots[old]) for new, old in overwrites.items())
@@ -60,9 +73,19 @@ def make_plan(graph: Graph, capabilities: Capabilities) -> Plan:
     first_temporary = next(numbers)
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
 
-    plan = Plan([], [], [(node.dtype, node.size) for node in outputs], sizes)
-    _add_launches(plan, stages, slots, capabilities)
-    return plan
+    named = {ERROR_MEMORY: ERROR_SLOT} | ({STEP_MEMORY: slots[inputs[-1]][0]} if stacks else {})
+    kernels, launches = launches_of(stages, slots, named, capabilities)
+    return Plan(kernels, launches, [(node.dtype, node.size) for node in outputs], sizes)
+
+
+def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node]:
+    """The same values, from operations that schedules exist for."""
+    results = rewrite(results, lambda node: expand_pooling(expand_convolution(node)))
+    results = without_unused_results(simplify(results))
+    if capabilities.has_tensor_cores:
+        results = use_tensor_cores(results, capabilities)
+    results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
+    return merge_twins(with_stored_operands(results, capabilities))
 
 
 def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
@@ -74,70 +97,42 @@ def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
     return list(distinct)
 
 
-def _lower_all(
-    groups: Iterable[Group],
-    stored: dict[Node, DType],
-    overwrites: dict[Node, Node],
-    reuses: dict[Node, Node],
-    capabilities: Capabilities,
-) -> list[Job]:
-    @functools.cache
-    def lowered(recipe: Recipe) -> tuple[list[Routine], Cost]:
-        return lower(recipe, capabilities), cost_of(recipe, capabilities)
+class _Jobs:
+    """Lowers groups. Those with equal recipes share their routines."""
 
-    jobs = []
-    for group in groups:
+    def __init__(
+        self,
+        stored: dict[Node, DType],
+        rows: dict[Node, int],
+        overwrites: dict[Node, Node],
+        reuses: dict[Node, Node],
+        capabilities: Capabilities,
+    ) -> None:
+        self._stored, self._rows = stored, rows
+        self._overwrites, self._reuses = overwrites, reuses
+        self._lowered = functools.cache(
+            lambda recipe: (lower(recipe, capabilities), cost_of(recipe, capabilities))
+        )
+
+    def _created(self, group: Group) -> list[Node]:
+        return [x for x in group.roots if x in self._stored and x not in self._overwrites]
+
+    def of_group(self, group: Group) -> Job:
         graph, tensors = capture(group.roots, is_input=group.reads.__contains__)
         stores: list[int | None] = []
         for root in group.roots:
-            if root not in stored:
+            if root not in self._stored:
                 stores.append(None)
-            elif (replaced := overwrites.get(root) or reuses.get(root)) in tensors:
+            elif (replaced := self._overwrites.get(root) or self._reuses.get(root)) in tensors:
                 stores.append(tensors.index(replaced))
             else:
                 stores.append(len(tensors))
                 tensors.append(root)
-        routines, cost = lowered(Recipe(graph, tuple(stores), tuple(stored[x] for x in tensors)))
-        created = [root for root in group.roots if root in stored and root not in overwrites]
-        jobs.append(Job(group, routines, tensors, created, cost))
-    return jobs
+        types = tuple(self._stored[x] for x in tensors)
+        rows = tuple(self._rows.get(x, 1) for x in tensors)
+        routines, cost = self._lowered(Recipe(graph, tuple(stores), types, rows))
+        return Job(group, routines, tensors, self._created(group), cost)
 
-
-def _add_launches(
-    plan: Plan,
-    stages: Sequence[Sequence[Job]],
-    slots: dict[Node, list[int]],
-    capabilities: Capabilities,
-) -> None:
-    kernel_numbers: dict[Kernel, int] = {}
-    for stage in stages:
-        parts = [(job, routine) for job in stage for routine in job.routines]
-        # A GPU runs a stage as one launch. A CPU's threads just go on to the next kernel's tasks.
-        is_one_launch = capabilities.has_workgroups and len(stage) > 1
-        for number, together in enumerate([parts] if is_one_launch else [[x] for x in parts]):
-            kernel, bound = _bind(together, slots)
-            flops = sum(job.cost.flops // len(job.routines) for job, _ in together)
-            cost = Cost(flops, sum(job.cost.bytes // len(job.routines) for job, _ in together))
-            kernel_number = kernel_numbers.setdefault(kernel, len(kernel_numbers))
-            plan.launches.append(Launch(kernel_number, bound, number == 0, cost))
-    plan.kernels.extend(kernel_numbers)
-
-
-def _bind(
-    together: Sequence[tuple[Job, Routine]], slots: dict[Node, list[int]]
-) -> tuple[Kernel, tuple[int, ...]]:
-    """The kernel for routines that share a launch, and the slot for each of its parameters."""
-    numbers: dict[tuple[int, Parameter], int] = {}
-    parts = []
-    for job, routine in together:
-        own = []
-        for buffer in routine.arguments:
-            name, page = buffer.tag
-            slot = ERROR_SLOT if name == ERROR_MEMORY else slots[job.tensors[name]][page]
-            parameter = Parameter(
-                buffer.dtype, buffer.is_written, buffer.is_vectorised, buffer.tile_map
-            )
-            own.append(numbers.setdefault((slot, parameter), len(numbers)))
-        parts.append(Part(routine, tuple(own)))
-    kernel = Kernel(tuple(parts), tuple(parameter for _, parameter in numbers))
-    return kernel, tuple(slot for slot, _ in numbers)
+    def of_loop(self, group: Group, loop: Loop) -> Job:
+        created = [*self._created(group), *loop.scratch]
+        return Job(group, [], [*group.reads, *created], created, Cost(), loop)

@@ -57,7 +57,7 @@ def _filled(node: Node, data: bytes) -> Node:
 def _fold(node: Node) -> Node:
     """Work out constants, and take every empty tensor out of the graph."""
     op, operands = node.op, node.operands
-    if op in (Op.INPUT, Op.CONSTANT):
+    if op in (Op.INPUT, Op.CONSTANT, Op.SCAN):
         return node
     if node.size == 0:
         return build.constant(0, node.shape, node.dtype)

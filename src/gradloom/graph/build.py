@@ -180,11 +180,16 @@ def convolution(images: Node, weights: Node, window: Window) -> Node:
     return Node(Op.CONVOLUTION, (images, weights), shape, DType.FLOAT32, window)
 
 
-def max_pool(images: Node, window: Window) -> Node:
+def group_count(images: Shape, weights: Shape) -> int:
+    """The independent convolutions that the channels fall into."""
+    return images[-1] // weights[-1] if weights[-1] else 1
+
+
+def pool(op: Op, images: Node, window: Window) -> Node:
     shape = (images.shape[0], *window.output_extent(images.shape[1:-1]), images.shape[-1])
-    return Node(Op.MAX_POOL, (images,), shape, DType.FLOAT32, window)
+    return Node(op, (images,), shape, DType.FLOAT32, window)
 
 
-def window_gradient(op: Op, gradient: Node, other: Node, shape: Shape, window: Window) -> Node:
+def window_gradient(op: Op, operands: Sequence[Node], shape: Shape, window: Window) -> Node:
     """One of the gradients of a convolution or a pooling, for an operand of `shape`."""
-    return Node(op, (gradient, other), shape, DType.FLOAT32, window)
+    return Node(op, tuple(operands), shape, DType.FLOAT32, window)

@@ -15,19 +15,38 @@ from gradloom.graph.attributes import (
     RANDOM_BITS,
     Window,
 )
-from gradloom.graph.build import decode, identity_of
+from gradloom.graph.build import decode, group_count, identity_of
 from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, Op
 
 
-def evaluate(node: Node, *operands: Array) -> Array:
-    """The value of `node`, given the values of its operands."""
+def evaluate(node: Node, *operands: Any) -> Any:
+    """The array of `node`, given those of its operands. For a scan, the list of its results."""
+    if node.op is Op.SCAN:
+        return _scan(node, *operands)
     with np.errstate(all="ignore"):
         if node.op in _PLAIN:
             value = _PLAIN[node.op](*operands)
         else:
             value = _WITH_NODE[node.op](node, *operands)
         return np.asarray(value).astype(node.dtype.numpy, copy=False)
+
+
+def _scan(node: Node, *operands: Array) -> list[Array]:
+    body, carries, items, length, is_reversed = node.attribute
+    nodes = body.nodes()
+    carried, sequences = list(operands[:carries]), operands[carries : carries + items]
+    rows = []
+    for row in reversed(range(length)) if is_reversed else range(length):
+        inputs = iter([*carried, *(x[row] for x in sequences), *operands[carries + items :]])
+        values: dict[Node, Array] = {}
+        for own in nodes:
+            given = (values[operand] for operand in own.operands)
+            values[own] = next(inputs) if own.op is Op.INPUT else evaluate(own, *given)
+        outputs = [values[nodes[step]] for step in body.outputs]
+        carried = outputs[:carries]
+        rows.append(outputs[carries:])
+    return [*carried, *map(np.stack, zip(*(rows[::-1] if is_reversed else rows), strict=True))]
 
 
 def _power(base: Array, exponent: Array) -> Any:
@@ -130,19 +149,29 @@ def _taps(window: Window, output: Shape) -> Iterator[tuple[Any, tuple[slice, ...
         yield tap, (slice(None), *met)
 
 
+def _groups(images: Shape, weights: Shape) -> Iterator[tuple[slice, slice]]:
+    """Each group's input channels and output channels."""
+    count = group_count(images, weights)
+    inputs, outputs = weights[-1], weights[0] // count
+    for n in range(count):
+        yield slice(n * inputs, (n + 1) * inputs), slice(n * outputs, (n + 1) * outputs)
+
+
 def _convolution(node: Node, images: Array, weights: Array) -> Any:
     padded = _padded(images, node.attribute)
-    taps = _taps(node.attribute, node.shape)
     total = np.zeros(node.shape, np.float32)
-    for tap, met in taps:
-        total += np.tensordot(padded[met], weights[:, *tap], (-1, -1))
+    for tap, met in _taps(node.attribute, node.shape):
+        for inputs, outputs in _groups(images.shape, weights.shape):
+            factors = padded[*met, inputs], weights[outputs, *tap]
+            total[..., outputs] += np.tensordot(*factors, (-1, -1))
     return total
 
 
 def _convolution_input_gradient(node: Node, gradient: Array, weights: Array) -> Any:
     padded = _padded(np.zeros(node.shape, np.float32), node.attribute)
     for tap, met in _taps(node.attribute, gradient.shape):
-        padded[met] += np.tensordot(gradient, weights[:, *tap], 1)
+        for inputs, outputs in _groups(node.shape, weights.shape):
+            padded[*met, inputs] += np.tensordot(gradient[..., outputs], weights[outputs, *tap], 1)
     return _unpadded(padded, node.attribute)
 
 
@@ -151,8 +180,22 @@ def _convolution_weight_gradient(node: Node, gradient: Array, images: Array) -> 
     positions = list(range(images.ndim - 1))
     weights = np.empty(node.shape, np.float32)
     for tap, met in _taps(node.attribute, gradient.shape):
-        weights[:, *tap] = np.tensordot(gradient, padded[met], (positions, positions))
+        for inputs, outputs in _groups(images.shape, node.shape):
+            factors = gradient[..., outputs], padded[*met, inputs]
+            weights[outputs, *tap] = np.tensordot(*factors, (positions, positions))
     return weights
+
+
+def _sum_pool(node: Node, images: Array) -> Any:
+    padded = _padded(images, node.attribute).astype(np.float64)
+    return sum(padded[met] for _, met in _taps(node.attribute, node.shape))
+
+
+def _sum_pool_gradient(node: Node, gradient: Array) -> Any:
+    padded = _padded(np.zeros(node.shape), node.attribute)
+    for _, met in _taps(node.attribute, gradient.shape):
+        padded[met] += gradient
+    return _unpadded(padded, node.attribute)
 
 
 def _window_maximum(padded: Array, window: Window, output: Shape) -> Any:
@@ -237,4 +280,7 @@ _WITH_NODE: dict[Op, Callable[..., Any]] = {
     Op.CONVOLUTION_WEIGHT_GRADIENT: _convolution_weight_gradient,
     Op.MAX_POOL: _max_pool,
     Op.MAX_POOL_GRADIENT: _max_pool_gradient,
+    Op.SUM_POOL: _sum_pool,
+    Op.SUM_POOL_GRADIENT: _sum_pool_gradient,
+    Op.SCAN_RESULT: lambda node, results: results[node.attribute],
 }

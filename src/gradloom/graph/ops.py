@@ -75,12 +75,18 @@ class Op(enum.Enum):
     ATTENTION_KEY_GRADIENT = enum.auto()
     ATTENTION_VALUE_GRADIENT = enum.auto()
 
-    # Channels come last. The attribute is a Window.
+    # Channels come last. The attribute is a Window. Weights with a fraction of the images'
+    # channels make so many groups.
     CONVOLUTION = enum.auto()  # images, weights
     CONVOLUTION_INPUT_GRADIENT = enum.auto()  # output gradient, weights
     CONVOLUTION_WEIGHT_GRADIENT = enum.auto()  # output gradient, images
     MAX_POOL = enum.auto()  # images
     MAX_POOL_GRADIENT = enum.auto()  # output gradient, images
+    SUM_POOL = enum.auto()  # images
+    SUM_POOL_GRADIENT = enum.auto()  # output gradient
+
+    SCAN = enum.auto()  # a Scan; it has no value but its results
+    SCAN_RESULT = enum.auto()  # which output of the body: a last carry, or all steps' values
 
     # Members are singletons, and graphs are hashed on every eager operation.
     __hash__ = object.__hash__
@@ -94,6 +100,7 @@ MAPS = _between(Op.NEGATE, Op.CHECK_INDEX)
 VIEWS = _between(Op.RESHAPE, Op.REINDEX)
 REDUCTIONS = _between(Op.SUM, Op.MIN)
 ATTENTIONS = _between(Op.ATTENTION, Op.ATTENTION_VALUE_GRADIENT)
+SCANS = frozenset({Op.SCAN, Op.SCAN_RESULT})
 PREDICATES = frozenset({Op.IS_NAN, Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
 # Views that leave every element at its row-major position.
 ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER})

@@ -39,6 +39,7 @@ def attend(operands: Operands, attending: Attending) -> Tensor:
     size = query.shape[-1]
     is_plain = math.prod(shape) * size > 0 and value.shape[-1] == size
     is_plain &= shape[-2:] == (query.shape[-2], key.shape[-2])
+    is_plain &= not (context.is_scanning or (context.trace and context.trace.is_portable))
     nodes = [None if x is None else x._node for x in operands[:5]]
     if is_plain and current_device().fuses_attention(precision, nodes, shape):
         return _fused(operands._replace(bias=_levelled(operands, attending)), attending)

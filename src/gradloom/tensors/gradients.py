@@ -1,6 +1,6 @@
 """Reverse-mode differentiation over the links that operations record."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gradloom.dtypes import DType
 from gradloom.errors import DTypeError, ShapeError, UsageError
@@ -68,23 +68,35 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     wanted = list(tensors)
     _check(loss, wanted)
 
+    one = Tensor._of(build.constant(1, loss.shape, DType.FLOAT32))
+    gradients = pull_back([(loss, one)], history_of([loss]), wanted)
+    return [
+        Unreached._of(build.constant(0, tensor.shape, DType.FLOAT32)) if found is None else found
+        for tensor, found in zip(wanted, gradients, strict=True)
+    ]
+
+
+def pull_back(
+    seeds: Iterable[tuple[Tensor, Tensor]], history: Sequence[Tensor], wanted: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Carry each (result, its gradient) back through the links of `history` to `wanted`."""
     # Tensors are keyed by identity, because == compares their elements.
-    history = history_of([loss])
     needed = {id(tensor) for tensor in wanted}
     for tensor in history:
         if any(id(operand) in needed for operand, _ in tensor._links):
             needed.add(id(tensor))
+    gradients: dict[int, Tensor] = {}
 
-    gradients = {id(loss): Tensor._of(build.constant(1, loss.shape, DType.FLOAT32))}
+    def add(tensor: Tensor, share: Tensor) -> None:
+        earlier = gradients.get(id(tensor))
+        gradients[id(tensor)] = share if earlier is None else earlier + share
+
+    for result, gradient in seeds:
+        add(result, gradient)
     for tensor in reversed(history):
         for operand, rule in tensor._links:
-            if id(operand) in needed:
+            if id(operand) in needed and id(tensor) in gradients:
                 share = rule(gradients[id(tensor)], tensor)
-                earlier = gradients.get(id(operand))
-                gradients[id(operand)] = share if earlier is None else earlier + share
-    return [
-        gradients[id(tensor)]
-        if id(tensor) in gradients
-        else Unreached._of(build.constant(0, tensor.shape, DType.FLOAT32))
-        for tensor in wanted
-    ]
+                if not isinstance(share, Unreached):
+                    add(operand, share)
+    return [gradients.get(id(tensor)) for tensor in wanted]

@@ -49,7 +49,7 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def convolve(images: Tensor, weights: Tensor, window: Window) -> Tensor:
-    """[batch, *extent, in] with weights [out, *window, in]. The caller has checked the shapes."""
+    """[batch, *extent, in] with weights [out, *window, in / groups]. The caller checks shapes."""
     return record(
         build.convolution(images._node, weights._node, window),
         (images, lambda gradient, _: _input_gradient(gradient, weights, images.shape, window)),
@@ -57,10 +57,22 @@ def convolve(images: Tensor, weights: Tensor, window: Window) -> Tensor:
     )
 
 
+def convolve_transposed(images: Tensor, weights: Tensor, window: Window, extent: Shape) -> Tensor:
+    """The adjoint of a convolution by `window` of images of `extent`.
+
+    As for any convolution, the weights are [out, *window, in / groups].
+    """
+    groups = build.group_count(images.shape, weights.shape)
+    outputs, *taps, inputs = weights.shape
+    by_group = weights.reshape(groups, outputs // groups, *taps, inputs)
+    adjoint = by_group.swapaxes(1, -1).reshape(groups * inputs, *taps, outputs // groups)
+    return _input_gradient(images, adjoint, (images.shape[0], *extent, outputs), window)
+
+
 def _input_gradient(outputs: Tensor, weights: Tensor, shape: Shape, window: Window) -> Tensor:
     op = Op.CONVOLUTION_INPUT_GRADIENT
     return record(
-        build.window_gradient(op, outputs._node, weights._node, shape, window),
+        build.window_gradient(op, (outputs._node, weights._node), shape, window),
         (outputs, lambda gradient, _: convolve(gradient, weights, window)),
         (weights, lambda gradient, _: _weight_gradient(outputs, gradient, weights.shape, window)),
     )
@@ -69,7 +81,7 @@ def _input_gradient(outputs: Tensor, weights: Tensor, shape: Shape, window: Wind
 def _weight_gradient(outputs: Tensor, images: Tensor, shape: Shape, window: Window) -> Tensor:
     op = Op.CONVOLUTION_WEIGHT_GRADIENT
     return record(
-        build.window_gradient(op, outputs._node, images._node, shape, window),
+        build.window_gradient(op, (outputs._node, images._node), shape, window),
         (outputs, lambda gradient, _: convolve(images, gradient, window)),
         (images, lambda gradient, _: _input_gradient(outputs, gradient, images.shape, window)),
     )
@@ -80,10 +92,20 @@ def max_pool(images: Tensor, window: Window) -> Tensor:
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
         op = Op.MAX_POOL_GRADIENT
-        node = build.window_gradient(op, gradient._node, images._node, images.shape, window)
+        node = build.window_gradient(op, (gradient._node, images._node), images.shape, window)
         return record(node, (gradient, _no_second_derivative))
 
-    return record(build.max_pool(images._node, window), (images, rule))
+    return record(build.pool(Op.MAX_POOL, images._node, window), (images, rule))
+
+
+def sum_pool(images: Tensor, window: Window) -> Tensor:
+    """The sum of each window of [batch, *extent, channels]. Padding counts as zeros."""
+
+    def rule(gradient: Tensor, _: Tensor) -> Tensor:
+        node = build.window_gradient(Op.SUM_POOL_GRADIENT, [gradient._node], images.shape, window)
+        return record(node, (gradient, lambda second, _: sum_pool(second, window)))
+
+    return record(build.pool(Op.SUM_POOL, images._node, window), (images, rule))
 
 
 def _no_second_derivative(gradient: Tensor, result: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from gradloom.backends.device import Device
 from gradloom.backends.reference import move
 from gradloom.dtypes import Array, DType
-from gradloom.errors import DTypeError, ShapeError
+from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.tensors.arithmetic import promote
@@ -61,6 +61,11 @@ class State(Tensor):
     def assign(self, value: TensorLike) -> Self:
         """Hold `value` from now on, without its history. Values already read stay as they were."""
         name, dtype = type(self).__name__, self._node.dtype
+        if context.is_scanning:
+            raise UsageError(
+                "A step of gl.scan cannot draw random numbers or assign to state. Draw them for "
+                "all steps at once and pass them as a sequence, and keep what changes in the carry."
+            )
         if isinstance(value, int | float):
             # The number takes this type if it can, and is refused below if it cannot.
             _, number = promote(Tensor._of(self._node), value)

@@ -75,7 +75,9 @@ def _describe(processor: Processor, threads: int) -> DeviceInfo:
 
 
 def _thread_count() -> int:
-    return settings.thread_count() or usable_cores()
+    """Processes that mpiexec started on one machine share its cores."""
+    share = (os.cpu_count() or 1) // settings.launch().local_size
+    return settings.thread_count() or max(min(usable_cores(), share), 1)
 
 
 class CpuDevice(CompiledDevice):

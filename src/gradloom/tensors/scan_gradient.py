@@ -1,0 +1,181 @@
+"""The gradient of a scan: a second scan in the other direction, whose step is the step's gradient.
+
+The forward scan stacks each step's carries and its costly values, such as products. The backward
+step computes the cheap ones again. Whatever no gradient reads is pruned by the compiler.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Self
+
+from gradloom.dtypes import DType
+from gradloom.errors import UsageError
+from gradloom.graph import build
+from gradloom.graph.node import Node
+from gradloom.graph.ops import MAPS, VIEWS, Op
+from gradloom.graph.scan import Carry, make_scan, varying_nodes
+from gradloom.tensors.gradients import Unreached, history_of, pull_back
+from gradloom.tensors.record import record
+from gradloom.tensors.tensor import Tensor
+
+_RECOMPUTED = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER}
+
+
+@dataclass(frozen=True, eq=False)
+class TracedStep:
+    starts: list[Tensor]
+    carries: list[Tensor]  # what the step was given in their place
+    following: list[Tensor]  # and what it made of them
+    sequences: list[Tensor]
+    items: list[Tensor]  # what the step was given in their place
+    outputs: list[Tensor]
+    length: int
+    is_reversed: bool
+
+
+class _ResultGradients(Tensor):
+    """The gradients of several results by number, so that one backward scan serves them all."""
+
+    __slots__ = ("by_result", "of_operands")
+    by_result: dict[int, Tensor]
+    of_operands: list[Node | None] | None
+
+    @classmethod
+    def holding(cls, by_result: dict[int, Tensor]) -> Self:
+        gradients = cls._of(build.constant(0, (), DType.FLOAT32))
+        gradients.by_result, gradients.of_operands = by_result, None
+        return gradients
+
+    def __add__(self, other: Any) -> Tensor:
+        return self.holding(self.by_result | other.by_result)
+
+
+def run_with_gradients(step: TracedStep) -> list[Tensor]:
+    """The last carries and the stacked outputs, linked to all that the step read."""
+    scan = _Scan(step)
+
+    def rule(number: int, gradients: Tensor, whole: Tensor) -> Tensor:
+        assert isinstance(gradients, _ResultGradients)
+        if gradients.of_operands is None:
+            gradients.of_operands = scan.backward(gradients.by_result)
+        node = gradients.of_operands[number]
+        if node is None:
+            return Unreached._of(build.constant(0, operands[number].shape, DType.FLOAT32))
+        return record(node, *((x, _refuse) for x in (whole, *gradients.by_result.values())))
+
+    def share(number: int, gradient: Tensor, _: Tensor) -> Tensor:
+        return _ResultGradients.holding({number: gradient})
+
+    operands = [*step.starts, *step.sequences, *scan.captured]
+    links = ((operand, functools.partial(rule, n)) for n, operand in enumerate(operands))
+    whole = record(build.constant(0, (), DType.FLOAT32), *links)
+    return [record(x, (whole, functools.partial(share, n))) for n, x in enumerate(scan.results)]
+
+
+def _refuse(gradient: Tensor, result: Tensor) -> Tensor:
+    raise UsageError(
+        "gl.scan and the recurrent layers have no second derivative. Write the loop in Python, or "
+        "detach() the first gradient."
+    )
+
+
+def _nodes(tensors: list[Tensor]) -> list[Node]:
+    return [tensor._node for tensor in tensors]
+
+
+def _zeros_like(x: Node) -> Node:
+    return build.constant(0, x.shape, DType.FLOAT32)
+
+
+class _Scan:
+    def __init__(self, step: TracedStep) -> None:
+        self._step = step
+        self._returned = [*step.following, *step.outputs]
+        sequences = dict(zip(_nodes(step.items), _nodes(step.sequences), strict=True))
+        varying = varying_nodes(_nodes(self._returned), _nodes([*step.carries, *step.items]))
+        saved = [x for x in varying if x.op not in _RECOMPUTED and x not in sequences]
+        carries = map(Carry, _nodes(step.starts), _nodes(step.carries), _nodes(step.following))
+        stacked = [*_nodes(step.outputs), *saved]
+        results = make_scan([*carries], sequences, stacked, step.length, step.is_reversed)
+        self.results = results[: len(self._returned)]
+        # Every step's value of each of these nodes of the body.
+        self._known = sequences | dict(zip(saved, results[len(self._returned) :], strict=True))
+
+        # The tensors that differ from step to step, and those from outside that they use.
+        history = history_of(self._returned)
+        varying = varying_nodes(_nodes(history), varying)
+        inside: dict[int, Tensor] = {}
+        for tensor in history:
+            if tensor._node in varying or any(id(x) in inside for x, _ in tensor._links):
+                inside[id(tensor)] = tensor
+        self._history = list(inside.values())
+        used = [*self._returned, *(x for tensor in self._history for x, _ in tensor._links)]
+        self.captured = list({id(x): x for x in used if id(x) not in inside}.values())
+
+    def backward(self, given: dict[int, Tensor]) -> list[Node | None]:
+        """The gradient of each start, sequence and captured tensor, from those of some results."""
+        step, count = self._step, len(self._step.carries)
+        floats = [n for n, x in enumerate(step.carries) if x._node.dtype is DType.FLOAT32]
+        incoming = {
+            n: build.leaf(self._returned[n].shape, DType.FLOAT32) for n in {*floats, *given}
+        }
+        sequences = {incoming[n]: x._node for n, x in given.items() if n >= count} | self._known
+        seeds = [(self._returned[n], Tensor._of(node)) for n, node in sorted(incoming.items())]
+        found = pull_back(seeds, self._history, [*step.carries, *step.items, *self.captured])
+        shares = [None if share is None else share._node for share in found]
+
+        loop = _BackwardLoop(sequences, step.length)
+        gradients: list[Node | None] = [None] * len(shares)
+        for n in floats:
+            last = given[n]._node if n in given else _zeros_like(incoming[n])
+            gradients[n] = loop.last(Carry(last, incoming[n], shares[n] or _zeros_like(last)))
+        for n, share in list(enumerate(shares))[count:]:
+            if share is not None:
+                is_item = n < count + len(step.items)
+                gradients[n] = loop.stacked(share) if is_item else loop.summed(share)
+        return loop.finish(gradients, is_reversed=not step.is_reversed)
+
+
+class _BackwardLoop:
+    """Collects what a loop must give. Until `finish`, leaves stand for its results."""
+
+    def __init__(self, sequences: dict[Node, Node], length: int) -> None:
+        self._sequences, self._length = sequences, length
+        self._carries: dict[Carry, Node] = {}
+        self._stacked: dict[Node, Node] = {}
+
+    def last(self, carry: Carry) -> Node:
+        return self._carries.setdefault(carry, build.leaf(carry.initial.shape, DType.FLOAT32))
+
+    def stacked(self, x: Node) -> Node:
+        if x in self._sequences:
+            return self._sequences[x]
+        if x.op is Op.RESHAPE:
+            return build.reshape(self.stacked(x.operands[0]), (self._length, *x.shape))
+        if x.op is Op.TRANSPOSE:
+            return build.transpose(self.stacked(x.operands[0]), [0, *(n + 1 for n in x.attribute)])
+        return self._stacked.setdefault(x, build.leaf((self._length, *x.shape), x.dtype))
+
+    def summed(self, x: Node) -> Node:
+        """The sum of every step's `x`."""
+        if x.op in (Op.ADD, Op.RESHAPE, Op.TRANSPOSE):
+            return x.with_operands(map(self.summed, x.operands))
+        if x.op is Op.MATMUL and len(x.shape) == 2:
+            # A weight's gradient: one deep product after the loop, not a shallow one in each step.
+            a, b = map(self.stacked, x.operands)
+            depth = self._length * b.shape[1]
+            a = build.reshape(build.transpose(a, (1, 0, 2)), (x.shape[0], depth))
+            return build.matmul(a, build.reshape(b, (depth, x.shape[1])))
+        total = build.leaf(x.shape, DType.FLOAT32)
+        return self.last(Carry(_zeros_like(x), total, build.apply(Op.ADD, total, x)))
+
+    def finish(self, nodes: list[Node | None], *, is_reversed: bool) -> list[Node | None]:
+        """`nodes`, made from the loop's results."""
+        results = make_scan(
+            [*self._carries], self._sequences, [*self._stacked], self._length, is_reversed
+        )
+        real = dict(zip([*self._carries.values(), *self._stacked.values()], results, strict=True))
+        for node in varying_nodes(filter(None, nodes), real):
+            if node not in real:
+                real[node] = node.with_operands(real.get(x, x) for x in node.operands)
+        return [node and real.get(node, node) for node in nodes]

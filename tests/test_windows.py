@@ -1,0 +1,60 @@
+"""Groups, strides and sums over windows: compiled against the reference, and that by adjoints."""
+
+import hardware
+import numpy as np
+import pytest
+from oracle import assert_close, normal
+
+import gradloom as gl
+from gradloom.graph.attributes import Window
+from gradloom.tensors.products import convolve, convolve_transposed, sum_pool
+
+
+def window(size, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
+    return Window(size, stride, padding, dilation)
+
+
+# (window, channels in, channels out, groups)
+CONVOLUTIONS = {
+    "stride 2": (window((3, 3), (2, 2), ((1, 1), (1, 1))), 4, 5, 1),
+    "even window": (window((4, 2), (2, 3), ((1, 2), (0, 1))), 3, 2, 1),
+    "stride past the window": (window((1, 2), (2, 4), ((0, 0), (3, 3))), 3, 4, 1),
+    "stride and dilation": (window((2, 3), (2, 1), ((1, 0), (2, 2)), (3, 2)), 2, 3, 1),
+    "groups": (window((3, 2), (2, 1), ((1, 1), (0, 1))), 6, 9, 3),
+    "depthwise": (window((3, 3), (1, 2), ((1, 1), (1, 1))), 5, 5, 5),
+    "depthwise, doubled": (window((2, 2)), 3, 6, 3),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_and_its_gradients(name):
+    sliding, inputs, outputs, groups = CONVOLUTIONS[name]
+    arrays = normal(2, 9, 8, inputs), normal(outputs, *sliding.size, inputs // groups)
+    function = hardware.with_gradients(lambda x, weights: convolve(x, weights, sliding) / 4)
+    hardware.assert_matches_reference(hardware.cpu(), function, *arrays)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_transposed_convolution_is_the_adjoint(name):
+    sliding, inputs, outputs, groups = CONVOLUTIONS[name]
+    gl.use_device("reference")
+    x, weights = normal(2, 9, 8, inputs), normal(outputs, *sliding.size, inputs // groups)
+    forward = convolve(gl.tensor(x), gl.tensor(weights), sliding)
+    y = normal(*forward.shape)
+    swapped = np.concatenate([own.swapaxes(0, -1) for own in np.split(weights, groups)])
+    back = convolve_transposed(gl.tensor(y), gl.tensor(swapped), sliding, (9, 8))
+    assert_close((back * x).sum().numpy(), (forward * y).sum().numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "sliding",
+    [window((2, 3), (2, 3), ((1, 0), (0, 0))), window((3, 3), (2, 1), ((1, 1), (1, 1)), (1, 2))],
+)
+def test_a_sum_over_windows_is_a_convolution_by_ones(sliding):
+    x, ones = normal(2, 8, 7, 3), gl.ones((3, *sliding.size, 1))
+    by_ones = hardware.with_gradients(lambda x: convolve(x, ones, sliding))
+    pooled = hardware.with_gradients(lambda x: sum_pool(x, sliding))
+    expected = hardware.results_on(hardware.HOST, by_ones, x)
+    for device in hardware.HOST, hardware.cpu():
+        for got, wanted in zip(hardware.results_on(device, pooled, x), expected, strict=True):
+            assert_close(got, wanted, 1e-5)
