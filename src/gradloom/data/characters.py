@@ -5,16 +5,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradloom.data.preprocessing import Preprocessing, likeliest
-from gradloom.dtypes import Array, as_array
-from gradloom.errors import DataError, DTypeError, RangeError, ShapeError
+from gradloom.data.tokenizer import Tokenizer
+from gradloom.dtypes import Array
+from gradloom.errors import DataError
 
 
-class CharacterTokenizer(Preprocessing):
+class CharacterTokenizer(Tokenizer):
     """One token for each character. A character's id is its position in `characters`."""
 
     kind = "characters"
     fields = ("characters",)
+    unit = "characters"
 
     def __init__(self, characters: str) -> None:
         if not isinstance(characters, str) or not 0 < len(characters) == len(set(characters)):
@@ -37,10 +38,7 @@ class CharacterTokenizer(Preprocessing):
     def vocab_size(self) -> int:
         return len(self.characters)
 
-    def encode(self, text: str) -> Array:
-        """The int32 id of each character."""
-        if not isinstance(text, str):
-            raise DTypeError(f"encode takes a string, but got {type(text).__name__}.")
+    def _encode(self, text: str) -> Array:
         ids = self._ids.take(_code_points(text), mode="clip")
         if ids.size and ids.min() < 0:
             position = int(ids.argmin())
@@ -52,38 +50,11 @@ class CharacterTokenizer(Preprocessing):
             )
         return ids
 
-    def decode(self, ids: Any) -> str:
-        """The text that `ids` stand for."""
-        flat = as_array(ids).reshape(-1)
-        if flat.size and flat.dtype.kind not in "iu":
-            raise DTypeError(f"decode takes integer token ids, but got {flat.dtype}.")
-        unknown = flat[(flat < 0) | (flat >= self.vocab_size)]
-        if unknown.size:
-            raise RangeError(
-                f"Token ids run from 0 to {self.vocab_size - 1}, but got {unknown[0]}. "
-                "Decode with the tokenizer that the model was trained with."
-            )
-        return "".join([self.characters[token] for token in flat.tolist()])
+    def _decode(self, ids: list[int]) -> str:
+        return "".join([self.characters[token] for token in ids])
 
     def to_config(self) -> dict[str, Any]:
         return {"kind": self.kind, "characters": self.characters}
-
-    def inputs(self, raw: Any) -> Array:
-        """One string or equally long ones as ids [texts, length]. Ids stay as they are."""
-        texts = [raw] if isinstance(raw, str) else raw
-        if not (len(texts) and isinstance(texts[0], str)):
-            return as_array(raw)
-        rows = [self.encode(text) for text in texts]
-        if len(lengths := {len(row) for row in rows}) > 1:
-            raise ShapeError(
-                f"Texts in one batch must be equally long, but these have {min(lengths)} to "
-                f"{max(lengths)} characters. Pass them one at a time."
-            )
-        return np.stack(rows)
-
-    def answers(self, outputs: Array) -> Array:
-        """The likeliest next character at each position."""
-        return likeliest(outputs, list(self.characters))
 
     def __repr__(self) -> str:
         return f"CharacterTokenizer({self.characters!r})"

@@ -1,8 +1,9 @@
 """Text from a language model, one token after another."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, Protocol, overload, runtime_checkable
 
 import numpy as np
@@ -16,6 +17,7 @@ from gradloom.tensors.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
 
 _DEFAULT_TOKENS = 200
+_BROKEN = "\ufffd"  # what bytes that are no whole character decode to
 
 
 @runtime_checkable
@@ -79,21 +81,43 @@ def generate(
     if len(prompt_ids) == 0:
         raise UsageError("The prompt is empty. Give some text to continue; a space will do.")
 
-    tokens = _continuation(model, context, tokenizer.vocab_size, prompt_ids, temperature)
-    pieces = (tokenizer.decode(np.array([next(tokens)], np.int32)) for _ in range(max_tokens))
+    tokens = _continuation(model, context, tokenizer, prompt_ids, temperature)
+    pieces = _pieces(tokenizer, list(prompt_ids), itertools.islice(tokens, max_tokens))
     return pieces if stream else "".join(pieces)
 
 
+def _pieces(tokenizer: _Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:
+    """The text of `tokens`, as soon as it is whole characters. Stray bytes are left out.
+
+    Tokens are decoded after those `before` them, which decide whether a space comes first.
+    """
+
+    def text_of(ids: list[int]) -> str:
+        shown = tokenizer.decode(np.array(before, np.int32))
+        return tokenizer.decode(np.array(before + ids, np.int32))[len(shown) :]
+
+    pending: list[int] = []
+    for token in tokens:
+        pending.append(token)
+        text = text_of(pending)
+        if not text.endswith(_BROKEN):
+            yield text.replace(_BROKEN, "")
+            before, pending = pending, []
+    if rest := text_of(pending).replace(_BROKEN, ""):
+        yield rest
+
+
 def _continuation(
-    model: Module, context: int, vocab_size: int, prompt_ids: Array, temperature: float
+    model: Module, context: int, tokenizer: _Tokenizer, prompt_ids: Array, temperature: float
 ) -> Iterator[int]:
     # The window always has the full length, so one trace serves the whole text. The padding
     # follows the text, where a causal model cannot see it.
     @compile
     def logits_at(window: Tensor, position: Tensor) -> Tensor:
         logits: Tensor = model(window)[0]
-        return logits[position][:vocab_size]  # the model's vocabulary may be padded
+        return logits[position][: tokenizer.vocab_size]  # the model's vocabulary may be padded
 
+    placeholders = list(getattr(tokenizer, "placeholder_ids", ()))
     recent = list(prompt_ids[-context:])
     window = np.zeros((1, context), np.int32)
     while True:
@@ -101,6 +125,7 @@ def _continuation(
         # For each token, since the caller may train between two of them, or never come back.
         with evaluating(model), no_grad():
             logits = logits_at(window, np.array(len(recent) - 1, np.int32)).numpy()
+        logits[placeholders] = -np.inf
         token = _sample(logits, temperature)
         recent = [*recent, token][-context:]
         yield token

@@ -1,12 +1,18 @@
 """`gl.predict`."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Examples, Rows
+from gradloom.data.picture_decoding import Picture, describe_unreadable, read_pictures
+from gradloom.data.pixels import ImagePreprocessing, list_pictures
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, ShapeError, UsageError
@@ -17,23 +23,95 @@ from gradloom.train.arguments import accepts, in_mode, require_count, require_mo
 from gradloom.train.forms import as_source, as_values, is_array, is_batch, is_pair, split_pair
 
 
+@dataclass(frozen=True)
+class Predictions:
+    """What `gl.predict` finds out. The arrays and `files` have a row for each example."""
+
+    answers: Array
+    probabilities: Array | None  # [rows, classes], for a classifier with stored preprocessing
+    labels: tuple[Any, ...] | None  # the class of each column of `probabilities`
+    files: list[Path] | None  # if the data was picture files
+    unreadable: dict[int, str]  # why, by row. There the answer is None and the probabilities NaN
+
+
+@overload
 def predict(
-    model: Callable[..., Any], data: Any, *, batch_size: int = 128, precision: str = "f32"
-) -> Array:
+    model: Callable[..., Any],
+    data: Any,
+    *,
+    batch_size: int = ...,
+    precision: str = ...,
+    details: Literal[False] = ...,
+) -> Array: ...
+@overload
+def predict(
+    model: Callable[..., Any],
+    data: Any,
+    *,
+    batch_size: int = ...,
+    precision: str = ...,
+    details: Literal[True],
+) -> Predictions: ...
+def predict(
+    model: Callable[..., Any],
+    data: Any,
+    *,
+    batch_size: int = 128,
+    precision: str = "f32",
+    details: bool = False,
+) -> Array | Predictions:
     """The model's output for each row of `data`, in order, computed in eval mode.
 
     `data` is the input alone, or any form that `fit` takes, whose targets are ignored. A model
-    with stored preprocessing takes raw input and gives answers, such as labels.
+    with stored preprocessing takes raw input, such as a table or a folder of pictures, and gives
+    answers, such as labels. With `details`, they come with their probabilities and files.
     """
     require_model(model)
     batch_size = require_count("batch_size", batch_size)
     preprocessing: Preprocessing | None = getattr(model, "preprocessing", None)
+    pictures: list[Picture] = []
+    unreadable: dict[int, str] = {}
+    if isinstance(preprocessing, ImagePreprocessing) and preprocessing.reads(data):
+        pictures = list_pictures(data)
+        batches = _picture_batches(pictures, batch_size, preprocessing, unreadable)
+    else:
+        batches = _batches(model, data, batch_size, preprocessing)
+
     forward = compile(lambda *inputs: model(*inputs), precision=precision)
-    results = []
+    answers, shares = [], []
     with in_mode(model, training=False), no_grad():
-        for inputs in _batches(model, data, batch_size, preprocessing):
+        for inputs in batches:
             outputs = _read(forward(*inputs))
-            results.append(outputs if preprocessing is None else preprocessing.answers(outputs))
+            answers.append(outputs if preprocessing is None else preprocessing.answers(outputs))
+            share = preprocessing.probabilities(outputs) if preprocessing and details else None
+            if share is not None:
+                shares.append(share)
+    result, probabilities = _joined(answers), _joined(shares) if shares else None
+
+    if unreadable:
+        message = describe_unreadable((pictures[row], why) for row, why in unreadable.items())
+        if len(unreadable) == len(pictures):
+            raise DataError(message)
+        result = result.astype(object)
+        result[list(unreadable)] = None
+        if probabilities is not None:
+            probabilities[list(unreadable)] = np.nan
+        if not details:
+            warnings.warn(message, stacklevel=2)
+    if not details:
+        return result
+    labels = getattr(preprocessing, "labels", None)
+    files = [picture for picture in pictures if isinstance(picture, Path)]
+    return Predictions(
+        result,
+        probabilities,
+        None if labels is None else tuple(labels),
+        files if len(files) == len(result) else None,
+        unreadable,
+    )
+
+
+def _joined(results: list[Array]) -> Array:
     if not results:
         raise DataError("The data gave no batches, so there is nothing to predict.")
     if len(shapes := {result.shape[1:] for result in results}) > 1:
@@ -54,12 +132,33 @@ def _read(output: object) -> Array:
     return output.numpy()
 
 
+def _picture_batches(
+    pictures: list[Picture],
+    batch_size: int,
+    preprocessing: ImagePreprocessing,
+    unreadable: dict[int, str],
+) -> Iterator[tuple[Any, ...]]:
+    """Adds to `unreadable`. Such a picture goes through as a black one, so the shapes repeat."""
+    for start in range(0, len(pictures), batch_size):
+        pixels, reasons = read_pictures(pictures[start : start + batch_size], preprocessing.shape)
+        unreadable |= {start + row: reason for row, reason in reasons.items()}
+        yield (preprocessing.inputs(pixels),)
+
+
 def _batches(
     model: Callable[..., Any], data: Any, batch_size: int, preprocessing: Preprocessing | None
 ) -> Iterator[tuple[Any, ...]]:
     if isinstance(data, Examples):
         yield from (inputs for inputs, _ in data.batches(batch_size))
         return
+    if preprocessing is not None and preprocessing.reads(data):
+        yield from ((inputs,) for inputs in preprocessing.batches(data, batch_size))
+        return
+    if isinstance(data, os.PathLike) or (isinstance(data, str) and preprocessing is None):
+        raise UsageError(
+            f"Got {str(data)!r}, but only a model with the preprocessing of a table or of pictures "
+            "reads files. Set model.preprocessing = data.preprocessing, or pass arrays."
+        )
     for part in [data] if _is_one_part(data) else _parts(data):
         inputs = _arguments(model, part)
         if preprocessing is not None:

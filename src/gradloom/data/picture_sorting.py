@@ -1,0 +1,99 @@
+"""Copies pictures into a folder for each predicted class."""
+
+import filecmp
+import hashlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from gradloom.errors import DataError, UsageError
+
+# What some system refuses in a name or reads as a path, and dots and spaces at either end.
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|\A[. ]|[. ]\Z')
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
+_LONGEST_NAME = 240  # bytes; file systems allow 255, and a copy may need a number
+
+
+def sort_pictures(
+    files: Sequence[str | os.PathLike[str]],
+    labels: Sequence[object],
+    folder: str | os.PathLike[str],
+) -> list[Path | None]:
+    """Copy each file to `folder`/label, and return the copies. The label None skips its file.
+
+    Nothing is overwritten: a name that is taken gets a number, unless it holds the same picture
+    from an earlier run.
+    """
+    if len(files) != len(labels):
+        raise UsageError(
+            f"Each file needs one label, but got {len(files)} files and {len(labels)} labels."
+        )
+    taken: set[Path] = set()
+    copies: list[Path | None] = []
+    for file, label in zip(files, labels, strict=True):
+        if label is None:
+            copies.append(None)
+            continue
+        target = Path(folder, _folder_name(str(label)))
+        try:
+            if target.is_symlink():
+                raise DataError(f"{target} is a link to somewhere else. Sort into another folder.")
+            target.mkdir(parents=True, exist_ok=True)
+            copies.append(_copy(Path(file), target, taken))
+        except OSError as error:
+            raise DataError(
+                f"Cannot copy {file} into {target}: {error.strerror}. Sort into a folder that can "
+                "be written and has room. The originals are unchanged."
+            ) from None
+    return copies
+
+
+def require_outside(source: Path, folder: Path) -> None:
+    """Copies inside the folder that was read would later pass for pictures with known classes."""
+    if folder.resolve().is_relative_to(source.resolve()):
+        raise UsageError(
+            f"Cannot sort into {folder}: it is inside {source}, so the copies would be read again "
+            "next time. Name a folder outside it."
+        )
+
+
+def _folder_name(label: str) -> str:
+    """The label, with what is unsafe spelt as in a URL, so that two labels stay two folders."""
+    name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", label)
+    if not name or _WINDOWS_DEVICE.match(name):
+        name = f"_{name}"
+    if len(name.encode()) > _LONGEST_NAME:
+        name = f"{name[:50]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return name
+
+
+def _copy(file: Path, folder: Path, taken: set[Path]) -> Path:
+    stem = file.stem if len(os.fsencode(file.name)) <= _LONGEST_NAME else file.stem[:50]
+    numbered = (f"{stem} ({number}){file.suffix}" for number in itertools.count(2))
+    for name in itertools.chain([file.name], numbered):
+        copy = folder / name
+        if copy not in taken and (_create(file, copy) or _are_equal(file, copy)):
+            break
+    taken.add(copy)
+    return copy
+
+
+def _create(file: Path, copy: Path) -> bool:
+    """False if the name is taken. Claiming it first is safe beside another writer too."""
+    try:
+        copy.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    try:
+        shutil.copyfile(file, copy)
+    except BaseException:
+        copy.unlink()
+        raise
+    return True
+
+
+def _are_equal(file: Path, copy: Path) -> bool:
+    return copy.is_file() and filecmp.cmp(file, copy, shallow=False)

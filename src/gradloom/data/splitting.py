@@ -1,0 +1,43 @@
+"""Chooses the examples that are held out of training.
+
+`gradloom evaluate` repeats a model's split, so the choice for a seed may never change.
+"""
+
+import numpy as np
+
+from gradloom.dtypes import Array
+from gradloom.errors import UsageError
+
+# Fewer held-out examples than this give a score that is mostly noise.
+_ENOUGH_TO_SCORE = 200
+
+
+def shuffled(count: int, seed: int) -> Array:
+    """A permutation. Unlike a Generator's, RandomState's draws are the same in every NumPy."""
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"A seed is a whole number from 0 up, but got {seed!r}.")
+    return np.random.RandomState(int(seed) % 2**32).permutation(count)
+
+
+def held_out_fraction(count: int) -> float:
+    """A fifth of a small data set, and a tenth of a large one."""
+    return min(max(_ENOUGH_TO_SCORE / count, 0.1), 0.2)
+
+
+def stratified_split(labels: Array, fraction: float, seed: int) -> tuple[Array, Array]:
+    """The positions to train on and those to hold out, each in rising order.
+
+    Each class gives about `fraction` of its examples, and never its last one.
+    """
+    order = shuffled(len(labels), seed)
+    order = order[np.argsort(labels[order], kind="stable")]
+    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+    quotas = np.minimum((sizes * fraction).astype(int), sizes - 1)
+    # Rounding down leaves some over. They come from the classes that it shortchanged most.
+    left_over = max(round(len(labels) * fraction), 1) - quotas.sum()
+    candidates = shuffled(len(sizes), seed)
+    candidates = candidates[(quotas < sizes - 1)[candidates]]
+    candidates = candidates[np.argsort((quotas - sizes * fraction)[candidates], kind="stable")]
+    quotas[candidates[:left_over]] += 1
+    is_held_out = np.arange(len(order)) < np.repeat(starts + quotas, sizes)
+    return np.sort(order[~is_held_out]), np.sort(order[is_held_out])
