@@ -83,6 +83,10 @@ class Part:
     folder: Path
     classes: Classes
 
+    @property
+    def files(self) -> list[Path]:
+        return [file for inside in self.classes.values() for file in inside]
+
 
 def find_parts(folder: Path, files: list[Path]) -> dict[str, Part]:
     """The part "train", and "validation" and "test" where they exist. Files may be left over."""
@@ -95,7 +99,7 @@ def find_parts(folder: Path, files: list[Path]) -> dict[str, Part]:
             continue
         part = _part(_unwrapped(folder / name, inside), inside)
         # Where the pictures lie right in it, "train" is a class, as beside "bus" and "car".
-        if 2 * sum(map(len, part.classes.values())) <= len(inside):
+        if 2 * len(part.files) <= len(inside):
             continue
         if parts.setdefault(role, part) is not part:
             raise DataError(

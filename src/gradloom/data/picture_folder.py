@@ -170,7 +170,7 @@ def _shape(part: Part, size: Size, preprocessing: ImagePreprocessing | None) -> 
 
 def _default_size(part: Part) -> tuple[int, int]:
     """Pictures of one size keep their proportions, and others become square. Few are enlarged."""
-    files = [file for inside in part.classes.values() for file in inside]
+    files = part.files
     sizes = upright_sizes(files[:: len(files) // _SIZES_SAMPLED + 1]) or [(1, 1)]
     height, width = sizes[0]
     if len(set(sizes)) > 1:
@@ -182,7 +182,7 @@ def _default_size(part: Part) -> tuple[int, int]:
 def _fingerprint(part: Part) -> str:
     """Recognises the pictures by their names, wherever the folder has been moved."""
     depth = len(part.folder.parts)
-    names = [file.parts[depth:] for inside in part.classes.values() for file in inside]
+    names = [file.parts[depth:] for file in part.files]
     return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
 
 
@@ -281,8 +281,6 @@ def _describe(train: Pictures) -> list[str]:
 
 
 def _note_left_over(files: list[Path], parts: dict[str, Part]) -> list[str]:
-    placed = {
-        file for part in parts.values() for inside in part.classes.values() for file in inside
-    }
+    placed = {file for part in parts.values() for file in part.files}
     loose = [file for file in files if file not in placed]
     return [f"Left out, as in no class: {len(loose):,}, such as {loose[0]}."] if loose else []
