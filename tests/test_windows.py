@@ -6,6 +6,7 @@ import pytest
 from oracle import assert_close, normal
 
 import gradloom as gl
+from gradloom.compiler.pipeline import make_plan
 from gradloom.graph.attributes import Window
 from gradloom.tensors.products import convolve, convolve_transposed, sum_pool
 
@@ -58,3 +59,16 @@ def test_a_sum_over_windows_is_a_convolution_by_ones(sliding):
     for device in hardware.HOST, hardware.cpu():
         for got, wanted in zip(hardware.results_on(device, pooled, x), expected, strict=True):
             assert_close(got, wanted, 1e-5)
+
+
+def test_winograd(device):
+    """Wide enough to be taken, with tiles that overhang the images and a ragged last vector."""
+    sliding = window((3, 3), padding=((1, 3), (4, 0)))
+    arrays = normal(9, 15, 14, 132), normal(136, 3, 3, 132) / 40, normal(136)
+    function = hardware.with_gradients(lambda x, weights, b: convolve(x, weights, sliding) + b)
+    plan = make_plan(hardware.graph_of(function, *arrays), hardware.AVX2)
+    assert sum(kernel.name.startswith("transform") for kernel in plan.kernels) >= 7
+    expected = hardware.results_on(hardware.HOST, function, *arrays)
+    for got, wanted in zip(gl.compile(function)(*arrays), expected, strict=True):
+        # The bound that docs/precision.md states.
+        assert np.linalg.norm(got.numpy() - wanted) < 3e-6 * np.linalg.norm(wanted)

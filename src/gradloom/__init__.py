@@ -52,6 +52,7 @@ from gradloom.tensors.creation import (
     zeros,
     zeros_like,
 )
+from gradloom.tensors.cumulative import cumprod, cumsum, prod
 from gradloom.tensors.gradients import grad
 from gradloom.tensors.indexing import take, take_along_axis
 from gradloom.tensors.maths import (
@@ -78,6 +79,7 @@ from gradloom.tensors.maths import (
 from gradloom.tensors.products import matmul
 from gradloom.tensors.randomness import seed
 from gradloom.tensors.reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
+from gradloom.tensors.repeating import repeat, roll, tile
 from gradloom.tensors.scan import scan
 from gradloom.tensors.shapes import (
     broadcast_to,
@@ -94,6 +96,17 @@ from gradloom.tensors.shapes import (
     transpose,
 )
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.trigonometry import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cosh,
+    sinh,
+)
 from gradloom.train.fitting import evaluate, fit
 from gradloom.train.prediction import predict
 
@@ -121,6 +134,13 @@ __all__ = [
     "all",
     "any",
     "arange",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
     "bitwise_and",
@@ -132,6 +152,9 @@ __all__ = [
     "compile",
     "concatenate",
     "cos",
+    "cosh",
+    "cumprod",
+    "cumsum",
     "data",
     "devices",
     "divide",
@@ -186,16 +209,20 @@ __all__ = [
     "pad",
     "power",
     "predict",
+    "prod",
     "profile",
     "random",
     "remainder",
+    "repeat",
     "reshape",
+    "roll",
     "round",
     "save",
     "scan",
     "seed",
     "sign",
     "sin",
+    "sinh",
     "split",
     "sqrt",
     "square",
@@ -210,6 +237,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensor",
+    "tile",
     "transpose",
     "tril",
     "triu",

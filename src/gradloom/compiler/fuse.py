@@ -22,12 +22,14 @@ class Kind(enum.Enum):
     ROWS = enum.auto()
     COLUMNS = enum.auto()
     MATMUL = enum.auto()
+    TRANSFORM = enum.auto()
     SCATTER = enum.auto()
     ATTENTION = enum.auto()
     LOOP = enum.auto()
 
 
-_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL)
+_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.TRANSFORM)
+_KINDS = {Op.MATMUL: Kind.MATMUL, Op.TRANSFORM: Kind.TRANSFORM, Op.SCATTER_ADD: Kind.SCATTER}
 # Results that come out of the same pass over the scores as another.
 _COMPANIONS = {
     Op.ATTENTION_LOG_TOTALS: Op.ATTENTION,
@@ -44,7 +46,7 @@ def kind_of(root: Node) -> Kind:
         return Kind.ATTENTION
     if root.op in SCANS:
         return Kind.LOOP
-    return {Op.MATMUL: Kind.MATMUL, Op.SCATTER_ADD: Kind.SCATTER}.get(root.op, Kind.COLUMNS)
+    return _KINDS.get(root.op, Kind.COLUMNS)
 
 
 def leader_of(roots: list[Node]) -> Node:

@@ -24,6 +24,7 @@ _COSTLY_MAPS = frozenset(
     {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
     | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
 )
+_SCHEDULED = ATTENTIONS | SCANS | {Op.MATMUL, Op.TRANSFORM, Op.SCATTER_ADD}
 _REPEATING = ATTENTIONS | {Op.BROADCAST, Op.REINDEX, Op.GATHER, Op.MATMUL, Op.SCATTER_ADD}
 # Bounds a kernel's length, and how deep the code that writes it recurses.
 _DEEPEST_INLINING = 48
@@ -42,7 +43,7 @@ def is_inline_reduction(node: Node) -> bool:
 def needs_own_schedule(node: Node) -> bool:
     if node.op in REDUCTIONS:
         return not is_inline_reduction(node)
-    return node.op in (Op.MATMUL, Op.SCATTER_ADD) or node.op in ATTENTIONS | SCANS
+    return node.op in _SCHEDULED
 
 
 def is_row_reduction(node: Node) -> bool:
@@ -211,6 +212,8 @@ def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabiliti
     def tree_of(node: Node) -> _Tree:
         parts = [trees.get(x) or _Tree(frozenset([x]), 0, 0) for x in dict.fromkeys(node.operands)]
         copies = node.operands[0].shape[1] if is_inline_reduction(node) else 1
+        if node.op is Op.TRANSFORM:
+            copies = node.operands[0].shape[0] ** 2
         return _Tree(
             frozenset().union(*(part.sources for part in parts)),
             _own_depth(node) + max((part.depth for part in parts), default=0),

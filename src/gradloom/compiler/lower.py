@@ -1,7 +1,7 @@
 """Turns a fused group into a routine, by posing it as a problem for a schedule."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.attention import lower_attention
@@ -86,6 +86,7 @@ class _Lowering:
             Kind.ROWS: self._rows,
             Kind.COLUMNS: self._columns,
             Kind.MATMUL: self._matmul,
+            Kind.TRANSFORM: self._transform,
             Kind.SCATTER: self._scatter,
             Kind.ATTENTION: self._attention,
         }[kind_of(self._leader)]()
@@ -148,6 +149,26 @@ class _Lowering:
             problem = Matmul(shape, left, right, store, leader.attribute.part_depth)
             tensor_core.schedule_matmul(self._builder, problem)
 
+    def _transform(self) -> None:
+        """One element of the map is a whole square, so that each input is loaded once."""
+        leader, matrix = self._leader, self._leader.attribute
+        (x,) = leader.operands
+        (side, _, *shape), places = x.shape, leader.shape[::2]
+
+        def element(*at: Index) -> None:
+            columns = [
+                _times(
+                    matrix, [self._loads.value(x, (Index(y), Index(n), *at)) for y in range(side)]
+                )
+                for n in range(side)
+            ]
+            outer, middle, inner = reshape(at, tuple(shape), places)
+            for y, row in enumerate(zip(*columns, strict=True)):
+                for n, value in enumerate(_times(matrix, row)):
+                    self._finish((outer, Index(y), middle, Index(n), inner), leader.shape, value)
+
+        self._family.map(self._builder, Map(shape[0], shape[1], element, side**2))
+
     def _attention(self) -> None:
         lower_attention(self._builder, self._roots, self._sources, self._targets)
 
@@ -173,6 +194,19 @@ class _Lowering:
         rows, columns, _ = self._leader.operands[0].shape
         program = RowProgram(self._builder, self._roots, self._sources, self._targets)
         self._family.rows(self._builder, Rows(rows, columns, program.run))
+
+
+def _times(matrix: Sequence[Sequence[float]], vector: Sequence[Value]) -> list[Value]:
+    """A constant matrix times a vector, with no work for its zeros and ones."""
+    results = []
+    for row in matrix:
+        terms = [(factor, value) for factor, value in zip(row, vector, strict=True) if factor]
+        (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if factor == 1 else total * factor
+        for factor, value in others:
+            total = value.multiply_add(factor, total)
+        results.append(total)
+    return results
 
 
 def _keeps_order(node: Node) -> bool:

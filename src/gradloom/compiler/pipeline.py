@@ -19,6 +19,7 @@ from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
+from gradloom.compiler.winograd import use_winograd
 from gradloom.dtypes import DType
 from gradloom.graph.node import Graph, Node, behind_reshapes, capture
 from gradloom.graph.ops import Op
@@ -80,6 +81,8 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
 
 def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node]:
     """The same values, from operations that schedules exist for."""
+    if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
+        results = rewrite(results, use_winograd)
     results = rewrite(results, lambda node: expand_pooling(expand_convolution(node)))
     results = without_unused_results(simplify(results))
     if capabilities.has_tensor_cores:

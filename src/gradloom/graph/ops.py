@@ -64,6 +64,9 @@ class Op(enum.Enum):
     SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
     MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or TensorCores
+    # L x Lᵀ for many small squares x, with the attribute L. Only the compiler makes these.
+    # [side, side, rows, channels] -> [outer, new side, middle, new side, inner]
+    TRANSFORM = enum.auto()
 
     # The attribute is an Attending. The operands are query, key and value as [batch, heads,
     # positions, size], then two [batch, heads, queries, keys]: a bias that is added to the scores,

@@ -34,6 +34,7 @@ class Map(NamedTuple):
     rows: int
     columns: int
     element: Callable[[Index, Index], None]  # (row, column)
+    places: int = 1  # how many far-apart values make up one element
 
 
 class Reduction(NamedTuple):

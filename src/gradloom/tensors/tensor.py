@@ -192,6 +192,12 @@ class Tensor:
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.all(self, axis, keepdims=keepdims)
 
+    def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return cumulative.prod(self, axis, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        return cumulative.cumsum(self, axis)
+
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
         return reductions.var(self, axis, ddof=ddof, keepdims=keepdims)
 
@@ -335,4 +341,4 @@ def _restore(array: Array) -> Tensor:
 
 
 # These modules make tensors, so they can only be imported once the class exists.
-from gradloom.tensors import arithmetic, indexing, products, reductions, shapes  # noqa: E402
+from gradloom.tensors import arithmetic, cumulative, indexing, products, reductions, shapes  # noqa: E402

@@ -1,22 +1,27 @@
 """Maps and scatters on a CPU."""
 
+import math
+
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.language import Type
 from gradloom.schedules.problems import Map, Scatter, ceiling_divide
 
 # Some ten microseconds of work: enough to hide the cost of claiming a task.
 TASK_ELEMENTS = 16384
+LINE = 16  # floats in a cache line
 
 
 def schedule_map(builder: Builder, problem: Map) -> None:
-    rows, columns, element = problem
+    rows, columns, element, places = problem
+    # With many places in use, a cache line that is left half done is gone before the next turn.
+    lanes = builder.capabilities.lanes if places == 1 else max(builder.capabilities.lanes, LINE)
     task_columns = min(columns, TASK_ELEMENTS)
-    task_rows = min(rows, TASK_ELEMENTS // task_columns)
+    task_rows = min(rows, ceiling_divide(TASK_ELEMENTS // task_columns, math.isqrt(places)))
     across = ceiling_divide(columns, task_columns)
     task, _ = builder.launch(ceiling_divide(rows, task_rows) * across)
     row_block, column_block = divmod(task, across)
     for row in builder.loop(task_rows, row_block * task_rows, rows):
-        for column in builder.vectors(task_columns, column_block * task_columns, columns):
+        for column in builder.vectors(task_columns, column_block * task_columns, columns, lanes):
             element(row, column)
 
 

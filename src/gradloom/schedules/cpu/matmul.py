@@ -14,6 +14,7 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type, Value
+from gradloom.schedules.cpu.maps import LINE
 from gradloom.schedules.problems import Matmul, MatmulShape, ceiling_divide, round_up
 
 _LONGEST_SLAB = 384
@@ -22,7 +23,6 @@ _MOST_BLOCK_ROWS = 528
 _MOST_BLOCK_COLUMNS = 512
 _STRIPS_AT_A_TIME = 8  # when A's rows are adjacent, so that whole cache lines are used
 _WIDEST_COPY = 32  # floats that share one address calculation
-_LINE = 16  # floats in a cache line
 _SMALLEST_TASK = 2**18  # multiplications
 
 
@@ -170,7 +170,7 @@ class _Task:
         builder, shape, width = self.builder, self.shape, self.blocking.tile_columns
         with builder.when(builder.holds(slab - (self.slabs - 1))):
             for row in builder.loop(self.blocking.tile_rows, first_row, shape.rows):
-                for offset in range(0, width, _LINE):
+                for offset in range(0, width, LINE):
                     column = builder.clamp(panel * width + offset, shape.columns)
                     self.problem.store(self.batch, row, column, builder.constant(0, Type.FLOAT))
 
@@ -179,11 +179,11 @@ class _Task:
     ) -> None:
         builder, shape, blocking = self.builder, self.shape, self.blocking
         panels = blocking.block_columns // blocking.tile_columns
-        if self.problem.a.run < _LINE or panels < 4:
+        if self.problem.a.run < LINE or panels < 4:
             return
         height = self.strips_at_a_time * blocking.tile_rows
         following = first_row - place * blocking.tile_rows + height
-        row_step, depth_step = (1, _LINE) if self.is_a_by_rows else (_LINE, 1)
+        row_step, depth_step = (1, LINE) if self.is_a_by_rows else (LINE, 1)
         share = ceiling_divide(blocking.slab // depth_step, panels * self.strips_at_a_time)
         first = slab * (blocking.slab // depth_step) + (place * panels + panel) * share
         for step in builder.loop(share, first, shape.depth // depth_step):
