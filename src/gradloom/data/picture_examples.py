@@ -41,16 +41,16 @@ class Pictures(Rows):
         (pixels,), labels = super().pick(arrays, positions)
         return (self.preprocessing._standardized(pixels.astype("float32") / 255),), labels
 
-    def augment(self, inputs: tuple[Any, ...], targets: Any) -> Batch:
+    def augment(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         if not (self.flip or self.shift):
-            return inputs, targets
+            return inputs
         images = as_tensor(inputs[0])
         count, height, width, _ = images.shape
         rows, columns = self._sources(count, height), self._sources(count, width)
         if self.flip:
             columns = where(uniform(size=(count, 1)) < 0.5, width - 1 - columns, columns)
         changed = images[arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
-        return (changed,), targets
+        return (changed,)
 
     def _sources(self, count: int, length: int) -> Tensor:
         """Where each row or column comes from, [count, length]. The edge fills what is bared."""

@@ -100,7 +100,8 @@ def read_folder(
     shape = _shape(train_part, size, preprocessing)
     fingerprint = _fingerprint(train_part)
     if preprocessing and preprocessing.split and preprocessing.split["files"] == fingerprint:
-        seed = preprocessing.split["seed"]  # what the model has trained on must not be held out
+        # What the model has trained on must not be held out now.
+        seed, limit = preprocessing.split["seed"], limit or preprocessing.split["limit"]
 
     unreadable: dict[Path, str] = {}
     train = _decode(train_part, shape, unreadable, limit, seed)
