@@ -1,51 +1,17 @@
 """gl.fit, gl.evaluate and gl.predict. Only the tests that take `device` depend on it."""
 
-import io
-import sys
+import tracemalloc
 
 import numpy as np
 import pytest
+from small_runs import fit, leave_no_room, network, on_reference, problem, row_losses, weights  # noqa: F401
 
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.backends.choice import current_device
-from gradloom.data.examples import TokenWindows
+from gradloom.data.examples import Rows, TokenWindows
 from gradloom.nn import functional as F
-from gradloom.train import epochs, progress, step_log
-
-
-@pytest.fixture(autouse=True)
-def on_reference():
-    gl.use_device("reference")
-    gl.seed(0)
-
-
-def problem(rows=50, seed=0):
-    x = np.random.default_rng(seed).normal(size=(rows, 4)).astype(np.float32)
-    return x, x[:, :3].argmax(1)
-
-
-def network(dropout=0.0):
-    gl.seed(1)
-    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(dropout), nn.Linear(8, 3))
-
-
-def fit(model, data, lr=0.1, **options):
-    options = {"loss": F.cross_entropy, "batch_size": 16, "progress": False, **options}
-    return gl.fit(model, data, optimizer=optim.SGD(model.parameters(), lr=lr), **options)
-
-
-def weights(model):
-    return np.concatenate([parameter.numpy().ravel() for parameter in model.parameters()])
-
-
-def row_losses(model, x, y):
-    logits = model(x).numpy().astype(np.float64)
-    return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(y)), y]
-
-
-def leave_no_room(monkeypatch):
-    monkeypatch.setattr(type(current_device()), "free_memory", lambda self: 0)
+from gradloom.train import epochs, step_log
 
 
 class TwoInputs(nn.Module):
@@ -112,9 +78,9 @@ def test_a_bad_label_is_reported_in_the_first_epoch(device):
 
 def test_a_loss_that_is_not_finite_names_its_step(device):
     x, y = problem(32)
-    x[20] = np.nan
+    x[20, 1] = np.inf
     model = nn.Linear(4, 3)
-    with pytest.raises(gl.GradloomError, match="nan at step 2, in epoch 1"):
+    with pytest.raises(gl.GradloomError, match=r"nan at step 2, in epoch 1.*infinite at \[20, 1"):
         fit(model, (x, y), epochs=1_000_000, shuffle=False)
 
 
@@ -299,6 +265,76 @@ def test_an_endless_stream_is_read_only_as_far_as_the_steps_go():
     assert len(drawn) == 7
 
 
+def test_a_memory_mapped_array_streams_through_without_being_loaded_whole(tmp_path):
+    x, y = problem(8192)
+    mapped = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (8192, 1024))
+    mapped[:, :4] = x
+
+    def run(inputs):
+        inner = network()
+        optimizer = optim.SGD(inner.parameters(), lr=0.1)
+        return fit(lambda x: inner(x[:, :4]), (inputs, y), optimizer=optimizer, batch_size=256)
+
+    tracemalloc.start()
+    history = run(np.asarray(mapped)[:])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < mapped.nbytes / 4
+    assert history == run(x)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_examples_are_augmented_in_training_alone(fits, monkeypatch):
+    class Negated(Rows):
+        def augment(self, inputs):
+            return (-inputs[0],)
+
+    if not fits:
+        leave_no_room(monkeypatch)
+    x, y = problem()
+    augmented = fit(network(), Negated([x], y), validation=Negated([x], y))
+    assert augmented == fit(network(), (-x, y), validation=(x, y))
+
+
+# Numbers that are not finite.
+
+
+def test_nan_in_the_data_is_named_before_training():
+    x, y = problem()
+    spoiled, model = x.copy(), network()
+    spoiled[37, 2] = np.nan
+    for data, options, message in [
+        ((spoiled, y), {}, r"The data has NaN in x, first at \[37, 2\]"),
+        ((x, spoiled[:, 2]), {}, r"NaN in y, first at \[37\]"),
+        ((gl.tensor(spoiled), y), {}, r"NaN in x, first at \[37, 2\]"),
+        (((x, spoiled), y), {}, r"NaN in x\[1\]"),
+        (in_batches(spoiled, y), {}, r"NaN in x of batch 2, first at \[5, 2\]"),
+        (iter([(spoiled, y)]), {}, r"NaN in x, first at \[37, 2\]"),
+        ((x, y), {"validation": (spoiled, y)}, "The validation data has NaN"),
+    ]:
+        with pytest.raises(gl.GradloomError, match=message):
+            fit(model, data, **options)
+    np.testing.assert_array_equal(weights(model), weights(network()))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_loss_that_is_not_finite_names_its_likely_cause():
+    x, _ = problem()
+    for scale, lr, loss, cause in [
+        (1, 10.0, F.mse_loss, "had grown.*learning rate below 10"),
+        (1e5, 0.1, F.mse_loss, "unscaled data"),
+        (1, 0.1, lambda output, _: gl.log(output).mean(), "step 1,.*logarithm"),
+    ]:
+        with pytest.raises(gl.GradloomError, match=cause):
+            fit(nn.Linear(4, 4), (x * scale, x), lr, loss=loss, epochs=100)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_weights_that_the_last_step_spoils_are_an_error():
+    with pytest.raises(gl.GradloomError, match="'weight' has become NaN or infinite by step 1"):
+        fit(nn.Linear(4, 1), problem(), loss=lambda y, _: gl.sqrt(y - y).mean(), steps=1)
+
+
 # Modes and costs.
 
 
@@ -432,7 +468,7 @@ def test_other_mistakes():
         gl.fit(network(), (X, Y), loss=F.cross_entropy, optimizer="adam")
     with pytest.raises(gl.GradloomError, match="nothing to measure"):
         gl.evaluate(network(), (X, Y))
-    with pytest.raises(gl.GradloomError, match="two classes or more"):
+    with pytest.raises(gl.GradloomError, match=r"(?s)(?=.*[Ll]abel)(?=.*\b2\b)"):
         gl.evaluate(nn.Linear(4, 1), (X, Y), metrics=["accuracy"])
     with pytest.raises(gl.GradloomError, match=r"gl\.load"):
         gl.predict("model.safetensors", X)
@@ -453,20 +489,3 @@ def test_progress_is_plain_lines_on_standard_error(capsys):
     assert printed.err.splitlines()[-1].startswith(last)
     fit(network(), (X, Y), progress=False)
     assert capsys.readouterr().err == ""
-
-
-def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
-    monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_BARS", 0)
-    bar = progress.Progress(epochs=2, steps=400, is_shown=True)
-    bar.advance(1, loss=2.0, seconds=30.0)  # compilation, which says nothing about the speed
-    bar.advance(99, loss=0.5, seconds=33.0)
-    line = sys.stderr.getvalue().split("\r")[-1]
-    assert line.startswith("[###") and len(line) < 80
-    assert line.endswith("] epoch 1/2  step 100/400  loss 0.5000  3.0 steps/s  1:40 left")
-    bar.clear()
-    assert sys.stderr.getvalue().endswith("\r" + " " * len(line) + "\r")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ Batch: TypeAlias = tuple[tuple[Any, ...], Any]
 
 class Examples(ABC):
     arrays: tuple[Array | Tensor, ...]
+    stays_on_host: ClassVar[bool] = False  # True if `pick` works on arrays alone
 
     @abstractmethod
     def count(self, batch_size: int, shuffle: bool) -> int:
@@ -30,6 +31,10 @@ class Examples(ABC):
     @abstractmethod
     def pick(self, arrays: Sequence[Any], positions: Any) -> Batch:
         """The examples at `positions`, from `self.arrays` as all arrays or as all tensors."""
+
+    def augment(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inputs with random changes. Only a training step calls it, on the device."""
+        return inputs
 
     def batches(self, batch_size: int, shuffle: bool = False) -> Iterator[Batch]:
         """One epoch, as NumPy arrays."""

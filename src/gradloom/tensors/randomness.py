@@ -2,12 +2,14 @@
 
 import math
 import os
-from collections.abc import Sequence
-from typing import TypeAlias
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradloom.dtypes import DType, Shape
+from gradloom.dtypes import INT32_MAX, DType, Shape
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.tensors.arithmetic import common_shape, promote
@@ -23,14 +25,31 @@ Size: TypeAlias = int | Sequence[int] | None
 # (seed, counter). It is state, so a compiled function draws afresh on every call.
 _key = Buffer(np.frombuffer(os.urandom(8), np.int32))
 _host_generator = np.random.default_rng()
+_last_seed: int | None = None
+
+
+class _Part(threading.local):
+    """The rows of a batch that are being worked on, while other processes have the rest."""
+
+    rows: range | None = None
+    total = 0
+
+
+_part = _Part()
 
 
 def seed(value: int) -> None:
     """Make initial weights, shuffling, dropout and sampling repeat from run to run."""
+    global _last_seed
     if not isinstance(value, int | np.integer) or value < 0:
         raise UsageError(f"A seed is a whole number from 0 up, but got {value!r}.")
     _host_generator.bit_generator.state = np.random.PCG64(value).state
     _key.assign(np.random.SeedSequence(value).generate_state(2).view(np.int32))
+    _last_seed = int(value)
+
+
+def last_seed() -> int | None:
+    return _last_seed
 
 
 def host_generator() -> np.random.Generator:
@@ -38,11 +57,54 @@ def host_generator() -> np.random.Generator:
     return _host_generator
 
 
+def random_state() -> dict[str, Any]:
+    """All that decides the draws to come, on the device and on the host."""
+    return {"key": _key.numpy(), "host": _host_generator.bit_generator.state}
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    _key.assign(state["key"])
+    _host_generator.bit_generator.state = state["host"]
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """What is drawn inside changes no later draw."""
+    before = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(before)
+
+
+@contextmanager
+def drawing_for(rows: range, total: int) -> Iterator[None]:
+    """Inside, a draw for these rows of a batch of `total` is what the whole batch has for them.
+
+    A draw counts as one for the rows if its first axis is a multiple of their number.
+    """
+    before = _part.rows, _part.total
+    _part.rows, _part.total = rows, total
+    try:
+        yield
+    finally:
+        _part.rows, _part.total = before
+
+
 def _draw(shape: Shape) -> Tensor:
     """Uniform in [0, 1)."""
     key = as_tensor(_key)
     _key.assign(key + arange(2))  # the seed stays and the counter advances
-    return record(build.random(key._node, shape))
+    rows = _part.rows
+    if rows is None or not shape or shape[0] % len(rows):
+        return record(build.random(key._node, shape))
+    each = math.prod(shape) // len(rows)
+    if _part.total * each > INT32_MAX:
+        # No one process could have the whole batch, so it is enough that the parts differ.
+        return record(build.random((key + (1 - arange(2)) * rows.start)._node, shape))
+    # A slice is a view, so a kernel computes only the draws inside it.
+    whole = record(build.random(key._node, (_part.total * each,)))
+    return whole[rows.start * each : rows.stop * each].reshape(shape)
 
 
 def _shape_of_draw(name: str, size: Size, *parameters: Tensor) -> Shape:

@@ -9,11 +9,12 @@ import numpy as np
 
 from gradloom.errors import UsageError
 from gradloom.nn.module import Module, evaluating
+from gradloom.optim import Optimizer
 
 
-def require_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise UsageError(f"{name} is a whole number from 1 up, but got {value!r}.")
+def require_count(name: str, value: object, lowest: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < lowest:
+        raise UsageError(f"{name} is a whole number from {lowest} up, but got {value!r}.")
     return int(value)
 
 
@@ -22,6 +23,14 @@ def require_model(model: object) -> None:
         raise UsageError(
             f"The model is an nn.Module or a function of tensors, but got {model!r}. "
             "Build one, or open a file with gl.load(path)."
+        )
+
+
+def require_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            "optimizer is one from gradloom.optim, such as optim.AdamW(model.parameters()), but "
+            f"got {optimizer!r}."
         )
 
 

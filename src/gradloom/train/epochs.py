@@ -1,101 +1,139 @@
-"""Runs a model over data, one epoch at a time. Training and evaluation differ in one call."""
+"""Runs a step over data, one epoch at a time, and adds up what it measures."""
 
 import itertools
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from gradloom.data.examples import Examples
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.optim import Optimizer
-from gradloom.train.feeds import Feed, Step, make_feed
+from gradloom.tensors.context import no_grad
+from gradloom.tensors.randomness import host_generator
+from gradloom.train.arguments import in_mode
+from gradloom.train.feeds import Batching, make_feed
 from gradloom.train.forms import Source
-from gradloom.train.metrics import MeanFunction, Measure, Metric, batch_mean
-from gradloom.train.step_log import CAPACITY, StepLog
+from gradloom.train.metrics import ratio
+from gradloom.train.processes import Processes
+from gradloom.train.run import Steps
+from gradloom.train.step_log import StepLog
+from gradloom.train.steps import Objective, Step, TrainingStep
 
 # A read empties the device's queue, so reads are rare. They also keep the host from running
 # further ahead of the device than this, so that the bar is true and Ctrl-C is prompt.
 _SECONDS_BETWEEN_READS = 0.25
 
 
-@dataclass(frozen=True)
-class Objective:
-    """A model, and what is measured on its output."""
-
-    model: Callable[..., Any]
-    loss: MeanFunction | None
-    metrics: dict[str, Metric]
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.metrics] if self.loss is None else ["loss", *self.metrics]
-
-
-def _make_step(objective: Objective, optimizer: Optimizer | None, log: StepLog) -> Step:
-    def step(inputs: tuple[Any, ...], targets: Any) -> None:
-        rows = len(inputs[0])
-        output = objective.model(*inputs)
-        measures = [metric(output, targets, rows) for metric in objective.metrics.values()]
-        if objective.loss is not None:
-            loss = batch_mean("The loss", objective.loss, output, targets)
-            measures.insert(0, Measure(loss * rows, rows))
-            if optimizer is not None:
-                optimizer.minimize(loss)
-        log.write(measures)
-
-    return step
-
-
 class Epochs:
     """Epochs over one source. All of them share one compiled step and one upload."""
 
     def __init__(
-        self,
-        objective: Objective,
-        source: Source,
-        batch_size: int,
-        precision: str,
-        optimizer: Optimizer | None = None,
-        shuffle: bool = False,
+        self, objective: Objective, source: Source, batching: Batching, processes: Processes
     ) -> None:
-        self._names = objective.names
-        self._log = StepLog(len(self._names))
-        step = _make_step(objective, optimizer, self._log)
-        self._feed: Feed = make_feed(
-            step, self._log.step_number, source, batch_size, shuffle, precision
-        )
+        self._objective, self._processes = objective, processes
+        self._log = StepLog()
+        self._feed = make_feed(source, batching, processes, self._log.step_number)
         self._steps_between_reads = 1  # so that a mistake shows after the very first step
+        self.position = 0  # the steps taken in the epoch under way
+        self._sums: dict[str, Array] = {}
 
-    def run(
-        self, most_steps: int | None = None, watch: Callable[[Array, float], None] | None = None
-    ) -> dict[str, float]:
-        """One epoch's means. After each read, `watch` gets the new steps' losses and seconds."""
-        self._log.restart()
-        steps = itertools.islice(self._feed(), most_steps)
-        sums = np.zeros((len(self._names), 2))
-        is_empty = True
+    def _reads(self, most_steps: int | None) -> Iterator[tuple[list[Array], float]]:
+        """Go on with the epoch. Each item has the new steps' measures, and their seconds."""
+        feed = self._feed
+        if self.position == feed.length:
+            return
+        if feed.origin is None:
+            feed.arrange(self.position)
+        self._log.step_number.assign(self.position)
+        steps = itertools.islice(feed.steps(self.position), most_steps)
+        end = None if most_steps is None else self.position + most_steps
         began = time.perf_counter()
         while started := len(list(itertools.islice(steps, self._steps_between_reads))):
-            is_empty = False
-            rows = self._log.read(started)
-            # Strictly in order, so that the sums do not depend on when the reads happened.
-            with np.errstate(invalid="ignore"):
-                sums = np.concatenate([sums[None], rows]).cumsum(axis=0)[-1]
-            ended = time.perf_counter()
-            seconds, began = max(ended - began, 1e-6), ended
+            first, self.position = self.position, self.position + started
+            if self.position == feed.length:
+                feed.origin = None
+                if self.position != end:
+                    # Shuffling takes as long as dozens of small steps, so the next epoch's
+                    # happens while the device is still busy.
+                    feed.arrange()
+            measures = self._add_up(self._log.read(first, started))
+            seconds = self._processes.from_first(max(time.perf_counter() - began, 1e-6))
             affordable = int(started / seconds * _SECONDS_BETWEEN_READS)
-            self._steps_between_reads = min(max(affordable, 1), CAPACITY)
-            if watch is not None:
-                watch(rows[:, 0, 0] / rows[:, 0, 1], seconds)
-        if is_empty:
+            self._steps_between_reads = min(max(affordable, 1), self._log.capacity)
+            yield measures, seconds
+            began = time.perf_counter()
+
+    def _add_up(self, measures: list[Array]) -> list[Array]:
+        """Add each named measure to its sum, and give it back as that of all processes."""
+        with np.errstate(invalid="ignore"):
+            for at, name in enumerate(self._objective.names):
+                metric = self._objective.metrics.get(name)
+                rows = metric.summands(measures[at]) if metric else measures[at]
+                measures[at] = rows = self._processes.add_up(rows)
+                # Strictly in order, so that the sums do not depend on when the reads happened.
+                earlier = self._sums.get(name, np.zeros(rows.shape[1]))
+                self._sums[name] = np.vstack([earlier, rows]).cumsum(axis=0)[-1]
+        return measures
+
+    def end(self) -> dict[str, float]:
+        """The results of the epoch's steps. The next step starts a new epoch."""
+        if not self.position:
             raise DataError(
                 "The data gave no batches. A generator is used up after one epoch: for more, pass "
                 "a list, or an object whose __iter__ starts afresh."
             )
+        if self.position != self._feed.length:
+            self._feed.origin = None
+        sums, self._sums, self.position = self._sums, {}, 0
+        metrics = self._objective.metrics
         return {
-            name: total / weight if weight else float("nan")
-            for name, (total, weight) in zip(self._names, sums.tolist(), strict=True)
+            name: metrics[name].result(sums[name]) if name in metrics else ratio(sums[name])
+            for name in self._objective.names
         }
+
+
+class Evaluation(Epochs):
+    def __init__(
+        self, objective: Objective, source: Source, batch_size: int, processes: Processes
+    ) -> None:
+        super().__init__(objective, source, Batching(batch_size), processes)
+        self._feed.attach(Step(objective, self._log))
+
+    def results(self, after_each_read: Callable[[], None] = lambda: None) -> dict[str, float]:
+        with in_mode(self._objective.model, training=False), no_grad():
+            for _ in self._reads(None):
+                after_each_read()
+        return self.end()
+
+
+class Training(Epochs):
+    def __init__(
+        self, objective: Objective, source: Source, batching: Batching, processes: Processes
+    ) -> None:
+        super().__init__(objective, source, batching, processes)
+        self._augment = source.augment if isinstance(source, Examples) else None
+        self._optimizer: Optimizer | None = None
+
+    def use(self, optimizer: Optimizer) -> None:
+        """A change of optimizer compiles the step anew."""
+        if optimizer is not self._optimizer:
+            self._optimizer = optimizer
+            self._feed.attach(TrainingStep(self._objective, self._log, optimizer, self._augment))
+
+    def reads(self, most_steps: int | None) -> Iterator[Steps]:
+        """Go on with the epoch. Between two items the device is idle, and all sums are current."""
+        for (losses, *_, rates), seconds in self._reads(most_steps):
+            yield Steps(losses[:, 0] / losses[:, 1], rates[:, 0], seconds)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "origin": self._feed.origin, "sums": dict(self._sums)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """It leaves the host generator in some earlier state."""
+        self.position, self._sums = state_dict["position"], dict(state_dict["sums"])
+        if state_dict["origin"] is not None:
+            host_generator().bit_generator.state = state_dict["origin"]
+            self._feed.arrange(self.position)

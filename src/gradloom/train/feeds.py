@@ -1,92 +1,197 @@
 """Brings batches to a compiled step: from the device's own memory if they fit, else by upload."""
 
-from collections.abc import Callable, Iterator, Sized
-from typing import Any, TypeAlias
+import collections
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from gradloom.backends.choice import current_device
-from gradloom.data.examples import Examples
+from gradloom.data.examples import Examples, Rows
 from gradloom.dtypes import INT32_MAX, as_dtype
+from gradloom.errors import DataError
 from gradloom.nn import Buffer
-from gradloom.tensors.compile import compile
 from gradloom.tensors.creation import arange, tensor
+from gradloom.tensors.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.forms import Source, as_rows
-
-# (inputs, targets) -> nothing. It leaves its results in buffers.
-Step: TypeAlias = Callable[[tuple[Any, ...], Any], None]
-
-# A feed starts an epoch. Each item that is drawn from the epoch has started one step. Only a
-# run's last epoch may be left unfinished.
-Feed: TypeAlias = Callable[[], Iterator[None]]
+from gradloom.train.finite import require_no_nan
+from gradloom.train.forms import Source, as_rows, is_memory_mapped
+from gradloom.train.processes import Processes
+from gradloom.train.steps import Step
 
 
-def steps_in_epoch(source: Source, batch_size: int, shuffle: bool) -> int | None:
-    if isinstance(source, Examples):
-        return -(-source.count(batch_size, shuffle) // batch_size)
-    try:
-        return len(source) if isinstance(source, Sized) else None
-    except TypeError:  # PyTorch's DataLoader has a __len__ even where it cannot know
-        return None
+@dataclass(frozen=True)
+class Batching:
+    """How examples are cut into batches."""
+
+    size: int
+    shuffle: bool = False
+    joins_single_row: bool = False  # whether a last row that would be alone joins those before it
+    refuses_nan: bool = False  # in an iterable's first batch, which nobody could look at before
+
+    def cut(self, examples: Examples) -> tuple[int, int]:
+        """The number of batches of the usual size, and the rows of a last one that differs."""
+        whole_batches, rows_left = divmod(examples.count(self.size, self.shuffle), self.size)
+        if self.joins_single_row and rows_left == 1 and whole_batches:
+            return whole_batches - 1, self.size + 1
+        return whole_batches, rows_left
+
+    def steps_in_epoch(self, source: Source) -> int | None:
+        if isinstance(source, Examples):
+            whole_batches, rows_left = self.cut(source)
+            return whole_batches + bool(rows_left)
+        try:
+            return len(source) if isinstance(source, Sized) else None
+        except TypeError:  # PyTorch's DataLoader has a __len__ even where it cannot know
+            return None
+
+
+class Feed(ABC):
+    length: int | None = None  # the steps in an epoch, where that is certain
+
+    # The host generator's state from just before the epoch's order was drawn, which is all that
+    # a checkpoint needs of the order. None while there is no order.
+    origin: Any = None
+
+    def attach(self, step: Step) -> None:
+        """Run this step from now on."""
+        self._compiled = step.compile(step)
+
+    def arrange(self, position: int = 0) -> None:
+        """Draw an epoch's order. The epoch will be entered after `position` steps."""
+        self.origin = host_generator().bit_generator.state
+        self._arrange(position)
+
+    @abstractmethod
+    def _arrange(self, position: int) -> None: ...
+
+    @abstractmethod
+    def steps(self, position: int) -> Iterator[None]:
+        """The rest of the epoch. Each item that is drawn from it has started one step."""
+
+
+class _Batches(Feed):
+    """A user's own batches. Uploads do not wait for the device, so each overlaps a step."""
+
+    def __init__(self, batches: Iterable[Any], processes: Processes, refuses_nan: bool) -> None:
+        self._batches, self._processes = batches, processes
+        self._is_unchecked = refuses_nan
+
+    def _arrange(self, position: int) -> None:
+        self._rest = iter(self._batches)
+        collections.deque(itertools.islice(self._rest, position), maxlen=0)
+
+    def steps(self, position: int) -> Iterator[None]:
+        batches: Iterator[Rows] = map(as_rows, self._rest)
+        if self._is_unchecked and (first := next(batches, None)) is not None:
+            require_no_nan(first, "first batch")
+            self._is_unchecked, batches = False, itertools.chain([first], batches)
+        if self._processes.count == 1:
+            for batch in batches:
+                yield self._compiled(*batch.split(batch.arrays), None)
+            return
+        for batch in batches:
+            share = self._processes.share(self._agreed(len(batch)))
+            assert share is not None
+            own = [array[share.rows.start : share.rows.stop] for array in batch.arrays]
+            yield self._compiled(*batch.split(own), share)
+        self._agreed(0)
+
+    def _agreed(self, rows: int) -> int:
+        """A process with a batch more than the others would wait for them for ever."""
+        if len(set(counts := self._processes.gather(rows))) > 1:
+            raise DataError(
+                f"The processes' next batches have {counts} rows. Give every process the same "
+                "whole batches: fit takes each one's share."
+            )
+        return rows
+
+
+class _Uploaded(Feed):
+    """Examples that are picked on the host."""
+
+    def __init__(self, examples: Examples, batching: Batching, processes: Processes) -> None:
+        self._examples, self._batching, self._processes = examples, batching, processes
+        self._arrays = [np.asarray(array) for array in examples.arrays]
+        self.length = batching.steps_in_epoch(examples)
+
+    def _arrange(self, position: int) -> None:
+        self._order = self._examples.order(self._batching.size, self._batching.shuffle)
+
+    def steps(self, position: int) -> Iterator[None]:
+        assert self.length is not None
+        size = self._batching.size
+        for number in range(position, self.length):
+            end = None if number == self.length - 1 else (number + 1) * size
+            positions = self._order[number * size : end]
+            if share := self._processes.share(len(positions)):
+                positions = positions[share.rows.start : share.rows.stop]
+            yield self._compiled(*self._examples.pick(self._arrays, positions), share)
+
+
+class _Resident(Feed):
+    """The step gathers its own batch, so Python passes it nothing and only says when to go."""
+
+    def __init__(
+        self, examples: Examples, batching: Batching, processes: Processes, step_number: Buffer
+    ) -> None:
+        self._examples, self._batching, self._processes = examples, batching, processes
+        self._step_number = step_number
+        self._tensors = [tensor(array) for array in examples.arrays]
+        self._order = Buffer(np.zeros(examples.count(batching.size, batching.shuffle), np.int32))
+        self._has_order = False
+        self._whole_batches, self._rows_left = batching.cut(examples)
+        self.length = batching.steps_in_epoch(examples)
+
+    def attach(self, step: Step) -> None:
+        self._whole_step = self._compile_for(step, self._batching.size)
+        self._last_step = self._compile_for(step, self._rows_left)
+
+    def _compile_for(self, step: Step, rows: int) -> Callable[[], None]:
+        # The function must not hold the feed, which holds it: the device's memory would then wait
+        # for the garbage collector.
+        examples, tensors, order = self._examples, self._tensors, self._order
+        step_number, batch_size = self._step_number, self._batching.size
+        share = self._processes.share(rows)
+        own = range(rows) if share is None else share.rows
+
+        def gather_and_step() -> Any:
+            positions = order[step_number * batch_size + arange(own.start, own.stop)]
+            return step(*examples.pick(tensors, positions), share)
+
+        return step.compile(gather_and_step)
+
+    def _arrange(self, position: int) -> None:
+        if self._batching.shuffle or not self._has_order:
+            self._order.assign(self._examples.order(self._batching.size, self._batching.shuffle))
+        self._has_order = True
+
+    def steps(self, position: int) -> Iterator[None]:
+        for _ in range(position, self._whole_batches):
+            yield self._whole_step()
+        if self._rows_left:
+            yield self._last_step()
 
 
 def make_feed(
-    step: Step, step_number: Buffer, source: Source, batch_size: int, shuffle: bool, precision: str
+    source: Source, batching: Batching, processes: Processes, step_number: Buffer
 ) -> Feed:
-    """`step` must advance `step_number`, which is 0 when an epoch starts."""
-    if isinstance(source, Examples) and fits_on_device(source):
-        return _resident_feed(step, step_number, source, batch_size, shuffle, precision)
-    compiled = compile(step, precision=precision)
-
-    def epoch() -> Iterator[None]:
-        if isinstance(source, Examples):
-            batches = source.batches(batch_size, shuffle)
-        else:
-            batches = (rows.split(rows.arrays) for rows in map(as_rows, source))
-        # Uploads do not wait for the device, so each overlaps the step before it.
-        for inputs, targets in batches:
-            yield compiled(inputs, targets)
-
-    return epoch
+    """Each step must advance `step_number`, which counts within the epoch."""
+    if not isinstance(source, Examples):
+        return _Batches(source, processes, batching.refuses_nan)
+    if fits_on_device(source):
+        return _Resident(source, batching, processes, step_number)
+    return _Uploaded(source, batching, processes)
 
 
 def fits_on_device(examples: Examples) -> bool:
     """Half of the free memory stays for the model. Tensors take no more than they have."""
     arrays = [array for array in examples.arrays if not isinstance(array, Tensor)]
+    if examples.stays_on_host or any(map(is_memory_mapped, arrays)):
+        return False
     needed = sum(array.size * as_dtype(array.dtype).numpy.itemsize for array in arrays)
     are_addressable = all(array.size <= INT32_MAX for array in arrays)
     return are_addressable and 2 * needed <= current_device().free_memory()
-
-
-def _resident_feed(
-    step: Step,
-    step_number: Buffer,
-    examples: Examples,
-    batch_size: int,
-    shuffle: bool,
-    precision: str,
-) -> Feed:
-    """The step gathers its own batch, so Python passes it nothing and only says when to go."""
-    tensors = [tensor(array) for array in examples.arrays]
-    count = examples.count(batch_size, shuffle)
-    order = Buffer(examples.order(batch_size, shuffle))
-
-    def compile_for(rows: int) -> Callable[[], None]:
-        def gather_and_step() -> None:
-            step(*examples.pick(tensors, order[step_number * batch_size + arange(rows)]))
-
-        return compile(gather_and_step, precision=precision)
-
-    whole_batches, rows_left = divmod(count, batch_size)
-    whole_step, last_step = compile_for(batch_size), compile_for(rows_left)
-
-    def epoch() -> Iterator[None]:
-        for _ in range(whole_batches):
-            yield whole_step()
-        if rows_left:
-            yield last_step()
-        if shuffle:
-            # Shuffling takes as long as dozens of small steps, so it happens while the device is
-            # still busy. A run that has had all its steps stops drawing before it gets here.
-            order.assign(examples.order(batch_size, shuffle))
-
-    return epoch

@@ -1,5 +1,6 @@
 """The forms in which data may be given: (x, y), ((a, b), y), (x, None), or batches of those."""
 
+import mmap
 import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.data.dataset import Dataset
-from gradloom.data.examples import Examples, Rows
+from gradloom.data.examples import Batch, Examples, Rows
 from gradloom.dtypes import Array, as_array, as_dtype
 from gradloom.errors import UsageError
 from gradloom.tensors.tensor import Tensor
@@ -16,6 +17,8 @@ from gradloom.tensors.tensor import Tensor
 Source: TypeAlias = Examples | Iterable[Any]
 
 _FORMS = "(x, y), ((a, b), y) for several inputs, or (x, None) for a loss without targets"
+_PIECE_BYTES = 2**22
+_MOST_BYTES_LOOKED_AT = 2**32
 
 
 def as_source(data: Any) -> Source:
@@ -37,6 +40,11 @@ def as_rows(pair: Any) -> Rows:
     return Rows(
         [as_values(values) for values in inputs], None if targets is None else as_values(targets)
     )
+
+
+def as_batch(pair: Any) -> Batch:
+    rows = as_rows(pair)
+    return rows.split(rows.arrays)
 
 
 def split_pair(pair: Any) -> tuple[tuple[Any, ...], Any]:
@@ -78,6 +86,36 @@ def is_batch(value: Any) -> bool:
 
 def is_single_use(source: Source | None) -> bool:
     return isinstance(source, Iterator)
+
+
+def is_memory_mapped(array: object) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def arrays_at_hand(source: Source) -> dict[str, Array | Tensor]:
+    """By name, the arrays that can be looked at without using up or starting an iterable."""
+    if isinstance(source, list | tuple):
+        return {
+            f"{name} of batch {number}": array
+            for number, batch in enumerate(source)
+            for name, array in arrays_at_hand(as_rows(batch)).items()
+        }
+    if isinstance(source, Rows):
+        inputs, targets = source.split(source.arrays)
+        names = ["x"] if len(inputs) == 1 else [f"x[{at}]" for at in range(len(inputs))]
+        return dict(zip(names + ["y"] * (targets is not None), source.arrays, strict=True))
+    arrays = source.arrays if isinstance(source, Examples) else ()
+    return {f"array {number}": array for number, array in enumerate(arrays)}
+
+
+def in_pieces(values: Array | Tensor) -> Iterator[tuple[int, Array]]:
+    """Runs of rows, each with its first row's number. Of a huge array, a sample from all over."""
+    array = np.atleast_1d(np.asarray(values))
+    rows = max(_PIECE_BYTES * len(array) // max(array.nbytes, 1), 1)
+    stride = rows * max(-(-array.nbytes // _MOST_BYTES_LOOKED_AT), 1)
+    return ((start, array[start : start + rows]) for start in range(0, len(array), stride))
 
 
 def _has_two_items(value: Any) -> bool:

@@ -1,55 +1,226 @@
-"""What is measured on each batch: the loss, and metrics by name or as functions."""
+"""What is measured on each batch: the loss, and metrics by name or as functions.
 
-from collections.abc import Callable, Iterable
+A metric is no mean of the batches' values. Each step writes down counts and sums, the host adds
+them up in float64, and the result comes from the totals.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from gradloom.dtypes import Array
 from gradloom.errors import ShapeError, UsageError
+from gradloom.graph.attributes import IndexKind
+from gradloom.nn import Sequential
+from gradloom.tensors.arithmetic import where
+from gradloom.tensors.creation import arange
+from gradloom.tensors.indexing import checked_indices
+from gradloom.tensors.maths import as_float, floor
 from gradloom.tensors.tensor import Tensor
+from gradloom.train import scores
 from gradloom.train.arguments import accepts
 
 # (output, target) -> the mean over the batch, as a tensor with one element.
 MeanFunction: TypeAlias = Callable[..., Any]
 
-
-class Measure(NamedTuple):
-    """One batch's share of a mean: over many batches it is sum(total) / sum(weight)."""
-
-    total: Tensor
-    weight: Tensor | int
+# Single numbers and vectors, which stand side by side in a step's row of the log.
+Measure: TypeAlias = Sequence[Tensor | float]
 
 
-# (output, target, rows) -> the batch's measure.
-Metric: TypeAlias = Callable[[Any, Any, int], Measure]
+class Answers(NamedTuple):
+    """What a model has made of one batch."""
+
+    output: Any
+    target: Any
+    rows: int
+    has_loss: bool
+    threshold: float  # above which a single output means class 1
 
 
-def accuracy(output: Tensor, target: Tensor | None, rows: int) -> Measure:
-    """The share of labels that have the largest logit. Negative labels are padding."""
-    if target is None:
-        raise UsageError("Accuracy needs targets, but the data is (x, None).")
-    has_classes = output.ndim >= 2 and output.shape[-1] >= 2
-    if not has_classes or target.shape not in (output.shape[:-1], output.shape):
+def ratio(sums: Array) -> float:
+    total, weight = sums.tolist()
+    return float(total / weight) if weight else float("nan")
+
+
+@dataclass(frozen=True)
+class Metric:
+    measure: Callable[[Answers], Measure]
+    result: Callable[[Array], float] = ratio  # of the sums over all steps
+    # From the logged rows, [steps, columns], to rows that can be added up.
+    summands: Callable[[Array], Array] = np.asarray
+    direction: str | None = None  # "max" if more is better, "min" if less is
+
+
+# Classes.
+
+
+def _labels(answers: Answers) -> tuple[Tensor, Tensor, int]:
+    """The true classes, with padding negative; whether each counts; and the number of classes."""
+    output, target = answers.output, _target(answers)
+    is_single = output.ndim == 1 or output.shape[-1:] == (1,)
+    if output.ndim == 0 or target.shape not in (output.shape[:-1], output.shape):
         raise ShapeError(
-            "Accuracy takes logits [rows, ..., classes] of two classes or more, with class ids "
-            f"[rows, ...] or one-hot targets, but got shapes {output.shape} and {target.shape}."
+            "A metric of classes takes logits [rows, ..., classes], or one logit for two classes, "
+            f"with class ids [rows, ...] or one-hot targets, but got shapes {output.shape} and "
+            f"{target.shape}."
         )
-    labels = target.argmax(-1) if target.shape == output.shape else target
-    return Measure((output.argmax(-1) == labels).sum(), (labels >= 0).sum())
+    classes = 2 if is_single else output.shape[-1]
+    if target.shape == output.shape and not is_single:
+        labels = target.argmax(-1).flatten()
+        return labels, labels >= 0, classes
+    labels = (floor(target + 0.5) if target.dtype.kind == "f" else target).astype("int32").flatten()
+    counts = labels >= 0
+    if is_single or not answers.has_loss:  # a loss over classes has checked them
+        checked = checked_indices(where(counts, labels, 0), IndexKind.LABEL, classes)
+        labels = where(counts, checked, labels)
+    return labels, counts, classes
 
 
-_BY_NAME: dict[str, Metric] = {"accuracy": accuracy}
+def _choices(answers: Answers) -> Tensor:
+    output: Tensor = answers.output
+    if output.ndim == 1 or output.shape[-1] == 1:
+        return (output > answers.threshold).astype("int32").flatten()
+    return output.argmax(-1).flatten()
+
+
+def _accuracy(answers: Answers) -> Measure:
+    labels, counts, _ = _labels(answers)
+    return (_choices(answers) == labels).sum(), counts.sum()
+
+
+def _top_k_accuracy(k: int, answers: Answers) -> Measure:
+    """Of equal logits the later class ranks higher, as in scikit-learn."""
+    labels, counts, classes = _labels(answers)
+    if answers.output.size == labels.size:  # one logit
+        return _accuracy(answers) if k == 1 else (counts.sum(), counts.sum())
+    logits, ids = answers.output.reshape(-1, classes), arange(classes)
+    own = where(ids == labels[:, None], logits, 0).sum(-1, keepdims=True)
+    is_outranked = (logits < own) | ((logits == own) & (ids <= labels[:, None]))
+    return (((~is_outranked).sum(-1) < k) & counts).sum(), counts.sum()
+
+
+def _class_counts(answers: Answers) -> Measure:
+    """For each class: the rows rightly given it, all rows given it, and the rows that have it."""
+    labels, counts, classes = _labels(answers)
+    is_true = labels[:, None] == arange(classes)
+    is_chosen = (_choices(answers)[:, None] == arange(classes)) & counts[:, None]
+    return (is_true & is_chosen).sum(0), is_chosen.sum(0), is_true.sum(0)
+
+
+def _mean_over_classes(name: str, is_weighted: bool, sums: Array) -> float:
+    by_class = scores.ClassScores(*sums.reshape(3, -1))
+    return float(getattr(by_class.weighted if is_weighted else by_class.macro, name))
+
+
+# Numbers.
+
+
+def _errors(answers: Answers) -> Tensor:
+    """In the target's shape."""
+    output, target = as_float(answers.output), as_float(_target(answers))
+    if not scores.have_equal_shapes(output.shape, target.shape):
+        raise ShapeError(
+            f"A metric of errors needs a target of the output's shape, {output.shape}, but got "
+            f"{target.shape}. Reshape the target, or change the number of outputs."
+        )
+    return output.reshape(target.shape) - target
+
+
+def _absolute_errors(answers: Answers) -> Measure:
+    errors = _errors(answers)
+    return abs(errors).sum(), errors.size
+
+
+def _squared_errors(answers: Answers) -> Measure:
+    errors = _errors(answers)
+    return (errors * errors).sum(), errors.size
+
+
+def _errors_and_spread(answers: Answers) -> Measure:
+    """For each output. Targets are summed about their mean, or float32 would lose their spread."""
+    errors = _errors(answers)
+    shape = (-1, errors.shape[-1] if errors.ndim > 1 else 1)
+    errors, targets = errors.reshape(shape), as_float(answers.target).reshape(shape)
+    centre = targets.mean(0)
+    offsets = targets - centre
+    squares = (offsets * offsets).sum(0)
+    return len(targets), (errors * errors).sum(0), centre, offsets.sum(0), squares
+
+
+def _about_zero(rows: Array) -> Array:
+    count = rows[:, :1]
+    errors, centre, offsets, squares = np.split(rows[:, 1:], 4, axis=1)
+    total = count * centre + offsets
+    return np.hstack([count, errors, total, squares + centre * (total + offsets)])
+
+
+def _r2(sums: Array) -> float:
+    errors, total, squares = sums[1:].reshape(3, -1)
+    spread = squares - total * total / sums[0]
+    is_rounding = spread <= 1e-14 * squares  # float32 targets cannot differ by less
+    return scores.r2(errors, np.where(is_rounding, 0, spread))
+
+
+def _target(answers: Answers) -> Tensor:
+    if answers.target is None:
+        raise UsageError("A metric given by name needs targets, but the data is (x, None).")
+    if not isinstance(answers.output, Tensor):
+        raise UsageError(
+            "A metric given by name needs one tensor, but the model returns a "
+            f"{type(answers.output).__name__}. Pass a function of (output, target) instead."
+        )
+    target: Tensor = answers.target
+    return target
+
+
+# By name.
+
+_BY_NAME = {
+    "accuracy": Metric(_accuracy, direction="max"),
+    **{
+        prefix + name: Metric(
+            _class_counts,
+            functools.partial(_mean_over_classes, name, bool(prefix)),
+            direction="max",
+        )
+        for prefix in ("", "weighted_")
+        for name in ("precision", "recall", "f1")
+    },
+    "mae": Metric(_absolute_errors, direction="min"),
+    "rmse": Metric(_squared_errors, lambda sums: float(ratio(sums) ** 0.5), direction="min"),
+    "r2": Metric(_errors_and_spread, _r2, _about_zero, direction="max"),
+}
+
+
+def _named(name: str) -> Metric | None:
+    if match := re.fullmatch(r"top_([1-9][0-9]{0,8})_accuracy", name):
+        return Metric(functools.partial(_top_k_accuracy, int(match[1])), direction="max")
+    return _BY_NAME.get(name)
+
+
+def better_direction(result_name: str) -> str | None:
+    """Either "max" or "min", or None for a user's own metric."""
+    name = result_name.removeprefix("val_")
+    metric = _named(name)
+    return "min" if name == "loss" else metric.direction if metric else None
 
 
 def resolve_metrics(metrics: Iterable[str | MeanFunction] | None) -> dict[str, Metric]:
     resolved: dict[str, Metric] = {}
     for entry in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ():
         if callable(entry):
-            name, metric = getattr(entry, "__name__", type(entry).__name__), _of_means(entry)
-        elif isinstance(entry, str) and entry in _BY_NAME:
-            name, metric = entry, _BY_NAME[entry]
+            name, metric = name_of(entry), Metric(functools.partial(_mean_times_rows, entry))
+        elif isinstance(entry, str) and (found := _named(entry)):
+            name, metric = entry, found
         else:
             raise UsageError(
-                f"A metric is {', '.join(map(repr, _BY_NAME))} or a function of (output, target), "
-                f"but got {entry!r}."
+                f"A metric is {', '.join(map(repr, _BY_NAME))}, 'top_5_accuracy' with any number, "
+                f"or a function of (output, target), but got {entry!r}. For values by class and "
+                "the confusion matrix, call gl.metrics.classification_report."
             )
         if name in resolved or name == "loss":
             raise UsageError(
@@ -59,10 +230,28 @@ def resolve_metrics(metrics: Iterable[str | MeanFunction] | None) -> dict[str, M
     return resolved
 
 
-def _of_means(function: MeanFunction) -> Metric:
-    return lambda output, target, rows: Measure(
-        batch_mean("A metric", function, output, target) * rows, rows
-    )
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def threshold_of(model: object, loss: object) -> float:
+    """A single output is a logit, unless the last layer or the loss shows it is a probability."""
+    while isinstance(model, Sequential) and len(model):
+        model = model[-1]
+    is_probability = {name_of(model), name_of(loss)} & {
+        "Sigmoid",
+        "binary_cross_entropy",
+        "BCELoss",
+    }
+    return 0.5 if is_probability else 0.0
+
+
+# A user's functions.
+
+
+def _mean_times_rows(function: MeanFunction, answers: Answers) -> Measure:
+    mean = batch_mean("A metric", function, answers.output, answers.target)
+    return mean * answers.rows, answers.rows
 
 
 def require_loss(loss: object) -> None:

@@ -1,0 +1,84 @@
+"""What happens to one batch: the model is measured, and in training the weights move."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gradloom.optim import Optimizer
+from gradloom.tensors.compile import compile
+from gradloom.tensors.tensor import Tensor
+from gradloom.train.metrics import Answers, MeanFunction, Measure, Metric, batch_mean, threshold_of
+from gradloom.train.processes import Share
+from gradloom.train.step_log import StepLog
+
+Inputs = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A model, and what is measured on its output."""
+
+    model: Callable[..., Any]
+    loss: MeanFunction | None
+    metrics: dict[str, Metric]
+    precision: str
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.metrics] if self.loss is None else ["loss", *self.metrics]
+
+
+class Step:
+    """Measures a batch. It is called while a feed's function is being traced."""
+
+    def __init__(self, objective: Objective, log: StepLog) -> None:
+        self._objective, self._log = objective, log
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., None]:
+        """`function` fetches a batch, and returns what this step returns for it."""
+        return compile(function, precision=self._objective.precision)
+
+    def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
+        _, measures = self._measure(inputs, targets)
+        self._write(measures, share)
+
+    def _measure(self, inputs: Inputs, targets: Any) -> tuple[Tensor | None, list[Measure]]:
+        """The loss, and a measure for each of the objective's names."""
+        objective, rows = self._objective, len(inputs[0])
+        output = objective.model(*inputs)
+        threshold = threshold_of(objective.model, objective.loss)
+        answers = Answers(output, targets, rows, objective.loss is not None, threshold)
+        measures = [metric.measure(answers) for metric in objective.metrics.values()]
+        if objective.loss is None:
+            return None, measures
+        loss = batch_mean("The loss", objective.loss, output, targets)
+        return loss, [(loss * rows, rows), *measures]
+
+    def _write(self, measures: list[Measure], share: Share | None) -> None:
+        if share is not None and share.is_spare:
+            measures = [[value * 0 for value in measure] for measure in measures]
+        self._log.write(measures)
+
+
+class TrainingStep(Step):
+    """Its last measure is the learning rate."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        log: StepLog,
+        optimizer: Optimizer,
+        augment: Callable[[Inputs], Inputs] | None,
+    ) -> None:
+        super().__init__(objective, log)
+        self.optimizer, self._augment = optimizer, augment
+
+    def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
+        loss, measures = self._measure_for_training(inputs, targets)
+        self.optimizer.minimize(loss)
+        self._write(measures, share)
+
+    def _measure_for_training(self, inputs: Inputs, targets: Any) -> tuple[Tensor, list[Measure]]:
+        loss, measures = self._measure(self._augment(inputs) if self._augment else inputs, targets)
+        assert loss is not None
+        return loss, [*measures, [self.optimizer.lr]]
