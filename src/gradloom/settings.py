@@ -79,7 +79,22 @@ def kernel_folder() -> Path | None:
 
 def compilation_off() -> bool:
     """Whether `gl.compile` runs its function eagerly, so that it can be stepped through."""
-    return _is_on("GRADLOOM_EAGER")
+    return _is_on("GRADLOOM_EAGER") or finds_nan()
+
+
+def finds_nan() -> bool:
+    """Whether the first operation that makes a NaN or an infinity raises an error."""
+    return _is_on("GRADLOOM_FIND_NAN")
+
+
+def poisons_memory() -> bool:
+    """For tests: whether a result's memory is filled with NaN before its kernel runs."""
+    return _is_on("GRADLOOM_POISON")
+
+
+def least_limits() -> bool:
+    """For tests: whether WebGPU gets only the limits that its specification guarantees."""
+    return _is_on("GRADLOOM_LEAST_LIMITS")
 
 
 def _is_on_by_default(variable: str) -> bool:

@@ -3,40 +3,82 @@
 import contextlib
 import hashlib
 import os
+import random
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from gradloom import settings
 
+MOST_BYTES = 512 * 2**20
 _CHECKSUM_BYTES = 32
+_DISK_BLOCK = 4096
+# Listing a full folder takes a while, so it happens about this often.
+_BYTES_BETWEEN_TRIMS = MOST_BYTES // 64
+_chance = random.Random()  # of its own, to leave a program's seeded draws alone
 
 
 def digest(*texts: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
-def read_entry(kind: str, key: str) -> bytes | None:
+def _own_folder(kind: str) -> Path | None:
+    """Entries are machine code that we will run, so a folder that others can write is not used."""
+    folder = settings.cache_folder() / kind
     try:
-        entry = (settings.cache_folder() / kind / key).read_bytes()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
     except OSError:
         return None
+    if sys.platform != "win32" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
+        return None
+    return folder
+
+
+def read_entry(kind: str, key: str) -> bytes | None:
+    if (folder := _own_folder(kind)) is None:
+        return None
+    try:
+        entry = (folder / key).read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(folder / key)  # what is in use is the last to be trimmed
     checksum, contents = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     return contents if hashlib.sha256(contents).digest() == checksum else None
 
 
 def write_entry(kind: str, key: str, contents: bytes) -> None:
     """Other processes see the whole entry or none of it."""
-    folder = settings.cache_folder() / kind
-    partial = Path(folder, f"{key}.{os.getpid()}.{threading.get_ident()}")
+    if (folder := _own_folder(kind)) is None:
+        return
+    partial = folder / f"{key}.{os.getpid()}.{threading.get_ident()}"
     try:
-        # Entries are machine code that we will run, so nobody else may write here.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial.write_bytes(hashlib.sha256(contents).digest() + contents)
         partial.replace(folder / key)
     except OSError:
         with contextlib.suppress(OSError):
             partial.unlink()
+    # By chance rather than by count, so that it also happens among many short processes.
+    if _chance.random() * _BYTES_BETWEEN_TRIMS < max(len(contents), _DISK_BLOCK):
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    """Delete the entries that were used longest ago, until the rest are within the limit."""
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            with contextlib.suppress(OSError):  # another process may be trimming too
+                status = path.stat()
+                entries.append((status.st_mtime, max(status.st_size, _DISK_BLOCK), path))
+    room = MOST_BYTES
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def cached_kernel(source: str, target: str, build: Callable[[], bytes]) -> bytes:

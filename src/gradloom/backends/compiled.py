@@ -3,14 +3,16 @@
 A new one supplies a renderer, and the few calls of its driver that `CompiledDevice` lists.
 """
 
+import dataclasses
 import os
 import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -96,9 +98,11 @@ class Program(ABC):
 class CompiledDevice(Device):
     source_suffix: str
     compiles_in_parallel = True
+    driver_errors: tuple[type[Exception], ...] = ()  # what its library raises when a call fails
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
-        self.info, self.capabilities = info, capabilities
+        self.info = info
+        self.capabilities = dataclasses.replace(capabilities, poisons=settings.poisons_memory())
         self.pool = Pool(self._allocate_within_budget, self.release)
         self.lock = threading.RLock()
         self.may_have_errors = False
@@ -151,6 +155,22 @@ class CompiledDevice(Device):
                 "not survive that. Start processes with multiprocessing.get_context('spawn')."
             )
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                self.enter()
+                yield
+            except self.driver_errors as error:
+                raise self.lost(error) from error
+
+    def lost(self, error: Exception) -> DeviceError:
+        return DeviceError(
+            f"{self.info.name} has stopped working, as a GPU may after sleep, a driver update or a "
+            "reset. Saved files are unharmed. Start the program again, from its checkpoint if it "
+            f"has one. The driver said: {error}"
+        )
+
     # Memory.
 
     @property
@@ -158,8 +178,7 @@ class CompiledDevice(Device):
         return self.info.kind != "discrete"
 
     def free_memory(self) -> int:
-        with self.lock:
-            self.enter()
+        with self.in_use():
             self.pool.collect()
             spare = self.spare_memory()
             if self._shares_host_memory:
@@ -222,8 +241,7 @@ class CompiledDevice(Device):
 
     def upload(self, array: Array) -> PagedStorage:
         dtype = as_dtype(array.dtype)
-        with self.lock:
-            self.enter()
+        with self.in_use():
             storage = PagedStorage(self, dtype, array.size)
             for block, page in self._pages_of(storage, array.reshape(-1)):
                 self.write(block, np.ascontiguousarray(page, self._stored_type(dtype)))
@@ -232,8 +250,7 @@ class CompiledDevice(Device):
     def download(self, storage: Storage) -> Array:
         assert isinstance(storage, PagedStorage)
         values = np.empty(storage.size, self._stored_type(storage.dtype))
-        with self.lock:
-            self.enter()
+        with self.in_use():
             for block, page in self._pages_of(storage, values):
                 self.read(block, page)
             self.raise_reported_error()
@@ -241,8 +258,7 @@ class CompiledDevice(Device):
 
     def copy(self, storage: Storage) -> Storage:
         assert isinstance(storage, PagedStorage)
-        with self.lock:
-            self.enter()
+        with self.in_use():
             result = PagedStorage(self, storage.dtype, storage.size)
             for source, target in zip(storage.blocks, result.blocks, strict=True):
                 self.copy_block(source, target)
@@ -268,8 +284,7 @@ class CompiledDevice(Device):
             raise IndexCheck(IndexKind(kind), limit).error(value)
 
     def synchronize(self) -> None:
-        with self.lock:
-            self.enter()
+        with self.in_use():
             self.wait()
             self.raise_reported_error()
 
@@ -317,8 +332,7 @@ class CompiledDevice(Device):
         plan = make_plan(graph, self.capabilities_at(precision))
         if settings.verbose():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
-        with self.lock:
-            self.enter()
+        with self.in_use():
             return PlanRunner(self, plan, replayed=replayed)
 
 
@@ -340,25 +354,33 @@ class PlanRunner(Executable):
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
         device = self._device
+        # This is `in_use` written out, which saves microseconds on every step.
         with device.lock:
-            device.enter()
-            if self._output_bytes >= _SMALLEST_BUDGETED_BLOCK:
-                device.require_room(self._output_bytes)
-            outputs = [PagedStorage(device, dtype, size) for dtype, size in self._outputs]
-            if self._program is None:
-                return [*outputs]
-            blocks = [self._errors]
-            for storage in (*inputs, *outputs):
-                blocks += storage.blocks  # type: ignore[attr-defined]
-            device.may_have_errors |= self._checks_indices
-            if self._replayed:
-                self._program.run(blocks + self._scratch_blocks)
-                return [*outputs]
-            borrowed = device.take_blocks(self._temporaries)
             try:
-                self._program.run(blocks + borrowed)
-            finally:
-                device.pool.returned.extend(borrowed)
-            if self._checks_indices:
-                device.raise_reported_error()
+                device.enter()
+                return self._run(inputs)
+            except device.driver_errors as error:
+                raise device.lost(error) from error
+
+    def _run(self, inputs: Sequence[Storage]) -> list[Storage]:
+        device = self._device
+        if self._output_bytes >= _SMALLEST_BUDGETED_BLOCK:
+            device.require_room(self._output_bytes)
+        outputs = [PagedStorage(device, dtype, size) for dtype, size in self._outputs]
+        if self._program is None:
             return [*outputs]
+        blocks = [self._errors]
+        for storage in (*inputs, *outputs):
+            blocks += storage.blocks  # type: ignore[attr-defined]
+        device.may_have_errors |= self._checks_indices
+        if self._replayed:
+            self._program.run(blocks + self._scratch_blocks)
+            return [*outputs]
+        borrowed = device.take_blocks(self._temporaries)
+        try:
+            self._program.run(blocks + borrowed)
+        finally:
+            device.pool.returned.extend(borrowed)
+        if self._checks_indices:
+            device.raise_reported_error()
+        return [*outputs]

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from pyopencl.characterize import has_src_build_cache
 
-from gradloom import settings
+from gradloom.backends.cache import cached_kernel
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind, Executable
 from gradloom.backends.pool import Block
@@ -87,12 +88,13 @@ class _OpenClProgram(Program):
     def __init__(self, device: "OpenClDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
-        # Each launch has a kernel object of its own, which remembers its arguments.
-        self._calls = []
-        for launch in plan.launches:
+        # Each distinct launch has a kernel object of its own, which remembers its arguments.
+        calls = {}
+        for launch in set(plan.launches):
             kernel = plan.kernels[launch.kernel]
             instance = cl.Kernel(functions[launch.kernel].handle, kernel.name)
-            self._calls.append((instance, (kernel.groups * kernel.threads,), (kernel.threads,)))
+            calls[launch] = (instance, (kernel.groups * kernel.threads,), (kernel.threads,))
+        self._calls = [calls[launch] for launch in plan.launches]
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
         for number, block in enumerate(blocks):
@@ -100,11 +102,8 @@ class _OpenClProgram(Program):
 
     def start(self) -> None:
         queue = self._device.queue
-        try:
-            for call in self._calls:
-                event = cl.enqueue_nd_range_kernel(queue, *call)
-        except cl.Error as error:
-            raise DeviceError(f"{self._device.info.name} refused a step: {error}") from error
+        for call in self._calls:
+            event = cl.enqueue_nd_range_kernel(queue, *call)
         self._device.follow(event)
 
     def run_timed(self) -> list[float]:
@@ -112,8 +111,6 @@ class _OpenClProgram(Program):
         queue = self._device.timed_queue
         try:
             events = [cl.enqueue_nd_range_kernel(queue, *call) for call in self._calls]
-        except cl.Error as error:
-            raise DeviceError(f"{self._device.info.name} refused a step: {error}") from error
         finally:
             queue.finish()
         return [(event.profile.end - event.profile.start) / 1e9 for event in events]
@@ -121,6 +118,7 @@ class _OpenClProgram(Program):
 
 class OpenClDevice(CompiledDevice):
     source_suffix = ".cl"
+    driver_errors = (cl.Error,)
 
     def __init__(self, info: DeviceInfo, device: Any) -> None:
         super().__init__(info, _capabilities(device))
@@ -151,7 +149,7 @@ class OpenClDevice(CompiledDevice):
         except cl.Error as error:
             if error.code in _OUT_OF_MEMORY:
                 return None
-            raise DeviceError(f"{self.info.name} refused {size:,} bytes: {error}") from error
+            raise
         return buffer
 
     def release(self, handle: Any) -> None:
@@ -185,11 +183,20 @@ class OpenClDevice(CompiledDevice):
     def render(self, kernel: Kernel) -> str:
         return opencl.render(kernel)
 
+    def _compile(self, source: str) -> Any:
+        # pyopencl's own cache is left off: its lock outlives a process that is killed.
+        return cl.Program(self._context, source).build(self._options, cache_dir=False)
+
+    def _compile_or_load(self, source: str) -> Any:
+        if has_src_build_cache(self._device):
+            return self._compile(source)
+        target = f"{self.info.description} {self.info.driver} {self._options}"
+        binary = cached_kernel(source, target, lambda: bytes(self._compile(source).binaries[0]))
+        return cl.Program(self._context, [self._device], [binary]).build(self._options)
+
     def build(self, kernel: Kernel, source: str) -> Any:
-        # pyopencl keeps binaries in this folder for the drivers that have no cache of their own.
-        folder = str(settings.cache_folder() / "opencl")
         try:
-            program = cl.Program(self._context, source).build(self._options, cache_dir=folder)
+            program = self._compile_or_load(source)
         except cl.Error as error:
             raise self.refused(kernel, error) from error
         largest = cl.Kernel(program, kernel.name).get_work_group_info(

@@ -17,6 +17,7 @@ from wgpu.backends.wgpu_native._api import libf as checked
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+from gradloom import settings
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind
 from gradloom.backends.pool import Block
@@ -24,7 +25,7 @@ from gradloom.backends.webgpu_timing import TIMESTAMPS, time_dispatches
 from gradloom.dtypes import Array
 from gradloom.errors import DeviceError
 from gradloom.kernel.capabilities import UNLIMITED, Capabilities
-from gradloom.kernel.plan import Kernel, Plan
+from gradloom.kernel.plan import Kernel, Launch, Plan
 from gradloom.render import wgsl
 
 _KINDS: dict[str, DeviceKind] = {"DiscreteGPU": "discrete", "CPU": "software"}
@@ -39,6 +40,16 @@ _WORK_A_SUBMISSION = 2 * 10**10
 _SUBMISSIONS_AHEAD = 32
 _BIND_GROUPS_KEPT = 8
 _LARGEST_TRANSFER = 64 * 2**20
+# By the specification, on every device.
+_GUARANTEED = {
+    "max-buffer-size": 256 * 2**20,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroup-storage-size": 16 * 1024,
+    "max-compute-workgroups-per-dimension": 65535,
+    "max-storage-buffer-binding-size": 128 * 2**20,
+    "max-storage-buffers-per-shader-stage": 8,
+}
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
 
@@ -88,7 +99,9 @@ class _WebGpuProgram(Program):
     def __init__(self, device: "WebGpuDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
-        self._bind_groups: list[dict[tuple[Block, ...], Any]] = [{} for _ in plan.launches]
+        # The steps of a loop repeat a few launches, which share their bind groups.
+        shared: dict[Launch, dict[tuple[Block, ...], Any]] = {}
+        self._bind_groups = [shared.setdefault(launch, {}) for launch in plan.launches]
         # A dispatch is [pipeline, bind group, columns, rows], in handles of the C library.
         self._dispatches: list[list[Any]] = []
         self._submissions: list[list[list[Any]]] = []
@@ -136,11 +149,12 @@ class _WebGpuProgram(Program):
 
 class WebGpuDevice(CompiledDevice):
     source_suffix = ".wgsl"
+    driver_errors = (wgpu.GPUError,)
 
     def __init__(self, info: DeviceInfo, adapter: Any) -> None:
         self.gpu = adapter.request_device_sync(
             required_features=[TIMESTAMPS] if TIMESTAMPS in adapter.features else [],
-            required_limits=adapter.limits,
+            required_limits=adapter.limits | (_GUARANTEED if settings.least_limits() else {}),
         )
         super().__init__(info, _capabilities(info, self.gpu.limits))
         self._in_flight: deque[int] = deque()
@@ -156,7 +170,7 @@ class WebGpuDevice(CompiledDevice):
         except wgpu.GPUError as error:
             if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in str(error).lower():
                 return None
-            raise DeviceError(f"{self.info.name} refused {size:,} bytes: {error}") from error
+            raise
 
     def release(self, handle: Any) -> None:
         self.wait()  # a buffer is only freed once the work that uses it has ended
@@ -199,8 +213,6 @@ class WebGpuDevice(CompiledDevice):
         try:
             checked.wgpuComputePassEncoderEnd(compute)
             commands = checked.wgpuCommandEncoderFinish(encoder, null)
-        except wgpu.GPUError as error:
-            raise DeviceError(f"{self.info.name} refused a step: {error}") from error
         finally:
             lib.wgpuComputePassEncoderRelease(compute)
             lib.wgpuCommandEncoderRelease(encoder)

@@ -1,19 +1,18 @@
 """The compiler's passes, in order."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
 from gradloom.compiler.convolution import expand_convolution
-from gradloom.compiler.cost import cost_of
 from gradloom.compiler.evaluate import ERROR_MEMORY
-from gradloom.compiler.fuse import Group, Kind, fuse, kind_of
+from gradloom.compiler.fuse import Kind, fuse, kind_of
 from gradloom.compiler.inline import find_roots
+from gradloom.compiler.jobs import JobMaker
 from gradloom.compiler.launches import launches_of
 from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_operands
-from gradloom.compiler.lower import STEP_MEMORY, Recipe, lower
+from gradloom.compiler.lower import STEP_MEMORY
 from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
-from gradloom.compiler.order import Job, order_stages
+from gradloom.compiler.order import order_stages
 from gradloom.compiler.pooling import expand_pooling
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
@@ -21,11 +20,11 @@ from gradloom.compiler.split import split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
 from gradloom.compiler.winograd import use_winograd
 from gradloom.dtypes import DType
-from gradloom.graph.node import Graph, Node, behind_reshapes, capture
+from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import Op
 from gradloom.graph.scan import without_unused_results
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.plan import ERROR_SLOT, Cost, Plan
+from gradloom.kernel.plan import ERROR_SLOT, Plan
 
 
 def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = None) -> Plan:
@@ -60,8 +59,8 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
     narrow.difference_update(source for group in loops for source in group.reads)
     types = {node: DType.BFLOAT16 if node in narrow else node.dtype for node in stored}
     reuses = reuse_dying_temporaries(groups, temporaries, types)
-    lowering = _Jobs(types, rows, overwrites, reuses, capabilities)
-    jobs = [lowering.of_loop(x, loops[x]) if x in loops else lowering.of_group(x) for x in groups]
+    maker = JobMaker(types, rows, overwrites, reuses, capabilities)
+    jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in groups]
     stages = order_stages(jobs, capabilities)
 
     numbers = itertools.count(ERROR_SLOT + 1)
@@ -74,6 +73,8 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
     first_temporary = next(numbers)
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
 
+    if capabilities.poisons:
+        stages = [own for stage in stages for own in (*maker.poisoning(stage), stage)]
     named = {ERROR_MEMORY: ERROR_SLOT} | ({STEP_MEMORY: slots[inputs[-1]][0]} if stacks else {})
     kernels, launches = launches_of(stages, slots, named, capabilities)
     return Plan(kernels, launches, [(node.dtype, node.size) for node in outputs], sizes)
@@ -98,44 +99,3 @@ def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
         needs_copy = node in distinct or node.op in (Op.INPUT, Op.CONSTANT, Op.IOTA)
         distinct[copy_of(node) if needs_copy else node] = None
     return list(distinct)
-
-
-class _Jobs:
-    """Lowers groups. Those with equal recipes share their routines."""
-
-    def __init__(
-        self,
-        stored: dict[Node, DType],
-        rows: dict[Node, int],
-        overwrites: dict[Node, Node],
-        reuses: dict[Node, Node],
-        capabilities: Capabilities,
-    ) -> None:
-        self._stored, self._rows = stored, rows
-        self._overwrites, self._reuses = overwrites, reuses
-        self._lowered = functools.cache(
-            lambda recipe: (lower(recipe, capabilities), cost_of(recipe, capabilities))
-        )
-
-    def _created(self, group: Group) -> list[Node]:
-        return [x for x in group.roots if x in self._stored and x not in self._overwrites]
-
-    def of_group(self, group: Group) -> Job:
-        graph, tensors = capture(group.roots, is_input=group.reads.__contains__)
-        stores: list[int | None] = []
-        for root in group.roots:
-            if root not in self._stored:
-                stores.append(None)
-            elif (replaced := self._overwrites.get(root) or self._reuses.get(root)) in tensors:
-                stores.append(tensors.index(replaced))
-            else:
-                stores.append(len(tensors))
-                tensors.append(root)
-        types = tuple(self._stored[x] for x in tensors)
-        rows = tuple(self._rows.get(x, 1) for x in tensors)
-        routines, cost = self._lowered(Recipe(graph, tuple(stores), types, rows))
-        return Job(group, routines, tensors, self._created(group), cost)
-
-    def of_loop(self, group: Group, loop: Loop) -> Job:
-        created = [*self._created(group), *loop.scratch]
-        return Job(group, [], [*group.reads, *created], created, Cost(), loop)

@@ -22,6 +22,7 @@ class Capabilities:
     has_bytes: bool = True  # without, bool and uint8 are stored in 32 bits
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
+    poisons: bool = False  # for tests: memory is filled with NaN whenever it is handed on
 
     # The rest is for bf16 plans.
     has_tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async

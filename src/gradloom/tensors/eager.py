@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device, Executable, Storage
 from gradloom.backends.reference import HOST, move
@@ -10,6 +11,7 @@ from gradloom.dtypes import INT32_MAX, Array, Shape, as_dtype
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, behind_reshapes, capture
+from gradloom.tensors.finding_nan import check_results
 
 # Bounded, so that memory levels off when shapes keep changing.
 _EXECUTABLES_KEPT = 512
@@ -54,8 +56,8 @@ def _data_of(node: Node) -> Data | None:
     return node.attribute if isinstance(node.attribute, Data) else None
 
 
-def compute(nodes: Sequence[Node]) -> list[Node]:
-    """For each node, an input node that holds its value."""
+def compute(nodes: Sequence[Node], name: str | None = None) -> list[Node]:
+    """For each node, an input node that holds its value. `name` is for the debug mode."""
     data = {node: _data_of(node) for node in nodes}
     pending = [node for node, known in data.items() if known is None]
     if pending:
@@ -68,7 +70,10 @@ def compute(nodes: Sequence[Node]) -> list[Node]:
                 "read it, or set GRADLOOM_EAGER=1 to debug with real values."
             )
         device = current_device()
-        results = _executable(device, graph).run([node.attribute.on(device) for node in inputs])
+        storages = [node.attribute.on(device) for node in inputs]
+        results = _executable(device, graph).run(storages)
+        if settings.finds_nan():
+            check_results(graph, storages, results, name)
         data.update(zip(pending, map(Data, results), strict=True))
     return [build.leaf(node.shape, node.dtype, data[node]) for node in nodes]
 

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+from gradloom import settings
 from gradloom.dtypes import DType, as_array
 from gradloom.errors import DTypeError
 from gradloom.graph.node import Node
 from gradloom.tensors.context import context, deferring
 from gradloom.tensors.eager import compute, data_node, require_addressable
-from gradloom.tensors.tensor import Link, Tensor
+from gradloom.tensors.finding_nan import running_operation
+from gradloom.tensors.tensor import Link, Rule, Tensor
 
 # A tensor, or anything NumPy makes an array of.
 TensorLike: TypeAlias = Any
@@ -53,7 +55,21 @@ def record(node: Node, *links: Link) -> Tensor:
     result = Tensor._of(node)
     if context.recording and node.dtype is DType.FLOAT32:
         result._links = tuple(link for link in links if link[0]._node.dtype is DType.FLOAT32)
+        if settings.finds_nan() and context.trace is None and not context.is_scanning:
+            result._links = tuple((operand, _watched(rule)) for operand, rule in result._links)
     return result
+
+
+def _watched(rule: Rule) -> Rule:
+    """For the debug mode: a rule that runs by itself, under the name of its operation."""
+    name = f"the gradient of {running_operation()}"
+
+    def run(gradient: Tensor, result: Tensor) -> Tensor:
+        share = rule(gradient, result)
+        (share._node,) = compute([share._node], name)
+        return share
+
+    return run
 
 
 def with_gradient(value: Tensor, *links: Link) -> Tensor:

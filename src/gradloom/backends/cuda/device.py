@@ -168,6 +168,7 @@ class _GraphLaunch(_Launches):
 
 class CudaDevice(CompiledDevice):
     source_suffix = ".ll"
+    driver_errors = (DriverError,)
 
     def __init__(self, driver: Driver, number: int) -> None:
         card = driver.get("cuDeviceGet", number, type=c_int)
