@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gradloom import data, models, nn, optim, random
+from gradloom import callbacks, data, metrics, models, nn, optim, random
 from gradloom.backends.choice import devices, use_device
 from gradloom.backends.profiling import profile
 from gradloom.errors import GradloomError
@@ -147,6 +147,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_xor",
     "broadcast_to",
+    "callbacks",
     "ceil",
     "clip",
     "compile",
@@ -194,6 +195,7 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "metrics",
     "min",
     "minimum",
     "models",
