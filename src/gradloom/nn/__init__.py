@@ -1,34 +1,98 @@
 """Layers. Names, arguments and defaults follow PyTorch; channels and classes come last."""
 
-from gradloom.nn import functional
-from gradloom.nn.activations import GELU, Dropout, ReLU
+from gradloom.nn import functional, init
+from gradloom.nn.activations import (
+    GELU,
+    Dropout,
+    Identity,
+    LeakyReLU,
+    LogSoftmax,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from gradloom.nn.attention import MultiheadAttention
 from gradloom.nn.containers import ModuleList, Sequential
-from gradloom.nn.dense import Embedding, Flatten, Linear
-from gradloom.nn.losses import CrossEntropyLoss, MSELoss
+from gradloom.nn.convolutions import Conv1d, Conv2d, ConvTranspose2d
+from gradloom.nn.dense import Embedding, Flatten, Linear, Reshape
+from gradloom.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    L1Loss,
+    MeanBiasLoss,
+    MSELoss,
+    NLLLoss,
+)
 from gradloom.nn.module import Module
-from gradloom.nn.norms import LayerNorm, RMSNorm
-from gradloom.nn.windows import Conv2d, MaxPool2d
+from gradloom.nn.norms import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from gradloom.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
+from gradloom.nn.recurrent import GRU, LSTM, RNN, EveryStep, LastStep
+from gradloom.nn.transformer import TransformerEncoderLayer
 from gradloom.tensors.state import Buffer, Parameter
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
     "Buffer",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
+    "EveryStep",
     "Flatten",
+    "HuberLoss",
+    "Identity",
+    "L1Loss",
+    "LastStep",
     "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
     "MaxPool2d",
+    "MeanBiasLoss",
     "Module",
     "ModuleList",
     "MultiheadAttention",
+    "NLLLoss",
     "Parameter",
     "RMSNorm",
     "ReLU",
+    "Reshape",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+    "TransformerEncoderLayer",
     "functional",
+    "init",
 ]

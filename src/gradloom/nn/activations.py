@@ -1,10 +1,24 @@
 """Activations and dropout as layers. `inplace` is accepted and unused: tensors never change."""
 
+import math
+from typing import Any
+
 from gradloom.nn import functional as F
 from gradloom.nn.checks import check_choice, checked_number
 from gradloom.nn.module import Module
+from gradloom.tensors.axes import whole_numbers
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Tensor
+
+
+class Identity(Module):
+    """Passes its input on. It can stand in for a layer that is not wanted."""
+
+    def __init__(self, *unused: Any, **unused_keywords: Any) -> None:
+        super().__init__()
+
+    def forward(self, input: Any) -> Any:
+        return input
 
 
 class ReLU(Module):
@@ -15,6 +29,65 @@ class ReLU(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         return F.relu(input)
+
+
+class LeakyReLU(Module):
+    """Multiplies negative elements by `negative_slope`."""
+
+    _argument_names = ("negative_slope",)
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = checked_number(
+            self, "negative_slope", negative_slope, lowest=-math.inf
+        )
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.leaky_relu(input, self.negative_slope)
+
+
+class Sigmoid(Module):
+    """1 / (1 + exp(-x))"""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.sigmoid(input)
+
+
+class Tanh(Module):
+    """The hyperbolic tangent."""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.tanh(input)
+
+
+class SiLU(Module):
+    """x * sigmoid(x), also called swish."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.silu(input)
+
+
+class _AlongAxis(Module):
+    _argument_names = ("dim",)
+
+    def __init__(self, dim: int = -1) -> None:
+        (self.dim,) = whole_numbers(f"{type(self).__name__}'s axes", [dim])
+
+
+class Softmax(_AlongAxis):
+    """Scores to probabilities, along one axis."""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.softmax(input, self.dim)
+
+
+class LogSoftmax(_AlongAxis):
+    """Scores to log probabilities, along one axis."""
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.log_softmax(input, self.dim)
 
 
 class GELU(Module):

@@ -6,6 +6,8 @@ from typing import Any, Self, overload
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.nn.module import Module
 
+_UNPACK = " After an RNN, LSTM or GRU, put nn.LastStep() or nn.EveryStep()."
+
 
 class Container(Module):
     """Its layers are its attributes, named "0", "1" and so on unless they were given names."""
@@ -48,9 +50,40 @@ class Container(Module):
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
+        for module in list(modules):
             self.append(module)
         return self
+
+    def _places(self) -> list[tuple[str, Module]]:
+        return list(self._layers().items())
+
+    def _renumber(self, places: list[tuple[str, Module]]) -> None:
+        """Hold these layers. Those that have a number for a name get that of their new place."""
+        for name in self._layers():
+            delattr(self, name)
+        for number, (name, layer) in enumerate(places):
+            self._put(str(number) if name.isdigit() else name, layer)
+
+    def insert(self, index: int, module: Module) -> Self:
+        places = self.append(module)._places()
+        places.insert(index, places.pop())
+        self._renumber(places)
+        return self
+
+    def pop(self, index: int = -1) -> Module:
+        layer = self._layers()[self._name_at(index)]
+        del self[index]
+        return layer
+
+    def __delitem__(self, index: int | slice) -> None:
+        if not isinstance(index, slice):
+            self._name_at(index)  # refuses a place that is not there
+        places = self._places()
+        del places[index]
+        self._renumber(places)
+
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
 
     def __len__(self) -> int:
         return len(self._layers())
@@ -94,8 +127,17 @@ class Sequential(Container):
     def __getitem__(self, index: slice) -> "Sequential": ...
     def __getitem__(self, index: int | slice) -> Module:
         if isinstance(index, slice):
-            return Sequential(dict(list(self._layers().items())[index]))
+            return Sequential(dict(self._places()[index]))
         return self._layers()[self._name_at(index)]
+
+    def __add__(self, other: "Sequential") -> "Sequential":
+        """The layers of both, numbered afresh. They are shared, not copied."""
+        if not isinstance(other, Sequential):
+            raise DTypeError(
+                f"+ joins a Sequential to another, but got {type(other).__name__}. Add one layer "
+                "with append()."
+            )
+        return Sequential(*self, *other)
 
     def forward(self, input: Any) -> Any:
         for name, layer in self._layers().items():
@@ -103,7 +145,8 @@ class Sequential(Container):
                 input = layer(input)
             except (ShapeError, DTypeError) as error:
                 place = f"(layer {name} of {type(self).__name__})"
-                error.args = (_with_place(str(error), type(layer).__name__, place),)
+                message = _with_place(str(error), type(layer).__name__, place)
+                error.args = (message + _UNPACK * isinstance(input, tuple),)
                 raise
         return input
 

@@ -1,11 +1,13 @@
-"""The linear layer, the embedding, and flattening."""
+"""The linear layer, the embedding, and changes of shape."""
 
 import math
+from collections.abc import Sequence
 
-from gradloom.errors import ShapeError
+from gradloom.errors import ShapeError, UsageError
 from gradloom.nn import functional as F
 from gradloom.nn import initial
 from gradloom.nn.checks import checked_size
+from gradloom.nn.functional.dense import padding_row
 from gradloom.nn.module import Module
 from gradloom.tensors.axes import whole_numbers
 from gradloom.tensors.record import TensorLike, as_tensor
@@ -42,17 +44,24 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """Integer ids [...] to their rows of the weight, [..., embedding_dim]."""
+    """Integer ids [...] to their rows of the weight, [..., embedding_dim].
 
-    _argument_names = ("num_embeddings", "embedding_dim")
+    The row `padding_idx` starts as zeros, and gets no gradient.
+    """
 
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    _argument_names = ("num_embeddings", "embedding_dim", "padding_idx")
+
+    def __init__(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None
+    ) -> None:
         self.num_embeddings = checked_size(self, "num_embeddings", num_embeddings)
         self.embedding_dim = checked_size(self, "embedding_dim", embedding_dim)
-        self.weight = initial.normal((self.num_embeddings, self.embedding_dim), 1.0)
+        self.padding_idx = padding_row(padding_idx, self.num_embeddings)
+        shape = (self.num_embeddings, self.embedding_dim)
+        self.weight = initial.normal(shape, 1.0, zero_row=self.padding_idx)
 
     def forward(self, input: TensorLike) -> Tensor:
-        return F.embedding(input, self.weight)
+        return F.embedding(input, self.weight, self.padding_idx)
 
 
 class Flatten(Module):
@@ -74,3 +83,29 @@ class Flatten(Module):
             )
         joined = math.prod(x.shape[first : last + 1])
         return x.reshape((*x.shape[:first], joined, *x.shape[last + 1 :]))
+
+
+class Reshape(Module):
+    """Gives each example this shape, one of whose lengths may be -1. The batch axis stays."""
+
+    _argument_names = ("shape",)
+
+    def __init__(self, shape: int | Sequence[int], *more: int) -> None:
+        self.shape = whole_numbers("Reshape's lengths", (shape, *more) if more else shape)
+        if self.shape.count(-1) > 1 or any(length < 1 and length != -1 for length in self.shape):
+            raise UsageError(
+                f"Reshape takes lengths from 1 up, and at most one -1, but got {self.shape}. "
+                "Leave out the batch axis."
+            )
+
+    def forward(self, input: TensorLike) -> Tensor:
+        x = as_tensor(input)
+        size, known = math.prod(x.shape[1:]), abs(math.prod(self.shape))
+        shape = [size // known if length == -1 else length for length in self.shape]
+        if x.ndim == 0 or math.prod(shape) != size:
+            raise ShapeError(
+                f"{type(self).__name__} expects a batch of examples that fit {self.shape}, but "
+                f"got shape {x.shape}, with {size} elements in each. Give lengths whose product "
+                f"is {size}, and leave out the batch axis."
+            )
+        return x.reshape(len(x), *shape)

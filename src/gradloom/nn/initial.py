@@ -1,9 +1,10 @@
-"""New parameters. They are drawn on the host, so building a model launches no kernel."""
+"""New parameters and buffers. They are made on the host, so building a model launches no kernel."""
 
 import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from gradloom.dtypes import Array, DType, Shape
 from gradloom.graph import build
 from gradloom.tensors.eager import require_addressable
 from gradloom.tensors.randomness import host_generator
-from gradloom.tensors.state import Parameter
+from gradloom.tensors.state import Buffer, Parameter, State
+
+Made = TypeVar("Made", bound=State)
 
 
 class _Mode(threading.local):
     shapes_only = False
+    count_part: Callable[[], None] | None = None
 
 
 _mode = _Mode()
@@ -34,13 +38,37 @@ def shapes_only() -> Iterator[None]:
         _mode.shapes_only = before
 
 
-def _parameter(shape: Shape, make_values: Callable[[], Array]) -> Parameter:
+@contextmanager
+def counting_parts(count_part: Callable[[], None]) -> Iterator[None]:
+    """Call `count_part` before each module, parameter or buffer is made. It may raise."""
+    before, _mode.count_part = _mode.count_part, count_part
+    try:
+        yield
+    finally:
+        _mode.count_part = before
+
+
+def announce_part() -> None:
+    if _mode.count_part is not None:
+        _mode.count_part()
+
+
+def _state(kind: type[Made], shape: Shape, dtype: DType, make_values: Callable[[], Array]) -> Made:
+    announce_part()
     require_addressable(shape, math.prod(shape))
     if not _mode.shapes_only:
-        return Parameter(make_values())
-    placeholder = Parameter(0.0)
-    placeholder._node = build.leaf(shape, DType.FLOAT32)
+        return kind(make_values())
+    placeholder = kind(0.0)
+    placeholder._node = build.leaf(shape, dtype)
     return placeholder
+
+
+def _parameter(shape: Shape, make_values: Callable[[], Array]) -> Parameter:
+    return _state(Parameter, shape, DType.FLOAT32, make_values)
+
+
+def buffer(shape: Shape, value: float, dtype: DType = DType.FLOAT32) -> Buffer:
+    return _state(Buffer, shape, dtype, lambda: np.full(shape, value, dtype.numpy))
 
 
 def constant(shape: Shape, value: float) -> Parameter:
@@ -54,7 +82,11 @@ def uniform(shape: Shape, bound: float) -> Parameter:
     )
 
 
-def normal(shape: Shape, deviation: float) -> Parameter:
-    return _parameter(
-        shape, lambda: host_generator().standard_normal(shape, np.float32) * deviation
-    )
+def normal(shape: Shape, deviation: float, zero_row: int | None = None) -> Parameter:
+    def make_values() -> Array:
+        values = host_generator().standard_normal(shape, np.float32) * deviation
+        if zero_row is not None:
+            values[zero_row] = 0
+        return values
+
+    return _parameter(shape, make_values)

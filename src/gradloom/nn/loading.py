@@ -14,8 +14,8 @@ from gradloom.tensors.tensor import Tensor
 
 _NAMES_SHOWN = 5
 _CONVERT_LAYOUT = (
-    "Convolution weights are [out, height, width, in] here: convert PyTorch's with "
-    "weight.numpy().transpose(0, 2, 3, 1)."
+    "Convolution weights are [out, *kernel, in] here: bring PyTorch's over with "
+    "gl.from_torch(model, state_dict, example_input)."
 )
 
 
@@ -78,7 +78,11 @@ def _checked_value(name: str, state: State, given: TensorLike) -> Array | Tensor
     except DTypeError as error:
         raise DTypeError(f"The value for {name!r} is no array of numbers. {error}") from None
     shape = value.shape
-    fits_if_converted = len(shape) == 4 and (shape[0], *shape[2:], shape[1]) == state.shape
+    is_kernel = len(shape) == 4 or (len(shape) == 3 and name.endswith("weight"))
+    fits_if_converted = is_kernel and state.shape in (
+        (shape[0], *shape[2:], shape[1]),
+        (*shape[1:], shape[0]),  # a transposed convolution's
+    )
     if shape != state.shape:
         raise ShapeError(
             f"{name!r} has shape {state.shape} in the model, but its value has shape {shape}. "

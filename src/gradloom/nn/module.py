@@ -1,12 +1,14 @@
 """Module: the base of every layer and model."""
 
 import textwrap
+import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from gradloom.errors import UsageError
+from gradloom.nn.initial import announce_part
 from gradloom.nn.loading import UnmatchedKeys, load_states
 from gradloom.tensors.context import Flag
 from gradloom.tensors.record import TensorLike
@@ -27,8 +29,18 @@ _OUR_SPELLING = {
     "register_buffer": "Write self.name = nn.Buffer(array).",
     "register_parameter": "Write self.name = nn.Parameter(array).",
     "add_module": "Set an attribute, or append() to a Sequential or ModuleList.",
-    "apply": "Loop over modules(), and change a parameter with assign().",
 }
+
+
+# It is told of a module, its positional inputs and its output.
+Observer: TypeAlias = Callable[["Module", tuple[Any, ...], Any], None]
+
+
+class _Watching(threading.local):
+    observer: Observer | None = None
+
+
+_watching = _Watching()
 
 
 class Module:
@@ -48,6 +60,7 @@ class Module:
     _training: Flag
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        announce_part()
         # Here and not in __init__, so that a subclass works without super().__init__().
         module = super().__new__(cls)
         module._training = Flag(True)
@@ -63,7 +76,10 @@ class Module:
         )
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        return self.forward(*inputs, **keywords)
+        output = self.forward(*inputs, **keywords)
+        if _watching.observer is not None:
+            _watching.observer(self, inputs, output)
+        return output
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)
@@ -111,6 +127,13 @@ class Module:
     def buffers(self) -> list[Buffer]:
         return [buffer for _, buffer in self.named_buffers()]
 
+    def apply(self, function: Callable[["Module"], object]) -> Self:
+        """Call `function` on each module inside, innermost first, and then on this one."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
     # Its state.
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -156,6 +179,16 @@ class Module:
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
         return self
+
+    def freeze(self) -> Self:
+        """Keep training from changing it: its parameters, and BatchNorm's running statistics."""
+        return self.requires_grad_(False).apply(lambda module: module._keep_statistics(True))
+
+    def unfreeze(self) -> Self:
+        return self.requires_grad_(True).apply(lambda module: module._keep_statistics(False))
+
+    def _keep_statistics(self, keep: bool) -> None:
+        """For a layer that gathers statistics in train mode."""
 
     def _arguments(self) -> dict[str, Any]:
         """The keywords that build this layer again."""
@@ -234,3 +267,13 @@ def evaluating(model: Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Tell `observer` of each call of a module that this thread finishes."""
+    before, _watching.observer = _watching.observer, observer
+    try:
+        yield
+    finally:
+        _watching.observer = before

@@ -1,13 +1,14 @@
-"""Layers that normalise over the last axes."""
+"""Layers that normalise over the last axes, or over the batch."""
 
 from collections.abc import Sequence
 
-from gradloom.dtypes import Shape
+from gradloom.dtypes import DType, Shape
 from gradloom.errors import ShapeError
 from gradloom.nn import functional as F
 from gradloom.nn import initial
-from gradloom.nn.checks import checked_number, checked_size
+from gradloom.nn.checks import checked_channels, checked_number, checked_size
 from gradloom.nn.module import Module
+from gradloom.tensors.context import Flag
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 
@@ -72,3 +73,82 @@ class RMSNorm(_Norm):
 
     def forward(self, input: TensorLike) -> Tensor:
         return F.rms_norm(self._checked_input(input), self.normalized_shape, self.weight, self.eps)
+
+
+class BatchNorm(Module):
+    """Gives each channel mean 0 and variance 1, then scales and shifts it.
+
+    In train mode it uses the batch's statistics, and keeps running ones for eval mode. With
+    `momentum=None` those are the mean over all the batches so far.
+    """
+
+    _argument_names = ("num_features", "eps", "momentum", "affine", "track_running_stats", "bias")
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_features = checked_size(self, "num_features", num_features)
+        self.eps = checked_number(self, "eps", eps)
+        self.momentum = None if momentum is None else checked_number(self, "momentum", momentum, 1)
+        self.affine, self.track_running_stats = bool(affine), bool(track_running_stats)
+        shape, tracks = (self.num_features,), self.track_running_stats
+        self.weight = initial.constant(shape, 1) if affine else None
+        self.bias = initial.constant(shape, 0) if affine and bias else None
+        self.running_mean = initial.buffer(shape, 0) if tracks else None
+        self.running_var = initial.buffer(shape, 1) if tracks else None
+        self.num_batches_tracked = initial.buffer((), 0, DType.INT32) if tracks else None
+        self._statistics_frozen = Flag(False)
+
+    @property
+    def statistics_frozen(self) -> bool:
+        """Whether it uses and keeps its running statistics in train mode too, as after freeze()."""
+        return self._statistics_frozen.get()
+
+    @statistics_frozen.setter
+    def statistics_frozen(self, frozen: bool) -> None:
+        self._statistics_frozen.set(bool(frozen))
+
+    def _keep_statistics(self, keep: bool) -> None:
+        self.statistics_frozen = keep
+
+    def _checked_input(self, input: TensorLike) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, input: TensorLike) -> Tensor:
+        x, seen = self._checked_input(input), self.num_batches_tracked
+        states = self.running_mean, self.running_var, self.weight, self.bias
+        if seen is None or not self.training or self.statistics_frozen:
+            return F.batch_norm(x, *states, training=seen is None, eps=self.eps)
+        momentum = 1 / (seen + 1) if self.momentum is None else self.momentum
+        result = F.batch_norm(x, *states, training=True, momentum=momentum, eps=self.eps)
+        seen.assign(seen + 1)
+        return result
+
+
+class BatchNorm1d(BatchNorm):
+    """Batch normalisation of [batch, features] or [batch, length, features]."""
+
+    def _checked_input(self, input: TensorLike) -> Tensor:
+        x, name = as_tensor(input), type(self).__name__
+        if x.ndim > 2:
+            return checked_channels(self, x, 1, self.num_features)
+        if x.shape[1:] != (self.num_features,):
+            remedy = f"Use nn.{name}({x.shape[1]})." if x.ndim == 2 else "Add a batch axis."
+            raise ShapeError(
+                f"{name} expects [batch, {self.num_features}], but got shape {x.shape}. {remedy}"
+            )
+        return x
+
+
+class BatchNorm2d(BatchNorm):
+    """Batch normalisation of images [batch, height, width, features]."""
+
+    def _checked_input(self, input: TensorLike) -> Tensor:
+        return checked_channels(self, input, 2, self.num_features)

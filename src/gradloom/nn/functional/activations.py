@@ -4,6 +4,7 @@ import math
 
 from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
+from gradloom.tensors import maths
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.attention import softmax_gradient
 from gradloom.tensors.maths import as_float, erf, exp, log
@@ -27,11 +28,38 @@ def relu(input: TensorLike) -> Tensor:
 
 
 @fused
+def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    x = as_float(input)
+
+    def rule(gradient: Tensor, result: Tensor) -> Tensor:
+        # As in relu, the result tells the sign, unless the slope turns it round.
+        return where((x if negative_slope < 0 else result) > 0, gradient, gradient * negative_slope)
+
+    return with_gradient(where(x > 0, x, x * negative_slope), (x, rule))
+
+
+def tanh(input: TensorLike) -> Tensor:
+    return maths.tanh(input)
+
+
+@fused
 def sigmoid(input: TensorLike) -> Tensor:
     x = as_float(input)
     return with_gradient(
         1 / (1 + exp(-x)), (x, lambda gradient, result: gradient * result * (1 - result))
     )
+
+
+@fused
+def silu(input: TensorLike) -> Tensor:
+    x = as_float(input)
+
+    def rule(gradient: Tensor, _: Tensor) -> Tensor:
+        again = recomputed(x)  # cheaper than writing the gate to memory and reading it back
+        gate = sigmoid(again)
+        return gradient * gate * (1 + again * (1 - gate))
+
+    return with_gradient(x * sigmoid(x), (x, rule))
 
 
 @fused

@@ -1,9 +1,11 @@
 """The linear map and the embedding."""
 
-from gradloom.errors import ShapeError
+from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
+from gradloom.tensors.arithmetic import where
+from gradloom.tensors.axes import whole_numbers
 from gradloom.tensors.indexing import checked_indices, gather_rows
-from gradloom.tensors.record import TensorLike, as_tensor, fused
+from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 
@@ -20,10 +22,29 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Te
     return product if bias is None else product + bias
 
 
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    """`padding_idx`, counted from the start."""
+    if padding_idx is None:
+        return None
+    (row,) = whole_numbers("Padding ids", [padding_idx])
+    if not -rows <= row < rows:
+        raise UsageError(
+            f"padding_idx names one of the embedding's {rows} rows, but got {row}. Use an id from "
+            f"0 to {rows - 1}."
+        )
+    return row % rows
+
+
 @fused
-def embedding(input: TensorLike, weight: TensorLike) -> Tensor:
-    """The rows of weight [ids, width] that the integers in `input` name."""
+def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
+    """The rows of weight [ids, width] that `input` names. Row `padding_idx` gets no gradient."""
     weight = as_tensor(weight)
     if weight.ndim != 2:
         raise ShapeError(f"embedding takes a weight [ids, width], but got shape {weight.shape}.")
-    return gather_rows(weight, checked_indices(input, IndexKind.TOKEN, weight.shape[0]))
+    ids = checked_indices(input, IndexKind.TOKEN, len(weight))
+    rows, padding = gather_rows(weight, ids), padding_row(padding_idx, len(weight))
+    if padding is None:
+        return rows
+    return with_gradient(
+        rows, (rows, lambda gradient, _: where(ids[..., None] == padding, 0, gradient))
+    )

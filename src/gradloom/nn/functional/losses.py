@@ -1,70 +1,133 @@
-"""Losses."""
+"""Losses of predicted numbers, and of probabilities that something is so."""
 
-from gradloom.errors import DTypeError, ShapeError, UsageError
-from gradloom.graph.attributes import IndexKind
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
-from gradloom.tensors.indexing import checked_indices
-from gradloom.tensors.maths import as_float, exp, log
-from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
-from gradloom.tensors.shapes import recomputed
+from gradloom.errors import ShapeError, UsageError
+from gradloom.nn.functional.activations import sigmoid
+from gradloom.tensors.arithmetic import clip, common_shape, maximum
+from gradloom.tensors.maths import as_float, exp, log, log1p
+from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
+# PyTorch's limits, which keep binary cross-entropy and its gradient finite at 0 and 1.
+_LOWEST_LOG = -100.0
+_SMALLEST_VARIANCE = 1e-12
 
-def _reduce(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
+
+def reduce(losses: Tensor, reduction: str, count: Tensor | int | None = None) -> Tensor:
+    """The mean divides by `count`, which by default is the number of losses."""
     if reduction not in ("mean", "sum", "none"):
         raise UsageError(f"reduction is 'mean', 'sum' or 'none', but got {reduction!r}.")
     if reduction == "none":
         return losses
-    return losses.sum() / count if reduction == "mean" else losses.sum()
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / (losses.size if count is None else count)
 
 
-@fused
-def cross_entropy(
-    input: TensorLike, target: TensorLike, *, ignore_index: int = -100, reduction: str = "mean"
-) -> Tensor:
-    """The loss of logits [..., classes] against class ids [...]."""
-    logits, labels = as_float(input), as_tensor(target)
-    if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
-        raise ShapeError(
-            f"cross_entropy takes logits [..., classes] and one label a row, so logits of shape "
-            f"{logits.shape} need labels of shape {logits.shape[:-1]}, but got {labels.shape}. "
-            "Put the classes last, and give class ids (argmax turns one-hot rows into ids)."
-        )
-    if labels.dtype.kind == "f":
-        raise DTypeError(
-            f"cross_entropy takes integer class ids, but got {labels.dtype} labels. Convert them "
-            "with .astype('int32'), or use mse_loss to predict numbers."
-        )
-    classes = logits.shape[-1]
-    counts = labels != ignore_index
-    labels = checked_indices(where(counts, labels, 0), IndexKind.LABEL, classes)
-    is_target = arange(classes) == labels[..., None]
-
-    largest = logits.detach().max(-1, keepdims=True)
-    shifted = logits - largest
-    total = exp(shifted).sum(-1, keepdims=True)
-    losses = log(total).reshape(labels.shape) - where(is_target, shifted, 0).sum(-1)
-
-    def rule(gradient: Tensor, _: Tensor) -> Tensor:
-        probabilities = exp(recomputed(logits) - largest) * (1 / total)
-        return where(is_target, probabilities - 1, probabilities) * gradient[..., None]
-
-    losses = where(counts, with_gradient(losses, (logits, rule)), 0)
-    return _reduce(losses, reduction, counts.sum())
-
-
-@fused
-def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
-    """The squared error. Shapes never broadcast, but a last axis of length 1 may be left out."""
+def _paired(name: str, input: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
+    """Both in one shape. Shapes never broadcast, but a last axis of length 1 may be left out."""
     prediction, target = as_float(input), as_float(target)
     if prediction.shape not in (target.shape, (*target.shape, 1)) and target.shape != (
         *prediction.shape,
         1,
     ):
         raise ShapeError(
-            f"mse_loss needs a target of the prediction's shape, {prediction.shape}, but got "
+            f"{name} needs a target of the prediction's shape, {prediction.shape}, but got "
             f"{target.shape}. Reshape the target, or change the number of outputs."
         )
-    error = prediction - target.reshape(prediction.shape)
-    return _reduce(error * error, reduction, error.size)
+    return prediction, target.reshape(prediction.shape)
+
+
+def _error(name: str, input: TensorLike, target: TensorLike) -> Tensor:
+    prediction, target = _paired(name, input, target)
+    error: Tensor = prediction - target
+    return error
+
+
+def _weighted(name: str, losses: Tensor, weight: TensorLike) -> Tensor:
+    if weight is None:
+        return losses
+    factors = as_float(weight)
+    if losses.shape == (*factors.shape, 1):
+        factors = factors.reshape(losses.shape)
+    if common_shape(name, [losses.shape, factors.shape]) != losses.shape:
+        raise ShapeError(
+            f"{name} must broadcast to the prediction's shape, {losses.shape}, but has shape "
+            f"{factors.shape}. Reshape it."
+        )
+    return losses * factors
+
+
+@fused
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The squared error."""
+    error = _error("mse_loss", input, target)
+    return reduce(error * error, reduction)
+
+
+@fused
+def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
+    return reduce(abs(_error("l1_loss", input, target)), reduction)
+
+
+@fused
+def mean_bias_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """The prediction minus the target. It has no minimum, so it suits measuring, not training."""
+    return reduce(_error("mean_bias_loss", input, target), reduction)
+
+
+@fused
+def huber_loss(
+    input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line from there."""
+    if not delta > 0:
+        raise UsageError(f"huber_loss's delta is a number above 0, but got {delta!r}.")
+    error = _error("huber_loss", input, target)
+    slope = clip(error, -delta, delta)
+    losses = with_gradient(
+        slope * (error - 0.5 * slope), (error, lambda gradient, _: gradient * slope)
+    )
+    return reduce(losses, reduction)
+
+
+@fused
+def binary_cross_entropy(
+    input: TensorLike, target: TensorLike, weight: TensorLike = None, *, reduction: str = "mean"
+) -> Tensor:
+    """The loss of probabilities against targets from 0 to 1. Other predictions give NaN."""
+    chance, truth = _paired("binary_cross_entropy", input, target)
+    log_yes, log_no = clip(log(chance), _LOWEST_LOG), clip(log1p(-chance), _LOWEST_LOG)
+
+    def rule(gradient: Tensor, _: Tensor) -> Tensor:
+        return gradient * (chance - truth) / clip(chance * (1 - chance), _SMALLEST_VARIANCE)
+
+    losses = with_gradient(
+        (truth - 1) * log_no - truth * log_yes,
+        (chance, rule),
+        (truth, lambda gradient, _: gradient * (log_no - log_yes)),
+    )
+    return reduce(_weighted("binary_cross_entropy's weight", losses, weight), reduction)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)), which does not overflow."""
+    value = maximum(x, 0) + log1p(exp(-abs(x)))
+    return with_gradient(value, (x, lambda gradient, _: gradient * sigmoid(x)))
+
+
+@fused
+def binary_cross_entropy_with_logits(
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: TensorLike = None,
+) -> Tensor:
+    """The loss of sigmoid(input) against targets from 0 to 1, accurate however sure the input."""
+    name = "binary_cross_entropy_with_logits"
+    logits, truth = _paired(name, input, target)
+    missed = _weighted(f"{name}'s pos_weight", truth * _softplus(-logits), pos_weight)
+    losses = missed + (1 - truth) * _softplus(logits)
+    return reduce(_weighted(f"{name}'s weight", losses, weight), reduction)

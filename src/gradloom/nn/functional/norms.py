@@ -1,11 +1,14 @@
-"""Normalisation over the last axes."""
+"""Normalisation over the last axes, and over the batch."""
 
+import math
 from collections.abc import Sequence
 
-from gradloom.errors import ShapeError
+from gradloom.errors import ShapeError, UsageError
 from gradloom.tensors.axes import as_shape
 from gradloom.tensors.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, fused, with_gradient
+from gradloom.tensors.shapes import recomputed
+from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
 _FLOAT32_EPSILON = 2.0**-23
@@ -60,3 +63,102 @@ def rms_norm(
     eps = _FLOAT32_EPSILON if eps is None else eps
     result = _normalise("rms_norm", as_float(input), normalized_shape, eps, centre=False)
     return result if weight is None else result * weight
+
+
+def batch_norm(
+    input: TensorLike,
+    running_mean: TensorLike,
+    running_var: TensorLike,
+    weight: TensorLike = None,
+    bias: TensorLike = None,
+    training: bool = False,
+    momentum: Tensor | float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of [batch, ..., channels].
+
+    In training it uses the batch's own statistics, and moves the running ones, which are Buffers
+    or None, towards them.
+    """
+    x, running = as_float(input), (running_mean, running_var)
+    by_channel = [None if part is None else as_float(part) for part in (*running, weight, bias)]
+    shapes = [part.shape for part in by_channel if part is not None]
+    if x.ndim < 2 or any(shape != x.shape[-1:] for shape in shapes):
+        raise ShapeError(
+            f"batch_norm takes [batch, ..., channels] and one value a channel for the rest, but "
+            f"got shapes {x.shape} and {shapes}. Put the channels last."
+        )
+    old_mean, old_variance, weight, bias = by_channel
+    if not training:
+        if old_mean is None or old_variance is None:
+            raise UsageError("Outside training, batch_norm needs running_mean and running_var.")
+        return _by_running_statistics(x, old_mean, old_variance, weight, bias, eps)
+    if not all(isinstance(part, State | None) for part in running):
+        raise UsageError(
+            "In training, batch_norm assigns to running_mean and running_var. Make them with "
+            "nn.Buffer(array), or pass None."
+        )
+    count = math.prod(x.shape[:-1])
+    if count < 2:
+        raise ShapeError(
+            f"In training, batch normalisation needs two or more values a channel, but got shape "
+            f"{x.shape}. Use a larger batch, or call eval() first."
+        )
+    result, mean, variance = _by_batch_statistics(x, weight, bias, eps)
+    if running_mean is not None:
+        running_mean.assign(_moved(old_mean, mean, 1.0, momentum))
+    if running_var is not None:
+        running_var.assign(_moved(old_variance, variance, count / (count - 1), momentum))
+    return result
+
+
+@fused
+def _moved(old: Tensor, new: Tensor, correction: float, momentum: Tensor | float) -> Tensor:
+    return old * (1 - momentum) + new * (correction * momentum)
+
+
+def _gain(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return (1 if weight is None else weight) / sqrt(variance + eps)
+
+
+@fused
+def _by_running_statistics(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    result = (x - mean) * _gain(variance, weight, eps)
+    return result if bias is None else result + bias
+
+
+@fused
+def _by_batch_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the variance. The gradients need only `x`, and two sums over it."""
+    axes, count = range(x.ndim - 1), math.prod(x.shape[:-1])
+    mean = x.mean(axes)
+    centred = x - mean
+    # Of the centred values, since mean(x²) - mean² loses the variance where the mean is large.
+    variance = (centred * centred).mean(axes)
+    gain = _gain(variance, weight, eps)
+
+    def agreement(gradient: Tensor) -> Tensor:
+        return (gradient * (recomputed(x) - mean)).sum(axes)
+
+    def input_rule(gradient: Tensor, _: Tensor) -> Tensor:
+        # Take out the parts of the gradient that would only shift or stretch a channel.
+        shift = gradient.sum(axes) / count
+        stretch = agreement(gradient) / (count * (variance + eps))
+        return (gradient - shift - (recomputed(x) - mean) * stretch) * gain
+
+    result, links = centred * gain, [(x, input_rule)]
+    if weight is not None:
+        links.append((weight, lambda gradient, _: agreement(gradient) / sqrt(variance + eps)))
+    if bias is not None:
+        result = result + bias
+        links.append((bias, lambda gradient, _: gradient.sum(axes)))
+    return with_gradient(result, *links), mean, variance

@@ -1,96 +1,107 @@
-"""Convolution and pooling over images [batch, height, width, channels]."""
+"""What convolution and pooling share: their arguments as a Window, and the shapes that they take.
 
-from collections.abc import Sequence
+`rank` is the number of axes that a window slides along: 1 for sequences, and 2 for images.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from gradloom.dtypes import Shape
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import Window
 from gradloom.tensors.axes import whole_numbers
-from gradloom.tensors.maths import as_float
-from gradloom.tensors.products import convolve, max_pool
-from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.tensor import Tensor
 
-Pair: TypeAlias = int | Sequence[int]
+# One number for all the axes, or one for each.
+Lengths: TypeAlias = int | Sequence[int]
+# Also "valid", "same", or (before, after) for each axis.
+Padding: TypeAlias = Lengths | str | Sequence[Sequence[int]]
+Sides: TypeAlias = tuple[tuple[int, int], ...]
 
 
-def as_pair(name: str, given: Pair, lowest: int = 1) -> tuple[int, ...]:
+def as_lengths(name: str, given: Lengths, rank: int, lowest: int = 1) -> Shape:
     numbers = whole_numbers(name, given)
-    if len(numbers) not in (1, 2) or min(numbers) < lowest:
-        raise UsageError(
-            f"{name} is a whole number from {lowest} up, or a pair of them, but got {given!r}."
-        )
-    return numbers * (2 // len(numbers))
+    if len(numbers) not in (1, rank) or min(numbers) < lowest:
+        or_pair = ", or a pair of them" if rank == 2 else ""
+        raise UsageError(f"{name} is a whole number from {lowest} up{or_pair}, but got {given!r}.")
+    return numbers * (rank // len(numbers))
 
 
-def make_window(size: Pair, stride: Pair, padding: Pair | str, dilation: Pair) -> Window:
-    window = Window(
-        as_pair("kernel_size", size),
-        as_pair("stride", stride),
-        ((0, 0), (0, 0)),
-        as_pair("dilation", dilation),
-    )
-    if not isinstance(padding, str):
-        return window._replace(padding=tuple((n, n) for n in as_pair("padding", padding, 0)))
-    if padding == "valid":
-        return window
-    if padding == "same" and window.stride == (1, 1):
-        return window._replace(padding=tuple(((n - 1) // 2, n // 2) for n in window.span))
+def as_padding(given: Padding, rank: int) -> Padding:
+    """`given`, checked, as a word or as tuples."""
+    if isinstance(given, str):
+        if given in ("valid", "same"):
+            return given
+    elif not isinstance(given, Sequence) or not any(isinstance(x, Sequence) for x in given):
+        numbers = whole_numbers("padding", given)
+        if len(numbers) in (1, rank):
+            return as_lengths("padding", numbers, rank, 0)
+    elif len(given) == rank:
+        return tuple(as_lengths("padding", sides, 2, 0) for sides in given)
     raise UsageError(
-        f"padding is a number, a pair, 'valid', or with a stride of 1 'same', but got {padding!r} "
-        f"with stride {window.stride}."
+        f"padding is a number, 'valid', 'same', or a number or a (before, after) pair for each "
+        f"axis, as in {((1, 0),) * rank}, but got {given!r}."
     )
 
 
-def _check_images(name: str, images: Tensor, window: Window) -> None:
-    if images.ndim != 4:
+def padding_sides(given: Padding, rank: int, totals_for_same: Sequence[int]) -> Sides:
+    """(before, after) for each axis. "same" puts the smaller half of its total before."""
+    padding = as_padding(given, rank)
+    if padding == "same":
+        return tuple((total // 2, total - total // 2) for total in totals_for_same)
+    assert not isinstance(padding, int)
+    sides = ((0,) * rank) if isinstance(padding, str) else padding
+    return tuple((x, x) if isinstance(x, int) else (x[0], x[1]) for x in sides)
+
+
+def unpadded_window(size: Lengths, stride: Lengths, dilation: Lengths, rank: int) -> Window:
+    return Window(
+        as_lengths("kernel_size", size, rank),
+        as_lengths("stride", stride, rank),
+        ((0, 0),) * rank,
+        as_lengths("dilation", dilation, rank),
+    )
+
+
+def padded(window: Window, padding: Padding, extent: Shape) -> Window:
+    """`window` with its padding. "same" leaves ceil(extent / stride) places."""
+    totals = [
+        max(span - 1 - (length - 1) % stride, 0)
+        for length, span, stride in zip(extent, window.span, window.stride, strict=True)
+    ]
+    return window._replace(padding=padding_sides(padding, len(extent), totals))
+
+
+def describe_input(rank: int, channels: int | str = "channels") -> str:
+    axes = "images [batch, height, width" if rank == 2 else "sequences [batch, length"
+    return f"{axes}, {channels}]"
+
+
+ADD_AN_AXIS = "Add a channel axis with x[..., None], or a batch axis with x[None]."
+
+
+def extent_of(name: str, x: Tensor, rank: int) -> Shape:
+    """The lengths of the axes between the batch and the channels."""
+    if x.ndim != rank + 2:
+        remedy = ADD_AN_AXIS if x.ndim < rank + 2 else "Reshape it."
         raise ShapeError(
-            f"{name} expects images [batch, height, width, channels], but got shape "
-            f"{images.shape}. Add a channel axis with x[..., None], or a batch axis with x[None]."
+            f"{name} expects {describe_input(rank)}, but got shape {x.shape}. {remedy}"
         )
-    if min(window.output_extent(images.shape[1:3])) < 1:
+    return x.shape[1:-1]
+
+
+def require_fit(name: str, x: Tensor, window: Window) -> None:
+    if min(window.output_extent(x.shape[1:-1])) < 1:
         raise ShapeError(
-            f"{name} has a window of {window.span}, which does not fit images of shape "
-            f"{images.shape} (channels come last). Use larger images, a smaller window or padding."
+            f"{name} has a window of {window.span}, which does not fit an input of shape "
+            f"{x.shape} (channels come last). Use a larger input, a smaller window or padding."
         )
 
 
-@fused
-def conv2d(
-    input: TensorLike,
-    weight: TensorLike,
-    bias: TensorLike = None,
-    stride: Pair = 1,
-    padding: Pair | str = 0,
-    dilation: Pair = 1,
-) -> Tensor:
-    """Convolve images with weight [out, height, width, in]."""
-    images, weight = as_float(input), as_float(weight)
-    if weight.ndim != 4 or (images.ndim == 4 and images.shape[-1] != weight.shape[-1]):
-        raise ShapeError(
-            "conv2d takes images [batch, height, width, in] and a weight [out, height, width, in], "
-            f"but got shapes {images.shape} and {weight.shape}. Channels come last: convert "
-            "PyTorch's layout with transpose(0, 2, 3, 1)."
-        )
-    window = make_window(weight.shape[1:3], stride, padding, dilation)
-    _check_images("conv2d", images, window)
-    result = convolve(images, weight, window)
-    return result if bias is None else result + bias
-
-
-@fused
-def max_pool2d(
-    input: TensorLike,
-    kernel_size: Pair,
-    stride: Pair | None = None,
-    padding: Pair = 0,
-    dilation: Pair = 1,
-) -> Tensor:
-    images = as_float(input)
-    window = make_window(kernel_size, kernel_size if stride is None else stride, padding, dilation)
-    if any(2 * pad > size for (pad, _), size in zip(window.padding, window.size, strict=True)):
-        raise UsageError(
-            f"max_pool2d's padding is at most half its window {window.size}, but got {padding}."
-        )
-    _check_images("max_pool2d", images, window)
-    return max_pool(images, window)
+def as_images(operation: Callable[..., Tensor], *operands: Tensor, window: Window) -> Tensor:
+    """operation(*operands, window), where a sequence is an image of one row."""
+    if len(window.size) == 2:
+        return operation(*operands, window)
+    size, stride, padding, dilation = window
+    flat = Window((1, *size), (1, *stride), ((0, 0), *padding), (1, *dilation))
+    return operation(*(x.reshape(len(x), 1, *x.shape[1:]) for x in operands), flat).squeeze(1)
