@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from torch_oracle import assert_matches, channels_first, compare, integers, normal, torch
+from torch_oracle import assert_matches, compare, compare_layers, integers, normal, pair, torch
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -32,26 +32,6 @@ def copy_weights(theirs, ours):
 
 
 # Layers.
-
-
-def pair(name, *arguments, **keywords):
-    """Our layer and PyTorch's in float64, with the same random weights."""
-    ours = getattr(nn, name)(*arguments, **keywords)
-    theirs = getattr(torch.nn, name)(*arguments, **keywords)
-    for parameter in theirs.parameters():
-        torch.nn.init.normal_(parameter, std=0.4)
-    copy_weights(theirs, ours)
-    return ours, theirs.double()
-
-
-def compare_layers(ours, theirs, *arrays, call=lambda layer, *inputs: layer(*inputs)):
-    parameters = list(zip(ours.parameters(), theirs.parameters(), strict=True))
-    compare(
-        lambda *inputs: call(ours, *inputs),
-        lambda *inputs: call(theirs, *inputs),
-        *arrays,
-        parameters=parameters,
-    )
 
 
 @pytest.mark.parametrize(
@@ -83,32 +63,6 @@ def compare_layers(ours, theirs, *arrays, call=lambda layer, *inputs: layer(*inp
 )
 def test_layer(name, arguments, keywords, inputs):
     compare_layers(*pair(name, *arguments, **keywords), *inputs)
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [(3, 5, 3), (3, 2, (2, 3), (2, 1), (1, 2), (1, 2), 1, False), (3, 1, 5, 1, "same")],
-)
-def test_convolution(arguments):
-    ours, theirs = pair("Conv2d", *arguments)
-    names = list(ours.state_dict())
-
-    def their_layer(images, *weights):
-        return torch.func.functional_call(theirs, dict(zip(names, weights, strict=True)), images)
-
-    weights = [channels_last(x.detach()).requires_grad_() for x in theirs.parameters()]
-    compare(
-        ours,
-        lambda images: channels_first(their_layer)(images, *weights),
-        normal(2, 9, 7, 3),
-        parameters=list(zip(ours.parameters(), weights, strict=True)),
-    )
-
-
-@pytest.mark.parametrize("arguments", [(2,), ((3, 2), (1, 2), (1, 0), (2, 1))])
-def test_pooling(arguments):
-    ours, theirs = pair("MaxPool2d", *arguments)
-    compare(ours, channels_first(theirs), normal(2, 9, 7, 3))
 
 
 FUTURE = np.triu(np.ones((5, 5), bool), 1)
@@ -159,6 +113,10 @@ def test_is_causal_needs_no_mask(shape):
     [
         ("Linear", (300, 2000)),
         ("Conv2d", (20, 2000, (3, 2))),
+        ("Conv1d", (20, 2000, 3, 1, 0, 1, 4)),
+        ("ConvTranspose2d", (20, 2000, 2, 1, 0, 0, 2)),
+        ("BatchNorm2d", (8,)),
+        ("LSTM", (10, 400)),
         ("Embedding", (100, 200)),
         ("LayerNorm", (8,)),
         ("RMSNorm", (8,)),
@@ -176,8 +134,12 @@ def test_initial_weights_have_the_same_distribution(name, arguments):
 
 
 def test_pytorchs_convolution_layout_is_never_taken_silently():
-    with pytest.raises(ShapeError, match=r"transpose\(0, 2, 3, 1\)"):
+    with pytest.raises(ShapeError, match="from_torch"):
         nn.Conv2d(2, 4, 3).load_state_dict(torch.nn.Conv2d(2, 4, 3).state_dict())
+    with pytest.raises(ShapeError, match="from_torch"):
+        nn.ConvTranspose2d(2, 4, 3).load_state_dict(torch.nn.ConvTranspose2d(2, 4, 3).state_dict())
+    with pytest.warns(UserWarning, match="fits either layout"):
+        nn.Conv1d(3, 4, 3).load_state_dict(torch.nn.Conv1d(3, 4, 3).state_dict())
     with pytest.warns(UserWarning, match="fits either layout"):
         nn.Conv2d(3, 4, 3).load_state_dict(torch.nn.Conv2d(3, 4, 3).state_dict())
 

@@ -211,7 +211,7 @@ def test_attention_dropout_drops_weights():
         (lambda: F.mse_loss(normal(2), normal(2), reduction="max"), UsageError, "'max'"),
         (lambda: F.conv2d(normal(1, 3, 8, 8), normal(4, 2, 2, 3)), ShapeError, "Channels come"),
         (lambda: F.conv2d(IMAGES, normal(1, 8, 8, 3)), ShapeError, "does not fit"),
-        (lambda: F.conv2d(IMAGES, normal(1, 3, 3, 3), None, 2, "same"), UsageError, "stride"),
+        (lambda: F.conv2d(IMAGES, normal(1, 3, 3, 3), None, 2, "full"), UsageError, "'full'"),
         (lambda: F.max_pool2d(IMAGES, 2, padding=2), UsageError, "half"),
         (lambda: F.layer_norm(normal(2, 3), 4), ShapeError, r"\(4,\).*\(2, 3\)"),
         (lambda: F.gelu(WIDE, "fast"), UsageError, "'fast'"),

@@ -259,7 +259,7 @@ def attend(*shape, **masks):
         (lambda: nn.Linear(8 / 2, 1), UsageError, "in_features.*4.0.*//"),
         (lambda: nn.Embedding(0, 1), UsageError, "num_embeddings"),
         (lambda: nn.Linear(10**6, 10**6), ShapeError, "at most"),
-        (lambda: nn.Conv2d(4, 4, 3, 1, 0, 1, 2), UsageError, "groups must be 1"),
+        (lambda: nn.Conv2d(4, 4, 3, 1, 0, 1, 3), UsageError, "3 does not divide"),
         (lambda: nn.Conv2d(4, 4, 3, stride=0), UsageError, "stride"),
         (lambda: nn.LayerNorm([]), UsageError, "normalized_shape"),
         (lambda: nn.Dropout(1.5), UsageError, "from 0 to 1"),

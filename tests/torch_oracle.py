@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradloom as gl
+from gradloom import nn
 
 torch = pytest.importorskip("torch")
 
@@ -32,10 +33,11 @@ def assert_matches(ours, theirs, what="", tolerance=2e-5):
     )
 
 
-def compare(ours, theirs, *arrays, parameters=(), second=False):
+def compare(ours, theirs, *arrays, parameters=(), converted=None, second=False, eager=False):
     """Outputs, and the gradients for every float input and each (ours, theirs) of `parameters`.
 
-    With `second`, also the gradients of the squared gradients. One compiled call computes it all.
+    With `second`, also the gradients of the squared gradients. One compiled call computes it all,
+    unless it is `eager`. `converted` gives the gradients of their parameters our layout.
     """
 
     def results(function, grad, inputs, wanted, convert):
@@ -48,18 +50,20 @@ def compare(ours, theirs, *arrays, parameters=(), second=False):
             gradients = [*gradients, *grad(size, wanted)]
         return [*outputs, *gradients]
 
-    @gl.compile
     def our_results(*inputs):
         wanted = [x for x in inputs if x.dtype.kind == "f"] + [pair[0] for pair in parameters]
         return results(ours, gl.grad, inputs, wanted, gl.tensor)
 
     def their_grad(loss, wanted):
-        return torch.autograd.grad(loss, wanted, create_graph=second, materialize_grads=True)
+        found = torch.autograd.grad(loss, wanted, create_graph=second, materialize_grads=True)
+        first = len(found) - len(parameters)
+        return [*found[:first], *map(converted or (lambda x: x), found[first:])]
 
     inputs = [to_torch(array) for array in arrays]
     wanted = [x for x in inputs if x.is_floating_point()] + [pair[1] for pair in parameters]
     expected = results(theirs, their_grad, inputs, wanted, to_torch)
-    for number, pair in enumerate(zip(our_results(*arrays), expected, strict=True)):
+    found = our_results(*map(gl.tensor, arrays)) if eager else gl.compile(our_results)(*arrays)
+    for number, pair in enumerate(zip(found, expected, strict=True)):
         assert_matches(*pair, what=f"result {number}")
 
 
@@ -71,3 +75,44 @@ def channels_first(function):
         return function(*moved).permute(0, 2, 3, 1)
 
     return converted
+
+
+def our_layout(module, tensor):
+    """A parameter or buffer of PyTorch's `module`, as our layer keeps it."""
+    if isinstance(module, torch.nn.ConvTranspose2d) and tensor.ndim == 4:
+        by_group = tensor.chunk(module.groups)  # each [in / groups, out / groups, height, width]
+        return torch.cat([part.permute(1, 2, 3, 0) for part in by_group])
+    return tensor.movedim(1, -1) if tensor.ndim > 2 else tensor
+
+
+def pair(name, *arguments, **keywords):
+    """Our layer and PyTorch's in float64, with the same random weights and statistics."""
+    ours = getattr(nn, name)(*arguments, **keywords)
+    theirs = getattr(torch.nn, name)(*arguments, **keywords)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.4)
+    for key, buffer in theirs.named_buffers():
+        if key.startswith("running"):
+            buffer.uniform_(0.5, 2)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    values = theirs.state_dict().items()
+    ours.load_state_dict({key: our_layout(theirs, x).numpy() for key, x in values})
+    return ours, theirs.double()
+
+
+def compare_layers(ours, theirs, *arrays, call=None, **options):
+    """`call(layer, *inputs)` may say how to use a layer."""
+    call = call or (lambda layer, *inputs: layer(*inputs))
+    compare(
+        lambda *inputs: call(ours, *inputs),
+        lambda *inputs: call(theirs, *inputs),
+        *arrays,
+        parameters=list(zip(ours.parameters(), theirs.parameters(), strict=True)),
+        converted=lambda gradient: our_layout(theirs, gradient),
+        **options,
+    )
+
+
+def with_channels_last(layer, x):
+    """A `call` for the layers that PyTorch gives the channels first."""
+    return layer(x) if isinstance(layer, nn.Module) else layer(x.movedim(-1, 1)).movedim(1, -1)

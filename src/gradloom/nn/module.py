@@ -52,6 +52,8 @@ class Module:
 
     # What turns raw input into tensors and outputs into answers. It is saved with the model.
     preprocessing: Any = None
+    # Notes of your own, as JSON values. They are saved with the model.
+    metadata: Any = None
 
     # A built-in layer's constructor arguments, each kept in an attribute of the same name.
     # `repr` shows them and model files store them, so none may ever be renamed.
