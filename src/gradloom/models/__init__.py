@@ -1,5 +1,7 @@
 """Ready-made models."""
 
 from gradloom.models.gpt import GPT
+from gradloom.models.small import CNN, MLP, Autoencoder, RNNClassifier
+from gradloom.models.vision import VGG16, ResNet18
 
-__all__ = ["GPT"]
+__all__ = ["CNN", "GPT", "MLP", "VGG16", "Autoencoder", "RNNClassifier", "ResNet18"]
