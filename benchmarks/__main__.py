@@ -20,7 +20,7 @@ import gradloom as gl
 from benchmarks import processes, report
 from benchmarks.options import PRECISIONS, list_of, names_from, positive
 from benchmarks.waves import Entry, measure_wave
-from benchmarks.workloads import WORKLOADS, Classifier
+from benchmarks.workloads import WORKLOADS, Classifier, LanguageModel
 
 
 class Side(NamedTuple):
@@ -129,6 +129,8 @@ def list_entries(arguments, scratch, fit_file):
     """Yields, for each workload, an entry for each peer and then for each of our sides."""
     for match, name in itertools.product(matches(arguments), arguments.workloads):
         (precision, kind, peers, ours), workload = match, WORKLOADS[name]
+        if not isinstance(workload, Classifier | LanguageModel):
+            peers = [peer for peer in peers if peer.module != "jax_peer"]  # it has only those two
         batch = arguments.batch or (workload.cpu_batch if kind == "cpu" else workload.batch)
         folder, peer_entries = Path(tempfile.mkdtemp(dir=scratch)), []
         for number, side in enumerate([*peers, *ours]):

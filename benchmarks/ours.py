@@ -6,7 +6,15 @@ import time
 import numpy as np
 
 import gradloom as gl
-from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY, WORKLOADS, LanguageModel
+from benchmarks.workloads import (
+    BETAS,
+    LEARNING_RATE,
+    WEIGHT_DECAY,
+    WORKLOADS,
+    LanguageModel,
+    RecurrentNetwork,
+    ResidualNetwork,
+)
 from gradloom import nn, optim
 from gradloom.backends.choice import current_device
 from gradloom.nn import functional as F
@@ -17,6 +25,11 @@ def make_model(workload):
         return gl.models.GPT(
             workload.vocab_size, workload.context, workload.layers, workload.heads, workload.width
         )
+    if isinstance(workload, ResidualNetwork):
+        return gl.models.ResNet18(workload.classes, small_images=True)
+    if isinstance(workload, RecurrentNetwork):
+        lstm = nn.LSTM(workload.width, workload.width, workload.layers)
+        return nn.Sequential(lstm, nn.LastStep(), nn.Linear(workload.width, workload.classes))
     layers = []
     for inputs, outputs in workload.convolutions:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]

@@ -1,77 +1,12 @@
 """PyTorch's side: eager, or with torch.compile and, on CUDA, the whole step in one graph."""
 
 import torch
-from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY, LanguageModel
+from benchmarks.pytorch_models import MODELS
+from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY
 
 STEPS_BEFORE_CAPTURE = 3  # in which PyTorch compiles, tunes and makes the optimizer's state
-
-
-class Classifier(nn.Module):
-    def __init__(self, workload):
-        super().__init__()
-        self.convolutions = nn.ModuleList(
-            nn.Conv2d(inputs, outputs, 3, padding=1) for inputs, outputs in workload.convolutions
-        )
-        self.linears = nn.ModuleList(nn.Linear(*features) for features in workload.linears)
-
-    def forward(self, x):
-        if self.convolutions:
-            # Memory stays channels last, so neither permute copies.
-            x = x.permute(0, 3, 1, 2)
-            for convolution in self.convolutions:
-                x = F.max_pool2d(F.relu(convolution(x)), 2)
-            x = x.permute(0, 2, 3, 1).flatten(1)
-        *hidden, last = self.linears
-        for linear in hidden:
-            x = F.relu(linear(x))
-        return last(x)
-
-
-class Block(nn.Module):
-    def __init__(self, width, heads, dropout):
-        super().__init__()
-        self.heads, self.drop = heads, nn.Dropout(dropout)
-        self.attention_norm = nn.LayerNorm(width)
-        self.attention = nn.ModuleDict(
-            {"qkv": nn.Linear(width, 3 * width), "output": nn.Linear(width, width)}
-        )
-        self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = nn.ModuleDict(
-            {"hidden": nn.Linear(width, 4 * width), "output": nn.Linear(4 * width, width)}
-        )
-
-    def forward(self, x):
-        batch, time, width = x.shape
-        query, key, value = (  # each [batch, heads, time, width / heads]
-            part.view(batch, time, self.heads, -1).transpose(1, 2)
-            for part in self.attention.qkv(self.attention_norm(x)).split(width, -1)
-        )
-        dropout = self.drop.p if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-        x = x + self.drop(self.attention.output(mixed.transpose(1, 2).reshape(batch, time, width)))
-        hidden = F.gelu(self.mlp.hidden(self.mlp_norm(x)), approximate="tanh")
-        return x + self.drop(self.mlp.output(hidden))
-
-
-class GPT(nn.Module):
-    def __init__(self, workload, dropout=0.0):
-        super().__init__()
-        self.token_embedding = nn.Embedding(workload.vocab_size, workload.width)
-        self.position_embedding = nn.Embedding(workload.context, workload.width)
-        for embedding in self.token_embedding, self.position_embedding:
-            nn.init.normal_(embedding.weight, std=0.02)
-        self.drop = nn.Dropout(dropout)
-        self.blocks = nn.Sequential(
-            *(Block(workload.width, workload.heads, dropout) for _ in range(workload.layers))
-        )
-        self.final_norm = nn.LayerNorm(workload.width)
-
-    def forward(self, tokens):
-        x = self.blocks(self.drop(self.token_embedding(tokens) + self.position_embedding.weight))
-        return F.linear(self.final_norm(x), self.token_embedding.weight)
 
 
 def _in_our_layout(tensor):
@@ -92,7 +27,7 @@ class Training:
         self.precision = precision  # an eager step follows a change of it
         self._is_graphed = compiled and device == "cuda"
 
-        model = GPT(workload) if isinstance(workload, LanguageModel) else Classifier(workload)
+        model = MODELS[type(workload)](workload)
         self._model = model = model.to(device, memory_format=torch.channels_last)
         self._optimizer = torch.optim.AdamW(
             model.parameters(),

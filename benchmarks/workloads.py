@@ -15,6 +15,16 @@ def _layer(name, *shape):
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
 
+def _labelled_noise(seed, shape, classes):
+    generator = np.random.default_rng(seed)
+    inputs = generator.standard_normal(shape, np.float32)
+    return inputs, generator.integers(0, classes, shape[0], np.int32)
+
+
+def _by_fan_in(noise):
+    return noise * (1 / math.sqrt(3 * math.prod(noise.shape[1:])) if noise.ndim > 1 else 0.02)
+
+
 @dataclass(frozen=True)
 class Classifier:
     """Stages of 3x3 convolution, ReLU and 2x2 max pooling, then linear layers with ReLU between."""
@@ -51,9 +61,10 @@ class Classifier:
         return shapes
 
     def data(self, batch):
-        generator = np.random.default_rng(self.seed)
-        inputs = generator.standard_normal((batch, *self.input_shape), np.float32)
-        return inputs, generator.integers(0, self.widths[-1], batch, np.int32)
+        return _labelled_noise(self.seed, (batch, *self.input_shape), self.widths[-1])
+
+    def weight(self, name, noise):
+        return _by_fan_in(noise)
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,82 @@ class LanguageModel:
         tokens, targets = generator.integers(0, self.vocab_size, (2, batch, self.context), np.int32)
         return tokens, targets
 
+    def weight(self, name, noise):
+        return noise * 0.02 + (1 if name.endswith("norm.weight") else 0)
+
+
+@dataclass(frozen=True)
+class ResidualNetwork:
+    """ResNet-18 for small images: a 3x3 stem, and no pooling after it."""
+
+    input_shape: tuple[int, ...]
+    batch: int
+    cpu_batch: int
+    classes: int = 10
+    seed: int = 0
+    stages = (64, 128, 256, 512)
+
+    @property
+    def blocks(self):
+        """(name, channels in, channels out) of each. Where those differ, the stride is 2."""
+        return [
+            (f"layer{stage}.{place}", outputs if place else inputs, outputs)
+            for stage, (inputs, outputs) in enumerate(itertools.pairwise((64, *self.stages)), 1)
+            for place in range(2)
+        ]
+
+    def parameter_shapes(self):
+        def normed(convolution, norm, outputs, size, inputs):
+            return {f"{convolution}.weight": (outputs, size, size, inputs)} | _layer(norm, outputs)
+
+        shapes = normed("conv1", "bn1", self.stages[0], 3, self.input_shape[-1])
+        for name, inputs, outputs in self.blocks:
+            shapes |= normed(f"{name}.conv1", f"{name}.bn1", outputs, 3, inputs)
+            shapes |= normed(f"{name}.conv2", f"{name}.bn2", outputs, 3, outputs)
+            if inputs != outputs:
+                shapes |= normed(f"{name}.downsample.0", f"{name}.downsample.1", outputs, 1, inputs)
+        return shapes | _layer("fc", self.classes, self.stages[-1])
+
+    def data(self, batch):
+        return _labelled_noise(self.seed, (batch, *self.input_shape), self.classes)
+
+    def weight(self, name, noise):
+        """Among millions of ReLUs, rounding would decide some, whatever the seed.
+
+        So the norms' biases put every other channel well above zero, and the rest well below.
+        """
+        if noise.ndim > 1 or name == "fc.bias":
+            return _by_fan_in(noise)
+        if name.endswith("weight"):
+            return noise * 0.002 + 0.1
+        return noise * 0.02 + np.resize(np.float32([1, -1]), noise.shape)
+
+
+@dataclass(frozen=True)
+class RecurrentNetwork:
+    """LSTM layers over sequences as wide as themselves, and a linear layer on the last step."""
+
+    layers: int
+    width: int
+    steps: int
+    batch: int
+    cpu_batch: int
+    classes: int = 10
+    seed: int = 0
+
+    def parameter_shapes(self):
+        shapes, gates = {}, 4 * self.width
+        for layer in range(self.layers):
+            shapes |= {f"lstm.weight_{kind}_l{layer}": (gates, self.width) for kind in ("ih", "hh")}
+            shapes |= {f"lstm.bias_{kind}_l{layer}": (gates,) for kind in ("ih", "hh")}
+        return shapes | _layer("head", self.classes, self.width)
+
+    def data(self, batch):
+        return _labelled_noise(self.seed, (batch, self.steps, self.width), self.classes)
+
+    def weight(self, name, noise):
+        return _by_fan_in(noise)
+
 
 WORKLOADS = {
     "mlp": Classifier(input_shape=(784,), channels=(), widths=(512, 512, 10), seed=35),
@@ -100,16 +187,15 @@ WORKLOADS = {
     "gpt-124m": LanguageModel(
         layers=12, heads=12, width=768, context=1024, vocab_size=50_304, batch=16, cpu_batch=1
     ),
+    "resnet-18": ResidualNetwork(input_shape=(32, 32, 3), batch=256, cpu_batch=32),
+    "lstm": RecurrentNetwork(layers=2, width=256, steps=100, batch=64, cpu_batch=64),
 }
 
 
 def shared_weights(workload):
     """The weights that every side is checked from, in gradloom's order and layouts."""
     generator = np.random.default_rng(1)
-    weights = {}
-    for name, shape in workload.parameter_shapes().items():
-        is_classifier_weight = isinstance(workload, Classifier) and len(shape) > 1
-        deviation = 1 / math.sqrt(3 * math.prod(shape[1:])) if is_classifier_weight else 0.02
-        mean = 1 if name.endswith("norm.weight") else 0
-        weights[name] = generator.standard_normal(shape, np.float32) * deviation + mean
-    return weights
+    return {
+        name: workload.weight(name, generator.standard_normal(shape, np.float32))
+        for name, shape in workload.parameter_shapes().items()
+    }
