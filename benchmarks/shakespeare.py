@@ -90,7 +90,7 @@ def pytorch_side(workload, weights, arguments):
     import torch
     from torch.nn import functional as F
 
-    from benchmarks.pytorch_peer import GPT
+    from benchmarks.pytorch_models import GPT
 
     device = torch.device(arguments.device)
     is_cuda, is_bf16 = device.type == "cuda", arguments.precision == "bf16"

@@ -4,7 +4,7 @@ import math
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.language import Type
-from gradloom.schedules.problems import Map, Scatter, ceiling_divide
+from gradloom.schedules.problems import Map, Scatter, ceiling_divide, power_of_two_above
 
 # Some ten microseconds of work: enough to hide the cost of claiming a task.
 TASK_ELEMENTS = 16384
@@ -15,8 +15,11 @@ def schedule_map(builder: Builder, problem: Map) -> None:
     rows, columns, element, places = problem
     # With many places in use, a cache line that is left half done is gone before the next turn.
     lanes = builder.capabilities.lanes if places == 1 else max(builder.capabilities.lanes, LINE)
-    task_columns = min(columns, TASK_ELEMENTS)
-    task_rows = min(rows, ceiling_divide(TASK_ELEMENTS // task_columns, math.isqrt(places)))
+    # A map of one usual task, such as a recurrent layer's gates, would leave the other cores idle.
+    share = power_of_two_above(rows * columns // (2 * builder.capabilities.processors))
+    elements = min(max(share, TASK_ELEMENTS // 4), TASK_ELEMENTS)
+    task_columns = min(columns, elements)
+    task_rows = min(rows, ceiling_divide(elements // task_columns, math.isqrt(places)))
     across = ceiling_divide(columns, task_columns)
     task, _ = builder.launch(ceiling_divide(rows, task_rows) * across)
     row_block, column_block = divmod(task, across)
