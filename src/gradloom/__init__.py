@@ -7,6 +7,7 @@ from gradloom.backends.choice import devices, use_device
 from gradloom.backends.profiling import profile
 from gradloom.errors import GradloomError
 from gradloom.models.generation import generate
+from gradloom.models.summary import summary
 from gradloom.tensors.arithmetic import (
     abs,
     add,
@@ -53,6 +54,7 @@ from gradloom.tensors.creation import (
     zeros_like,
 )
 from gradloom.tensors.cumulative import cumprod, cumsum, prod
+from gradloom.tensors.custom import custom_gradient
 from gradloom.tensors.gradients import grad
 from gradloom.tensors.indexing import take, take_along_axis
 from gradloom.tensors.maths import (
@@ -156,6 +158,7 @@ __all__ = [
     "cosh",
     "cumprod",
     "cumsum",
+    "custom_gradient",
     "data",
     "devices",
     "divide",
@@ -233,6 +236,7 @@ __all__ = [
     "std",
     "subtract",
     "sum",
+    "summary",
     "swapaxes",
     "take",
     "take_along_axis",
