@@ -10,6 +10,7 @@ from gradloom.data.picture_sorting import sort_pictures
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.data.subwords import SubwordTokenizer
+from gradloom.data.tables import TablePreprocessing, table
 from gradloom.data.text_file import text
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.data.words import WordTokenizer
@@ -20,6 +21,7 @@ __all__ = [
     "ImagePreprocessing",
     "Preprocessing",
     "SubwordTokenizer",
+    "TablePreprocessing",
     "Tokenizer",
     "WordTokenizer",
     "arrays",
@@ -28,5 +30,6 @@ __all__ = [
     "images",
     "mnist",
     "sort_pictures",
+    "table",
     "text",
 ]

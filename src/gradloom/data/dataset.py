@@ -12,5 +12,5 @@ class Dataset:
 
     train: Any
     validation: Any
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | None
     description: str = ""  # what the reader found and decided, in lines to print

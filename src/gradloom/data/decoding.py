@@ -18,17 +18,40 @@ _MARKS = {
 _SAMPLE = 1 << 16  # bytes or characters that a guess looks at
 _CONTROL_CHARACTER = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f]")  # not tabs, line ends or escapes
 _LINE_END = re.compile("\r\r\n|\r\n?")  # the first is Windows' line end, translated twice
+_WORD = re.compile(r"[A-Za-z\x80-\uffff]+")
+_FOREIGN_RUN = re.compile(r"(?!(.)\1)[^\x00-\x7f]{4}")
 _DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(path: Path) -> str:
     """The file's text, normalized."""
+    return _text(path, read_bytes(path), None, "")
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        raw = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    encoding = _marked_encoding(raw) or _unmarked_utf16(raw)
-    text = _decode(path, raw, encoding) if encoding else _decode_single_bytes(path, raw)
+
+
+def utf8_lines(path: Path, raw: bytes, encoding: str | None) -> bytes:
+    """The same text as UTF-8, for a reader that offers the option `encoding`."""
+    plain = raw.removeprefix(codecs.BOM_UTF8)
+    is_plain = encoding is None and plain.isascii() and 0 not in plain
+    if is_plain and plain[:_SAMPLE].strip() and not plain.endswith(_DOS_END_OF_FILE.encode()):
+        # A large table usually is, and decoding it would only make copies.
+        _require_text(path, plain[:_SAMPLE].decode())
+        if b"\r" in plain:
+            plain = plain.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        return plain
+    remedy = ", or name its encoding with --encoding (in Python, encoding=)"
+    return _text(path, raw, encoding, remedy).encode("utf-8", "replace")
+
+
+def _text(path: Path, raw: bytes, encoding: str | None, remedy: str) -> str:
+    encoding = encoding or _marked_encoding(raw) or _unmarked_utf16(raw)
+    text = _decode(path, raw, encoding) if encoding else _decode_single_bytes(path, raw, remedy)
     text = text.lstrip("\ufeff").rstrip(_DOS_END_OF_FILE)
     _require_text(path, text)
     if not text or text.isspace():
@@ -64,7 +87,7 @@ def _decode(path: Path, raw: bytes, encoding: str) -> str:
         ) from None
 
 
-def _decode_single_bytes(path: Path, raw: bytes) -> str:
+def _decode_single_bytes(path: Path, raw: bytes, remedy: str) -> str:
     """UTF-8, or else Windows-1252. Nearly any bytes pass as that, so it must be plausible."""
     try:
         return raw.decode("utf-8")
@@ -77,13 +100,23 @@ def _decode_single_bytes(path: Path, raw: bytes) -> str:
         return _decode(path, raw, "utf-8")  # damaged UTF-8: this names the line
     text = raw.decode("cp1252", "replace")
     # Western languages accent a few of their letters. Other scripts come out as nothing else.
-    letters = [character for character in text[:_SAMPLE] if character.isalpha()]
-    if "\ufffd" in text or 2 * sum(not letter.isascii() for letter in letters) > len(letters):
+    words = [word for word in _WORD.findall(text[:_SAMPLE]) if not word.isascii()]
+    letters = "".join(words)
+    foreign = len(letters) - len(letters.encode("ascii", "ignore"))
+    if "\ufffd" in text or (2 * foreign > len(letters) and _FOREIGN_RUN.search(text[:_SAMPLE])):
         raise DataError(
-            f"{path} is not in UTF-8, UTF-16 or Windows-1252. "
-            "Open it in an editor and save it as UTF-8."
+            f"{path} is not in UTF-8, UTF-16 or Windows-1252{_likely_encoding(raw)}. "
+            f"Open it in an editor and save it as UTF-8{remedy}."
         )
     return text
+
+
+def _likely_encoding(raw: bytes) -> str:
+    """Only a hint: a guess from a few words is too often wrong to act on."""
+    from charset_normalizer import from_bytes
+
+    guess = from_bytes(raw[: raw.find(b"\n", _SAMPLE) + 1 or len(raw)]).best()
+    return f" (it may be {guess.encoding})" if guess else ""
 
 
 def _require_text(path: Path, text: str) -> None:

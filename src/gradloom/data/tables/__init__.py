@@ -1,0 +1,22 @@
+"""Tables: from a file as somebody saved it to a model's input, and back to answers.
+
+reading      delimited or workbooks give a grid, in which layout finds the table; or frames
+cells        one column, which numbers, dates, spelling and terms interpret
+dataset      task and inference decide, and columns and targets keep what they learnt
+"""
+
+from gradloom.data.tables.dataset import table
+from gradloom.data.tables.form import Form
+from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.preprocessing import TablePreprocessing, Truth
+from gradloom.data.tables.reading import is_table_path, plain_numbers
+
+__all__ = [
+    "Form",
+    "Table",
+    "TablePreprocessing",
+    "Truth",
+    "is_table_path",
+    "plain_numbers",
+    "table",
+]

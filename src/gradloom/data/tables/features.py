@@ -1,0 +1,73 @@
+"""A table's rows as a model's input: kept compact, and spread into features when they are due."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradloom.data.examples import Batch, Rows
+from gradloom.data.tables.columns import Column
+from gradloom.dtypes import Array
+
+_MOST_SPREAD = 1 << 26  # features of all the rows together, which take 256 MB
+_SPREAD_AT_ONCE = 1 << 18  # so that the columns are written side by side in the cache
+_FEWEST_ROWS_AT_ONCE = 512
+
+
+class Encoded(np.ndarray):
+    """Features, which `gl.predict` must tell from raw numbers lest it scale them again."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from them is a plain array or a number."""
+        return array[()] if return_scalar else np.asarray(array)
+
+
+class Features:
+    def __init__(self, columns: Sequence[Column], values: Sequence[Any]) -> None:
+        """`values` has what each column read from the table."""
+        self._columns, self._values = columns, values
+        self.width = sum(column.width for column in columns)
+
+    def spread(self, rows: Array) -> Array:
+        """float32 [rows, width]."""
+        features = np.zeros((len(rows), self.width), np.float32)
+        step = max(_SPREAD_AT_ONCE // self.width, _FEWEST_ROWS_AT_ONCE)
+        for start in range(0, len(rows), step):
+            part, left = features[start : start + step], 0
+            for column, values in zip(self._columns, self._values, strict=True):
+                column.write(
+                    part[:, left : left + column.width], values, rows[start : start + step]
+                )
+                left += column.width
+        return features.view(Encoded)
+
+    def batches(self, rows: Array, batch_size: int) -> Iterator[Array]:
+        step = batch_size * max(_SPREAD_AT_ONCE * 16 // (batch_size * self.width), 1)
+        for start in range(0, len(rows), step):
+            part = self.spread(rows[start : start + step])
+            yield from (part[at : at + batch_size] for at in range(0, len(part), batch_size))
+
+    def examples(self, rows: Array, targets: Array, rows_in_all: int) -> Any:
+        """Data for `gl.fit`: a pair of arrays, unless those would be very large."""
+        if rows_in_all * self.width <= _MOST_SPREAD:
+            return self.spread(rows), targets
+        return PackedRows(self, rows, targets)
+
+
+class PackedRows(Rows):
+    """Examples whose features, nearly all zero, exist only for a few batches at a time."""
+
+    stays_on_host = True
+
+    def __init__(self, features: Features, rows: Array, targets: Array) -> None:
+        super().__init__([rows], targets)
+        self._features = features
+
+    def pick(self, arrays: Sequence[Any], positions: Any) -> Batch:
+        rows, targets = arrays
+        return (self._features.spread(rows[positions]),), targets[positions]
+
+
+def targets_of(data: Any) -> Array:
+    """The targets of what `Features.examples` gave."""
+    return np.asarray(data.arrays[-1] if isinstance(data, PackedRows) else data[1])

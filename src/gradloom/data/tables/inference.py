@@ -1,0 +1,273 @@
+"""Decides what each column is, and learns its scale or its vocabulary from the training rows."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.data.tables.cells import Cells
+from gradloom.data.tables.columns import (
+    MOST_STRAYS,
+    CategoryColumn,
+    Column,
+    DateColumn,
+    NumberColumn,
+    TextColumn,
+    note_strays,
+    texts_in,
+)
+from gradloom.data.tables.dates import parse_date, read_dates, spelled_day
+from gradloom.data.tables.form import counted, listed, option, printable, shown
+from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.numbers import other_words, parse_number, read_numbers, typical_size
+from gradloom.data.tables.scale import Scale
+from gradloom.data.tables.spelling import Spelling, is_no_quantity
+from gradloom.data.tables.targets import is_code
+from gradloom.data.tables.terms import bags_of, choose_terms, words_in
+from gradloom.dtypes import Array
+
+FEW_VALUES = 12  # so few that each can be learnt by itself
+_ENOUGH_ROWS = 20  # to take all-different values for more than chance
+_MOST_CATEGORIES = 2000
+_MOST_TERMS = 20_000
+_YEAR, _WEEK, _DAY = 365.2425, 7.0, 1.0
+_CODE_NAME = re.compile(r"(^| )(id|uid|uuid|guid|code|zip|zipcode|postcode|sku|key)$|^id ")
+_COUNTER_NAME = re.compile(r"(^| )(no|nr|num|number|index|idx|row|rownames|serial|unnamed 0)$|^$")
+_ORDER_NAME = re.compile(r"\b(year|month|week|day|hour|time|t|period|step|trend|rank|age|x)s?\b")
+
+
+class Decision(NamedTuple):
+    """What becomes of one column. Without a `column`, the model does not see it."""
+
+    type: str
+    details: str
+    column: Column | None = None
+    values: Any = None  # what `column` would read from this table
+
+
+class Source(NamedTuple):
+    table: Table
+    column: int
+    train: Array  # the positions of the training rows
+    spelling: Spelling
+    is_forced: bool  # whether the user chose the type
+
+    @property
+    def name(self) -> str:
+        return self.table.names[self.column]
+
+
+def decide(
+    table: Table, column: int, train: Array, spelling: Spelling, kind: str | None
+) -> Decision:
+    source = Source(table, column, train, spelling, kind is not None)
+    return FITTERS[kind or apparent_type(table.cells(column), spelling)](source)
+
+
+def apparent_type(cells: Cells, spelling: Spelling) -> str:
+    """ "number", "date" or "category", from a sample. The last may yet turn out to be more."""
+    for some in (cells.sample(), cells):
+        numbers = some.plain_numbers(".")
+        _, words = other_words(some, numbers)
+        counts = dict(zip(words.distinct, words.counts().tolist(), strict=True))
+        counts = {w: n for w, n in counts.items() if spelling.key(w) and not is_no_quantity(w)}
+        if filled := sum(counts.values()) + np.isfinite(numbers).sum():
+            break
+    else:
+        return "category"
+    sample = some.sample(_ENOUGH_ROWS * 5)
+    if np.isfinite(numbers).any():
+        texts = [text for text in sample.texts() if not is_no_quantity(text)]
+        if texts and all(len(text) == 8 and parse_date(text) for text in texts):
+            return "date"  # as 20240131
+        if any(is_code(text) for text in texts) and all(map(str.isdecimal, texts)):
+            return "category"
+
+    parsed = {word: parse_number(word) for word in counts}
+    strays = sum(counts[word] for word, number in parsed.items() if number is None)
+    units = {number.unit for number in parsed.values() if number and number.unit}
+    values = len(np.unique(numbers[np.isfinite(numbers)])) + sum(map(bool, parsed.values()))
+    # "3+" among 0, 1 and 2 is a category, and so are 1st, 2nd and 3rd, or seats from 1A to 30F.
+    is_stray_rare = strays <= (MOST_STRAYS if values > FEW_VALUES else MOST_STRAYS / 10) * filled
+    is_one_quantity = len(units) <= 1 or (values > FEW_VALUES and not all(map(_is_mark, units)))
+    dates = sum(count for word, count in counts.items() if parse_date(word))
+    if dates >= (1 - MOST_STRAYS) * filled:
+        return "date"
+    return "number" if is_stray_rare and is_one_quantity else "category"
+
+
+def _is_mark(unit: str) -> bool:
+    """Whether the letters after a number are part of a name."""
+    return unit in ("st", "nd", "rd", "th") or (len(unit) == 1 and unit in "abcdefhij")
+
+
+def name_words(name: str) -> str:
+    """`customerID` as "customer id"."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def _fit_number(source: Source) -> Decision:
+    table, column, train, spelling, is_forced = source
+    found = read_numbers(table, column, spelling.missing)
+    values = found.values[train]
+    if not is_forced:
+        if reason := _why_useless(values):
+            return Decision("unused", reason)
+        if not found.style and (kind := _type_of_integers(source, found.values)):
+            return FITTERS[kind](source)
+    note_strays(table, column, found, "number")
+    scale = Scale.of(values)
+    fitted = NumberColumn(source.name, scale, found.style, typical_size(values))
+    details = _range(
+        found.values,
+        scale,
+        lambda value: f"{value:,.10g}" if abs(value) >= 1e5 else f"{value:,.5g}",
+    )
+    unit = f"in {printable(found.style)}, " if found.style else ""
+    return Decision("number", unit + details, fitted, found.values)
+
+
+def _why_useless(values: Array) -> str | None:
+    least, most = np.fmin.reduce(values), np.fmax.reduce(values)
+    if np.isnan(least):
+        return "empty"
+    return "constant" if least == most and not np.isnan(values).any() else None
+
+
+def _type_of_integers(source: Source, values: Array) -> str | None:
+    """Whole numbers may be names: of rows, or of groups such as shops."""
+    some = values[:: len(values) // 10_000 + 1]
+    some = some[~np.isnan(some)]
+    if not len(some) or (some % 1).any() or len(source.table.names) <= 2:
+        return None
+    name = name_words(source.table.header[source.column])
+    if _CODE_NAME.search(name):
+        return "category"
+    if len(np.unique(some)) < len(some) or _ORDER_NAME.search(name):
+        return None
+    # Chance does not fill half of a range without a repeat.
+    is_dense = len(some) >= _ENOUGH_ROWS and np.ptp(some) <= 2 * len(values)
+    is_counter = _COUNTER_NAME.search(name) and any(source.table.header)
+    return "identifier" if is_counter or (is_dense and _are_distinct(values)) else None
+
+
+def _are_distinct(values: Array) -> bool:
+    ordered = np.sort(values)
+    return not (ordered[1:] == ordered[:-1]).any()
+
+
+def _range(values: Array, scale: Scale, spell: Callable[[float], str]) -> str:
+    missing = int(np.isnan(values).sum())
+    if missing == len(values):
+        return "empty"
+    details = f"{spell(np.fmin.reduce(values))} to {spell(np.fmax.reduce(values))}"
+    return details + (f"; {missing:,} missing, filled with {spell(scale.fill)}" if missing else "")
+
+
+def _fit_date(source: Source) -> Decision:
+    found = read_dates(source.table, source.column, source.spelling.missing)
+    days = found.values[source.train]
+    if not source.is_forced and (reason := _why_useless(days)):
+        return Decision("unused", reason)
+    note_strays(source.table, source.column, found, "date")
+    present = days[~np.isnan(days)]
+    span = np.ptp(present) if len(present) else 0
+    # A cycle is of use if it has come round. Its overtones let a model single out a weekend.
+    periods = [_YEAR, _YEAR / 2] if span >= _YEAR else []
+    if span >= 2 * _WEEK and np.ptp(np.floor(present) % _WEEK):
+        periods += [_WEEK, _WEEK / 2, _WEEK / 3]
+    if span and np.ptp(present % _DAY):
+        periods += [_DAY, _DAY / 2, _DAY / 3]
+    scale = Scale.of(days)
+    fitted = DateColumn(source.name, scale, tuple(periods), found.style or None)
+    order = f", written {found.style}" if found.style else ""
+    return Decision("date", _range(found.values, scale, spelled_day) + order, fitted, found.values)
+
+
+def _fit_category(source: Source) -> Decision:
+    table, column, train, spelling, is_forced = source
+    if not is_forced and (kind := _type_of_words(source)):
+        return FITTERS[kind](source)
+    words = table.cells(column).words()
+    groups = spelling.groups(words, train)
+    if len(groups) == 1 and not is_forced:
+        return Decision("unused", "empty" if "" in groups else "constant")
+    counts = {key: sum(spellings.values()) for key, spellings in groups.items()}
+    # Values seen once stay out, unless there are few. Their rows teach the model what to do with
+    # a value that it has never seen.
+    least = 1 if len(groups) <= FEW_VALUES else 2
+    common = sorted(counts, key=counts.__getitem__, reverse=True)[:_MOST_CATEGORIES]
+    kept = sorted(key for key in common if counts[key] >= least)
+    if not kept:
+        return Decision("identifier", "not used: no value comes twice")
+    fitted = CategoryColumn(source.name, tuple(key and next(iter(groups[key])) for key in kept))
+    note_merged(table, column, groups)
+    details = listed([shown(value) for value in fitted.values if value], 3)
+    if rare := len(groups) - len(kept):
+        details += f"; {counted(rare, 'rare value')} pooled"
+    if missing := spelling.groups(words).get(""):
+        details += f"; {sum(missing.values()):,} missing"
+    return Decision("category", details, fitted, fitted.ids(words, spelling))
+
+
+def note_merged(table: Table, column: int, groups: dict[str, dict[str, int]]) -> None:
+    for key, (first, *others) in groups.items():
+        for other in others:
+            if key and first.lower() == other.lower():
+                table.note(
+                    f"{shown(first)} and {shown(other)} are one value in the column "
+                    f"{shown(table.names[column])}. To keep them apart, pass "
+                    f"{option('keep_case', True)}."
+                )
+                return
+
+
+def _type_of_words(source: Source) -> str | None:
+    """Words that seldom repeat are sentences or names of rows."""
+    cells = source.table.cells(source.column)
+    for some in (cells.sample(), cells):
+        groups = source.spelling.groups(some.words())
+        groups.pop("", None)
+        if groups:
+            break
+    filled = sum(sum(spellings.values()) for spellings in groups.values())
+    if len(groups) <= FEW_VALUES and len(groups) <= max(0.9 * filled, 3):
+        return None
+    # Spaces, and not punctuation, make a sentence: AB-12/7 is one word.
+    lengths = [len([w for w in words_in(key) if w.isalpha()]) for key in groups]
+    are_spaced = np.mean([" " in key or not key.isascii() for key in groups]) > 0.5
+    words = float(np.mean(lengths)) if are_spaced else 1.0
+    is_varied = len(groups) > filled / 2
+    if words >= 4 or (words >= 1.5 and is_varied):
+        return "text"
+    if not is_varied or len(cells) < _ENOUGH_ROWS:
+        return None
+    # In a long table, even thousands of categories look all different in a sample.
+    some = cells.sample(10 * _MOST_CATEGORIES)
+    filled = len(some) - len(some.equal_to(""))
+    return "identifier" if len(some.words().distinct) > filled / 2 else None
+
+
+def _fit_text(source: Source) -> Decision:
+    texts = texts_in(source.table, source.column, source.spelling)
+    in_training = texts.codes[source.train[:: len(source.train) // 100_000 + 1]]
+    weights = choose_terms((texts.distinct[code] for code in in_training.tolist()), _MOST_TERMS)
+    if not weights:
+        return Decision("identifier", "not used: no word comes twice")
+    fitted = TextColumn(source.name, tuple(weights), tuple(weights.values()))
+    details = f"{len(weights):,} words and pairs of words"
+    return Decision("text", details, fitted, bags_of(texts, fitted.terms, fitted.weights))
+
+
+def _skip_identifier(source: Source) -> Decision:
+    return Decision("identifier", "not used")
+
+
+FITTERS: dict[str, Callable[[Source], Decision]] = {
+    "number": _fit_number,
+    "category": _fit_category,
+    "date": _fit_date,
+    "text": _fit_text,
+    "identifier": _skip_identifier,
+}

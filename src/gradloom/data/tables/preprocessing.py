@@ -1,0 +1,178 @@
+"""All that a model file stores about a table."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.data.preprocessing import Preprocessing, softmax
+from gradloom.data.splitting import stratified_split
+from gradloom.data.tables.columns import Column
+from gradloom.data.tables.features import Encoded, Features
+from gradloom.data.tables.form import Form, listed, shown
+from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.reading import is_table_source, read_table
+from gradloom.data.tables.spelling import Spelling
+from gradloom.data.tables.stored import damaged, from_json, to_json
+from gradloom.data.tables.targets import Answers, ClassTarget, Target
+from gradloom.data.tables.terms import Bags
+from gradloom.dtypes import Array
+from gradloom.errors import DataError
+from gradloom.tensors.tensor import Tensor
+
+_STRATA = 10  # of a numeric target
+_ROWS_FINGERPRINTED = 2000
+
+
+@dataclass(frozen=True)
+class Split:
+    """How training divided its rows, and a way to know those rows again."""
+
+    fraction: float
+    seed: int
+    fingerprint: str
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fraction < 1 or self.seed < 0:
+            raise damaged(self)
+
+
+class Truth(NamedTuple):
+    """`Answers`, and which of them training held out if this is the table it was trained on."""
+
+    positions: Array
+    values: Array
+    targets: Array
+    held_out: Array | None
+
+
+class TablePreprocessing(Preprocessing):
+    """A table's columns in, by name, and labels or numbers in the table's own units out."""
+
+    kind = "table"
+    fields = ("columns", "target", "missing", "keep_case", "split")
+
+    def __init__(self, columns: Any, target: Any, missing: Any, keep_case: Any, split: Any) -> None:
+        """From stored JSON values. `gl.data.table` makes one from data."""
+        self.columns: tuple[Column, ...] = from_json(tuple[Column, ...], columns)
+        self.target: Target = from_json(Target, target)
+        self.spelling = Spelling(from_json(tuple[str, ...], missing), from_json(bool, keep_case))
+        self.split: Split | None = from_json(Split | None, split)
+        self.features = sum(column.width for column in self.columns)
+        if not self.features:
+            raise damaged(columns)
+
+    @property
+    def labels(self) -> tuple[Any, ...] | None:
+        return self.target.labels if isinstance(self.target, ClassTarget) else None
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.labels is None else "classification"
+
+    @property
+    def outputs(self) -> int:
+        return 1 if self.labels is None else len(self.labels)
+
+    def to_config(self) -> dict[str, Any]:
+        values = self.columns, self.target, self.spelling.missing, self.spelling.keep_case
+        stored = to_json((*values, self.split))
+        return {"kind": self.kind, **dict(zip(self.fields, stored, strict=True))}
+
+    def reads(self, raw: Any) -> bool:
+        return is_table_source(raw)
+
+    def read(self, source: Any, form: Form | None = None) -> Table:
+        return read_table(source, form or Form(), [column.name for column in self.columns])
+
+    def inputs(self, raw: Any) -> Array:
+        """A table as float32 [rows, features]. What `gl.data.table` encoded stays as it is."""
+        if isinstance(raw, Encoded | Tensor):
+            return np.asarray(raw)
+        table = self._read_aloud(raw)
+        return Features(self.columns, self.values_in(table)).spread(np.arange(len(table)))
+
+    def batches(self, raw: Any, batch_size: int) -> Iterator[Array]:
+        table = self._read_aloud(raw)
+        features = Features(self.columns, self.values_in(table))
+        return features.batches(np.arange(len(table)), batch_size)
+
+    def _read_aloud(self, raw: Any) -> Table:
+        """Whoever passes a `Table` can read its notes. Anybody else is warned."""
+        table = self.read(raw)
+        if table is not raw:
+            table.warn_of_notes()
+        return table
+
+    def answers(self, outputs: Array) -> Array:
+        return self.target.answers(outputs)
+
+    def probabilities(self, outputs: Array) -> Array | None:
+        return None if self.labels is None else softmax(outputs)
+
+    def values_in(self, table: Table) -> list[Any]:
+        """What each column reads from the table's column of the same name."""
+        names = [column.name for column in self.columns]
+        places = [table.find(name) for name in names]
+        # Of the model's `T` and `t`, a table with only `t` lacks the first.
+        absent = [
+            name
+            for name, place in zip(names, places, strict=True)
+            if place is None or (table.names[place] != name and places.count(place) > 1)
+        ]
+        if absent:
+            spare = [name for at, name in enumerate(table.names) if at not in places]
+            nearest = table.nearest(absent[0], spare)
+            guess = f" Is {shown(nearest)} meant to be {shown(absent[0])}?" if nearest else ""
+            raise DataError(
+                f"{table.name} lacks {listed([shown(name) for name in absent], 20)}, which the "
+                f"model needs.{guess} {table.listing()} Add or rename columns; cells may be empty."
+            )
+        return [
+            column.read(table, table.require(column.name), self.spelling) for column in self.columns
+        ]
+
+    def answers_in(self, table: Table) -> Answers:
+        column = table.require(self.target.name)
+        answers = self.target.read(table, column, self.spelling)
+        if not len(answers.positions):
+            raise DataError(
+                f"The column {shown(self.target.name)} of {table.name} is empty, so there is "
+                "nothing to compare with. Fill it in, or predict instead."
+            )
+        return answers
+
+    def truth(self, table: Table) -> Truth:
+        answers, held_out = self.answers_in(table), None
+        if self.split and self.split.fingerprint == fingerprint(self.values_in(table), answers):
+            strata = answers.values if self.labels is None else answers.targets
+            _, held_out = split_rows(strata, self.split.fraction, self.split.seed)
+        return Truth(*answers, held_out)
+
+    def __repr__(self) -> str:
+        names = listed([repr(column.name) for column in self.columns])
+        return f"<TablePreprocessing of {names} for {self.target.name!r}>"
+
+
+def split_rows(targets: Array, fraction: float, seed: int) -> tuple[Array, Array]:
+    """Each class, or each tenth of the range of numbers by rank, gives its share."""
+    if targets.dtype.kind == "f":
+        strata = min(_STRATA, max(len(targets) // _STRATA, 1))
+        edges = np.sort(targets)[np.arange(1, strata) * len(targets) // strata]
+        targets = np.searchsorted(edges, targets)
+    return stratified_split(targets.astype(np.int16), fraction, seed)
+
+
+def fingerprint(values: list[Any], answers: Answers) -> str:
+    """Of what was read, not of the file: saving a table in another form does not change it."""
+    digest = hashlib.sha256(answers.targets.tobytes())
+    rows = answers.positions[:: len(answers.positions) // _ROWS_FINGERPRINTED + 1]
+    for column in values:
+        some = (
+            np.diff(column.starts)[column.codes[rows]] if isinstance(column, Bags) else column[rows]
+        )
+        with np.errstate(over="ignore"):
+            digest.update((np.nan_to_num(some.astype("<f4")) + 0).tobytes())
+    return digest.hexdigest()[:16]
