@@ -15,7 +15,7 @@ import safetensors.numpy
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.data.preprocessing import CharacterTokenizer, ImagePreprocessing
+from gradloom.data import CharacterTokenizer, ImagePreprocessing
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
 from gradloom.formats import architecture
 from gradloom.formats.atomic import replacing
@@ -283,7 +283,7 @@ class OwnTokenizer(CharacterTokenizer):
         (lambda path: save(Net(), path.parent), DataError, "folder"),
         (lambda path: save(Net(), path / "deeper"), DataError, "folder exists"),
         (lambda path: load(path), DataError, "does not exist"),
-        (lambda path: load(path.parent), DataError, "not a file"),
+        (lambda path: load(path.parent), UsageError, "no .bin files"),
         (lambda path: load(path, into=Net), DTypeError, r"into=Net\(\)"),
     ],
 )
@@ -368,8 +368,8 @@ def huge_gpt(layers):
         ({"architecture": layer("LayerNorm", normalized_shape=[9] * 9999)}, "normalized_shape"),
         ({"architecture": layer("Embedding", num_embeddings=40000, embedding_dim=40000)}, "40000"),
         ({"architecture": huge_gpt(2)}, "no value for"),
-        ({"architecture": huge_gpt(10**9)}, "the limit is 1,000"),
-        ({"architecture": doubling(30)}, "more than 20,000 modules"),
+        ({"architecture": huge_gpt(10**9)}, "limit of 30,000"),
+        ({"architecture": doubling(30)}, "limit of 30,000"),
         ({"architecture": sequence({"same_as": ""})}, "does not describe"),
         ({"architecture": {"type": "Sequential", "layers": {"eval": layer("ReLU")}}}, "'eval'"),
         ({"architecture": {"type": "Sequential", "layers": {"x" * 999: layer("ReLU")}}}, "longer"),

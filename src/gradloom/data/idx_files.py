@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gradloom.data.preprocessing import scaled_pixels
+from gradloom.data.pixels import scaled_pixels
 from gradloom.dtypes import INT32_MAX, Array
 from gradloom.errors import DataError
 

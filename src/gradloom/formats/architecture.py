@@ -12,28 +12,32 @@ and an added argument needs a default that gives the earlier behaviour.
 
 import functools
 import inspect
+import itertools
 import json
 import reprlib
 from typing import Any, TypeGuard
 
 from gradloom import models, nn
 from gradloom.errors import DataError, GradloomError
+from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
+from gradloom.formats.predecessors.tensorloop_model import TensorloopTransformer
 from gradloom.nn import initial
 from gradloom.nn.containers import Container
 from gradloom.nn.module import Module, walk
 
 # Limits on what a file can make us build. A shared layer counts once for each of its places.
-MOST_MODULES = 20_000
+MOST_PARTS = 30_000  # modules, parameters and buffers
 DEEPEST_NESTING = 32
-MOST_BLOCKS = 1_000
 LONGEST_NAME = 500  # characters of a dotted name
 LONGEST_ARGUMENT = 1_000  # characters of a string, or items of a list
 
 
 @functools.cache
 def stored_types() -> dict[str, type[Module]]:
-    """The only classes that a file can name: the layers and models that gradloom exports."""
+    """The only classes that a file can name: those that gradloom exports, and the importers'."""
     exported = {name: getattr(place, name) for place in (nn, models) for name in place.__all__}
+    for kind in NeurexFirstValues, NeurexIds, TensorloopTransformer:
+        exported[kind.__name__] = kind
     return {
         name: kind
         for name, kind in exported.items()
@@ -92,8 +96,15 @@ def _outline(model: Module) -> dict[str, tuple[Any, ...]]:
 
 def build(description: object) -> Module:
     """The model, with parameters that have shapes but no values. `description` is not trusted."""
-    with initial.shapes_only():
+    # Counted as they are made, since any argument may say how many a constructor makes.
+    made = itertools.count(1)
+    with initial.shapes_only(), initial.counting_parts(lambda: _require_few(next(made))):
         return _Builder().build(description, "")
+
+
+def _require_few(parts: int) -> None:
+    if parts > MOST_PARTS:
+        raise DataError(f"it has more than the limit of {MOST_PARTS:,} modules and tensors")
 
 
 class _Builder:
@@ -118,8 +129,8 @@ class _Builder:
         for inner_path, inner in walk(module, path):
             if isinstance(inner, Module):
                 self._built[inner_path] = inner
-                if inner is not module:
-                    self._count_one(inner_path)
+            if inner is not module:
+                self._count_one(inner_path)
         return module
 
     def _container(self, name: str, layers: dict[str, Any], path: str) -> Module:
@@ -138,8 +149,7 @@ class _Builder:
 
     def _count_one(self, path: str) -> None:
         self._count += 1
-        if self._count > MOST_MODULES:
-            raise DataError(f"it has more than {MOST_MODULES:,} modules")
+        _require_few(self._count)
         if path.count(".") >= DEEPEST_NESTING:
             raise DataError(f"its modules are nested more than {DEEPEST_NESTING} deep")
         if len(path) > LONGEST_NAME:
@@ -156,9 +166,6 @@ def _layer(name: str, arguments: dict[str, Any]) -> Module:
         known.update(inspect.signature(kind.__init__).parameters)
     _refuse_unknown(f"{name} has the arguments", [key for key in arguments if key not in known])
     _require_plain(name, arguments)
-    for key, blocks in arguments.items():
-        if key.endswith("layers") and isinstance(blocks, int) and blocks > MOST_BLOCKS:
-            raise DataError(f"{name} has {blocks:,} layers, and the limit is {MOST_BLOCKS:,}")
     try:
         return kind(**arguments)
     except (GradloomError, TypeError, ValueError, LookupError, ArithmeticError) as error:
@@ -174,7 +181,9 @@ def _require_plain(name: str, arguments: dict[str, Any]) -> None:
 def _is_plain(value: object, levels_of_lists: int = 2) -> bool:
     """Whether it is None, a number, a short string, or a short list of those or of such lists."""
     if isinstance(value, list | tuple):
-        fits = levels_of_lists > 0 and len(value) <= LONGEST_ARGUMENT
+        # Floats, such as a loss's class weights, are never sizes or counts.
+        is_short = len(value) <= LONGEST_ARGUMENT or all(type(item) is float for item in value)
+        fits = levels_of_lists > 0 and is_short
         return fits and all(_is_plain(item, levels_of_lists - 1) for item in value)
     if isinstance(value, str):
         return len(value) <= LONGEST_ARGUMENT

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import secrets
+import shutil
 import stat
 import zlib
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-# A temporary file's name says which machine and which process writes it.
+# A temporary folder's name says which machine and which process writes it.
 _PREFIX = f".gradloom-{zlib.crc32(os.fsencode(platform.node())):08x}-"
 _TEMPORARY = re.compile(re.escape(_PREFIX) + r"(?P<process>[0-9]{1,9})-[0-9a-f]{16}\.partial")
 
@@ -22,9 +23,12 @@ def replacing(path: Path) -> Iterator[Path]:
     """A temporary file to write, which takes the place of `path` if the block ends well."""
     target = Path(os.path.realpath(path))  # write through a link, as open() would
     _remove_abandoned(target.parent)
-    temporary = target.with_name(f"{_PREFIX}{os.getpid()}-{secrets.token_hex(8)}.partial")
-    temporary.touch(exist_ok=False)
+    # A folder, because a writer may make temporary files of its own beside the one it is given.
+    folder = target.with_name(f"{_PREFIX}{os.getpid()}-{secrets.token_hex(8)}.partial")
+    folder.mkdir()
     try:
+        temporary = folder / "partial"
+        temporary.touch()
         # Those of the earlier file, or else what the umask gave the new one.
         permissions = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
         yield temporary
@@ -34,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(target)
         _sync_folder(target.parent)
     finally:
-        temporary.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -54,4 +58,4 @@ def _remove_abandoned(folder: Path) -> None:
             if (match := _TEMPORARY.fullmatch(name)) and not psutil.pid_exists(
                 int(match["process"])
             ):
-                (folder / name).unlink()
+                shutil.rmtree(folder / name)

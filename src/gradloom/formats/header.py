@@ -6,10 +6,17 @@ bytes. docs/model-files.md describes the fields.
 
 import json
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from gradloom.data.preprocessing import holds_only
 from gradloom.errors import DataError
+from gradloom.formats.untrusted import (
+    parse_json,
+    require_json_within_limits,
+    require_shallow,
+    require_within,
+)
 
 METADATA_KEY = "gradloom"
 FORMAT_VERSION = 1
@@ -27,25 +34,36 @@ class Header(NamedTuple):
     ties: dict[str, str]  # from each further name of a tensor to the name it is stored under
     frozen: list[str]
     preprocessing: dict[str, Any] | None
+    frozen_statistics: Sequence[str] = ()  # the BatchNorm layers that keep theirs in train mode
+    metadata: Any = None
 
     def to_text(self) -> str:
-        text = json.dumps({"format_version": FORMAT_VERSION, **self._asdict()})
-        if len(text) > LONGEST_HEADER:
+        # Fields with a default are notes, which are written only if they say something.
+        fields = {
+            name: value
+            for name, value in self._asdict().items()
+            if name not in self._field_defaults or value != self._field_defaults[name]
+        }
+        text = json.dumps({"format_version": FORMAT_VERSION, **fields})
+        try:
+            _require_short(text)
+            require_json_within_limits(text, "its description")
+        except DataError as error:
             raise DataError(
-                f"A model file's description has at most {LONGEST_HEADER:,} characters, but this "
-                f"one would have {len(text):,}. Use smaller preprocessing, or store it elsewhere."
-            )
+                f"This model does not fit a model file: {error}. Use smaller preprocessing or "
+                "metadata, or store it elsewhere."
+            ) from None
         return text
+
+
+def _require_short(text: str) -> None:
+    require_within("the length of its description", len(text), LONGEST_HEADER)
 
 
 def parse_header(text: str, stored_names: Collection[str]) -> Header:
     """Raises DataError with the cause alone; the caller knows the file and the remedy."""
-    if len(text) > LONGEST_HEADER:
-        raise DataError(f"its description is longer than {LONGEST_HEADER:,} characters")
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        raise DataError("its description is not JSON, or is nested too deeply") from None
+    _require_short(text)
+    fields = parse_json(text, "its description")
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if type(version) is not int or version < 1:
         raise DataError(f"its format version is {reprlib.repr(version)}")
@@ -64,7 +82,13 @@ def parse_header(text: str, stored_names: Collection[str]) -> Header:
         }:
             header = Header(architecture, ties, frozen, preprocessing)
         case _:
-            raise DataError(f"its description needs the fields {', '.join(Header._fields)}")
+            raise DataError(f"its description needs the fields {', '.join(Header._fields[:4])}")
+    header = header._replace(
+        **{name: fields[name] for name in Header._field_defaults if name in fields}
+    )
+    require_shallow(header.metadata)
+    if not holds_only(header.frozen_statistics, str):
+        raise DataError(f"its frozen statistics are {reprlib.repr(header.frozen_statistics)}")
     for name in [*header.ties.values(), *header.frozen]:
         if not isinstance(name, str) or name not in stored_names:
             raise DataError(f"it refers to a tensor {reprlib.repr(name)} that it does not hold")

@@ -1,9 +1,10 @@
 """`gl.save` and `gl.load`: a model as one safetensors file. Loading runs no code from it."""
 
+import json
 import os
 import reprlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, overload
@@ -12,19 +13,31 @@ import safetensors
 import safetensors.numpy
 
 from gradloom.data.preprocessing import Preprocessing, preprocessing_from_config
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
 from gradloom.formats import architecture
 from gradloom.formats.atomic import replacing
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
+from gradloom.formats.predecessors.opening import import_model, library_of
+from gradloom.formats.predecessors.tensorloop import Hints
+from gradloom.formats.untrusted import printable, require_shallow, require_within
 from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
 from gradloom.nn.module import Module, named_states, walk
+from gradloom.nn.norms import BatchNorm
 from gradloom.tensors.state import Parameter, State
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Model = TypeVar("Model", bound=Module)
 
+MOST_TENSORS = 100_000
 _STORED_TYPES = {"F32": "float32", "I32": "int32", "U8": "uint8", "BOOL": "bool"}
+
+
+class CustomModelError(UsageError):
+    """The file is sound, but only its owner's code can build the model."""
+
+    reason: str
+    shapes: dict[str, Shape]
 
 
 def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = None) -> None:
@@ -37,9 +50,7 @@ def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = No
             f"gl.save takes an nn.Module and then a path, but got {type(model).__name__} first. "
             "Pass the model itself, not its state_dict() or a compiled function."
         )
-    target = _as_path(path)
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise DataError(f"Cannot write {target}: it is a folder or a device. Name a file.")
+    target = as_path(path)
     stored: dict[str, State] = {}
     ties: dict[str, str] = {}
     first_names: dict[int, str] = {}
@@ -52,12 +63,32 @@ def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = No
     frozen = [
         name for name, x in stored.items() if isinstance(x, Parameter) and not x.requires_grad
     ]
-    config = _config_of(model.preprocessing if preprocessing is None else preprocessing)
-    metadata = {METADATA_KEY: Header(architecture.describe(model), ties, frozen, config).to_text()}
+    config = stored_preprocessing(model.preprocessing if preprocessing is None else preprocessing)
+    frozen_statistics = tuple(
+        name for name, norm in _batch_norms(model).items() if norm.statistics_frozen
+    )
+    header = Header(
+        architecture.describe(model),
+        ties,
+        frozen,
+        config,
+        frozen_statistics,
+        stored_metadata(model),
+    )
+    text = header.to_text()
     arrays = {name: state.numpy() for name, state in stored.items()}
+    with writing(target) as temporary:
+        safetensors.numpy.save_file(arrays, temporary, {METADATA_KEY: text})
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """`replacing`, with an error that a user can act on."""
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise DataError(f"Cannot write {target}: it is a folder or a device. Name a file.")
     try:
         with replacing(target) as temporary:
-            safetensors.numpy.save_file(arrays, temporary, metadata)
+            yield temporary
     except (OSError, safetensors.SafetensorError) as error:
         raise DataError(
             f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Check that its "
@@ -65,7 +96,25 @@ def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = No
         ) from None
 
 
-def _config_of(preprocessing: object) -> dict[str, Any] | None:
+def _batch_norms(model: Module) -> dict[str, BatchNorm]:
+    return {name: part for name, part in model.named_modules() if isinstance(part, BatchNorm)}
+
+
+def stored_metadata(model: object) -> Any:
+    """`model.metadata` as it will be read again. Notes are no reason to lose a trained model."""
+    try:
+        metadata = json.loads(json.dumps(getattr(model, "metadata", None)))
+        require_shallow(metadata)
+    except (TypeError, ValueError, RecursionError) as error:
+        warnings.warn(
+            f"model.metadata is left out of the file: {error}. Use JSON values only.",
+            stacklevel=3,
+        )
+        return None
+    return metadata
+
+
+def stored_preprocessing(preprocessing: object) -> dict[str, Any] | None:
     if preprocessing is None:
         return None
     if isinstance(preprocessing, Preprocessing):
@@ -83,16 +132,58 @@ def _config_of(preprocessing: object) -> dict[str, Any] | None:
 
 
 @overload
-def load(path: PathLike, into: None = None) -> Module: ...
+def load(
+    path: PathLike,
+    into: None = None,
+    *,
+    version: str | None = None,
+    vocabulary: PathLike | None = None,
+    files: Mapping[str, str] | None = None,
+) -> Module: ...
 @overload
 def load(path: PathLike, into: Model) -> Model: ...
-def load(path: PathLike, into: Module | None = None) -> Module:
-    """The model in a file, in eval mode. A class of your own needs `into`, built by you."""
-    source = _as_path(path)
+def load(
+    path: PathLike,
+    into: Module | None = None,
+    *,
+    version: str | None = None,
+    vocabulary: PathLike | None = None,
+    files: Mapping[str, str] | None = None,
+) -> Module:
+    """The model in a file, in eval mode. A class of your own needs `into`, built by you.
+
+    It also opens the files of neurex and intricate, and tensorloop's folders. `version`,
+    `vocabulary` and `files` say what such a folder does not record.
+    """
+    source = as_path(path)
     if into is not None and not isinstance(into, Module):
         raise DTypeError(
             f"into= takes a model that is already built, such as into=Net(), but got {into!r}."
         )
+    hints = Hints(version, None if vocabulary is None else as_path(vocabulary), files)
+    try:
+        library = library_of(source)
+        if library != "tensorloop" and hints != Hints() and source.exists():
+            raise UsageError(
+                f"A version, a vocabulary and files are for tensorloop's folders, but {source} is "
+                "a file. Leave them out."
+            )
+        if library is None:
+            return _load_own(source, into).eval()
+        if into is not None:
+            raise UsageError(
+                f"into= is for files that gl.save wrote, but {source} looks like {library}'s. Load "
+                "it without, and take what you need from its state_dict()."
+            )
+        return import_model(source, library, hints).eval()
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
+            "permissions."
+        ) from None
+
+
+def _load_own(source: Path, into: Module | None) -> Module:
     with _opened(source) as file:
         header = _read_header(source, file)
         config = header.preprocessing
@@ -100,16 +191,19 @@ def load(path: PathLike, into: Module | None = None) -> Module:
         model = _build(source, file, header) if into is None else _fill(source, file, header, into)
     if preprocessing is not None:
         model.preprocessing = preprocessing
-    states = named_states(model)
-    frozen = set(header.frozen)
-    for name, state in states.items():
+    if header.metadata is not None:
+        model.metadata = header.metadata
+    frozen, frozen_statistics = set(header.frozen), set(header.frozen_statistics)
+    for name, state in named_states(model).items():
         if isinstance(state, Parameter) and header.ties.get(name, name) in frozen:
             state.requires_grad = False
-    model.eval()
+    for name, norm in _batch_norms(model).items():
+        if name in frozen_statistics:
+            norm.statistics_frozen = True
     return model
 
 
-def _as_path(path: object) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"A model file's path is a string or a Path, not {type(path).__name__}.")
     return Path(path)
@@ -127,17 +221,13 @@ def _opened(path: Path) -> Iterator[Any]:
         if start[8:] != b"{":
             raise DataError(
                 f"{path} is not a model file: it is {'not safetensors' if start else 'empty'}. "
-                "Give the path of a file that gl.save wrote."
+                "Give a file that gl.save, neurex or intricate wrote, or a tensorloop folder."
             )
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file
-    except OSError as error:
-        raise DataError(
-            f"Cannot read {path}: {error.strerror or error}. Check its permissions."
-        ) from None
     except safetensors.SafetensorError as error:
         raise DataError(
-            f"{path} is truncated or damaged ({error}). Copy or save it again."
+            f"{path} is truncated or damaged ({printable(error)}). Copy or save it again."
         ) from None
 
 
@@ -149,7 +239,14 @@ def _unreadable(path: Path, cause: object) -> DataError:
 
 
 def _read_header(path: Path, file: Any) -> Header:
-    text = (file.metadata() or {}).get(METADATA_KEY)
+    metadata = file.metadata() or {}
+    text = metadata.get(METADATA_KEY)
+    if text is None and "gradloom.checkpoint" in metadata:
+        raise DataError(
+            f"{path} is a training checkpoint, not a model file. Resume it with "
+            "fit(checkpoint=) or `gradloom train --resume`, or take its weights with "
+            "gl.Checkpoint(path).load_weights(model)."
+        )
     if text is None:
         raise DataError(
             f"{path} is a safetensors file, but gl.save did not write it. To use its weights, "
@@ -157,6 +254,7 @@ def _read_header(path: Path, file: Any) -> Header:
         )
     names = set(file.keys())
     try:
+        require_within("the number of its tensors", len(names), MOST_TENSORS)
         header = parse_header(text, names)
     except NewerFormatError as error:
         raise DataError(f"{path} {error}. Upgrade gradloom.") from None
@@ -195,11 +293,14 @@ def _mismatch(states: dict[str, State], file: Any, header: Header) -> str | None
 
 def _build(path: Path, file: Any, header: Header) -> Module:
     if "custom" in header.architecture:
-        reason = "".join(filter(str.isprintable, str(header.architecture["custom"])[:300]))
-        raise UsageError(
+        reason = printable(header.architecture["custom"])
+        custom = CustomModelError(
             f"{path} holds the weights of a model with {reason}. A file holds no code, so build "
             "the model as before and call gl.load(path, into=model)."
         )
+        custom.reason = reason
+        custom.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        raise custom
     try:
         model = architecture.build(header.architecture)
     except DataError as error:
@@ -232,7 +333,7 @@ def _fill(path: Path, file: Any, header: Header, model: Module) -> Module:
         warnings.warn(
             f"In {path}, {some_names(apart)} shared a tensor with another name, but not in this "
             f"{type(model).__name__}, so training will move them apart. Tie them before loading.",
-            stacklevel=3,
+            stacklevel=4,
         )
     stored_names = _stored_names(file, header)
     arrays: dict[str, Array] = {name: file.get_tensor(name) for name in set(stored_names.values())}
