@@ -1,0 +1,81 @@
+"""`gl.export_onnx`: a model as an ONNX file."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gradloom.dtypes import as_array, as_dtype
+from gradloom.errors import DTypeError, ShapeError, UsageError
+from gradloom.formats.inputs import InputForm, input_form
+from gradloom.formats.model_file import PathLike, as_path, writing
+from gradloom.formats.onnx.sizes import SizeDependenceError
+from gradloom.tensors.tensor import Tensor
+
+
+def export_onnx(
+    model: Callable[..., Any], path: PathLike, example: Any = None, *, free_length: bool = False
+) -> None:
+    """Write a model in eval mode, or any function that `gl.compile` can trace, as ONNX.
+
+    `example` is a batch of its input, or a tuple of batches; a built-in model rarely needs one. The
+    file takes any batch size, and with `free_length` any length of the second axis too.
+    """
+    if not callable(model):
+        raise DTypeError(
+            f"gl.export_onnx takes a model and then a path, but got {type(model).__name__} first."
+        )
+    target = as_path(path)
+    if importlib.util.find_spec("onnx") is None:
+        raise UsageError("ONNX export needs the onnx package: pip install 'gradloom[onnx]'.")
+    forms = [_found_form(model)] if example is None else _forms_of(example)
+    try:
+        serialized = _serialized(model, forms, free_length)
+    except SizeDependenceError as error:
+        free = "batch size and length" if free_length else "batch size"
+        raise UsageError(
+            f"The model cannot be exported to ONNX with a free {free}, because "
+            f"{str(error).rstrip('.')}. Check the example's shape, and that the model treats every "
+            f"{free} alike."
+        ) from None
+    with writing(target) as temporary:
+        temporary.write_bytes(serialized)
+
+
+def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: bool) -> bytes:
+    from gradloom.formats.onnx.model import as_onnx  # imports onnx, which is optional
+
+    if forms[0].is_sequence and not free_length:
+        try:
+            return as_onnx(model, forms, free_length=True)
+        except SizeDependenceError:
+            pass  # the model needs the length that was found
+    if forms[0].is_guess and not free_length:
+        warnings.warn(
+            f"The model does not record the size of its input. The file takes {forms[0].shape} for "
+            "each example, which the model accepts. For another size, pass example=, or "
+            "--input-shape to gradloom convert.",
+            stacklevel=3,
+        )
+    return as_onnx(model, forms, free_length)
+
+
+def _found_form(model: object) -> InputForm:
+    form = input_form(model, may_guess=True)
+    if form is None:
+        raise UsageError(
+            "The shape of this model's input is unknown. Pass example=, a batch of its input, or "
+            "--input-shape to gradloom convert."
+        )
+    return form
+
+
+def _forms_of(example: Any) -> list[InputForm]:
+    parts = example if isinstance(example, tuple) else (example,)
+    batches = [x if isinstance(x, Tensor) else as_array(x) for x in parts]
+    if len({x.shape[:1] for x in batches}) != 1 or not batches[0].ndim:
+        raise ShapeError(
+            "example is a batch, or a tuple of batches with equally many rows, but got the shapes "
+            f"{[x.shape for x in batches]}. Fix other arguments with a lambda."
+        )
+    return [InputForm(x.shape[1:], as_dtype(x.dtype)) for x in batches]

@@ -1,0 +1,91 @@
+"""What a model takes, found from its preprocessing or its first layers."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gradloom import models, nn
+from gradloom.dtypes import DType, Shape
+from gradloom.errors import GradloomError
+from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
+from gradloom.formats.tracing import trace
+
+# A network rarely says how large its pictures are. Of the sizes that it accepts, the first counts.
+_SIDES = (32, 28, 64, 96, 128, 224, 256, *range(1, 300))
+_LENGTHS = (32, *range(1, 513))
+
+
+class InputForm(NamedTuple):
+    shape: Shape  # of one example
+    dtype: DType = DType.FLOAT32
+    is_sequence: bool = False  # its first axis counts steps, and another length may do as well
+    is_guess: bool = False  # the model accepts this size, but may have been trained on another
+
+
+def input_form(model: object, may_guess: bool = False) -> InputForm | None:
+    """A form that the model accepts, if one can be found."""
+    if isinstance(model, nn.Module):
+        for form in _candidates(model):
+            if form.is_guess and not may_guess:
+                break
+            if _accepts(model, form):
+                return form
+    return None
+
+
+def takes_ids(model: nn.Module) -> bool:
+    form = next(_candidates(model), None)
+    return form is not None and form.dtype is DType.INT32
+
+
+def _accepts(model: nn.Module, form: InputForm) -> bool:
+    try:
+        trace(model, [((2, *form.shape), form.dtype)])
+    except (GradloomError, TypeError):  # a TypeError if it has several inputs
+        return False
+    return True
+
+
+def _candidates(model: nn.Module) -> Iterator[InputForm]:
+    preprocessing: Any = model.preprocessing
+    if hasattr(preprocessing, "shape"):  # pictures
+        yield InputForm(tuple(preprocessing.shape))
+    if hasattr(preprocessing, "width"):  # a table
+        yield InputForm((preprocessing.width,))
+    if isinstance(context := getattr(model, "context", None), int):
+        yield InputForm((context,), DType.INT32, is_sequence=True)
+    for module in model.modules():
+        # In a class of the user's, the first layer that was made need not be the first that runs.
+        if not type(module).__module__.startswith("gradloom."):
+            return
+        if forms := _taken_by(module):
+            yield from forms
+            return
+
+
+def _taken_by(module: nn.Module) -> list[InputForm]:
+    """Nothing for a container, or for a layer that takes any shape."""
+
+    def sequences(*step: int, dtype: DType = DType.FLOAT32) -> list[InputForm]:
+        return [InputForm((n, *step), dtype, is_sequence=True, is_guess=True) for n in _LENGTHS]
+
+    match module:
+        case models.CNN() | models.Autoencoder():
+            return [InputForm(module.input_shape)]
+        case nn.Linear(in_features=width) | NeurexFirstValues(width=width):
+            return [InputForm((width,))]
+        case nn.Reshape() if -1 not in module.shape:
+            return [InputForm((math.prod(module.shape),))]
+        case NeurexIds():
+            return [InputForm((module.length,), DType.INT32)]
+        case nn.Embedding():
+            return sequences(dtype=DType.INT32)
+        case nn.RNN() | nn.LSTM() | nn.GRU():
+            return sequences(module.input_size)
+        case nn.MultiheadAttention():
+            return sequences(module.embed_dim)
+        case nn.Conv1d():
+            return sequences(module.in_channels)
+        case nn.Conv2d() | nn.ConvTranspose2d():
+            return [InputForm((n, n, module.in_channels), is_guess=True) for n in _SIDES]
+    return []

@@ -1,0 +1,1 @@
+"""Writes a traced model as ONNX. docs/onnx.md describes the result."""

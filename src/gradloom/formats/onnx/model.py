@@ -1,0 +1,196 @@
+"""A model as a whole ONNX file: its inputs, outputs, weights and metadata."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from gradloom.dtypes import Array, DType
+from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
+from gradloom.formats.inputs import InputForm
+from gradloom.formats.model_file import stored_metadata, stored_preprocessing
+from gradloom.formats.onnx.operations import write_graph
+from gradloom.formats.onnx.sizes import (
+    BATCH,
+    LENGTH,
+    Size,
+    SizeDependenceError,
+    generalise,
+    points_to_trace,
+)
+from gradloom.formats.onnx.writer import Value, Writer, declaration
+from gradloom.formats.tracing import Traced, trace
+from gradloom.graph import build
+from gradloom.graph.node import Graph, Step
+from gradloom.graph.ops import Op
+from gradloom.nn.module import Module, named_states
+from gradloom.tensors.state import State
+from gradloom.tensors.tensor import Tensor
+
+OPSET = 19  # the first whose average pooling has a dilation
+_IR_VERSION = 9  # of that opset's release; older runtimes refuse a later one
+_MOST_WEIGHT_BYTES = 2**31 - 2**26  # a protobuf message holds 2 GiB, the graph included
+_SHORTEST_FREE_LENGTH = 6
+
+
+def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: bool) -> bytes:
+    """With `free_length`, the second axis of each input that is as long as the first's is free."""
+    length = forms[0].shape[0] if free_length and forms[0].shape else None
+    if free_length and (length or 0) < _SHORTEST_FREE_LENGTH:
+        raise SizeDependenceError(
+            f"a free length needs an example that is at least {_SHORTEST_FREE_LENGTH} long"
+        )
+
+    def shapes(batch: Size, steps: Size) -> Iterator[tuple[Any, ...]]:
+        for form in forms:
+            is_free = form.shape[:1] == (length,)
+            yield (batch, steps, *form.shape[1:]) if is_free else (batch, *form.shape)
+
+    points = points_to_trace(length)
+    dtypes = [form.dtype for form in forms]
+    traces = [_trace_at(model, list(zip(shapes(*point), dtypes, strict=True))) for point in points]
+    graph = generalise([_with_sources(traced) for traced in traces], points)
+
+    inputs = [
+        Value(name, shape, dtype, shape)
+        for name, shape, dtype in zip(
+            _numbered("input", len(forms)), shapes(BATCH, LENGTH), dtypes, strict=True
+        )
+    ]
+    names = _output_names(traces[0], [x.name for x in inputs])
+    writer = Writer([x.name for x in inputs], names)
+    outputs = write_graph(writer, graph, _graph_inputs(writer, graph, model, inputs))
+    for name, value in zip(names, outputs, strict=True):
+        writer.add_named("Identity", [writer.whole(value)], [name])
+    proto = helper.make_model(
+        helper.make_graph(
+            writer.outer_nodes,
+            getattr(model, "__name__", type(model).__name__),
+            [declaration(x.name, x.shape, x.dtype) for x in inputs],
+            [declaration(name, x.shape, x.dtype) for name, x in zip(names, outputs, strict=True)],
+            writer.initializers,
+        ),
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="gradloom",
+    )
+    helper.set_model_props(proto, _properties(model))
+    serialized: bytes = proto.SerializeToString()
+    return serialized
+
+
+def _trace_at(model: Callable[..., Any], arguments: list[Any]) -> Traced:
+    try:
+        traced = trace(model, arguments)
+    except (ShapeError, RangeError) as error:
+        shapes = " and ".join(str(shape) for shape, _ in arguments)
+        raise SizeDependenceError(f"it fails on an input of shape {shapes}: {error}") from error
+    if not traced.graph.outputs:
+        raise DTypeError(
+            f"Only tensors can be exported, but the model returns {type(traced.returned).__name__}."
+        )
+    return traced
+
+
+class _Captured:
+    """An array that the model made or held itself. Traces make it anew, so values are compared."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Captured) and self.array.tobytes() == other.array.tobytes()
+
+
+class _Held:
+    """A parameter or buffer, compared by identity."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Held) and self.state is other.state
+
+
+def _with_sources(traced: Traced) -> Graph:
+    """Each input step gets its source as its attribute, so that traces can be compared."""
+    sources = iter(traced.sources)
+    steps = [
+        _sourced(step, next(sources)) if step.op is Op.INPUT else step
+        for step in traced.graph.steps
+    ]
+    if traced.assigned and not any(step.op is Op.RANDOM for step in steps):  # which is named later
+        raise UsageError(
+            "The model cannot be exported to ONNX, because it uses the operation 'assign' on a "
+            "parameter or buffer, and an ONNX model has no state. Return the new value instead."
+        )
+    return traced.graph._replace(steps=tuple(steps))
+
+
+def _sourced(step: Step, source: int | Tensor) -> Step:
+    if isinstance(source, int):
+        return step._replace(attribute=source)
+    if isinstance(source, State):
+        return step._replace(attribute=_Held(source))
+    # np.zeros((len(x), n)) and np.arange(len(x)) follow the batch size, as no stored array can.
+    flat = source.numpy().reshape(-1)
+    if flat.size and (flat == flat[0]).all():
+        return step._replace(op=Op.CONSTANT, attribute=build.encode(flat[0], step.dtype))
+    if step.dtype is DType.INT32 and np.array_equal(flat, np.arange(flat.size)):
+        return step._replace(op=Op.IOTA)
+    return step._replace(attribute=_Captured(flat.reshape(step.shape)))
+
+
+def _graph_inputs(
+    writer: Writer, graph: Graph, model: object, arguments: Sequence[Value]
+) -> list[Value]:
+    steps = [step for step in graph.steps if step.op is Op.INPUT]
+    held = [step for step in steps if not isinstance(step.attribute, int)]
+    weight_bytes = sum(math.prod(step.shape) * step.dtype.numpy.itemsize for step in held)
+    if weight_bytes > _MOST_WEIGHT_BYTES:
+        raise UsageError(
+            f"An ONNX file holds {_MOST_WEIGHT_BYTES:,} bytes of weights, but the model has "
+            f"{weight_bytes:,}. Export a smaller model, or its parts."
+        )
+    states = named_states(model) if isinstance(model, Module) else {}
+    names = {id(state): name for name, state in reversed(states.items())}
+    values = []
+    for step in steps:
+        source = step.attribute
+        if isinstance(source, int):
+            values.append(arguments[source])
+            continue
+        if isinstance(source, _Held):
+            name = writer.weight(names.get(id(source.state), "weight"), source.state.numpy())
+        else:
+            name = writer.weight("array", source.array)
+        values.append(Value(name, step.shape, step.dtype, step.shape))
+    return values
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}_{number}" for number in range(count)]
+
+
+def _output_names(traced: Traced, taken: Sequence[str]) -> list[str]:
+    returned = traced.returned
+    if isinstance(returned, dict) and all(
+        isinstance(key, str) and key and key not in taken and isinstance(value, Tensor)
+        for key, value in returned.items()
+    ):
+        return list(returned)
+    return _numbered("output", len(traced.graph.outputs))
+
+
+def _properties(model: object) -> dict[str, str]:
+    preprocessing = getattr(model, "preprocessing", None)
+    labels = getattr(preprocessing, "labels", None)
+    properties = {
+        "preprocessing": stored_preprocessing(preprocessing),
+        "labels": None if labels is None else list(labels),
+        "metadata": stored_metadata(model),
+    }
+    return {name: json.dumps(value) for name, value in properties.items() if value is not None}
