@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 F32_TOLERANCE = 1e-4
-BF16_RATIO = 2  # a gradient may be this many times as far off as PyTorch's own in bf16
+# Where PyTorch's own gradient misses the oracle's, as in bf16, another may be this many times as far.
+MOST_RATIO = 2
 
 
 def write_gradients(file, gradients):
@@ -50,8 +51,11 @@ def judge(row, eager):
     loss_error = float(np.abs(np.subtract(row["losses"], eager["f32_losses"])).max())
     verdict = {"loss_error": loss_error, "gradient_error": max(errors.values())}
     if row["precision"] == "f32":
-        agrees = loss_error <= F32_TOLERANCE and verdict["gradient_error"] <= F32_TOLERANCE
+        agrees = loss_error <= F32_TOLERANCE and all(
+            error <= max(F32_TOLERANCE, MOST_RATIO * eager["gradient_errors"][name])
+            for name, error in errors.items()
+        )
         return verdict | {"agrees": agrees, "worst_gradient": max(errors, key=errors.get)}
     worst, ratio = worst_ratio(row, eager)
-    agrees = math.isfinite(loss_error) and ratio <= BF16_RATIO
+    agrees = math.isfinite(loss_error) and ratio <= MOST_RATIO
     return verdict | {"agrees": agrees, "worst_gradient": worst, "gradient_ratio": ratio}

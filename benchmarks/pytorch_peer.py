@@ -1,5 +1,7 @@
 """PyTorch's side: eager, or with torch.compile and, on CUDA, the whole step in one graph."""
 
+import copy
+
 import torch
 from torch.nn import functional as F
 
@@ -93,6 +95,14 @@ class Training:
             name: _in_our_layout(self._optimizer.state[parameter]["exp_avg"]).cpu().numpy().copy()
             for name, parameter in self._model.named_parameters()
         }
+
+    def float64_gradients(self, weights):
+        self.restart(weights)
+        model, (inputs, targets) = copy.deepcopy(self._model).double(), self._data
+        model.zero_grad()
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            F.cross_entropy(model(inputs.double()), targets).backward()
+        return {name: _in_our_layout(x.grad).cpu().numpy() for name, x in model.named_parameters()}
 
     def describe(self):
         settings = ["fused AdamW", "channels last"]

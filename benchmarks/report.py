@@ -51,7 +51,8 @@ def print_start(host):
 def _verdict(row):
     notes = []
     if "f32_losses" in row and row["precision"] == "f32":
-        notes.append("the oracle")
+        error = row.get("gradient_error")
+        notes.append(f"the oracle; {error:.0e} from float64" if error else "the oracle")
     elif "agrees" in row:
         notes.append(f"{row['loss_error']:.0e}; {row['gradient_error']:.0e}")
         for peer, (name, ratio) in row.get("against_peers", {}).items():

@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import agreement
-from benchmarks.workloads import BETAS, WORKLOADS, shared_weights
+from benchmarks.workloads import BETAS, WORKLOADS, ResidualNetwork, shared_weights
 
 WARM_UP_STEPS = 4
 ROUNDS = 5
@@ -58,14 +58,14 @@ def peak_resident_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def run_from(weights, training):
+def run_from(weights, training, steps=CHECKED_STEPS):
     """The first losses and the first gradients of the very step that was timed."""
     training.restart(weights)
     losses = [training.wait(training.step())]
     # After one step, the running mean is the gradient times 1 - beta.
     moments = training.first_moments()
     gradients = {name: moments.pop(name) / (1 - BETAS[0]) for name in weights}
-    losses += [training.wait(training.step()) for _ in range(CHECKED_STEPS - 1)]
+    losses += [training.wait(training.step()) for _ in range(steps - 1)]
     return losses, gradients
 
 
@@ -111,13 +111,19 @@ class Stages:
         """Only the oracle writes its gradients down. The others keep theirs for `compare`."""
         training, weights = self._training, shared_weights(self._workload)
         losses, self._gradients = run_from(weights, training)
+        # Batch norm's gradients nearly cancel, so that PyTorch's own are 1e-3 from the true ones.
+        needs_float64 = isinstance(self._workload, ResidualNetwork)
+        if needs_float64:
+            with_margins = self._workload.with_margins(weights)
+            _, self._gradients = run_from(with_margins, training, steps=1)
         if not self._job["is_oracle"]:
             return {"losses": losses}
         f32_losses, f32_gradients = losses, self._gradients
         if training.precision != "f32":
             training.precision = "f32"
             f32_losses, f32_gradients = run_from(weights, training)
-        agreement.write_gradients(self._job["gradients_file"], f32_gradients)
+        expected = training.float64_gradients(with_margins) if needs_float64 else f32_gradients
+        agreement.write_gradients(self._job["gradients_file"], expected)
         return {"losses": losses, "f32_losses": f32_losses}
 
     def compare(self):

@@ -141,15 +141,20 @@ class ResidualNetwork:
         return _labelled_noise(self.seed, (batch, *self.input_shape), self.classes)
 
     def weight(self, name, noise):
-        """Among millions of ReLUs, rounding would decide some, whatever the seed.
+        is_gain = noise.ndim == 1 and name.endswith("weight")
+        return _by_fan_in(noise) + is_gain
 
-        So the norms' biases put every other channel well above zero, and the rest well below.
+    def with_margins(self, weights):
+        """Weights for the check of gradients. Among millions of ReLUs, rounding would decide some.
+
+        So the norms put every other channel well above zero, and the rest well below.
         """
-        if noise.ndim > 1 or name == "fc.bias":
-            return _by_fan_in(noise)
-        if name.endswith("weight"):
-            return noise * 0.002 + 0.1
-        return noise * 0.02 + np.resize(np.float32([1, -1]), noise.shape)
+        changed = dict(weights)
+        for name, array in weights.items():
+            if array.ndim == 1 and name != "fc.bias":
+                signs = np.resize(np.float32([1, -1]), array.shape)
+                changed[name] = array / 10 if name.endswith("weight") else array + signs
+        return changed
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Train and run neural networks on the GPU you already have."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from gradloom import callbacks, data, metrics, models, nn, optim, random
@@ -110,19 +111,27 @@ from gradloom.tensors.trigonometry import (
     sinh,
 )
 from gradloom.train.fitting import evaluate, fit
+from gradloom.train.picture_recipe import picture_recipe
 from gradloom.train.prediction import predict
 
+# Files need libraries that a program which only trains need not wait for.
+_LATE = {
+    "export_onnx": "formats.exporting",
+    "load": "formats.model_file",
+    "pretrained_resnet18": "formats.pretrained",
+    "save": "formats.model_file",
+}
+
 if TYPE_CHECKING:
+    from gradloom.formats.exporting import export_onnx
     from gradloom.formats.model_file import load, save
+    from gradloom.formats.pretrained import pretrained_resnet18
 else:
 
     def __getattr__(name):
-        """Model files need safetensors, which a program that only trains need not wait for."""
-        if name not in ("load", "save"):
+        if name not in _LATE:
             raise AttributeError(f"module 'gradloom' has no attribute {name!r}")
-        from gradloom.formats import model_file
-
-        return getattr(model_file, name)
+        return getattr(importlib.import_module(f"gradloom.{_LATE[name]}"), name)
 
     def __dir__():
         return __all__
@@ -168,6 +177,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export_onnx",
     "eye",
     "fit",
     "flip",
@@ -212,8 +222,10 @@ __all__ = [
     "ones_like",
     "optim",
     "pad",
+    "picture_recipe",
     "power",
     "predict",
+    "pretrained_resnet18",
     "prod",
     "profile",
     "random",
