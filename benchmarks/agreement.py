@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 F32_TOLERANCE = 1e-4
-# Where PyTorch's own gradient misses the oracle's, as in bf16, another may be this many times as far.
+# Where PyTorch's own gradient misses the oracle's, as in bf16, another may be so many times as far.
 MOST_RATIO = 2
 
 

@@ -129,6 +129,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
+        if name == "sklearn":  # it needs scikit-learn, so `import *` leaves it out
+            return importlib.import_module("gradloom.sklearn")
         if name not in _LATE:
             raise AttributeError(f"module 'gradloom' has no attribute {name!r}")
         return getattr(importlib.import_module(f"gradloom.{_LATE[name]}"), name)
