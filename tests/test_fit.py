@@ -296,6 +296,18 @@ def test_examples_are_augmented_in_training_alone(fits, monkeypatch):
     assert augmented == fit(network(), (-x, y), validation=(x, y))
 
 
+@pytest.mark.parametrize("fits", [True, False])
+def test_batch_norm_gets_no_batch_of_one_row(fits, monkeypatch):
+    def model():
+        return nn.Sequential(network(), nn.BatchNorm1d(3))
+
+    if not fits:
+        leave_no_room(monkeypatch)
+    x, y = problem(33)
+    batches = [(x[:16], y[:16]), (x[16:], y[16:])]
+    assert fit(model(), (x, y), epochs=2, shuffle=False) == fit(model(), batches, epochs=2)
+
+
 # Numbers that are not finite.
 
 

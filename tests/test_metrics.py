@@ -5,6 +5,7 @@ import pytest
 from small_runs import fit, network, on_reference, problem  # noqa: F401
 
 import gradloom as gl
+from gradloom import nn
 from gradloom.metrics import classification_report, regression_report, targets_and_outputs
 
 oracle = pytest.importorskip("sklearn.metrics")
@@ -81,6 +82,15 @@ def test_class_metrics_take_every_form_of_target_in_any_batches(batch_size):
         report = classification_report(*targets_and_outputs(identity, data, batch_size=batch_size))
         reported = [report.accuracy, *report.macro, *report.weighted]
         assert reported == pytest.approx(list(expected.values()), rel=1e-12)
+
+
+def test_a_single_output_after_a_sigmoid_is_a_probability():
+    x, y = np.float32([[-2], [-1], [1], [2]]), np.array([0, 0, 1, 0])
+    model = nn.Sequential(nn.Sigmoid())
+    assert gl.evaluate(model, (x, y), metrics="accuracy") == {"accuracy": 0.75}
+    report = classification_report(y, model(x), threshold=0.5)
+    assert report.misclassified.tolist() == [3]
+    np.testing.assert_allclose(report.confidence, classification_report(y, x).confidence, 1e-6)
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 200])

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -56,8 +57,8 @@ class EarlyStopping(Callback):
             run.stop(f"Stopping early: {self._name} has not improved {since}.")
 
     def on_end(self, run: Run) -> None:
-        if self._best_weights:
-            assign_all(states_of(run), self._best_weights)
+        kept = {name: x for name, x in states_of(run).items() if name in self._best_weights}
+        assign_all(kept, self._best_weights)
         self._best_weights = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -71,6 +72,10 @@ class EarlyStopping(Callback):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.best, self.best_epoch = state_dict["best"], state_dict["best_epoch"]
         self._last_gain, self._best_weights = state_dict["last_gain"], state_dict["weights"]
+
+    def _settings(self) -> dict[str, Any]:
+        names = "monitor", "patience", "min_delta", "mode", "restore_best"
+        return {name: getattr(self, name) for name in names}
 
 
 class StopAt(Callback):
@@ -103,16 +108,22 @@ class SwitchOptimizer(Callback):
     def on_start(self, run: Run) -> None:
         if run.epoch >= self.after_epoch:
             run.optimizer = self.optimizer
+        self._run = weakref.proxy(run)  # a kept callback must not keep the data
 
     def on_epoch_end(self, run: Run, results: Mapping[str, float]) -> None:
         if run.epoch == self.after_epoch:
             run.optimizer = self.optimizer
 
     def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
+        # A checkpoint has the optimizer in use already.
+        return {} if self._run.optimizer is self.optimizer else self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict)
+        if state_dict:
+            self.optimizer.load_state_dict(state_dict)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"after_epoch": self.after_epoch, "optimizer": type(self.optimizer).__name__}
 
 
 class StepScheduler(Callback):
@@ -150,9 +161,13 @@ class StepScheduler(Callback):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.scheduler.load_state_dict(state_dict)
 
+    def _settings(self) -> dict[str, Any]:
+        kind = type(self.scheduler).__name__
+        return {"scheduler": kind, "monitor": self.monitor, **self.scheduler.state_dict()}
+
 
 def as_callbacks(given: Iterable[Callback | LRScheduler] | None) -> list[Callback]:
-    """Switches come last, in their order in time, so the others see who has trained an epoch."""
+    """In the order of their calls."""
     items = [] if given is None else given if isinstance(given, Iterable) else [given]
     callbacks = [StepScheduler(x) if isinstance(x, LRScheduler) else x for x in items]
     for callback in callbacks:
@@ -161,7 +176,13 @@ def as_callbacks(given: Iterable[Callback | LRScheduler] | None) -> list[Callbac
                 "callbacks is a list of schedulers and of gl.callbacks.Callback objects, such as "
                 f"[gl.callbacks.EarlyStopping()], but it holds {callback!r}."
             )
-    return sorted(callbacks, key=lambda x: x.after_epoch if isinstance(x, SwitchOptimizer) else 0)
+    return sorted(callbacks, key=_turn)
+
+
+def _turn(callback: Callback) -> tuple[bool, int]:
+    """Schedulers see who has trained an epoch before a switch, and displays see the outcome."""
+    switches_at = callback.after_epoch if isinstance(callback, SwitchOptimizer) else 0
+    return callback.first_process_only, switches_at
 
 
 def _monitored(run: Run, name: str | None) -> str:

@@ -18,6 +18,7 @@ from gradloom.train.feeds import Batching, make_feed
 from gradloom.train.forms import Source
 from gradloom.train.metrics import ratio
 from gradloom.train.processes import Processes
+from gradloom.train.replicas import SharedStep
 from gradloom.train.run import Steps
 from gradloom.train.step_log import StepLog
 from gradloom.train.steps import Objective, Step, TrainingStep
@@ -72,27 +73,30 @@ class Epochs:
             for at, name in enumerate(self._objective.names):
                 metric = self._objective.metrics.get(name)
                 rows = metric.summands(measures[at]) if metric else measures[at]
-                measures[at] = rows = self._processes.add_up(rows)
+                (rows,) = self._processes.add_up([rows])
+                measures[at] = rows
                 # Strictly in order, so that the sums do not depend on when the reads happened.
                 earlier = self._sums.get(name, np.zeros(rows.shape[1]))
                 self._sums[name] = np.vstack([earlier, rows]).cumsum(axis=0)[-1]
         return measures
 
-    def end(self) -> dict[str, float]:
-        """The results of the epoch's steps. The next step starts a new epoch."""
+    def results(self) -> dict[str, float]:
+        """Of the epoch's steps so far."""
         if not self.position:
             raise DataError(
                 "The data gave no batches. A generator is used up after one epoch: for more, pass "
                 "a list, or an object whose __iter__ starts afresh."
             )
-        if self.position != self._feed.length:
-            self._feed.origin = None
-        sums, self._sums, self.position = self._sums, {}, 0
-        metrics = self._objective.metrics
+        metrics, sums = self._objective.metrics, self._sums
         return {
             name: metrics[name].result(sums[name]) if name in metrics else ratio(sums[name])
             for name in self._objective.names
         }
+
+    def end_epoch(self) -> None:
+        if self.position != self._feed.length:  # or else the next epoch has its order already
+            self._feed.origin = None
+        self._sums, self.position = {}, 0
 
 
 class Evaluation(Epochs):
@@ -102,11 +106,13 @@ class Evaluation(Epochs):
         super().__init__(objective, source, Batching(batch_size), processes)
         self._feed.attach(Step(objective, self._log))
 
-    def results(self, after_each_read: Callable[[], None] = lambda: None) -> dict[str, float]:
+    def measure(self, after_each_read: Callable[[], None] = lambda: None) -> dict[str, float]:
         with in_mode(self._objective.model, training=False), no_grad():
             for _ in self._reads(None):
                 after_each_read()
-        return self.end()
+        results = self.results()
+        self.end_epoch()
+        return results
 
 
 class Training(Epochs):
@@ -121,7 +127,11 @@ class Training(Epochs):
         """A change of optimizer compiles the step anew."""
         if optimizer is not self._optimizer:
             self._optimizer = optimizer
-            self._feed.attach(TrainingStep(self._objective, self._log, optimizer, self._augment))
+            parts = self._objective, self._log, optimizer, self._augment
+            is_alone = self._processes.count == 1
+            self._feed.attach(
+                TrainingStep(*parts) if is_alone else SharedStep(*parts, self._processes)
+            )
 
     def reads(self, most_steps: int | None) -> Iterator[Steps]:
         """Go on with the epoch. Between two items the device is idle, and all sums are current."""

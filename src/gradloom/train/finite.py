@@ -1,6 +1,6 @@
 """Finds NaN in the data before training, and explains a loss that stops being finite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -52,11 +52,11 @@ def require_finite_losses(run: Run, steps: Steps) -> None:
         )
 
 
-def require_finite_weights(run: Run) -> None:
-    """A step's loss says nothing of the weights that the step leaves."""
+def require_finite_weights(run: Run, copies: Mapping[str, Array] | None = None) -> None:
+    """A step's loss says nothing of the weights that the step leaves. `copies` save a read."""
     for name, state in states_of(run).items():
         is_trained = isinstance(state, Parameter) and state.requires_grad
-        if is_trained and not np.isfinite(state.numpy()).all():
+        if is_trained and not np.isfinite(copies[name] if copies else state.numpy()).all():
             losses, rates = run.history.steps["loss"], run.history.steps["lr"]
             raise DivergenceError(
                 f"The weight {name!r} has become NaN or infinite by step {run.step}. "

@@ -1,21 +1,25 @@
 """`gl.fit` and `gl.evaluate`."""
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradloom.errors import UsageError
 from gradloom.nn.module import Module
+from gradloom.nn.norms import BatchNorm
 from gradloom.optim import Optimizer
 from gradloom.optim.lr_scheduler import LRScheduler
 from gradloom.train.arguments import require_count, require_model, require_optimizer
 from gradloom.train.callbacks import as_callbacks
+from gradloom.train.checkpoints import Checkpoint
 from gradloom.train.epochs import Evaluation
 from gradloom.train.feeds import Batching
 from gradloom.train.finite import require_no_nan
 from gradloom.train.forms import Source, as_source, is_single_use
 from gradloom.train.history import History
-from gradloom.train.loop import Loop
+from gradloom.train.loop import Loop, Options
 from gradloom.train.metrics import MeanFunction, require_loss, resolve_metrics
+from gradloom.train.mpi import processes_for_a_run
 from gradloom.train.processes import Processes
 from gradloom.train.run import Callback, Run
 from gradloom.train.steps import Objective
@@ -33,6 +37,7 @@ def fit(
     validation: Any = None,
     metrics: Iterable[str | MeanFunction] | None = None,
     callbacks: Iterable[Callback | LRScheduler] | None = None,
+    checkpoint: str | os.PathLike[str] | Checkpoint | None = None,
     shuffle: bool = True,
     precision: str = "f32",
     progress: bool = True,
@@ -71,15 +76,13 @@ def fit(
         total_steps=total_steps,
         total_epochs=total_epochs,
     )
-    Loop(
-        run,
-        objective,
-        batching,
-        as_callbacks(callbacks),
-        Processes(),
-        counts_steps=steps is not None,
-        is_shown=progress,
-    ).train()
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        checkpoint = Checkpoint(checkpoint)
+    options = Options(
+        objective, batching, as_callbacks(callbacks), checkpoint, steps is not None, progress
+    )
+    with processes_for_a_run() as processes:
+        Loop(run, options, processes).train()
     return run.history
 
 
@@ -100,14 +103,12 @@ def evaluate(
     if not objective.names:
         raise UsageError("There is nothing to measure. Pass loss=, metrics= or both.")
     batch_size = require_count("batch_size", batch_size)
-    return Evaluation(objective, as_source(data), batch_size, Processes()).results()
+    return Evaluation(objective, as_source(data), batch_size, Processes()).measure()
 
 
 def _has_batch_norm(model: object) -> bool:
     """It cannot learn from a batch of one row."""
-    return isinstance(model, Module) and any(
-        "BatchNorm" in type(x).__name__ for x in model.modules()
-    )
+    return isinstance(model, Module) and any(isinstance(x, BatchNorm) for x in model.modules())
 
 
 def _totals(

@@ -1,58 +1,126 @@
-"""The training loop: epochs of steps, with validation and callbacks between them."""
+"""The training loop: epochs of steps, with validation, callbacks and checkpoints between them."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from gradloom.data.examples import Examples
+from gradloom.tensors.randomness import random_state, set_random_state
 from gradloom.train.arguments import in_mode, require_optimizer
+from gradloom.train.checkpoints import Checkpoint, Keeper
 from gradloom.train.epochs import Evaluation, Training
 from gradloom.train.feeds import Batching
-from gradloom.train.finite import require_finite_losses, require_finite_weights
+from gradloom.train.fingerprint import changing_settings, fixed_settings
+from gradloom.train.finite import DivergenceError, require_finite_losses, require_finite_weights
+from gradloom.train.interruption import Interruption, leave
 from gradloom.train.processes import Processes
 from gradloom.train.progress import Progress
+from gradloom.train.replicas import Replicas
 from gradloom.train.run import Callback, Run
 from gradloom.train.steps import Objective
 
 
+class Options(NamedTuple):
+    objective: Objective
+    batching: Batching
+    callbacks: list[Callback]
+    checkpoint: Checkpoint | None
+    counts_steps: bool  # whether the run lasts for its total of steps, or for that of epochs
+    is_shown: bool
+
+
 class Loop:
-    def __init__(
-        self,
-        run: Run,
-        objective: Objective,
-        batching: Batching,
-        callbacks: list[Callback],
-        processes: Processes,
-        *,
-        counts_steps: bool,
-        is_shown: bool,
-    ) -> None:
-        """The run lasts for its total of steps if `counts_steps`, else for that of epochs."""
-        self._run, self._objective, self._processes = run, objective, processes
-        self._callbacks = callbacks
+    """Python runs here a few times a second, after each read of the device, and never by step."""
+
+    def __init__(self, run: Run, options: Options, processes: Processes) -> None:
+        self._run, self._objective, self._processes = run, options.objective, processes
+        is_first = processes.rank == 0
+        self._callbacks = [x for x in options.callbacks if is_first or not x.first_process_only]
         # The length of a user's own iterable is a user's word, and good only for the bar.
-        self._counts_steps = counts_steps or isinstance(run.data, Examples)
-        self._training = Training(objective, run.data, batching, processes)
+        self._counts_steps = options.counts_steps or isinstance(run.data, Examples)
+        self._training = Training(options.objective, run.data, options.batching, processes)
         self._validation: Evaluation | None = None
-        self._progress = Progress(run.total_epochs, run.total_steps, is_shown=is_shown)
+        self._interruption = Interruption()
+        self._replicas: Replicas | None = None
+        self._keeper: Keeper | None = None
+
+        is_compared = processes.count > 1 or options.checkpoint is not None
+        settings = fixed_settings(run, options.batching.shuffle) if is_compared else {}
+        if processes.count > 1:
+            self._replicas = Replicas(
+                run, processes, settings | changing_settings(run, run.optimizer, [])
+            )
+        if options.checkpoint is not None:
+            self._keeper = Keeper(
+                options.checkpoint, run, self._training, self._callbacks, processes, settings
+            )
+            self._keeper.resume_progress()
+        self._progress = Progress(
+            run.total_epochs,
+            run.total_steps,
+            is_shown=options.is_shown and is_first,
+            first_epoch=run.epoch + 1,
+            first_step=run.step,
+        )
 
     def train(self) -> None:
         run = self._run
-        started: list[Callback] = []
-        try:
-            for callback in self._callbacks:
-                callback.on_start(run)
-                started.append(callback)
-            while self._training.position or not self._is_over(run.epoch):
+        # These run last to first, and one that fails does not keep the next from its turn.
+        with ExitStack() as endings:
+            started: list[Callback] = []
+            if self._keeper is not None:
+                endings.callback(self._keeper.close)
+            endings.callback(_end_all, started, run)
+            endings.callback(self._progress.clear)
+            try:
+                for callback in self._callbacks:
+                    callback.on_start(run)
+                    started.append(callback)
+                if self._keeper is None:
+                    self._run_epochs()
+                else:
+                    self._run_epochs_and_keep(self._keeper)
+            except BaseException as error:
+                run.error = error
+                self._processes.fail(error)
+                raise
+
+    def _run_epochs_and_keep(self, keeper: Keeper) -> None:
+        keeper.resume_state()
+        if self._run.step:
+            self._progress.say(f"Resuming from {keeper.name} after step {self._run.step}.")
+        elif keeper.name.exists():
+            self._progress.say(f"Starting afresh, which will replace the checkpoint {keeper.name}.")
+        with self._interruption:
+            try:
+                self._run_epochs()
+            except DivergenceError as error:
+                keeper.wait()
+                if keeper.saved_step is None:
+                    raise
+                note = f"The checkpoint {keeper.name}, from step {keeper.saved_step}, is intact."
+                raise DivergenceError(f"{error} {note}") from None
+            keeper.wait()
+
+    def _run_epochs(self) -> None:
+        run = self._run
+        if self._replicas is not None:
+            self._replicas.start()
+        self._heed_callbacks()
+        while self._training.position or not self._is_over(run.epoch):
+            if run.stop_reason is None:
                 self._take_steps()
-                self._end_epoch()
-        except BaseException as error:
-            run.error = error
-            raise
-        finally:
-            self._progress.clear()
-            with ExitStack() as endings:  # one that fails does not keep the next from its turn
-                for callback in reversed(started):
-                    endings.callback(callback.on_end, run)
+            is_last = self._is_over(run.epoch + 1)
+            results = self._training.results()
+            if self._replicas is not None:
+                self._replicas.align_weights()
+            if is_last and self._keeper is not None:
+                # Before the epoch is closed, so that a longer run can go on inside it.
+                self._keeper.save()
+            elif is_last:
+                require_finite_weights(run)
+            self._end_epoch(results | self._validate(), is_last=is_last)
+        if run.stop_reason is not None:
+            self._progress.say(run.stop_reason)
 
     @property
     def _steps_left(self) -> int | None:
@@ -66,39 +134,73 @@ class Loop:
             return not self._steps_left
         return epochs_done >= (self._run.total_epochs or 0)
 
-    def _call_back(self, call: Callable[[Callback], None]) -> None:
-        for callback in self._callbacks:
-            call(callback)
-        require_optimizer(self._run.optimizer)
-        self._training.use(self._run.optimizer)
-
     def _take_steps(self) -> None:
         run = self._run
-        self._training.use(run.optimizer)
         with in_mode(run.model, training=True):
             for steps in self._training.reads(self._steps_left):
                 require_finite_losses(run, steps)
                 run.step += len(steps)
                 run.history._add_steps(steps.losses, steps.learning_rates)
                 self._progress.advance(len(steps), float(steps.losses.mean()), steps.seconds)
-                self._call_back(lambda callback: callback.on_steps(run, steps))  # noqa: B023
+                for callback in self._callbacks:
+                    callback.on_steps(run, steps)
+                self._heed_callbacks()
+                if self._replicas is not None:
+                    self._replicas.align_if_due()
+                if self._keeper is not None:
+                    self._leave_if_interrupted(self._keeper)
+                    self._keeper.save_if_due()
                 if run.stop_reason is not None:
                     break
 
-    def _end_epoch(self) -> None:
-        run = self._run
-        results = self._training.end()
-        if self._is_over(run.epoch + 1):
-            require_finite_weights(run)
-        if run.validation is not None:
-            # Made late, to see the memory that training has left free.
-            self._validation = self._validation or Evaluation(
+    def _validate(self) -> dict[str, float]:
+        run, keeper = self._run, self._keeper
+        if run.validation is None:
+            return {}
+        if self._validation is None:  # made late, to see the memory that training has left free
+            self._validation = Evaluation(
                 self._objective, run.validation, run.batch_size, self._processes
             )
-            results |= {f"val_{name}": x for name, x in self._validation.results().items()}
+        if keeper is None:
+            results = self._validation.measure()
+        else:
+            # A resumed run validates from the start, and so must draw from there.
+            before = random_state()
+            results = self._validation.measure(lambda: self._leave_if_interrupted(keeper, before))
+        return {f"val_{name}": value for name, value in results.items()}
+
+    def _end_epoch(self, results: dict[str, float], *, is_last: bool) -> None:
+        run = self._run
+        self._training.end_epoch()
         run.epoch += 1
         run.history._add_epoch(results)
-        self._call_back(lambda callback: callback.on_epoch_end(run, dict(results)))
+        for callback in self._callbacks:
+            callback.on_epoch_end(run, dict(results))
+        self._heed_callbacks()
         self._progress.end_epoch(results, is_last=self._is_over(run.epoch))
-        if run.stop_reason is not None:
-            self._progress.say(run.stop_reason)
+        if run.stop_reason is not None and not is_last and self._keeper is not None:
+            self._keeper.save(run.stop_reason)
+
+    def _heed_callbacks(self) -> None:
+        """Take up the optimizer that they have set. A stop in any process stops all."""
+        run = self._run
+        require_optimizer(run.optimizer)
+        self._training.use(run.optimizer)
+        run.stop_reason = next(filter(None, self._processes.gather(run.stop_reason)), None)
+
+    def _leave_if_interrupted(self, keeper: Keeper, random: Any = None) -> None:
+        if number := max(self._processes.gather(self._interruption.number)):
+            if random is not None:
+                set_random_state(random)
+            keeper.save()
+            self._processes.on_first(keeper.wait)  # mpiexec kills the rest once one has ended
+            self._progress.say(
+                f"Interrupted after step {self._run.step}, and saved to {keeper.name}."
+            )
+            leave(number)
+
+
+def _end_all(callbacks: list[Callback], run: Run) -> None:
+    with ExitStack() as endings:
+        for callback in reversed(callbacks):
+            endings.callback(callback.on_end, run)

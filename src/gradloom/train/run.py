@@ -55,7 +55,7 @@ class Callback:
     """Watches or steers a run. A subclass overrides what it needs."""
 
     # Under mpiexec, a callback that changes the run must be called in every process, and one
-    # that shows or writes something in one.
+    # that shows or writes something in one. The latter kind is also called after the former.
     first_process_only: ClassVar[bool] = False
 
     def on_start(self, run: Run) -> None:
@@ -76,3 +76,7 @@ class Callback:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Called after `on_start` in a resumed run. Tensors come back as arrays."""
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments that the state depends on, which a resumed run must share."""
+        return {}

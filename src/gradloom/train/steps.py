@@ -1,11 +1,13 @@
 """What happens to one batch: the model is measured, and in training the weights move."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from gradloom.optim import Optimizer
 from gradloom.tensors.compile import compile
+from gradloom.tensors.randomness import drawing_for
 from gradloom.tensors.tensor import Tensor
 from gradloom.train.metrics import Answers, MeanFunction, Measure, Metric, batch_mean, threshold_of
 from gradloom.train.processes import Share
@@ -34,12 +36,13 @@ class Step:
     def __init__(self, objective: Objective, log: StepLog) -> None:
         self._objective, self._log = objective, log
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., None]:
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` fetches a batch, and returns what this step returns for it."""
         return compile(function, precision=self._objective.precision)
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
-        _, measures = self._measure(inputs, targets)
+        with _drawing_for(share):
+            _, measures = self._measure(inputs, targets)
         self._write(measures, share)
 
     def _measure(self, inputs: Inputs, targets: Any) -> tuple[Tensor | None, list[Measure]]:
@@ -56,7 +59,8 @@ class Step:
 
     def _write(self, measures: list[Measure], share: Share | None) -> None:
         if share is not None and share.is_spare:
-            measures = [[value * 0 for value in measure] for measure in measures]
+            named = len(self._objective.names)
+            measures[:named] = [[value * 0 for value in measure] for measure in measures[:named]]
         self._log.write(measures)
 
 
@@ -74,11 +78,19 @@ class TrainingStep(Step):
         self.optimizer, self._augment = optimizer, augment
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
-        loss, measures = self._measure_for_training(inputs, targets)
+        loss, measures = self._measure_for_training(inputs, targets, share)
         self.optimizer.minimize(loss)
         self._write(measures, share)
 
-    def _measure_for_training(self, inputs: Inputs, targets: Any) -> tuple[Tensor, list[Measure]]:
-        loss, measures = self._measure(self._augment(inputs) if self._augment else inputs, targets)
+    def _measure_for_training(
+        self, inputs: Inputs, targets: Any, share: Share | None
+    ) -> tuple[Tensor, list[Measure]]:
+        with _drawing_for(share):
+            inputs = self._augment(inputs) if self._augment else inputs
+            loss, measures = self._measure(inputs, targets)
         assert loss is not None
         return loss, [*measures, [self.optimizer.lr]]
+
+
+def _drawing_for(share: Share | None) -> AbstractContextManager[None]:
+    return nullcontext() if share is None else drawing_for(share.rows, share.total)

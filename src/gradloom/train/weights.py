@@ -18,6 +18,10 @@ def states_of(run: Run) -> dict[str, State]:
     return {name: state for name, state in named.items() if first_names[id(state)] == name}
 
 
+def is_of_model(name: str) -> bool:
+    return not name.startswith(("loss/", "parameter/"))
+
+
 def assign_all(states: Mapping[str, State], values: Mapping[str, Any]) -> None:
     for name, state in states.items():
         state.assign(values[name])
