@@ -1,0 +1,1 @@
+"""Runs the graphs of ONNX's node tests with gradloom's public functions."""
