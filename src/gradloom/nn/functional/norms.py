@@ -106,9 +106,9 @@ def batch_norm(
         )
     result, mean, variance = _by_batch_statistics(x, weight, bias, eps)
     if running_mean is not None:
-        running_mean.assign(_moved(old_mean, mean, 1.0, momentum))
+        running_mean.assign(_moved(running_mean, mean, 1.0, momentum))
     if running_var is not None:
-        running_var.assign(_moved(old_variance, variance, count / (count - 1), momentum))
+        running_var.assign(_moved(running_var, variance, count / (count - 1), momentum))
     return result
 
 

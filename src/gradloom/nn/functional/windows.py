@@ -37,7 +37,7 @@ def as_padding(given: Padding, rank: int) -> Padding:
         if len(numbers) in (1, rank):
             return as_lengths("padding", numbers, rank, 0)
     elif len(given) == rank:
-        return tuple(as_lengths("padding", sides, 2, 0) for sides in given)
+        return tuple(as_lengths("padding", whole_numbers("padding", x), 2, 0) for x in given)
     raise UsageError(
         f"padding is a number, 'valid', 'same', or a number or a (before, after) pair for each "
         f"axis, as in {((1, 0),) * rank}, but got {given!r}."
