@@ -14,7 +14,6 @@ from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.graph.node import topological_order
 from gradloom.models.tracing import trace_calls
 from gradloom.nn import functional as F
-from gradloom.tensors.custom import custom_gradient
 
 TF = torch.nn.functional
 IMAGES = normal(2, 7, 8, 3)
@@ -321,12 +320,12 @@ def test_arguments_have_pytorchs_order_and_defaults():
 # A gradient rule of one's own.
 
 
-@custom_gradient
+@gl.custom_gradient
 def rounded(x):
     return gl.round(x), lambda gradient: gradient
 
 
-@custom_gradient
+@gl.custom_gradient
 def scaled_power(x, power, scale):
     def rule(gradient):
         return gradient * scale * power * x ** (power - 1), gradient * x**power
@@ -349,7 +348,7 @@ def test_a_rule_replaces_the_derivative(eager):
 
 def test_a_rule_works_for_a_method_a_parameter_and_a_step_of_a_scan():
     class Reversal(nn.Module):
-        @custom_gradient
+        @gl.custom_gradient
         def forward(self, x, unused):
             return x, lambda gradient: (-gradient, None)
 
@@ -362,7 +361,7 @@ def test_a_rule_works_for_a_method_a_parameter_and_a_step_of_a_scan():
 
 def test_a_captured_parameter_does_not_silently_get_no_gradient():
     weight, x = nn.Parameter(2.0), gl.ones(3)
-    loss = custom_gradient(lambda x: (x * weight, lambda gradient: gradient * weight))(x).sum()
+    loss = gl.custom_gradient(lambda x: (x * weight, lambda gradient: gradient * weight))(x).sum()
     assert gl.grad(loss, [x])[0].tolist() == [2, 2, 2]
     with pytest.raises(UsageError, match="as an argument too"):
         gl.grad(loss, [weight])
@@ -370,7 +369,7 @@ def test_a_captured_parameter_does_not_silently_get_no_gradient():
 
 def through(rule):
     x = gl.ones((2, 3))
-    return gl.grad(custom_gradient(lambda x: (x.sum(0), rule))(x).sum(), [x])
+    return gl.grad(gl.custom_gradient(lambda x: (x.sum(0), rule))(x).sum(), [x])
 
 
 SEQUENCES = normal(2, 5, 3)
@@ -379,7 +378,7 @@ SEQUENCES = normal(2, 5, 3)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: custom_gradient(gl.tanh)(IMAGES), UsageError, "tensor and its rule"),
+        (lambda: gl.custom_gradient(gl.tanh)(IMAGES), UsageError, "tensor and its rule"),
         (lambda: through(lambda gradient: gradient), ShapeError, r"\(3,\).*\(2, 3\)"),
         (lambda: through(lambda gradient: (None, None)), UsageError, "returned 2"),
         (lambda: nn.Conv1d(5, 2, 3)(SEQUENCES), ShapeError, r"transpose\(0, 2, 1\)"),
