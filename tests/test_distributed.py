@@ -121,7 +121,7 @@ def test_a_run_goes_on_with_another_number_of_processes(tmp_path):
         ([{"at": 2, "does": "fail", "rank": 1}], "Process 1 of 2 failed.*\n(.*\n)*.*a bug of the"),
         ([{"at": 2, "does": "die", "rank": 1}], "(?i)killed|signal"),
         ([{}, {"exits": 1}], "Process 1 of 2 has ended"),
-        ([{"exits": 1, "code": 3}], ""),  # before it has joined the others
+        ([{"crashes": [1]}], "data.csv"),  # before it has joined the others
     ],
 )
 def test_the_failure_of_one_ends_all(runs, message, tmp_path):

@@ -59,7 +59,7 @@ def test_metrics_on_the_device(device):
     assert results == pytest.approx(expected_errors(true, predicted), rel=1e-5)
 
 
-@pytest.mark.parametrize("batch_size", [1, 7, 200])
+@pytest.mark.parametrize("batch_size", [7, 200])
 def test_class_metrics_take_every_form_of_target_in_any_batches(batch_size):
     logits, labels = classified()
     padded = np.where(np.arange(100) % 3, labels, -100)

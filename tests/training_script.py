@@ -123,7 +123,9 @@ if __name__ == "__main__":
     replicas._BUCKET_SIZE, replicas._STEPS_BETWEEN_ALIGNMENTS = 30, 6
     for options in json.loads(sys.argv[1]):
         if options.get("exits") == RANK:
-            sys.exit(options.get("code", 0))
+            sys.exit()
+        if RANK in options.get("crashes", ()):
+            raise FileNotFoundError("data.csv")
         try:
             outcome = train(options)
         except gl.GradloomError as error:

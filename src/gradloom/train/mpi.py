@@ -1,13 +1,15 @@
 """Processes that mpiexec has started. Nothing else imports mpi4py."""
 
 import atexit
+import faulthandler
 import functools
 import math
+import os
 import sys
 import time
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from gradloom.errors import GradloomError, UsageError
 from gradloom.train.processes import Processes, Value
 
 _SECONDS_FOR_ALL_TO_FAIL = 2.0
+_SECONDS_TO_JOIN = 10.0
 _OR_ALONE = "To let each process train on its own instead, set GRADLOOM_MPI=0."
 
 
@@ -35,6 +38,31 @@ def processes_for_a_run() -> Iterator[Processes]:
         raise
     finally:
         world.is_training = False
+
+
+def announce_failure() -> None:
+    """Call it before exiting with an error, once the message has been printed.
+
+    MPICH's mpiexec overlooks a process that exits before it has started MPI, and the others would
+    wait for it for ever. So it starts MPI now. If the others fail too, all meet and exit with
+    their own codes; if they do not come, a timer ends this one in a way that ends them.
+    """
+    if settings.trains_together() and "mpi4py.MPI" not in sys.modules:
+        sys.stderr.flush()
+        with open(os.devnull, "w") as nowhere, suppress(UsageError):
+            faulthandler.dump_traceback_later(_SECONDS_TO_JOIN, exit=True, file=nowhere)
+            try:
+                _world().call_roll(is_leaving=True)
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+
+
+@atexit.register
+def _at_exit() -> None:
+    if _world.cache_info().currsize:
+        _world().call_roll(is_leaving=True)
+    elif hasattr(sys, "last_value"):  # an exception that nothing has caught
+        announce_failure()
 
 
 @functools.cache
@@ -65,7 +93,6 @@ class _World(Processes):
         self.rank, self.count = messages.rank, messages.size
         self.is_training = self._has_failed = False
         self._gone: list[int] = []
-        atexit.register(self._call_roll, is_leaving=True)
 
     def from_first(self, value: Value) -> Value:
         received: Value = self._messages.bcast(value)
@@ -87,7 +114,7 @@ class _World(Processes):
     # A process that ends must not leave the others waiting for it.
 
     def begin_run(self) -> None:
-        self._call_roll(is_leaving=False)
+        self.call_roll(is_leaving=False)
         if self._gone:
             raise GradloomError(
                 f"Process {self._gone[0]} of {self.count} has ended, so the others cannot train. "
@@ -95,7 +122,7 @@ class _World(Processes):
             )
         self.is_training, self._has_failed = True, False
 
-    def _call_roll(self, *, is_leaving: bool) -> None:
+    def call_roll(self, *, is_leaving: bool) -> None:
         """Every process answers, either when it starts a run or when it exits."""
         if not self._gone and not sys.modules["mpi4py.MPI"].Is_finalized():
             are_leaving = np.zeros(self.count, np.int32)

@@ -74,7 +74,8 @@ class SharedStep(TrainingStep):
 
 def _lay_out(gradients: dict[int, Tensor]) -> _Layout:
     """A large gradient is a bucket by itself, and so is never copied."""
-    buckets, small, size = [], [], 0
+    buckets: list[tuple[int, ...]] = []
+    small, size = [], 0
     for position, gradient in gradients.items():
         if gradient.size >= _BUCKET_SIZE:
             buckets.append((position,))

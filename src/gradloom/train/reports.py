@@ -150,7 +150,7 @@ def _decide(outputs: Array, has_classes: bool, threshold: float) -> tuple[Array,
 
 
 def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def _are_ids(values: Array) -> bool:
