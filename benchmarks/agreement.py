@@ -48,7 +48,7 @@ def worst_ratio(row, peer):
 def judge(row, eager):
     """The verdict on a row, given eager PyTorch's row in the same precision."""
     errors = row["gradient_errors"]
-    loss_error = float(np.abs(np.subtract(row["losses"], eager["f32_losses"])).max())
+    loss_error = float(np.abs(np.subtract(row["losses"], eager["true_losses"])).max())
     verdict = {"loss_error": loss_error, "gradient_error": max(errors.values())}
     if row["precision"] == "f32":
         agrees = loss_error <= F32_TOLERANCE and all(

@@ -1,7 +1,5 @@
 """PyTorch's side: eager, or with torch.compile and, on CUDA, the whole step in one graph."""
 
-import copy
-
 import torch
 from torch.nn import functional as F
 
@@ -26,7 +24,7 @@ class Training:
         torch.set_flush_denormal(True)
         torch.manual_seed(0)
         self._device, self._is_compiled = device, compiled
-        self.precision = precision  # an eager step follows a change of it
+        self.precision = precision
         self._is_graphed = compiled and device == "cuda"
 
         model = MODELS[type(workload)](workload)
@@ -96,13 +94,14 @@ class Training:
             for name, parameter in self._model.named_parameters()
         }
 
-    def float64_gradients(self, weights):
-        self.restart(weights)
-        model, (inputs, targets) = copy.deepcopy(self._model).double(), self._data
-        model.zero_grad()
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-            F.cross_entropy(model(inputs.double()), targets).backward()
-        return {name: _in_our_layout(x.grad).cpu().numpy() for name, x in model.named_parameters()}
+    def change_precision(self, precision):
+        """For an eager step, to "f32" or "f64". The optimizer's state is lost."""
+        self.precision = precision
+        if precision == "f64":
+            torch.backends.cudnn.benchmark = False
+            self._model.double()
+            self._optimizer.state.clear()
+            self._data = self._data[0].double(), self._data[1]
 
     def describe(self):
         settings = ["fused AdamW", "channels last"]

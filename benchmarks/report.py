@@ -50,7 +50,7 @@ def print_start(host):
 
 def _verdict(row):
     notes = []
-    if "f32_losses" in row and row["precision"] == "f32":
+    if "true_losses" in row and row["precision"] == "f32":
         error = row.get("gradient_error")
         notes.append(f"the oracle; {error:.0e} from float64" if error else "the oracle")
     elif "agrees" in row:

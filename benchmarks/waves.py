@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def has_oracle(self):
-        return bool(self.peers) and "f32_losses" in self.peers[0].row
+        return bool(self.peers) and "true_losses" in self.peers[0].row
 
     def start(self, timeout):
         return Worker(self.job, self.folder, self.variables, timeout)

@@ -110,21 +110,26 @@ class Stages:
     def check(self):
         """Only the oracle writes its gradients down. The others keep theirs for `compare`."""
         training, weights = self._training, shared_weights(self._workload)
-        losses, self._gradients = run_from(weights, training)
-        # Batch norm's gradients nearly cancel, so that PyTorch's own are 1e-3 from the true ones.
-        needs_float64 = isinstance(self._workload, ResidualNetwork)
-        if needs_float64:
-            with_margins = self._workload.with_margins(weights)
-            _, self._gradients = run_from(with_margins, training, steps=1)
+        losses, self._gradients = self._first_steps(weights)
         if not self._job["is_oracle"]:
             return {"losses": losses}
-        f32_losses, f32_gradients = losses, self._gradients
-        if training.precision != "f32":
-            training.precision = "f32"
-            f32_losses, f32_gradients = run_from(weights, training)
-        expected = training.float64_gradients(with_margins) if needs_float64 else f32_gradients
-        agreement.write_gradients(self._job["gradients_file"], expected)
-        return {"losses": losses, "f32_losses": f32_losses}
+        true_losses, true_gradients = losses, self._gradients
+        if training.precision != self._oracle_precision:
+            training.change_precision(self._oracle_precision)
+            true_losses, true_gradients = self._first_steps(weights)
+        agreement.write_gradients(self._job["gradients_file"], true_gradients)
+        return {"losses": losses, "true_losses": true_losses}
+
+    @property
+    def _oracle_precision(self):
+        """Through ResNet's norms, PyTorch's own f32 gradients are 1e-3 from the true ones."""
+        return "f64" if isinstance(self._workload, ResidualNetwork) else "f32"
+
+    def _first_steps(self, weights):
+        losses, gradients = run_from(weights, self._training)
+        if isinstance(self._workload, ResidualNetwork):
+            _, gradients = run_from(self._workload.with_margins(weights), self._training, steps=1)
+        return losses, gradients
 
     def compare(self):
         errors = agreement.gradient_errors(self._gradients, self._job["gradients_file"])

@@ -110,9 +110,11 @@ from gradloom.tensors.trigonometry import (
     cosh,
     sinh,
 )
+from gradloom.train.checkpoints import Checkpoint
 from gradloom.train.fitting import evaluate, fit
 from gradloom.train.picture_recipe import picture_recipe
 from gradloom.train.prediction import predict
+from gradloom.train.processes import is_first_process
 
 # Files need libraries that a program which only trains need not wait for.
 _LATE = {
@@ -140,6 +142,7 @@ else:
 
 
 __all__ = [
+    "Checkpoint",
     "GradloomError",
     "Tensor",
     "abs",
@@ -192,6 +195,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "invert",
+    "is_first_process",
     "isfinite",
     "isinf",
     "isnan",
