@@ -1,17 +1,23 @@
 """The `gradloom` command. Results go to standard output, and all else to standard error."""
 
 import io
+import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import typer
 
+from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
 from gradloom.cli.devices import devices
 from gradloom.cli.evaluate import evaluate
+from gradloom.cli.flags import as_command
 from gradloom.cli.generate import generate
-from gradloom.cli.output import tell
+from gradloom.cli.inspect import inspect
+from gradloom.cli.output import tell, tell_always
+from gradloom.cli.predict import predict
 from gradloom.cli.train import train
 from gradloom.errors import GradloomError
 
@@ -27,7 +33,17 @@ _app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in demo, devices, train, evaluate, generate:
+_COMMANDS: list[Callable[..., None]] = [
+    demo,
+    devices,
+    as_command(train),
+    as_command(evaluate),
+    as_command(predict),
+    generate,
+    inspect,
+    convert,
+]
+for _command in _COMMANDS:
     _app.command()(_command)
 
 
@@ -38,10 +54,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
-            _app(arguments, prog_name="gradloom")
+            try:
+                _app(arguments, prog_name="gradloom")
+            finally:
+                sys.stdout.flush()  # here, where a failure can still be explained
     except GradloomError as error:
-        tell(f"Error: {error}")
-        sys.exit(_USERS_MISTAKE)
+        _fail(str(error))
     except MemoryError:
-        tell("Error: The computer has run out of memory. Use a smaller model or less data.")
-        sys.exit(_USERS_MISTAKE)
+        _fail("The computer has run out of memory. Use a smaller model or less data.")
+    except OSError as error:
+        _drop_unwritten_output()
+        if isinstance(error, BrokenPipeError):  # as under `head`, which has had all it wants
+            sys.exit(1)
+        _fail(
+            f"Cannot use {error.filename or 'the output'}: {error.strerror or error}. Check the "
+            "path, its permissions and the room on its disk."
+        )
+
+
+def _fail(message: str) -> NoReturn:
+    tell_always(f"Error: {message}")
+    sys.exit(_USERS_MISTAKE)
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again as it exits, and print that failure as a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,65 +1,33 @@
 """`gradloom evaluate`."""
 
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from gradloom.cli import files, recipes
-from gradloom.cli.options import (
-    DataArgument,
-    DeviceOption,
-    JsonOption,
-    ModelArgument,
-    Precision,
-    PrecisionOption,
-    count_option,
-    start_device,
-)
+from gradloom.cli.flags import EvaluateFlags
+from gradloom.cli.kinds import kind_of
+from gradloom.cli.options import start_device
 from gradloom.cli.output import print_results, tell
-from gradloom.data.decoding import read_text
-from gradloom.data.text_file import split_tokens, windows_up_to
-from gradloom.nn.functional import cross_entropy
-from gradloom.train import fitting
-
-_TOKENS_IN_BATCH = 4096
+from gradloom.formats.model_file import load
+from gradloom.train.reports import ClassificationReport
 
 
-def evaluate(
-    model: ModelArgument,
-    data: DataArgument,
-    everything: Annotated[
-        bool, typer.Option("--all", help="Use all of DATA, not only the part held out.")
-    ] = False,
-    batch_size: Annotated[int | None, count_option("Examples at a time.")] = None,
-    device: DeviceOption = None,
-    precision: PrecisionOption = Precision.F32,
-    as_json: JsonOption = False,
-) -> None:
-    """Measure a model's loss and accuracy. It uses the part of DATA that train holds out."""
-    kind = files.data_kind(data)
-    info = start_device(device)
-    examples: Any
-    if kind is files.DataKind.TEXT:
-        network, tokenizer, context = files.open_text_model(model)
-        tokens = tokenizer.encode(read_text(Path(data)))
-        _, held_out = split_tokens(tokens, data)
-        examples = windows_up_to(tokens if everything else held_out, context)
-        batch_size = batch_size or max(_TOKENS_IN_BATCH // context, 1)
-        amount = f"{len(examples.tokens):,} characters"
-    else:
-        examples = files.images_to_evaluate(data, everything=everything)
-        network, _ = files.open_image_model(model, examples)
-        batch_size = batch_size or recipes.IMAGE_BATCH_SIZE
-        amount = f"{len(examples[0]):,} images"
-    part = f"all {amount} of {data}" if everything else f"the {amount} held out of {data}"
-    tell(f"Evaluating on {part}{'' if everything else ' (--all takes everything)'}.")
-    results = fitting.evaluate(
-        network,
-        examples,
-        loss=cross_entropy,
-        metrics=["accuracy"],
-        batch_size=batch_size,
-        precision=precision.value,
-    )
-    print_results({"device": info.name, **results}, as_json=as_json)
+def evaluate(flags: EvaluateFlags) -> None:
+    """Measure a model on data that has the true answers."""
+    device = start_device(flags.device)
+    model = load(flags.model)
+    evaluation = kind_of(flags, model).evaluation(flags, model)
+    tell(f"Evaluated on {evaluation.subject}.")
+    results: dict[str, Any] = {"device": device.name, **evaluation.scores}
+    if evaluation.classes is not None:
+        if flags.json:
+            results["classes"] = _class_rows(evaluation.classes)
+        else:
+            print(f"{evaluation.classes}\n")
+    print_results(results, as_json=flags.json)
+
+
+def _class_rows(report: ClassificationReport) -> list[dict[str, Any]]:
+    columns = {x: getattr(report, x).tolist() for x in ("precision", "recall", "f1", "support")}
+    return [
+        {"label": label, **{name: values[row] for name, values in columns.items()}}
+        for row, label in enumerate(report.labels)
+    ]

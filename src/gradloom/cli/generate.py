@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from gradloom.cli.files import open_text_model
 from gradloom.cli.options import (
     DeviceOption,
     ModelArgument,
@@ -13,7 +12,9 @@ from gradloom.cli.options import (
     start_device,
 )
 from gradloom.cli.output import print_stream, tell
+from gradloom.cli.saved import text_parts
 from gradloom.data.decoding import normalized
+from gradloom.formats.model_file import load
 from gradloom.models import generation
 from gradloom.tensors import randomness
 
@@ -33,7 +34,8 @@ def generate(
 ) -> None:
     """Print the text that a language model writes after a prompt."""
     start_device(device)
-    network, _, _ = open_text_model(model)
+    network = load(model)
+    text_parts(network, model)
     if precision is not Precision.F32:
         tell(f"Generation has no {precision} kernels: computing in f32 instead.")
     if seed is not None:

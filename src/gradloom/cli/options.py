@@ -19,7 +19,8 @@ ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model fi
 DataArgument = Annotated[
     str,
     typer.Argument(
-        metavar="DATA", help="fashion-mnist, mnist, a folder of IDX files, or a text file."
+        metavar="DATA",
+        help="A table, a folder of pictures, a text, NumPy or IDX files, fashion-mnist or mnist.",
     ),
 ]
 DeviceOption = Annotated[

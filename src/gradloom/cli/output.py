@@ -1,16 +1,29 @@
 """Prints plain text, so that nothing in a user's names or text is taken for markup."""
 
+import contextlib
 import json
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gradloom.backends.device import DeviceInfo
 from gradloom.nn import Module
+from gradloom.train.processes import is_first_process
+
+# Errors are in the user's units, which may be of any size.
+_FORMATS = {"seconds": ".1f", "mae": ",.6g", "rmse": ",.6g"}
 
 
 def tell(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Under mpiexec every process has the same to say, so only the first says it."""
+    if is_first_process():
+        tell_always(message)
+
+
+def tell_always(message: str) -> None:
+    with contextlib.suppress(OSError):  # that nobody listens is no reason to lose a run
+        print(message, file=sys.stderr, flush=True)
 
 
 def tell_start(name: str, model: Module, data: str, device: DeviceInfo) -> None:
@@ -19,16 +32,16 @@ def tell_start(name: str, model: Module, data: str, device: DeviceInfo) -> None:
     tell(f"Device: {device.name} ({device.description})")
 
 
-def print_results(results: Mapping[str, str | float], *, as_json: bool) -> None:
+def print_results(results: Mapping[str, Any], *, as_json: bool) -> None:
     if as_json:
         # JSON has no NaN and no infinity.
         lost = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
-        print(json.dumps({**results, **dict.fromkeys(lost)}))
+        print(json.dumps({**results, **dict.fromkeys(lost)}), flush=True)
         return
     width = max(map(len, results))
     for name, value in results.items():
-        shown = value if isinstance(value, str) else f"{value:.{1 if name == 'seconds' else 4}f}"
-        print(f"{name:<{width}}  {shown}")
+        shown = value if isinstance(value, str) else format(value, _FORMATS.get(name, ".4f"))
+        print(f"{name:<{width}}  {shown}", flush=True)
 
 
 def print_stream(pieces: Iterable[str]) -> None:

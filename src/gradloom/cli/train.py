@@ -2,114 +2,125 @@
 
 import functools
 import math
+import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from gradloom.backends.profiling import profile
-from gradloom.cli import recipes
-from gradloom.cli.files import require_writable
-from gradloom.cli.jobs import Architecture, Job, Request, prepare_job
-from gradloom.cli.options import (
-    DataArgument,
-    DeviceOption,
-    JsonOption,
-    Precision,
-    PrecisionOption,
-    SeedOption,
-    count_option,
-    start_device,
-)
+from gradloom.cli.flags import TrainFlags
+from gradloom.cli.kinds import kind_of
+from gradloom.cli.kinds.kind import Job
+from gradloom.cli.options import start_device
 from gradloom.cli.output import print_results, tell, tell_start
-from gradloom.errors import GradloomError, UsageError
+from gradloom.cli.paths import require_writable
+from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
+from gradloom.cli.saved import before_softmax
+from gradloom.errors import GradloomError
 from gradloom.formats.model_file import save
-from gradloom.nn.functional import cross_entropy
 from gradloom.tensors import randomness
+from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.fitting import evaluate, fit
+from gradloom.train.processes import is_first_process
+from gradloom.train.run import Callback
 
 
-def train(
-    data: DataArgument,
-    out: Annotated[
-        Path | None, typer.Option("--out", metavar="MODEL", help="Where to save the model.")
-    ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            "--model",
-            metavar="NAME",
-            help="cnn (the default) or mlp for images, gpt for text, or a model file.",
-        ),
-    ] = None,
-    epochs: Annotated[int | None, count_option("Passes over the data; 5 for images.")] = None,
-    steps: Annotated[int | None, count_option("Optimizer steps, instead of --epochs.")] = None,
-    batch_size: Annotated[int | None, count_option("Examples a step; 128 for images.")] = None,
-    lr: Annotated[
-        float, typer.Option(metavar="X", help="The learning rate; for text, its peak.")
-    ] = recipes.LEARNING_RATE,
-    seed: SeedOption = 0,
-    layers: Annotated[int | None, count_option("Text: transformer blocks.")] = None,
-    heads: Annotated[int | None, count_option("Text: attention heads.")] = None,
-    width: Annotated[int | None, count_option("Text: features for each token.")] = None,
-    context: Annotated[int | None, count_option("Text: characters that the model sees.")] = None,
-    dropout: Annotated[
-        float | None, typer.Option(metavar="X", help="Text: the share of values to drop.")
-    ] = None,
-    device: DeviceOption = None,
-    precision: PrecisionOption = Precision.F32,
-    is_profiled: Annotated[
-        bool, typer.Option("--profile", help="Print the time that each kernel took. It is slower.")
-    ] = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Train a model on images or on text. A text gets a GPT sized to the device."""
+def train(flags: TrainFlags) -> None:
+    """Train a model on a table, pictures, text or arrays."""
     began = time.perf_counter()
-    if epochs is not None and steps is not None:
-        raise UsageError("--epochs and --steps both say how long to train. Leave one out.")
-    if not 0 < lr < math.inf:
-        raise UsageError(f"--lr is a number above 0, such as 0.001, but got {lr}.")
-    if dropout is not None and not 0 <= dropout < 1:
-        raise UsageError(f"--dropout is at least 0 and less than 1, but got {dropout}.")
-    if out is not None:
-        require_writable(out, data)
-    info = start_device(device)
-    randomness.seed(seed)
-    architecture = Architecture(layers, heads, width, context, dropout)
-    job = prepare_job(Request(data, model, epochs, steps, batch_size, lr, architecture), info.kind)
+    kind = kind_of(flags)
+    if is_first_process():
+        _require_writable_outputs(flags)
+    watchers = _watchers(flags)
+    device = start_device(flags.device)
+    randomness.seed(flags.seed)
+    job = kind.job(flags, device.kind)
+    job.model.preprocessing = job.dataset.preprocessing
 
-    tell_start(job.name, job.model, data, info)
-    if out is None:
+    tell(job.dataset.description)
+    tell_start(job.name, job.model, flags.data, device)
+    if flags.out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
-    results = _run(job, precision.value, is_profiled=is_profiled)
+    try:
+        results = _fit(job, flags, watchers)
+    except (KeyboardInterrupt, SystemExit):
+        if flags.out is not None and checkpoint_path(flags.out).exists():
+            tell("To go on from there, run the same command with --resume.")
+        raise
+    if not is_first_process():
+        return
     if not math.isfinite(results["val_loss"]):  # the last step may be the one that diverged
         raise GradloomError(
             f"The validation loss is {results['val_loss']}, so the model is not saved. Check the "
             "data for NaN, or start again with a lower --lr."
         )
-    if out is not None:
-        save(job.model, out, preprocessing=job.dataset.preprocessing)
-        tell(f"Saved the model to {out}.")
+    if flags.out is not None:
+        save(job.model, flags.out)
+        tell(f"Saved the model to {flags.out}.")
     seconds = time.perf_counter() - began
-    print_results({"device": info.name, **results, "seconds": seconds}, as_json=as_json)
+    print_results({"device": device.name, **results, "seconds": seconds}, as_json=flags.json)
+    tell(job.baseline.verdict(job.metric, results[f"val_{job.metric}"]))
+    end_checkpoint(flags)
 
 
-def _run(job: Job, precision: str, *, is_profiled: bool) -> dict[str, float]:
-    model, train, validation = job.model, job.dataset.train, job.dataset.validation
+def _require_writable_outputs(flags: TrainFlags) -> None:
+    inputs: list[str | Path] = [flags.data]
+    if flags.target is not None and os.path.isfile(flags.target):
+        inputs.append(flags.target)
+    if flags.out is not None:  # it may be --model, which is then trained in place
+        require_writable(flags.out, "--out", *inputs)
+        checkpoint = checkpoint_path(flags.out)
+        require_writable(checkpoint, "the checkpoint", *inputs, flags.model)
+        inputs += [flags.out, checkpoint]
+    if flags.report is not None:
+        require_writable(flags.report, "--report", *inputs, flags.model)
+
+
+def _watchers(flags: TrainFlags) -> list[Callback]:
+    """Made early, since a port may be taken."""
+    if not (flags.watch or flags.report) or not is_first_process():
+        return []
+    from gradloom.watch import Watch  # late: it brings a web server
+
+    title = Path(flags.data).name or flags.data
+    return [Watch(title=title, live=flags.watch, report=flags.report, port=flags.port or 0)]
+
+
+def _fit(job: Job, flags: TrainFlags, watchers: Sequence[Callback]) -> dict[str, float]:
+    """Train, and return what was measured of the weights that the model ends with."""
+    model, validation = before_softmax(job.model), job.dataset.validation
     shared: dict[str, Any] = {
-        "loss": cross_entropy,
-        "metrics": ["accuracy"],
+        "loss": job.loss,
+        "metrics": [job.metric],
         "batch_size": job.batch_size,
-        "precision": precision,
+        "precision": flags.precision.value,
     }
-    run = functools.partial(fit, model, train, optimizer=job.optimizer, steps=job.steps, **shared)
-    if not is_profiled:
+    callbacks = [*job.callbacks, *watchers]
+    run = functools.partial(
+        fit,
+        model,
+        job.dataset.train,
+        optimizer=job.optimizer,
+        steps=job.steps,
+        callbacks=callbacks,
+        checkpoint=begin_checkpoint(flags),
+        **shared,
+    )
+    if flags.profile:
+        with profile() as report:
+            # If nothing needs validation, it waits, so that the table is of training alone.
+            history = run(validation=validation if callbacks else None)
+        tell(f"\n{report}\n")
+    else:
         history = run(validation=validation)
-        return {name: history[name][-1] for name in ("loss", "val_loss", "val_accuracy")}
-    with profile() as report:
-        history = run()
-    tell(f"\n{report}\n")
-    # Afterwards, so that the table is of the training steps alone.
-    measured = evaluate(model, validation, **shared)
-    return {"loss": history["loss"][-1], **{f"val_{name}": x for name, x in measured.items()}}
+
+    epoch = len(history["loss"])
+    for callback in job.callbacks:
+        if isinstance(callback, EarlyStopping) and callback.best_epoch is not None:
+            tell(f"Keeping the weights of epoch {callback.best_epoch}, the best of {epoch}.")
+            epoch = callback.best_epoch
+    results = {name: values[epoch - 1] for name, values in history.items()}
+    if "val_loss" not in results:
+        results |= {f"val_{x}": score for x, score in evaluate(model, validation, **shared).items()}
+    return {name: results[name] for name in ("loss", "val_loss", f"val_{job.metric}")}

@@ -1,0 +1,86 @@
+"""A model's answers as the columns that `gradloom predict` writes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradloom.cli.flags import PredictFlags
+from gradloom.cli.output import tell
+from gradloom.cli.saved import before_softmax, ends_in
+from gradloom.data.preprocessing import Preprocessing
+from gradloom.dtypes import Array
+from gradloom.nn import Module, Softmax
+from gradloom.train.prediction import predict
+
+# Columns by name, each with a value for each input. None and NaN are empty cells.
+Columns = dict[str, Any]
+
+_DECIMALS = 6  # float32 holds about seven digits, and more would only be noise
+
+
+@dataclass(frozen=True)
+class Answers:
+    sources: Columns  # which input each row is for
+    results: Columns
+
+    def columns(self) -> Columns:
+        """A column of the user's that is named like one of ours gets a prefix."""
+        columns: Columns = {}
+        for name, values in self.sources.items():
+            while name in self.results or name in columns:
+                name = f"input_{name}"
+            columns[name] = values
+        return columns | self.results
+
+
+def answer(model: Module, data: Any, flags: PredictFlags, sources: Columns) -> Answers:
+    """`data` is anything that `gl.predict` takes for this model."""
+    if model.preprocessing is None:
+        return Answers(sources, raw_columns(model, predict(model, data, **flags.running), flags))
+    found = predict(before_softmax(model), data, details=True, **flags.running)
+    answers = found.answers
+    if answers.dtype == np.float64:
+        answers = _rounded(answers, model.preprocessing)
+    return Answers(sources, result_columns(answers, found.probabilities, found.labels, flags))
+
+
+def _rounded(answers: Array, preprocessing: Preprocessing) -> Array:
+    """Numbers in the user's units, to as many digits as the model's scaled outputs have."""
+    zeros = np.zeros((1, answers[0].size), np.float32)
+    unit = np.abs(preprocessing.answers(zeros + 1) - preprocessing.answers(zeros)).min()
+    return answers.round(_DECIMALS - math.floor(math.log10(unit))) if unit else answers
+
+
+def result_columns(
+    answers: Array, probabilities: Array | None, labels: Any, flags: PredictFlags
+) -> Columns:
+    if probabilities is None:
+        flags.refuse(["probabilities"], f"is for a classifier, but {flags.model} gives numbers")
+        values = answers.reshape(len(answers), -1)
+        return {"prediction": values[:, 0]} if values.shape[1] == 1 else _each("prediction", values)
+    shares = probabilities.astype(np.float64).round(_DECIMALS)
+    columns = {"prediction": answers, "probability": shares.max(1)}
+    return columns | _each("probability", shares, labels) if flags.probabilities else columns
+
+
+def raw_columns(model: Module, outputs: Array, flags: PredictFlags) -> Columns:
+    """For a model without preprocessing, which does not say what its outputs mean."""
+    outputs = outputs.reshape(len(outputs), -1)
+    says_regression = (
+        isinstance(model.metadata, dict) and model.metadata.get("task") == "regression"
+    )
+    if outputs.shape[1] == 1 or says_regression:
+        return result_columns(outputs, None, None, flags)
+    flags.refuse(["probabilities"], f"needs labels, but {flags.model} has none")
+    tell(f"{flags.model} has no labels, so the prediction is the number of its largest output.")
+    columns = {"prediction": np.where(np.isnan(outputs).any(1), None, outputs.argmax(1))}
+    if ends_in(model, Softmax):
+        columns["probability"] = outputs.max(1)
+    return columns | _each("output", outputs)
+
+
+def _each(prefix: str, values: Array, names: Any = None) -> Columns:
+    names = range(values.shape[1]) if names is None else names
+    return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}

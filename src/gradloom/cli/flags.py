@@ -1,0 +1,209 @@
+"""The flags of `train`, `evaluate` and `predict`. Each field is the flag of the same name.
+
+None, or False for a switch, means that the flag was not given.
+"""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+from gradloom.cli.options import (
+    DataArgument,
+    DeviceOption,
+    JsonOption,
+    ModelArgument,
+    Precision,
+    PrecisionOption,
+    SeedOption,
+    count_option,
+)
+from gradloom.errors import UsageError
+
+
+def _option(usage: str, help: str, **limits: Any) -> Any:
+    name, _, metavar = usage.partition(" ")
+    return typer.Option(name, metavar=metavar or None, help=help, show_default=False, **limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFlags:
+    """The flags that all three commands have."""
+
+    data: DataArgument
+    batch_size: Annotated[int | None, count_option("Examples at a time.")] = None
+    device: DeviceOption = None
+    precision: PrecisionOption = Precision.F32
+    sheet: Annotated[str | None, _option("--sheet NAME", "Table: the sheet of a workbook.")] = None
+    header_row: Annotated[
+        int | None, _option("--header-row N", "Table: the row of names; 0 for none.", min=0)
+    ] = None
+    delimiter: Annotated[
+        str | None, _option("--delimiter CHAR", "Table: what parts the cells, or 'tab'.")
+    ] = None
+    encoding: Annotated[str | None, _option("--encoding NAME", "Table: such as cp1251.")] = None
+    decimal: Annotated[str | None, _option("--decimal point|comma", "Table: the decimal mark.")] = (
+        None
+    )
+    date_order: Annotated[
+        str | None, _option("--date-order dmy|mdy|ymd", "Table: how to read 01/02/03.")
+    ] = None
+    image_size: Annotated[
+        str | None, _option("--image-size N|WxH", "Pictures: resize to this many pixels.")
+    ] = None
+
+    @property
+    def running(self) -> dict[str, Any]:
+        """The keywords that `gl.predict` and `gl.evaluate` get from the flags."""
+        return {"precision": self.precision.value, **self.given(["batch_size"])}
+
+    def given(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """The values of those among the fields `names` (by default all) that were given."""
+        names = [field.name for field in dataclasses.fields(self)] if names is None else names
+        values = {name: getattr(self, name, None) for name in names}
+        return {name: x for name, x in values.items() if x is not None and x is not False}
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        for name in self.given(names):
+            raise UsageError(f"{flag_name(name)} {reason}. Leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainFlags(DataFlags):
+    out: Annotated[Path | None, _option("--out MODEL", "Where to save the model.")] = None
+    target: Annotated[
+        str | None, _option("--target COLUMN", "What to predict; for X.npy, the file Y.npy.")
+    ] = None
+    model: Annotated[
+        str | None,
+        _option("--model NAME", "mlp, cnn, resnet18, gpt, or a model file to train further."),
+    ] = None
+    epochs: Annotated[int | None, count_option("Passes over the data.")] = None
+    steps: Annotated[int | None, count_option("Optimizer steps, instead of --epochs.")] = None
+    lr: Annotated[float | None, _option("--lr X", "The highest learning rate.")] = None
+    seed: SeedOption = 0
+    resume: Annotated[bool, _option("--resume", "Go on with a run that was stopped.")] = False
+    checkpoint_seconds: Annotated[
+        float | None, _option("--checkpoint-seconds X", "Time between checkpoints. Default: 60.")
+    ] = None
+    watch: Annotated[bool, _option("--watch", "Show the run on a live page.")] = False
+    port: Annotated[
+        int | None, _option("--port N", "The live page's port. Default: any.", min=1, max=65535)
+    ] = None
+    report: Annotated[Path | None, _option("--report FILE", "Write that page as HTML.")] = None
+    profile: Annotated[bool, _option("--profile", "Print each kernel's time. Slower.")] = False
+    json: JsonOption = False
+
+    layers: Annotated[int | None, count_option("Text: transformer blocks.")] = None
+    heads: Annotated[int | None, count_option("Text: attention heads.")] = None
+    width: Annotated[int | None, count_option("Text: features for each token.")] = None
+    context: Annotated[int | None, count_option("Text: tokens that the model sees.")] = None
+    dropout: Annotated[
+        float | None, _option("--dropout X", "Text: the share of values to drop.")
+    ] = None
+    tokenizer: Annotated[
+        str | None, _option("--tokenizer NAME", "Text: characters (the default), words or bpe.")
+    ] = None
+    vocab_size: Annotated[int | None, count_option("Text: most tokens for words and bpe.")] = None
+
+    no_flip: Annotated[bool, _option("--no-flip", "Pictures: never mirror them.")] = False
+    no_shift: Annotated[bool, _option("--no-shift", "Pictures: never move them.")] = False
+    limit: Annotated[int | None, count_option("Pictures: the most to take from a class.")] = None
+
+    task: Annotated[
+        str | None, _option("--task NAME", "Table, NumPy: classification or regression.")
+    ] = None
+    ignore: Annotated[
+        list[str] | None, _option("--ignore COLUMN", "Table: leave it out. May be repeated.")
+    ] = None
+    type: Annotated[
+        list[str] | None,
+        _option("--type COLUMN=TYPE", "Table: number, category, date, text or identifier."),
+    ] = None
+    missing: Annotated[
+        list[str] | None, _option("--missing WORD", "Table: what stands for a missing value.")
+    ] = None
+    keep_case: Annotated[bool, _option("--keep-case", "Table: 'a' and 'A' differ.")] = False
+    validation: Annotated[
+        float | None, _option("--validation X", "Table: the share of rows to hold out.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise UsageError("--epochs and --steps both say how long to train. Leave one out.")
+        if self.lr is not None and not 0 < self.lr < math.inf:
+            raise UsageError(f"--lr is a number above 0, such as 0.001, but got {self.lr}.")
+        if self.dropout is not None and not 0 <= self.dropout < 1:
+            raise UsageError(f"--dropout is at least 0 and less than 1, but got {self.dropout}.")
+        if self.checkpoint_seconds is not None and not self.checkpoint_seconds >= 0:
+            raise UsageError(
+                f"--checkpoint-seconds is a number from 0 up, but got {self.checkpoint_seconds}."
+            )
+        if self.out is None and (given := self.given(["resume", "checkpoint_seconds"])):
+            raise UsageError(
+                f"{flag_name(next(iter(given)))} needs --out MODEL, because the checkpoint is kept "
+                "beside the model. Add it."
+            )
+        if not self.watch:
+            self.refuse(["port"], "is for the live page of --watch, which was not asked for")
+
+    def length(self, steps_in_epoch: int, default: int) -> int:
+        """How many steps to train for."""
+        return self.epochs * steps_in_epoch if self.epochs else self.steps or default
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateFlags(DataFlags):
+    model: ModelArgument
+    data: DataArgument
+    all: Annotated[bool, _option("--all", "Use all of DATA, even what was trained on.")] = False
+    target: Annotated[
+        str | None, _option("--target COLUMN", "The true answers, if the model does not name them.")
+    ] = None
+    json: JsonOption = False
+
+    def describe_part(self, amount: str, *, is_held_out: bool) -> str:
+        if is_held_out:
+            return f"the {amount} held out of {self.data} (--all takes everything)"
+        return f"all {amount} of {self.data}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictFlags(DataFlags):
+    model: ModelArgument
+    data: DataArgument
+    out: Annotated[Path | None, _option("--out FILE", "Write a .csv, .tsv or .xlsx file.")] = None
+    probabilities: Annotated[
+        bool, _option("--probabilities", "Add the probability of every class.")
+    ] = False
+    sort_into: Annotated[
+        Path | None, _option("--sort-into DIR", "Pictures: copy each to its class's folder.")
+    ] = None
+    keep: Annotated[
+        list[str] | None, _option("--keep COLUMN", "Table: copy it to the output. May be repeated.")
+    ] = None
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def as_command(function: Callable[[Any], None]) -> Callable[..., None]:
+    """A function of one `flags` as typer wants it: with a parameter for each flag."""
+    flags_type = get_type_hints(function)["flags"]
+    parameters = inspect.signature(flags_type).parameters
+    # A command's own flags come first in its help, and those that it inherits after them.
+    names = {name: None for base in flags_type.__mro__ for name in inspect.get_annotations(base)}
+
+    def command(**values: Any) -> None:
+        function(flags_type(**values))
+
+    command.__name__, command.__doc__ = function.__name__, function.__doc__
+    command.__annotations__ = {name: parameters[name].annotation for name in names}
+    command.__signature__ = inspect.Signature([parameters[name] for name in names])  # type: ignore[attr-defined]
+    return command

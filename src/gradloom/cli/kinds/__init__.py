@@ -1,0 +1,41 @@
+"""The kinds of DATA. A new kind is one file here, and one entry in `_KINDS`."""
+
+import difflib
+import os
+
+from gradloom.cli.flags import DataFlags
+from gradloom.cli.kinds.arrays import Arrays
+from gradloom.cli.kinds.idx import Idx
+from gradloom.cli.kinds.kind import Kind
+from gradloom.cli.kinds.pictures import Pictures
+from gradloom.cli.kinds.tables import Tables
+from gradloom.cli.kinds.text import Text
+from gradloom.data.named import SOURCES
+from gradloom.errors import DataError
+from gradloom.nn import Module
+
+# The first that recognises DATA gets it. Text takes any file, so it comes last.
+_KINDS: tuple[Kind, ...] = (Idx(), Pictures(), Arrays(), Tables(), Text())
+
+
+def kind_of(flags: DataFlags, model: Module | None = None) -> Kind:
+    """What DATA is. Refuses the flags that are for other kinds alone."""
+    data = flags.data
+    if data not in SOURCES and not os.path.exists(data):
+        close = difflib.get_close_matches(data.lower(), [*SOURCES, *_neighbours(data)], n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"Known names: {', '.join(SOURCES)}."
+        raise DataError(f"There is no file, folder or data set called {data}. {advice}")
+    kind = next(kind for kind in _KINDS if kind.recognises(flags, model))
+    for name in flags.given():
+        owners = [other.name for other in _KINDS if name in other.own_flags]
+        if owners and name not in kind.own_flags:
+            flags.refuse([name], f"is for {' or '.join(owners)}, but {data} is {kind.name}")
+    return kind
+
+
+def _neighbours(path: str) -> list[str]:
+    folder = os.path.dirname(path)
+    try:
+        return [os.path.join(folder, name) for name in os.listdir(folder or ".")]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,178 @@
+"""A folder with a subfolder of pictures for each class; to predict, any pictures."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from gradloom import nn
+from gradloom.backends.device import DeviceKind
+from gradloom.cli import recipes
+from gradloom.cli.answers import Answers, raw_columns, result_columns
+from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
+from gradloom.cli.kinds.kind import Job, Kind
+from gradloom.cli.output import tell
+from gradloom.cli.saved import before_softmax, output_count, taking_images, wrong_data
+from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
+from gradloom.data.picture_decoding import describe_unreadable
+from gradloom.data.picture_files import is_picture_file
+from gradloom.data.picture_folder import pictures_to_evaluate, read_folder
+from gradloom.data.picture_sorting import require_outside, sort_pictures
+from gradloom.data.pixels import ImagePreprocessing
+from gradloom.dtypes import Array, Shape
+from gradloom.errors import DataError, UsageError
+from gradloom.formats.model_file import load
+from gradloom.train.callbacks import EarlyStopping
+from gradloom.train.picture_recipe import picture_recipe
+from gradloom.train.prediction import predict
+
+
+class Pictures(Kind):
+    name = "pictures"
+    own_flags = ("image_size", "no_flip", "no_shift", "limit", "sort_into")
+
+    def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
+        return os.path.isdir(flags.data) or is_picture_file(Path(flags.data))
+
+    def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
+        file = self.model_file(flags, ["resnet18", "cnn", "mlp"])
+        saved = None if file is None else taking_images(load(file))
+        dataset = read_folder(
+            _folder_of_classes(flags.data),
+            size=_size(flags.image_size),
+            flip=not flags.no_flip,
+            shift=not flags.no_shift,
+            limit=flags.limit,
+            seed=flags.seed,
+            preprocessing=None if saved is None else _classifier_preprocessing(saved, flags),
+        )
+        preprocessing = dataset.preprocessing
+        if flags.model == "mlp":
+            saved = recipes.mlp(preprocessing.shape, len(preprocessing.labels))
+        elif saved is not None:
+            saved.preprocessing = preprocessing
+        recipe = picture_recipe(dataset, flags.model if saved is None else saved)
+        dataset = recipe.dataset
+        batch_size = flags.batch_size or recipe.batch_size
+        steps_in_epoch = -(-len(dataset.train) // batch_size)
+        steps = flags.length(steps_in_epoch, recipe.epochs * steps_in_epoch)
+        is_asked = bool(flags.epochs or flags.steps)
+        return Job(
+            recipe.description if saved is None else str(flags.model),
+            recipe.model,
+            dataset,
+            recipe.optimizer(steps, flags.lr),
+            batch_size,
+            steps,
+            commonest_class(dataset.train.labels, dataset.validation.labels, preprocessing.labels),
+            # A length that was asked for is kept to, and only the best epoch is chosen.
+            callbacks=[EarlyStopping(patience=steps if is_asked else recipe.patience)],
+        )
+
+    def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:
+        model = taking_images(model)
+        preprocessing = _classifier_preprocessing(model, flags)
+        pictures, part, unreadable = pictures_to_evaluate(
+            _folder_of_classes(flags.data), preprocessing, everything=flags.all
+        )
+        if unreadable:
+            tell(f"Warning: {describe_unreadable(unreadable.items())}")
+        subject = f"{len(pictures):,} pictures: {part}"
+        return score_classifier(subject, model, pictures, preprocessing.labels, flags)
+
+    def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
+        if flags.sort_into is not None:
+            _require_sortable(Path(flags.data), flags.sort_into)
+        if model.preprocessing is None:
+            model = taking_images(model)
+            shape = _given_shape(model, flags)
+            if output_count(model, shape) == 1:
+                flags.refuse(["sort_into"], f"needs classes, but {flags.model} gives one number")
+            model.preprocessing = _RawOutputs(shape, [0])
+            found = predict(model, flags.data, details=True, **flags.running)
+            results = raw_columns(model, found.answers.astype(np.float32), flags)  # None is NaN
+        else:
+            _classifier_preprocessing(model, flags)
+            found = predict(before_softmax(model), flags.data, details=True, **flags.running)
+            results = result_columns(found.answers, found.probabilities, found.labels, flags)
+        assert found.files is not None
+        for row, reason in found.unreadable.items():
+            tell(f"Warning: {found.files[row]} has no prediction: {reason}.")
+        if flags.sort_into is not None:
+            copies = sort_pictures(found.files, results["prediction"], flags.sort_into)
+            tell(f"Copied {sum(map(bool, copies)):,} pictures into {flags.sort_into}.")
+        return Answers({"file": [str(file) for file in found.files]}, results)
+
+
+class _RawOutputs(ImagePreprocessing):
+    """Reads pictures for a model that has no preprocessing, and leaves its outputs as they are."""
+
+    def answers(self, outputs: Array) -> Array:
+        return outputs
+
+    def probabilities(self, outputs: Array) -> None:  # type: ignore[override]
+        return None
+
+
+def _folder_of_classes(data: str) -> Path:
+    if not os.path.isdir(data):
+        raise DataError(
+            f"{data} is one picture, which does not say its class. Name a folder that has a "
+            "subfolder of pictures for each class."
+        )
+    return Path(data)
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    """The height and the width. People name the width first."""
+    if text is None:
+        return None
+    match = re.fullmatch(
+        r"([1-9]\d{0,5})(?:[x\N{MULTIPLICATION SIGN}]([1-9]\d{0,5}))?", text.lower()
+    )
+    if match is None:
+        raise UsageError(f"--image-size is a side or WIDTHxHEIGHT, as in 128x96, but got {text}.")
+    return int(match[2] or match[1]), int(match[1])
+
+
+def _classifier_preprocessing(
+    model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags
+) -> ImagePreprocessing:
+    preprocessing = model.preprocessing
+    if preprocessing is None:
+        shape = _given_shape(model, flags)
+        return ImagePreprocessing(shape, range(output_count(model, shape)))
+    if not isinstance(preprocessing, ImagePreprocessing):
+        raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is pictures")
+    flags.refuse(
+        ["image_size"], f"is for a model that does not know its size, as {flags.model} does"
+    )
+    return preprocessing
+
+
+def _given_shape(model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags) -> Shape:
+    """The shape of a picture for a model without preprocessing, from its layers or the flag."""
+    size = _size(flags.image_size)
+    opening = model[0] if isinstance(model, nn.Sequential) else None
+    if size is None and isinstance(opening, nn.Reshape) and len(opening.shape) == 3:
+        return tuple(opening.shape)  # an imported model starts by saying its input's shape
+    if size is None:
+        raise UsageError(
+            f"{flags.model} does not say what size of picture it takes. Add --image-size N, or "
+            "WIDTHxHEIGHT."
+        )
+    first = next((x for x in model.modules() if isinstance(x, nn.Linear | nn.Conv2d)), None)
+    if isinstance(first, nn.Linear):
+        return (*size, 3 if first.in_features == 3 * size[0] * size[1] else 1)
+    return (*size, first.in_channels if isinstance(first, nn.Conv2d) else 3)
+
+
+def _require_sortable(source: Path, folder: Path) -> None:
+    require_outside(source, folder)
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"Cannot write --sort-into {folder}: {existing} is not a folder that you can write "
+            "to. Name another."
+        )

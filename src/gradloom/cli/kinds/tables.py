@@ -1,0 +1,193 @@
+"""A CSV file or a workbook."""
+
+import dataclasses
+import math
+from pathlib import Path
+
+import numpy as np
+
+from gradloom import nn
+from gradloom.backends.device import DeviceKind
+from gradloom.cli.answers import Answers, Columns, answer
+from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
+from gradloom.cli.kinds.kind import Job, Kind
+from gradloom.cli.output import tell
+from gradloom.cli.saved import before_softmax, wrong_data
+from gradloom.cli.scoring import (
+    Evaluation,
+    commonest_class,
+    score_classes,
+    score_numbers,
+    score_raw,
+    training_mean,
+)
+from gradloom.data.tables import (
+    Form,
+    Table,
+    TablePreprocessing,
+    is_table_path,
+    plain_numbers,
+    table,
+)
+from gradloom.data.tables.features import targets_of
+from gradloom.dtypes import Array
+from gradloom.errors import DataError, UsageError
+from gradloom.formats.inputs import input_form, takes_ids
+from gradloom.formats.model_file import load
+from gradloom.train.prediction import predict
+from gradloom.train.table_recipe import TableRecipe
+
+_FORM = tuple(field.name for field in dataclasses.fields(Form))
+_CHOICES = ("target", "task", "ignore", "missing", "keep_case", "validation")
+_BATCH_SIZE = 128
+
+
+class Tables(Kind):
+    name = "a table"
+    own_flags = (*_FORM, *_CHOICES, "type", "keep")
+
+    def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
+        """By its suffix, or else by what is asked of it."""
+        is_for_tables = model is not None and isinstance(model.preprocessing, TablePreprocessing)
+        return is_table_path(flags.data) or is_for_tables or bool(flags.given(["target", *_FORM]))
+
+    def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
+        file = self.model_file(flags, ["mlp"])
+        saved = None if file is None else load(file)
+        dataset = table(
+            flags.data,
+            types=_types(flags.type),
+            seed=flags.seed,
+            preprocessing=None if saved is None else _preprocessing(saved, flags),
+            **flags.given([*_CHOICES, *_FORM]),
+        )
+        recipe = TableRecipe.for_data(
+            dataset, **flags.given(["epochs", "steps", "batch_size", "lr"])
+        )
+        model = recipe.model() if saved is None else saved
+        labels = dataset.preprocessing.labels
+        targets = targets_of(dataset.train), targets_of(dataset.validation)
+        baseline = training_mean(*targets) if labels is None else commonest_class(*targets, labels)
+        return Job.of_recipe(recipe, str(file or recipe.name), model, dataset, baseline)
+
+    def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:
+        if model.preprocessing is None:
+            return _raw_evaluation(flags, model)
+        preprocessing = _preprocessing(model, flags)
+        found = preprocessing.read(flags.data, _form(flags))
+        if flags.target is not None and (
+            found.require(flags.target) != found.find(preprocessing.target.name)
+        ):
+            flags.refuse(["target"], f"differs from the model's, {preprocessing.target.name!r}")
+        truth = preprocessing.truth(found)
+        outputs = _outputs(model, preprocessing, found, flags)[truth.positions]
+        _tell_notes(found)
+        if without_target := len(found) - len(truth.positions):
+            tell(f"Rows left out for having no {preprocessing.target.name!r}: {without_target:,}.")
+
+        is_held_out = truth.held_out is not None and not flags.all
+        part = truth.held_out if is_held_out else slice(None)
+        values, targets, outputs = truth.values[part], truth.targets[part], outputs[part]
+        subject = flags.describe_part(f"{len(values):,} rows", is_held_out=is_held_out)
+        if preprocessing.labels is None:
+            return score_numbers(subject, values, preprocessing.answers(outputs), targets, outputs)
+        unseen = list(dict.fromkeys(values[targets < 0]))
+        if unseen:
+            tell(
+                f"Warning: The model has never seen {len(unseen):,} of the labels, such as "
+                f"{unseen[0]!r}. Their rows count as wrong, and have no part in the loss."
+            )
+        ids = {label: at for at, label in enumerate([*preprocessing.labels, *unseen])}
+        return score_classes(subject, np.array([ids[x] for x in values]), outputs, list(ids))
+
+    def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
+        inputs: Table | Array
+        if model.preprocessing is None:
+            inputs, found = _plain_inputs(flags, model, leave_out=flags.keep or [])
+        else:
+            inputs = found = _preprocessing(model, flags).read(flags.data, _form(flags))
+        answers = answer(model, inputs, flags, {"row": found.rows, **_kept(found, flags)})
+        _tell_notes(found)
+        return answers
+
+
+def _form(flags: DataFlags) -> Form:
+    return Form(**flags.given(_FORM))
+
+
+def _types(entries: list[str] | None) -> dict[str, str]:
+    for entry in entries or ():
+        if "=" not in entry:
+            raise UsageError(f"--type is COLUMN=TYPE, as in zip=category, but got {entry}.")
+    pairs = (entry.rpartition("=") for entry in entries or ())
+    return {column: kind.strip() for column, _, kind in pairs}
+
+
+def _preprocessing(
+    model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags
+) -> TablePreprocessing:
+    if not isinstance(model.preprocessing, TablePreprocessing):
+        raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is a table")
+    return model.preprocessing
+
+
+def _outputs(
+    model: nn.Module, preprocessing: TablePreprocessing, found: Table, flags: DataFlags
+) -> Array:
+    network = before_softmax(model)
+    batches = ((x, None) for x in preprocessing.batches(found, flags.batch_size or _BATCH_SIZE))
+    # A plain function has no preprocessing, which would turn the outputs into answers.
+    outputs: Array = predict(network.__call__, batches, **flags.running)
+    return outputs
+
+
+def _tell_notes(found: Table) -> None:
+    for note in found.notes:
+        tell(note)
+
+
+def _kept(found: Table, flags: PredictFlags) -> Columns:
+    """An entry of --keep is a column's name, or else several with commas between them."""
+    is_typed = flags.out is not None and flags.out.suffix.lower() == ".xlsx"
+    columns: Columns = {}
+    for entry in flags.keep or ():
+        for name in [entry] if found.find(entry) is not None else entry.split(","):
+            title = found.names[found.require(name.strip())]
+            numbers = found.numbers(title) if is_typed else None
+            cells = found.texts(title) if numbers is None else numbers
+            columns["input_row" if title == "row" else title] = cells
+    return columns
+
+
+def _plain_inputs(flags: DataFlags, model: nn.Module, leave_out: list[str]) -> tuple[Array, Table]:
+    """For a model without preprocessing, every other column is an input, in order."""
+    numbers, found = plain_numbers(flags.data, _form(flags), leave_out)
+    form = input_form(model)
+    if form is not None and not form.is_sequence:
+        if numbers.shape[1] != math.prod(form.shape):
+            raise DataError(
+                f"The model takes {math.prod(form.shape):,} numbers a row, but {flags.data} has "
+                f"{numbers.shape[1]:,} columns of inputs. It has no preprocessing, so all columns "
+                "count, in order, but those named by --keep or --target."
+            )
+        numbers = numbers.reshape(len(numbers), *form.shape)
+    if takes_ids(model) and (numbers == numbers.round()).all():
+        return numbers.astype(np.int32), found
+    return numbers, found
+
+
+def _raw_evaluation(flags: EvaluateFlags, model: nn.Module) -> Evaluation:
+    if flags.target is None:
+        raise UsageError(
+            f"{flags.model} does not say which column of {flags.data} has the true answers. Add "
+            "--target COLUMN."
+        )
+    inputs, found = _plain_inputs(flags, model, leave_out=[flags.target])
+    targets = found.numbers(flags.target)
+    if targets is None or np.isnan(targets).any():
+        raise DataError(
+            f"{flags.model} has no labels, so the column {flags.target!r} needs a number in every "
+            "cell. Number the classes from 0, in the order of the model's outputs."
+        )
+    subject = flags.describe_part(f"{len(found):,} rows", is_held_out=False)
+    return score_raw(subject, model, inputs, targets, flags)

@@ -1,0 +1,109 @@
+"""What a saved model takes and gives, and whether that suits the data."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradloom import nn
+from gradloom.cli.output import tell
+from gradloom.data.array_scaling import ArrayPreprocessing
+from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.tables import TablePreprocessing
+from gradloom.data.tokenizer import Tokenizer
+from gradloom.dtypes import Array, Shape
+from gradloom.errors import DataError, UsageError
+from gradloom.train.prediction import predict
+
+_DATA_OF: dict[type, str] = {
+    ImagePreprocessing: "pictures",
+    TablePreprocessing: "tables",
+    ArrayPreprocessing: "NumPy arrays",
+    Tokenizer: "text",
+}
+
+
+def wrong_data(model: nn.Module, path: Path, what_data_is: str) -> UsageError:
+    takes = (name for kind, name in _DATA_OF.items() if isinstance(model.preprocessing, kind))
+    name = next(takes, "text" if hasattr(model, "context") else "plain numbers")
+    return UsageError(
+        f"{path} is a model of {name}, but {what_data_is}. Give it data like its own, or train a "
+        "new model."
+    )
+
+
+def text_parts(model: nn.Module, path: Path) -> tuple[Tokenizer, int]:
+    """A language model's tokenizer and context."""
+    tokenizer, context = model.preprocessing, getattr(model, "context", None)
+    if not isinstance(context, int):
+        raise UsageError(
+            f"{path} is not a model of text. Train one with: gradloom train FILE.txt --out MODEL"
+        )
+    if not isinstance(tokenizer, Tokenizer):
+        raise UsageError(
+            f"{path} has no tokenizer. Save the model again, with "
+            "gl.save(model, path, preprocessing=data.preprocessing)."
+        )
+    return tokenizer, context
+
+
+def image_preprocessing(
+    model: nn.Module, path: Path, data: str, shape: Shape
+) -> ImagePreprocessing:
+    """That of a classifier for images of `shape`. If it has none stored, its layers decide."""
+    preprocessing = model.preprocessing
+    if preprocessing is None:
+        return ImagePreprocessing(shape, range(output_count(model, shape)))
+    if not isinstance(preprocessing, ImagePreprocessing):
+        raise wrong_data(model, path, f"{data} is images")
+    if shape != preprocessing.shape:
+        raise DataError(
+            f"{path} takes images of shape {preprocessing.shape}, but those of {data} have shape "
+            f"{shape}. Use data like the model's own, or train a new model."
+        )
+    return preprocessing
+
+
+def output_count(model: nn.Module, input_shape: Shape) -> int:
+    """How many numbers a model without preprocessing gives for one example."""
+    return int(predict(model, np.zeros((1, *input_shape), np.float32)).size)
+
+
+def class_ids(numbers: Array, labels: Sequence[Any], path: Path) -> Array:
+    """The data's class numbers as positions among the model's `labels`."""
+    names = [str(label) for label in labels]
+    if all(name.removeprefix("-").isdecimal() for name in names):
+        positions = {int(name): position for position, name in enumerate(names)}
+    else:
+        positions = {position: position for position in range(len(names))}
+        tell(f"The data's classes are numbers, taken in the model's order: 0 is {names[0]!r}.")
+    found, rows = np.unique(numbers, return_inverse=True)
+    if unknown := [number for number in found.tolist() if number not in positions]:
+        raise DataError(
+            f"{path} knows {len(names)} classes, but the data has the label {unknown[0]}, which is "
+            "none of them. Use data like the model's own, or train a new model."
+        )
+    ids: Array = np.array([positions[number] for number in found.tolist()], np.int32)[rows.ravel()]
+    return ids
+
+
+def ends_in(model: nn.Module, activation: type[nn.Module]) -> bool:
+    return isinstance(model, nn.Sequential) and isinstance(model[-1], activation)
+
+
+def before_softmax(model: nn.Module) -> nn.Module:
+    """The same layers, giving logits. Imported classifiers end in a softmax, which ours do not."""
+    if not ends_in(model, nn.Softmax):
+        return model
+    assert isinstance(model, nn.Sequential)
+    shorter = model[:-1]
+    shorter.preprocessing = model.preprocessing
+    return shorter
+
+
+def taking_images(model: nn.Module) -> nn.Module:
+    """A dense network without preprocessing may expect each image as one row."""
+    if model.preprocessing is not None or not isinstance(model, nn.Sequential):
+        return model
+    return nn.Sequential(nn.Flatten(), *model) if isinstance(model[0], nn.Linear) else model
