@@ -119,6 +119,7 @@ from gradloom.train.processes import is_first_process
 # Files need libraries that a program which only trains need not wait for.
 _LATE = {
     "export_onnx": "formats.exporting",
+    "from_torch": "formats.from_torch",
     "load": "formats.model_file",
     "pretrained_resnet18": "formats.pretrained",
     "save": "formats.model_file",
@@ -126,6 +127,7 @@ _LATE = {
 
 if TYPE_CHECKING:
     from gradloom.formats.exporting import export_onnx
+    from gradloom.formats.from_torch import from_torch
     from gradloom.formats.model_file import load, save
     from gradloom.formats.pretrained import pretrained_resnet18
 else:
@@ -188,6 +190,7 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "from_torch",
     "full",
     "full_like",
     "generate",
