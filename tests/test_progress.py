@@ -1,12 +1,16 @@
 """The progress display on a terminal, in a log and in a notebook, and a history's charts."""
 
+import html
 import io
+import re
 import sys
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from gradloom import nn
+from gradloom.nn.display import module_html
 from gradloom.train import progress
 from gradloom.train.curves import BLOCKS, Curve
 from gradloom.train.history import History
@@ -99,3 +103,24 @@ def test_a_history_is_a_dict_that_draws_each_measure_with_its_validation():
     assert heights[0] < heights[1] < heights[2]  # SVG counts downwards
     assert validation[0] == training[0] and len(set(validation)) == 2
     assert f"{SCRIPT} 0.5" in metric.itertext()
+
+
+def test_a_model_is_drawn_as_a_tree_with_its_parameters():
+    model = nn.Sequential(nn.Linear(40, 30).requires_grad_(False), nn.Sequential(nn.ReLU()))
+    model[1].parts = {SCRIPT: nn.Linear(2, 1)}
+    drawn = module_html(model)
+    words = " ".join(html.unescape(re.sub("<.*?>", " ", drawn)).split())
+    assert words.startswith("Sequential 1,233 parameters 0: Linear in_features=40")
+    assert "1,230 frozen 1: Sequential 3 parameters" in words and f"{SCRIPT}: Linear" in words
+    assert drawn.count("<details") == 2 and "<script" not in drawn
+
+
+def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    bar = progress.Progress(epochs=2, steps=400, is_shown=True)
+    bar.advance(1, loss=2.0, seconds=30.0)  # compilation, which says nothing about the speed
+    bar.advance(99, loss=0.5, seconds=33.0)
+    line = sys.stderr.getvalue().split("\r")[-1]
+    assert line.endswith("] epoch 1/2  step 100/400  loss 0.5000  3.0 steps/s  1:40 left")
+    bar.clear()
+    assert sys.stderr.getvalue().endswith("\r" + " " * len(line) + "\r")

@@ -1,5 +1,6 @@
 """The web export. A real browser must give the answers that the reference device gives."""
 
+import csv
 import functools
 import http.server
 import json
@@ -8,10 +9,11 @@ import threading
 import numpy as np
 import pytest
 from browser import SCRIPT, chromium, page  # noqa: F401
+from PIL import ExifTags, Image
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.data import CharacterTokenizer, ImagePreprocessing
+from gradloom.data import CharacterTokenizer, ImagePreprocessing, WordTokenizer
 from gradloom.formats.web import export, export_web
 
 # ruff: noqa: F811 (a fixture's name is repeated by the tests that take it)
@@ -54,6 +56,111 @@ def picture_model(shape, labels):
     model[-1].weight.assign(model[-1].weight * 10)
     model.preprocessing = ImagePreprocessing(shape, labels)
     return model
+
+
+def table_model(folder, target):
+    """With every kind of column: plain, skewed, with gaps, with a unit, dates, words and text."""
+    random = np.random.default_rng(0)
+    words = ["good", "bad", "not", "très", "好", "slow,", "fast!", "it's", "very", "arrived"]
+    rows = [
+        {
+            "size": f"{random.normal(5):.2f}",
+            "income": "" if row % 9 == 0 else f"{random.lognormal(8, 2):.1f}",
+            "share": f"{random.integers(100)}%",
+            "when": f"{np.datetime64('2021-01-01T00:00') + random.integers(1_500_000)}",
+            SCRIPT: random.choice(["New York", SCRIPT, "", "Oslo"]),
+            "member": random.choice(["yes", "no"]),
+            "review": " ".join(random.choice(words, 9)),
+            "kind": random.choice([SCRIPT, "b", "c"]),
+        }
+        for row in range(200)
+    ]
+    with (folder / "table.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    preprocessing = gl.data.table(folder / "table.csv", target).preprocessing
+    types = {column.type for column in preprocessing.columns}
+    assert types == {"number", "date", "category", "text"}
+    model = nn.Sequential(nn.Linear(preprocessing.features, preprocessing.outputs))
+    model.preprocessing = preprocessing
+    return model, rows
+
+
+@pytest.mark.filterwarnings("ignore:.*(does not know|far outside|is empty)")
+@pytest.mark.parametrize("target", ["kind", "size"])
+def test_a_table_model_reads_a_row_as_python_does(page, tmp_path, target):
+    model, rows = table_model(tmp_path, target)
+    open_export(page, model, tmp_path / "web")
+    odd_rows = [
+        dict.fromkeys(rows[0]),
+        rows[1] | {SCRIPT: " new  YORK", "member": True, "when": "2024-02-29", "share": 12.5},
+        rows[1] | {SCRIPT: "Paris", "income": 1e30, "review": "NOT good:好好 TRÈS_bad, fast!"},
+        rows[1] | {SCRIPT: "n/a", "income": "NA", "member": None, "review": "unheard of"},
+    ]
+    for row in [*rows[:5], *odd_rows]:
+        expected = raw_outputs(model, model.preprocessing.inputs([row]))
+        assert_same(page.evaluate(PREDICT, [row]), expected)
+    for row, message in [
+        ({}, "The row lacks"),
+        (rows[1] | {"income": "1,5"}, '"income" is a number'),
+        (rows[1] | {"when": "2023-02-30"}, '"when" is a date'),
+    ]:
+        with pytest.raises(Exception, match=message):
+            page.evaluate(PREDICT, [row])
+
+    row = rows[1] | {SCRIPT: SCRIPT, "share": "7"}
+    for column in model.preprocessing.columns:
+        field = page.locator("label", has=page.get_by_text(column.name)).locator("span + *").first
+        (field.select_option if column.type == "category" else field.fill)(row[column.name])
+    (answer,) = gl.predict(model, [row])
+    shown = answer if target == "kind" else f"{answer:.6g}"[:-2]
+    page.wait_for_selector(f"#prediction:has-text('{shown}')")
+    assert SCRIPT in page.locator("label span").all_text_contents()
+    if target == "kind":
+        share = gl.predict(model, [row], details=True).probabilities.max()
+        page.wait_for_selector(f".classes li:first-child:has-text('{share:.1%}')")
+
+
+def write_pictures(folder):
+    """Files as people have them: large and small, turned, grey, indexed and see-through."""
+    noise = np.random.default_rng(0).integers(256, size=(61, 47, 4), dtype=np.uint8)
+    clear, colour = Image.fromarray(noise), Image.fromarray(noise[..., :3])
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    colour.save(folder / "colour.png")
+    clear.save(folder / "clear.png")
+    colour.crop((0, 0, 5, 3)).save(folder / "small.bmp")
+    colour.crop((0, 0, 12, 8)).convert("L").save(folder / "grey.png")
+    colour.quantize(16).save(folder / "indexed.gif")
+    colour.save(folder / "turned.jpg", exif=turned)
+    return sorted(folder.glob("*.*"))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_picture_model_sees_the_pixels_that_it_sees_in_python(page, tmp_path, channels):
+    shape, labels = (8, 12, channels), [SCRIPT, "b", "c"]
+    model = picture_model(shape, labels)
+    if channels == 3:
+        model.preprocessing = ImagePreprocessing(shape, labels, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4])
+    files = write_pictures(tmp_path)
+    open_export(page, model, tmp_path / "web", title=SCRIPT)
+    assert page.title() == page.text_content("h1") == SCRIPT
+
+    for file in files:
+        page.set_input_files("input", file)
+        page.wait_for_selector(f"figcaption:text-is('{file.name}')")
+        outputs = page.evaluate(f"({PREDICT})(document.querySelector('input').files)")
+        assert_same(outputs, raw_outputs(model, model.preprocessing.inputs(file)))
+        assert page.text_content("#prediction") == gl.predict(model, file)[0]
+    assert SCRIPT in page.locator(".classes .clipped").all_text_contents()
+
+    page.evaluate("""() => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File(["words"], "notes.txt"));
+        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+    }""")
+    assert "notes.txt is not a picture" in page.wait_for_selector("#problem").text_content()
 
 
 def test_a_character_gpt_writes_what_it_writes_in_python(page, tmp_path):
@@ -160,6 +267,10 @@ def test_what_a_page_cannot_do_is_refused_by_name_and_writes_nothing(tmp_path):
         def forward(self, x):
             return x, x
 
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + gl.random.uniform()
+
     class Mirrored(ImagePreprocessing):
         pass
 
@@ -169,7 +280,9 @@ def test_what_a_page_cannot_do_is_refused_by_name_and_writes_nothing(tmp_path):
         return model
 
     for model, example, message in [
-        (nn.Linear(2, 2), None, "Pass example="),
+        (nn.Conv2d(2, 2, 3), None, "Pass example="),
+        (Noisy(), np.zeros((1, 2)), "draws random numbers"),
+        (with_preprocessing(WordTokenizer(["a"])), None, "preprocessing is WordTokenizer"),
         (nn.Linear(2, 2), np.zeros((0, 2)), "at least one row"),
         (Pair(), np.zeros((1, 2)), "returns a tuple"),
         (with_preprocessing(Mirrored((4, 4, 1), [0, 1])), None, "preprocessing is Mirrored"),
@@ -184,7 +297,7 @@ def test_what_a_page_cannot_do_is_refused_by_name_and_writes_nothing(tmp_path):
 
 def test_an_export_replaces_an_earlier_one_but_no_other_file(tmp_path):
     model, example = nn.Linear(2, 2), np.zeros((1, 2))
-    export_web(nn.Linear(2, 50), tmp_path / "web", example)
+    export_web(nn.Linear(2, 50), tmp_path / "web")
     export_web(model, tmp_path / "web", example)
     names = sorted(path.name for path in (tmp_path / "web").iterdir())
     assert names == ["gradloom.js", "index.html", "model.json", "weights.bin"]
@@ -196,3 +309,29 @@ def test_an_export_replaces_an_earlier_one_but_no_other_file(tmp_path):
     with pytest.raises(gl.GradloomError, match="is a file"):
         export_web(model, tmp_path / "index.html", example)
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+class Recurrent(nn.Module):
+    """An LSTM's loop, after a residual convolution with batch norm."""
+
+    def __init__(self):
+        self.convolution, self.norm = nn.Conv1d(3, 3, 3, padding=1), nn.BatchNorm1d(3)
+        self.norm.running_mean.assign(np.float32([0.5, -1, 2]))
+        self.memory = nn.Sequential(nn.LSTM(3, 8), nn.LastStep())
+
+    def forward(self, x):
+        return self.memory(x + self.norm(self.convolution(x)))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (Recurrent, (1, 7, 3)),
+        pytest.param(lambda: gl.models.ResNet18(10), (1, 64, 64, 3), marks=pytest.mark.long),
+    ],
+    ids=["recurrent", "resnet"],
+)
+def test_other_layers_run_in_a_browser(page, tmp_path, make, shape):
+    model, x = make(), np.random.default_rng(0).normal(size=shape)
+    open_export(page, model, tmp_path, x)
+    assert_same(page.evaluate(PREDICT, [x.ravel().tolist()]), raw_outputs(model, x))

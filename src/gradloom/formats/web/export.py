@@ -28,7 +28,8 @@ def export_web(
 ) -> None:
     """Write `model`, in eval mode and with its preprocessing, as a folder that runs in a browser.
 
-    A model without preprocessing needs `example`: a batch of its input, or a tuple of batches.
+    `example` is a batch of its input, or a tuple of batches. Only a model without preprocessing
+    may need one.
     """
     if not isinstance(model, Module):
         raise UsageError(f"gl.export_web takes an nn.Module, but got {type(model).__name__}.")
@@ -83,7 +84,7 @@ def _page(title: str, description: str, weights: list[Array]) -> bytes:
         _HERE / "page" / "index.html",
         title=title,
         styles=[_HERE / "page" / "page.css"],
-        scripts=[bundle(_HERE / "page" / "page.js")],
+        script=bundle(_HERE / "page" / "page.js"),
         data=data,
         may_connect=not is_inline,
     )

@@ -1,7 +1,7 @@
 """Joins HTML, CSS and JavaScript files into one page that needs nothing else.
 
 A page that is opened from disk can neither fetch nor import, so all of it is inline. Its content
-policy names those styles and scripts by their hashes, and allows no others.
+policy names its style and its script by their hashes, and allows no others.
 """
 
 import base64
@@ -52,18 +52,18 @@ def assemble(
     *,
     title: str,
     styles: Sequence[Path],
-    scripts: Sequence[str],
+    script: str,
     data: Mapping[str, str],
     may_connect: bool,
 ) -> bytes:
     """The page. Each item of `data` becomes an element with that id, and has no "<" in it.
 
-    `scripts` are modules that run in order. With `may_connect`, they may reach the page's server.
+    `script` is a module. With `may_connect`, it may reach the page's own server.
     """
     style = "\n".join(map(read_source, [THEME, *styles]))
     policy = [
         "default-src 'none'",
-        f"script-src {' '.join(map(_hash_of, scripts))}",
+        f"script-src {_hash_of(script)}",
         f"style-src {_hash_of(style)}",
         "img-src data: blob:",
         *(["connect-src 'self'"] if may_connect else []),
@@ -78,7 +78,7 @@ def assemble(
         f"<style>{style}</style>",
     ]
     tail = [f'<script type="text/plain" id="{name}">{text}</script>' for name, text in data.items()]
-    tail += [f'<script type="module">{script}</script>' for script in scripts]
+    tail.append(f'<script type="module">{script}</script>')
     page = Template(read_source(template)).substitute(
         head="\n".join(head), title=html.escape(title), tail="\n".join(tail)
     )

@@ -8,14 +8,10 @@ import numpy as np
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import Array, DType, as_dtype
 from gradloom.errors import DeviceError, UsageError
-from gradloom.graph import build
-from gradloom.graph.node import Graph, capture
+from gradloom.formats.tracing import trace
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Plan
 from gradloom.render import wgsl
-from gradloom.tensors.context import Trace, deferring, no_grad
-from gradloom.tensors.record import as_tensor
-from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
 # What the WebGPU specification guarantees on every device.
@@ -41,7 +37,12 @@ class WebPlan(NamedTuple):
 
 def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array]) -> WebPlan:
     """A plan for arguments of these shapes and types. No device compiles or runs it."""
-    graph, sources = _trace(function, arguments)
+    graph, sources, _, assigned = trace(function, [(x.shape, as_dtype(x.dtype)) for x in arguments])
+    if assigned:
+        raise UsageError(
+            "A web page runs a model that only reads its state, but this one draws random numbers "
+            "or assigns to a buffer in eval mode. Do that only `if self.training`."
+        )
     try:
         plan = make_plan(graph, BROWSER)
     except DeviceError as error:
@@ -76,25 +77,6 @@ def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array])
         **_describe_launches(plan),
     }
     return WebPlan(description, weights)
-
-
-def _trace(
-    function: Callable[..., Tensor], arguments: Sequence[Array]
-) -> tuple[Graph, list[int | Tensor]]:
-    trace = Trace("f32")
-    leaves = [build.leaf(x.shape, as_dtype(x.dtype)) for x in arguments]
-    with deferring(trace), no_grad():
-        result = as_tensor(function(*map(Tensor._of, leaves)))
-    updates = [(trace.initial[state], value) for state, value in trace.assigned.items()]
-    graph, inputs = capture([result._node], updates)
-    return graph, [
-        leaves.index(node)
-        if node in leaves
-        else node.attribute
-        if isinstance(node.attribute, State)
-        else Tensor._of(node)
-        for node in inputs
-    ]
 
 
 def _stored_pages(values: Array, dtype: DType) -> list[Array]:

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.data.preprocessing import Preprocessing
+from gradloom.data.characters import CharacterTokenizer
+from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
+from gradloom.formats.inputs import input_form
 from gradloom.tensors.tensor import Tensor
 
 Model = Callable[..., Any]
@@ -17,11 +20,13 @@ _WITHOUT_IT = (
     "example=, a batch of its input."
 )
 _COLUMN_FIELDS = {
-    "number": {"scale", "percent"},
+    "number": {"scale", "unit", "typical"},
     "date": {"scale", "periods", "order"},
     "category": {"values"},
     "text": {"terms", "weights"},
 }
+# A column of "yes" and "no" also takes these, JavaScript's own true and false among them.
+_TRUTHS = ("true", "false", "yes", "no", "y", "n", "t", "f", "1", "0")
 
 
 class Task(NamedTuple):
@@ -34,24 +39,22 @@ def task_of(model: Model, example: Any) -> Task:
     preprocessing = getattr(model, "preprocessing", None)
     if preprocessing is None:
         return _numbers(model, example)
-    kind = getattr(preprocessing, "kind", type(preprocessing).__name__)
-    is_ours = isinstance(preprocessing, Preprocessing) and type(
-        preprocessing
-    ).__module__.startswith("gradloom.")
-    if not is_ours or kind not in _TASKS:
+    if type(preprocessing) not in _TASKS:
         raise UsageError(
             "A web page can prepare tables, pictures and characters, but this model's "
             f"preprocessing is {type(preprocessing).__name__}. {_WITHOUT_IT}"
         )
-    return _TASKS[kind](model, preprocessing)
+    return _TASKS[type(preprocessing)](model, preprocessing)
 
 
 def _numbers(model: Model, example: Any) -> Task:
     if example is None:
-        raise UsageError(
-            "The model has no stored preprocessing, so the shape of its input is unknown. Pass "
-            "example=, a batch of its input, to gl.export_web."
-        )
+        if (form := input_form(model)) is None:
+            raise UsageError(
+                "The shape of this model's input is unknown. Pass example=, a batch of its input, "
+                "or --input-shape to gradloom convert."
+            )
+        example = np.zeros((1, *form.shape), form.dtype.numpy)
     batches = [as_array(x) for x in (example if isinstance(example, tuple) else (example,))]
     if any(batch.ndim == 0 or batch.size == 0 for batch in batches):
         shapes = ", ".join(str(batch.shape) for batch in batches)
@@ -60,7 +63,7 @@ def _numbers(model: Model, example: Any) -> Task:
     return Task(description, lambda *x: _one_tensor(model(*x)), [batch[:1] for batch in batches])
 
 
-def _pictures(model: Model, preprocessing: Any) -> Task:
+def _pictures(model: Model, preprocessing: ImagePreprocessing) -> Task:
     config = _known(
         preprocessing.to_config(), ["kind", "split"], ["shape", "labels", "mean", "std"]
     )
@@ -73,7 +76,7 @@ def _pictures(model: Model, preprocessing: Any) -> Task:
     return Task({"kind": "pictures", **config}, _giving(len(config["labels"]), model), [picture])
 
 
-def _tables(model: Model, preprocessing: Any) -> Task:
+def _tables(model: Model, preprocessing: TablePreprocessing) -> Task:
     fields = ["columns", "target", "missing", "keep_case"]
     config = _known(preprocessing.to_config(), ["kind", "split"], fields)
     for column in config["columns"]:
@@ -83,13 +86,15 @@ def _tables(model: Model, preprocessing: Any) -> Task:
                 f"{column['type']}. Train without it."
             )
         _known(column, ["type", "name"], _COLUMN_FIELDS[column["type"]])
-    labels = config["target"].get("labels")
-    row = np.zeros((1, preprocessing.width), np.float32)
-    description = {"kind": "tables", **config, **({"labels": labels} if labels else {})}
-    return Task(description, _giving(len(labels) if labels else 1, model), [row])
+        if column["type"] == "category":
+            places = preprocessing.spelling.positions(_TRUTHS, column["values"]).tolist()
+            column["truths"] = dict(zip(_TRUTHS, places, strict=True))
+    row = np.zeros((1, preprocessing.features), np.float32)
+    description = {"kind": "tables", **config, "labels": preprocessing.labels}
+    return Task(description, _giving(preprocessing.outputs, model), [row])
 
 
-def _characters(model: Model, tokenizer: Any) -> Task:
+def _characters(model: Model, tokenizer: CharacterTokenizer) -> Task:
     context = getattr(model, "context", None)
     if not isinstance(context, int):
         raise UsageError(
@@ -111,7 +116,12 @@ def _characters(model: Model, tokenizer: Any) -> Task:
     return Task(description, logits_at, [np.zeros((1, context), np.int32), np.zeros((), np.int32)])
 
 
-_TASKS = {"images": _pictures, "table": _tables, "characters": _characters}
+# By exact type, because a subclass may do anything.
+_TASKS: dict[type, Callable[[Model, Any], Task]] = {
+    ImagePreprocessing: _pictures,
+    TablePreprocessing: _tables,
+    CharacterTokenizer: _characters,
+}
 
 
 def _known(config: dict[str, Any], ignored: Iterable[str], used: Iterable[str]) -> dict[str, Any]:

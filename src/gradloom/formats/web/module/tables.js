@@ -5,7 +5,7 @@ import { classAnswer } from "./answers.js";
 const DAY = 86_400_000; // milliseconds
 const MOST_WORDS = 256;
 const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
-const ISO_DATE = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?))?$/i;
+const ISO_DATE = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?)Z?)?$/i;
 // One CJK character, a run of other letters and digits, or any other single character.
 const WORD = /[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])[\p{L}\p{N}_])+|\S/gu;
 
@@ -30,14 +30,15 @@ export const tables = {
 // A cell in the one spelling under which it is looked up, or "" if it has no value.
 function keyOf(task, cell) {
   if (cell === null || cell === undefined || Number.isNaN(cell)) return "";
-  const key = String(cell).normalize("NFKC").trim().replace(/\s+/g, " ");
+  const text = cell instanceof Date ? cell.toISOString() : String(cell);
+  const key = text.normalize("NFKC").trim().replace(/\s+/g, " ");
   if (task.missing.includes(key.toLowerCase())) return "";
   return task.keep_case ? key : key.toLowerCase();
 }
 
 const FEATURES_BY_TYPE = {
   number(column, key) {
-    const digits = key.replace(/ ?%$/, "");
+    const digits = key.toLowerCase().replace(column.unit.toLowerCase(), "").trim();
     if (key !== "" && !DECIMAL.test(digits)) {
       throw new Error(`"${column.name}" is a number such as 1234.5, but got "${key}".`);
     }
@@ -53,10 +54,13 @@ const FEATURES_BY_TYPE = {
     return [...scaledFeatures(column.scale, days), ...turns];
   },
 
+  // A value that training never saw sets no feature.
   category(column, key, task) {
     const keys = column.values.map((value) => keyOf(task, value));
     const isSameNumber = (own) => DECIMAL.test(own) && DECIMAL.test(key) && +own === +key;
-    const place = keys.includes(key) ? keys.indexOf(key) : keys.findIndex(isSameNumber);
+    const place = keys.includes(key)
+      ? keys.indexOf(key)
+      : (column.truths[key.toLowerCase()] ?? keys.findIndex(isSameNumber));
     return keys.map((_, at) => Number(at === place));
   },
 
@@ -78,7 +82,7 @@ function scaledFeatures({ fill, low, high, mean, deviation, tail, flags_missing 
   return features;
 }
 
-// Days since 1970, by the clock as it is written.
+// Days since 1970, by the clock as it is written. That of a Date is UTC.
 function daysOf(column, key) {
   const [, day, clock] = ISO_DATE.exec(key) ?? [];
   const moment = new Date(`${day}T${clock ?? "00:00"}Z`);

@@ -13,8 +13,8 @@ function labelled(text, control, className = "") {
 export function tableForm(model, form) {
   const { columns, target } = model.task;
   const controls = columns.map((column) => CONTROLS_BY_TYPE[column.type](column));
-  const fields = columns.map(({ name, type, percent }, at) =>
-    labelled(percent ? `${name} (%)` : name, controls[at], type === "text" ? "whole" : ""),
+  const fields = columns.map(({ name, type, unit }, at) =>
+    labelled(unit ? `${name} (${unit})` : name, controls[at], type === "text" ? "whole" : ""),
   );
   form.append(
     element("h2", {}, "A row"),

@@ -42,7 +42,7 @@ function answerElements(task, { prediction, probabilities }) {
   }
   const headline = (text) => element("p", { id: "prediction" }, text);
   if (!probabilities)
-    return [headline(formatNumber(prediction, 6) + (task.target.percent ? "%" : ""))];
+    return [headline(`${formatNumber(prediction, 6)} ${task.target.unit}`.trim())];
   const ranked = probabilities
     .map((share, at) => ({ share, label: task.labels[at] }))
     .sort((a, b) => b.share - a.share);

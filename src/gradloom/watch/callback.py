@@ -1,0 +1,203 @@
+"""`gl.Watch`: decides when a run is posted and examined, so that watching costs it little."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+import webbrowser
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gradloom.errors import UsageError
+from gradloom.formats.atomic import replacing
+from gradloom.tensors.context import no_grad
+from gradloom.tensors.randomness import preserved
+from gradloom.train.arguments import in_mode
+from gradloom.train.processes import is_first_process
+from gradloom.train.run import Callback, Run, Steps
+from gradloom.watch.board import Board
+from gradloom.watch.document import document
+from gradloom.watch.examples import ExampleSource
+from gradloom.watch.findings import Findings
+from gradloom.watch.landscape import landscape_of
+from gradloom.watch.layers import layers_of
+from gradloom.watch.record import Record
+from gradloom.watch.samples import Samples, is_language_model
+from gradloom.watch.server import Server
+
+_SECONDS_BETWEEN_POSTS = 0.5
+
+# A look runs the model on examples. Looks get this share of the run's time, so a costly one is
+# followed by a long pause.
+_SHARE_FOR_LOOKS = 0.015
+_SECONDS_BEFORE_FIRST_LOOK = 2.0  # from the first step, which compiles
+_SECONDS_A_LOOK = 0.02
+# The last look and the landscape get this long each, or this share of a long run.
+_SECONDS_AT_THE_END, _SHARE_AT_THE_END = 1.0, 0.005
+
+_SECONDS_FOR_BROWSER_TO_START = 10.0
+_SECONDS_FOR_LAST_POST = 3.0
+
+
+class Watch(Callback):
+    """Shows a run on a live page at `url`, writes it to the file `report`, or both.
+
+    The page is served to this machine alone, for as long as this object lives or until `close()`.
+    By default it opens in a browser if the program runs in a terminal on a desktop.
+    """
+
+    first_process_only = True
+
+    def __init__(
+        self,
+        title: str | None = None,
+        *,
+        live: bool = True,
+        report: str | os.PathLike[str] | None = None,
+        port: int = 0,
+        open_browser: bool | None = None,
+    ) -> None:
+        if not live and report is None:
+            raise UsageError("Watch(live=False) would show nothing. Add report='FILE.html'.")
+        if type(port) is not int or not 0 <= port <= 65535:
+            raise UsageError(f"port is a number up to 65535, or 0 for any, but got {port!r}.")
+        self.url: str | None = None
+        self._title = title
+        self._report = None if report is None else _writable(Path(report))
+        self._board = Board()
+        self._board.post(run={"state": "starting"})
+        self._opens_browser = live and (_is_on_desktop() if open_browser is None else open_browser)
+        self._awaits_browser = False
+        self._stop_serving: Callable[[], object] = lambda: None
+        if live and is_first_process():
+            server = Server(self._board, port)
+            self.url = server.url
+            self._stop_serving = finalizer = weakref.finalize(self, server.close)
+            finalizer.atexit = False
+
+    def close(self) -> None:
+        """Stop serving. A tab that is open keeps what it shows."""
+        self._stop_serving()
+
+    def on_start(self, run: Run) -> None:
+        self._record = Record(run, self._title)
+        self._examples = ExampleSource.for_checking(run)
+        self._examiner: Findings | Samples = (Samples if is_language_model(run) else Findings)(run)
+        self._notes: dict[str, str] = {}  # by the section that they explain
+        self._has_layers = False
+        self._next_post = 0.0
+        self._next_look: float | None = None
+        self._board.post(layers=None, findings=None, landscape=None, notes=[])
+        self._post("training")
+        if self.url is not None:
+            _say(f"Watch it at {self.url}")
+            if self._opens_browser:
+                self._opens_browser, self._awaits_browser = False, True
+                # Some browsers return only when they are closed.
+                threading.Thread(target=webbrowser.open, args=[self.url], daemon=True).start()
+
+    def on_steps(self, run: Run, steps: Steps) -> None:
+        self._record.pace.advance(len(steps), steps.seconds)
+        if (now := time.perf_counter()) < self._next_post:
+            return
+        self._post("training")
+        self._next_look = self._next_look or now + _SECONDS_BEFORE_FIRST_LOOK
+        is_watched = self._board.has_readers
+        self._awaits_browser &= not is_watched
+        # A report shows the end alone, except that it shows how text improved.
+        keeps_samples = self._report is not None and isinstance(self._examiner, Samples)
+        if now >= self._next_look and (is_watched or keeps_samples):
+            self._look(run, _SECONDS_A_LOOK)
+            self._next_look = now + (time.perf_counter() - now) / _SHARE_FOR_LOOKS
+
+    def on_epoch_end(self, run: Run, results: Mapping[str, float]) -> None:
+        self._record.end_epoch()
+
+    def on_end(self, run: Run) -> None:
+        self._record.stop_clock()
+        # Ctrl-C while the end is examined skips the rest of that. The training is done, and must
+        # not be lost for a picture of it.
+        with contextlib.suppress(KeyboardInterrupt):
+            if run.error is None:
+                self._look_at_the_end(run)
+        was_interrupted = isinstance(run.error, KeyboardInterrupt | SystemExit)
+        self._post("interrupted" if was_interrupted else "failed" if run.error else "finished")
+        if self._report is not None:
+            self._write_report(self._report)
+        self._board.wait_until_sent(_SECONDS_FOR_LAST_POST)  # the program may be about to exit
+
+    def _post(self, state: str) -> None:
+        self._board.post(**self._record.sections(state))
+        self._next_post = time.perf_counter() + _SECONDS_BETWEEN_POSTS
+
+    def _look_at_the_end(self, run: Run) -> None:
+        if self._awaits_browser:  # a short run is over before the browser has started
+            self._board.wait_for_reader(_SECONDS_FOR_BROWSER_TO_START)
+            self._awaits_browser = False
+        if self._report is None and not self._board.has_readers:
+            self._note("end", "No tab was open when the run ended, so the end was not examined.")
+            return
+        self._post("measuring")
+        seconds = max(_SECONDS_AT_THE_END, _SHARE_AT_THE_END * self._record.seconds)
+        self._look(run, seconds)
+        rows = self._record.rows_in(seconds)
+        self._examine(run, "landscape", lambda: landscape_of(run, rows, seconds))
+
+    def _look(self, run: Run, seconds: float) -> None:
+        examples, rows = self._examples, self._record.rows_in(seconds)
+        if not self._has_layers:
+            self._has_layers = True
+            self._examine(run, "layers", lambda: layers_of(run.model, examples))
+        self._examine(run, "findings", lambda: self._examiner.look(examples, rows))
+
+    def _examine(self, run: Run, section: str, measure: Callable[[], Any]) -> None:
+        """Post what `measure` gives. It leaves no mark on the run, not even by failing."""
+        if section in self._notes:
+            return
+        try:
+            with preserved(), in_mode(run.model, training=False), no_grad():
+                self._board.post(**{section: measure()})
+        except Exception as error:
+            name = "predictions" if section == "findings" else section
+            self._note(section, f"The {name} cannot be shown. {error or type(error).__name__}")
+
+    def _note(self, section: str, text: str) -> None:
+        self._notes[section] = text
+        self._board.post(notes=list(self._notes.values()))
+
+    def _write_report(self, path: Path) -> None:
+        try:
+            with replacing(path) as temporary:
+                temporary.write_bytes(document(self._record.title, self._board.as_json()))
+        except OSError as error:  # raising it would lose the trained model too
+            _say(f"Could not write the report to {path}: {error.strerror}.")
+        else:
+            _say(f"Wrote the report to {path}.")
+
+
+def _writable(path: Path) -> Path:
+    """Found out now, and not after hours of training."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report is a web page, so its name ends in .html, but got {path}.")
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise UsageError(
+            f"The report cannot be written to {path}. Name a file in a folder that exists, and "
+            "that you may write to."
+        )
+    return path.absolute()
+
+
+def _is_on_desktop() -> bool:
+    has_screen = sys.platform in ("win32", "darwin") or {"DISPLAY", "WAYLAND_DISPLAY"} & {
+        *os.environ
+    }
+    is_attended = sys.stderr is not None and sys.stderr.isatty()
+    return bool(has_screen) and is_attended and "SSH_CONNECTION" not in os.environ
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,67 @@
+"""Examples of a run's data, taken without disturbing it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from gradloom.data.examples import Batch, Examples, Rows
+from gradloom.dtypes import Array
+from gradloom.errors import UsageError
+from gradloom.train.forms import as_rows
+from gradloom.train.run import Run
+
+_MOST_LISTED_BATCHES = 64
+
+
+class ExampleSource:
+    def __init__(self, data: Any, name: str) -> None:
+        self._data = data
+        self.name = name
+
+    @classmethod
+    def for_checking(cls, run: Run) -> Self:
+        """The validation data if there is any, and otherwise the training data."""
+        if run.validation is None:
+            return cls(run.data, "training")
+        return cls(run.validation, "validation")
+
+    def spread(self, most: int) -> Array:
+        """The numbers of up to `most` examples from all over the data, which may be sorted."""
+        count = len(self._positions)
+        if count <= most:
+            return np.arange(count)
+        # Not evenly spaced, which could fall in step with classes that take turns.
+        return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
+
+    def pick(self, numbers: Array) -> Batch:
+        """These examples, as arrays."""
+        return self._examples.pick(self._arrays, self._positions[numbers])
+
+    @cached_property
+    def _examples(self) -> Examples:
+        if isinstance(self._data, Examples):
+            return self._data
+        if not isinstance(self._data, Sequence):
+            raise UsageError(
+                f"The {self.name} data is a {type(self._data).__name__}, and reading from it might "
+                "change the run. Give it as arrays, or as a list of batches."
+            )
+        return _joined([as_rows(batch) for batch in self._data[:_MOST_LISTED_BATCHES]])
+
+    @cached_property
+    def _arrays(self) -> list[Array]:
+        return [np.asarray(array) for array in self._examples.arrays]
+
+    @cached_property
+    def _positions(self) -> Array:
+        return self._examples.order(1, shuffle=False)
+
+
+def _joined(batches: list[Rows]) -> Rows:
+    """The batches whose rows have the shapes of the first one's, as one."""
+    shapes = [[array.shape[1:] for array in batch.arrays] for batch in batches]
+    alike = [batch.arrays for batch, own in zip(batches, shapes, strict=True) if own == shapes[0]]
+    joined = [np.concatenate([np.asarray(x) for x in parts]) for parts in zip(*alike, strict=True)]
+    return Rows(*batches[0].split(joined))
