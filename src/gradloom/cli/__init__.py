@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import typer
 
+from gradloom import settings
 from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
 from gradloom.cli.devices import devices
@@ -49,6 +50,17 @@ for _command in _COMMANDS:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit."""
+    try:
+        _run(arguments)
+    except SystemExit as stop:
+        if stop.code and settings.trains_together():
+            from gradloom.train.mpi import announce_failure  # late: it is for mpiexec alone
+
+            announce_failure()
+        raise
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the console cannot show
     try:

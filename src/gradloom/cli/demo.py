@@ -6,11 +6,11 @@ from typing import Annotated
 from gradloom.backends.device import DeviceKind
 from gradloom.cli.options import (
     DeviceOption,
-    Precision,
-    PrecisionOption,
     SeedOption,
+    TrainingPrecisionOption,
     count_option,
     start_device,
+    training_precision,
 )
 from gradloom.cli.output import print_stream, tell, tell_start
 from gradloom.cli.recipes import TextRecipe, text_optimizer
@@ -40,7 +40,7 @@ def demo(
     steps: Annotated[int | None, count_option("Train for longer or shorter.")] = None,
     seed: SeedOption = 0,
     device: DeviceOption = None,
-    precision: PrecisionOption = Precision.F32,
+    precision: TrainingPrecisionOption = None,
 ) -> None:
     """Train a small GPT and print a sample. Its text is the help that ships with Python."""
     text = _python_documentation()
@@ -60,7 +60,7 @@ def demo(
         optimizer=text_optimizer(model, _LEARNING_RATE, steps),
         steps=steps,
         batch_size=recipe.batch_size,
-        precision=precision.value,
+        precision=training_precision(precision, info, suits_bf16=True),
     )
     tell("\nThe model knew nothing a moment ago. Now it writes:\n")
     sample = generate(model, _PROMPT, _SAMPLE_LENGTH, _TEMPERATURE, stream=True)

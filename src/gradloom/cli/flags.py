@@ -19,11 +19,13 @@ from gradloom.cli.options import (
     JsonOption,
     ModelArgument,
     Precision,
-    PrecisionOption,
     SeedOption,
+    TrainingPrecisionOption,
     count_option,
 )
 from gradloom.errors import UsageError
+
+_HELP_GROUPS = ("Table", "Pictures", "Text")  # how the help of a flag for one kind of data begins
 
 
 def _option(usage: str, help: str, **limits: Any) -> Any:
@@ -38,7 +40,9 @@ class DataFlags:
     data: DataArgument
     batch_size: Annotated[int | None, count_option("Examples at a time.")] = None
     device: DeviceOption = None
-    precision: PrecisionOption = Precision.F32
+    precision: Annotated[
+        Precision | None, _option("--precision f32|bf16", "The number format. Default: f32.")
+    ] = None
     sheet: Annotated[str | None, _option("--sheet NAME", "Table: the sheet of a workbook.")] = None
     header_row: Annotated[
         int | None, _option("--header-row N", "Table: the row of names; 0 for none.", min=0)
@@ -60,7 +64,7 @@ class DataFlags:
     @property
     def running(self) -> dict[str, Any]:
         """The keywords that `gl.predict` and `gl.evaluate` get from the flags."""
-        return {"precision": self.precision.value, **self.given(["batch_size"])}
+        return {"precision": (self.precision or Precision.F32).value, **self.given(["batch_size"])}
 
     def given(self, names: Iterable[str] | None = None) -> dict[str, Any]:
         """The values of those among the fields `names` (by default all) that were given."""
@@ -87,6 +91,7 @@ class TrainFlags(DataFlags):
     steps: Annotated[int | None, count_option("Optimizer steps, instead of --epochs.")] = None
     lr: Annotated[float | None, _option("--lr X", "The highest learning rate.")] = None
     seed: SeedOption = 0
+    precision: TrainingPrecisionOption = None
     resume: Annotated[bool, _option("--resume", "Go on with a run that was stopped.")] = False
     checkpoint_seconds: Annotated[
         float | None, _option("--checkpoint-seconds X", "Time between checkpoints. Default: 60.")
@@ -197,8 +202,9 @@ def as_command(function: Callable[[Any], None]) -> Callable[..., None]:
     """A function of one `flags` as typer wants it: with a parameter for each flag."""
     flags_type = get_type_hints(function)["flags"]
     parameters = inspect.signature(flags_type).parameters
-    # A command's own flags come first in its help, and those that it inherits after them.
-    names = {name: None for base in flags_type.__mro__ for name in inspect.get_annotations(base)}
+    # The help has a command's own flags before those it inherits, and each kind's together.
+    own_first = {x: None for base in flags_type.__mro__ for x in inspect.get_annotations(base)}
+    names = sorted(own_first, key=lambda name: _help_group(parameters[name]))
 
     def command(**values: Any) -> None:
         function(flags_type(**values))
@@ -207,3 +213,8 @@ def as_command(function: Callable[[Any], None]) -> Callable[..., None]:
     command.__annotations__ = {name: parameters[name].annotation for name in names}
     command.__signature__ = inspect.Signature([parameters[name] for name in names])  # type: ignore[attr-defined]
     return command
+
+
+def _help_group(parameter: inspect.Parameter) -> int:
+    help = parameter.annotation.__metadata__[0].help
+    return next((at for at, group in enumerate(_HELP_GROUPS) if help.startswith(group)), -1)

@@ -8,6 +8,7 @@ import typer
 
 from gradloom.backends.choice import current_device, use_device
 from gradloom.backends.device import DeviceInfo
+from gradloom.cli.output import tell
 
 
 class Precision(enum.StrEnum):
@@ -32,6 +33,10 @@ DeviceOption = Annotated[
     ),
 ]
 PrecisionOption = Annotated[Precision, typer.Option("--precision", help="The number format.")]
+TrainingPrecisionOption = Annotated[
+    Precision | None,
+    typer.Option("--precision", help="The number format. Default: bf16 where it is faster."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 SeedOption = Annotated[
     int, typer.Option("--seed", min=0, metavar="N", help="For weights, shuffling and dropout.")
@@ -44,3 +49,12 @@ def count_option(help: str) -> Any:
 
 def start_device(name: str | None) -> DeviceInfo:
     return current_device().info if name is None else use_device(name)
+
+
+def training_precision(asked: Precision | None, device: DeviceInfo, *, suits_bf16: bool) -> str:
+    if asked is not None:
+        return asked.value
+    if not (suits_bf16 and "bf16" in device.features):
+        return "f32"
+    tell("Precision: bf16, which is faster on this device (--precision f32 rounds less).")
+    return "bf16"

@@ -24,7 +24,7 @@ def _set_aside_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.earlier-checkpoint")
 
 
-def begin_checkpoint(flags: TrainFlags) -> Checkpoint | None:
+def begin_checkpoint(flags: TrainFlags, precision: str) -> Checkpoint | None:
     if flags.out is None:
         return None
     path = checkpoint_path(flags.out)
@@ -40,7 +40,7 @@ def begin_checkpoint(flags: TrainFlags) -> Checkpoint | None:
         )
     given = flags.given()
     settings = {flag_name(name): given[name] for name in given if name not in _FREE_TO_CHANGE}
-    settings["--precision"] = flags.precision.value
+    settings["--precision"] = precision
     pace = {} if flags.checkpoint_seconds is None else {"seconds": flags.checkpoint_seconds}
     return Checkpoint(path, resume=flags.resume, settings=settings, **pace)
 

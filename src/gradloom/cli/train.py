@@ -12,7 +12,7 @@ from gradloom.backends.profiling import profile
 from gradloom.cli.flags import TrainFlags
 from gradloom.cli.kinds import kind_of
 from gradloom.cli.kinds.kind import Job
-from gradloom.cli.options import start_device
+from gradloom.cli.options import start_device, training_precision
 from gradloom.cli.output import print_results, tell, tell_start
 from gradloom.cli.paths import require_writable
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
@@ -40,10 +40,11 @@ def train(flags: TrainFlags) -> None:
 
     tell(job.dataset.description)
     tell_start(job.name, job.model, flags.data, device)
+    precision = training_precision(flags.precision, device, suits_bf16=job.suits_bf16)
     if flags.out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
     try:
-        results = _fit(job, flags, watchers)
+        results = _fit(job, flags, precision, watchers)
     except (KeyboardInterrupt, SystemExit):
         if flags.out is not None and checkpoint_path(flags.out).exists():
             tell("To go on from there, run the same command with --resume.")
@@ -87,14 +88,16 @@ def _watchers(flags: TrainFlags) -> list[Callback]:
     return [Watch(title=title, live=flags.watch, report=flags.report, port=flags.port or 0)]
 
 
-def _fit(job: Job, flags: TrainFlags, watchers: Sequence[Callback]) -> dict[str, float]:
+def _fit(
+    job: Job, flags: TrainFlags, precision: str, watchers: Sequence[Callback]
+) -> dict[str, float]:
     """Train, and return what was measured of the weights that the model ends with."""
     model, validation = before_softmax(job.model), job.dataset.validation
     shared: dict[str, Any] = {
         "loss": job.loss,
         "metrics": [job.metric],
         "batch_size": job.batch_size,
-        "precision": flags.precision.value,
+        "precision": precision,
     }
     callbacks = [*job.callbacks, *watchers]
     run = functools.partial(
@@ -104,7 +107,7 @@ def _fit(job: Job, flags: TrainFlags, watchers: Sequence[Callback]) -> dict[str,
         optimizer=job.optimizer,
         steps=job.steps,
         callbacks=callbacks,
-        checkpoint=begin_checkpoint(flags),
+        checkpoint=begin_checkpoint(flags, precision),
         **shared,
     )
     if flags.profile:

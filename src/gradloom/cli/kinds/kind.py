@@ -35,6 +35,7 @@ class Job:
     loss: MeanFunction = cross_entropy
     metric: str = "accuracy"
     callbacks: Sequence[Callback] = ()
+    suits_bf16: bool = True
 
     @classmethod
     def of_recipe(
@@ -51,6 +52,7 @@ class Job:
             recipe.loss,
             recipe.metrics[0],
             recipe.callbacks(),
+            suits_bf16=False,  # measurements have more digits than it keeps
         )
 
 

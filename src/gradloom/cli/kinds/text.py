@@ -81,14 +81,8 @@ class Text(Kind):
         tokens = tokenizer.encode(read_text(Path(flags.data)))
         _, held_out = split_tokens(tokens, flags.data, tokenizer.unit)
         windows = windows_up_to(tokens if flags.all else held_out, context)
-        scores = evaluate(
-            model,
-            windows,
-            loss=cross_entropy,
-            metrics=["accuracy"],
-            batch_size=flags.batch_size or max(_TOKENS_IN_BATCH // context, 1),
-            precision=flags.precision.value,
-        )
+        running = {"batch_size": max(_TOKENS_IN_BATCH // context, 1), **flags.running}
+        scores = evaluate(model, windows, loss=cross_entropy, metrics=["accuracy"], **running)
         amount = f"{len(windows.tokens):,} {tokenizer.unit}"
         return Evaluation(flags.describe_part(amount, is_held_out=not flags.all), scores)
 
