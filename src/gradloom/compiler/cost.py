@@ -11,7 +11,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import Cost
 
 # An element of these needs at most one element of each operand.
-_ONE_FOR_ONE = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER}
+_ONE_FOR_ONE = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER, Op.UNPACK}
 _ATTENTION_PRODUCTS = {
     Op.ATTENTION: 2,
     Op.ATTENTION_LOG_TOTALS: 2,

@@ -25,11 +25,19 @@ class Kind(enum.Enum):
     TRANSFORM = enum.auto()
     SCATTER = enum.auto()
     ATTENTION = enum.auto()
+    WRITE = enum.auto()
+    CACHED_ATTENTION = enum.auto()
     LOOP = enum.auto()
 
 
 _WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.TRANSFORM)
-_KINDS = {Op.MATMUL: Kind.MATMUL, Op.TRANSFORM: Kind.TRANSFORM, Op.SCATTER_ADD: Kind.SCATTER}
+_KINDS = {
+    Op.MATMUL: Kind.MATMUL,
+    Op.TRANSFORM: Kind.TRANSFORM,
+    Op.SCATTER_ADD: Kind.SCATTER,
+    Op.WRITE_ROWS: Kind.WRITE,
+    Op.CACHED_ATTENTION: Kind.CACHED_ATTENTION,
+}
 # Results that come out of the same pass over the scores as another.
 _COMPANIONS = {
     Op.ATTENTION_LOG_TOTALS: Op.ATTENTION,

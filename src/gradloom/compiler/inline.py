@@ -24,8 +24,20 @@ _COSTLY_MAPS = frozenset(
     {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
     | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
 )
-_SCHEDULED = ATTENTIONS | SCANS | {Op.MATMUL, Op.TRANSFORM, Op.SCATTER_ADD}
-_REPEATING = ATTENTIONS | {Op.BROADCAST, Op.REINDEX, Op.GATHER, Op.MATMUL, Op.SCATTER_ADD}
+_SCHEDULED = (
+    ATTENTIONS
+    | SCANS
+    | {Op.MATMUL, Op.TRANSFORM, Op.SCATTER_ADD, Op.WRITE_ROWS, Op.CACHED_ATTENTION}
+)
+_REPEATING = ATTENTIONS | {
+    Op.BROADCAST,
+    Op.REINDEX,
+    Op.GATHER,
+    Op.MATMUL,
+    Op.SCATTER_ADD,
+    Op.CACHED_ATTENTION,
+}
+_GENERATED = (Op.CONSTANT, Op.IOTA, Op.RANDOM, Op.UNPACK)
 # Bounds a kernel's length, and how deep the code that writes it recurses.
 _DEEPEST_INLINING = 48
 _LONGEST_INLINING = 2000
@@ -99,7 +111,7 @@ def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
     cheap: dict[Node, _Cost] = {}
     for node in order:
         is_simple = node.op in MAPS or node.op in VIEWS
-        if node in forced or not (is_simple or node.op in (Op.CONSTANT, Op.IOTA, Op.RANDOM)):
+        if node in forced or not (is_simple or node.op in _GENERATED):
             continue
         costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
         sources = frozenset().union(*(cost.sources for cost in costs))
@@ -154,8 +166,9 @@ def _inline(order: Sequence[Node], forced: set[Node]) -> Inlining:
         if node.op is Op.CHECK_INDEX:
             result.checkers.update(use.root for use in own)
         passed = {_through(use, node) for use in own}
-        for operand in node.operands:
-            uses[operand] |= passed
+        for position, operand in enumerate(node.operands):
+            is_kept_in_place = node.op is Op.WRITE_ROWS and position == 0
+            uses[operand] |= own if is_kept_in_place else passed
     result.roots.reverse()
     return result
 
@@ -177,7 +190,8 @@ def _always_roots(order: Iterable[Node]) -> set[Node]:
         if node.op in ATTENTIONS:
             factors = (behind_views(node.operands[at]) for at in factor_positions(node))
             roots.update(factor for factor in factors if factor.operands)
-        if needs_own_schedule(node) or node.op is Op.NARROW:
+        is_copy = node.op is Op.CAST and node.dtype is node.operands[0].dtype
+        if needs_own_schedule(node) or node.op is Op.NARROW or is_copy:
             roots.add(node)
         if node.op is Op.SCAN:
             roots.update(x for x in map(behind_reshapes, node.operands) if x.operands)

@@ -24,7 +24,7 @@ class Memory:
     """A tensor as a kernel reads and writes it. Its arguments are tagged (name, page)."""
 
     def __init__(self, builder: Builder, name: Hashable, dtype: DType, size: int) -> None:
-        self._builder, self._name, self._dtype = builder, name, dtype
+        self._builder, self.name, self._dtype = builder, name, dtype
         self._pages = builder.capabilities.pages(dtype, size)
         self._page_size = builder.capabilities.page_size(dtype)
 
@@ -34,7 +34,7 @@ class Memory:
         return range(first, final + 1)
 
     def _page(self, number: int, index: Index) -> tuple[Buffer, Index]:
-        buffer = self._builder.argument(self._dtype, self._pages[number], (self._name, number))
+        buffer = self._builder.argument(self._dtype, self._pages[number], (self.name, number))
         return buffer, index - number * self._page_size
 
     def as_stored(self, value: Value) -> Value:
@@ -44,7 +44,7 @@ class Memory:
     def whole(self, tile_map: TileMap | None = None) -> Buffer:
         """The buffer of a tensor that has only one page."""
         (size,) = self._pages
-        return self._builder.argument(self._dtype, size, (self._name, 0), tile_map)
+        return self._builder.argument(self._dtype, size, (self.name, 0), tile_map)
 
     def _may_straddle(self, index: Index) -> bool:
         is_aligned = index.is_contiguous and index.at_lane(0).is_multiple_of(index.lanes)

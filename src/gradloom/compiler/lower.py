@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.attention import lower_attention
+from gradloom.compiler.caches import cached_attention, row_writing
 from gradloom.compiler.evaluate import Evaluator, reduction_of
 from gradloom.compiler.factors import as_factor
 from gradloom.compiler.fuse import Kind, kind_of, leader_of
@@ -12,7 +13,7 @@ from gradloom.compiler.limits import Memory, RowOfMemory, in_pieces
 from gradloom.compiler.row_program import RowProgram, as_stored, given
 from gradloom.compiler.split import matmul_shape
 from gradloom.dtypes import DType, Shape
-from gradloom.graph.node import Graph, Node
+from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
@@ -89,6 +90,8 @@ class _Lowering:
             Kind.TRANSFORM: self._transform,
             Kind.SCATTER: self._scatter,
             Kind.ATTENTION: self._attention,
+            Kind.WRITE: self._write,
+            Kind.CACHED_ATTENTION: self._cached_attention,
         }[kind_of(self._leader)]()
         return self._builder.routine
 
@@ -167,10 +170,23 @@ class _Lowering:
                 for n, value in enumerate(_times(matrix, row)):
                     self._finish((outer, Index(y), middle, Index(n), inner), leader.shape, value)
 
-        self._family.map(self._builder, Map(shape[0], shape[1], element, side**2))
+        self._family.map(self._builder, Map(shape[0], shape[1], element, work=side**2))
 
     def _attention(self) -> None:
         lower_attention(self._builder, self._roots, self._sources, self._targets)
+
+    def _write(self) -> None:
+        leader, target = self._leader, self._targets[self._leader]
+        table = self._sources.get(behind_reshapes(leader.operands[0]))
+        is_in_place = table is not None and table.name == target.name
+        problem = row_writing(self._builder, leader, self._loads, target, is_in_place=is_in_place)
+        self._family.map(self._builder, problem)
+
+    def _cached_attention(self) -> None:
+        builder, leader = self._builder, self._leader
+        self._family.map(
+            builder, cached_attention(builder, leader, self._loads, self._targets[leader])
+        )
 
     def _scatter(self) -> None:
         leader = self._leader

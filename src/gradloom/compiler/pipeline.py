@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gradloom.compiler.caches import split_cached_attention
 from gradloom.compiler.convolution import expand_convolution
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Kind, fuse, kind_of
@@ -18,6 +19,7 @@ from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
+from gradloom.compiler.vectors import as_row_sums
 from gradloom.compiler.winograd import use_winograd
 from gradloom.dtypes import DType
 from gradloom.graph.node import Graph, Node, behind_reshapes
@@ -86,6 +88,7 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
         results = rewrite(results, use_winograd)
     results = rewrite(results, lambda node: expand_pooling(expand_convolution(node)))
     results = without_unused_results(simplify(results))
+    results = rewrite(results, lambda node: split_cached_attention(as_row_sums(node), capabilities))
     if capabilities.has_tensor_cores:
         results = use_tensor_cores(results, capabilities)
     results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))

@@ -9,6 +9,7 @@ from gradloom.graph.ops import Op
 
 
 def copy_of(node: Node) -> Node:
+    """The same values, which are always stored."""
     return Node(Op.CAST, (node,), node.shape, node.dtype)
 
 

@@ -36,6 +36,29 @@ class Attending(NamedTuple):
     is_causal: bool  # query i sees the keys up to i
 
 
+class CacheAttending(NamedTuple):
+    """With several `parts`, the result is [queries, parts, size + 4]: see compiler/caches.py."""
+
+    scale: float
+    parts: int = 1
+
+
+class Packing(enum.Enum):
+    """A type that is stored several to a word, with the first in the lowest bits."""
+
+    BFLOAT16 = enum.auto()
+    FLOAT16 = enum.auto()
+    INT8 = enum.auto()
+
+    @property
+    def bits(self) -> int:
+        return 8 if self is Packing.INT8 else 16
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+
 # The log total of a query that sees no key. It makes each of that query's weights zero.
 NO_KEYS_LOG_TOTAL = 1e30
 

@@ -13,6 +13,7 @@ from gradloom.graph.attributes import (
     HASH_STEPS,
     NO_KEYS_LOG_TOTAL,
     RANDOM_BITS,
+    Packing,
     Window,
 )
 from gradloom.graph.build import decode, group_count, identity_of
@@ -93,6 +94,23 @@ def _scatter_add(node: Node, values: Array, indices: Array) -> Any:
     return total
 
 
+def _unpack(node: Node, words: Array) -> Any:
+    stored = np.ascontiguousarray(words, "<i4")
+    if node.attribute is Packing.BFLOAT16:
+        numbers = (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        numbers = stored.view("<f2" if node.attribute is Packing.FLOAT16 else np.int8)
+    return numbers[: node.size].reshape(node.shape)
+
+
+def _write_rows(node: Node, table: Array, values: Array, start: Array) -> Any:
+    rows = int(start) + np.arange(values.shape[1])
+    is_inside = (rows >= 0) & (rows < table.shape[1])
+    written = table.copy()
+    written[:, rows[is_inside]] = values[:, is_inside]
+    return written
+
+
 def _hash(x: Any) -> Any:
     for shift, multiplier in HASH_STEPS:
         x = (x ^ (x >> shift)) * np.uint32(multiplier)
@@ -126,6 +144,20 @@ def _attention(node: Node, *operands: Array) -> Any:
         Op.ATTENTION_VALUE_GRADIENT: ((weights * keep).mT, gradient),
     }[node.op]
     return (left @ right).swapaxes(1, 2)
+
+
+def _cached_attention(node: Node, query: Array, keys: Array, values: Array, start: Array) -> Any:
+    result = np.zeros(node.shape)
+    for place in range(query.shape[2]):
+        if (seen := int(start) + place + 1) > 0:
+            key, value = (
+                x[:, :, :seen].repeat(query.shape[1] // x.shape[1], 1).astype(np.float64)
+                for x in (keys, values)
+            )
+            scores = query[:, :, place, None] @ key.mT * node.attribute.scale
+            weights = np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True))
+            result[:, :, place, None] = weights @ value
+    return result
 
 
 def _padded(images: Array, window: Window, fill: float = 0) -> Array:
@@ -273,6 +305,9 @@ _WITH_NODE: dict[Op, Callable[..., Any]] = {
     Op.MIN: lambda node, x: x.min(1, initial=identity_of(Op.MIN, node.dtype)),
     Op.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attribute),
     Op.SCATTER_ADD: _scatter_add,
+    Op.UNPACK: _unpack,
+    Op.WRITE_ROWS: _write_rows,
+    Op.CACHED_ATTENTION: _cached_attention,
     Op.RANDOM: _random,
     **dict.fromkeys(ATTENTIONS, _attention),
     Op.CONVOLUTION: _convolution,

@@ -62,6 +62,9 @@ class Op(enum.Enum):
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
     SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
+    UNPACK = enum.auto()  # a Packing; int32 [words] -> the float32 of each narrow number in them
+    # table [outer, rows, width], values [outer, count, width], the first row -> the new table
+    WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
     MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or TensorCores
     # L x Lᵀ for many small squares x, with the attribute L. Only the compiler makes these.
@@ -77,6 +80,9 @@ class Op(enum.Enum):
     ATTENTION_QUERY_GRADIENT = enum.auto()
     ATTENTION_KEY_GRADIENT = enum.auto()
     ATTENTION_VALUE_GRADIENT = enum.auto()
+    # A CacheAttending. query [batch, heads, count, size], keys and values [batch, key heads, rows,
+    # size], and an integer: the last row that the first query sees. The result is like the query.
+    CACHED_ATTENTION = enum.auto()
 
     # Channels come last. The attribute is a Window. Weights with a fraction of the images'
     # channels make so many groups.

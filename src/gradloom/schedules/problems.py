@@ -34,7 +34,7 @@ class Map(NamedTuple):
     rows: int
     columns: int
     element: Callable[[Index, Index], None]  # (row, column)
-    places: int = 1  # how many far-apart values make up one element
+    work: int = 1  # how many values, from far apart in memory, an element takes in
 
 
 class Reduction(NamedTuple):

@@ -1,7 +1,5 @@
 """Maps and scatters on a CPU."""
 
-import math
-
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.language import Type
 from gradloom.schedules.problems import Map, Scatter, ceiling_divide, power_of_two_above
@@ -12,14 +10,14 @@ LINE = 16  # floats in a cache line
 
 
 def schedule_map(builder: Builder, problem: Map) -> None:
-    rows, columns, element, places = problem
+    rows, columns, element, work = problem
     # With many places in use, a cache line that is left half done is gone before the next turn.
-    lanes = builder.capabilities.lanes if places == 1 else max(builder.capabilities.lanes, LINE)
+    lanes = builder.capabilities.lanes if work == 1 else max(builder.capabilities.lanes, LINE)
     # A map of one usual task, such as a recurrent layer's gates, would leave the other cores idle.
-    share = power_of_two_above(rows * columns // (2 * builder.capabilities.processors))
-    elements = min(max(share, TASK_ELEMENTS // 4), TASK_ELEMENTS)
-    task_columns = min(columns, elements)
-    task_rows = min(rows, ceiling_divide(elements // task_columns, math.isqrt(places)))
+    share = rows * columns * work // (2 * builder.capabilities.processors)
+    elements = power_of_two_above(min(max(share, TASK_ELEMENTS // 4), TASK_ELEMENTS) // work)
+    task_columns = min(columns, max(elements, lanes))
+    task_rows = min(rows, ceiling_divide(elements, task_columns))
     across = ceiling_divide(columns, task_columns)
     task, _ = builder.launch(ceiling_divide(rows, task_rows) * across)
     row_block, column_block = divmod(task, across)
