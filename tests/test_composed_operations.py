@@ -6,9 +6,7 @@ from torch_oracle import compare, normal, torch
 
 import gradloom as gl
 from gradloom.errors import ShapeError
-from gradloom.tensors import cumulative, repeating, trigonometry
 
-OURS = vars(cumulative) | vars(repeating) | vars(trigonometry)
 CURVES = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh", "arctan", "arcsin", "arccos"]
 
 
@@ -25,7 +23,7 @@ def test_curves_are_accurate_from_the_smallest_to_the_largest_numbers(device):
 
     @gl.compile
     def results(x, corners):
-        return [OURS[name](x) for name in CURVES], OURS["arctan2"](corners[:, None], corners)
+        return [getattr(gl, name)(x) for name in CURVES], gl.arctan2(corners[:, None], corners)
 
     curves, angles = results(x, corners)
     with np.errstate(all="ignore"):
@@ -38,13 +36,13 @@ def test_curves_are_accurate_from_the_smallest_to_the_largest_numbers(device):
 @pytest.mark.parametrize("name", CURVES)
 def test_the_first_and_second_derivatives_of_a_curve(name):
     x = np.linspace(-0.8, 0.8, 9, dtype=np.float32) + 2 * (name == "arccosh")
-    compare(OURS[name], getattr(torch, name), x, second=True)
+    compare(getattr(gl, name), getattr(torch, name), x, second=True)
 
 
 def test_the_derivatives_of_arctan2_and_of_large_numbers():
-    compare(OURS["arctan2"], torch.arctan2, normal(3, 1), normal(4), second=True)
+    compare(gl.arctan2, torch.arctan2, normal(3, 1), normal(4), second=True)
     y = gl.tensor([0.0, 3e25])
-    for result, slope in (OURS["arcsinh"](y), [1, 1 / 3e25]), (OURS["arctan2"](y, y), [0, 0]):
+    for result, slope in (gl.arcsinh(y), [1, 1 / 3e25]), (gl.arctan2(y, y), [0, 0]):
         np.testing.assert_allclose(gl.grad(result.sum(), [y])[0], slope, rtol=1e-6)
 
 
@@ -67,7 +65,7 @@ CALLS = [
 
 
 def assert_like_numpy(x, calls, prepare):
-    results = prepare(lambda x: [OURS[name](x, **keywords) for name, keywords in calls])(x)
+    results = prepare(lambda x: [getattr(gl, name)(x, **keywords) for name, keywords in calls])(x)
     for (name, keywords), result in zip(calls, results, strict=True):
         expected = gl.tensor(getattr(np, name)(x, **keywords))
         np.testing.assert_array_equal(result, expected, f"{name} {keywords}", strict=True)
@@ -99,9 +97,7 @@ def test_gradients_with_a_zero_among_the_factors():
             roll(x, 2, 1),
         )
 
-    ours = results(
-        *(OURS[name] for name in ("cumsum", "cumprod", "prod", "tile", "repeat", "roll"))
-    )
+    ours = results(gl.cumsum, gl.cumprod, gl.prod, gl.tile, gl.repeat, gl.roll)
     theirs = results(
         torch.cumsum, torch.cumprod, torch.prod, torch.tile, torch.repeat_interleave, torch.roll
     )
@@ -119,4 +115,4 @@ def test_gradients_with_a_zero_among_the_factors():
 )
 def test_a_mistake_is_named(name, arguments, message):
     with pytest.raises(ShapeError, match=message):
-        OURS[name](gl.zeros((2, 3)), *arguments)
+        getattr(gl, name)(gl.zeros((2, 3)), *arguments)

@@ -17,8 +17,9 @@ _ARCTAN_TERMS = 9  # which leave a relative error of 7e-9 at tan(pi / 8)
 @fused
 def cosh(x: TensorLike) -> Tensor:
     x = as_float(x)
-    root = exp(abs(x) / 2)  # exp(x) itself overflows before cosh does
-    value = root * (root / 2) + 0.5 / root / root
+    size = abs(x)
+    # exp(x) itself overflows before cosh does. A product of two roots would too, once regrouped.
+    value = where(size < 80, (exp(size) + exp(-size)) / 2, exp(size - 1) * (math.e / 2))
     return with_gradient(value, (x, lambda gradient, _: gradient * sinh(x)))
 
 
