@@ -116,9 +116,11 @@ from gradloom.train.picture_recipe import picture_recipe
 from gradloom.train.prediction import predict
 from gradloom.train.processes import is_first_process
 
-# Files need libraries that a program which only trains need not wait for.
+# These need libraries that a program which only trains need not wait for.
 _LATE = {
+    "Watch": "watch",
     "export_onnx": "formats.exporting",
+    "export_web": "formats.web",
     "from_torch": "formats.from_torch",
     "load": "formats.model_file",
     "pretrained_resnet18": "formats.pretrained",
@@ -130,6 +132,8 @@ if TYPE_CHECKING:
     from gradloom.formats.from_torch import from_torch
     from gradloom.formats.model_file import load, save
     from gradloom.formats.pretrained import pretrained_resnet18
+    from gradloom.formats.web import export_web
+    from gradloom.watch import Watch
 else:
 
     def __getattr__(name):
@@ -147,6 +151,7 @@ __all__ = [
     "Checkpoint",
     "GradloomError",
     "Tensor",
+    "Watch",
     "abs",
     "add",
     "all",
@@ -185,6 +190,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "export_onnx",
+    "export_web",
     "eye",
     "fit",
     "flip",
