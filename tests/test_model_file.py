@@ -1,5 +1,6 @@
 """Saving and loading models, and refusing files that are not sound."""
 
+import contextlib
 import errno
 import json
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from stored_examples import small_layers
 
 import gradloom as gl
 from gradloom import nn
@@ -21,6 +23,7 @@ from gradloom.formats import architecture
 from gradloom.formats.atomic import replacing
 from gradloom.formats.model_file import load, save
 from gradloom.models import GPT
+from gradloom.nn import initial
 
 FILES = Path(__file__).parent / "files"
 
@@ -86,13 +89,56 @@ def test_a_model_of_built_in_layers_comes_back_by_itself(path):
     assert loaded.preprocessing is None
 
 
-def test_no_stored_type_has_vanished():
-    """Files hold these names, so the list only grows."""
-    names = """
-        Conv2d CrossEntropyLoss Dropout Embedding Flatten GELU GPT LayerNorm Linear MSELoss
-        MaxPool2d ModuleList MultiheadAttention RMSNorm ReLU Sequential
-    """
-    assert set(names.split()) <= set(architecture.stored_types())
+def test_every_stored_type_comes_back_and_none_has_vanished(path):
+    """Files hold the names of these types and their arguments, so the lists only grow."""
+    model = nn.ModuleList(small_layers())
+    save(model, path)
+    for loaded in load(path), load(FILES / "every-type-v1.safetensors"):
+        assert repr(loaded) == repr(model)
+        assert [name for name, _ in loaded.named_buffers()] == list(dict(model.named_buffers()))
+    assert values(load(path)) == values(model)
+    assert {"ResNet18", "VGG16"} <= set(architecture.stored_types())  # too large to keep in a file
+
+
+def test_no_argument_makes_a_layer_take_memory_or_go_on_for_ever(monkeypatch):
+    monkeypatch.setattr(architecture, "MOST_PARTS", 300)
+    with initial.shapes_only():
+        layers = [*small_layers(), gl.models.ResNet18(), gl.models.VGG16()]
+    descriptions = [architecture.describe(layer) for layer in layers]
+    tracemalloc.start()
+    try:
+        for description in descriptions:
+            for name, value in description.get("arguments", {}).items():
+                if type(value) in (int, list):
+                    huge = 2**24 if type(value) is int else [2**24, *value[1:]]
+                    arguments = description["arguments"] | {name: huge}
+                    with contextlib.suppress(DataError):
+                        architecture.build(description | {"arguments": arguments})
+                    assert tracemalloc.get_traced_memory()[1] < 2**22, (description, name)
+    finally:
+        tracemalloc.stop()
+
+
+def test_running_statistics_stay_buffers_and_stay_frozen(path):
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    model(np.float32([[1, 2], [3, 8]]))
+    model[0].freeze()
+    save(model, path)
+    loaded = load(path).train()
+    assert values(loaded) == values(model) and len(loaded.buffers()) == 6
+    loaded(np.float32([[0, 0], [5, 1]]))
+    assert values(loaded[0]) == values(model[0]) and values(loaded[1]) != values(model[1])
+
+
+def test_metadata_comes_back_and_never_costs_the_model(path):
+    model = nn.Linear(1, 1)
+    model.metadata = {"author": "é", "scores": [0.5, None]}
+    save(model, path)
+    assert load(path).metadata == model.metadata
+    model.metadata = {"when": object()}
+    with pytest.warns(UserWarning, match="left out"):
+        save(model, path)
+    assert (load(path).metadata, values(load(path))) == (None, values(model))
 
 
 def test_weights_changed_on_a_device_are_saved(device, path):
@@ -368,8 +414,8 @@ def huge_gpt(layers):
         ({"architecture": layer("LayerNorm", normalized_shape=[9] * 9999)}, "normalized_shape"),
         ({"architecture": layer("Embedding", num_embeddings=40000, embedding_dim=40000)}, "40000"),
         ({"architecture": huge_gpt(2)}, "no value for"),
-        ({"architecture": huge_gpt(10**9)}, "limit of 30,000"),
-        ({"architecture": doubling(30)}, "limit of 30,000"),
+        ({"metadata": json.loads("[" * 40 + "]" * 40)}, "nested past"),
+        ({"frozen_statistics": 1}, "frozen statistics"),
         ({"architecture": sequence({"same_as": ""})}, "does not describe"),
         ({"architecture": {"type": "Sequential", "layers": {"eval": layer("ReLU")}}}, "'eval'"),
         ({"architecture": {"type": "Sequential", "layers": {"x" * 999: layer("ReLU")}}}, "longer"),
@@ -385,6 +431,23 @@ def test_an_unsound_description_is_refused_before_memory_is_taken(path, fields, 
     finally:
         tracemalloc.stop()
     assert peak < 20 * 2**20
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        huge_gpt(10**9),
+        layer("LSTM", input_size=1, hidden_size=1, num_layers=10**9),
+        doubling(30),
+        sequence(
+            layer("RNN", input_size=1, hidden_size=1, num_layers=99), *[{"same_as": "0"}] * 99
+        ),
+    ],
+)
+def test_too_many_parts_are_refused_however_they_come_about(path, description):
+    write(path, architecture=description)
+    with pytest.raises(DataError, match="limit of 30,000"):
+        load(path)
 
 
 @pytest.mark.parametrize("text", ["{", "[" * 100_000, "1" * 10_000])

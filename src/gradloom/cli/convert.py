@@ -65,7 +65,6 @@ def convert(
 ) -> None:
     """Write a model as a gradloom model file, as ONNX, or as a page that runs in a browser."""
     from gradloom.formats.exporting import export_onnx
-    from gradloom.formats.inputs import input_form
     from gradloom.formats.model_file import save
     from gradloom.formats.web import export_web
 
@@ -81,10 +80,6 @@ def convert(
     elif chosen is Format.ONNX:
         export_onnx(model, target, example)
     else:
-        if example is None and model.preprocessing is None:
-            if (form := input_form(model)) is None:
-                raise UsageError("The shape of this model's input is unknown. Pass --input-shape.")
-            example = np.zeros((1, *form.shape), form.dtype.numpy)
         export_web(model, target, example, title=source.stem)
     origin = f" ({model.metadata['imported_from']})" if _was_imported(source) else ""
     tell(f"Converted {source}{origin} to {target}.")

@@ -22,6 +22,9 @@ LabelledImages: TypeAlias = tuple[Array, Array]
 _ELEMENT_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MARK = b"\x1f\x8b"
 _BEST_GZIP_RATIO = 1032  # the deflate format cannot compress further
+# Real pictures shrink far less, so a larger archive that unpacks further is a bomb.
+_LIKELY_GZIP_RATIO = 100
+_BYTES_AT_ANY_RATIO = 1 << 28
 _MOST_AXES = 4
 _MOST_CLASSES = 1 << 16
 _CHUNK_BYTES = 1 << 22
@@ -109,16 +112,16 @@ def read_array(path: Path) -> Array:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if not file.peek(2).startswith(_GZIP_MARK):
-                return _parse(path, file, size)
+                return _parse(path, file, size, size)
             with gzip.GzipFile(fileobj=file) as unpacked:
-                return _parse(path, unpacked, size * _BEST_GZIP_RATIO)
+                return _parse(path, unpacked, size, size * _BEST_GZIP_RATIO)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise DataError(f"{path} is cut short or damaged. Fetch it again.") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse(path: Path, stream: io.BufferedIOBase, most_bytes: int) -> Array:
+def _parse(path: Path, stream: io.BufferedIOBase, size: int, most_bytes: int) -> Array:
     # Two zeros, the element type, the number of axes; then each axis's length, big-endian.
     mark = stream.read(4)
     is_idx = len(mark) == 4 and mark[:2] == b"\0\0" and mark[2] in _ELEMENT_TYPES
@@ -134,6 +137,11 @@ def _parse(path: Path, stream: io.BufferedIOBase, most_bytes: int) -> Array:
     declared = math.prod(shape) * dtype.itemsize
     if declared > most_bytes:
         raise EOFError
+    if declared > (limit := max(size * _LIKELY_GZIP_RATIO, _BYTES_AT_ANY_RATIO)):
+        raise DataError(
+            f"{path} would unpack to {declared:,} bytes, past the limit of {limit:,} for an "
+            "archive of its size. If you trust it, unpack it with gunzip first."
+        )
     values = _read_exactly(stream, declared)
     if stream.read(1):  # reading to the end also checks an archive's checksum
         raise DataError(f"{path} holds more than its declared shape {shape}. Fetch it again.")

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gradloom import models, nn
+from gradloom.data import ImagePreprocessing, TablePreprocessing
 from gradloom.dtypes import DType, Shape
 from gradloom.errors import GradloomError
 from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
@@ -47,11 +48,10 @@ def _accepts(model: nn.Module, form: InputForm) -> bool:
 
 
 def _candidates(model: nn.Module) -> Iterator[InputForm]:
-    preprocessing: Any = model.preprocessing
-    if hasattr(preprocessing, "shape"):  # pictures
-        yield InputForm(tuple(preprocessing.shape))
-    if hasattr(preprocessing, "width"):  # a table
-        yield InputForm((preprocessing.width,))
+    if isinstance(model.preprocessing, ImagePreprocessing):
+        yield InputForm(model.preprocessing.shape)
+    if isinstance(model.preprocessing, TablePreprocessing):
+        yield InputForm((model.preprocessing.features,))
     if isinstance(context := getattr(model, "context", None), int):
         yield InputForm((context,), DType.INT32, is_sequence=True)
     for module in model.modules():

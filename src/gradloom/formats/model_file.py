@@ -60,6 +60,11 @@ def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = No
             stored[name] = state
         else:
             ties[name] = first_name
+    if len(stored) > MOST_TENSORS:
+        raise DataError(
+            f"A model file holds {MOST_TENSORS:,} tensors, but this model has {len(stored):,}. "
+            "Stack small parameters into larger ones."
+        )
     frozen = [
         name for name, x in stored.items() if isinstance(x, Parameter) and not x.requires_grad
     ]
