@@ -49,6 +49,7 @@ def test_evaluate_takes_what_was_held_out_of_the_same_folder_and_all_of_another(
 
 def test_predict_keeps_an_empty_row_for_an_unreadable_picture_and_sorts_the_others():
     Path("new/broken.jpg").write_text("no picture")
+    Path("new/search.idx").touch()
     Path("new/notes.txt").write_text("stray")
     assert "broken.jpg" in succeed("predict m new").err
     broken, *rows = predictions("m new --sort-into sorted")
@@ -92,6 +93,7 @@ def test_a_model_without_preprocessing_needs_the_size_and_gives_its_outputs():
         ("train known/top/0-00.png", "is one picture"),
         ("train known --image-size big", "--image-size is a side"),
         ("train known --target kind", "--target is for a NumPy file or a table"),
+        ("train known --out known/top/0-00.png", "would overwrite a file of known"),
         ("train known --model gpt", "resnet18, cnn, mlp"),
         ("predict m new --image-size 8", "does not know its size"),
         ("predict m new --sort-into new/sorted", "inside new"),

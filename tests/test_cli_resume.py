@@ -4,11 +4,12 @@ import json
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from command_line import assert_refused, python, results, run, succeed, working_in
+from command_line import assert_refused, python, results, run, start, succeed, working_in
 
 import gradloom as gl
 from gradloom.train.progress import Progress
@@ -113,7 +114,6 @@ def test_a_checkpoint_that_cannot_be_written_is_found_before_training():
 
 
 def test_watching_and_reporting_change_no_weight():
-    pytest.importorskip("gradloom.watch")
     succeed(f"{TRAIN} --out plain")
     told = succeed(f"{TRAIN} --out m --watch --report report.html").err
     assert "http://127.0.0.1:" in told
@@ -138,3 +138,31 @@ def test_under_mpiexec_only_the_first_process_prints_and_saves():
     # Only the first process checks the path, and the other must not wait for it for ever.
     failed = python(*line, "--report", "absent/r.html", launcher=[mpiexec, "-n", "2"])
     assert failed.code != 0 and "Cannot write --report" in failed.err
+
+
+@pytest.mark.long
+def test_real_runs_that_are_killed_at_any_moment_end_with_the_same_bytes():
+    line = "-m gradloom train t.csv --target y --epochs 150 --device cpu --checkpoint-seconds 0"
+
+    def after_first_checkpoint(name):
+        process = start(*line.split(), "--out", name)
+        while not Path(f"{name}.checkpoint").exists() and process.poll() is None:
+            time.sleep(0.005)
+        return process
+
+    whole = after_first_checkpoint("whole")
+    began = time.monotonic()
+    whole.communicate()
+    seconds = time.monotonic() - began
+    resumed = 0
+    for number, share in enumerate(np.linspace(0, 1, 12)):
+        process = after_first_checkpoint(f"m{number}")
+        time.sleep(share * seconds)
+        process.kill()
+        process.communicate()
+        result = python(*line.split(), "--out", f"m{number}", "--resume")
+        assert result.code == 0, result.err
+        assert Path(f"m{number}").read_bytes() == Path("whole").read_bytes()
+        resumed += "Resuming from" in result.err
+    print(f"{resumed} of 12 resumed; left: {[x for x in files() if x.startswith('.')]}")
+    assert resumed >= 6

@@ -212,11 +212,13 @@ def test_a_constant_column_is_named_and_does_no_harm():
         ("predict kind new.csv --sort-into sorted", "--sort-into is for pictures"),
         ("predict price new.csv --probabilities", "is for a classifier"),
         ("predict new.csv kind", "not a model file"),
-        ("predict kind .", "is a model of tables"),
+        ("train . --target kind", "name the file itself"),
+        ("predict kind x.npy", "is a model of tables"),
     ],
 )
 def test_a_mistake_is_named(line, message):
     Path("empty.csv").touch()
+    np.save("x.npy", np.ones((2, 2)))
     write("one.csv", fruit(30, 0)[::3])
     write("short.csv", [[1]], ["size"])
     rows = fruit(30, 0)

@@ -8,21 +8,23 @@ from gradloom.cli.kinds import kind_of
 from gradloom.cli.options import start_device
 from gradloom.cli.output import tell
 from gradloom.cli.paths import require_writable
+from gradloom.data.tables.form import counted
 from gradloom.formats.model_file import load
 from gradloom.formats.table_file import require_writable_table, write_table
 
 
 def predict(flags: PredictFlags) -> None:
     """Write a model's answer for each row or picture, as CSV."""
-    if flags.out is not None:
-        require_writable(flags.out, "--out", flags.data, flags.model)
-        require_writable_table(flags.out)
+    out = None if str(flags.out) == "-" else flags.out
+    if out is not None:
+        require_writable(out, "--out", flags.data, flags.model)
+        require_writable_table(out)
     start_device(flags.device)
     model = load(flags.model)
     columns = kind_of(flags, model).answers(flags, model).columns()
-    if flags.out is not None:
-        write_table(columns, flags.out)
-        tell(f"Wrote {len(next(iter(columns.values()))):,} rows to {flags.out}.")
+    if out is not None:
+        write_table(columns, out)
+        tell(f"Wrote {counted(len(next(iter(columns.values()))), 'row')} to {out}.")
         return
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # the locale's may not hold every label

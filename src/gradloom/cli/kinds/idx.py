@@ -17,6 +17,7 @@ from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.dataset import Dataset
 from gradloom.data.idx_files import LabelledImages, find_parts, idx, read_part
 from gradloom.data.named import SOURCES, named_part
+from gradloom.data.picture_files import has_pictures
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.errors import DataError
 from gradloom.formats.model_file import load
@@ -34,7 +35,9 @@ class Idx(Kind):
         if data in SOURCES:
             return True
         if os.path.isdir(data):
-            return any(_IDX_NAME.search(path.name) for path in Path(data).glob("[!.]*"))
+            names = [x.name.lower() for x in Path(data).glob("[!.]*") if _IDX_NAME.search(x.name)]
+            has_images = any("image" in name for name in names)
+            return has_images or (bool(names) and not has_pictures(Path(data)))
         if data.lower().endswith(("ubyte", "ubyte.gz")):
             raise DataError(f"{data} is one IDX file. Name the folder of the images and labels.")
         return False

@@ -16,10 +16,11 @@ from gradloom.cli.output import tell
 from gradloom.cli.saved import before_softmax, output_count, taking_images, wrong_data
 from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.picture_decoding import describe_unreadable
-from gradloom.data.picture_files import is_picture_file
+from gradloom.data.picture_files import has_pictures, is_picture_file
 from gradloom.data.picture_folder import pictures_to_evaluate, read_folder
 from gradloom.data.picture_sorting import require_outside, sort_pictures
 from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.tables.form import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.model_file import load
@@ -33,7 +34,13 @@ class Pictures(Kind):
     own_flags = ("image_size", "no_flip", "no_shift", "limit", "sort_into")
 
     def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
-        return os.path.isdir(flags.data) or is_picture_file(Path(flags.data))
+        path = Path(flags.data)
+        if path.is_dir() and not has_pictures(path):
+            raise DataError(
+                f"{path} has no pictures and no IDX files, which is what a folder is read for. "
+                "For a table, a text or arrays, name the file itself."
+            )
+        return path.is_dir() or is_picture_file(path)
 
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         file = self.model_file(flags, ["resnet18", "cnn", "mlp"])
@@ -78,7 +85,7 @@ class Pictures(Kind):
         )
         if unreadable:
             tell(f"Warning: {describe_unreadable(unreadable.items())}")
-        subject = f"{len(pictures):,} pictures: {part}"
+        subject = f"{counted(len(pictures), 'picture')}: {part}"
         return score_classifier(subject, model, pictures, preprocessing.labels, flags)
 
     def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
@@ -101,7 +108,7 @@ class Pictures(Kind):
             tell(f"Warning: {found.files[row]} has no prediction: {reason}.")
         if flags.sort_into is not None:
             copies = sort_pictures(found.files, results["prediction"], flags.sort_into)
-            tell(f"Copied {sum(map(bool, copies)):,} pictures into {flags.sort_into}.")
+            tell(f"Copied {counted(sum(map(bool, copies)), 'picture')} into {flags.sort_into}.")
         return Answers({"file": [str(file) for file in found.files]}, results)
 
 

@@ -30,6 +30,7 @@ from gradloom.data.tables import (
     table,
 )
 from gradloom.data.tables.features import targets_of
+from gradloom.data.tables.form import counted
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
@@ -88,7 +89,7 @@ class Tables(Kind):
         is_held_out = truth.held_out is not None and not flags.all
         part = truth.held_out if is_held_out else slice(None)
         values, targets, outputs = truth.values[part], truth.targets[part], outputs[part]
-        subject = flags.describe_part(f"{len(values):,} rows", is_held_out=is_held_out)
+        subject = flags.describe_part(counted(len(values), "row"), is_held_out=is_held_out)
         if preprocessing.labels is None:
             return score_numbers(subject, values, preprocessing.answers(outputs), targets, outputs)
         unseen = list(dict.fromkeys(values[targets < 0]))
@@ -189,5 +190,5 @@ def _raw_evaluation(flags: EvaluateFlags, model: nn.Module) -> Evaluation:
             f"{flags.model} has no labels, so the column {flags.target!r} needs a number in every "
             "cell. Number the classes from 0, in the order of the model's outputs."
         )
-    subject = flags.describe_part(f"{len(found):,} rows", is_held_out=False)
+    subject = flags.describe_part(counted(len(found), "row"), is_held_out=False)
     return score_raw(subject, model, inputs, targets, flags)
