@@ -201,6 +201,20 @@ def test_the_landscape_of_a_linear_model_is_a_bowl_around_its_weights(report):
     np.testing.assert_allclose(scatter["predictions"], predictions[order, 0], atol=1e-5)
 
 
+def test_a_table_s_numbers_are_shown_in_its_own_units(report):
+    rows = [{"size": size, "price": 1000.5 + 7.3 * size} for size in range(100)]
+    data = gl.data.table(rows, "price")
+    model = nn.Linear(data.preprocessing.features, 1)
+    model.preprocessing = data.preprocessing
+    options = {"data": data.train, "validation": data.validation, "loss": F.mse_loss}
+    scatter = reported(report, model, **options)["findings"]["scatter"]
+    sizes = (np.array(scatter["truths"]) - 1000.5) / 7.3
+    np.testing.assert_allclose(sizes, sizes.round(), atol=1e-4)
+    expected = gl.predict(model, [{"size": size} for size in sizes.round()])
+    np.testing.assert_allclose(scatter["predictions"], expected, rtol=1e-6)
+    assert scatter["name"] == "price"
+
+
 def test_of_many_classes_the_matrix_keeps_the_most_confused(report):
     true = np.arange(300) % 30
     guessed = np.where(true == 29, 28, true)

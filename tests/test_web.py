@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 import gradloom as gl
 from gradloom import nn
 from gradloom.data import CharacterTokenizer, ImagePreprocessing, WordTokenizer
+from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.formats.web import export, export_web
 
 # ruff: noqa: F811 (a fixture's name is repeated by the tests that take it)
@@ -120,6 +121,18 @@ def test_a_table_model_reads_a_row_as_python_does(page, tmp_path, target):
     if target == "kind":
         share = gl.predict(model, [row], details=True).probabilities.max()
         page.wait_for_selector(f".classes li:first-child:has-text('{share:.1%}')")
+
+
+def test_a_model_of_arrays_takes_and_gives_the_data_s_own_units(page, tmp_path):
+    model = nn.Linear(2, 1)
+    scaling, target = {"mean": [1.7e9, -3.0], "std": [5.0, 0.5]}, {"mean": [40.0], "std": [2.0]}
+    model.preprocessing = ArrayPreprocessing([2], scaling, None, target, None)
+    open_export(page, model, tmp_path)
+    row = [1_700_000_003, -2.5]  # the first is more than a float32 holds
+    answer = page.evaluate("async (row) => (await model.predict(row)).prediction", row)
+    assert_same(answer, gl.predict(model, np.array([row]))[0])
+    page.fill("textarea", str(row))
+    page.wait_for_selector(f"#prediction:text-is('{answer:.6g}')")
 
 
 def write_pictures(folder):

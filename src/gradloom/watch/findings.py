@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
@@ -43,7 +44,7 @@ class Findings:
 
         shape = picture_shape(inputs[0], self._preprocessing)
         most = _MISTAKES_AS_PICTURES if shape else _MISTAKES_AS_ROWS
-        if _are_classes(targets, outputs):
+        if _are_classes(targets, outputs, self._preprocessing):
             found, mistakes = self._classes(targets, outputs, most)
         elif targets.size == outputs.size:
             found, mistakes = self._numbers(targets, outputs, most)
@@ -136,12 +137,14 @@ class Findings:
 
     def _in_own_units(self, values: Array) -> Array:
         rows = values.reshape(len(values), -1)
-        if isinstance(self._preprocessing, TablePreprocessing):
+        if isinstance(self._preprocessing, TablePreprocessing | ArrayPreprocessing):
             rows = self._preprocessing.answers(rows)
         return np.asarray(rows, np.float64).reshape(len(values), -1)
 
 
-def _are_classes(targets: Array, outputs: Array) -> bool:
+def _are_classes(targets: Array, outputs: Array, preprocessing: object) -> bool:
+    if isinstance(preprocessing, TablePreprocessing | ArrayPreprocessing):
+        return preprocessing.labels is not None
     if outputs.size != targets.size:
         return outputs.shape[:-1] == targets.shape
     if outputs.size == len(outputs):  # one output, for yes or no

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.data.characters import CharacterTokenizer
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.tables.preprocessing import TablePreprocessing
@@ -41,7 +42,7 @@ def task_of(model: Model, example: Any) -> Task:
         return _numbers(model, example)
     if type(preprocessing) not in _TASKS:
         raise UsageError(
-            "A web page can prepare tables, pictures and characters, but this model's "
+            "A web page can prepare tables, pictures, arrays and characters, but this model's "
             f"preprocessing is {type(preprocessing).__name__}. {_WITHOUT_IT}"
         )
     return _TASKS[type(preprocessing)](model, preprocessing)
@@ -61,6 +62,14 @@ def _numbers(model: Model, example: Any) -> Task:
         raise ShapeError(f"example is a batch with at least one row, but got shape {shapes}.")
     description = {"kind": "numbers", "shapes": [batch.shape[1:] for batch in batches]}
     return Task(description, lambda *x: _one_tensor(model(*x)), [batch[:1] for batch in batches])
+
+
+def _arrays(model: Model, preprocessing: ArrayPreprocessing) -> Task:
+    fields = ["scaling", "labels", "target_scaling"]
+    config = _known(preprocessing.to_config(), ["kind", "split", "shape"], fields)
+    description = {"kind": "numbers", "shapes": [preprocessing.shape], **config}
+    count = len(config["labels"] or config["target_scaling"]["mean"])
+    return Task(description, _giving(count, model), [np.zeros((1, *preprocessing.shape), "f4")])
 
 
 def _pictures(model: Model, preprocessing: ImagePreprocessing) -> Task:
@@ -118,6 +127,7 @@ def _characters(model: Model, tokenizer: CharacterTokenizer) -> Task:
 
 # By exact type, because a subclass may do anything.
 _TASKS: dict[type, Callable[[Model, Any], Task]] = {
+    ArrayPreprocessing: _arrays,
     ImagePreprocessing: _pictures,
     TablePreprocessing: _tables,
     CharacterTokenizer: _characters,

@@ -7,6 +7,7 @@ import { formatMeasure, measureTitle } from "./run.js";
 
 const COLOUR_NAMES = { training: "accent", validation: "second", rate: "good" };
 const MOST_POINTS_MARKED = 40;
+const MOST_POWERS_MARKED = 6;
 // A loss that spans more than this factor is drawn on a logarithmic axis.
 const WIDEST_LINEAR_SPAN = 30;
 
@@ -92,6 +93,7 @@ class CurveCard {
     const fromZero = (chart, least, most) => [0, 1.1 * most || 1];
     const snug = (chart, least, most) => [least / 1.2, most * 1.2];
     const upright = this.isLogarithmic ? { distr: 3, range: snug } : {};
+    const ticks = this.isLogarithmic ? { splits: powersOfTen, filter: (chart, all) => all } : {};
     return {
       series: [{}, ...this.roles.map(line)],
       scales: {
@@ -99,8 +101,8 @@ class CurveCard {
         y: this.roles[0] === "rate" ? { range: fromZero } : upright,
       },
       axes: [
-        axis({ grid: { show: false }, space: 60, filter: (chart, ticks) => ticks.map(wholeOnly) }),
-        axis({ space: 36 }, this.name.endsWith("accuracy") ? asPercent : formatTick),
+        axis({ grid: { show: false }, space: 60, filter: (chart, all) => all.map(wholeOnly) }),
+        axis({ space: 36, ...ticks }, this.name.endsWith("accuracy") ? asPercent : formatTick),
       ],
       cursor: { y: false, drag: { x: false }, points: { show: false }, sync: { key: "steps" } },
       hooks: { setCursor: [() => this.read()] },
@@ -110,4 +112,12 @@ class CurveCard {
 
 function wholeOnly(tick) {
   return Number.isInteger(tick) ? tick : null;
+}
+
+function powersOfTen(chart, axisNumber, least, most) {
+  const [first, last] = [Math.ceil(Math.log10(least)), Math.floor(Math.log10(most))];
+  const stride = Math.ceil((last - first + 1) / MOST_POWERS_MARKED);
+  const powers = [];
+  for (let power = last; power >= first; power -= stride) powers.unshift(Number(`1e${power}`));
+  return powers;
 }

@@ -5,16 +5,13 @@
 //   const { prediction } = await model.predict(input);
 
 import { Runtime } from "./runtime.js";
+import { numbers } from "./numbers.js";
 import { pictures } from "./pictures.js";
 import { tables } from "./tables.js";
 import { characters, sampleToken } from "./text.js";
 
 const FORMAT_VERSION = 1;
 
-const numbers = {
-  inputs: (task, ...given) => given,
-  answer: (task, outputs) => ({ prediction: outputs }),
-};
 const STEPS_BY_KIND = { numbers, pictures, tables, characters };
 
 class Model {

@@ -139,9 +139,14 @@ function arrayTypeOf(dtype) {
   return dtype === "float32" ? Float32Array : Int32Array;
 }
 
+// Arrays, typed or not and however nested, as one plain array.
+export function flatNumbers(given) {
+  if (ArrayBuffer.isView(given)) return Array.from(given);
+  return Array.isArray(given) ? given.flatMap(flatNumbers) : [given];
+}
+
 function checkedNumbers({ shape, dtype }, given) {
-  const flat = (x) => (Array.isArray(x) ? x.flatMap(flat) : ArrayBuffer.isView(x) ? [...x] : [x]);
-  const numbers = ArrayBuffer.isView(given) ? given : flat(given);
+  const numbers = ArrayBuffer.isView(given) ? given : flatNumbers(given);
   const size = shape.reduce((a, b) => a * b, 1);
   if (numbers.length !== size) {
     throw new Error(

@@ -1,7 +1,7 @@
 // One form for each kind of model. Each fills `form`, and answers as soon as it can.
 
 import { pixelsOf } from "../module/pictures.js";
-import { byId, element, pictureCanvas } from "./elements.js";
+import { byId, element, formatNumber, pictureCanvas } from "./elements.js";
 import { showAnswerOf, showHint, showProblem } from "./results.js";
 
 const MILLISECONDS_A_DAY = 86_400_000;
@@ -144,7 +144,7 @@ export function promptForm(model, form) {
     for await (const character of model.generate(text, options)) {
       written.textContent += character;
       const speed = (1000 * ++count) / (performance.now() - began);
-      byId("timing").textContent = `${speed.toFixed(0)} characters/s`;
+      byId("timing").textContent = `${formatNumber(speed, 2)} characters/s`;
       if (isStopped) break;
     }
   };

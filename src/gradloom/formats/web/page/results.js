@@ -35,14 +35,14 @@ export async function showAnswerOf(task, ask) {
 }
 
 function answerElements(task, { prediction, probabilities }) {
-  if (task.kind === "numbers") {
+  if (typeof prediction === "object") {
     const shown = Array.from(prediction.slice(0, MOST_NUMBERS_SHOWN), (x) => +x.toPrecision(7));
     if (prediction.length > shown.length) shown.push("…");
     return [element("pre", { className: "prose" }, shown.join(", "))];
   }
   const headline = (text) => element("p", { id: "prediction" }, text);
   if (!probabilities)
-    return [headline(`${formatNumber(prediction, 6)} ${task.target.unit}`.trim())];
+    return [headline(`${formatNumber(prediction, 6)} ${task.target?.unit ?? ""}`.trim())];
   const ranked = probabilities
     .map((share, at) => ({ share, label: task.labels[at] }))
     .sort((a, b) => b.share - a.share);
