@@ -62,13 +62,17 @@ class Function:
 class Program(ABC):
     """A plan's launches, bound to memory. Between runs, only what has moved is bound again."""
 
+    # The steps of a loop repeat a few launches. Whether binding one of those binds its equals too.
+    binds_equals_together = True
+
     def __init__(self, plan: Plan, functions: list[Function]) -> None:
         self._functions = functions
         self.plan = plan
         self._bound: list[Block] = []
         self._users: dict[int, list[int]] = defaultdict(list)
-        for number, launch in enumerate(plan.launches):
-            for slot in launch.slots:
+        numbers = {launch: number for number, launch in enumerate(plan.launches)}
+        for number in numbers.values() if self.binds_equals_together else range(len(plan.launches)):
+            for slot in plan.launches[number].slots:
                 self._users[slot].append(number)
 
     def run(self, blocks: list[Block]) -> None:

@@ -99,35 +99,35 @@ class _WebGpuProgram(Program):
     def __init__(self, device: "WebGpuDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
-        # The steps of a loop repeat a few launches, which share their bind groups.
-        shared: dict[Launch, dict[tuple[Block, ...], Any]] = {}
-        self._bind_groups = [shared.setdefault(launch, {}) for launch in plan.launches]
+        self._bind_groups: dict[Launch, dict[tuple[Block, ...], Any]] = {}
         # A dispatch is [pipeline, bind group, columns, rows], in handles of the C library.
-        self._dispatches: list[list[Any]] = []
+        self._dispatches: dict[Launch, list[Any]] = {}
+        for launch in set(plan.launches):
+            pipeline, _ = functions[launch.kernel].handle
+            grid = wgsl.grid_of(plan.kernels[launch.kernel])
+            self._dispatches[launch] = [pipeline._internal, None, *grid]
         self._submissions: list[list[list[Any]]] = []
         work = _WORK_A_SUBMISSION
         for launch in plan.launches:
-            pipeline, _ = functions[launch.kernel].handle
-            dispatch = [pipeline._internal, None, *wgsl.grid_of(plan.kernels[launch.kernel])]
-            self._dispatches.append(dispatch)
             if work >= _WORK_A_SUBMISSION:
                 self._submissions.append([])
                 work = 0
-            self._submissions[-1].append(dispatch)
+            self._submissions[-1].append(self._dispatches[launch])
             work += launch.cost.work
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
-        known, key = self._bind_groups[launch], tuple(blocks)
+        own = self.plan.launches[launch]
+        known, key = self._bind_groups.setdefault(own, {}), tuple(blocks)
         if key not in known:
             if len(known) >= _BIND_GROUPS_KEPT:
                 del known[next(iter(known))]
-            _, layout = self._functions[self.plan.launches[launch].kernel].handle
+            _, layout = self._functions[own.kernel].handle
             entries = [
                 {"binding": number, "resource": {"buffer": block.handle}}
                 for number, block in enumerate(blocks)
             ]
             known[key] = self._device.gpu.create_bind_group(layout=layout, entries=entries)
-        self._dispatches[launch][1] = known[key]._internal
+        self._dispatches[own][1] = known[key]._internal
 
     def start(self) -> None:
         for dispatches in self._submissions:
@@ -139,9 +139,9 @@ class _WebGpuProgram(Program):
             return [x for each in self._submissions for x in time_dispatches(device.gpu, each)]
         seconds = []
         device.wait()
-        for dispatch in self._dispatches:
+        for launch in self.plan.launches:
             began = time.perf_counter()
-            device.submit([dispatch])
+            device.submit([self._dispatches[launch]])
             device.wait()
             seconds.append(time.perf_counter() - began)
         return seconds

@@ -33,24 +33,23 @@ class _CpuProgram(Program):
     def __init__(self, device: "CpuDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
-        self._buffers = [np.zeros(len(launch.slots), np.uint64) for launch in plan.launches]
-        groups = [plan.kernels[launch.kernel].groups for launch in plan.launches]
+        self._buffers = {x: np.zeros(len(x.slots), np.uint64) for x in set(plan.launches)}
+        described = {
+            x: (functions[x.kernel].handle.address, own.ctypes.data, plan.kernels[x.kernel].groups)
+            for x, own in self._buffers.items()
+        }
+        kernels, buffers, groups = np.array([described[x] for x in plan.launches], np.int64).T
+        firsts = groups.cumsum() - groups
+        waits_for = np.maximum.accumulate(np.where([x.waits for x in plan.launches], firsts, 0))
         # The fields of workers.ll's Task, for every group of every launch.
-        self._tasks = np.empty((sum(groups), 4), np.uint64)
-        first = waits_for = 0
-        for launch, buffers, count in zip(plan.launches, self._buffers, groups, strict=True):
-            waits_for = first if launch.waits else waits_for
-            tasks = self._tasks[first : first + count]
-            tasks[:] = functions[launch.kernel].handle.address, buffers.ctypes.data, 0, waits_for
-            tasks[:, 2] = np.arange(count)
-            first += count
-        helpers = min(
-            max(groups) - 1, sum(x.cost.work for x in plan.launches) // _WORK_FOR_A_HELPER
-        )
+        self._tasks = np.stack([kernels, buffers, -firsts, waits_for], 1).repeat(groups, 0)
+        self._tasks[:, 2] += np.arange(len(self._tasks))
+        work = sum(launch.cost.work for launch in plan.launches)
+        helpers = min(int(groups.max()) - 1, work // _WORK_FOR_A_HELPER)
         self._arguments = (self._tasks.ctypes.data, len(self._tasks), helpers)
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
-        self._buffers[launch][:] = [block.handle.address for block in blocks]
+        self._buffers[self.plan.launches[launch]][:] = [block.handle.address for block in blocks]
 
     def start(self) -> None:
         self._device.workers.run(*self._arguments)

@@ -75,6 +75,8 @@ class _Loaded:
 class _Launches(Program):
     """Launches one by one, for a plan that may run only once."""
 
+    binds_equals_together = False  # a graph's nodes each hold a copy of their arguments
+
     def __init__(self, device: "CudaDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
