@@ -85,6 +85,12 @@ def test_inspect_shows_layers_shapes_and_notes_as_text(run):
     assert [layer["output_shape"] for layer in found["layers"]] == [[1, 2], [1, 4], [1, 2]]
 
 
+def test_inspect_does_not_trace_a_huge_input_unasked(run):
+    pooling = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+    gl.save(nn.Sequential(nn.Reshape(3000, 3000, 1), pooling), "huge.safetensors")
+    assert json.loads(run("inspect huge.safetensors --json"))["input_shape"] is None
+
+
 def test_inspect_lists_the_tensors_of_a_users_own_class(run):
     class Net(nn.Linear):
         pass

@@ -247,6 +247,20 @@ def test_names_labels_and_preprocessing_come_along(path):
     assert [x.name for x in session_of(path).get_outputs()] == ["add", "twice"]
 
 
+def test_a_tables_preprocessing_gives_the_inputs_width(path):
+    table = gl.data.table({"a": [0.5, 1.5, 4.0, 2.5] * 3, "kind": ["x", "y"] * 6}, "kind")
+
+    class Net(nn.Linear):
+        pass
+
+    model = Net(table.preprocessing.features, 2)
+    model.preprocessing = table.preprocessing
+    export_onnx(model, path)
+    session = session_of(path)
+    assert_same(session, model, floats(model.in_features)(3))
+    assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == ["x", "y"]
+
+
 def counting(x):
     counting.calls += 1
     return x

@@ -14,6 +14,8 @@ from gradloom.formats.tracing import trace
 # A network rarely says how large its pictures are. Of the sizes that it accepts, the first counts.
 _SIDES = (32, 28, 64, 96, 128, 224, 256, *range(1, 300))
 _LENGTHS = (32, *range(1, 513))
+# Tracing some layers takes memory in proportion to their input, whose size a stranger's file sets.
+_MOST_VALUES = 2**22
 
 
 class InputForm(NamedTuple):
@@ -27,7 +29,7 @@ def input_form(model: object, may_guess: bool = False) -> InputForm | None:
     """A form that the model accepts, if one can be found."""
     if isinstance(model, nn.Module):
         for form in _candidates(model):
-            if form.is_guess and not may_guess:
+            if (form.is_guess and not may_guess) or math.prod(form.shape) > _MOST_VALUES:
                 break
             if _accepts(model, form):
                 return form
