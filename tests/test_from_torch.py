@@ -7,7 +7,6 @@ from torch_oracle import assert_matches, integers, normal, torch
 import gradloom as gl
 from gradloom import nn
 from gradloom.errors import DTypeError, ShapeError, UsageError
-from gradloom.formats.from_torch import from_torch
 from gradloom.nn import functional as F
 
 TN, TF = torch.nn, torch.nn.functional
@@ -319,7 +318,7 @@ def values(model):
 def test_converted_models_give_pytorchs_outputs(name, batch):
     (ours, theirs), inputs = CONVERTED[name]()
     state, expected = prepared(theirs, inputs)
-    assert from_torch(ours, state, tuple(np.zeros_like(x[:batch]) for x in inputs)) is ours
+    assert gl.from_torch(ours, state, tuple(np.zeros_like(x[:batch]) for x in inputs)) is ours
     assert ours.training
     assert_same_output(ours, inputs, expected)
 
@@ -329,8 +328,8 @@ def test_a_doubt_is_refused_unless_the_output_settles_it(name):
     (ours, theirs), inputs = DOUBTFUL[name]()
     state, expected = prepared(theirs, inputs)
     with pytest.raises(UsageError, match=r"cannot be sure.*expected_output"):
-        from_torch(ours, state, inputs)
-    assert_same_output(from_torch(ours, state, inputs, expected), inputs, expected)
+        gl.from_torch(ours, state, inputs)
+    assert_same_output(gl.from_torch(ours, state, inputs, expected), inputs, expected)
 
 
 @pytest.mark.parametrize("name", IMPOSSIBLE)
@@ -338,16 +337,16 @@ def test_what_no_weights_can_match_is_refused_and_changes_nothing(name):
     (ours, theirs), inputs = IMPOSSIBLE[name]()
     (state, expected), before = prepared(theirs, inputs), values(ours)
     with pytest.raises(UsageError, match="cannot be sure"):
-        from_torch(ours, state, inputs)
+        gl.from_torch(ours, state, inputs)
     with pytest.raises(UsageError, match="differs from expected_output"):
-        from_torch(ours, state, inputs, expected)
+        gl.from_torch(ours, state, inputs, expected)
     assert values(ours) == before
 
 
 def test_pictures_in_pytorchs_layout_are_not_taken_for_ours():
     ours, theirs = chain("Flatten", ("Linear", 75, 2))
     with pytest.raises(UsageError, match="Linear '1'"):
-        from_torch(ours, theirs.state_dict(), PICTURES.transpose(0, 3, 1, 2))
+        gl.from_torch(ours, theirs.state_dict(), PICTURES.transpose(0, 3, 1, 2))
 
 
 def test_checkpoints_as_people_save_them():
@@ -355,7 +354,7 @@ def test_checkpoints_as_people_save_them():
     state, _ = prepared(theirs, [PICTURES])
     saved = {f"module.{key}": x.bfloat16() for key, x in state.items() if "num_batches" not in key}
     expected = theirs.bfloat16().float()(torch.from_numpy(PICTURES).movedim(-1, 1))
-    assert_same_output(from_torch(ours, saved, PICTURES), [PICTURES], expected)
+    assert_same_output(gl.from_torch(ours, saved, PICTURES), [PICTURES], expected)
 
 
 def test_mistakes_are_named():
@@ -380,4 +379,4 @@ def test_mistakes_are_named():
         ((idle[0], idle[1].state_dict(), PICTURES), UsageError, "does not reach 'fc'"),
     ]:
         with pytest.raises(error, match=message):
-            from_torch(*arguments)
+            gl.from_torch(*arguments)

@@ -9,8 +9,6 @@ from torch_oracle import assert_matches, integers, normal, our_layout, torch
 import gradloom as gl
 from gradloom import models, nn, optim
 from gradloom.errors import ShapeError, UsageError
-from gradloom.formats.from_torch import from_torch
-from gradloom.models.summary import summary
 from gradloom.nn import functional as F
 from gradloom.nn import initial
 
@@ -63,7 +61,7 @@ def torch_resnet(small):
 def assert_resnets_alike(small, size):
     """Outputs, running statistics and every gradient of a step in train mode."""
     theirs, images, labels = torch_resnet(small), normal(4, size, size, 3), integers(5, 4)
-    ours = from_torch(models.ResNet18(5, small_images=small), theirs.state_dict(), images)
+    ours = gl.from_torch(models.ResNet18(5, small_images=small), theirs.state_dict(), images)
     assert list(ours.state_dict()) == list(theirs.state_dict())
 
     @gl.compile
@@ -115,7 +113,7 @@ def test_the_large_models_have_the_published_sizes_and_keys():
     with initial.shapes_only(), torch.device("meta"):
         resnet, vgg, theirs = models.ResNet18(), models.VGG16(), torch_vgg()
     for model, count in (resnet, 11_689_512), (vgg, 138_357_544):
-        found = summary(model, input_shape=(2, 224, 224, 3))
+        found = gl.summary(model, input_shape=(2, 224, 224, 3))
         assert (found.parameters, found.rows[0].output_shape) == (count, (2, 1000))
     assert [name for name, _ in vgg.named_parameters()] == list(theirs.state_dict())
 
@@ -126,7 +124,7 @@ def test_vgg_matches_pytorch_and_loads_by_itself(tmp_path):
     for parameter in theirs.parameters():
         if parameter.ndim > 1:
             TN.init.kaiming_normal_(parameter)  # or the images would hardly reach the output
-    gl.save(from_torch(models.VGG16(), theirs.state_dict(), images), tmp_path / "vgg")
+    gl.save(gl.from_torch(models.VGG16(), theirs.state_dict(), images), tmp_path / "vgg")
     expected = theirs(torch.from_numpy(images).movedim(-1, 1))
     assert_matches(gl.load(tmp_path / "vgg")(images), expected)
 
@@ -165,7 +163,7 @@ def test_a_resnet_with_a_new_head_loads_by_itself(tmp_path):
     model.fc = nn.Linear(512, 3)
     gl.save(model, tmp_path / "model")
     loaded = gl.load(tmp_path / "model")
-    assert (loaded.num_classes, summary(loaded).trainable) == (3, 513 * 3)
+    assert (loaded.num_classes, gl.summary(loaded).trainable) == (3, 513 * 3)
     np.testing.assert_array_equal(loaded(PICTURES[:1]), model(PICTURES[:1]))
 
 
@@ -182,7 +180,7 @@ def test_a_summary_has_shapes_and_counts_and_changes_nothing():
         nn.Sequential(nn.BatchNorm1d(4), nn.GRU(4, 2)),
         nn.LastStep(),
     )
-    assert str(summary(model, input_shape=(3, 5))).splitlines() == [
+    assert str(gl.summary(model, input_shape=(3, 5))).splitlines() == [
         "Layer    Type         Output shape  Parameters  Trainable",
         "-------  -----------  ------------  ----------  ---------",
         "(model)  Sequential   (3, 2)                92         56",
@@ -194,12 +192,12 @@ def test_a_summary_has_shapes_and_counts_and_changes_nothing():
         "",
         "92 parameters (56 trainable), 9 values in buffers: 404 bytes",
     ]
-    assert summary(model, integers(9, 3, 5)) == summary(model, input_shape=(3, 5))
+    assert gl.summary(model, integers(9, 3, 5)) == gl.summary(model, input_shape=(3, 5))
     assert model.training and model[1][0].num_batches_tracked.item() == 0
 
 
 def test_a_summary_needs_no_input_and_counts_a_tie_once():
-    found = summary(models.GPT(10, 4, 1, 1, 2))
+    found = gl.summary(models.GPT(10, 4, 1, 1, 2))
     rows = {row.name: row for row in found.rows}
     assert found.parameters == sum(row.parameters for row in found.rows if row.depth == 1) - 20
     assert (rows["head"].arguments["bias"], rows["blocks.0.mlp.hidden"].depth) == (False, 4)
@@ -208,14 +206,18 @@ def test_a_summary_needs_no_input_and_counts_a_tie_once():
 
 def test_a_summary_takes_several_inputs():
     x = normal(2, 5, 4)
-    assert summary(nn.MultiheadAttention(4, 2), (x[:, :3], x, x)).rows[0].output_shape == (2, 3, 4)
+    assert gl.summary(nn.MultiheadAttention(4, 2), (x[:, :3], x, x)).rows[0].output_shape == (
+        2,
+        3,
+        4,
+    )
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: summary(nn.Linear(2, 2), (1, 2)), UsageError, "input_shape="),
-        (lambda: summary(nn.Linear(2, 2), input_shape=(1, 3)), ShapeError, "2 input features"),
+        (lambda: gl.summary(nn.Linear(2, 2), (1, 2)), UsageError, "input_shape="),
+        (lambda: gl.summary(nn.Linear(2, 2), input_shape=(1, 3)), ShapeError, "2 input features"),
         (lambda: models.CNN((1, 28, 28)), UsageError, "channels last"),
         (lambda: models.CNN()(PICTURES), ShapeError, r"\(28, 28, 1\)"),
         (lambda: models.MLP(2, 2, [4, 0]), UsageError, "hidden"),

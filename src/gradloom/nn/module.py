@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 from gradloom.errors import UsageError
+from gradloom.nn.display import module_html
 from gradloom.nn.initial import announce_part
 from gradloom.nn.loading import UnmatchedKeys, load_states
 from gradloom.tensors.context import Flag
@@ -198,6 +199,10 @@ class Module:
         if "bias" in arguments:  # the argument is a switch, but the attribute is the parameter
             arguments["bias"] = arguments["bias"] is not None
         return arguments
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return module_html(self)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items())
