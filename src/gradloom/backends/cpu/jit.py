@@ -8,6 +8,9 @@ import llvmlite.binding as binding
 from gradloom.backends import llvm
 from gradloom.backends.cache import cached_kernel
 
+# A linker keeps some 9 KB for each library that it has had, until it goes itself.
+_LIBRARIES_IN_A_LINKER = 128
+
 
 class Processor(NamedTuple):
     triple: str
@@ -47,14 +50,15 @@ def this_processor() -> Processor:
 
 class Loaded(NamedTuple):
     address: int
+    linker: Any  # which must last as long as the library
     library: Any  # the code is unloaded when this goes
 
 
 class Jit:
     def __init__(self, processor: Processor) -> None:
         self._target = f"{processor} {llvm.VERSION}"
-        self._machine = processor.machine()
-        self._linker = binding.create_lljit_compiler(processor.machine())
+        self._processor, self._machine = processor, processor.machine()
+        self._linker: Any = None
         self._numbers = itertools.count()
 
     def load(self, source: str, function: str) -> Loaded:
@@ -68,5 +72,8 @@ class Jit:
             )
             # An old processor rounds through the C library.
             parts = parts.add_current_process().export_symbol(function)
-            library = parts.link(self._linker, f"library{next(self._numbers)}")
-        return Loaded(library[function], library)
+            number = next(self._numbers)
+            if number % _LIBRARIES_IN_A_LINKER == 0:
+                self._linker = binding.create_lljit_compiler(self._processor.machine())
+            library = parts.link(self._linker, f"library{number}")
+            return Loaded(library[function], self._linker, library)
