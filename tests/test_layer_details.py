@@ -393,6 +393,7 @@ SEQUENCES = normal(2, 5, 3)
         (lambda: nn.ConvTranspose2d(3, 2, 1, 1, 4)(IMAGES), ShapeError, "leaves nothing"),
         (lambda: nn.AvgPool2d(2, padding=((0, 2), (0, 0)))(IMAGES), UsageError, "one side"),
         (lambda: nn.AvgPool1d(2)(IMAGES), ShapeError, "sequences"),
+        (lambda: nn.AdaptiveMaxPool1d(10**9), UsageError, "at most 65,536"),
         (lambda: nn.AdaptiveAvgPool2d(0), UsageError, "output_size"),
         (lambda: nn.BatchNorm2d(7)(IMAGES), ShapeError, "Channels come last"),
         (lambda: nn.BatchNorm1d(2)(normal(4, 3)), ShapeError, r"BatchNorm1d\(3\)"),

@@ -7,7 +7,7 @@ import pytest
 
 import gradloom as gl
 from gradloom import nn, optim
-from gradloom.data.preprocessing import CharacterTokenizer
+from gradloom.data import CharacterTokenizer
 from gradloom.errors import DataError, RangeError, ShapeError, UsageError
 from gradloom.models import GPT
 from gradloom.models.generation import generate

@@ -1,6 +1,5 @@
 """Pooling over sequences [batch, length, channels] and images [batch, height, width, channels]."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -28,6 +27,9 @@ from gradloom.tensors.tensor import Tensor
 
 # None keeps an axis as long as it is.
 OutputSize: TypeAlias = int | Sequence[int | None] | None
+
+# The bounds of each adaptive window are worked out on the host.
+_MOST_ADAPTIVE_WINDOWS = 65_536
 
 
 def _window(
@@ -103,10 +105,13 @@ def max_pool2d(
     return max_pooling(2, input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
-def _outer_product(by_axis: Sequence[Array]) -> Array | float:
-    """A factor for each place, [*places, 1]; or one number if they are all equal."""
-    factors = functools.reduce(np.multiply.outer, by_axis)
-    return float(factors.flat[0]) if np.ptp(factors) == 0 else factors[..., None]
+def _outer_product(by_axis: Sequence[Array]) -> Tensor | float:
+    """A factor for each place, which broadcasts to [*places, 1]. The device multiplies it out."""
+    product: Tensor | float = 1.0
+    for axis, factors in enumerate(by_axis):
+        column = factors.reshape(-1, *[1] * (len(by_axis) - axis))
+        product = product * (as_float(column) if np.ptp(factors) else float(factors[0]))
+    return product
 
 
 @fused
@@ -165,6 +170,11 @@ def as_output_size(given: OutputSize, rank: int) -> tuple[int | None, ...]:
     if len(lengths) not in (1, rank):
         raise UsageError(f"output_size has one length for each of {rank} axes, but got {given!r}.")
     checked = tuple(None if x is None else as_lengths("output_size", x, 1)[0] for x in lengths)
+    if any(length is not None and length > _MOST_ADAPTIVE_WINDOWS for length in checked):
+        raise UsageError(
+            f"output_size is at most {_MOST_ADAPTIVE_WINDOWS:,}, but got {given!r}. Use pooling "
+            "with a kernel_size."
+        )
     return checked * (rank // len(checked))
 
 
