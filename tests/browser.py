@@ -27,7 +27,7 @@ def chromium():
         launched = playwright.chromium.launch(
             executable_path=program, args=FLAGS, timeout=PATIENCE_MS
         )
-        yield launched
+        yield launched.new_context()  # one for all tabs, so that they share compiled kernels
         launched.close()
 
 

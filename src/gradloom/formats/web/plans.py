@@ -18,7 +18,8 @@ from gradloom.tensors.tensor import Tensor
 BROWSER = Capabilities(
     has_workgroups=True,
     processors=16,
-    threads=256,
+    threads=64,  # of 256. One example is little work, and small groups compile sooner.
+    most_threads=64,
     group_memory=16 * 1024,
     bindings=8,
     binding_bytes=128 * 2**20,
