@@ -193,6 +193,7 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
         ("train rhyme.txt --task regression", "--task is for a NumPy file or a table"),
         ("train rhyme.tx", "Did you mean rhyme.txt?"),
         ("train rhyme.txt --tokenizer letters", "characters, words, bpe"),
+        ("train pictures --model table.csv --out table.csv", "would overwrite an input"),
         ("train rhyme.txt --resume", "--resume needs --out"),
         ("train rhyme.txt --out m --checkpoint-seconds nan", "--checkpoint-seconds"),
         ("train rhyme.txt --port 8000", "--port is for the live page"),

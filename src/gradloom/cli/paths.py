@@ -31,13 +31,14 @@ def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
         ) from None
 
 
-def require_not_among(path: Path, flag: str, data: str) -> None:
-    """Of the files in a folder of data, a model may replace only an earlier model."""
-    if os.path.isdir(data) and path.is_file() and Path(data).resolve() in path.resolve().parents:
-        with path.open("rb") as file:
-            is_model = file.read(9)[8:] == b"{"  # safetensors: a length, and then JSON
-        if not is_model:
-            raise UsageError(f"{flag} {path} would overwrite a file of {data}. Name another.")
+def require_no_input_lost(out: Path, *inputs: str | None) -> None:
+    """Of `inputs` and the files in them, a model may replace only a model file of our own."""
+    for source in filter(None, inputs):
+        if out.is_file() and out.resolve().is_relative_to(Path(source).resolve()):
+            with out.open("rb") as file:
+                is_model = file.read(9)[8:] == b"{"  # safetensors: a length, and then JSON
+            if not is_model:
+                raise UsageError(f"--out {out} would overwrite an input. Name another file.")
 
 
 def is_same_file(first: str | Path, second: str | Path) -> bool:

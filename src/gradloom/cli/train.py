@@ -14,7 +14,7 @@ from gradloom.cli.kinds import kind_of
 from gradloom.cli.kinds.kind import Job
 from gradloom.cli.options import start_device, training_precision
 from gradloom.cli.output import print_results, tell, tell_start
-from gradloom.cli.paths import require_not_among, require_writable
+from gradloom.cli.paths import require_no_input_lost, require_writable
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
 from gradloom.cli.saved import before_softmax
 from gradloom.errors import GradloomError
@@ -71,7 +71,7 @@ def _require_writable_outputs(flags: TrainFlags) -> None:
         inputs.append(flags.target)
     if flags.out is not None:  # it may be --model, which is then trained in place
         require_writable(flags.out, "--out", *inputs)
-        require_not_among(flags.out, "--out", flags.data)
+        require_no_input_lost(flags.out, flags.data, flags.model)
         checkpoint = checkpoint_path(flags.out)
         require_writable(checkpoint, "the checkpoint", *inputs, flags.model)
         inputs += [flags.out, checkpoint]
