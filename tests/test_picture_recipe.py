@@ -146,7 +146,7 @@ def test_fine_tuning_beats_training_from_scratch(weights):
         pytest.skip("Set GRADLOOM_TEST_PHOTOGRAPHS to a folder of photographs in train/ and val/.")
     require("cpu")
     folder = Path(os.environ["GRADLOOM_TEST_PHOTOGRAPHS"])
-    data = gl.data.images(folder / "train", size=96)
+    data = gl.data.images(folder / "train")
     scores = []
     for network in None, "cnn":
         gl.seed(0)

@@ -166,6 +166,11 @@ def test_default_size_and_colour(tmp_path):
     assert shape("grey", (30, 20)) == (20, 30, 1)
     assert shape("red", (640, 160)) == (80, 320, 3)
     assert shape("blue", (400, 300), (300, 400)) == (160, 160, 3)
+    assert gl.data.images(tmp_path / "grey", channels=3).train.pixels.shape[-1] == 3
+    as_grey = gl.data.images(tmp_path / "red", channels=1, size=1)
+    assert as_grey.train.pixels.shape[-1] == 1 and (as_grey.train.pixels == 76).all()
+    with pytest.raises(UsageError, match="Leave out"):
+        gl.data.images(tmp_path / "red", size=2, preprocessing=as_grey.preprocessing)
 
 
 def test_stray_files_are_ignored_and_unreadable_pictures_named(tmp_path):

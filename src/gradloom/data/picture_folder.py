@@ -55,6 +55,7 @@ def images(
     folder: str | os.PathLike[str],
     *,
     size: Size = None,
+    channels: int | None = None,
     flip: bool = True,
     shift: bool = True,
     limit: int | None = None,
@@ -63,13 +64,15 @@ def images(
 ) -> PictureDataset:
     """The pictures in a folder that has a subfolder for each class, decoded once.
 
-    `size` is a side or (height, width). `flip` and `shift` change the pictures at random in each
-    training step. `limit` is the most pictures to take from a class. With a trained model's
-    `preprocessing`, the pictures get that model's shape and label numbers.
+    `size` is a side or (height, width), and `channels` is 1 for grey or 3 for colour. `flip` and
+    `shift` change the pictures at random in each training step. `limit` is the most pictures to
+    take from a class. With a trained model's `preprocessing`, the pictures get that model's shape
+    and label numbers.
     """
     dataset = read_folder(
         Path(folder),
         size=size,
+        channels=channels,
         flip=flip,
         shift=shift,
         limit=limit,
@@ -85,6 +88,7 @@ def read_folder(
     folder: Path,
     *,
     size: Size = None,
+    channels: int | None = None,
     flip: bool = True,
     shift: bool = True,
     limit: int | None = None,
@@ -97,7 +101,7 @@ def read_folder(
     files = find_pictures(folder)
     parts = find_parts(folder, files)
     train_part, held_out_part = parts["train"], parts.get("validation") or parts.get("test")
-    shape = _shape(train_part, size, preprocessing)
+    shape = _shape(train_part, size, channels, preprocessing)
     fingerprint = _fingerprint(train_part)
     if preprocessing and preprocessing.split and preprocessing.split["files"] == fingerprint:
         # What the model has trained on must not be held out now.
@@ -106,7 +110,7 @@ def read_folder(
     unreadable: dict[Path, str] = {}
     train = _decode(train_part, shape, unreadable, limit, seed)
     if preprocessing is None:
-        preprocessing = _new_preprocessing(train_part, train, unreadable)
+        preprocessing = _new_preprocessing(train_part, train, channels, unreadable)
     if held_out_part is None:
         train, held_out = _hold_out(train_part, train, seed)
         split = {"files": fingerprint, "seed": int(seed), "limit": limit}
@@ -151,22 +155,32 @@ def pictures_to_evaluate(
     return _examples(decoded, preprocessing), description, unreadable
 
 
-def _shape(part: Part, size: Size, preprocessing: ImagePreprocessing | None) -> Shape:
+def _shape(
+    part: Part, size: Size, channels: int | None, preprocessing: ImagePreprocessing | None
+) -> Shape:
     """The shape to decode to. Whether new pictures have colour shows only afterwards."""
-    if size is None:
-        return (*_default_size(part), 3) if preprocessing is None else preprocessing.shape
+    if channels is not None and (type(channels) is not int or channels not in MEAN):
+        raise UsageError(f"channels is 1 for grey or 3 for colour, but got {channels!r}.")
+    sides = None if size is None else _sides(size)
+    if preprocessing is None:
+        return (*(sides or _default_size(part)), channels or 3)
+    shape = preprocessing.shape
+    if (asked := (*(sides or shape[:2]), channels or shape[2])) != shape:
+        raise UsageError(
+            f"The model takes pictures of shape {shape}, but {asked} was asked for. Leave out the "
+            "size and the channels."
+        )
+    return shape
+
+
+def _sides(size: int | Sequence[int]) -> Shape:
     sides = tuple(size) if isinstance(size, Sequence) else (size, size)
     if len(sides) != 2 or not all(type(x) is int and 1 <= x <= _LARGEST_SIDE for x in sides):
         raise UsageError(
             f"The image size is a side or (height, width), from 1 to {_LARGEST_SIDE} pixels, but "
             f"got {size!r}."
         )
-    if preprocessing is not None and sides != preprocessing.shape[:2]:
-        raise UsageError(
-            f"The model takes pictures of size {preprocessing.shape[:2]}, but the size {sides} "
-            "was asked for. Leave the size out."
-        )
-    return (*sides, 3) if preprocessing is None else preprocessing.shape
+    return sides
 
 
 def _default_size(part: Part) -> tuple[int, int]:
@@ -221,7 +235,7 @@ def _require_memory(part: Part, count: int, shape: Shape) -> None:
 
 
 def _new_preprocessing(
-    part: Part, decoded: _Decoded, unreadable: dict[Path, str]
+    part: Part, decoded: _Decoded, channels: int | None, unreadable: dict[Path, str]
 ) -> ImagePreprocessing:
     labels = sorted(set(decoded.classes))
     if len(labels) == 1:
@@ -230,8 +244,9 @@ def _new_preprocessing(
             f"{part.folder} has pictures of one class only, {labels[0]!r}, so there is nothing to "
             f"tell apart. Add a subfolder for another class.{skipped}"
         )
-    # By the pixels, since grey pictures are often saved as colour.
-    channels = 1 if all((picture == picture[..., :1]).all() for picture in decoded.pixels) else 3
+    if channels is None:  # by the pixels, since grey pictures are often saved as colour
+        are_grey = all((picture == picture[..., :1]).all() for picture in decoded.pixels)
+        channels = 1 if are_grey else 3
     shape = (*decoded.pixels.shape[1:3], channels)
     return ImagePreprocessing(shape, labels, MEAN[channels], STD[channels])
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from gradloom.train.history import History
 _SMALLEST_PHOTOGRAPH = 64
 _LAST_MAP_SIDE = 7  # a new CNN halves the picture until it is about this small
 _WARMUP_STEPS = 20
+# At a new layer's rate, pretrained layers learn a small folder by heart within three epochs.
+_PRETRAINED_RATE = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class _Pace:
     most_epochs: int
 
 
-_FINE_TUNING = _Pace(lr=1e-3, steps=150, fewest_epochs=3, most_epochs=10)
+_FINE_TUNING = _Pace(lr=2e-3, steps=150, fewest_epochs=3, most_epochs=8)
+_TRAINING_FURTHER = _Pace(lr=2e-4, steps=150, fewest_epochs=3, most_epochs=8)
 _FROM_SCRATCH = _Pace(lr=2e-3, steps=1500, fewest_epochs=6, most_epochs=40)
 
 
@@ -46,12 +49,23 @@ class PictureRecipe:
     epochs: int
     patience: int
     lr: float
+    _pretrained: tuple[nn.Parameter, ...] = field(default=(), repr=False)
 
     def optimizer(self, steps: int, lr: float | None = None) -> optim.Optimizer:
         """AdamW for a run of `steps`: a short warm-up, then a cosine down to zero."""
         peak = self.lr if lr is None else lr
-        schedule = optim.warmup_cosine(peak, steps, min(_WARMUP_STEPS, steps // 10))
-        return optim.AdamW(self.model.parameters(), lr=schedule)
+        warmup = min(_WARMUP_STEPS, steps // 10)
+        pretrained = set(map(id, self._pretrained))
+        new = [
+            parameter for parameter in self.model.parameters() if id(parameter) not in pretrained
+        ]
+        return optim.AdamW(
+            [
+                {"params": group, "lr": optim.warmup_cosine(rate, steps, warmup)}
+                for group, rate in [(new, peak), (self._pretrained, peak * _PRETRAINED_RATE)]
+                if group
+            ]
+        )
 
     def fit(self, *, epochs: int | None = None, **options: Any) -> History:
         """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
@@ -59,7 +73,7 @@ class PictureRecipe:
         batch_size = require_count("batch_size", options.setdefault("batch_size", self.batch_size))
         steps = epochs * math.ceil(len(self.dataset.train) / batch_size)
         callbacks = [EarlyStopping(patience=self.patience), *options.pop("callbacks", ())]
-        defaults = {
+        defaults: dict[str, Any] = {
             "loss": F.cross_entropy,
             "optimizer": self.optimizer(steps),
             "validation": self.dataset.validation,
@@ -84,7 +98,7 @@ def picture_recipe(
         )
     if isinstance(network, nn.Module):
         is_trained = network.preprocessing is not None
-        pace = _FINE_TUNING if is_trained else _FROM_SCRATCH
+        pace = _TRAINING_FURTHER if is_trained else _FROM_SCRATCH
         return _recipe(network, dataset, f"the given {type(network).__name__}", pace)
     if network == "resnet18":
         return _fine_tuning(dataset)
@@ -117,7 +131,9 @@ def _fine_tuning(dataset: PictureDataset) -> PictureRecipe:
         if isinstance(module, nn.BatchNorm2d):
             module.freeze()
     description = f"a ResNet-18 pretrained on ImageNet ({REPOSITORY})"
-    return _recipe(model, _in_colour(dataset), description, _FINE_TUNING)
+    recipe = _recipe(model, _in_colour(dataset), description, _FINE_TUNING)
+    pretrained = (*model.layer3.parameters(), *model.layer4.parameters())
+    return dataclasses.replace(recipe, _pretrained=pretrained)
 
 
 def _from_scratch(dataset: PictureDataset, reason: str) -> PictureRecipe:
