@@ -1,16 +1,16 @@
 """Times `gl.fit` in one process and in several, each with one thread, at the same total batch.
 
-The rounds alternate, so that a machine whose speed drifts treats both alike.
+Short rounds alternate, so that a machine whose speed drifts treats both alike. "Apart" is the
+slowest process when each trains on its share and exchanges nothing: the best the cores allow.
 """
 
 import argparse
-import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -18,48 +18,60 @@ import gradloom as gl
 from benchmarks.options import positive
 from benchmarks.ours import make_model, make_optimizer
 from benchmarks.workloads import WORKLOADS
+from gradloom import settings
 from gradloom.callbacks import Callback
 from gradloom.nn import functional as F
-from gradloom.train.processes import is_first_process
-
-STEPS_IN_EPOCH = 50
+from gradloom.train.mpi import processes_for_a_run
 
 
-class EpochClock(Callback):
-    """Everything counts: steps, reads, and keeping the replicas equal."""
+class Clock(Callback):
+    """From the end of the first step, which compiles, to the end of the epoch."""
 
-    def __init__(self):
-        self.ends = []
+    def on_steps(self, run, steps):
+        if run.step == 1:
+            self.began = time.perf_counter()
 
     def on_epoch_end(self, run, results):
-        self.ends.append(time.perf_counter())
+        self.milliseconds = (time.perf_counter() - self.began) / (run.step - 1) * 1e3
 
 
-def work(workload, batch, epochs):
-    model, clock = make_model(workload), EpochClock()
-    gl.fit(
-        model,
-        workload.data(batch * STEPS_IN_EPOCH),
-        loss=F.cross_entropy,
-        optimizer=make_optimizer(model),
-        batch_size=batch,
-        epochs=epochs + 1,  # the first compiles
-        callbacks=[clock],
-        progress=False,
-    )
-    if is_first_process():
-        seconds = np.diff(clock.ends).mean() / STEPS_IN_EPOCH
-        size = sum(4 * parameter.size for parameter in model.parameters())
-        device = gl.use_device("cpu").description
-        print(json.dumps({"seconds": seconds, "bytes": size, "device": device}))
+def step_time(workload, batch, steps, *, together):
+    model, clock = make_model(workload), Clock()
+    with mock.patch.dict(os.environ, GRADLOOM_MPI=str(int(together))):
+        gl.fit(
+            model,
+            workload.data(batch * steps),
+            loss=F.cross_entropy,
+            optimizer=make_optimizer(model),
+            batch_size=batch,
+            callbacks=[clock],
+            progress=False,
+        )
+    return clock.milliseconds
 
 
-def measure(processes, arguments):
-    launcher = [shutil.which("mpiexec"), "-n", str(processes)] if processes > 1 else []
-    options = ["--workload", arguments.workload, "--epochs", str(arguments.epochs), "--worker"]
-    command = [*launcher, sys.executable, "-m", "benchmarks.scaling", *options]
-    environment = os.environ | {"GRADLOOM_DEVICE": "cpu", "GRADLOOM_THREADS": "1"}
-    return json.loads(subprocess.check_output(command, env=environment))
+def slowest(milliseconds):
+    """It is also where the processes wait for each other, asleep."""
+    with processes_for_a_run() as processes:
+        return max(processes.gather(milliseconds))
+
+
+def work(arguments):
+    workload, launch, steps = WORKLOADS[arguments.workload], settings.launch(), arguments.steps + 1
+    batch, rounds = workload.cpu_batch, []
+    for _ in range(arguments.rounds):
+        one = slowest(0 if launch.rank else step_time(workload, batch, steps, together=False))
+        together = slowest(step_time(workload, batch, steps, together=True))
+        apart = slowest(step_time(workload, batch // launch.size, steps, together=False))
+        rounds.append([one, together, apart, one / together, one / apart])
+    if launch.rank:
+        return
+    size = sum(4 * parameter.size for parameter in make_model(workload).parameters())
+    print(f"{gl.use_device('cpu').description}; batches of {batch}; {size:,} bytes of gradients\n")
+    print(f"| | One, ms a step | {launch.size} together | Apart | Speed-up | Speed-up apart |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for name, summary in ("Median", np.median), ("Least", np.min), ("Most", np.max):
+        print(f"| {name} | {' | '.join(f'{x:.2f}' for x in summary(rounds, axis=0))} |")
 
 
 def main():
@@ -67,28 +79,18 @@ def main():
     add = parser.add_argument
     add("--workload", choices=["mlp", "cnn"], default="cnn", help="default: %(default)s")
     add("--processes", type=positive(int), default=2, help="default: %(default)s")
-    add("--rounds", type=positive(int), default=3, help="default: %(default)s")
-    add("--epochs", type=positive(int), default=4, help="of 50 steps; default: %(default)s")
-    add("--worker", action="store_true", help=argparse.SUPPRESS)
+    add("--rounds", type=positive(int), default=11, help="default: %(default)s")
+    add("--steps", type=positive(int), default=25, help="in a round; default: %(default)s")
     arguments = parser.parse_args()
-    workload = WORKLOADS[arguments.workload]
-    if arguments.worker:
-        return work(workload, workload.cpu_batch, arguments.epochs)
-    if not shutil.which("mpiexec"):
-        parser.error("There is no mpiexec. Install it with: pip install 'gradloom[mpi]'")
-    print(f"| Round | 1 process, ms a step | {arguments.processes} processes | Speed-up |")
-    print("| --- | --- | --- | --- |")
-    ratios = []
-    for number in range(1, arguments.rounds + 1):
-        one, several = measure(1, arguments), measure(arguments.processes, arguments)
-        ratios.append(one["seconds"] / several["seconds"])
-        times = f"{one['seconds'] * 1e3:.2f} | {several['seconds'] * 1e3:.2f}"
-        print(f"| {number} | {times} | {ratios[-1]:.2f} |", flush=True)
-    print(
-        f"\nMedian speed-up {statistics.median(ratios):.2f} on {one['device']}, with batches of "
-        f"{workload.cpu_batch} and {one['bytes']:,} bytes of gradients."
-    )
+    if settings.launch().size > 1:
+        return work(arguments)
+    if arguments.processes == 1 or not shutil.which("mpiexec"):
+        parser.error("It needs two processes or more, and mpiexec: pip install 'gradloom[mpi]'")
+    launcher = ["mpiexec", "-n", str(arguments.processes)]
+    command = [*launcher, sys.executable, "-m", "benchmarks.scaling", *sys.argv[1:]]
+    environment = os.environ | {"GRADLOOM_DEVICE": "cpu", "GRADLOOM_THREADS": "1"}
+    return subprocess.call(command, env=environment)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

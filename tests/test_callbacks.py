@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from conftest import require
 from small_runs import fit, network, on_reference, problem, weights  # noqa: F401
 
 import gradloom as gl
@@ -128,7 +129,8 @@ def test_early_stopping(values, options, epochs_run, best_epoch):
     assert scripted(np.float32(values), callbacks=[stopping]) == (epochs_run, epochs_run)
 
 
-def test_early_stopping_restores_the_best_weights_on_the_device(device):
+def test_early_stopping_restores_the_best_weights():
+    require("cpu")  # whose steps overwrite the weights in place
     x, y = problem(32)
     model, recorder, stopping = network(), Recorder(), EarlyStopping(patience=2)
     history = fit(

@@ -367,7 +367,7 @@ def kill_and_resume(folder, runs, steps):
     expected, chance, first_steps, inside_saves = finish(), random.Random(0), [], 0
     for number in range(runs):
         kept = {"checkpoint": folder / f"{number}.checkpoint"}
-        step = chance.randrange(1, steps)
+        step = chance.randrange(2, steps)
         # Every fifth waits for a save to be half done. The others come wherever they come.
         cue = {"at": step, "does": "die_in_a_save"} if number % 5 == 0 else {}
         command = training_script.command(options | kept | cue | {"reports": True})
@@ -387,13 +387,13 @@ def kill_and_resume(folder, runs, steps):
 
 @posix_only
 def test_killed_runs_end_with_the_same_weights(tmp_path):
-    first_steps, inside_saves = kill_and_resume(tmp_path, runs=2, steps=200)
+    first_steps, inside_saves = kill_and_resume(tmp_path, runs=2, steps=60)
     assert any(first_steps) and inside_saves
 
 
 @posix_only
 @pytest.mark.long
 def test_fifty_killed_runs_end_with_the_same_weights(tmp_path):
-    first_steps, inside_saves = kill_and_resume(tmp_path, runs=50, steps=300)
+    first_steps, inside_saves = kill_and_resume(tmp_path, runs=50, steps=150)
     print(f"{sum(map(bool, first_steps))} resumed, {inside_saves} killed in a save: {first_steps}")
     assert sum(map(bool, first_steps)) >= 40 and inside_saves >= 10

@@ -20,7 +20,9 @@ from gradloom.tensors.randomness import drawing_for
 from gradloom.train import mpi
 from gradloom.train.processes import Processes, is_first_process
 
-MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}")
+# The variable names the launcher of another MPI than the one beside Python.
+MPIEXEC = os.environ.get("MPIEXEC") or shutil.which("mpiexec", path=Path(sys.executable).parent)
+MPIEXEC = MPIEXEC or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(
     not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="It needs the mpi extra."
 )
@@ -145,6 +147,15 @@ def test_mpiexec_without_mpi4py_is_a_clear_error(monkeypatch):
         fit(network(), problem())
     monkeypatch.setenv("GRADLOOM_MPI", "0")
     assert fit(network(), problem())["loss"] and is_first_process()
+
+
+def test_open_mpis_launcher_with_the_mpich_package_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name])
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.delenv("MPI4PY_LIBMPI", raising=False)
+    with pytest.raises(gl.GradloomError, match="pip uninstall mpich"):
+        fit(network(), problem())
 
 
 @pytest.mark.parametrize("count", [2, 3, 8])

@@ -54,6 +54,9 @@ class Script(Callback):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def die_in_a_save(self, run):
+        while not os.path.exists(self.options["checkpoint"]):  # one for it to endanger
+            time.sleep(0.01)
+
         def fsync(descriptor):
             if not os.path.isdir(descriptor):
                 os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)

@@ -68,6 +68,10 @@ def _at_exit() -> None:
 @functools.cache
 def _world() -> "_World":
     size = settings.launch().size
+    if _is_mpich_under_open_mpi():
+        raise _mismatch(
+            "Open MPI's mpiexec has started this, but mpi4py would load the mpich package"
+        )
     try:
         from mpi4py import MPI
         from mpi4py.util import pkl5
@@ -77,14 +81,28 @@ def _world() -> "_World":
             f"it with: pip install 'gradloom[mpi]'. {_OR_ALONE}"
         ) from None
     if MPI.COMM_WORLD.size != size:
-        raise UsageError(
-            f"mpiexec has started {size} processes, but mpi4py sees {MPI.COMM_WORLD.size}, so the "
-            "two are from different MPI libraries. Use the mpiexec that was installed with "
-            f"mpi4py. {_OR_ALONE}"
+        raise _mismatch(
+            f"mpiexec has started {size} processes, but mpi4py sees {MPI.COMM_WORLD.size}"
         )
     # Communicators of our own, so that a user's messages cannot mix with ours. pkl5's carry
     # objects of more than 2 GiB.
     return _World(pkl5.Intracomm(MPI.COMM_WORLD.Dup()), MPI.COMM_WORLD.Dup(), MPI.IN_PLACE)
+
+
+def _is_mpich_under_open_mpi() -> bool:
+    """MPICH would abort the process, with a message about its internals."""
+    from importlib.metadata import distributions
+
+    is_chosen = "MPI4PY_LIBMPI" in os.environ or "mpi4py.MPI" in sys.modules
+    is_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
+    return is_open_mpi and not is_chosen and any(True for _ in distributions(name="mpich"))
+
+
+def _mismatch(cause: str) -> UsageError:
+    return UsageError(
+        f"{cause}, so the launcher and the library are of different MPIs. Use the mpiexec beside "
+        f"{sys.executable}; or, for the system's MPI, run: pip uninstall mpich. {_OR_ALONE}"
+    )
 
 
 class _World(Processes):
