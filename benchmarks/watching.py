@@ -2,11 +2,12 @@
 
 The same run is made unwatched, with no tab and with a tab, in turns, and each one's best time
 counts. The tab is another process that reads the page's events. "In Watch" is the share of the run
-that the training thread spent in the callback, which varies far less than the ratio of speeds.
-The look at the finished model comes after the last step, and is given apart.
+spent in the callback and in turning its posts into JSON, which varies far less than the ratio of
+speeds. The look at the finished model comes after the last step, and is given apart.
 """
 
 import argparse
+import math
 import subprocess
 import sys
 import time
@@ -33,10 +34,19 @@ for line in events: print(flush=True)"""
 class TimedWatch(Watch):
     seconds_inside = seconds_at_end = 0.0
 
-    def on_steps(self, run, steps):
-        began = time.perf_counter()
-        super().on_steps(run, steps)
-        self.seconds_inside += time.perf_counter() - began
+    def __init__(self):
+        super().__init__(open_browser=False)
+        self.on_steps, self.on_epoch_end = self.timed(self.on_steps), self.timed(self.on_epoch_end)
+        self._board.as_json = self.timed(self._board.as_json, clock=time.thread_time)
+
+    def timed(self, function, clock=time.perf_counter):
+        def call(*arguments, **keywords):
+            began = clock()
+            result = function(*arguments, **keywords)
+            self.seconds_inside += clock() - began
+            return result
+
+        return call
 
     def on_end(self, run):
         began = time.perf_counter()
@@ -49,7 +59,7 @@ def timed_run(name, steps, mode):
     workload, epoch_length = RUNS[name]
     gl.seed(0)
     model, data = make_model(workload), workload.data(epoch_length * workload.cpu_batch)
-    watch = None if mode == "unwatched" else TimedWatch(open_browser=False)
+    watch = None if mode == "unwatched" else TimedWatch()
     tab = None
     if mode == "open tab":
         command = [sys.executable, "-c", TAB, f"{watch.url}events"]
@@ -80,13 +90,14 @@ def steps_in(name, seconds):
     steps = 5
     while (taken := timed_run(name, steps, "unwatched")[0]) < 1:
         steps *= 3
-    return int(steps * seconds / taken)
+    again = timed_run(name, 2 * steps, "unwatched")[0]  # the difference leaves out the start
+    return math.ceil(steps * seconds / max(again - taken, taken / 4))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=names_from(RUNS), default=list(RUNS))
-    parser.add_argument("--seconds", type=positive(float), default=10, help="of one run, roughly")
+    parser.add_argument("--seconds", type=positive(float), default=20, help="of one run, roughly")
     parser.add_argument("--turns", type=positive(int), default=3)
     options = parser.parse_args()
     print("| Run | Page | Seconds | Speed against unwatched | In Watch | Seconds after the end |")

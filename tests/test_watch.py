@@ -34,6 +34,7 @@ TRAINING, VALIDATION = (PICTURES[:60], CLASSES[:60]), (PICTURES[60:], CLASSES[60
 @pytest.fixture(autouse=True)
 def _look_at_every_chance(monkeypatch):
     monkeypatch.setattr(callback, "_SECONDS_BETWEEN_POSTS", 0)
+    monkeypatch.setattr(callback, "_SHORTEST_RUN_WITH_LOOKS", 0)
     monkeypatch.setattr(callback, "_SECONDS_BEFORE_FIRST_LOOK", 0)
     monkeypatch.setattr(callback, "_SHARE_FOR_LOOKS", float("inf"))
     monkeypatch.setattr(landscape, "_SIDES", (5, 5))
@@ -308,7 +309,9 @@ def test_watching_changes_no_number(name):
     assert min(message["findings"]["step"] for message in messages if message.get("findings")) < 9
 
 
-def test_the_model_is_not_run_for_a_closed_tab():
+def test_the_model_is_not_run_for_a_closed_tab(monkeypatch):
+    monkeypatch.setattr(callback, "_SECONDS_BETWEEN_UNREAD_POSTS", 0)
+
     class Counting(nn.Linear):
         traces = 0
 

@@ -29,12 +29,14 @@ from gradloom.watch.samples import Samples, is_language_model
 from gradloom.watch.server import Server
 
 _SECONDS_BETWEEN_POSTS = 0.5
+_SECONDS_BETWEEN_UNREAD_POSTS = 5.0  # for a tab that opens during a long validation
 
 # A look runs the model on examples. Looks get this share of the run's time, so a costly one is
 # followed by a long pause.
 _SHARE_FOR_LOOKS = 0.015
 _SECONDS_BEFORE_FIRST_LOOK = 2.0  # from the first step, which compiles
 _SECONDS_A_LOOK = 0.02
+_SHORTEST_RUN_WITH_LOOKS = 10.0  # seconds. The first look compiles, which a short run would feel.
 # The last look and the landscape get this long each, or this share of a long run.
 _SECONDS_AT_THE_END, _SHARE_AT_THE_END = 1.0, 0.005
 
@@ -86,9 +88,9 @@ class Watch(Callback):
         self._record = Record(run, self._title)
         self._examples = ExampleSource.for_checking(run)
         self._examiner: Findings | Samples = (Samples if is_language_model(run) else Findings)(run)
+        self._keeps_samples = self._report is not None and is_language_model(run)
         self._notes: dict[str, str] = {}  # by the section that they explain
         self._has_layers = False
-        self._next_post = 0.0
         self._next_look: float | None = None
         self._board.post(layers=None, findings=None, landscape=None, notes=[])
         self._post("training")
@@ -101,15 +103,17 @@ class Watch(Callback):
 
     def on_steps(self, run: Run, steps: Steps) -> None:
         self._record.pace.advance(len(steps), steps.seconds)
-        if (now := time.perf_counter()) < self._next_post:
+        now, is_watched = time.perf_counter(), self._board.has_readers
+        # A report shows the end alone, except that it shows how text improved.
+        wants_looks = is_watched or self._keeps_samples
+        pause = _SECONDS_BETWEEN_POSTS if wants_looks else _SECONDS_BETWEEN_UNREAD_POSTS
+        if now - self._last_post < pause:
             return
         self._post("training")
-        self._next_look = self._next_look or now + _SECONDS_BEFORE_FIRST_LOOK
-        is_watched = self._board.has_readers
         self._awaits_browser &= not is_watched
-        # A report shows the end alone, except that it shows how text improved.
-        keeps_samples = self._report is not None and isinstance(self._examiner, Samples)
-        if now >= self._next_look and (is_watched or keeps_samples):
+        self._next_look = self._next_look or now + _SECONDS_BEFORE_FIRST_LOOK
+        is_long = self._record.expected_seconds >= _SHORTEST_RUN_WITH_LOOKS
+        if wants_looks and is_long and now >= self._next_look:
             self._look(run, _SECONDS_A_LOOK)
             self._next_look = now + (time.perf_counter() - now) / _SHARE_FOR_LOOKS
 
@@ -131,7 +135,7 @@ class Watch(Callback):
 
     def _post(self, state: str) -> None:
         self._board.post(**self._record.sections(state))
-        self._next_post = time.perf_counter() + _SECONDS_BETWEEN_POSTS
+        self._last_post = time.perf_counter()
 
     def _look_at_the_end(self, run: Run) -> None:
         if self._awaits_browser:  # a short run is over before the browser has started

@@ -50,6 +50,11 @@ class Record:
     def seconds(self) -> float:
         return (self._ended or time.perf_counter()) - self._began
 
+    @property
+    def expected_seconds(self) -> float:
+        """Of the whole run. Where its length is unknown, the time so far."""
+        return self.seconds + (self.pace.seconds_left or 0)
+
     def rows_in(self, seconds: float) -> int:
         """About how many examples the model can be run on in this time."""
         return int(seconds * (self.pace.speed or 0) * _FORWARDS_A_STEP * self._run.batch_size)

@@ -66,12 +66,20 @@ const FEATURES_BY_TYPE = {
 
   text(column, key) {
     const words = (key.toLowerCase().match(WORD) ?? []).slice(0, MOST_WORDS);
-    const terms = new Set([...words, ...words.slice(1).map((word, at) => `${words[at]} ${word}`)]);
+    const pairs = words.slice(1).map((word, at) => `${words[at]} ${word}`);
+    const terms = new Set([...words, ...pairs, ...words.flatMap(piecesOf)]);
     const weights = column.terms.map((term, at) => (terms.has(term) ? column.weights[at] : 0));
     const length = Math.sqrt(weights.reduce((sum, weight) => sum + weight * weight, 0));
     return weights.map((weight) => weight / (length || 1));
   },
 };
+
+// Each run of four characters in a word with its ends marked: "cats" has "~<cat", "~cats", "~ats>".
+function piecesOf(word) {
+  const marked = [...`<${word}>`];
+  if (marked.length < 5 || marked.length > 32) return [];
+  return marked.slice(3).map((_, at) => `~${marked.slice(at, at + 4).join("")}`);
+}
 
 function scaledFeatures({ fill, low, high, mean, deviation, tail, flags_missing }, value) {
   const x = Math.min(Math.max(value ?? fill, low), high);
