@@ -1,6 +1,7 @@
 """Data sets, readers for a user's files, and the preprocessing that a model file stores."""
 
 from gradloom.data.array_files import arrays
+from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.data.characters import CharacterTokenizer
 from gradloom.data.dataset import Dataset
 from gradloom.data.idx_files import idx
@@ -16,6 +17,7 @@ from gradloom.data.tokenizer import Tokenizer
 from gradloom.data.words import WordTokenizer
 
 __all__ = [
+    "ArrayPreprocessing",
     "CharacterTokenizer",
     "Dataset",
     "ImagePreprocessing",

@@ -104,14 +104,3 @@ def likeliest(logits: Array, labels: Sequence[Any]) -> Array:
         )
     chosen: Array = np.asarray(labels)[logits.argmax(-1)]
     return chosen
-
-
-def __getattr__(name: str) -> Any:
-    from gradloom.data import characters, pixels
-
-    for module in (characters, pixels):
-        if name in ("CharacterTokenizer", "ImagePreprocessing", "scaled_pixels") and hasattr(
-            module, name
-        ):
-            return getattr(module, name)
-    raise AttributeError(name)

@@ -46,7 +46,7 @@ class NumberColumn:
         return _new_values(table, column, found, self.scale, self.type)
 
     def write(self, out: Array, values: Array, rows: Array) -> None:
-        self.scale.write(out, values[rows])
+        self.scale.write(out, values.take(rows))
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class DateColumn:
         return _new_values(table, column, found, self.scale, self.type)
 
     def write(self, out: Array, values: Array, rows: Array) -> None:
-        days = values[rows]
+        days = values.take(rows)
         self.scale.write(out, days)
         turns = days[:, None] / np.array(self.periods)
         angles = (2 * math.pi * (turns - np.rint(turns))).astype(np.float32)
@@ -107,7 +107,7 @@ class CategoryColumn:
         return ids
 
     def write(self, out: Array, values: Array, rows: Array) -> None:
-        ids = values[rows]
+        ids = values.take(rows)
         known = np.flatnonzero(ids >= 0)
         out[known, ids[known]] = 1
 
@@ -133,7 +133,8 @@ class TextColumn:
         return bags_of(texts_in(table, column, spelling), self.terms, self.weights)
 
     def write(self, out: Array, values: Bags, rows: Array) -> None:
-        values.write(out, rows)
+        owners, ids, weights = values.entries(rows)
+        out[owners, ids] = weights
 
 
 Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn | TextColumn

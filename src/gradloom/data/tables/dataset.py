@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gradloom.data.dataset import Dataset
-from gradloom.data.splitting import held_out_fraction
 from gradloom.data.tables.description import describe
 from gradloom.data.tables.features import Features
 from gradloom.data.tables.form import Form, counted, listed, option, shown
@@ -16,12 +15,16 @@ from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import typical_size
 from gradloom.data.tables.preprocessing import Split, TablePreprocessing, fingerprint, split_rows
 from gradloom.data.tables.reading import read_table
+from gradloom.data.tables.side_texts import thinned
 from gradloom.data.tables.spelling import USUAL_MISSING, Spelling, folded
 from gradloom.data.tables.stored import to_json
 from gradloom.data.tables.targets import Answers, NumberTarget, Target
 from gradloom.data.tables.task import TASKS, Classes, read_target
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
+
+# A small table needs every row to learn from, so a tenth is held out, unless that is too few.
+_FEWEST_HELD_OUT = 15
 
 
 @dataclass(frozen=True)
@@ -140,13 +143,13 @@ def _learn(
         answers = target.among(read.values)
 
     training_rows = answers.positions[train]
-    decisions = {
-        name: Decision("ignored", "")
-        if chosen.get(column) == "ignored"
-        else decide(found, column, training_rows, spelling, chosen.get(column))
-        for column, name in enumerate(found.names)
-        if column != target_column
-    }
+    inputs = {at: chosen.get(at) for at in range(len(found.names)) if at != target_column}
+    by_column = decide(found, inputs, training_rows, spelling)
+    others = [d for d in by_column.values() if d.column and d.type != "text"]
+    for column, decision in by_column.items():
+        if others and decision.type == "text" and column not in chosen:
+            by_column[column] = thinned(decision, others, training_rows, answers.targets[train])
+    decisions = {found.names[column]: decision for column, decision in by_column.items()}
     used = [decision for decision in decisions.values() if decision.column]
     if not used:
         raise _no_inputs(found, decisions)
@@ -160,7 +163,7 @@ def _learn(
 def _split(
     found: Table, targets: Array, validation: float | None, seed: int
 ) -> tuple[float, Array, Array]:
-    fraction = validation or held_out_fraction(len(targets))
+    fraction = validation or min(max(_FEWEST_HELD_OUT / len(targets), 0.1), 0.2)
     train, held_out = split_rows(targets, fraction, seed)
     if not len(held_out):
         raise DataError(

@@ -1,6 +1,7 @@
 """Dates and times as people write them, read as days since 1970."""
 
 import datetime
+import functools
 import math
 import re
 import unicodedata
@@ -8,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gradloom.data.tables.form import DATE_ORDERS, option, shown
+from gradloom.data.tables.form import DATE_ORDERS, option
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import Quantities
 from gradloom.data.tables.spelling import folded, is_no_quantity
@@ -167,10 +168,7 @@ def _choose_order(
     table: Table, column: int, dates: dict[str, dict[str, float]], trained_order: str | None
 ) -> str:
     """From the column itself, the rest of the table, or the training file."""
-
-    def where(word: str) -> str:
-        return f"{shown(word)} in {table.place(column, int(table.cells(column).equal_to(word)[0]))}"
-
+    where = functools.partial(table.quote_word, column)
     if trained_order == "ymd" and all("ymd" in readings for readings in dates.values()):
         return trained_order
     orders = _possible_orders(dates.values())

@@ -22,66 +22,90 @@ class DelimitedGrid(Grid):
     def __init__(self, name: str, text: bytes, delimiter: str) -> None:
         """`text` is UTF-8, and its lines end with \\n."""
         self.name, self.delimiter = name, delimiter
-        self._text = text + (b"" if text.endswith(b"\n") else b"\n") + bytes(WIDEST)
-        self._bytes = np.frombuffer(self._text, np.uint8)
-        self._has_quotes, self._has_spaces = _QUOTE in text, _SPACE in text
+        self._text = np.zeros(len(text) + 1 + WIDEST, np.uint8)
+        self._text[: len(text)] = np.frombuffer(text, np.uint8)
+        self._text[len(text) - text.endswith(b"\n")] = _NEWLINE
+        self._is_padded = _QUOTE in text  # whether any cell may have spaces or quotes around it
         # Cell i of the whole file lies between boundaries i and i + 1.
-        self._boundaries = self._find_boundaries(ord(delimiter))
-        row_ends = np.flatnonzero(self._bytes[self._boundaries[1:]] == _NEWLINE) + 1
-        self._first_cells = np.append(0, row_ends[:-1])
-        self.widths = row_ends - self._first_cells
+        self._boundaries, self.widths = self._split(ord(delimiter))
+        self._first_cells = self.widths.cumsum() - self.widths
 
     def row(self, row: int) -> list[str]:
-        return self._cells(self._first_cells[row] + np.arange(self.widths[row])).texts()
+        cells = self._first_cells[row] + np.arange(self.widths[row])
+        return SpanCells(self._text, self._spans, cells).texts()
 
     def column(self, column: int, rows: Array) -> Cells:
-        return self._cells(self._first_cells[rows] + column)
+        return SpanCells(
+            self._text, lambda some: self._spans(self._first_cells.take(some) + column), rows
+        )
 
-    def _cells(self, numbers: Array) -> Cells:
-        starts, ends = self._boundaries[numbers] + 1, self._boundaries[1:][numbers]
-        if self._has_spaces or self._has_quotes:
+    def _spans(self, cells: Array) -> tuple[Array, Array]:
+        # Neighbouring boundaries are fetched as one item, for a single miss of the cache.
+        size = self._boundaries.itemsize
+        pairs = np.ndarray(
+            (len(self._boundaries) - 1,), f"V{2 * size}", self._boundaries, strides=(size,)
+        )
+        edges = pairs[cells].view(self._boundaries.dtype)
+        starts, ends = np.add(edges[::2], 1, dtype=np.intp), edges[1::2].astype(np.intp)
+        if self._is_padded:
             self._trim(starts, ends)
-        return SpanCells(self._text, starts, ends)
+        return starts, ends
 
     def _trim(self, starts: Array, ends: Array) -> None:
         """Take spaces, and then a pair of quotes, off each cell."""
-        first, last = self._bytes[starts], self._bytes[ends - 1]
+        first, last = self._text.take(starts), self._text.take(ends - 1)
         for edges, outermost, step, offset in ((starts, first, 1, 0), (ends, last, -1, -1)):
             spaced = np.flatnonzero(outermost == _SPACE)
             while len(spaced := spaced[starts[spaced] < ends[spaced]]):
                 edges[spaced] += step
-                outermost[spaced] = self._bytes[edges[spaced] + offset]
+                outermost[spaced] = self._text[edges[spaced] + offset]
                 spaced = spaced[outermost[spaced] == _SPACE]
-        is_quoted = (first == _QUOTE) & (last == _QUOTE) & (ends - starts >= 2)
-        starts += is_quoted
-        ends -= is_quoted
+        if (is_quoted := first == _QUOTE).any():
+            is_quoted &= (last == _QUOTE) & (ends - starts >= 2)
+            starts += is_quoted
+            ends -= is_quoted
 
-    def _find_boundaries(self, delimiter: int) -> Array:
-        quotes = self._enclosing_quotes(delimiter) if self._has_quotes else None
-        kind = np.int32 if len(self._bytes) <= INT32_MAX else np.int64
-        parts = [np.array([-1], kind)]
-        for start in range(0, len(self._bytes), _BYTES_IN_CACHE):
-            part = self._bytes[start : start + _BYTES_IN_CACHE]
+    def _split(self, delimiter: int) -> tuple[Array, Array]:
+        """The positions of the delimiters and line ends outside quotes, and each row's width."""
+        quotes = self._enclosing_quotes(delimiter) if self._is_padded else None
+        kind = np.int32 if len(self._text) <= INT32_MAX else np.int64
+        boundaries, row_ends, cells = [np.array([-1], kind)], [np.array([-1])], 0
+        for start in range(0, len(self._text), _BYTES_IN_CACHE):
+            part = self._text[start : start + _BYTES_IN_CACHE]
             is_boundary = (part == delimiter) | (part == _NEWLINE)
             if quotes is not None:
                 # The quotes cut the part into stretches, of which every other one is inside.
                 before, after = np.searchsorted(quotes, [start, start + len(part)])
                 lengths = np.diff(quotes[before:after], prepend=start, append=start + len(part))
                 is_boundary &= np.repeat(np.arange(before, after + 1) % 2 == 0, lengths)
-            parts.append((np.flatnonzero(is_boundary) + start).astype(kind))
-        return np.concatenate(parts)
+            self._is_padded = self._is_padded or self._has_padding(start, is_boundary)
+            found = np.flatnonzero(is_boundary)
+            row_ends.append(np.flatnonzero(part.take(found) == _NEWLINE) + cells)
+            boundaries.append(found.astype(kind) + kind(start))
+            cells += len(found)
+        return np.concatenate(boundaries), np.diff(np.concatenate(row_ends))
+
+    def _has_padding(self, start: int, is_boundary: Array) -> bool:
+        """Whether a space stands beside one of the boundaries of the part from `start`."""
+        is_space = self._text[start : start + len(is_boundary) + 1] == _SPACE
+        return bool(
+            (self._text[max(start - 1, 0)] == _SPACE
+            and (start == 0 or is_boundary[0]))
+            or (is_space[1:] & is_boundary[: len(is_space) - 1]).any()
+            or (is_space[: len(is_boundary) - 1] & is_boundary[1:]).any()
+        )
 
     def _enclosing_quotes(self, delimiter: int) -> Array:
         """The positions of the quotes that open and close, in turn."""
-        quotes = np.flatnonzero(self._bytes == _QUOTE)
+        quotes = np.flatnonzero(self._text == _QUOTE)
         may_touch = np.isin(np.arange(256), [delimiter, _NEWLINE, _QUOTE, 0])
-        before, after = self._bytes[quotes[::2] - 1], self._bytes[quotes[1::2] + 1]
+        before, after = self._text[quotes[::2] - 1], self._text[quotes[1::2] + 1]
         if len(before) == len(after) and may_touch[before].all() and may_touch[after].all():
             return quotes
         # Some are plain text, as in 5" nails. Only a pair around a whole cell counts.
         edge = re.escape(bytes([delimiter])) + b"\n"
         quoted_cell = re.compile(rb'(?<![^%b]) *+(")(?:[^"]++|"")*+(") *(?=[%b])' % (edge, edge))
-        found = quoted_cell.finditer(self._text)
+        found = quoted_cell.finditer(self._text.data)
         return np.array([match.start(quote) for match in found for quote in (1, 2)], np.intp)
 
 

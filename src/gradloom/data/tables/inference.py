@@ -20,7 +20,13 @@ from gradloom.data.tables.columns import (
 from gradloom.data.tables.dates import parse_date, read_dates, spelled_day
 from gradloom.data.tables.form import counted, listed, option, printable, shown
 from gradloom.data.tables.named_columns import Table
-from gradloom.data.tables.numbers import other_words, parse_number, read_numbers, typical_size
+from gradloom.data.tables.numbers import (
+    other_words,
+    parse_number,
+    read_ahead,
+    read_numbers,
+    typical_size,
+)
 from gradloom.data.tables.scale import Scale
 from gradloom.data.tables.spelling import Spelling, is_no_quantity
 from gradloom.data.tables.targets import is_code
@@ -59,10 +65,17 @@ class Source(NamedTuple):
 
 
 def decide(
-    table: Table, column: int, train: Array, spelling: Spelling, kind: str | None
-) -> Decision:
-    source = Source(table, column, train, spelling, kind is not None)
-    return FITTERS[kind or apparent_type(table.cells(column), spelling)](source)
+    table: Table, chosen: dict[int, str | None], train: Array, spelling: Spelling
+) -> dict[int, Decision]:
+    """For each column in `chosen`, which has the type that the user gave it, if any."""
+    kinds = {at: kind or apparent_type(table.cells(at), spelling) for at, kind in chosen.items()}
+    read_ahead(table, [column for column, kind in kinds.items() if kind == "number"])
+    return {
+        column: Decision(kind, "")
+        if kind == "ignored"
+        else FITTERS[kind](Source(table, column, train, spelling, chosen[column] is not None))
+        for column, kind in kinds.items()
+    }
 
 
 def apparent_type(cells: Cells, spelling: Spelling) -> str:
@@ -76,12 +89,11 @@ def apparent_type(cells: Cells, spelling: Spelling) -> str:
             break
     else:
         return "category"
-    sample = some.sample(_ENOUGH_ROWS * 5)
-    if np.isfinite(numbers).any():
-        texts = [text for text in sample.texts() if not is_no_quantity(text)]
-        if texts and all(len(text) == 8 and parse_date(text) for text in texts):
-            return "date"  # as 20240131
-        if any(is_code(text) for text in texts) and all(map(str.isdecimal, texts)):
+    texts = [text for text in some.sample(100).texts() if not is_no_quantity(text)]
+    if texts and all(map(str.isdecimal, texts)):
+        if all(map(parse_date, texts)):  # as 20240131
+            return "date"
+        if any(map(is_code, texts)):
             return "category"
 
     parsed = {word: parse_number(word) for word in counts}
@@ -110,7 +122,7 @@ def name_words(name: str) -> str:
 def _fit_number(source: Source) -> Decision:
     table, column, train, spelling, is_forced = source
     found = read_numbers(table, column, spelling.missing)
-    values = found.values[train]
+    values = found.values.take(train)
     if not is_forced:
         if reason := _why_useless(values):
             return Decision("unused", reason)
@@ -256,7 +268,7 @@ def _fit_text(source: Source) -> Decision:
     if not weights:
         return Decision("identifier", "not used: no word comes twice")
     fitted = TextColumn(source.name, tuple(weights), tuple(weights.values()))
-    details = f"{len(weights):,} words and pairs of words"
+    details = f"{len(weights):,} terms"
     return Decision("text", details, fitted, bags_of(texts, fitted.terms, fitted.weights))
 
 

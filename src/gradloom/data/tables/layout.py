@@ -1,5 +1,6 @@
 """Finds the table in a grid: its header, and the rows that are data and not titles or totals."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from gradloom.errors import DataError
 
 _ROWS_SEARCHED = 60  # for the header from the top, and for notes from the bottom
 _MOST_SUMMARY_ROWS = 6
+_ROUNDING = 0.005  # of a total that says it is one; any other must be exact
 _TOTAL = re.compile(
     r"(grand |sub ?|overall )?(total(s|e|es)?|totaal|totaux|sum(me|a|ma)?|somme|gesamt\w*|insgesamt"
     r"|ergebnis|razem|\u0438\u0442\u043e\u0433\u043e|\u5408[\u8a08\u8ba1]|\u603b\u8ba1)\b.{0,20}"
@@ -86,12 +88,13 @@ def _header_row(grid: Grid, rows: Array, form: Form, expected: Sequence[str]) ->
             )
         return form.header_row - 1 if form.header_row else None
     top = {row: grid.row(row) for row in rows[:_ROWS_SEARCHED].tolist()}
+    key = functools.cache(name_key)
     wanted = {name_key(name) for name in expected} - {""}
 
     def rank(row: int) -> tuple[int, int]:
         # A header may leave the first column unnamed, as pandas and R do.
         named = 1 + sum(map(bool, top[row][1:]))
-        return len(wanted & set(map(name_key, top[row]))), named
+        return len(wanted & set(map(key, top[row]))), named
 
     fullest = max(sum(map(bool, cells)) for cells in top.values())
     best = max(top, key=rank)
@@ -156,7 +159,9 @@ def _sums_up(grid: Grid, row: int, body: Array, width: int) -> bool:
     labels = {at: word for at, word in labels.items() if not is_no_quantity(word)}
     if not labels:
         is_enough = len(body) > 3 and len(numbers) >= (1 if "" in cells else 2)
-        return is_enough and all(_is_sum(grid, at, body, word) for at, word in numbers.items())
+        return is_enough and all(
+            _is_sum(grid, at, body, word, 1e-6) for at, word in numbers.items()
+        )
     if not all(_TOTAL.fullmatch(w) or _AVERAGE.fullmatch(w) for w in map(folded, labels.values())):
         return False
     # A company may be called Total, and a rating may be "average".
@@ -169,10 +174,12 @@ def _sums_up(grid: Grid, row: int, body: Array, width: int) -> bool:
         return True
     if all(parse_number(word) or is_no_quantity(word) for word in above.sample().texts()):
         return True
-    return any(_is_sum(grid, at, body, word, is_average) for at, word in numbers.items())
+    return any(_is_sum(grid, at, body, word, _ROUNDING, is_average) for at, word in numbers.items())
 
 
-def _is_sum(grid: Grid, column: int, body: Array, word: str, is_average: bool = False) -> bool:
+def _is_sum(
+    grid: Grid, column: int, body: Array, word: str, tolerance: float, is_average: bool = False
+) -> bool:
     cells, claimed = grid.column(column, body), parse_number(word)
     assert claimed is not None
     for mark in ".," if claimed.is_ambiguous else claimed.mark or ("," if "," in word else "."):
@@ -183,7 +190,7 @@ def _is_sum(grid: Grid, column: int, body: Array, word: str, is_average: bool = 
         values = values[np.isfinite(values)]
         if np.count_nonzero(values) > 1:
             total = values.mean() if is_average else values.sum()
-            if np.isclose(total, claimed.value(mark), rtol=0.01 if is_average else 0.001, atol=0):
+            if np.isclose(total, claimed.value(mark), rtol=tolerance, atol=0):
                 return True
     return False
 

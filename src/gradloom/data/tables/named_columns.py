@@ -30,6 +30,7 @@ class Table:
         self.cells = cells
         self.notes: list[str] = []  # what was skipped or assumed, for the user to read
         self.decimal_marks: set[str] | None = None  # those that any column proves, once needed
+        self.parsed_ahead: dict[tuple[int, str | None], Array] = {}  # by column and mark
         self._warns = False
 
     def __len__(self) -> int:
@@ -47,13 +48,16 @@ class Table:
         for line in self.notes:
             warnings.warn(line, stacklevel=2)
 
-    def place(self, column: int, position: int) -> str:
-        return f"column {shown(self.names[column])}, row {self.rows[position]} of {self.name}"
-
     def quote(self, column: int, position: int) -> str:
         """A cell and its place, for a message."""
         (word,) = self.cells(column).take(np.array([position])).texts()
-        return f"{shown(word)} in {self.place(column, position)}"
+        place = f"column {shown(self.names[column])}, row {self.rows[position]} of {self.name}"
+        return f"{shown(word)} in {place}"
+
+    def quote_word(self, column: int, word: str) -> str:
+        """The same for the first cell that holds `word`."""
+        distinct, codes = self.cells(column).words()
+        return self.quote(column, int(np.argmax(codes == distinct.index(word))))
 
     def find(self, name: str) -> int | None:
         """The column of this name, or else the only one that differs in case and spaces alone."""

@@ -1,8 +1,9 @@
 """Numbers as people write them: 1,234.5 and 1.234,5; $12, 12 %, 12 kg; (12) and 12-."""
 
+import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _SAME_CURRENCY = {"usd": "$", "us$": "$", "eur": "\u20ac", "gbp": "\u00a3", "jpy
 _WRITTEN = re.compile(
     rf"'?(?P<sign>[+-])? ?(?P<before>{_CURRENCY}|%)? ?(?P<open>\()?(?P<inner_sign>[+-])?"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?[.,]??)(?P<exponent>e[+-]?\d+)?(?P<last_sign>-)?(?(open)\))"
-    rf" ?(?P<after>{_CURRENCY}|[%\u2030]|(?:[^\W\d_]|[\u00b0/]){{1,8}}[23]?)?"
+    rf" ?(?P<after>{_CURRENCY}|[%\u2030]|(?:/?[^\W\d_]|\u00b0){{1,8}}[23]?)?"
 )
 _DIGITS = {
     # Groups of three, or in India of two before the last. All have the same separator.
@@ -36,6 +37,7 @@ _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
 _MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "mrd", "million", "billion", "thousand"}
 _LARGEST = 1e100  # the square of anything larger might overflow
 _LONGEST = 64
+_ROWS_AT_ONCE = 1 << 13
 _ENOUGH_FOR_MARK = 100  # cells
 
 
@@ -115,21 +117,35 @@ def other_words(cells: Cells, values: Array) -> tuple[Array, Words]:
     return positions, cells.take(positions).words()
 
 
+def read_ahead(table: Table, columns: Sequence[int]) -> None:
+    """Parse the plain cells of several columns in one pass over a large file, not in one each."""
+    if len(table) <= _ROWS_AT_ONCE:
+        return
+    cells = {(at, _likely_mark(table, at)[0]): table.cells(at) for at in columns}
+    table.parsed_ahead = {key: np.empty(len(table)) for key in cells}
+    for start in range(0, len(table), _ROWS_AT_ONCE):
+        part = np.arange(start, min(start + _ROWS_AT_ONCE, len(table)))
+        for (column, mark), values in table.parsed_ahead.items():
+            values[start : part[-1] + 1] = cells[column, mark].take(part).plain_numbers(mark)
+
+
+def _likely_mark(table: Table, column: int) -> tuple[str | None, dict[str, Written]]:
+    """A sample nearly always shows the mark, and then NumPy can read the plain cells."""
+    written = _written_in(table.cells(column).sample(_ENOUGH_FOR_MARK))
+    usual = "." if table.delimiter == "," else None
+    proven = next((number.mark for number in written.values() if number.mark), usual)
+    return table.form.mark or proven, written
+
+
 def read_numbers(
     table: Table, column: int, missing: Iterable[str], known: Known | None = None
 ) -> Quantities:
-    cells = table.cells(column)
-
-    def where(word: str) -> str:
-        return f"{shown(word)} in {table.place(column, int(cells.equal_to(word)[0]))}"
-
-    # A sample nearly always shows the mark, and then NumPy can read the plain cells.
-    written = _written_in(cells.sample(_ENOUGH_FOR_MARK))
-    usual = "." if table.delimiter == "," else None
-    mark = table.form.mark or _proven_mark(written, where) or usual
+    cells, where = table.cells(column), functools.partial(table.quote_word, column)
+    mark, written = _likely_mark(table, column)
     for _ in range(2):
         guess = mark
-        values = cells.plain_numbers(guess)
+        values = table.parsed_ahead.pop((column, guess), None)
+        values = cells.plain_numbers(guess) if values is None else values
         positions, (distinct, codes) = other_words(cells, values)
         parsed = [parse_number(word) for word in distinct]
         written |= {word: number for word, number in zip(distinct, parsed, strict=True) if number}
@@ -141,7 +157,7 @@ def read_numbers(
     missing = set(missing)
     for sentinel in filter(None, map(parse_number, missing)):  # such as -999
         values[values == sentinel.value(mark)] = np.nan
-    values[np.abs(values) > _LARGEST] = np.nan
+    values[(values > _LARGEST) | (values < -_LARGEST)] = np.nan
     has_unit = np.zeros(len(values), bool)
     has_unit[positions] = np.array([bool(n and n.unit) for n in parsed], bool)[codes]
     unit = _one_unit(table, written, values, has_unit, known, where)

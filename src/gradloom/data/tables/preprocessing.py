@@ -13,6 +13,7 @@ from gradloom.data.tables.columns import Column
 from gradloom.data.tables.features import Encoded, Features
 from gradloom.data.tables.form import Form, listed, shown
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.numbers import read_ahead
 from gradloom.data.tables.reading import is_table_source, read_table
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.stored import damaged, from_json, to_json
@@ -130,9 +131,9 @@ class TablePreprocessing(Preprocessing):
                 f"{table.name} lacks {listed([shown(name) for name in absent], 20)}, which the "
                 f"model needs.{guess} {table.listing()} Add or rename columns; cells may be empty."
             )
-        return [
-            column.read(table, table.require(column.name), self.spelling) for column in self.columns
-        ]
+        pairs = [(column, table.require(column.name)) for column in self.columns]
+        read_ahead(table, [place for column, place in pairs if column.type == "number"])
+        return [column.read(table, place, self.spelling) for column, place in pairs]
 
     def answers_in(self, table: Table) -> Answers:
         column = table.require(self.target.name)

@@ -63,8 +63,9 @@ class Scale:
             tail = Tail(median, width, float(squeezed.mean()), float(squeezed.std()) or 1.0)
         # A new value may lie a whole range outside the known ones. Further out, it is held there.
         reach = most - least
-        deviation = float(present.std()) if reach else 1.0
         mean, flags_missing = float(present.mean()), bool(is_missing.any())
+        offsets = present - mean
+        deviation = float(np.square(offsets, out=offsets).mean()) ** 0.5 if reach else 1.0
         return cls(median, least - reach, most + reach, mean, deviation or 1.0, flags_missing, tail)
 
     @property
@@ -73,7 +74,8 @@ class Scale:
 
     def write(self, out: Array, values: Array) -> None:
         is_missing = np.isnan(values)
-        filled = np.where(is_missing, self.fill, values).clip(self.low, self.high)
+        filled = values.clip(self.low, self.high)
+        filled[is_missing] = self.fill
         out[:, 0] = (filled - self.mean) / self.deviation
         if tail := self.tail:
             squeezed = np.arcsinh((filled - tail.centre) / tail.width)

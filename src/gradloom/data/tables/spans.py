@@ -1,67 +1,85 @@
 """Cells that stay where they are in a file's bytes, and are parsed by NumPy, many at a time."""
 
 import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
-from gradloom.data.tables.cells import Cells, Words, words_of
+from gradloom.data.tables.cells import Cells, Words
 from gradloom.dtypes import Array
 
 WIDEST = 64  # bytes of a cell that NumPy handles; the text is followed by as many spare ones
 _WIDEST_NUMBER = 32
 _ROWS_IN_CACHE = 1 << 14
+_ROWS_GROUPED = 1 << 17  # Python sees each word once for so many rows
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(256)])
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
-class SpanCells(Cells):
-    """Cell i is `text[starts[i]:ends[i]]`, in UTF-8, with any quotes inside it still doubled."""
+# Rows -> where the cell of each starts and ends.
+Spans: TypeAlias = Callable[[Array], tuple[Array, Array]]
 
-    def __init__(self, text: bytes, starts: Array, ends: Array) -> None:
-        self._text, self._starts, self._ends = text, starts, ends
+
+class SpanCells(Cells):
+    """Stretches of UTF-8 `text`, in which any quotes are still doubled."""
+
+    def __init__(self, text: Array, spans: Spans, rows: Array) -> None:
+        self._text, self._spans, self._rows = text, spans, rows
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._rows)
 
     def take(self, positions: Array) -> Cells:
-        return SpanCells(self._text, self._starts[positions], self._ends[positions])
+        return SpanCells(self._text, self._spans, self._rows[positions])
 
     def equal_to(self, word: str) -> Array:
         wanted = word.replace('"', '""').encode()
-        positions = np.flatnonzero(self._ends - self._starts == len(wanted))
-        text = np.frombuffer(self._text, np.uint8)
+        starts, ends = self._spans(self._rows)
+        positions = np.flatnonzero(ends - starts == len(wanted))
         for place, byte in enumerate(wanted):
-            positions = positions[text[self._starts[positions] + place] == byte]
+            positions = positions[self._text[starts[positions] + place] == byte]
         return positions
 
     def words(self) -> Words:
-        lengths = self._ends - self._starts
-        if len(self) and lengths.max() <= WIDEST:
-            pieces = self._pieces(self._starts, lengths)
-            hashes = pieces[0]
-            for piece in pieces[1:]:
-                hashes = (hashes ^ hashes >> np.uint64(29)) * _HASH_FACTOR + piece
-            ordered = np.sort(hashes)
-            distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-            codes = np.searchsorted(distinct, hashes)
-            examples = np.empty(len(distinct), np.intp)
-            examples[codes] = np.arange(len(self))
-            # Two cells may share a hash. Then the slow way below is taken.
-            if all(np.array_equal(piece[examples][codes], piece) for piece in pieces[1:]):
-                words = words_of(self._decoded(examples))
-                return Words(words.distinct, words.codes[codes])
-        return words_of(self._decoded(np.arange(len(self))))
+        numbering: dict[str, int] = {}
+        codes = np.empty(len(self), np.intp)
+        for part, starts, ends in self._parts(_ROWS_GROUPED):
+            examples, kinds = self._group(starts, ends - starts)
+            texts = self._decoded(starts[examples], ends[examples])
+            numbers = [numbering.setdefault(text, len(numbering)) for text in texts]
+            codes[part] = np.array(numbers)[kinds]
+        return Words(list(numbering), codes)
 
     def plain_numbers(self, mark: str | None) -> Array:
         numbers = np.empty(len(self))
-        for start in range(0, len(self), _ROWS_IN_CACHE):
-            rows = slice(start, start + _ROWS_IN_CACHE)
-            lengths = self._ends[rows] - self._starts[rows]
+        for part, starts, ends in self._parts(_ROWS_IN_CACHE):
+            lengths = ends - starts
             lengths[lengths > _WIDEST_NUMBER] = 0
-            pieces = self._pieces(self._starts[rows], lengths)
-            numbers[rows] = _parse(np.stack(pieces, 1).view(np.uint8), lengths, mark)
+            cells = np.stack(self._pieces(starts, lengths), 1).view(np.uint8)
+            numbers[part] = _parse(cells, lengths.astype(np.uint8), mark)
         return numbers
+
+    def _parts(self, size: int) -> Iterator[tuple[slice, Array, Array]]:
+        for start in range(0, len(self), size):
+            part = slice(start, start + size)
+            yield part, *self._spans(self._rows[part])
+
+    def _group(self, starts: Array, lengths: Array) -> tuple[Array, Array]:
+        """One cell of each kind, and each cell's kind. At worst, every cell is its own."""
+        if lengths.max() <= WIDEST:
+            pieces = self._pieces(starts, lengths)
+            hashes = pieces[0]
+            for piece in pieces[1:]:
+                hashes = (hashes ^ hashes >> np.uint64(29)) * _HASH_FACTOR + piece
+            order = np.argsort(hashes)
+            is_new = np.append(True, np.diff(hashes[order]) != 0)
+            examples, kinds = order[is_new], np.empty_like(order)
+            kinds[order] = is_new.cumsum() - 1
+            if all(np.array_equal(piece[examples][kinds], piece) for piece in pieces):
+                return examples, kinds
+        return np.arange(len(starts)), np.arange(len(starts))
 
     def _pieces(self, starts: Array, lengths: Array) -> list[Array]:
         """The cells' bytes, eight to an integer, with zeros after each cell's end."""
@@ -71,27 +89,28 @@ class SpanCells(Cells):
             for place in range(0, max(int(lengths.max()), 1), 8)
         ]
 
-    def _decoded(self, positions: Array) -> list[str]:
-        spans = zip(self._starts[positions].tolist(), self._ends[positions].tolist(), strict=True)
-        return [self._text[start:end].decode().replace('""', '"').strip() for start, end in spans]
+    def _decoded(self, starts: Array, ends: Array) -> list[str]:
+        text, spans = self._text.data, zip(starts.tolist(), ends.tolist(), strict=True)
+        return [str(text[start:end], "utf-8").replace('""', '"').strip() for start, end in spans]
 
 
 def _parse(cells: Array, lengths: Array, mark: str | None) -> Array:
     """Bytes [rows, width] as numbers: a sign, digits with one `mark`, and an exponent. Or NaN."""
-    places = np.ascontiguousarray(cells[:, : max(int(lengths.max()), 1)].T)  # [width, rows]
+    width = 1 << max(int(lengths.max()) - 1, 0).bit_length()
+    places = np.zeros((width, len(cells)), np.uint8)
+    places[: cells.shape[1]] = cells[:, :width].T
     digits = places - np.uint8(ord("0"))
-    is_digit = digits < 10
-    is_mark = places == ord(mark) if mark else np.zeros_like(is_digit)
-    is_negative = places[0] == ord("-")
+    is_digit = (digits < 10).view(np.uint8)
+    is_mark = (places == ord(mark or "\xff")).view(np.uint8)  # that byte is never in UTF-8
+    is_negative = (places[0] == ord("-")).view(np.uint8)
 
-    numbers = np.zeros(len(cells))
-    for factor, digit in zip(is_digit * np.uint8(9) + np.uint8(1), digits * is_digit, strict=True):
-        numbers *= factor
-        numbers += digit
+    numbers = _join_digits(digits * is_digit, is_digit * np.uint8(9) + np.uint8(1))
     marks, digit_count = is_mark.sum(0, np.uint8), is_digit.sum(0, np.uint8)
-    up_to_mark = (is_mark * np.arange(1, len(places) + 1, dtype=np.uint8)[:, None]).max(0)
-    numbers /= _POWERS_OF_TEN[(lengths - up_to_mark) * (marks > 0)]
-    numbers *= 1 - 2 * is_negative.view(np.int8)
+    if marks.any():
+        up_to_mark = (is_mark * np.arange(1, width + 1, dtype=np.uint8)[:, None]).max(0)
+        numbers /= _POWERS_OF_TEN.take((lengths - up_to_mark) * marks)
+    if is_negative.any():
+        numbers *= 1 - 2 * is_negative.view(np.int8)
 
     others = lengths - digit_count - marks - is_negative
     is_plain = (others == 0) & (marks <= 1) & (digit_count > 0)
@@ -100,6 +119,19 @@ def _parse(cells: Array, lengths: Array, mark: str | None) -> Array:
         if mark == ".":
             _parse_exponents(cells, np.flatnonzero((others > 0) & (digit_count > 1)), numbers)
     return numbers
+
+
+def _join_digits(values: Array, factors: Array) -> Array:
+    """[places, rows] to [rows]. A digit's factor is 10; anything else has 1, and the value 0.
+
+    Neighbours are joined in pairs, in the narrowest type that holds the result.
+    """
+    for kind in (np.uint8, np.uint16, np.uint32, np.float64, np.float64):
+        if len(values) > 1:
+            values, factors = values.astype(kind, copy=False), factors.astype(kind, copy=False)
+            values = values[::2] * factors[1::2] + values[1::2]
+            factors = factors[::2] * factors[1::2]
+    return np.asarray(values[0], np.float64)
 
 
 def _parse_exponents(cells: Array, rows: Array, numbers: Array) -> None:

@@ -1,0 +1,100 @@
+"""Reading and encoding a large CSV file, beside pandas merely reading it.
+
+    python -m benchmarks.table_speed [KIND ...] [--folder FOLDER] [--repeats N]
+
+Each measurement has a process of its own. Memory is the growth of its peak, without the imports.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import gradloom as gl
+
+SMALL, LARGE, COLUMNS = 100_000, 1_000_000, 20
+MOST_OF_PANDAS, MOST_GROWTH = 3, 12
+KINDS = ("mixed", "floats", "integers")
+
+
+def make(kind: str, rows: int) -> pd.DataFrame:
+    random = np.random.default_rng(0)
+    if kind == "integers":  # the hardest: pandas needs little time for so few digits
+        frame = pd.DataFrame(random.integers(100, size=(rows, COLUMNS - 1)))
+    else:
+        frame = pd.DataFrame(random.normal(50, 20, (rows, COLUMNS - 1)).round(4))
+    if kind == "mixed":
+        frame[0] = np.arange(rows)
+        frame[1] = np.datetime64("2015-01-01") + random.integers(3000, size=rows)
+        frame[2] = frame[2].mask(random.random(rows) < 0.1)
+        for column, count in enumerate((2, 5, 12, 30), 3):
+            names = np.array([f"group {number}" for number in range(count)])
+            frame[column] = names[random.integers(count, size=rows)]
+    frame = frame.add_prefix("c")
+    frame["label"] = np.array(["no", "yes"])[random.integers(2, size=rows)]
+    return frame
+
+
+def measure_here(side: str, path: str) -> None:
+    def peak() -> int:  # in KiB, but in bytes on macOS
+        status = Path("/proc/self/status")
+        if status.exists():  # Linux's rusage also counts the parent's memory
+            return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    before, began = peak(), time.perf_counter()
+    if side == "pandas":
+        pd.read_csv(path)
+    else:
+        gl.data.table(path, "label")
+    print(json.dumps([time.perf_counter() - began, (peak() - before) / 1e6]))
+
+
+def measure(side: str, path: Path, repeats: int) -> list[float]:
+    """The least seconds and megabytes."""
+    command = [sys.executable, "-m", "benchmarks.table_speed", "--one", side, str(path)]
+    return np.min([json.loads(subprocess.check_output(command)) for _ in range(repeats)], 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
+    parser.add_argument("--folder", type=Path, help="where to keep the files for the next run")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one:
+        measure_here(*arguments.one)
+        return
+    is_met = True
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in arguments.kinds or KINDS:
+            small, large = (
+                Path(arguments.folder or scratch, f"{kind}-{n}.csv") for n in (SMALL, LARGE)
+            )
+            for path, rows in ((small, SMALL), (large, LARGE)):
+                if not path.exists():
+                    make(kind, rows).to_csv(path, index=False)
+            peer_seconds, _ = measure("pandas", large, arguments.repeats)
+            ours = measure("gradloom", large, arguments.repeats)
+            growth = np.divide(ours, measure("gradloom", small, arguments.repeats))
+            print(
+                f"{kind:9}{ours[0]:5.2f} s, {ours[0] / peer_seconds:.1f} times pandas; "
+                f"{ours[1]:.0f} MB. For ten times the rows, {growth[0]:.1f} times the time and "
+                f"{growth[1]:.1f} times the memory.",
+                flush=True,
+            )
+            is_met &= ours[0] <= MOST_OF_PANDAS * peer_seconds and max(growth) <= MOST_GROWTH
+    if not is_met:
+        raise SystemExit(f"The marks are {MOST_OF_PANDAS} times pandas, and {MOST_GROWTH} times.")
+
+
+if __name__ == "__main__":
+    main()

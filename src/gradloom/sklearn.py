@@ -1,0 +1,192 @@
+"""The default recipe for a table as scikit-learn estimators, for its pipelines and searches."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gradloom.data.preprocessing import softmax
+from gradloom.data.tables import table
+from gradloom.dtypes import Array
+from gradloom.errors import UsageError
+from gradloom.tensors import randomness
+from gradloom.train.arguments import require_count
+from gradloom.train.prediction import predict
+from gradloom.train.table_recipe import TableRecipe
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import (
+        check_array,
+        check_consistent_length,
+        check_is_fitted,
+        check_random_state,
+        column_or_1d,
+        validate_data,
+    )
+except ImportError as error:
+    raise ImportError(
+        "gl.sklearn needs scikit-learn 1.6 or later. Run: pip install 'gradloom[sklearn]'"
+    ) from error
+
+__all__ = ["Classifier", "Regressor"]
+
+_TARGET = "the target y"
+_ROWS_AT_ONCE = 256
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    _task: ClassVar[str]
+
+    def __init__(
+        self,
+        hidden: Sequence[int] | None = None,
+        *,
+        dropout: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        validation: float | None = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden = hidden
+        self.dropout = dropout
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.lr = lr
+        self.validation = validation
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _checked(self, X: Any, y: Any) -> tuple[dict[str, Any], Array]:
+        """The columns by name, and the targets."""
+        self._takes_words = _has_words(X)
+        if self._takes_words:
+            validate_data(self, X, y, skip_check_array=True)
+            y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+            check_consistent_length(X, y)
+        else:
+            X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", ensure_min_samples=2)
+        names = getattr(self, "feature_names_in_", range(self.n_features_in_))
+        self._names = [name if isinstance(name, str) else f"x{name}" for name in names]
+        return self._columns(X), y
+
+    def _columns(self, X: Any) -> dict[str, Any]:
+        if hasattr(X, "columns"):
+            return dict(zip(self._names, (X[name] for name in X.columns), strict=True))
+        return dict(
+            zip(
+                self._names,
+                np.asarray(X, None if isinstance(X, np.ndarray) else object).T,
+                strict=True,
+            )
+        )
+
+    def _train(self, columns: dict[str, Any], targets: Array) -> None:
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        data = table(
+            columns | {_TARGET: targets},
+            _TARGET,
+            task=self._task,
+            # A pipeline has chosen the numbers already, so none is taken for an identifier.
+            types=None if self._takes_words else dict.fromkeys(columns, "number"),
+            validation=self.validation,
+            seed=seed,
+        )
+        recipe = TableRecipe.for_data(data, **self._schedule())
+        recipe = dataclasses.replace(recipe, **self._shape())
+        with randomness.preserved():
+            randomness.seed(seed)
+            model = recipe.model()
+            self.history_ = dict(recipe.fit(model, data, progress=False))
+        model.preprocessing = data.preprocessing
+        self.model_, self.description_ = model.eval(), data.description
+
+    def _schedule(self) -> dict[str, Any]:
+        if self.lr is not None and not (
+            isinstance(self.lr, numbers.Real) and 0 < float(self.lr) < math.inf
+        ):
+            raise UsageError(f"lr is a number above 0, such as 0.003, but got {self.lr!r}.")
+        counts = {"epochs": self.epochs, "batch_size": self.batch_size}
+        checked = {name: require_count(name, n) for name, n in counts.items() if n is not None}
+        return {**checked, "lr": self.lr and float(self.lr)}
+
+    def _shape(self) -> dict[str, Any]:
+        shape: dict[str, Any] = {} if self.dropout is None else {"dropout": float(self.dropout)}
+        if self.hidden is not None:
+            widths = np.atleast_1d(self.hidden).tolist()
+            shape["hidden"] = tuple(require_count("A hidden layer's width", n) for n in widths)
+        return shape
+
+    def _outputs(self, X: Any) -> Array:
+        check_is_fitted(self, "model_")
+        if self._takes_words:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        else:
+            X = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
+        preprocessing: Any = self.model_.preprocessing
+        # As a Table, new categories and far values raise no warnings, which would flood a search.
+        rows = preprocessing.read(self._columns(X))
+        # With batches of one size, a row's result does not depend on how many come with it.
+        batches = (
+            (np.pad(batch, ((0, _ROWS_AT_ONCE - len(batch)), (0, 0))), None)
+            for batch in preprocessing.batches(rows, _ROWS_AT_ONCE)
+        )
+        outputs = predict(self.model_.forward, batches, batch_size=_ROWS_AT_ONCE)
+        return outputs[: len(rows)].astype(np.float64)
+
+
+class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A neural network that predicts classes. Each setting left at None is fitted to the data."""
+
+    _task = "classification"
+
+    def fit(self, X: Any, y: Any) -> Self:
+        columns, y = self._checked(X, y)
+        check_classification_targets(y)
+        self.classes_, ids = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise UsageError(f"y has only one class, {y[0]!r}, so there is nothing to learn.")
+        self._train(columns, ids)
+        return self
+
+    def predict_proba(self, X: Any) -> Array:
+        """[rows, classes], in the order of `classes_`."""
+        return softmax(self._outputs(X))
+
+    def predict(self, X: Any) -> Array:
+        ids = self._outputs(X).argmax(1)
+        labels: Array = self.classes_[ids]
+        return labels
+
+
+class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A neural network that predicts a number. Each setting left at None is fitted to the data."""
+
+    _task = "regression"
+
+    def fit(self, X: Any, y: Any) -> Self:
+        columns, y = self._checked(X, y)
+        self._train(columns, y.astype(np.float64))
+        return self
+
+    def predict(self, X: Any) -> Array:
+        outputs = self._outputs(X)
+        assert self.model_.preprocessing is not None
+        answers: Array = self.model_.preprocessing.answers(outputs)
+        return answers
+
+
+def _has_words(X: Any) -> bool:
+    """Whether this is a data frame with a column that is not numbers."""
+    return hasattr(X, "columns") and any(
+        np.asarray(X[name]).dtype.kind not in "biuf" for name in X.columns
+    )
