@@ -86,7 +86,7 @@ FORMS = {
     "Windows-1252": CLEAN.encode("cp1252"),
     "old Mac": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
-    "empty rows": "\n" + with_line(CLEAN, 5, ",,,,,\n  \n") + ',"",,,,\n\n',
+    "empty rows": "\n" + with_line(CLEAN, 5, ",,,,,\n  \n\t\n\xa0,,\n") + ',"",,,,\n\n',
     "separator at the end": CLEAN.replace("\n", ",\n"),
     "separator after data alone": ",".join(HEADER)
     + "\n"
@@ -283,7 +283,7 @@ def test_an_ambiguous_number_names_its_column_row_and_flag():
     words = ["950", "1.234", "12.500"]
     with pytest.raises(
         gl.GradloomError,
-        match=r"'1.234' in column 'x', row 3 of t.csv could be 1.234 or 1234.*--decimal point.*decimal=",
+        match=r"'1.234' in column 'x', row 3 .* be 1.234 or 1234.*--decimal point.*decimal=",
     ):
         read_numbers(column_of(words), 0, ())
     assert read_numbers(column_of(words, decimal="comma"), 0, ()).values.tolist() == [

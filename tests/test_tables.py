@@ -12,7 +12,8 @@ import pytest
 
 import gradloom as gl
 from gradloom.data.preprocessing import preprocessing_from_config
-from gradloom.data.tables import features
+from gradloom.data.tables import Form, features
+from gradloom.data.tables.reading import read_table
 from gradloom.formats.table_file import require_writable_table, write_table
 from gradloom.train.table_recipe import TableRecipe
 
@@ -231,8 +232,10 @@ def test_a_stored_config_means_what_it_did():
         [0.5, tail[1], 1, 0.5, 1, 0, 0, 1, 0, 0, 0, 0, 1],
         [4.5, tail[2], 0, 0.5, 0, 0, -1, 0, 0, 1, 0, 0, 0],
     ]
-    with pytest.warns(UserWarning, match="'1000' in column 'n', row 2 .* far outside"):
-        np.testing.assert_allclose(known.inputs(rows), expected, atol=1e-6)
+    table = known.read(rows)
+    np.testing.assert_allclose(known.inputs(table), expected, atol=1e-6)
+    far, bare = table.notes
+    assert "'1000' in column 'n', row 2" in far and "no word of 'dog'" in bare
     assert known.answers(np.float32([[0.5], [-2]])).tolist() == [105, 80]
 
 
@@ -364,6 +367,12 @@ def test_text_stays_text_in_a_workbook(tmp_path):
     texts, numbers = openpyxl.load_workbook(tmp_path / "a.xlsx").active.iter_cols(min_row=2)
     assert [(cell.value, cell.data_type) for cell in texts] == [(label, "s") for label in labels]
     assert [cell.value for cell in numbers[:4]] == [1.5, None, str(10**17), 2]
+
+
+def test_a_file_name_that_is_no_text_is_written(tmp_path):
+    for name in ("a.csv", "a.xlsx"):
+        write_table({"file": ["caf\udce9.jpg"], "row": [1]}, tmp_path / name)
+        assert read_table(tmp_path / name, Form(), ["file"]).texts("file") == ["caf?.jpg"]
 
 
 def test_a_table_that_cannot_be_written_leaves_the_old_file(tmp_path):

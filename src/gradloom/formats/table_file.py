@@ -36,7 +36,7 @@ def write_table(
             if path.suffix.lower() == ".xlsx":
                 _write_workbook(columns, temporary)
             else:
-                with temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                with temporary.open("w", encoding="utf-8", newline="") as file:
                     _write_delimited(columns, file, _DELIMITERS[path.suffix.lower()])
     except OSError as error:
         raise DataError(
@@ -57,7 +57,7 @@ def require_writable_table(path: str | os.PathLike[str], rows: int = 0) -> None:
 
 
 def _rows(columns: Mapping[str, Sequence[Any] | Array]) -> Iterator[Sequence[Any]]:
-    yield list(columns)
+    yield [_plain(name) for name in columns]
     yield from zip(*(map(_plain, values) for values in columns.values()), strict=True)
 
 
@@ -67,7 +67,8 @@ def _plain(value: Any) -> Any:
         return None if math.isnan(value) else str(value) if math.isinf(value) else float(str(value))
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
-    return None if value is None else str(value)
+    # The name of a file may hold bytes that are no text.
+    return None if value is None else str(value).encode("utf-8", "replace").decode()
 
 
 def _write_delimited(
@@ -77,7 +78,7 @@ def _write_delimited(
         stream.write((delimiter.join(map(_delimited_cell, row)) or '""') + "\n")
 
 
-def _delimited_cell(value: Any) -> str:
+def _delimited_cell(value: str | float | None) -> str:
     """Not the csv module, which leaves a semicolon bare: in Europe that starts a new cell."""
     if not isinstance(value, str):
         return "" if value is None else str(value).removesuffix(".0")

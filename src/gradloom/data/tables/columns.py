@@ -130,7 +130,10 @@ class TextColumn:
         return len(self.terms)
 
     def read(self, table: Table, column: int, spelling: Spelling) -> Bags:
-        return bags_of(texts_in(table, column, spelling), self.terms, self.weights)
+        bags = bags_of(texts_in(table, column, spelling), self.terms, self.weights)
+        if len(bare := np.flatnonzero(np.diff(bags.starts)[bags.codes] == 0)):
+            table.note(f"The model knows no word of {table.quote(column, bare[0])}{_in_all(bare)}.")
+        return bags
 
     def write(self, out: Array, values: Bags, rows: Array) -> None:
         owners, ids, weights = values.entries(rows)

@@ -167,8 +167,9 @@ def _split(
     train, held_out = split_rows(targets, fraction, seed)
     if not len(held_out):
         raise DataError(
-            f"{found.name} has only {counted(len(targets), 'row')} with a target and no class "
-            "twice, so none can be held out to validate on. Add more rows."
+            f"{found.name} has only {counted(len(targets), 'row')} with a target"
+            f"{'' if targets.dtype.kind == 'f' else ' and no class twice'}, so none can be held "
+            "out to validate on. Add more rows."
         )
     return fraction, train, held_out
 

@@ -81,7 +81,7 @@ class DelimitedGrid(Grid):
             self._is_padded = self._is_padded or self._has_padding(start, is_boundary)
             found = np.flatnonzero(is_boundary)
             row_ends.append(np.flatnonzero(part.take(found) == _NEWLINE) + cells)
-            boundaries.append(found.astype(kind) + kind(start))
+            boundaries.append((found + start).astype(kind))
             cells += len(found)
         return np.concatenate(boundaries), np.diff(np.concatenate(row_ends))
 
@@ -89,8 +89,7 @@ class DelimitedGrid(Grid):
         """Whether a space stands beside one of the boundaries of the part from `start`."""
         is_space = self._text[start : start + len(is_boundary) + 1] == _SPACE
         return bool(
-            (self._text[max(start - 1, 0)] == _SPACE
-            and (start == 0 or is_boundary[0]))
+            (self._text[max(start - 1, 0)] == _SPACE and (start == 0 or is_boundary[0]))
             or (is_space[1:] & is_boundary[: len(is_space) - 1]).any()
             or (is_space[: len(is_boundary) - 1] & is_boundary[1:]).any()
         )

@@ -5,6 +5,7 @@ import numpy as np
 from gradloom.data.tables.form import counted, listed, option, printable, shown
 from gradloom.data.tables.inference import FEW_VALUES, Decision
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.numbers import spelled_number
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.targets import Answers
 
@@ -38,7 +39,8 @@ def _task(preprocessing: TablePreprocessing, answers: Answers) -> str:
     name, labels = shown(preprocessing.target.name), preprocessing.labels
     if labels is None:
         values = answers.values
-        line = f"Regression of {name}, from {values.min():,.8g} to {values.max():,.8g}."
+        least, most = spelled_number(values.min()), spelled_number(values.max())
+        line = f"Regression of {name}, from {least} to {most}."
         if not (values % 1).any() and len(np.unique(values[:10_000])) <= 4 * FEW_VALUES:
             line += f" If these are classes, pass {option('task', 'classification')}."
         return line

@@ -25,6 +25,7 @@ from gradloom.data.tables.numbers import (
     parse_number,
     read_ahead,
     read_numbers,
+    spelled_number,
     typical_size,
 )
 from gradloom.data.tables.scale import Scale
@@ -40,6 +41,7 @@ _MOST_TERMS = 20_000
 _YEAR, _WEEK, _DAY = 365.2425, 7.0, 1.0
 _CODE_NAME = re.compile(r"(^| )(id|uid|uuid|guid|code|zip|zipcode|postcode|sku|key)$|^id ")
 _COUNTER_NAME = re.compile(r"(^| )(no|nr|num|number|index|idx|row|rownames|serial|unnamed 0)$|^$")
+_DATE_NAME = re.compile(r"\b(date|datum|fecha|dob|birthday)\b")
 _ORDER_NAME = re.compile(r"\b(year|month|week|day|hour|time|t|period|step|trend|rank|age|x)s?\b")
 
 
@@ -131,11 +133,7 @@ def _fit_number(source: Source) -> Decision:
     note_strays(table, column, found, "number")
     scale = Scale.of(values)
     fitted = NumberColumn(source.name, scale, found.style, typical_size(values))
-    details = _range(
-        found.values,
-        scale,
-        lambda value: f"{value:,.10g}" if abs(value) >= 1e5 else f"{value:,.5g}",
-    )
+    details = _range(found.values, scale, spelled_number)
     unit = f"in {printable(found.style)}, " if found.style else ""
     return Decision("number", unit + details, fitted, found.values)
 
@@ -148,12 +146,14 @@ def _why_useless(values: Array) -> str | None:
 
 
 def _type_of_integers(source: Source, values: Array) -> str | None:
-    """Whole numbers may be names: of rows, or of groups such as shops."""
+    """Whole numbers may be dates, or names: of rows, or of groups such as shops."""
     some = values[:: len(values) // 10_000 + 1]
     some = some[~np.isnan(some)]
     if not len(some) or (some % 1).any() or len(source.table.names) <= 2:
         return None
     name = name_words(source.table.header[source.column])
+    if _DATE_NAME.search(name) and some.min() >= 20_000 and some.max() <= 60_000:
+        return "date"  # a spreadsheet's count of days, from 1954 to 2064
     if _CODE_NAME.search(name):
         return "category"
     if len(np.unique(some)) < len(some) or _ORDER_NAME.search(name):

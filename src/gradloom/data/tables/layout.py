@@ -87,7 +87,7 @@ def _header_row(grid: Grid, rows: Array, form: Form, expected: Sequence[str]) ->
                 f"first row with something in it is {option('header_row', int(rows[0]) + 1)}."
             )
         return form.header_row - 1 if form.header_row else None
-    top = {row: grid.row(row) for row in rows[:_ROWS_SEARCHED].tolist()}
+    top: dict[int, list[str]] = {row: grid.row(row) for row in rows[:_ROWS_SEARCHED].tolist()}
     key = functools.cache(name_key)
     wanted = {name_key(name) for name in expected} - {""}
 

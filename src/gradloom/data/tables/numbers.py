@@ -103,7 +103,9 @@ def parse_number(word: str) -> Written | None:
         values = [values[0], math.nan] if "." in match["digits"] else [math.nan, values[1]]
     unit = match["before"] or match["after"] or ""
     return (
-        None if all(map(math.isnan, values)) else Written(*values, _SAME_CURRENCY.get(unit, unit))
+        None
+        if all(map(math.isnan, values))
+        else Written(values[0], values[1], _SAME_CURRENCY.get(unit, unit))
     )
 
 
@@ -142,10 +144,10 @@ def read_numbers(
 ) -> Quantities:
     cells, where = table.cells(column), functools.partial(table.quote_word, column)
     mark, written = _likely_mark(table, column)
-    for _ in range(2):
+    for _ in range(2):  # again if a cell outside the sample proves the other mark
         guess = mark
-        values = table.parsed_ahead.pop((column, guess), None)
-        values = cells.plain_numbers(guess) if values is None else values
+        ahead = table.parsed_ahead.pop((column, guess), None)
+        values = cells.plain_numbers(guess) if ahead is None else ahead
         positions, (distinct, codes) = other_words(cells, values)
         parsed = [parse_number(word) for word in distinct]
         written |= {word: number for word, number in zip(distinct, parsed, strict=True) if number}
@@ -281,3 +283,8 @@ def typical_size(values: Array) -> float:
     sizes = np.abs(values[:: len(values) // 10_000 + 1])
     sizes = sizes[sizes > 0]
     return float(np.median(sizes)) if len(sizes) else 1.0
+
+
+def spelled_number(value: float) -> str:
+    """Short, for a description. A year gets no separator."""
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"

@@ -23,7 +23,7 @@ _FEWEST_TEXTS = 5  # that a term needs to count as evidence
 
 
 def thinned(text: Decision, others: list[Decision], rows: Array, targets: Array) -> Decision:
-    """`others` are the columns that are not text, and `targets` are those of the training `rows`."""
+    """`others` are the columns that are not text; `targets` are those of the training `rows`."""
     assert isinstance(text.column, TextColumn)
     some = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).astype(np.intp)
     rows, goals = rows[some], _goals(targets[some])

@@ -15,6 +15,7 @@ _ROWS_IN_CACHE = 1 << 14
 _ROWS_GROUPED = 1 << 17  # Python sees each word once for so many rows
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _POWERS_OF_TEN = np.array([float(10**power) for power in range(256)])
+_MAY_BEGIN_SPACE = np.isin(np.arange(256), [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])  # in UTF-8
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -35,8 +36,13 @@ class SpanCells(Cells):
         return SpanCells(self._text, self._spans, self._rows[positions])
 
     def equal_to(self, word: str) -> Array:
-        wanted = word.replace('"', '""').encode()
         starts, ends = self._spans(self._rows)
+        if not word:
+            is_empty = starts == ends
+            maybe = np.flatnonzero(~is_empty & _MAY_BEGIN_SPACE[self._text.take(starts)])
+            is_empty[maybe] = [not text for text in self._decoded(starts[maybe], ends[maybe])]
+            return np.flatnonzero(is_empty)
+        wanted = word.replace('"', '""').encode()
         positions = np.flatnonzero(ends - starts == len(wanted))
         for place, byte in enumerate(wanted):
             positions = positions[self._text[starts[positions] + place] == byte]
