@@ -104,6 +104,7 @@ FORMS = {
     "total and source": CLEAN
     + f"\nGrand total,,{TOTAL}\nAverage,,{TOTAL / 40},,,\n\nSource: us,,,,,\n",
     "names": as_text(header=[" shop_name", "SIZE ", "Price", "share", "Opened", " KIND"]),
+    "curled quotes": CLEAN.replace("'", "\u2019", 2),
     "labels": CLEAN.replace("small\n", " SMALL \n", 3).replace("Big", "big", 2),
     **{f"missing as {word}": as_text(missing=word) for word in ("NA", "n/a", "NULL", "?", "#N/A")},
     **{

@@ -64,6 +64,7 @@ def test_column_types(random):
         "shop_id": random.integers(20, size=COUNT),
         "area": [f"0{n}" for n in random.integers(1000, 1009, COUNT)],
         "children": random.choice(["0", "1", "2", "3+"], COUNT),
+        "doors": random.choice(["2", "4", "5more"], COUNT),
         "class": random.choice(["1st", "2nd", "3rd"], COUNT),
         "weight": ["heavy", *map(str, random.uniform(1, 9, COUNT - 1).round(2))],
         "day": [start + datetime.timedelta(int(n)) for n in random.integers(900, size=COUNT)],
@@ -77,7 +78,7 @@ def test_column_types(random):
     data = gl.data.table(columns, "y")
     assert types_of(data) == {
         **dict.fromkeys(["year", "number of rooms", "weight"], "number"),
-        **dict.fromkeys(["shop_id", "area", "children", "class", "is new"], "category"),
+        **dict.fromkeys(["shop_id", "area", "children", "doors", "class", "is new"], "category"),
         "day": "date",
         "review": "text",
     }

@@ -105,6 +105,9 @@ def apparent_type(cells: Cells, spelling: Spelling) -> str:
     # "3+" among 0, 1 and 2 is a category, and so are 1st, 2nd and 3rd, or seats from 1A to 30F.
     is_stray_rare = strays <= (MOST_STRAYS if values > FEW_VALUES else MOST_STRAYS / 10) * filled
     is_one_quantity = len(units) <= 1 or (values > FEW_VALUES and not all(map(_is_mark, units)))
+    has_bare = np.isfinite(numbers).any() or any(n and not n.unit for n in parsed.values())
+    if values <= FEW_VALUES and has_bare and any(unit.isalpha() for unit in units):
+        is_one_quantity = False  # "5more" beside 2, 3 and 4
     dates = sum(count for word, count in counts.items() if parse_date(word))
     if dates >= (1 - MOST_STRAYS) * filled:
         return "date"

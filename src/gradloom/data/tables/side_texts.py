@@ -42,7 +42,7 @@ def thinned(text: Decision, others: list[Decision], rows: Array, targets: Array)
     column = TextColumn(
         text.column.name, tuple(terms[at] for at in telling), tuple(weights[at] for at in telling)
     )
-    details = f"{counted(len(telling), 'term')} that tell of the target"
+    details = f"thinned to {counted(len(telling), 'telling term')}"
     return Decision("text", details, column, bags.only(telling, column.weights))
 
 

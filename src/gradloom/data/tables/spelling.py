@@ -21,6 +21,7 @@ _NO_QUANTITY = frozenset(USUAL_MISSING) | {
 }
 _TRUTHS = dict.fromkeys(["true", "yes", "y", "t", "wahr", "ja", "vrai", "oui", "verdadero"], "1")
 _TRUTHS |= dict.fromkeys(["false", "no", "n", "f", "falsch", "nein", "faux", "non", "falso"], "0")
+_STRAIGHTENED = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # quotes that an editor curled
 _DECIMAL = re.compile(r"\+?(-?)0*(\d+)(?:[.,](\d*?)0*)?")
 
 
@@ -32,7 +33,7 @@ def folded(word: str, *, keep_case: bool = False) -> str:
 
 def name_key(name: str) -> str:
     """The same for `Body mass`, `body_mass` and `bodyMass`."""
-    return re.sub(r"[ _.\-\u200b\ufeff]", "", folded(name))
+    return re.sub(r"[ _.\-\u200b\ufeff]", "", folded(name).translate(_STRAIGHTENED))
 
 
 def is_no_quantity(word: str) -> bool:
@@ -46,9 +47,12 @@ class Spelling:
     missing: tuple[str, ...] = USUAL_MISSING
     keep_case: bool = False
 
+    def fold(self, word: str) -> str:
+        return folded(word, keep_case=self.keep_case).translate(_STRAIGHTENED)
+
     def key(self, word: str) -> str:
         """Equal for words that mean the same, and empty for those that mean no value."""
-        key = folded(word, keep_case=self.keep_case)
+        key = self.fold(word)
         return "" if key.lower() in self.missing else key
 
     def groups(self, words: Words, rows: Array | None = None) -> dict[str, dict[str, int]]:
@@ -62,7 +66,7 @@ class Spelling:
 
     def positions(self, words: Sequence[str], known: Sequence[str]) -> Array:
         """Where each word stands among `known`, or -1."""
-        exact = {folded(word, keep_case=self.keep_case): at for at, word in enumerate(known)}
+        exact = {self.fold(word): at for at, word in enumerate(known)}
         loose: dict[str, int] = {}
         for at, word in enumerate(known):
             meaning = _meaning(word)
@@ -72,20 +76,15 @@ class Spelling:
             loose = {key: at for key, at in loose.items() if folded(known[at]) not in _TRUTHS}
 
         def position(word: str) -> int:
-            key = folded(word, keep_case=self.keep_case)
+            key = self.fold(word)
             if key in exact:
                 return exact[key]
             if not self.key(word):
                 return exact.get("", -1)
-            return (
-                loose.get(_meaning(word), -1) if key.lower() in _TRUTHS or _is_decimal(key) else -1
-            )
+            may_differ = key.lower() in _TRUTHS or _DECIMAL.fullmatch(key)
+            return loose.get(_meaning(word), -1) if may_differ else -1
 
         return np.array([position(word) for word in words], np.int32)
-
-
-def _is_decimal(key: str) -> bool:
-    return _DECIMAL.fullmatch(key) is not None
 
 
 def _meaning(word: str) -> str:
