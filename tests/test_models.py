@@ -8,7 +8,9 @@ import pytest
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.data import CharacterTokenizer
+from gradloom.dtypes import DType
 from gradloom.errors import DataError, RangeError, ShapeError, UsageError
+from gradloom.graph import build
 from gradloom.models import GPT
 from gradloom.models.generation import generate
 from gradloom.nn import functional as F
@@ -113,13 +115,12 @@ def test_tokens_are_drawn_by_their_probability_from_one_trace(temperature, share
     assert model.runs == 1
 
 
-@pytest.mark.parametrize("draw", [0.0, 1 - 2**-53])
+@pytest.mark.parametrize("draw", [0.0, 1 - 2**-24])
 def test_the_most_extreme_draws_never_pick_an_impossible_token(monkeypatch, draw):
-    class Extreme:
-        def random(self):
-            return draw
+    def extreme(key, shape):
+        return build.constant(draw, shape, DType.FLOAT32)
 
-    monkeypatch.setattr("gradloom.models.generation.host_generator", Extreme)
+    monkeypatch.setattr(build, "random", extreme)
     assert generate(FixedLogits([-math.inf, 0, -math.inf]), "a", max_tokens=1) == "b"
 
 

@@ -18,9 +18,14 @@ from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
 from gradloom.formats import architecture
 from gradloom.formats.atomic import replacing
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
+from gradloom.formats.huggingface.reading import read_published
+from gradloom.formats.huggingface.sources import is_published
 from gradloom.formats.predecessors.opening import import_model, library_of
 from gradloom.formats.predecessors.tensorloop import Hints
+from gradloom.formats.tensor_file import tensors_in
 from gradloom.formats.untrusted import printable, require_shallow, require_within
+from gradloom.models.language_model import LanguageModel, repack
+from gradloom.models.matrices import FORMATS
 from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
 from gradloom.nn.module import Module, named_states, walk
 from gradloom.nn.norms import BatchNorm
@@ -144,6 +149,7 @@ def load(
     version: str | None = None,
     vocabulary: PathLike | None = None,
     files: Mapping[str, str] | None = None,
+    weights: str | None = None,
 ) -> Module: ...
 @overload
 def load(path: PathLike, into: Model) -> Model: ...
@@ -154,8 +160,12 @@ def load(
     version: str | None = None,
     vocabulary: PathLike | None = None,
     files: Mapping[str, str] | None = None,
+    weights: str | None = None,
 ) -> Module:
     """The model in a file, in eval mode. A class of your own needs `into`, built by you.
+
+    `path` may also be a GPT-2 or a Llama model's Hugging Face folder or hub name. `weights` keeps
+    such a model's matrices in "f32", "bf16", "f16" or "int8", instead of as they were stored.
 
     It also opens the files of neurex and intricate, and tensorloop's folders. `version`,
     `vocabulary` and `files` say what such a folder does not record.
@@ -166,26 +176,45 @@ def load(
             f"into= takes a model that is already built, such as into=Net(), but got {into!r}."
         )
     hints = Hints(version, None if vocabulary is None else as_path(vocabulary), files)
+    if weights is not None and (weights not in FORMATS or into is not None):
+        raise UsageError(
+            f"weights= is one of {', '.join(FORMATS)}, and does not go with into=, but got "
+            f"{weights!r}."
+        )
     try:
-        library = library_of(source)
+        library = "Hugging Face" if is_published(source) else library_of(source)
         if library != "tensorloop" and hints != Hints() and source.exists():
             raise UsageError(
                 f"A version, a vocabulary and files are for tensorloop's folders, but {source} is "
-                "a file. Leave them out."
+                "not one. Leave them out."
             )
         if library is None:
-            return _load_own(source, into).eval()
+            return _in_format(_load_own(source, into), weights).eval()
         if into is not None:
             raise UsageError(
                 f"into= is for files that gl.save wrote, but {source} looks like {library}'s. Load "
                 "it without, and take what you need from its state_dict()."
             )
-        return import_model(source, library, hints).eval()
+        if library == "Hugging Face":
+            return read_published(source, weights).eval()
+        return _in_format(import_model(source, library, hints), weights).eval()
     except OSError as error:
         raise DataError(
             f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
             "permissions."
         ) from None
+
+
+def _in_format(model: Module, weights: str | None) -> Module:
+    if weights is None:
+        return model
+    if not isinstance(model, LanguageModel):
+        raise UsageError(
+            f"Only a GPT or a Llama can change the format of its weights, but this is a "
+            f"{type(model).__name__}. Leave that out."
+        )
+    repack(model, weights)
+    return model
 
 
 def _load_own(source: Path, into: Module | None) -> Module:
@@ -316,10 +345,11 @@ def _build(path: Path, file: Any, header: Header) -> Module:
     # The file's ties decide which layers share a parameter, whatever their constructors did.
     modules = {name: member for name, member in walk(model) if isinstance(member, Module)}
     states: dict[str, State] = {}
+    tensors = tensors_in(path)
     for name, stored_name in _stored_names(file, header).items():
         kind = type(placeholders[name])  # Parameter or Buffer
         if stored_name not in states:
-            states[stored_name] = kind(file.get_tensor(stored_name))
+            states[stored_name] = kind(tensors[stored_name].read())
         elif type(states[stored_name]) is not kind:
             raise _unreadable(path, f"it ties a parameter and a buffer, at {name!r}")
         owner, _, attribute = name.rpartition(".")

@@ -1,23 +1,24 @@
-"""Text from a language model, one token after another."""
+"""`gl.generate` and `gl.chat`: text from a language model, one token after another."""
 
 import itertools
-import math
 import numbers
-from collections.abc import Iterable, Iterator
-from typing import Literal, Protocol, overload, runtime_checkable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, Protocol, TypedDict, Unpack, overload, runtime_checkable
 
 import numpy as np
 
+from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DTypeError, UsageError
-from gradloom.nn.module import Module, evaluating
-from gradloom.tensors.compile import compile
-from gradloom.tensors.context import no_grad
-from gradloom.tensors.randomness import host_generator
-from gradloom.tensors.tensor import Tensor
+from gradloom.models.decoding import continuation
+from gradloom.models.sampling import Sampling
+from gradloom.nn.module import Module
 
-_DEFAULT_TOKENS = 200
+DEFAULT_TOKENS = 200
+DEFAULT_REPLY_TOKENS = 512
 _BROKEN = "\ufffd"  # what bytes that are no whole character decode to
+
+Messages = Sequence[Mapping[str, str]]
 
 
 @runtime_checkable
@@ -28,6 +29,14 @@ class _Tokenizer(Protocol):
     def decode(self, ids: Array) -> str: ...
 
 
+class _Options(TypedDict, total=False):
+    top_k: int | None
+    top_p: float
+    repetition_penalty: float
+    seed: int | None
+    stop: str | Sequence[str]
+
+
 @overload
 def generate(
     model: Module,
@@ -36,6 +45,7 @@ def generate(
     temperature: float = ...,
     *,
     stream: Literal[False] = ...,
+    **options: Unpack[_Options],
 ) -> str: ...
 @overload
 def generate(
@@ -45,22 +55,85 @@ def generate(
     temperature: float = ...,
     *,
     stream: Literal[True],
+    **options: Unpack[_Options],
 ) -> Iterator[str]: ...
 def generate(
     model: Module,
     prompt: str,
-    max_tokens: int = _DEFAULT_TOKENS,
+    max_tokens: int = DEFAULT_TOKENS,
     temperature: float = 1.0,
     *,
     stream: bool = False,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
 ) -> str | Iterator[str]:
     """The text that follows `prompt`; with `stream`, an iterator of its pieces.
 
-    A temperature of 0 always takes the likeliest token. Once the text is longer than the model's
-    context, the model sees its end.
+    A temperature of 0 always takes the likeliest token. The text ends before one of the model's
+    stop tokens or of the strings in `stop`. Once it is longer than the model's context, the model
+    sees its end.
     """
-    context = getattr(model, "context", None)
-    if not isinstance(model, Module) or not isinstance(context, int):
+    tokenizer = _tokenizer_of(model)
+    if not isinstance(prompt, str):
+        raise DTypeError(f"The prompt is a string, but got {type(prompt).__name__}.")
+    sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
+    is_pretrained = isinstance(tokenizer, PretrainedTokenizer)
+    ids = model.preprocessing.encode_prompt(prompt) if is_pretrained else tokenizer.encode(prompt)
+    pieces = _text_after(model, ids.tolist(), max_tokens, sampling, stop)
+    return pieces if stream else "".join(pieces)
+
+
+def chat(
+    model: Module,
+    messages: Messages,
+    max_tokens: int = DEFAULT_REPLY_TOKENS,
+    temperature: float = 1.0,
+    *,
+    stream: bool = False,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    seed: int | None = None,
+    stop: str | Sequence[str] = (),
+) -> str | Iterator[str]:
+    """The assistant's answer to `messages`, each a {"role": ..., "content": ...}.
+
+    They are laid out by the model's chat template. The other arguments are those of `generate`.
+    """
+    sampling = Sampling(temperature, top_k, top_p, repetition_penalty, seed)
+    pieces = reply(model, messages, max_tokens, sampling, stop)
+    return pieces if stream else "".join(pieces)
+
+
+def reply(
+    model: Module,
+    messages: Messages,
+    max_tokens: int,
+    sampling: Sampling,
+    stop: str | Sequence[str] = (),
+    *,
+    is_unchanged: bool = False,
+) -> Iterator[str]:
+    tokenizer = chat_tokenizer_of(model)
+    ids = tokenizer.encode(tokenizer.chat_text(messages, opens_reply=True))
+    return _text_after(model, ids.tolist(), max_tokens, sampling, stop, is_unchanged)
+
+
+def chat_tokenizer_of(model: Module) -> PretrainedTokenizer:
+    tokenizer = _tokenizer_of(model)
+    if not isinstance(tokenizer, PretrainedTokenizer) or tokenizer.chat_template is None:
+        raise UsageError(
+            "This model has no chat template, so it only continues text. Use generate, or a model "
+            "that was tuned for chat, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    return tokenizer
+
+
+def _tokenizer_of(model: Module) -> _Tokenizer:
+    if not isinstance(model, Module) or not isinstance(getattr(model, "context", None), int):
         raise UsageError(
             f"generate needs a language model such as gl.models.GPT, but got "
             f"{type(model).__name__}. A model of your own needs an integer attribute `context`."
@@ -71,19 +144,33 @@ def generate(
             f"generate needs the model's tokenizer, but model.preprocessing is {tokenizer!r}. Set "
             "it to the tokenizer that encoded the training text."
         )
-    if not isinstance(prompt, str):
-        raise DTypeError(f"The prompt is a string, but got {type(prompt).__name__}.")
+    return tokenizer
+
+
+def _text_after(
+    model: Module,
+    prompt: list[int],
+    max_tokens: int,
+    sampling: Sampling,
+    stop: str | Sequence[str],
+    is_unchanged: bool = False,
+) -> Iterator[str]:
+    """The arguments are checked now, and not when the first piece is asked for."""
     if not isinstance(max_tokens, numbers.Integral) or max_tokens < 0:
         raise UsageError(f"max_tokens is a whole number from 0 up, but got {max_tokens!r}.")
-    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
-        raise UsageError(f"temperature is a number from 0 up, but got {temperature!r}.")
-    prompt_ids = tokenizer.encode(prompt)
-    if len(prompt_ids) == 0:
+    stops = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(x, str) and x for x in stops):
+        raise UsageError(f"stop is a string or a list of them, none empty, but got {stop!r}.")
+    if not prompt:
         raise UsageError("The prompt is empty. Give some text to continue; a space will do.")
-
-    tokens = _continuation(model, context, tokenizer, prompt_ids, temperature)
-    pieces = _pieces(tokenizer, list(prompt_ids), itertools.islice(tokens, max_tokens))
-    return pieces if stream else "".join(pieces)
+    tokenizer = model.preprocessing
+    banned, stop_ids = (getattr(tokenizer, name, ()) for name in ("placeholder_ids", "stop_ids"))
+    # The model's vocabulary may be padded beyond the tokenizer's.
+    tokens = continuation(
+        model, prompt, max_tokens, sampling, tokenizer.vocab_size, banned, is_unchanged=is_unchanged
+    )
+    pieces = _pieces(tokenizer, prompt, itertools.takewhile(lambda x: x not in stop_ids, tokens))
+    return _until(stops, pieces) if stops else pieces
 
 
 def _pieces(tokenizer: _Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:
@@ -107,40 +194,19 @@ def _pieces(tokenizer: _Tokenizer, before: list[int], tokens: Iterable[int]) -> 
         yield rest
 
 
-def _continuation(
-    model: Module, context: int, tokenizer: _Tokenizer, prompt_ids: Array, temperature: float
-) -> Iterator[int]:
-    # The window always has the full length, so one trace serves the whole text. The padding
-    # follows the text, where a causal model cannot see it.
-    @compile
-    def logits_at(window: Tensor, position: Tensor) -> Tensor:
-        logits: Tensor = model(window)[0]
-        return logits[position][: tokenizer.vocab_size]  # the model's vocabulary may be padded
-
-    placeholders = list(getattr(tokenizer, "placeholder_ids", ()))
-    recent = list(prompt_ids[-context:])
-    window = np.zeros((1, context), np.int32)
-    while True:
-        window[0, : len(recent)] = recent
-        # For each token, since the caller may train between two of them, or never come back.
-        with evaluating(model), no_grad():
-            logits = logits_at(window, np.array(len(recent) - 1, np.int32)).numpy()
-        logits[placeholders] = -np.inf
-        token = _sample(logits, temperature)
-        recent = [*recent, token][-context:]
-        yield token
-
-
-def _sample(logits: Array, temperature: float) -> int:
-    largest = logits.max()
-    if not np.isfinite(largest):
-        raise UsageError(
-            f"The model's logits contain {largest}, so no token can be drawn. Its training "
-            "probably diverged: train it again with a lower learning rate."
+def _until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
+    """The text before the first of `stops`. What may be the start of one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [held.index(stop) for stop in stops if stop in held]:
+            held = held[: min(found)]
+            break
+        safe = next(
+            at for at in range(len(held) + 1) if any(x.startswith(held[at:]) for x in stops)
         )
-    if temperature == 0:
-        return int(logits.argmax())
-    with np.errstate(over="ignore"):
-        edges = np.exp((logits.astype(np.float64) - largest) / temperature).cumsum()
-    # The first edge above the draw: a token of probability 0 only repeats the edge before it.
-    return int(edges.searchsorted(host_generator().random() * edges[-1], side="right"))
+        if safe:
+            yield held[:safe]
+            held = held[safe:]
+    if held:
+        yield held

@@ -1,0 +1,216 @@
+"""Builds a model from a published one's files. None of them is trusted, and none is code."""
+
+import json
+import reprlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from gradloom import nn
+from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.dtypes import Array, Shape
+from gradloom.errors import DataError
+from gradloom.formats import architecture
+from gradloom.formats.huggingface.families import HEAD, Family, Part, UnsupportedError, read_config
+from gradloom.formats.huggingface.sources import CONFIG, Folder, Hub, is_hub_name
+from gradloom.formats.pretrained import DownloadError
+from gradloom.formats.tensor_file import Stored, tensors_in
+from gradloom.formats.untrusted import printable
+from gradloom.models import matrices
+from gradloom.models.language_model import LanguageModel
+
+WEIGHTS = "model.safetensors"
+FORMAT_OF_TYPE = {"F32": "f32", "BF16": "bf16", "F16": "f16"}
+_INDEX = "model.safetensors.index.json"
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# What transformers' class for GPT-2 supplies where the files say nothing.
+_GPT2_MARK = "<|endoftext|>"
+
+
+def read_published(path: Path, weights: str | None) -> LanguageModel:
+    """The model in a folder or under a hub name. By default its matrices keep their format."""
+    start = f"Cannot load {path.as_posix()}"
+    try:
+        return _read(Hub(path.as_posix()) if is_hub_name(path) else Folder(path), weights)
+    except DownloadError:
+        raise
+    except UnsupportedError as error:
+        raise DataError(
+            f"{start}: {error}, which gradloom does not implement. It runs GPT-2 and Llama models "
+            "with plain rotary positions, from safetensors in f32, f16 or bf16."
+        ) from None
+    except (DataError, safetensors.SafetensorError) as error:
+        raise DataError(
+            f"{start}: {printable(error).rstrip('.')}. Download it again, or save it with "
+            "transformers' save_pretrained, and its tokenizer too."
+        ) from None
+
+
+def _read(folder: Folder, weights: str | None) -> LanguageModel:
+    config = folder.json(CONFIG)
+    family, arguments = read_config(config)
+    _empty(family, arguments)  # a config that makes no sense is refused before any download
+    tokenizer = _tokenizer(folder, config)
+    tensors = {
+        name.removeprefix(family.prefix): stored
+        for name, stored in _tensors(folder).items()
+        if not name.endswith(family.leftovers)
+    }
+    for name, stored in tensors.items():
+        if stored.type not in FORMAT_OF_TYPE:
+            raise UnsupportedError(f"its tensor {reprlib.repr(name)} has the type {stored.type}")
+    if arguments["tied"]:
+        arguments["tied"] = _keep_one_if_equal(tensors)
+    types = {stored.type for stored in tensors.values() if len(stored.shape) == 2}
+    own_format = FORMAT_OF_TYPE[types.pop()] if len(types) == 1 else "f32"
+    model = _empty(family, arguments | {"weights": weights or own_format})
+
+    layers = dict(model.named_modules())
+    parts = [*family.parts(model), *([] if model.tied else [HEAD])]
+    _require_fit(tensors, {n: x for part in parts for n, x in shapes(part, layers).items()})
+    # The largest come first: reading one briefly takes twice its size.
+    for part in sorted(parts, key=lambda part: part.ours not in ("token_embedding", "head")):
+        _fill(layers[part.ours], part, tensors)
+    if model.tied:
+        matrices.tie(model.head, model.token_embedding)
+    model.preprocessing = tokenizer
+    return model
+
+
+def _empty(family: Family, arguments: dict[str, Any]) -> LanguageModel:
+    model = architecture.build({"type": family.kind.__name__, "arguments": arguments})
+    assert isinstance(model, LanguageModel)
+    return model
+
+
+def _tensors(folder: Folder) -> dict[str, Stored]:
+    if (single := folder.find(WEIGHTS)) is not None:
+        return tensors_in(single)
+    places = folder.json(_INDEX).get("weight_map")
+    if not isinstance(places, dict):
+        raise DataError(
+            f"it has neither {WEIGHTS} nor an index of shards (a pytorch_model.bin can run code, "
+            "and is never opened)"
+        )
+    tensors: dict[str, Stored] = {}
+    for name in dict.fromkeys(map(str, places.values())):
+        if (shard := folder.find(name)) is None:
+            raise DataError(f"its shard {name} is missing")
+        tensors |= {key: x for key, x in tensors_in(shard).items() if places.get(key) == name}
+    return tensors
+
+
+def _keep_one_if_equal(tensors: dict[str, Stored]) -> bool:
+    """Whether the head is the embedding. A file may hold it under either name, or under both."""
+    head = tensors.get("lm_head.weight")
+    name = next((x for x in ("wte.weight", "embed_tokens.weight") if x in tensors), None)
+    if head is None:
+        return True
+    if name is None:
+        name = "wte.weight" if "wpe.weight" in tensors else "embed_tokens.weight"
+    elif not np.array_equal(head.read(), tensors[name].read()):
+        return False
+    tensors[name] = tensors.pop("lm_head.weight")
+    return True
+
+
+def shapes(part: Part, layers: dict[str, nn.Module]) -> dict[str, Shape]:
+    """Of each of their tensors for this part."""
+    layer: Any = layers[part.ours]
+    is_norm = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
+    all_rows, *rest = layer.weight.shape if is_norm else matrices.shape_of(layer)
+    found = {}
+    for name, rows in part.theirs.items():
+        shape = (rows or all_rows, *rest)
+        found[f"{name}.weight"] = shape[::-1] if part.is_transposed else shape
+        if bias_of(layer) is not None:
+            found[f"{name}.bias"] = shape[:1]
+    return found
+
+
+def bias_of(layer: nn.Module) -> nn.Parameter | None:
+    return getattr(layer.base if isinstance(layer, matrices.Adapted) else layer, "bias", None)
+
+
+def _require_fit(tensors: dict[str, Stored], expected: dict[str, Shape]) -> None:
+    for name, shape in expected.items():
+        if name not in tensors:
+            raise DataError(f"it lacks the tensor {name}")
+        if tensors[name].shape != shape:
+            raise DataError(
+                f"its tensor {name} has shape {tensors[name].shape}, but its {CONFIG} says {shape}"
+            )
+    for name in tensors.keys() - expected.keys():
+        raise UnsupportedError(f"it has the tensor {reprlib.repr(name)}")
+
+
+def _fill(layer: nn.Module, part: Part, tensors: dict[str, Stored]) -> None:
+    def joined(suffix: str) -> tuple[Array, str]:
+        pieces = [tensors[f"{name}.{suffix}"] for name in part.theirs]
+        formats = [FORMAT_OF_TYPE[piece.type] for piece in pieces]
+        arrays = [piece.read() for piece in pieces]
+        if len(set(formats)) > 1:
+            return np.concatenate(list(map(matrices.decoded, arrays, formats))), "f32"
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays), formats[0]
+
+    elements, format = joined("weight")
+    matrices.fill(
+        layer, np.ascontiguousarray(elements.T) if part.is_transposed else elements, format
+    )
+    if bias_of(layer) is not None:
+        vars(layer)["bias"] = nn.Parameter(matrices.decoded(*joined("bias")))
+
+
+def _tokenizer(folder: Folder, config: dict[str, Any]) -> PretrainedTokenizer | None:
+    definition = folder.json("tokenizer.json") or _from_merges(folder)
+    if not definition:
+        return None
+    settings = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
+    special = {}
+    for name in _SPECIAL_TOKENS:
+        token = settings.get(name)
+        if token := token.get("content") if isinstance(token, dict) else token:
+            special[name] = token
+    stop_ids = folder.json("generation_config.json").get("eos_token_id")
+    stop_ids = config.get("eos_token_id") if stop_ids is None else stop_ids
+    stop_ids = [] if stop_ids is None else stop_ids if isinstance(stop_ids, list) else [stop_ids]
+    tokenizer = PretrainedTokenizer(definition, special, stop_ids, _template(folder, settings))
+    if tokenizer.id_of(_GPT2_MARK) is not None and config["model_type"] == "gpt2":
+        tokenizer.special_tokens = dict.fromkeys(_SPECIAL_TOKENS[:3], _GPT2_MARK) | special
+    # A chat model's config often keeps the base model's end token, which ends no turn.
+    end = tokenizer.id_of(tokenizer.special_tokens.get("eos_token", ""))
+    if end is not None and end not in tokenizer.stop_ids:
+        tokenizer.stop_ids += (end,)
+    return tokenizer
+
+
+def _from_merges(folder: Folder) -> dict[str, Any]:
+    """GPT-2's tokenizer, from the two files that were published before there was tokenizer.json."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    vocabulary, merges = folder.find("vocab.json"), folder.find("merges.txt")
+    if vocabulary is None or merges is None:
+        return {}
+    try:
+        engine = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
+    except Exception as error:  # the library raises nothing narrower
+        raise DataError(f"its vocab.json and merges.txt cannot be read ({error})") from None
+    engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    engine.decoder = decoders.ByteLevel()
+    added = {_GPT2_MARK: engine.token_to_id(_GPT2_MARK)} | folder.json("added_tokens.json")
+    known = {token: at for token, at in added.items() if isinstance(at, int)}
+    engine.add_special_tokens(sorted(known, key=known.__getitem__))
+    definition: dict[str, Any] = json.loads(engine.to_str())
+    return definition
+
+
+def _template(folder: Folder, settings: dict[str, Any]) -> Any:
+    if (own_file := folder.read("chat_template.jinja")) is not None:
+        return own_file.decode("utf-8-sig", "replace")
+    template = settings.get("chat_template")
+    if not isinstance(template, list):
+        return template
+    named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
+    return next(named, {}).get("template")

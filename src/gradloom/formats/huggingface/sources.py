@@ -1,0 +1,96 @@
+"""Where a published model's files come from: a folder, or the hub through its cache."""
+
+import os
+import re
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from gradloom.errors import DataError
+from gradloom.formats.pretrained import DownloadError
+from gradloom.formats.untrusted import parse_json, require_within
+
+CONFIG = "config.json"
+MOST_TEXT_BYTES = 100_000_000
+
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
+_FILE_NAME = re.compile(r"\w[\w.+ -]{0,200}", re.ASCII)
+_FILE_ENDINGS = (".safetensors", ".onnx", ".nrx", ".bin", ".model", ".checkpoint", ".json", ".txt")
+
+
+def is_hub_name(path: str | os.PathLike[str]) -> bool:
+    """OWNER/NAME. What looks like a mistyped path is not sent to the network."""
+    name = Path(path).as_posix()
+    is_like_file = name.lower().endswith(_FILE_ENDINGS) or os.path.exists(name.partition("/")[0])
+    return _HUB_NAME.fullmatch(name) is not None and not is_like_file
+
+
+def is_published(path: str | os.PathLike[str]) -> bool:
+    return is_hub_name(path) or os.path.isfile(Path(path, CONFIG))
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def find(self, name: object) -> Path | None:
+        """The file of this name, which may come from another file."""
+        if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
+            raise DataError(f"it names the file {reprlib.repr(name)}, which is outside its folder")
+        return self._find(name)
+
+    def _find(self, name: str) -> Path | None:
+        return self._path / name if os.path.isfile(self._path / name) else None
+
+    def read(self, name: str) -> bytes | None:
+        if (path := self.find(name)) is None:
+            return None
+        require_within(f"the size of its {name}", path.stat().st_size, MOST_TEXT_BYTES)
+        return path.read_bytes()
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        data = self.read(name)
+        fields = {} if data is None else parse_json(data, f"its {name}")
+        if not isinstance(fields, dict):
+            raise DataError(f"its {name} is not a JSON object")
+        return fields
+
+
+class Hub(Folder):
+    """Files are downloaded as they are asked for, so a refused model costs only its config."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._revision: str | None = None
+        self._has_downloaded = False
+        config = self._find(CONFIG)
+        if config is None:
+            raise DataError(f"it has no {CONFIG}")
+        self._revision = config.parent.name  # so that all the files are of one commit
+
+    def _find(self, name: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        try:
+            # The cache comes first, so that a later run never waits for the network.
+            known = huggingface_hub.try_to_load_from_cache(
+                self._name, name, revision=self._revision
+            )
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None
+            path = huggingface_hub.hf_hub_download(self._name, name, revision=self._revision)
+        except Exception as error:  # which kinds depends on the client's version
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not is_offline:
+                return None
+            if is_offline and self._revision is not None and not self._has_downloaded:
+                return None  # another program filled the cache, and did not note what is absent
+            raise DownloadError(
+                f"{self._name} is no file or folder, and the Hugging Face hub does not give its "
+                f"{name} ({type(error).__name__}). Check the name and the connection, and that "
+                "HF_HUB_OFFLINE is not set. A gated model needs `hf auth login`."
+            ) from error
+        self._has_downloaded = True
+        return Path(path)

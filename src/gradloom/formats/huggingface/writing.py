@@ -1,0 +1,136 @@
+"""`gl.export_huggingface`: a GPT or a Llama as a folder that transformers loads."""
+
+import functools
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from gradloom import nn
+from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.data.subwords import SubwordTokenizer
+from gradloom.dtypes import Array
+from gradloom.errors import DataError, UsageError
+from gradloom.formats import architecture
+from gradloom.formats.huggingface.families import FAMILIES, HEAD, Family, Part, write_config
+from gradloom.formats.huggingface.reading import FORMAT_OF_TYPE, WEIGHTS, bias_of, shapes
+from gradloom.formats.huggingface.sources import CONFIG, Folder
+from gradloom.formats.model_file import PathLike, as_path, writing
+from gradloom.formats.tensor_file import Promised, write_tensors
+from gradloom.models import matrices
+from gradloom.models.language_model import LanguageModel
+
+_MARK = {"exported_by": "gradloom"}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_TORCH_NAMES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+_TYPE_OF_FORMAT = {format: type for type, format in FORMAT_OF_TYPE.items()}
+
+
+def export_huggingface(model: nn.Module, folder: PathLike) -> None:
+    """Write the weights, the config and the tokenizer. `folder` is new, empty or an earlier export.
+
+    Adapters are merged into the matrices, which are then float32: 16 bits would round away much
+    of what the adapters have learnt.
+    """
+    family = next((x for x in FAMILIES if type(model) is x.kind), None)
+    if family is None or "custom" in architecture.describe(model):
+        raise UsageError(
+            "Only a GPT or a Llama with the layers that it was built with fits a Hugging Face "
+            f"folder, but this is {'a' if family is None else 'a changed'} {type(model).__name__}. "
+            "Export it to ONNX instead."
+        )
+    assert isinstance(model, LanguageModel)
+    target = as_path(folder)
+    _make_folder(target)
+    is_exact = model.weights in _TORCH_NAMES and model.lora_rank is None
+    format = model.weights if is_exact else "f32"
+    with writing(target / WEIGHTS) as temporary:
+        write_tensors(temporary, _tensors(family, model, format), {"format": "pt"})
+
+    files, token_ids = _tokenizer_files(model)
+    config = write_config(family, model) | token_ids | {"torch_dtype": _TORCH_NAMES[format]}
+    for name in set(_TOKENIZER_FILES) - set(files):
+        (target / name).unlink(missing_ok=True)
+    for name, fields in (
+        files | {"generation_config.json": token_ids, CONFIG: config | _MARK}
+    ).items():
+        with writing(target / name) as temporary:
+            temporary.write_text(json.dumps(fields, indent=None if name == "tokenizer.json" else 2))
+
+
+def _make_folder(target: Path) -> None:
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        is_empty = all(name.startswith(".") for name in os.listdir(target))
+        is_ours = is_empty or _MARK.items() <= Folder(target).json(CONFIG).items()
+    except DataError:
+        is_ours = False
+    except OSError as error:
+        raise DataError(
+            f"Cannot make the folder {target}: {error.strerror}. Name another."
+        ) from None
+    if not is_ours:
+        raise UsageError(f"{target} holds other files than an earlier export. Name a new folder.")
+
+
+def _tensors(family: Family, model: LanguageModel, format: str) -> dict[str, Promised]:
+    layers = dict(model.named_modules())
+    tensors = {}
+    for part in [*family.parts(model), *([] if model.tied else [HEAD])]:
+        first_row = 0
+        for name, shape in shapes(part, layers).items():
+            is_bias = name.endswith(".bias")
+            count = part.theirs[name.rpartition(".")[0]]
+            rows = (
+                slice(None) if count is None else slice(first_row, first_row := first_row + count)
+            )
+            # What we keep in float32 stays so, unless 16 bits hold it exactly.
+            make = functools.partial(_elements, layers[part.ours], part, is_bias, rows)
+            is_packed = isinstance(layers[part.ours], matrices.Packed) and not is_bias
+            is_kept = format == "f32" or is_packed or _fits(make("f32"), format)
+            own = format if is_kept else "f32"
+            key = name if part is HEAD else family.prefix + name
+            tensors[key] = Promised(_TYPE_OF_FORMAT[own], shape, functools.partial(make, own))
+    return tensors
+
+
+def _fits(values: Array, format: str) -> bool:
+    return bool((matrices.decoded(matrices.encoded(values, format), format) == values).all())
+
+
+def _elements(layer: Any, part: Part, is_bias: bool, rows: slice, format: str) -> Array:
+    if is_bias or isinstance(layer, nn.LayerNorm | nn.RMSNorm):
+        vector: Any = bias_of(layer) if is_bias else layer.weight
+        values: Array = vector.numpy()
+    else:
+        values = matrices.values_of(layer)[rows]
+    elements = values if format == "f32" else matrices.encoded(values, format)
+    return elements.T if part.is_transposed else elements
+
+
+def _tokenizer_files(model: LanguageModel) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The files by name, and the config's ids of the first and the last token."""
+    tokenizer = model.preprocessing
+    token_ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}
+    if not isinstance(tokenizer, SubwordTokenizer):
+        warnings.warn(
+            "The folder has no tokenizer, because only a published or a 'bpe' one fits "
+            "tokenizer.json. Give transformers the ids from model.preprocessing.encode.",
+            stacklevel=3,
+        )
+        return {}, token_ids
+    settings: dict[str, Any] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": model.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    if isinstance(tokenizer, PretrainedTokenizer):
+        settings |= tokenizer.special_tokens
+        if tokenizer.chat_template is not None:
+            settings["chat_template"] = tokenizer.chat_template
+        stops = list(tokenizer.stop_ids)
+        token_ids["bos_token_id"] = tokenizer.id_of(tokenizer.special_tokens.get("bos_token", ""))
+        token_ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
+    return dict(zip(_TOKENIZER_FILES, (tokenizer.definition, settings), strict=True)), token_ids
