@@ -91,7 +91,7 @@ def steps_in(name, seconds):
     while (taken := timed_run(name, steps, "unwatched")[0]) < 1:
         steps *= 3
     again = timed_run(name, 2 * steps, "unwatched")[0]  # the difference leaves out the start
-    return math.ceil(steps * seconds / max(again - taken, taken / 4))
+    return math.ceil(steps * seconds / max(again - taken, taken / 2))
 
 
 def main():
@@ -108,7 +108,7 @@ def main():
         best = [min(times) for times in zip(*turns, strict=True)]
         for mode, (seconds, inside, after) in zip(MODES, best, strict=True):
             figures = f"{seconds:.2f} | {best[0][0] / seconds:.3f} | {inside / seconds:.2%}"
-            print(f"| {name} | {mode} | {figures} | {after:.2f} |")
+            print(f"| {name} | {mode} | {figures} | {after:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

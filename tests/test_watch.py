@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from browser import SCRIPT, chromium, page  # noqa: F401
+from conftest import require
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -35,7 +36,7 @@ TRAINING, VALIDATION = (PICTURES[:60], CLASSES[:60]), (PICTURES[60:], CLASSES[60
 def _look_at_every_chance(monkeypatch):
     monkeypatch.setattr(callback, "_SECONDS_BETWEEN_POSTS", 0)
     monkeypatch.setattr(callback, "_SHORTEST_RUN_WITH_LOOKS", 0)
-    monkeypatch.setattr(callback, "_SECONDS_BEFORE_FIRST_LOOK", 0)
+    monkeypatch.setattr(callback, "_SECONDS_BETWEEN_LOOKS", 0)
     monkeypatch.setattr(callback, "_SHARE_FOR_LOOKS", float("inf"))
     monkeypatch.setattr(landscape, "_SIDES", (5, 5))
     gl.use_device("reference")
@@ -288,7 +289,9 @@ class Restless(nn.Module):
         return self.layers(x + gl.random.uniform(size=x.shape) / self.calls)
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    "name", ["reference", "cpu", pytest.param("webgpu", marks=pytest.mark.long)]
+)
 def test_watching_changes_no_number(name):
     def outcome(*callbacks):
         gl.seed(0)
@@ -298,7 +301,7 @@ def test_watching_changes_no_number(name):
         draws = gl.random.uniform(size=2).numpy(), nn.Linear(2, 2).weight.numpy()
         return history.steps, state, draws, model.training
 
-    gl.use_device(name)
+    require(name)
     watch = Watch()
     messages, reader = follow(watch)
     np.testing.assert_equal(outcome(watch), outcome())

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from gradloom.nn.module import Module
 
 _LINE = "display: inline-flex; gap: 1em; width: calc(100% - 1.5em)"
+_HANGING = "padding-left: 2em; text-indent: -2em"  # long arguments wrap under their layer
 
 
 def module_html(model: "Module") -> str:
@@ -23,7 +24,7 @@ def _branch(name: str, module: "Module", *, is_open: bool) -> str:
     amount = f"{count:,} {'frozen' if is_frozen else 'parameters'}" if count else ""
     arguments = ", ".join(f"{key}={value!r}" for key, value in module._arguments().items())
     line = (
-        f'<span style="{_LINE}"><span>{html.escape(name and f"{name}: ")}'
+        f'<span style="{_LINE}"><span style="{_HANGING}">{html.escape(name and f"{name}: ")}'
         f"<b>{html.escape(type(module).__name__)}</b> "
         f'<span style="opacity: .65">{html.escape(arguments)}</span></span>'
         f'<span style="margin-left: auto; white-space: nowrap">{amount}</span></span>'

@@ -34,7 +34,7 @@ _SECONDS_BETWEEN_UNREAD_POSTS = 5.0  # for a tab that opens during a long valida
 # A look runs the model on examples. Looks get this share of the run's time, so a costly one is
 # followed by a long pause.
 _SHARE_FOR_LOOKS = 0.015
-_SECONDS_BEFORE_FIRST_LOOK = 2.0  # from the first step, which compiles
+_SECONDS_BETWEEN_LOOKS = 3.0  # at least; and from the first step to the first look
 _SECONDS_A_LOOK = 0.02
 _SHORTEST_RUN_WITH_LOOKS = 10.0  # seconds. The first look compiles, which a short run would feel.
 # The last look and the landscape get this long each, or this share of a long run.
@@ -111,11 +111,12 @@ class Watch(Callback):
             return
         self._post("training")
         self._awaits_browser &= not is_watched
-        self._next_look = self._next_look or now + _SECONDS_BEFORE_FIRST_LOOK
+        self._next_look = self._next_look or now + _SECONDS_BETWEEN_LOOKS
         is_long = self._record.expected_seconds >= _SHORTEST_RUN_WITH_LOOKS
         if wants_looks and is_long and now >= self._next_look:
             self._look(run, _SECONDS_A_LOOK)
-            self._next_look = now + (time.perf_counter() - now) / _SHARE_FOR_LOOKS
+            cost = time.perf_counter() - now
+            self._next_look = now + max(cost / _SHARE_FOR_LOOKS, _SECONDS_BETWEEN_LOOKS)
 
     def on_epoch_end(self, run: Run, results: Mapping[str, float]) -> None:
         self._record.end_epoch()
@@ -146,16 +147,18 @@ class Watch(Callback):
             return
         self._post("measuring")
         seconds = max(_SECONDS_AT_THE_END, _SHARE_AT_THE_END * self._record.seconds)
-        self._look(run, seconds)
+        self._look(run, seconds, is_final=True)
         rows = self._record.rows_in(seconds)
         self._examine(run, "landscape", lambda: landscape_of(run, rows, seconds))
 
-    def _look(self, run: Run, seconds: float) -> None:
+    def _look(self, run: Run, seconds: float, *, is_final: bool = False) -> None:
         examples, rows = self._examples, self._record.rows_in(seconds)
         if not self._has_layers:
             self._has_layers = True
             self._examine(run, "layers", lambda: layers_of(run.model, examples))
-        self._examine(run, "findings", lambda: self._examiner.look(examples, rows))
+        # Early stopping may have put back the weights of another step.
+        mark = {"is_final": is_final}
+        self._examine(run, "findings", lambda: self._examiner.look(examples, rows) | mark)
 
     def _examine(self, run: Run, section: str, measure: Callable[[], Any]) -> None:
         """Post what `measure` gives. It leaves no mark on the run, not even by failing."""
@@ -166,7 +169,7 @@ class Watch(Callback):
                 self._board.post(**{section: measure()})
         except Exception as error:
             name = "predictions" if section == "findings" else section
-            self._note(section, f"The {name} cannot be shown. {error or type(error).__name__}")
+            self._note(section, f"The {name} cannot be shown. {str(error) or repr(error)}")
 
     def _note(self, section: str, text: str) -> None:
         self._notes[section] = text
@@ -195,11 +198,10 @@ def _writable(path: Path) -> Path:
 
 
 def _is_on_desktop() -> bool:
-    has_screen = sys.platform in ("win32", "darwin") or {"DISPLAY", "WAYLAND_DISPLAY"} & {
-        *os.environ
-    }
+    screens = {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ)
+    has_screen = sys.platform in ("win32", "darwin") or bool(screens)
     is_attended = sys.stderr is not None and sys.stderr.isatty()
-    return bool(has_screen) and is_attended and "SSH_CONNECTION" not in os.environ
+    return has_screen and is_attended and "SSH_CONNECTION" not in os.environ
 
 
 def _say(text: str) -> None:

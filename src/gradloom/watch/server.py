@@ -41,12 +41,17 @@ class Server(socketserver.ThreadingTCPServer):
                 "for any that is free."
             ) from error
         self.url = f"http://127.0.0.1:{self.server_address[1]}/"
-        threading.Thread(target=self.serve_forever, name="gradloom-watch", daemon=True).start()
+        self._thread = threading.Thread(target=self.serve_forever, name="watch", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        self.board.close()
-        self.shutdown()
-        self.server_close()
+        """The garbage collector may call this anywhere, and `shutdown` waits for the thread."""
+        if threading.current_thread() is self._thread:
+            threading.Thread(target=self.close, daemon=True).start()
+        elif self._thread.is_alive():  # in a forked process it is not
+            self.board.close()
+            self.shutdown()
+            self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -19,8 +19,9 @@ export function showFindings(findings) {
   if (findings?.samples) showSamples(findings);
 }
 
-function basisOf({ count, source, step }) {
-  return `${formatNumber(count)} ${source} examples, at step ${formatNumber(step)}`;
+function basisOf({ count, source, step, is_final: isFinal }) {
+  const moment = isFinal ? "with the final weights" : `at step ${formatNumber(step)}`;
+  return `${formatNumber(count)} ${source} examples, ${moment}`;
 }
 
 function showConfusion(findings) {
