@@ -88,7 +88,7 @@ def table_model(folder, target):
     return model, rows
 
 
-@pytest.mark.filterwarnings("ignore:.*(does not know|far outside|is empty)")
+@pytest.mark.filterwarnings("ignore:.*(does not know|knows no word|far outside|is empty)")
 @pytest.mark.parametrize("target", ["kind", "size"])
 def test_a_table_model_reads_a_row_as_python_does(page, tmp_path, target):
     model, rows = table_model(tmp_path, target)
@@ -336,11 +336,12 @@ class Recurrent(nn.Module):
         return self.memory(x + self.norm(self.convolution(x)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
         (Recurrent, (1, 7, 3)),
-        pytest.param(lambda: gl.models.ResNet18(10), (1, 64, 64, 3), marks=pytest.mark.long),
+        (lambda: gl.models.ResNet18(10), (1, 64, 64, 3)),
     ],
     ids=["recurrent", "resnet"],
 )
