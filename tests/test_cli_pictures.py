@@ -63,9 +63,9 @@ def test_predict_keeps_an_empty_row_for_an_unreadable_picture_and_sorts_the_othe
 
 
 def test_the_size_is_width_by_height_and_flips_can_be_turned_off():
-    line = "train known --model mlp --image-size 12x6 --steps 2 --out small"
+    line = "train known --model mlp --image-size 12x6 --channels 3 --steps 2 --out small"
     assert results(line)["loss"] != results(f"{line} --no-flip")["loss"]
-    assert gl.load("small").preprocessing.shape == (6, 12, 1)
+    assert gl.load("small").preprocessing.shape == (6, 12, 3)
 
 
 def test_a_saved_model_trains_further_on_the_same_split():

@@ -37,7 +37,9 @@ def trained(tmp_path_factory):
         write("fruit.csv", fruit(150, 0))
         write("new.csv", fruit(30, 1))
         kind = succeed("train fruit.csv --target kind --ignore price --epochs 15 --out kind")
-        price = results("train fruit.csv --target price --epochs 15 --seed 3 --out price")
+        price = results(
+            "train fruit.csv --target price --epochs 15 --seed 3 --validation 0.2 --out price"
+        )
     return folder, kind, price
 
 

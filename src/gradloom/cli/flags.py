@@ -116,6 +116,7 @@ class TrainFlags(DataFlags):
     ] = None
     vocab_size: Annotated[int | None, count_option("Text: most tokens for words and bpe.")] = None
 
+    channels: Annotated[int | None, count_option("Pictures: 1 for grey, 3 for colour.")] = None
     no_flip: Annotated[bool, _option("--no-flip", "Pictures: never mirror them.")] = False
     no_shift: Annotated[bool, _option("--no-shift", "Pictures: never move them.")] = False
     limit: Annotated[int | None, count_option("Pictures: the most to take from a class.")] = None

@@ -31,7 +31,7 @@ from gradloom.train.prediction import predict
 
 class Pictures(Kind):
     name = "pictures"
-    own_flags = ("image_size", "no_flip", "no_shift", "limit", "sort_into")
+    own_flags = ("image_size", "channels", "no_flip", "no_shift", "limit", "sort_into")
 
     def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
         path = Path(flags.data)
@@ -48,6 +48,7 @@ class Pictures(Kind):
         dataset = read_folder(
             _folder_of_classes(flags.data),
             size=_size(flags.image_size),
+            channels=flags.channels,
             flip=not flags.no_flip,
             shift=not flags.no_shift,
             limit=flags.limit,
