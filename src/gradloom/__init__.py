@@ -7,7 +7,8 @@ from gradloom import callbacks, data, metrics, models, nn, optim, random
 from gradloom.backends.choice import devices, use_device
 from gradloom.backends.profiling import profile
 from gradloom.errors import GradloomError
-from gradloom.models.generation import generate
+from gradloom.models.generation import chat, generate
+from gradloom.models.language_model import lora
 from gradloom.models.summary import summary
 from gradloom.tensors.arithmetic import (
     abs,
@@ -119,6 +120,7 @@ from gradloom.train.processes import is_first_process
 # These need libraries that a program which only trains need not wait for.
 _LATE = {
     "Watch": "watch",
+    "export_huggingface": "formats.huggingface.writing",
     "export_onnx": "formats.exporting",
     "export_web": "formats.web",
     "from_torch": "formats.from_torch",
@@ -130,6 +132,7 @@ _LATE = {
 if TYPE_CHECKING:
     from gradloom.formats.exporting import export_onnx
     from gradloom.formats.from_torch import from_torch
+    from gradloom.formats.huggingface.writing import export_huggingface
     from gradloom.formats.model_file import load, save
     from gradloom.formats.pretrained import pretrained_resnet18
     from gradloom.formats.web import export_web
@@ -172,6 +175,7 @@ __all__ = [
     "broadcast_to",
     "callbacks",
     "ceil",
+    "chat",
     "clip",
     "compile",
     "concatenate",
@@ -189,6 +193,7 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export_huggingface",
     "export_onnx",
     "export_web",
     "eye",
@@ -219,6 +224,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "lora",
     "matmul",
     "max",
     "maximum",
