@@ -16,7 +16,7 @@ from sample_data import stripes
 import gradloom as gl
 from gradloom.train.progress import Progress
 
-TRAIN = "train t.csv --target y --epochs 6 --batch-size 16"
+TRAIN = "train t.csv --target y --validation 0.2 --epochs 6 --batch-size 16"  # 24 steps
 train_module = sys.modules["gradloom.cli.train"]
 
 

@@ -71,6 +71,7 @@ def test_the_result_is_that_of_the_saved_weights_on_the_rows_held_out(trained):
     assert evaluated["r2"] == pytest.approx(price["val_r2"], rel=1e-5)
     assert evaluated["loss"] == pytest.approx(price["val_loss"], rel=1e-4)
     assert "the 30 rows held out" in run("evaluate price fruit.csv").err
+    assert f"val_loss      {results('evaluate kind fruit.csv')['loss']:.4f}" in trained[1].out
     assert "all 150 rows" in run("evaluate price fruit.csv --all").err
 
 
