@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 from command_line import python
@@ -215,6 +217,35 @@ def test_a_mistyped_path_is_no_hub_name(tmp_path, monkeypatch):
     assert all(map(is_hub_name, PUBLISHED))
     assert not any(
         map(is_hub_name, ["gpt2", "models/x", "a/b.safetensors", "/a/b", "../a", "a/b/c"])
+    )
+
+
+def test_a_hub_name_fetches_only_what_it_needs(llama, monkeypatch):
+    asked = []
+
+    def download(repository, name, revision):
+        asked.append(name)
+        if repository != "owner/model":
+            raise ConnectionError
+        if not (llama / name).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        return str(llama / name)
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert gl.load("owner/model")(IDS).tolist() == gl.load(llama)(IDS).tolist()
+    assert asked[0] == "config.json" and not any(name.endswith((".bin", ".py")) for name in asked)
+    with pytest.raises(DataError, match="owner/typo is no file or folder"):
+        gl.load("owner/typo")
+
+
+def test_a_file_of_the_first_release_keeps_its_answers():
+    """Its metadata has the logits that transformers gave for each model's export."""
+    models = gl.load(Path(__file__).parent / "files/language-v1.safetensors")
+    for model, expected in zip(models, models.metadata, strict=True):
+        np.testing.assert_allclose(model([[1, 4, 2]])[0, -1], expected, atol=1e-5)
+    assert (
+        models.preprocessing.chat_text([{"role": "user", "content": "a"}], opens_reply=True) == "ab"
     )
 
 

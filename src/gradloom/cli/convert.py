@@ -21,9 +21,13 @@ class Format(enum.StrEnum):
     SAFETENSORS = "safetensors"
     ONNX = "onnx"
     WEB = "web"
+    HUGGINGFACE = "huggingface"
 
 
-SOURCE_HELP = "A model file, a file of neurex or intricate, or a tensorloop folder."
+SOURCE_HELP = (
+    "A model file, a hub name, a Hugging Face or tensorloop folder, or a file of neurex or "
+    "intricate."
+)
 InputShapeOption = Annotated[
     str | None,
     typer.Option(
@@ -63,15 +67,16 @@ def convert(
     vocabulary: VocabularyOption = None,
     files: FileOption = None,
 ) -> None:
-    """Write a model as a gradloom model file, as ONNX, or as a page that runs in a browser."""
+    """Write a model as a model file, as ONNX, as a page for a browser, or for transformers."""
     from gradloom.formats.exporting import export_onnx
+    from gradloom.formats.huggingface.writing import export_huggingface
     from gradloom.formats.model_file import save
     from gradloom.formats.web import export_web
 
     chosen = to or _format_of(target)
-    if chosen is not Format.WEB:
+    if chosen not in (Format.WEB, Format.HUGGINGFACE):
         require_writable(target, "TARGET", source, vocabulary)
-    if input_shape is not None and chosen is Format.SAFETENSORS:
+    if input_shape is not None and chosen not in (Format.ONNX, Format.WEB):
         raise UsageError("--input-shape is for ONNX and the web. Leave it out.")
     model = open_source(source, version, vocabulary, files)
     example = example_of(model, input_shape)
@@ -79,6 +84,8 @@ def convert(
         save(model, target)
     elif chosen is Format.ONNX:
         export_onnx(model, target, example)
+    elif chosen is Format.HUGGINGFACE:
+        export_huggingface(model, target)
     else:
         export_web(model, target, example, title=source.stem)
     origin = f" ({model.metadata['imported_from']})" if _was_imported(source) else ""
@@ -123,12 +130,13 @@ def _format_of(target: Path) -> Format:
     if suffix not in (".safetensors", ".onnx"):
         raise UsageError(
             f"The name {target} does not say which format to write. End it with .safetensors or "
-            ".onnx, or pass --to web for a folder that runs in a browser."
+            ".onnx, or pass --to web or --to huggingface for a folder."
         )
     return Format(suffix[1:])
 
 
 def _was_imported(source: Path) -> bool:
+    from gradloom.formats.huggingface.sources import is_published
     from gradloom.formats.predecessors.opening import library_of
 
-    return library_of(source) is not None
+    return not is_published(source) and library_of(source) is not None

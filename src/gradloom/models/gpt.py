@@ -68,11 +68,11 @@ class Block(nn.Module):
     def forward(self, x: Tensor, past: Past | None = None) -> Tensor:
         if past is None:
             x = x + self.drop(self.attention(self.attention_norm(x)))
-            x = x + self.drop(self.mlp(self.mlp_norm(x)))
+            output: Tensor = x + self.drop(self.mlp(self.mlp_norm(x)))
         else:  # generating, which drops nothing
             x = x + self.attention(self.attention_norm(x), past)
-            x = x + self.mlp(self.mlp_norm(x))
-        return x
+            output = x + self.mlp(self.mlp_norm(x))
+        return output
 
 
 class GPT(LanguageModel):

@@ -31,6 +31,7 @@ class LanguageModel(nn.Module):
     final_norm: nn.Module
     head: nn.Module
 
+    dropout = 0.0
     weights = "f32"
     lora_rank: int | None = None
     lora_alpha: float | None = None
@@ -50,9 +51,9 @@ class LanguageModel(nn.Module):
     def _arguments(self) -> dict[str, Any]:
         """Keyword-only arguments are left out while they have their defaults."""
         arguments = super()._arguments()
-        for name, parameter in inspect.signature(type(self).__init__).parameters.items():
-            is_optional = parameter.kind is parameter.KEYWORD_ONLY
-            if is_optional and getattr(self, name, parameter.default) != parameter.default:
+        family = next(kind for kind in type(self).__mro__ if LanguageModel in kind.__bases__)
+        for name, parameter in inspect.signature(vars(family)["__init__"]).parameters.items():
+            if parameter.kind is parameter.KEYWORD_ONLY and getattr(self, name) != parameter.default:
                 arguments[name] = getattr(self, name)
         return arguments
 
@@ -81,7 +82,7 @@ class LanguageModel(nn.Module):
 
     def _through_blocks(self, x: Tensor, *others: Any) -> Tensor:
         recomputes = self.recomputes and context.recording
-        if recomputes and getattr(self, "dropout", 0) and self.training:
+        if recomputes and self.dropout and self.training:
             raise UsageError(
                 "Recomputation would draw other dropout masks than the forward pass did. Build "
                 "the model with dropout=0, or set model.recomputes = False."

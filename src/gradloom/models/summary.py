@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from gradloom.dtypes import DType, Shape
 from gradloom.errors import DTypeError, UsageError
 from gradloom.graph import build
+from gradloom.models.language_model import packed_count
+from gradloom.models.matrices import Packed
 from gradloom.models.tracing import Call, as_inputs, require_module, trace_calls
 from gradloom.nn.module import Module
 from gradloom.tensors.axes import as_shape
@@ -104,16 +106,17 @@ def summary(
                 len(holders),
                 module._arguments(),
                 shapes.get(id(module)),
-                sum(x.size for x in parameters),
+                sum(x.size for x in parameters) + packed_count(module),
                 sum(x.size for x in parameters if x.requires_grad),
             )
         )
         holders.append(name)
     buffers = model.buffers()
+    words = {id(module.words) for module in model.modules() if isinstance(module, Packed)}
     return Summary(
         tuple(rows),
         rows[0].parameters,
         rows[0].trainable,
-        sum(x.size for x in buffers),
+        sum(x.size for x in buffers if id(x) not in words),
         sum(x.size * x.dtype.itemsize for x in [*model.parameters(), *buffers]),
     )

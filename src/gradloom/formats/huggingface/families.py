@@ -87,7 +87,7 @@ _LLAMA = Family(
 FAMILIES = (_GPT2, _LLAMA)
 
 # For every family. None of these is written when a model is exported.
-_ABSENT = {
+_ABSENT: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "auto_map": (None, {}),
     "pruned_heads": (None, {}),

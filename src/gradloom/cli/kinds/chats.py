@@ -1,0 +1,106 @@
+"""A JSON Lines file of chats, for a published language model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gradloom.backends.device import DeviceKind
+from gradloom.cli.answers import Answers
+from gradloom.cli.fine_tuning import FineTuning, context_for
+from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
+from gradloom.cli.kinds.kind import Job, Kind
+from gradloom.cli.output import tell
+from gradloom.cli.scoring import Baseline, Evaluation
+from gradloom.data.chat_file import DEFAULT_CONTEXT, IGNORED, Chat, ChatBatches, read_chats
+from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.dtypes import Array
+from gradloom.errors import UsageError
+from gradloom.formats.model_file import load
+from gradloom.nn import Module
+from gradloom.nn.functional import cross_entropy
+from gradloom.tensors.tensor import Tensor
+from gradloom.train.fitting import evaluate
+
+_SUFFIXES = (".jsonl", ".ndjson")
+_TOKENS_IN_BATCH = 1024
+# For a model that was never tuned for chat.
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+
+
+def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each chat counts the same, so the gradient does not depend on how a batch is cut up."""
+    totals = cross_entropy(logits, targets, reduction="none").sum(-1)
+    return (totals / (targets != IGNORED).sum(-1)).mean()
+
+
+class Chats(Kind):
+    name = "chats"
+    own_flags = ("context", "lora", "micro_batch")
+
+    def recognises(self, flags: DataFlags, model: Module | None) -> bool:
+        return Path(flags.data).suffix.lower() in _SUFFIXES
+
+    def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
+        if flags.model in (None, "gpt"):
+            raise UsageError(
+                f"{flags.data} is chats, which only a published model can learn from. Add --model "
+                "with its hub name or folder, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        path = Path(flags.model)
+        model = load(path)
+        tokenizer = _tokenizer_of(model, path)
+        tuning = FineTuning(flags, model, path, DEFAULT_CONTEXT)
+        file = read_chats(Path(flags.data), tokenizer, tuning.context)
+        parts = tuning.choose_parts(file.lengths[-1])
+        steps = tuning.steps(len(file.train))
+        token, targets = int(np.bincount(_learnt(file.train)).argmax()), _learnt(file.held_out)
+        return Job(
+            tuning.name,
+            model,
+            file.dataset(tokenizer, tuning.batch_size, parts),
+            tuning.optimizer(steps, parts),
+            tuning.batch_size // parts,
+            steps * parts,
+            Baseline(
+                float(np.mean(targets == token)), repr(tokenizer.decode([token])), len(targets)
+            ),
+            answer_loss,
+        )
+
+    def evaluation(self, flags: EvaluateFlags, model: Module) -> Evaluation:
+        tokenizer = _tokenizer_of(model, flags.model)
+        file = read_chats(Path(flags.data), tokenizer, context_for(model, DEFAULT_CONTEXT))
+        chats = file.train + file.held_out if flags.all else file.held_out
+        size = flags.batch_size or max(_TOKENS_IN_BATCH // file.lengths[-1], 1)
+        batches = ChatBatches(chats, file.lengths, size).in_order()
+        scores = evaluate(model, batches, loss=answer_loss, metrics=["accuracy"], **flags.running)
+        part = flags.describe_part(f"{len(chats):,} chats", is_held_out=not flags.all)
+        return Evaluation(part, scores)
+
+    def answers(self, flags: PredictFlags, model: Module) -> Answers:
+        raise UsageError(
+            f"{flags.data} is chats, which are for train and evaluate. To talk to a language "
+            f"model, use: gradloom chat {flags.model}"
+        )
+
+
+def _tokenizer_of(model: Module, path: Path) -> PretrainedTokenizer:
+    tokenizer = model.preprocessing
+    if not isinstance(tokenizer, PretrainedTokenizer):
+        raise UsageError(
+            f"Chats need a published language model with its tokenizer, but {path} is none. Give "
+            "a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if tokenizer.chat_template is None and "eos_token" in tokenizer.special_tokens:
+        tell(f"{path} has no chat template, so it gets a plain one, with 'User:' and 'Assistant:'.")
+        tokenizer.chat_template = _PLAIN_TEMPLATE
+    return tokenizer
+
+
+def _learnt(chats: Sequence[Chat]) -> Array:
+    return np.concatenate([chat.targets[chat.targets != IGNORED] for chat in chats])

@@ -1,0 +1,185 @@
+"""A JSON Lines file of chats as data for a language model. Only the answers are learnt."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.data.dataset import Dataset
+from gradloom.data.decoding import read_text
+from gradloom.data.pretrained_tokenizer import PretrainedTokenizer, problem_with
+from gradloom.dtypes import Array
+from gradloom.errors import DataError, UsageError
+from gradloom.tensors.randomness import host_generator
+
+IGNORED = -100  # the target that cross_entropy leaves out
+DEFAULT_CONTEXT = 1024
+
+_ROLES = ("system", "user", "assistant", "tool")
+_EXAMPLE = (
+    '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
+)
+# Each length is compiled once, so chats are padded to one of a few.
+_BUCKETS = 3
+_LENGTH_STEP = 32
+
+
+class Chat(NamedTuple):
+    tokens: Array
+    targets: Array  # the next token at each position, or IGNORED
+
+
+class ChatBatches:
+    """Batches of chats of like length. For training, each is whole and comes in `parts` pieces."""
+
+    def __init__(
+        self, chats: Sequence[Chat], lengths: Sequence[int], size: int, parts: int = 1
+    ) -> None:
+        self.chats, self.lengths = chats, lengths
+        self._size, self._parts = size, parts
+
+    def __len__(self) -> int:
+        return -(-len(self.chats) // self._size) * self._parts
+
+    def __iter__(self) -> Iterator[tuple[Array, Array]]:
+        """The order is drawn now, which is where a checkpoint expects it."""
+        generator = host_generator()
+        count = len(self) // self._parts * self._size
+        order = np.resize(generator.permutation(len(self.chats)), count)
+        order = order[np.argsort([self._bucket([at]) for at in order], kind="stable")]
+        batches = generator.permutation(order.reshape(-1, self._size))
+        return map(self._padded, batches.reshape(len(self), -1))
+
+    def in_order(self) -> list[tuple[Array, Array]]:
+        """Each chat once, for validation."""
+        order = np.argsort([len(chat.tokens) for chat in self.chats], kind="stable")
+        rows = self._size // self._parts
+        return [self._padded(order[at : at + rows]) for at in range(0, len(order), rows)]
+
+    def _bucket(self, numbers: Any) -> int:
+        longest = max(len(self.chats[at].tokens) for at in numbers)
+        return min(length for length in self.lengths if length >= longest)
+
+    def _padded(self, numbers: Array) -> tuple[Array, Array]:
+        """The padding follows the text, where a causal model cannot see it."""
+        shape = len(numbers), self._bucket(numbers)
+        tokens, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
+        for row, at in enumerate(numbers):
+            chat = self.chats[at]
+            tokens[row, : len(chat.tokens)], targets[row, : len(chat.tokens)] = chat
+        return tokens, targets
+
+
+class ChatFile(NamedTuple):
+    train: list[Chat]
+    held_out: list[Chat]
+    lengths: list[int]
+    description: str
+
+    def dataset(self, tokenizer: PretrainedTokenizer, batch_size: int, parts: int = 1) -> Dataset:
+        train, held_out = (ChatBatches(x, self.lengths, batch_size, parts) for x in self[:2])
+        return Dataset(train, held_out.in_order(), tokenizer, self.description)
+
+
+def chats(
+    path: str | os.PathLike[str],
+    tokenizer: PretrainedTokenizer,
+    *,
+    context: int = DEFAULT_CONTEXT,
+    batch_size: int = 8,
+) -> Dataset:
+    """Batches from a file with one {"messages": [...]} a line. Every tenth chat is held out.
+
+    `tokenizer` is a chat model's `preprocessing`. The targets are the assistant's tokens and the
+    token that ends each of its turns; all others are -100, which `cross_entropy` leaves out.
+    """
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise UsageError(f"batch_size is a whole number from 1 up, but got {batch_size!r}.")
+    return read_chats(Path(path), tokenizer, context).dataset(tokenizer, batch_size)
+
+
+def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> ChatFile:
+    if not isinstance(tokenizer, PretrainedTokenizer) or tokenizer.chat_template is None:
+        raise UsageError(
+            f"Chats need a tokenizer with a chat template, but got {tokenizer!r} without one. Use "
+            "that of a model that was tuned for chat, or set its chat_template."
+        )
+    if not isinstance(context, int) or context < 1:
+        raise UsageError(f"context is a whole number of tokens from 1 up, but got {context!r}.")
+    whole = []
+    # Not splitlines(), since JSON may hold U+2028 as it is.
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line := line.strip().lstrip("\ufeff"):  # files that were joined keep their marks
+            try:
+                whole.append(encode_chat(_messages_in(line), tokenizer))
+            except DataError as error:
+                raise DataError(f"Line {number} of {path}: {error}") from None
+
+    cut = [Chat(chat.tokens[:context], chat.targets[:context]) for chat in whole]
+    kept = [chat for chat in cut if (chat.targets != IGNORED).any()]
+    if len(kept) < 2:
+        raise DataError(
+            f"{path} has {len(kept)} chats with an answer in their first {context} tokens, and at "
+            "least 2 are needed: one is for validation. Give more chats, or a longer context."
+        )
+    # From all over the file, which may be sorted.
+    held = set(range(9, len(kept), 10)) or {len(kept) - 1}
+    train = [chat for at, chat in enumerate(kept) if at not in held]
+    learnt = sum(int((chat.targets != IGNORED).sum()) for chat in train)
+    description = (
+        f"{len(train):,} chats to train on, with {learnt:,} tokens of answers, and {len(held):,} "
+        "for validation."
+    )
+    if truncated := sum(len(chat.tokens) > context for chat in whole):
+        description += f"\nChats truncated to the context of {context:,} tokens: {truncated:,}."
+        if lost := len(whole) - len(kept):
+            description += f" Of those, left out because no answer remains: {lost:,}."
+    longest = max(len(chat.tokens) for chat in kept)
+    steps = {-(-longest // (_LENGTH_STEP << n)) for n in range(_BUCKETS)}
+    lengths = sorted(min(count * _LENGTH_STEP, context) for count in steps)
+    return ChatFile(train, [kept[at] for at in sorted(held)], lengths, description)
+
+
+def _messages_in(line: str) -> list[dict[str, str]]:
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is nested too deeply")
+        raise DataError(f"It is not JSON ({cause}). Write one chat a line: {_EXAMPLE}") from None
+    messages: Any = record.get("messages") if isinstance(record, dict) else None
+    problem = 'it has no "messages"' if messages is None else problem_with(messages)
+    if problem is None:
+        roles = [message["role"] for message in messages]
+        if unknown := [role for role in roles if role not in _ROLES]:
+            problem = f"the role {unknown[0][:40]!r} is none of {', '.join(_ROLES)}"
+        elif "assistant" not in roles[1:]:
+            problem = "it has no answer of the assistant to learn"
+    if problem is not None:
+        raise DataError(f"{problem[0].upper()}{problem[1:]}. Write one chat a line: {_EXAMPLE}")
+    return list(messages)
+
+
+def encode_chat(messages: Sequence[dict[str, str]], tokenizer: PretrainedTokenizer) -> Chat:
+    """An answer runs from the end of the prompt that asks for it to its stop token."""
+    text = tokenizer.chat_text(messages, opens_reply=False)
+    tokens, ends = tokenizer.encode_with_ends(text)
+    is_learnt = np.zeros(len(tokens), bool)
+    for at, message in enumerate(messages):
+        if at == 0 or message["role"] != "assistant":
+            continue
+        prompt = tokenizer.chat_text(messages[:at], opens_reply=True)
+        if not text.startswith(prompt):
+            raise DataError(
+                "The chat template changes earlier turns as a chat goes on, so the answers cannot "
+                "be told from the rest. Train on the chats as plain text."
+            )
+        answered = tokenizer.chat_text(messages[: at + 1], opens_reply=False)
+        end = len(os.path.commonprefix([text, answered]))  # noqa: RUF071 (texts, not paths)
+        # A token that reaches over the end belongs to the next turn.
+        (places,) = np.nonzero((ends > len(prompt)) & (ends <= end))
+        stops = places[np.isin(tokens[places], tokenizer.stop_ids)]
+        is_learnt[places[places <= stops[-1]] if stops.size else places] = True
+    return Chat(tokens[:-1], np.where(is_learnt, tokens, IGNORED)[1:].astype(np.int32))
