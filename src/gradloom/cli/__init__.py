@@ -10,6 +10,7 @@ from typing import NoReturn
 import typer
 
 from gradloom import settings
+from gradloom.cli.chat import chat
 from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
 from gradloom.cli.devices import devices
@@ -41,6 +42,7 @@ _COMMANDS: list[Callable[..., None]] = [
     as_command(evaluate),
     as_command(predict),
     generate,
+    chat,
     inspect,
     convert,
 ]

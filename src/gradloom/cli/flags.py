@@ -85,7 +85,7 @@ class TrainFlags(DataFlags):
     ] = None
     model: Annotated[
         str | None,
-        _option("--model NAME", "mlp, cnn, resnet18, gpt, or a model file to train further."),
+        _option("--model NAME", "mlp, cnn, resnet18, gpt, or a model file or hub name to tune."),
     ] = None
     epochs: Annotated[int | None, count_option("Passes over the data.")] = None
     steps: Annotated[int | None, count_option("Optimizer steps, instead of --epochs.")] = None
@@ -115,6 +115,12 @@ class TrainFlags(DataFlags):
         str | None, _option("--tokenizer NAME", "Text: characters (the default), words or bpe.")
     ] = None
     vocab_size: Annotated[int | None, count_option("Text: most tokens for words and bpe.")] = None
+    lora: Annotated[
+        int | None, _option("--lora RANK", "Text: train adapters of this rank alone.", min=1)
+    ] = None
+    micro_batch: Annotated[
+        int | None, count_option("Text: examples at once in fine-tuning. Default: what fits.")
+    ] = None
 
     channels: Annotated[int | None, count_option("Pictures: 1 for grey, 3 for colour.")] = None
     no_flip: Annotated[bool, _option("--no-flip", "Pictures: never mirror them.")] = False

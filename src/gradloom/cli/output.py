@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradloom.backends.device import DeviceInfo
+from gradloom.models.language_model import packed_count
 from gradloom.nn import Module
 from gradloom.train.processes import is_first_process
 
@@ -28,7 +29,10 @@ def tell_always(message: str) -> None:
 
 def tell_start(name: str, model: Module, data: str, device: DeviceInfo) -> None:
     parameters = sum(parameter.size for parameter in model.parameters())
-    tell(f"Training {name} ({parameters:,} parameters) on {data}.")
+    count = f"{parameters + packed_count(model):,} parameters"
+    if getattr(model, "lora_rank", None):
+        count = f"{sum(x.size for x in model.parameters() if x.requires_grad):,} of {count}"
+    tell(f"Training {name} ({count}) on {data}.")
     tell(f"Device: {device.name} ({device.description})")
 
 

@@ -5,6 +5,7 @@ import os
 
 from gradloom.cli.flags import DataFlags
 from gradloom.cli.kinds.arrays import Arrays
+from gradloom.cli.kinds.chats import Chats
 from gradloom.cli.kinds.idx import Idx
 from gradloom.cli.kinds.kind import Kind
 from gradloom.cli.kinds.pictures import Pictures
@@ -15,7 +16,7 @@ from gradloom.errors import DataError
 from gradloom.nn import Module
 
 # The first that recognises DATA gets it. Text takes any file, so it comes last.
-_KINDS: tuple[Kind, ...] = (Idx(), Pictures(), Arrays(), Tables(), Text())
+_KINDS: tuple[Kind, ...] = (Idx(), Pictures(), Arrays(), Chats(), Tables(), Text())
 
 
 def kind_of(flags: DataFlags, model: Module | None = None) -> Kind:

@@ -7,6 +7,7 @@ import numpy as np
 from gradloom.backends.device import DeviceKind
 from gradloom.cli import recipes
 from gradloom.cli.answers import Answers
+from gradloom.cli.fine_tuning import TEXT_CONTEXT, FineTuning, context_for, is_pretrained
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.saved import text_parts, wrong_data
@@ -17,6 +18,7 @@ from gradloom.data.examples import TokenWindows
 from gradloom.data.text_file import make_tokenizer, split_tokens, text_dataset, windows_up_to
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.errors import UsageError
+from gradloom.formats.huggingface.sources import is_hub_name
 from gradloom.formats.model_file import load
 from gradloom.models import GPT
 from gradloom.nn import Module
@@ -24,26 +26,37 @@ from gradloom.nn.functional import cross_entropy
 from gradloom.train.fitting import evaluate
 
 _TOKENS_IN_BATCH = 4096
+_TOKENS_IN_PRETRAINED_BATCH = 1024  # each has tens of thousands of logits
+_SHAPING = ("layers", "heads", "width", "dropout", "tokenizer", "vocab_size")
+_TUNING = ("lora", "micro_batch")
 
 
 class Text(Kind):
     name = "text"
-    own_flags = ("layers", "heads", "width", "context", "dropout", "tokenizer", "vocab_size")
+    own_flags = (*_SHAPING, "context", *_TUNING)
 
     def recognises(self, flags: DataFlags, model: Module | None) -> bool:
         return True
 
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         recipe = recipes.TEXT_RECIPES[device_kind]
-        file = self.model_file(flags, ["gpt"])
+        if flags.model is not None and is_hub_name(flags.model):
+            file: Path | None = Path(flags.model)
+        else:
+            file = self.model_file(flags, ["gpt"])
         content = read_text(Path(flags.data))
         if file is None:
+            flags.refuse(_TUNING, "is for a trained model, which --model would name")
             saved = None
             tokenizer = make_tokenizer(flags.tokenizer or "characters", content, flags.vocab_size)
             context = flags.context or _capped(recipe.context, tokenizer, content, parts=10)
         else:
-            flags.refuse(self.own_flags, f"shapes a new GPT, but {file} has its shape already")
+            reason = f"shapes a new GPT, but {file} has its shape already"
+            flags.refuse(_SHAPING, reason)
             saved = load(file)
+            if is_pretrained(saved) or flags.given(_TUNING):
+                return _tuning_job(FineTuning(flags, saved, file, TEXT_CONTEXT), flags, content)
+            flags.refuse(["context"], reason)
             tokenizer, context = text_parts(saved, file)
             context = _capped(context, tokenizer, content, parts=2)
         dataset = text_dataset(content, flags.data, context, tokenizer)
@@ -78,10 +91,13 @@ class Text(Kind):
 
     def evaluation(self, flags: EvaluateFlags, model: Module) -> Evaluation:
         tokenizer, context = text_parts(model, flags.model)
+        in_batch = _TOKENS_IN_BATCH
+        if is_pretrained(model):
+            context, in_batch = context_for(model, TEXT_CONTEXT), _TOKENS_IN_PRETRAINED_BATCH
         tokens = tokenizer.encode(read_text(Path(flags.data)))
         _, held_out = split_tokens(tokens, flags.data, tokenizer.unit)
         windows = windows_up_to(tokens if flags.all else held_out, context)
-        running = {"batch_size": max(_TOKENS_IN_BATCH // context, 1), **flags.running}
+        running = {"batch_size": max(in_batch // context, 1), **flags.running}
         scores = evaluate(model, windows, loss=cross_entropy, metrics=["accuracy"], **running)
         amount = f"{len(windows.tokens):,} {tokenizer.unit}"
         return Evaluation(flags.describe_part(amount, is_held_out=not flags.all), scores)
@@ -93,6 +109,22 @@ class Text(Kind):
             f"{flags.model} is a language model, which continues a text. Use: gradloom generate "
             f"{flags.model} --prompt TEXT"
         )
+
+
+def _tuning_job(tuning: FineTuning, flags: TrainFlags, content: str) -> Job:
+    tokenizer = tuning.tokenizer
+    context = flags.context or _capped(tuning.context, tokenizer, content, parts=2)
+    dataset = text_dataset(content, flags.data, context, tokenizer)
+    parts, steps = tuning.choose_parts(context), tuning.steps(len(dataset.train))
+    return Job(
+        tuning.name,
+        tuning.model,
+        _described(dataset, tokenizer),
+        tuning.optimizer(steps, parts),
+        tuning.batch_size // parts,
+        steps * parts,
+        _commonest_token(dataset.train, dataset.validation, tokenizer),
+    )
 
 
 def _capped(context: int, tokenizer: Tokenizer, content: str, parts: int) -> int:
