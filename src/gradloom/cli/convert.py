@@ -14,6 +14,7 @@ from gradloom.cli.output import tell
 from gradloom.cli.paths import require_writable
 from gradloom.dtypes import INT32_MAX, Array
 from gradloom.errors import UsageError
+from gradloom.models.language_model import LanguageModel, repack
 from gradloom.nn import Module
 
 
@@ -83,6 +84,8 @@ def convert(
     if chosen is Format.SAFETENSORS:
         save(model, target)
     elif chosen is Format.ONNX:
+        if isinstance(model, LanguageModel):
+            repack(model, "f32")  # our ONNX files have no narrower weights
         export_onnx(model, target, example)
     elif chosen is Format.HUGGINGFACE:
         export_huggingface(model, target)

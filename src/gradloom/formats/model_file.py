@@ -346,7 +346,9 @@ def _build(path: Path, file: Any, header: Header) -> Module:
     modules = {name: member for name, member in walk(model) if isinstance(member, Module)}
     states: dict[str, State] = {}
     tensors = tensors_in(path)
-    for name, stored_name in _stored_names(file, header).items():
+    # The largest come first: reading one briefly takes twice its size.
+    places = sorted(_stored_names(file, header).items(), key=lambda x: -placeholders[x[0]].size)
+    for name, stored_name in places:
         kind = type(placeholders[name])  # Parameter or Buffer
         if stored_name not in states:
             states[stored_name] = kind(tensors[stored_name].read())

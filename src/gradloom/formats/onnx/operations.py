@@ -20,6 +20,7 @@ from gradloom.graph.scan import Scan
 _REMEDIES = {
     Op.RANDOM: "ONNX cannot repeat gradloom's random numbers. Put dropout in eval mode, and pass "
     "noise as an input.",
+    Op.UNPACK: "Load the model with gl.load(path, weights='f32').",
 }
 
 
