@@ -201,6 +201,13 @@ def test_neurexs_notes_are_kept_and_importing_draws_nothing(opened):
     assert gl.nn.Linear(2, 2).weight.tolist() == after_importing
 
 
+def test_a_dense_layer_of_neurex_reads_as_many_values_as_it_has_weights_for(opened):
+    network, rows = Neurex(1, 1, 2).dense(3, "tanh"), rows_for(8)
+    network.layers[0]["weightShape"] = [2, 3]
+    model = opened(network.file(input_shape=[1, 1, 2, 4], input_size=8))
+    assert_close(model(rows), network.outputs(rows[:, :2]))
+
+
 def pictures_intricate():
     network = Intricate(20).convolution(5, 4, 3, 2).activation("ReLU").convolution(3, 3, 1, 2)
     return network.activation("SoftMax").dense(3).activation("Sigmoid")
@@ -222,6 +229,12 @@ def test_an_intricate_model_becomes_an_ordinary_one(make, options, opened, tmp_p
     assert_ordinary(opened(network.file(**options)), rows, network.outputs(rows), tmp_path)
 
 
+def test_intricates_fields_go_by_their_order_and_not_their_names(opened):
+    network, rows = pictures_intricate(), rows_for(20)
+    renamed = network.file().replace(b"_amount", b"_number").replace(b"_size", b"_span")
+    assert_close(opened(renamed)(rows), network.outputs(rows))
+
+
 IDS = np.array([[1, 10, 3, 3, 0], [4, 2, 7, 9, 8]])
 
 
@@ -238,7 +251,7 @@ def test_a_tensorloop_model_becomes_an_ordinary_one(written_by, version, tmp_pat
 @pytest.mark.parametrize(
     ("sizes", "names", "files"),
     [
-        ({"blocks": 3}, {"blocks": ["block1", "block2", "block10"]}, None),
+        ({"blocks": 3}, {"blocks": ["block8", "block9", "block10"]}, None),
         ({"blocks": 1}, {"blocks": ["transformer_layers"]}, None),
         ({"blocks": 1}, {"blocks": ["."]}, None),
         ({"blocks": 0}, {}, None),
@@ -269,6 +282,13 @@ def test_a_guess_between_two_versions_is_said_and_a_wrong_version_refused(tmp_pa
             gl.load(tmp_path, version=version)
     with pytest.raises(DataError, match=r"LAYERNORM-1\.bin is missing"):
         gl.load(tmp_path, version="2.2.7")
+
+
+def test_a_gap_among_the_blocks_is_not_passed_over_in_silence(tmp_path):
+    network = Tensorloop("2.1.78")
+    network.write(tmp_path, blocks=["block-0", "block-2"])
+    with pytest.warns(UserWarning, match="gap: block-0, block-2"):
+        assert_close(gl.load(tmp_path)(IDS), network.logits(IDS))
 
 
 def test_a_stray_file_is_not_passed_over_in_silence(tmp_path):

@@ -301,6 +301,7 @@ def test_what_a_page_cannot_do_is_refused_by_name_and_writes_nothing(tmp_path):
         (with_preprocessing(Mirrored((4, 4, 1), [0, 1])), None, "preprocessing is Mirrored"),
         (with_preprocessing(ImagePreprocessing((4, 4, 1), [0, 1, 2])), None, "needs 3 outputs"),
         (with_preprocessing(ImagePreprocessing((4, 4, 7), [0, 1])), None, "takes 7"),
+        (with_preprocessing(ImagePreprocessing((4, 4, 1), [0, 1])), np.zeros((1, 9)), r"has \(9,"),
         (with_preprocessing(CharacterTokenizer("ab")), None, "`context`"),
     ]:
         with pytest.raises(gl.GradloomError, match=message):

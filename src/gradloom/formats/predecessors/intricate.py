@@ -29,8 +29,8 @@ def is_mark(start: bytes) -> bool:
 
 
 def read(data: bytes) -> nn.Sequential:
-    match savefile.read(data, _schema_of_0_7()):
-        case {"layers": list(layers)} if layers:
+    match _in_order(savefile.read(data, _schema_of_0_7())):
+        case [list(layers), *_] if layers:
             require_within("the number of its layers", len(layers), MOST_LAYERS)
         case _:
             raise DataError("it is a savefile, but holds no model with layers")
@@ -46,40 +46,41 @@ def read(data: bytes) -> nn.Sequential:
 
 def _add(chain: Chain | None, layer: Any) -> Chain:
     """Layers go by their names, since releases number them differently. The first makes `chain`."""
-    match layer:
-        case ("Dense", {"0": {"inputs_amount": inputs, "outputs_amount": outputs} as fields}):
-            weight, bias = _parameters(fields, inputs, outputs)
+    if not isinstance(layer, tuple):
+        raise DataError("it does not describe a layer")
+    name, fields = layer
+    match name, _in_order(fields):
+        case "Dense", [inputs, outputs, weights, biases, *_]:
+            weight, bias = _parameters(weights, biases, inputs, outputs)
             chain = chain or Chain(inputs)
             chain.dense(weight, bias)
-        case (
-            "Conv2D",
-            {
-                "0": {
-                    "inputs_size": {"0": width, "1": height},
-                    "filter_size": {"0": columns, "1": rows},
-                } as fields
-            },
-        ):
-            weight, bias = _parameters(fields, rows, columns)
+        case "Conv2D", [width, height, columns, rows, weights, biases, *_]:
+            weight, bias = _parameters(weights, biases, rows, columns)
             image = (whole_number("its height", height), whole_number("its width", width), 1)
             layer = with_weights(lambda: nn.Conv2d(1, 1, (rows, columns)), weight=weight, bias=bias)
             chain = chain or Chain(height * width)
             chain.reshape(image)
             chain.add(layer, (height - rows + 1, width - columns + 1, 1))
-        case (name, {"0": {"inputs_amount": inputs}}) if name in _ACTIVATIONS:
+        case _, [inputs, *_] if name in _ACTIVATIONS:
             chain = chain or Chain(whole_number("its width", inputs))
             chain.require_width(whole_number("its width", inputs))
             chain.activate(name.lower())
-        case (str(name), _):
-            raise DataError(f"its type {reprlib.repr(name)} or its fields are unknown")
         case _:
-            raise DataError("it does not describe a layer")
+            raise DataError(f"its type {reprlib.repr(name)} or its fields are unknown")
     return chain
 
 
-def _parameters(fields: dict[str, Any], rows: object, columns: object) -> tuple[Array, Array]:
+def _in_order(value: Any) -> list[Any]:
+    """The fields of nested structs. Their order is the format; their names are Rust's own."""
+    if isinstance(value, dict):
+        return [inner for field in value.values() for inner in _in_order(field)]
+    return [value]
+
+
+def _parameters(
+    weights: object, biases: object, rows: object, columns: object
+) -> tuple[Array, Array]:
     rows, columns = whole_number("a size", rows), whole_number("a size", columns)
-    weights, biases = fields.get("weights"), fields.get("biases")
     if not (isinstance(weights, list) and isinstance(biases, np.ndarray)):
         raise DataError("it lacks weights or biases")
     if not weights:

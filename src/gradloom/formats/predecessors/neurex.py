@@ -147,7 +147,7 @@ class _Reader:
         return layer.shape("inputShape", 3, self._shape[:3])
 
     def _take_first(self, shape: Shape) -> None:
-        """Pooling and recurrent layers read as many values as they need, and drop the others."""
+        """Dense, pooling and recurrent layers read the values they need, and drop the others."""
         if (count := math.prod(shape)) < self.chain.width:
             self.chain.flatten()
             self.chain.add(NeurexFirstValues(self.chain.width, count), (count,))
@@ -157,7 +157,15 @@ class _Reader:
 
     def dense(self, layer: _Layer) -> Shape:
         outputs = layer.number("layer_size")
-        self.chain.dense(*self._parameters((self.chain.width, outputs)))
+        match layer.fields.get("weightShape"):
+            # After an input of several steps, neurex sizes the layer for the first step alone.
+            case [int(rows), columns] if columns == outputs and 0 < rows < self.chain.width:
+                inputs = rows
+            case _:
+                inputs = self.chain.width
+        weight, bias = self._parameters((inputs, outputs))
+        self._take_first((inputs,))
+        self.chain.dense(weight, bias)
         self.chain.activate(layer.activation)
         return (1, 1, outputs)
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -110,7 +111,15 @@ class Folder:
                 "as in files={'blocks': 'first,second'}, or --file blocks=first,second for "
                 "gradloom convert."
             )
-        return [numbered[number] for number in sorted(numbered)]
+        in_order = [numbered[number] for number in sorted(numbered)]
+        if max(numbered) - min(numbered) >= len(numbered):
+            warnings.warn(
+                f"The numbers of these tensorloop blocks have a gap: {self._names(in_order)}. If a "
+                "block's folder was lost, the model's outputs are wrong. If not, list the blocks "
+                "in files={'blocks': ...}, or with --file blocks=... for gradloom convert.",
+                stacklevel=5,
+            )
+        return in_order
 
     def tables(self, width: int | None) -> Tables:
         """The one way to give the files their roles that fits their sizes and their names."""

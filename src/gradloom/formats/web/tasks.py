@@ -45,7 +45,22 @@ def task_of(model: Model, example: Any) -> Task:
             "A web page can prepare tables, pictures, arrays and characters, but this model's "
             f"preprocessing is {type(preprocessing).__name__}. {_WITHOUT_IT}"
         )
-    return _TASKS[type(preprocessing)](model, preprocessing)
+    task = _TASKS[type(preprocessing)](model, preprocessing)
+    if example is not None:
+        given, needed = (
+            [batch.shape[1:] for batch in _batches(example)],
+            task.arguments[0].shape[1:],
+        )
+        if given != [needed]:
+            raise ShapeError(
+                f"The model's preprocessing makes examples of shape {needed}, but the example has "
+                f"{', '.join(map(str, given))}. Leave out example=, or --input-shape."
+            )
+    return task
+
+
+def _batches(example: Any) -> list[Array]:
+    return [as_array(x) for x in (example if isinstance(example, tuple) else (example,))]
 
 
 def _numbers(model: Model, example: Any) -> Task:
@@ -56,7 +71,7 @@ def _numbers(model: Model, example: Any) -> Task:
                 "or --input-shape to gradloom convert."
             )
         example = np.zeros((1, *form.shape), form.dtype.numpy)
-    batches = [as_array(x) for x in (example if isinstance(example, tuple) else (example,))]
+    batches = _batches(example)
     if any(batch.ndim == 0 or batch.size == 0 for batch in batches):
         shapes = ", ".join(str(batch.shape) for batch in batches)
         raise ShapeError(f"example is a batch with at least one row, but got shape {shapes}.")
