@@ -57,10 +57,14 @@ def measure_here(side: str, path: str) -> None:
     print(json.dumps([time.perf_counter() - began, (peak() - before) / 1e6]))
 
 
-def measure(side: str, path: Path, repeats: int) -> list[float]:
-    """The least seconds and megabytes."""
-    command = [sys.executable, "-m", "benchmarks.table_speed", "--one", side, str(path)]
-    return np.min([json.loads(subprocess.check_output(command)) for _ in range(repeats)], 0)
+def measure(runs: list[tuple[str, Path]], repeats: int) -> np.ndarray:
+    """The least seconds and megabytes of each run. They take turns, so they share any noise."""
+    command = [sys.executable, "-m", "benchmarks.table_speed", "--one"]
+    rounds = [
+        [json.loads(subprocess.check_output([*command, side, path])) for side, path in runs]
+        for _ in range(repeats)
+    ]
+    return np.min(rounds, 0)
 
 
 def main() -> None:
@@ -82,9 +86,9 @@ def main() -> None:
             for path, rows in ((small, SMALL), (large, LARGE)):
                 if not path.exists():
                     make(kind, rows).to_csv(path, index=False)
-            peer_seconds, _ = measure("pandas", large, arguments.repeats)
-            ours = measure("gradloom", large, arguments.repeats)
-            growth = np.divide(ours, measure("gradloom", small, arguments.repeats))
+            runs = [("pandas", large), ("gradloom", large), ("gradloom", small)]
+            (peer_seconds, _), ours, fewer = measure(runs, arguments.repeats)
+            growth = ours / fewer
             print(
                 f"{kind:9}{ours[0]:5.2f} s, {ours[0] / peer_seconds:.1f} times pandas; "
                 f"{ours[1]:.0f} MB. For ten times the rows, {growth[0]:.1f} times the time and "

@@ -191,6 +191,7 @@ def test_another_encoding_is_asked_for(tmp_path):
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_cells_are_those_that_the_csv_module_wrote(monkeypatch, quoting):
+    monkeypatch.setenv("GRADLOOM_THREADS", "2")
     monkeypatch.setattr(delimited, "_BYTES_IN_CACHE", 61)
     monkeypatch.setattr(spans, "_ROWS_GROUPED", 50)
     random = np.random.default_rng(1)
@@ -233,6 +234,7 @@ def column_of(words, delimiter=";", **form):
 
 
 def test_numbers_are_those_of_float(monkeypatch):
+    monkeypatch.setenv("GRADLOOM_THREADS", "2")
     monkeypatch.setattr(numbers, "_ROWS_AT_ONCE", 64)
     random = np.random.default_rng(2)
     values = (random.normal(size=600) * 10.0 ** random.integers(-8, 12, 600)).tolist()
@@ -378,6 +380,11 @@ def test_rows_keep_their_numbers_and_cells_their_text(tmp_path):
     assert table.rows.tolist() == [4, 6, 7]
     assert table.texts("ID") == ["007", "a\nb", "9"] and table.numbers("id") is None
     np.testing.assert_array_equal(table.numbers("n"), [1.5, np.nan, 2])
+
+
+def test_the_last_bytes_of_a_file_are_read(tmp_path):
+    for last in ("7", "1.25", "12345678", "123456789.5"):
+        assert plain_numbers(saved(tmp_path, f"x\n{last}"), Form())[0] == np.float32(last)
 
 
 def test_plain_numbers_come_with_or_without_a_header(tmp_path):

@@ -182,7 +182,8 @@ def test_text_that_says_nothing_beside_telling_numbers_is_left_out(random):
     thinned = gl.data.table(columns | {"y": x + 0.7 * topics}, "y")
     known = thinned.preprocessing
     held_out = known.truth(known.read(columns | {"y": x + 0.7 * topics})).held_out
-    np.testing.assert_array_equal(known.inputs(columns)[held_out], thinned.validation[0])
+    inputs = known.inputs(known.read(columns))
+    np.testing.assert_array_equal(inputs[held_out], thinned.validation[0])
 
 
 # What a model file stores. This config and its features may never change.
@@ -288,7 +289,8 @@ def test_truths_match_in_any_spelling_and_unseen_labels_count_as_wrong():
 # Training.
 
 
-def test_a_saved_regression_answers_in_the_users_units(random, tmp_path, device):
+def test_a_saved_regression_answers_in_the_users_units(random, tmp_path):
+    gl.use_device("cpu")
     size, town = random.uniform(30, 200, COUNT), random.choice(["Ayr", "Bath"], COUNT)
     price = 2000 * size + 90_000 * (town == "Bath")
     data = gl.data.table(

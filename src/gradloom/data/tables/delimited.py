@@ -7,7 +7,8 @@ import numpy as np
 
 from gradloom.data.tables.cells import Cells
 from gradloom.data.tables.grid import Grid
-from gradloom.data.tables.spans import WIDEST, SpanCells
+from gradloom.data.tables.parts import in_parts
+from gradloom.data.tables.spans import SpanCells
 from gradloom.dtypes import INT32_MAX, Array
 
 # Commas come last: they also stand in numbers and sentences, so they lose a tie.
@@ -22,9 +23,7 @@ class DelimitedGrid(Grid):
     def __init__(self, name: str, text: bytes, delimiter: str) -> None:
         """`text` is UTF-8, and its lines end with \\n."""
         self.name, self.delimiter = name, delimiter
-        self._text = np.zeros(len(text) + 1 + WIDEST, np.uint8)
-        self._text[: len(text)] = np.frombuffer(text, np.uint8)
-        self._text[len(text) - text.endswith(b"\n")] = _NEWLINE
+        self._text = np.frombuffer(text if text.endswith(b"\n") else text + b"\n", np.uint8)
         self._is_padded = _QUOTE in text  # whether any cell may have spaces or quotes around it
         # Cell i of the whole file lies between boundaries i and i + 1.
         self._boundaries, self.widths = self._split(ord(delimiter))
@@ -68,22 +67,36 @@ class DelimitedGrid(Grid):
     def _split(self, delimiter: int) -> tuple[Array, Array]:
         """The positions of the delimiters and line ends outside quotes, and each row's width."""
         quotes = self._enclosing_quotes(delimiter) if self._is_padded else None
-        kind = np.int32 if len(self._text) <= INT32_MAX else np.int64
-        boundaries, row_ends, cells = [np.array([-1], kind)], [np.array([-1])], 0
-        for start in range(0, len(self._text), _BYTES_IN_CACHE):
-            part = self._text[start : start + _BYTES_IN_CACHE]
-            is_boundary = (part == delimiter) | (part == _NEWLINE)
+
+        def is_boundary(part: slice) -> Array:
+            found: Array = (self._text[part] == delimiter) | (self._text[part] == _NEWLINE)
             if quotes is not None:
                 # The quotes cut the part into stretches, of which every other one is inside.
-                before, after = np.searchsorted(quotes, [start, start + len(part)])
-                lengths = np.diff(quotes[before:after], prepend=start, append=start + len(part))
-                is_boundary &= np.repeat(np.arange(before, after + 1) % 2 == 0, lengths)
-            self._is_padded = self._is_padded or self._has_padding(start, is_boundary)
-            found = np.flatnonzero(is_boundary)
-            row_ends.append(np.flatnonzero(part.take(found) == _NEWLINE) + cells)
-            boundaries.append((found + start).astype(kind))
-            cells += len(found)
-        return np.concatenate(boundaries), np.diff(np.concatenate(row_ends))
+                before, after = np.searchsorted(quotes, [part.start, part.stop])
+                lengths = np.diff(quotes[before:after], prepend=part.start, append=part.stop)
+                found &= np.repeat(np.arange(before, after + 1) % 2 == 0, lengths)
+            return found
+
+        def count(part: slice) -> int:
+            found = is_boundary(part)
+            if not self._is_padded and self._has_padding(part.start, found):
+                self._is_padded = True
+            return int(np.count_nonzero(found))
+
+        # Counting first costs less than the memory of a second copy.
+        firsts = np.cumsum([1, *in_parts(count, len(self._text), _BYTES_IN_CACHE)])
+        boundaries = np.empty(firsts[-1], np.int32 if len(self._text) <= INT32_MAX else np.int64)
+        boundaries[0] = -1
+
+        def record(part: slice) -> Array:
+            """Gives the numbers of the boundaries that end a row."""
+            found, first = np.flatnonzero(is_boundary(part)), firsts[part.start // _BYTES_IN_CACHE]
+            np.add(found, part.start, out=boundaries[first : first + len(found)], casting="unsafe")
+            row_ends: Array = np.flatnonzero(self._text[part].take(found) == _NEWLINE) + first
+            return row_ends
+
+        row_ends = np.concatenate(in_parts(record, len(self._text), _BYTES_IN_CACHE))
+        return boundaries, np.diff(row_ends, prepend=0)
 
     def _has_padding(self, start: int, is_boundary: Array) -> bool:
         """Whether a space stands beside one of the boundaries of the part from `start`."""
@@ -97,7 +110,7 @@ class DelimitedGrid(Grid):
     def _enclosing_quotes(self, delimiter: int) -> Array:
         """The positions of the quotes that open and close, in turn."""
         quotes = np.flatnonzero(self._text == _QUOTE)
-        may_touch = np.isin(np.arange(256), [delimiter, _NEWLINE, _QUOTE, 0])
+        may_touch = np.isin(np.arange(256), [delimiter, _NEWLINE, _QUOTE])
         before, after = self._text[quotes[::2] - 1], self._text[quotes[1::2] + 1]
         if len(before) == len(after) and may_touch[before].all() and may_touch[after].all():
             return quotes

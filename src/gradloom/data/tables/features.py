@@ -7,10 +7,11 @@ import numpy as np
 
 from gradloom.data.examples import Batch, Rows
 from gradloom.data.tables.columns import Column
+from gradloom.data.tables.parts import in_parts
 from gradloom.dtypes import Array
 
 _MOST_SPREAD = 1 << 26  # features of all the rows together, which take 256 MB
-_SPREAD_AT_ONCE = 1 << 18  # so that the columns are written side by side in the cache
+_SPREAD_AT_ONCE = 1 << 20  # so that the columns are written side by side in the cache
 _FEWEST_ROWS_AT_ONCE = 512
 
 
@@ -31,18 +32,18 @@ class Features:
     def spread(self, rows: Array) -> Array:
         """float32 [rows, width]."""
         features = np.zeros((len(rows), self.width), np.float32)
-        step = max(_SPREAD_AT_ONCE // self.width, _FEWEST_ROWS_AT_ONCE)
-        for start in range(0, len(rows), step):
-            part, left = features[start : start + step], 0
+
+        def write(part: slice) -> None:
+            left = 0
             for column, values in zip(self._columns, self._values, strict=True):
-                column.write(
-                    part[:, left : left + column.width], values, rows[start : start + step]
-                )
+                column.write(features[part, left : left + column.width], values, rows[part])
                 left += column.width
+
+        in_parts(write, len(rows), max(_SPREAD_AT_ONCE // self.width, _FEWEST_ROWS_AT_ONCE))
         return features.view(Encoded)
 
     def batches(self, rows: Array, batch_size: int) -> Iterator[Array]:
-        step = batch_size * max(_SPREAD_AT_ONCE * 16 // (batch_size * self.width), 1)
+        step = batch_size * max(_SPREAD_AT_ONCE * 4 // (batch_size * self.width), 1)
         for start in range(0, len(rows), step):
             part = self.spread(rows[start : start + step])
             yield from (part[at : at + batch_size] for at in range(0, len(part), batch_size))

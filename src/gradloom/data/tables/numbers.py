@@ -11,6 +11,7 @@ import numpy as np
 from gradloom.data.tables.cells import Cells, Words
 from gradloom.data.tables.form import option, shown
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.parts import in_parts
 from gradloom.data.tables.spelling import folded, is_no_quantity
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
@@ -37,8 +38,8 @@ _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
 _MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "mrd", "million", "billion", "thousand"}
 _LARGEST = 1e100  # the square of anything larger might overflow
 _LONGEST = 64
-_ROWS_AT_ONCE = 1 << 13
-_ENOUGH_FOR_MARK = 100  # cells
+_ROWS_AT_ONCE = 1 << 14
+_ENOUGH_FOR_MARK = 40  # cells
 
 
 class Written(NamedTuple):
@@ -125,10 +126,13 @@ def read_ahead(table: Table, columns: Sequence[int]) -> None:
         return
     cells = {(at, _likely_mark(table, at)[0]): table.cells(at) for at in columns}
     table.parsed_ahead = {key: np.empty(len(table)) for key in cells}
-    for start in range(0, len(table), _ROWS_AT_ONCE):
-        part = np.arange(start, min(start + _ROWS_AT_ONCE, len(table)))
+
+    def parse(part: slice) -> None:
+        positions = np.arange(part.start, part.stop)
         for (column, mark), values in table.parsed_ahead.items():
-            values[start : part[-1] + 1] = cells[column, mark].take(part).plain_numbers(mark)
+            values[part] = cells[column, mark].take(positions).plain_numbers(mark)
+
+    in_parts(parse, len(table), _ROWS_AT_ONCE)
 
 
 def _likely_mark(table: Table, column: int) -> tuple[str | None, dict[str, Written]]:

@@ -53,9 +53,7 @@ def read_table(source: Any, form: Form, expected: Sequence[str] = ()) -> Table:
     first_line = content[: max(content.find(b"\n"), 0)].decode().strip('"')
     if form.separator is None and list(map(name_key, expected)) == [name_key(first_line)] != [""]:
         delimiter = _NO_DELIMITER  # one column, so a comma belongs to its cell
-    grid = DelimitedGrid(str(path), content, delimiter)
-    del content
-    return table_in(grid, form, expected)
+    return table_in(DelimitedGrid(str(path), content, delimiter), form, expected)
 
 
 def _from_workbook(name: str, content: bytes, form: Form, expected: Sequence[str]) -> Table:

@@ -9,7 +9,7 @@ import numpy as np
 from gradloom.data.tables.cells import Cells, Words
 from gradloom.dtypes import Array
 
-WIDEST = 64  # bytes of a cell that NumPy handles; the text is followed by as many spare ones
+_WIDEST_WORD = 64  # bytes of a cell that NumPy handles
 _WIDEST_NUMBER = 32
 _ROWS_IN_CACHE = 1 << 14
 _ROWS_GROUPED = 1 << 17  # Python sees each word once for so many rows
@@ -63,8 +63,9 @@ class SpanCells(Cells):
         for part, starts, ends in self._parts(_ROWS_IN_CACHE):
             lengths = ends - starts
             lengths[lengths > _WIDEST_NUMBER] = 0
-            cells = np.stack(self._pieces(starts, lengths), 1).view(np.uint8)
-            numbers[part] = _parse(cells, lengths.astype(np.uint8), mark)
+            pieces = self._pieces(starts, lengths)
+            cells = np.stack(pieces, 1) if len(pieces) > 1 else pieces[0][:, None]
+            numbers[part] = _parse(cells.view(np.uint8), lengths.astype(np.uint8), mark)
         return numbers
 
     def _parts(self, size: int) -> Iterator[tuple[slice, Array, Array]]:
@@ -74,7 +75,7 @@ class SpanCells(Cells):
 
     def _group(self, starts: Array, lengths: Array) -> tuple[Array, Array]:
         """One cell of each kind, and each cell's kind. At worst, every cell is its own."""
-        if lengths.max() <= WIDEST:
+        if lengths.max() <= _WIDEST_WORD:
             pieces = self._pieces(starts, lengths)
             hashes = pieces[0]
             for piece in pieces[1:]:
@@ -89,11 +90,19 @@ class SpanCells(Cells):
 
     def _pieces(self, starts: Array, lengths: Array) -> list[Array]:
         """The cells' bytes, eight to an integer, with zeros after each cell's end."""
-        at_every_byte = np.ndarray((len(self._text) - 7,), "<u8", self._text, strides=(1,))
-        return [
-            at_every_byte[starts + place] & _FIRST_BYTES.take(lengths - place, mode="clip")
-            for place in range(0, max(int(lengths.max()), 1), 8)
-        ]
+        text = self._text if len(self._text) >= 8 else np.resize(self._text, 8)
+        at_every_byte = np.ndarray((len(text) - 7,), "<u8", text, strides=(1,))
+        last, pieces = len(text) - 8, []
+        for place in range(0, max(int(lengths.max()), 1), 8):
+            places = starts + place if place else starts
+            if places.max() <= last:
+                piece = at_every_byte[places]
+            else:  # at the end of the text, read from further back and shift
+                overshoot = (places - last).clip(0, 7).astype(np.uint64)
+                piece = at_every_byte[np.minimum(places, last)] >> overshoot * np.uint64(8)
+            piece &= _FIRST_BYTES.take(lengths - place, mode="clip")
+            pieces.append(piece)
+        return pieces
 
     def _decoded(self, starts: Array, ends: Array) -> list[str]:
         text, spans = self._text.data, zip(starts.tolist(), ends.tolist(), strict=True)
