@@ -12,7 +12,7 @@ import pytest
 
 import gradloom as gl
 from gradloom.data.preprocessing import preprocessing_from_config
-from gradloom.data.tables import Form, features
+from gradloom.data.tables import Form, features, inference
 from gradloom.data.tables.reading import read_table
 from gradloom.formats.table_file import require_writable_table, write_table
 from gradloom.train.table_recipe import TableRecipe
@@ -51,7 +51,9 @@ def trained(data, **length):
 # Inference.
 
 
-def test_column_types(random):
+def test_column_types(random, monkeypatch):
+    monkeypatch.setenv("GRADLOOM_THREADS", "2")
+    monkeypatch.setattr(inference, "_LONG", 0)
     topics = random.integers(2, size=COUNT)
     start = datetime.date(2020, 1, 1)
     columns = {

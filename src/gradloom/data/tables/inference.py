@@ -1,5 +1,6 @@
 """Decides what each column is, and learns its scale or its vocabulary from the training rows."""
 
+import copy
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from gradloom.data.tables.numbers import (
     spelled_number,
     typical_size,
 )
+from gradloom.data.tables.parts import in_parts
 from gradloom.data.tables.scale import Scale
 from gradloom.data.tables.spelling import Spelling, is_no_quantity
 from gradloom.data.tables.targets import is_code
@@ -36,6 +38,7 @@ from gradloom.dtypes import Array
 
 FEW_VALUES = 12  # so few that each can be learnt by itself
 _ENOUGH_ROWS = 20  # to take all-different values for more than chance
+_LONG = 50_000  # rows, from which columns are worth a thread each
 _MOST_CATEGORIES = 2000
 _MOST_TERMS = 20_000
 _YEAR, _WEEK, _DAY = 365.2425, 7.0, 1.0
@@ -72,12 +75,18 @@ def decide(
     """For each column in `chosen`, which has the type that the user gave it, if any."""
     kinds = {at: kind or apparent_type(table.cells(at), spelling) for at, kind in chosen.items()}
     read_ahead(table, [column for column, kind in kinds.items() if kind == "number"])
-    return {
-        column: Decision(kind, "")
-        if kind == "ignored"
-        else FITTERS[kind](Source(table, column, train, spelling, chosen[column] is not None))
-        for column, kind in kinds.items()
-    }
+    columns = list(kinds)
+
+    def fit(part: slice) -> tuple[list[Decision], list[str]]:
+        own = copy.copy(table)
+        own.notes = []  # so that their order does not depend on the threads
+        sources = [Source(own, at, train, spelling, chosen[at] is not None) for at in columns[part]]
+        return [FITTERS.get(kinds[s.column], _ignore)(s) for s in sources], own.notes
+
+    fitted = in_parts(fit, len(columns), 1) if len(table) > _LONG else [fit(slice(None))]
+    table.notes += [note for _, notes in fitted for note in notes]
+    decisions = [decision for some, _ in fitted for decision in some]
+    return dict(zip(columns, decisions, strict=True))
 
 
 def apparent_type(cells: Cells, spelling: Spelling) -> str:
@@ -273,6 +282,10 @@ def _fit_text(source: Source) -> Decision:
     fitted = TextColumn(source.name, tuple(weights), tuple(weights.values()))
     details = f"{len(weights):,} terms"
     return Decision("text", details, fitted, bags_of(texts, fitted.terms, fitted.weights))
+
+
+def _ignore(source: Source) -> Decision:
+    return Decision("ignored", "")
 
 
 def _skip_identifier(source: Source) -> Decision:
