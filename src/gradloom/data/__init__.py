@@ -3,6 +3,7 @@
 from gradloom.data.array_files import arrays
 from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.data.characters import CharacterTokenizer
+from gradloom.data.chat_file import chats
 from gradloom.data.dataset import Dataset
 from gradloom.data.idx_files import idx
 from gradloom.data.named import fashion_mnist, mnist
@@ -27,6 +28,7 @@ __all__ = [
     "Tokenizer",
     "WordTokenizer",
     "arrays",
+    "chats",
     "fashion_mnist",
     "idx",
     "images",
