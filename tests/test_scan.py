@@ -123,6 +123,97 @@ def test_parameters_train_and_a_buffer_takes_the_last_carry():
     assert_close(np.array(losses(gl.scan)), np.array(losses(written_out)), 1e-5)
 
 
+def test_a_custom_gradient_may_use_constants_and_whatever_needs_no_gradient():
+    def gradients(loop):
+        def function(x, mask, weight):
+            def step(carry, items):
+                hidden, fading = carry
+
+                @gl.custom_gradient
+                def masked(x):
+                    return 2 * x * items[1] * fading, lambda gradient: 3 * gradient * fading
+
+                return (masked(gl.tanh(hidden @ weight + items[0])), fading / 2), ()
+
+            (last, fading), _ = loop(step, (x[0], gl.ones(())), (x, mask))
+            with pytest.raises(gl.GradloomError, match="rule of its own"):
+                gl.grad(last.sum(), [mask])
+            return gl.grad((last * fading).sum(), [x, weight])
+
+        return function
+
+    arrays = normal(3, 2, 4), normal(3, 4), normal(4, 4)
+    results = hardware.results_on(hardware.HOST, gradients(gl.scan), *arrays)
+    assert_all_close(results, gradients(written_out), arrays)
+
+
+def test_a_carry_that_the_loss_ignores_has_no_part_in_its_gradient():
+    """Its slope is infinite here, which a gradient of zero would turn into NaN."""
+    gl.use_device("reference")
+    x, scale = gl.tensor([1.0, 0.0, 2.0]), nn.Parameter(np.ones(()))
+
+    def step(carry, item):
+        return (carry[0] + item, carry[1] + gl.sqrt(item) * scale), None
+
+    (total, _), _ = gl.scan(step, (0.0, 0.0), x)
+    assert gl.grad(total, [x])[0].tolist() == [1, 1, 1]
+    with pytest.warns(UserWarning, match="depends on none"):
+        optim.AdamW([scale], lr=0.1, weight_decay=0.5).minimize(total)
+    assert scale.item() == 1
+
+
+def test_a_gradient_passes_along_a_chain_of_carries():
+    gl.use_device("reference")
+    x = gl.tensor([1.0, 2.0, 3.0, 4.0, 5.0])
+    _, late = gl.scan(lambda c, item: ((c[1], c[2], item), c[0]), (0.0, 0.0, 0.0), x)
+    assert gl.grad((late * x.detach()).sum(), [x])[0].tolist() == [4, 5, 0, 0, 0]
+
+
+def test_a_rule_cannot_draw_one_number_for_all_steps():
+    @gl.custom_gradient
+    def noisy(x):
+        return x, lambda gradient: gradient * gl.random.uniform()
+
+    gl.use_device("reference")
+    x = gl.ones(3)
+    _, outputs = gl.scan(lambda _, item: (None, noisy(item)), None, x)
+    with pytest.raises(gl.GradloomError, match="cannot draw random"):
+        gl.grad(outputs.sum(), [x])
+
+
+def test_a_gradient_cannot_put_one_scan_into_another():
+    gl.use_device("reference")
+    x = gl.ones(3)
+    _, doubled = gl.scan(lambda _, item: (None, item * 2), None, x)
+    with pytest.raises(gl.GradloomError, match="through another scan"):
+        gl.scan(lambda _, item: (None, gl.grad((doubled * item).sum(), [x])), None, gl.ones((2, 3)))
+
+
+def test_what_a_gradient_saves_must_be_addressable():
+    def gradient(x):
+        def step(total, item):
+            column = gl.broadcast_to(total * item, (2**12, 1))
+            return gl.sin(column @ column.T).mean(), None
+
+        return gl.grad(gl.scan(step, 1.0, x)[0], [x])
+
+    with pytest.raises(gl.GradloomError, match="holds at most"):
+        hardware.graph_of(gradient, normal(200))
+
+
+def test_the_debug_mode_allows_a_mask_and_a_gradient_in_a_step(monkeypatch):
+    monkeypatch.setenv("GRADLOOM_FIND_NAN", "1")
+    gl.use_device("reference")
+    weight = gl.tensor(3.0)
+    doubled = weight * 2
+
+    def step(_, item):
+        return None, (gl.where(item > 0, item, -np.inf), *gl.grad(item * doubled, [weight]))
+
+    _, (masked, slopes) = gl.scan(step, None, gl.tensor([1.0, -1.0]))
+    assert masked.tolist() == [1, -np.inf] and slopes.tolist() == [2, -2]
+
+
 def test_a_bad_index_in_a_step_is_reported(device):
     table = nn.Embedding(3, 2)
     with pytest.raises(gl.GradloomError, match="got id 7"):

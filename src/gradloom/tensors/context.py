@@ -80,3 +80,14 @@ def deferring(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         context.deferred, context.trace = before
+
+
+@contextmanager
+def tracing_step() -> Iterator[None]:
+    """Build the nodes of the one step that a scan, or its gradient, repeats."""
+    before, context.is_scanning = context.is_scanning, True
+    try:
+        with deferring(context.trace):
+            yield
+    finally:
+        context.is_scanning = before

@@ -49,7 +49,9 @@ def _constants(graph: Graph) -> list[Array]:
         if step.op in (Op.CONSTANT, Op.PAD)
     )
     values = (np.array([build.decode(data, DType.FLOAT32)]) for data in encoded)
-    return [value for value in values if not np.isfinite(value).all()]
+    bodies = (step.attribute.body for step in graph.steps if step.op is Op.SCAN)
+    in_bodies = [value for body in bodies for value in _constants(body)]
+    return [value for value in values if not np.isfinite(value).all()] + in_bodies
 
 
 def _extent(arrays: Sequence[Array]) -> str:

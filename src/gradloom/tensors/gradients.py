@@ -15,6 +15,13 @@ class Unreached(Tensor):
     __slots__ = ()
 
 
+class JointGradient(Tensor):
+    """What reaches an operation that finds the gradients of all its operands in one go."""
+
+    __slots__ = ("needed",)
+    needed: set[int]  # set by `pull_back`: the ids of the tensors whose gradients it will ask for
+
+
 def history_of(results: Iterable[Tensor]) -> list[Tensor]:
     """Every tensor that `results` were made from, operands first."""
     order: list[Tensor] = []
@@ -76,15 +83,21 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     ]
 
 
+def made_from(sources: Iterable[Tensor], history: Sequence[Tensor]) -> set[int]:
+    """The ids of `sources`, and of the tensors in `history` whose gradients flow to them."""
+    # Tensors are keyed by identity, because == compares their elements.
+    found = {id(tensor) for tensor in sources}
+    for tensor in history:
+        if any(id(operand) in found for operand, _ in tensor._links):
+            found.add(id(tensor))
+    return found
+
+
 def pull_back(
     seeds: Iterable[tuple[Tensor, Tensor]], history: Sequence[Tensor], wanted: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Carry each (result, its gradient) back through the links of `history` to `wanted`."""
-    # Tensors are keyed by identity, because == compares their elements.
-    needed = {id(tensor) for tensor in wanted}
-    for tensor in history:
-        if any(id(operand) in needed for operand, _ in tensor._links):
-            needed.add(id(tensor))
+    needed = made_from(wanted, history)
     gradients: dict[int, Tensor] = {}
 
     def add(tensor: Tensor, share: Tensor) -> None:
@@ -94,6 +107,8 @@ def pull_back(
     for result, gradient in seeds:
         add(result, gradient)
     for tensor in reversed(history):
+        if isinstance(joint := gradients.get(id(tensor)), JointGradient):
+            joint.needed = needed
         for operand, rule in tensor._links:
             if id(operand) in needed and id(tensor) in gradients:
                 share = rule(gradients[id(tensor)], tensor)

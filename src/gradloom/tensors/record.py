@@ -66,7 +66,8 @@ def _watched(rule: Rule) -> Rule:
 
     def run(gradient: Tensor, result: Tensor) -> Tensor:
         share = rule(gradient, result)
-        (share._node,) = compute([share._node], name)
+        if not context.is_scanning:  # a step's values exist only while the whole scan runs
+            (share._node,) = compute([share._node], name)
         return share
 
     return run

@@ -1,12 +1,11 @@
 """`gl.scan`: a loop whose step is traced and compiled once, however many times it runs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
-from gradloom.tensors.context import context, deferring
+from gradloom.tensors.context import context, tracing_step
 from gradloom.tensors.eager import require_addressable
 from gradloom.tensors.nesting import Structure, first_difference, put_together, take_apart
 from gradloom.tensors.record import as_tensor, fused
@@ -22,7 +21,8 @@ def scan(
 
     Returns the last carry, and the outputs stacked along a new first axis. Each of these is a
     tensor, or tuples, lists and dicts of tensors. With `reverse` the rows are taken from the last
-    to the first, and the outputs still line up with them.
+    to the first, and the outputs still line up with them. Inside a step the carry has no history,
+    so a `gl.grad` there does not reach into earlier steps.
     """
     if context.is_scanning:
         raise UsageError("A step of gl.scan cannot call gl.scan. Write the inner loop in Python.")
@@ -31,7 +31,7 @@ def scan(
     length = _common_length(rows)
     carries = [Tensor._of(build.leaf(x.shape, x._node.dtype)) for x in starts]
     items = [Tensor._of(build.leaf(x.shape[1:], x._node.dtype)) for x in rows]
-    with _tracing_step():
+    with tracing_step():
         returned = step(
             put_together(carry_layout, iter(carries)), put_together(items_layout, iter(items))
         )
@@ -60,16 +60,6 @@ def _run(step: TracedStep) -> list[Tensor]:
         return run_with_gradients(step)
     nothing = (build.constant(0, (0, *x.shape), x._node.dtype) for x in step.outputs)
     return [*step.starts, *map(Tensor._of, nothing)]
-
-
-@contextmanager
-def _tracing_step() -> Iterator[None]:
-    context.is_scanning = True
-    try:
-        with deferring(context.trace):
-            yield
-    finally:
-        context.is_scanning = False
 
 
 def _flatten(nest: Any) -> tuple[Structure, list[Tensor]]:

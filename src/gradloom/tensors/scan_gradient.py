@@ -14,7 +14,9 @@ from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.graph.ops import MAPS, VIEWS, Op
 from gradloom.graph.scan import Carry, make_scan, varying_nodes
-from gradloom.tensors.gradients import Unreached, history_of, pull_back
+from gradloom.tensors.context import context, tracing_step
+from gradloom.tensors.eager import require_addressable
+from gradloom.tensors.gradients import JointGradient, Unreached, history_of, made_from, pull_back
 from gradloom.tensors.record import record
 from gradloom.tensors.tensor import Tensor
 
@@ -33,12 +35,12 @@ class TracedStep:
     is_reversed: bool
 
 
-class _ResultGradients(Tensor):
+class _ResultGradients(JointGradient):
     """The gradients of several results by number, so that one backward scan serves them all."""
 
     __slots__ = ("by_result", "of_operands")
     by_result: dict[int, Tensor]
-    of_operands: list[Node | None] | None
+    of_operands: dict[int, Node] | None
 
     @classmethod
     def holding(cls, by_result: dict[int, Tensor]) -> Self:
@@ -57,8 +59,9 @@ def run_with_gradients(step: TracedStep) -> list[Tensor]:
     def rule(number: int, gradients: Tensor, whole: Tensor) -> Tensor:
         assert isinstance(gradients, _ResultGradients)
         if gradients.of_operands is None:
-            gradients.of_operands = scan.backward(gradients.by_result)
-        node = gradients.of_operands[number]
+            wanted = {n for n, operand in enumerate(operands) if id(operand) in gradients.needed}
+            gradients.of_operands = scan.backward(gradients.by_result, wanted)
+        node = gradients.of_operands.get(number)
         if node is None:
             return Unreached._of(build.constant(0, operands[number].shape, DType.FLOAT32))
         return record(node, *((x, _refuse) for x in (whole, *gradients.by_result.values())))
@@ -111,28 +114,59 @@ class _Scan:
         self._history = list(inside.values())
         used = [*self._returned, *(x for tensor in self._history for x, _ in tensor._links)]
         self.captured = list({id(x): x for x in used if id(x) not in inside}.values())
+        self._sources = [*step.carries, *step.items, *self.captured]  # one for each operand
 
-    def backward(self, given: dict[int, Tensor]) -> list[Node | None]:
-        """The gradient of each start, sequence and captured tensor, from those of some results."""
+    def _carries_between(self, wanted: set[int], given: set[int]) -> set[int]:
+        """The carries through which a `wanted` operand reaches a `given` result.
+
+        The rules behind the others must not run: one may refuse, or multiply zero by an infinity.
+        """
+        carries = range(len(self._step.carries))
+        paths = []  # (a carry, a result that is made from it within one step)
+        for n in carries:
+            made = made_from([self._sources[n]], self._history)
+            paths += [(n, m) for m, x in enumerate(self._returned) if id(x) in made]
+        made = made_from((self._sources[n] for n in wanted), self._history)
+        fed = {n for n in carries if n in wanted or id(self._returned[n]) in made}
+        felt = set(given)
+        for _ in carries:
+            fed |= {result for carry, result in paths if carry in fed}
+            felt |= {carry for carry, result in paths if result in felt}
+        return fed & felt & set(carries)
+
+    def backward(self, given: dict[int, Tensor], wanted: set[int]) -> dict[int, Node]:
+        """The gradients of those `wanted` operands that reach a result whose gradient is `given`.
+
+        Operands are numbered in the order of starts, sequences and captured tensors.
+        """
+        if context.is_scanning:
+            raise UsageError(
+                "A step of gl.scan cannot take a gradient through another scan, which is a scan "
+                "too. Write one of the loops in Python."
+            )
         step, count = self._step, len(self._step.carries)
-        floats = [n for n, x in enumerate(step.carries) if x._node.dtype is DType.FLOAT32]
+        carried = sorted(self._carries_between(wanted, set(given)))
+        outputs = sorted(n for n in given if n >= count)
         incoming = {
-            n: build.leaf(self._returned[n].shape, DType.FLOAT32) for n in {*floats, *given}
+            n: build.leaf(self._returned[n].shape, DType.FLOAT32) for n in carried + outputs
         }
-        sequences = {incoming[n]: x._node for n, x in given.items() if n >= count} | self._known
-        seeds = [(self._returned[n], Tensor._of(node)) for n, node in sorted(incoming.items())]
-        found = pull_back(seeds, self._history, [*step.carries, *step.items, *self.captured])
-        shares = [None if share is None else share._node for share in found]
+        sequences = {incoming[n]: given[n]._node for n in outputs} | self._known
+        seeds = [(self._returned[n], Tensor._of(node)) for n, node in incoming.items()]
+        asked = carried + sorted(n for n in wanted if n >= count)
+        with tracing_step():
+            found = pull_back(seeds, self._history, [self._sources[n] for n in asked])
 
         loop = _BackwardLoop(sequences, step.length)
-        gradients: list[Node | None] = [None] * len(shares)
-        for n in floats:
-            last = given[n]._node if n in given else _zeros_like(incoming[n])
-            gradients[n] = loop.last(Carry(last, incoming[n], shares[n] or _zeros_like(last)))
-        for n, share in list(enumerate(shares))[count:]:
-            if share is not None:
+        gradients: dict[int, Node] = {}
+        for n, share in zip(asked, found, strict=True):
+            if n < count:
+                zeros = _zeros_like(incoming[n])
+                last = given[n]._node if n in given else zeros
+                earlier = zeros if share is None else share._node
+                gradients[n] = loop.last(Carry(last, incoming[n], earlier))
+            elif share is not None:
                 is_item = n < count + len(step.items)
-                gradients[n] = loop.stacked(share) if is_item else loop.summed(share)
+                gradients[n] = loop.stacked(share._node) if is_item else loop.summed(share._node)
         return loop.finish(gradients, is_reversed=not step.is_reversed)
 
 
@@ -169,13 +203,15 @@ class _BackwardLoop:
         total = build.leaf(x.shape, DType.FLOAT32)
         return self.last(Carry(_zeros_like(x), total, build.apply(Op.ADD, total, x)))
 
-    def finish(self, nodes: list[Node | None], *, is_reversed: bool) -> list[Node | None]:
+    def finish(self, nodes: dict[int, Node], *, is_reversed: bool) -> dict[int, Node]:
         """`nodes`, made from the loop's results."""
+        for stack in (*self._sequences.values(), *self._stacked.values()):
+            require_addressable(stack.shape, stack.size)
         results = make_scan(
             [*self._carries], self._sequences, [*self._stacked], self._length, is_reversed
         )
         real = dict(zip([*self._carries.values(), *self._stacked.values()], results, strict=True))
-        for node in varying_nodes(filter(None, nodes), real):
+        for node in varying_nodes(nodes.values(), real):
             if node not in real:
                 real[node] = node.with_operands(real.get(x, x) for x in node.operands)
-        return [node and real.get(node, node) for node in nodes]
+        return {number: real.get(node, node) for number, node in nodes.items()}
