@@ -14,6 +14,7 @@ from gradloom.kernel.plan import Cost
 _MOST_PARTS = 16
 # Work for one processor that takes about as long as a few launches or barriers.
 _SMALL_WORK = 2**22
+_LARGE_RESULT = 2**22  # elements
 
 
 @dataclass(eq=False)
@@ -37,6 +38,9 @@ def _is_small(job: Job, capabilities: Capabilities) -> bool:
 
 
 def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
+    # What needs nothing is ready from the start, and would hold its memory until it is used.
+    if not job.group.needs and sum(node.size for node in job.created) >= _LARGE_RESULT:
+        return False
     if not _is_small(job, capabilities) or stage[0].loop is not None:
         return False
     if not capabilities.has_workgroups:
