@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from conftest import DEVICES
 
 import gradloom as gl
 from gradloom.models.decoding import decoder_for
@@ -32,6 +33,13 @@ TINY = {
         "rope_theta": 500.0,
     },
 }
+
+# Each such test takes a software GPU ten seconds to compile, so there it is a long one.
+on_fast_devices = pytest.mark.parametrize(
+    "device",
+    [pytest.param(x, marks=[pytest.mark.long] * (x in ("webgpu", "opencl"))) for x in DEVICES],
+    indirect=True,
+)
 
 
 def seeded(family, deviation=0.1, **config):

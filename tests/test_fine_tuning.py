@@ -12,7 +12,7 @@ import pytest
 from command_line import assert_refused, results, run, succeed, working_in
 from conftest import require
 from oracle import integers
-from published import END, their_logits, theirs, torch, write_tiny
+from published import END, on_fast_devices, their_logits, theirs, torch, write_tiny
 
 import gradloom as gl
 from gradloom import optim
@@ -78,6 +78,7 @@ def test_ten_steps_have_pytorchs_losses(source):
     assert ten_losses_apart(source, integers(0, 20, 10, 2, 12), 1e-3) < 1e-4
 
 
+@on_fast_devices
 def test_adapters_over_packed_weights_get_the_same_gradients_when_recomputed(device):
     def gradients(weights, recomputes):
         gl.seed(0)

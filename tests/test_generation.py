@@ -12,8 +12,9 @@ import gradloom as gl
 from gradloom.data import CharacterTokenizer, SubwordTokenizer
 from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.errors import DataError, UsageError
+from gradloom.formats.predecessors.tensorloop_tokenizer import TensorloopTokenizer
 from gradloom.models import GPT, Llama, decoding
-from gradloom.models.generation import chat, generate
+from gradloom.models.generation import _pieces, chat, generate
 from gradloom.models.language_model import lora
 from gradloom.models.sampling import Sampler, Sampling
 
@@ -171,6 +172,12 @@ def test_text_ends_before_a_stop_string_or_a_stop_token():
 def test_a_template_stays_in_its_sandbox(template, message):
     with pytest.raises(DataError, match=message):
         chat(chatty(template), HELLO)
+
+
+def test_a_word_that_is_spelled_in_many_tokens_stays_one_word():
+    tokenizer = TensorloopTokenizer(["<unk>", "a", "b", "c", ".", "$12", "$130", "the", "cat"], 1)
+    ids = tokenizer.encode("the cat abc . the").tolist()
+    assert "".join(_pieces(tokenizer, ids[:1], ids[1:])) == " cat abc. The"
 
 
 def test_a_template_has_what_transformers_gives_it():

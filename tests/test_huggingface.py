@@ -12,6 +12,7 @@ from command_line import python
 from oracle import integers
 from published import (
     END,
+    on_fast_devices,
     seeded,
     their_logits,
     theirs,
@@ -83,8 +84,16 @@ def test_a_folder_loads_saves_and_exports_with_the_same_logits(tmp_path, family,
     assert gl.load(tmp_path / "out").preprocessing == model.preprocessing
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("gpt2", "float32"), ("llama", "bfloat16")])
-def test_every_decoding_step_has_transformers_logits(device, tmp_path, family, dtype):
+def test_every_decoding_step_of_a_llama_has_transformers_logits(device, tmp_path):
+    check_decoding(tmp_path, "llama", "bfloat16")
+
+
+@on_fast_devices
+def test_every_decoding_step_of_a_gpt_has_transformers_logits(device, tmp_path):
+    check_decoding(tmp_path, "gpt2", "float32")
+
+
+def check_decoding(tmp_path, family, dtype):
     folder = write_tiny(tmp_path, family, dtype)
     model, oracle = gl.load(folder), theirs(folder)
     # The last chunk's padding reaches past the context.

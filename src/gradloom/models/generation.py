@@ -1,5 +1,6 @@
 """`gl.generate` and `gl.chat`: text from a language model, one token after another."""
 
+import collections
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from gradloom.nn.module import Module
 
 DEFAULT_TOKENS = 200
 DEFAULT_REPLY_TOKENS = 512
+_PIECES_OF_CONTEXT = 64  # a tokenizer may spell a rare word letter by letter
 _BROKEN = "\ufffd"  # what bytes that are no whole character decode to
 
 Messages = Sequence[Mapping[str, str]]
@@ -178,6 +180,8 @@ def _pieces(tokenizer: _Tokenizer, before: list[int], tokens: Iterable[int]) -> 
 
     Tokens are decoded after those `before` them, which decide whether a space comes first.
     """
+    # Whole pieces, so that what is kept never starts inside a character.
+    recent = collections.deque([before], _PIECES_OF_CONTEXT)
 
     def text_of(ids: list[int]) -> str:
         shown = tokenizer.decode(np.array(before, np.int32))
@@ -189,7 +193,8 @@ def _pieces(tokenizer: _Tokenizer, before: list[int], tokens: Iterable[int]) -> 
         text = text_of(pending)
         if not text.endswith(_BROKEN):
             yield text.replace(_BROKEN, "")
-            before, pending = pending, []
+            recent.append(pending)
+            before, pending = [*itertools.chain(*recent)], []
     if rest := text_of(pending).replace(_BROKEN, ""):
         yield rest
 

@@ -53,7 +53,8 @@ class LanguageModel(nn.Module):
         arguments = super()._arguments()
         family = next(kind for kind in type(self).__mro__ if LanguageModel in kind.__bases__)
         for name, parameter in inspect.signature(vars(family)["__init__"]).parameters.items():
-            if parameter.kind is parameter.KEYWORD_ONLY and getattr(self, name) != parameter.default:
+            is_optional = parameter.kind is parameter.KEYWORD_ONLY
+            if is_optional and getattr(self, name) != parameter.default:
                 arguments[name] = getattr(self, name)
         return arguments
 

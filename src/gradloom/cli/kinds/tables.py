@@ -127,6 +127,11 @@ def _types(entries: list[str] | None) -> dict[str, str]:
 def _preprocessing(
     model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags
 ) -> TablePreprocessing:
+    if model.preprocessing is None and isinstance(flags, TrainFlags):
+        raise UsageError(
+            f"{flags.model} has no preprocessing to say how a table becomes its inputs. Train it "
+            "further in Python, with gl.fit."
+        )
     if not isinstance(model.preprocessing, TablePreprocessing):
         raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is a table")
     return model.preprocessing
