@@ -26,7 +26,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import gradloom as gl
-from gradloom.train.table_recipe import TableRecipe
 
 MARGIN = 0.02
 
@@ -81,12 +80,9 @@ def ours(case: Case, train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
         train.to_csv(Path(folder, "train.csv"), index=False)
         test.to_csv(Path(folder, "test.csv"), index=False)
         gl.seed(0)
-        data = gl.data.table(Path(folder, "train.csv"), case.target)
-        recipe = TableRecipe.for_data(data)
-        model = recipe.model()
-        recipe.fit(model, data, progress=False)
-        model.preprocessing = data.preprocessing
-        return gl.predict(model, Path(folder, "test.csv"))
+        recipe = gl.table_recipe(gl.data.table(Path(folder, "train.csv"), case.target))
+        recipe.fit(progress=False)
+        return gl.predict(recipe.model, Path(folder, "test.csv"))
 
 
 def theirs(case: Case, train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:

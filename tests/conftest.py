@@ -12,6 +12,28 @@ NAMED = os.environ.get("GRADLOOM_TEST_DEVICES")
 DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "webgpu", "opencl", "cuda"]
 
 
+# PoCL takes half a second for each kernel. OpenCL differs from WebGPU only in its renderer and its
+# runtime, which these files and one training cover. In CI its other tests count as long.
+OPENCL_IN_CI = {
+    "test_compile",
+    "test_devices",
+    "test_operations",
+    "test_pitfalls",
+    "test_profile",
+    "test_random_graphs",
+    "test_reliability",
+    "test_scan",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items if os.environ.get("CI") else ():
+        is_opencl = "opencl" in item.name.partition("[")[2]
+        if is_opencl and item.path.stem not in OPENCL_IN_CI and "mlp_trains" not in item.name:
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Tests neither fill the user's cache nor pass thanks to what an earlier run left there."""

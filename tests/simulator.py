@@ -281,6 +281,8 @@ class Group:
 
 
 class Interpreted(Program):
+    binds_equals_together = False
+
     def __init__(self, plan, functions):
         super().__init__(plan, functions)
         self.blocks = {}

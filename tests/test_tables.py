@@ -48,6 +48,14 @@ def trained(data, **length):
     return model, history, recipe
 
 
+def test_the_recipe_is_public_and_its_model_answers_in_labels():
+    sizes = np.linspace(0, 1, 100)
+    data = gl.data.table({"size": sizes, "kind": np.where(sizes < 0.5, "small", "big")}, "kind")
+    recipe = gl.table_recipe(data)
+    assert len(recipe.fit(epochs=30, progress=False)["loss"]) == 30
+    assert gl.predict(recipe.model, {"size": [0.1, 0.9]}).tolist() == ["small", "big"]
+
+
 # Inference.
 
 

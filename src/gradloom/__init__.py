@@ -116,6 +116,7 @@ from gradloom.train.fitting import evaluate, fit
 from gradloom.train.picture_recipe import picture_recipe
 from gradloom.train.prediction import predict
 from gradloom.train.processes import is_first_process
+from gradloom.train.table_recipe import table_recipe
 
 # These need libraries that a program which only trains need not wait for.
 _LATE = {
@@ -271,6 +272,7 @@ __all__ = [
     "sum",
     "summary",
     "swapaxes",
+    "table_recipe",
     "take",
     "take_along_axis",
     "tan",

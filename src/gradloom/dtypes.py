@@ -61,9 +61,11 @@ def as_dtype(requested: DTypeLike) -> DType:
             return DType.FLOAT32
         if numpy_type.kind in "iu":
             return DType.INT32
+    remedy = "Convert the values to numbers first."
+    if isinstance(requested, int):
+        remedy = "A shape is one argument, as in gl.zeros((2, 3))."
     raise DTypeError(
-        f"Tensors hold float32, int32, uint8 or bool, but got the type {requested}. "
-        "Convert the values to numbers first."
+        f"Tensors hold float32, int32, uint8 or bool, but got the type {requested}. {remedy}"
     )
 
 

@@ -5,7 +5,7 @@ benchmarks/table_quality.py holds them against scikit-learn on tables of many ki
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,9 @@ import numpy as np
 from gradloom import nn, optim
 from gradloom.data.tables.dataset import TableDataset
 from gradloom.data.tables.features import targets_of
+from gradloom.errors import UsageError
 from gradloom.nn.functional import cross_entropy, mse_loss
+from gradloom.train.arguments import require_count
 from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.fitting import fit
 from gradloom.train.history import History
@@ -153,7 +155,13 @@ class TableRecipe:
             return [_LastMostAccurate("val_accuracy", patience=self.patience)]
         return [EarlyStopping(patience=self.patience)]
 
-    def fit(self, model: nn.Module, dataset: TableDataset, **options: Any) -> History:
+    def fit(
+        self,
+        model: nn.Module,
+        dataset: TableDataset,
+        callbacks: Iterable[Callback] = (),
+        **options: Any,
+    ) -> History:
         """`gl.fit` with these settings. `options` go to it too."""
         return fit(
             model,
@@ -164,9 +172,38 @@ class TableRecipe:
             batch_size=self.batch_size,
             validation=dataset.validation,
             metrics=self.metrics,
-            callbacks=self.callbacks(),
+            callbacks=[*self.callbacks(), *callbacks],
             **options,
         )
+
+
+@dataclass(frozen=True)
+class TableModel:
+    """A new model for a table, and how to train it."""
+
+    model: nn.Module
+    dataset: TableDataset
+    description: str
+
+    def fit(
+        self, *, epochs: int | None = None, batch_size: int | None = None, **options: Any
+    ) -> History:
+        """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
+        given = {"epochs": epochs, "batch_size": batch_size}
+        counts = {name: require_count(name, x) for name, x in given.items() if x is not None}
+        return TableRecipe.for_data(self.dataset, **counts).fit(self.model, self.dataset, **options)
+
+
+def table_recipe(dataset: TableDataset) -> TableModel:
+    """What `gradloom train` does for a table. The model gets the dataset's preprocessing."""
+    if not isinstance(dataset, TableDataset):
+        raise UsageError(
+            f"table_recipe takes what gl.data.table returns, but got {type(dataset).__name__}."
+        )
+    recipe = TableRecipe.for_data(dataset)
+    model = recipe.model()
+    model.preprocessing = dataset.preprocessing
+    return TableModel(model, dataset, f"The model is {recipe.name}.")
 
 
 class _LastMostAccurate(EarlyStopping):
