@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from gradloom.sklearn import Classifier, Regressor
 
-BRIEF = {"hidden": (16,), "epochs": 5, "lr": 0.03, "batch_size": 64}
+BRIEF = {"hidden": (16,), "epochs": 10, "lr": 0.03, "batch_size": 64}
 
 
 @pytest.fixture(autouse=True)
