@@ -1,6 +1,6 @@
 """Row programs and column reductions on a CPU."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
@@ -13,6 +13,9 @@ from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_d
 _LONGEST_ROW = 65536
 _LONGEST_LONE_ROW = 8192
 _LONGEST_COLUMN = 1024
+# Rows that are added up apart before they join the total. Batch norm's gradients magnify a mean's
+# rounding error, which this makes several times smaller.
+_COLUMN_RUN = 32
 _TASK_COLUMNS = 256
 _MOST_KEPT_VALUES = 8
 
@@ -94,16 +97,28 @@ def schedule_columns(builder: Builder, problem: Columns) -> None:
     across = ceiling_divide(inner, task_columns)
     task, _ = builder.launch(problem.outer * across)
     outer, first = task // across, task % across * task_columns
-    totals = builder.array(task_columns)
+    identity = reduction.identity.bitcast(Type.FLOAT)
 
-    def total_of(column: Index) -> Value:
-        return builder.load(totals, column - first).bitcast(reduction.identity.type)
+    def columns() -> Iterator[Index]:
+        return builder.vectors(task_columns, first, inner)
 
-    for column in builder.vectors(task_columns, first, inner):
-        builder.store(totals, column - first, reduction.identity.bitcast(Type.FLOAT))
-    for position in builder.loop(problem.length):
-        for column in builder.vectors(task_columns, first, inner):
-            total = reduction.combine(total_of(column), problem.load(outer, position, column))
-            builder.store(totals, column - first, total.bitcast(Type.FLOAT))
-    for column in builder.vectors(task_columns, first, inner):
-        problem.store(outer, column, total_of(column))
+    def read(array: Buffer, column: Index) -> Value:
+        return builder.load(array, column - first).bitcast(reduction.identity.type)
+
+    def add(array: Buffer, column: Index, term: Value) -> None:
+        total = reduction.combine(read(array, column), term)
+        builder.store(array, column - first, total.bitcast(Type.FLOAT))
+
+    totals, recent = builder.array(task_columns), builder.array(task_columns)
+    for column in columns():
+        builder.store(totals, column - first, identity)
+    for run in builder.loop(ceiling_divide(problem.length, _COLUMN_RUN)):
+        for column in columns():
+            builder.store(recent, column - first, identity)
+        for position in builder.loop(_COLUMN_RUN, run * _COLUMN_RUN, problem.length):
+            for column in columns():
+                add(recent, column, problem.load(outer, position, column))
+        for column in columns():
+            add(totals, column, read(recent, column))
+    for column in columns():
+        problem.store(outer, column, read(totals, column))
