@@ -143,14 +143,8 @@ def _convolution_weight_gradient(node: Node) -> Node:
     return build.matmul(by_channel, _by_group(patches, place_axes, groups))
 
 
-_EXPANSIONS = {
+EXPANSIONS = {
     Op.CONVOLUTION: _convolution,
     Op.CONVOLUTION_INPUT_GRADIENT: _convolution_input_gradient,
     Op.CONVOLUTION_WEIGHT_GRADIENT: _convolution_weight_gradient,
 }
-
-
-def expand_convolution(node: Node) -> Node:
-    if node.op not in _EXPANSIONS:
-        return node
-    return build.reshape(_EXPANSIONS[node.op](node), node.shape)

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gradloom.compiler import convolution, pooling
 from gradloom.compiler.caches import split_cached_attention
-from gradloom.compiler.convolution import expand_convolution
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Kind, fuse, kind_of
 from gradloom.compiler.inline import find_roots
@@ -14,7 +14,6 @@ from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_o
 from gradloom.compiler.lower import STEP_MEMORY
 from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
 from gradloom.compiler.order import order_stages
-from gradloom.compiler.pooling import expand_pooling
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import split_concatenation, split_sums
@@ -22,11 +21,14 @@ from gradloom.compiler.updates import copy_of, place_updates
 from gradloom.compiler.vectors import as_row_sums
 from gradloom.compiler.winograd import use_winograd
 from gradloom.dtypes import DType
+from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import Op
 from gradloom.graph.scan import without_unused_results
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_SLOT, Plan
+
+_EXPANSIONS = convolution.EXPANSIONS | pooling.EXPANSIONS
 
 
 def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = None) -> Plan:
@@ -86,13 +88,19 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
     """The same values, from operations that schedules exist for."""
     if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
         results = rewrite(results, use_winograd)
-    results = rewrite(results, lambda node: expand_pooling(expand_convolution(node)))
+    results = rewrite(results, _expand_windows)
     results = without_unused_results(simplify(results))
     results = rewrite(results, lambda node: split_cached_attention(as_row_sums(node), capabilities))
     if capabilities.has_tensor_cores:
         results = use_tensor_cores(results, capabilities)
     results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
     return merge_twins(with_stored_operands(results, capabilities))
+
+
+def _expand_windows(node: Node) -> Node:
+    if node.op not in _EXPANSIONS:
+        return node
+    return build.reshape(_EXPANSIONS[node.op](node), node.shape)
 
 
 def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:

@@ -60,15 +60,9 @@ def _max_pool_gradient(node: Node) -> Node:
     return build.reduce(Op.SUM, shares, axes)
 
 
-_EXPANSIONS = {
+EXPANSIONS = {
     Op.MAX_POOL: _max_pool,
     Op.MAX_POOL_GRADIENT: _max_pool_gradient,
     Op.SUM_POOL: _sum_pool,
     Op.SUM_POOL_GRADIENT: _sum_pool_gradient,
 }
-
-
-def expand_pooling(node: Node) -> Node:
-    if node.op not in _EXPANSIONS:
-        return node
-    return build.reshape(_EXPANSIONS[node.op](node), node.shape)
