@@ -1,4 +1,4 @@
-"""Times gradloom's training step beside PyTorch's and JAX's, and prints Markdown tables.
+"""Times gradloom's training step beside its peers', and prints Markdown tables.
 
 Each side runs in a process of its own, with empty caches. A time is the median of five rounds.
 In f32 it counts if ten steps from shared weights give eager PyTorch's losses and first gradients
@@ -17,8 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 import gradloom as gl
-from benchmarks import processes, report
-from benchmarks.options import PRECISIONS, list_of, names_from, positive
+from benchmarks import processes, report, summary
+from benchmarks.margins import close_calls
+from benchmarks.neighbours import base_name, find_workload, neighbour_name
+from benchmarks.options import PRECISIONS, list_of, names_from, positive, seed, workload_names
 from benchmarks.waves import Entry, measure_wave
 from benchmarks.workloads import WORKLOADS, Classifier, LanguageModel
 
@@ -40,6 +42,9 @@ PEERS = {
     "gpu": {
         "eager": Side("PyTorch eager, CUDA", "pytorch_peer", {"device": "cuda", "compiled": False}),
         "best": Side("PyTorch best, CUDA", "pytorch_peer", {"device": "cuda", "compiled": True}),
+        "tinygrad": Side(
+            "tinygrad, CUDA", "tinygrad_peer", {}, (("DEV", "CUDA"), ("JITBEAM", "2"))
+        ),
     },
 }
 PEER_NAMES = list(PEERS["cpu"] | PEERS["gpu"])
@@ -69,16 +74,22 @@ def parse_arguments():
     )
     add(
         "--workloads",
-        type=names_from(WORKLOADS),
+        type=workload_names,
         default="mlp,cnn,gpt-10m",
         help=f"some of {','.join(WORKLOADS)}; default: %(default)s",
+    )
+    add(
+        "--neighbours",
+        type=seed,
+        metavar="SEED",
+        help="also run each workload in odd sizes near its own, drawn from this seed",
     )
     add(
         "--peers",
         type=names_from([*PEER_NAMES, "none"]),
         default=PEER_NAMES,
-        help="some of eager,compile,jax (for cpu) and eager,best (for a GPU), or none; default: "
-        "all. Any peer brings eager with it",
+        help="some of eager,compile,jax (for cpu) and eager,best,tinygrad (for a GPU), or none; "
+        "default: all. Any peer brings eager with it",
     )
     add(
         "--fit",
@@ -108,11 +119,27 @@ def matches(arguments):
     for precision, (kind, peers) in itertools.product(arguments.precision, PEERS.items()):
         devices = [x for x in arguments.devices if (x in ("cpu", "reference")) == (kind == "cpu")]
         wanted = set() if arguments.peers == ["none"] else {"eager", *arguments.peers}
-        if precision != "f32":
-            wanted.discard("jax")
         if devices:
             chosen = [peer for name, peer in peers.items() if name in wanted]
             yield precision, kind, chosen, list(our_sides(devices, precision, arguments))
+
+
+def can_run(peer, name, precision):
+    workload = find_workload(name)
+    if peer.module == "jax_peer":
+        return precision == "f32" and isinstance(workload, Classifier | LanguageModel)
+    if peer.module == "tinygrad_peer":
+        # No neighbours, because its search takes minutes for each new shape.
+        return precision == "f32" and isinstance(workload, Classifier) and name in WORKLOADS
+    return True
+
+
+def names_to_run(arguments):
+    """Neighbours come last, so that half as many jobs as sides keep large twins apart in memory."""
+    names = arguments.workloads
+    if arguments.neighbours is not None:
+        names = names + [neighbour_name(base_name(name), arguments.neighbours) for name in names]
+    return list(dict.fromkeys(names))
 
 
 def write_fit_data(source, file):
@@ -127,53 +154,69 @@ def write_fit_data(source, file):
 
 def list_entries(arguments, scratch, fit_file):
     """Yields, for each workload, an entry for each peer and then for each of our sides."""
-    for match, name in itertools.product(matches(arguments), arguments.workloads):
-        (precision, kind, peers, ours), workload = match, WORKLOADS[name]
-        if not isinstance(workload, Classifier | LanguageModel):
-            peers = [peer for peer in peers if peer.module != "jax_peer"]  # it has only those two
+    for match, name in itertools.product(matches(arguments), names_to_run(arguments)):
+        (precision, kind, peers, ours), workload = match, find_workload(name)
+        peers = [peer for peer in peers if can_run(peer, name, precision)]
         batch = arguments.batch or (workload.cpu_batch if kind == "cpu" else workload.batch)
+        is_classifier = isinstance(workload, Classifier)
+        skipped = close_calls(workload, batch) if is_classifier and peers else []
+        can_fit = is_classifier and name in WORKLOADS  # a neighbour has other inputs or classes
         folder, peer_entries = Path(tempfile.mkdtemp(dir=scratch)), []
         for number, side in enumerate([*peers, *ours]):
             is_ours = side in ours
             job = {
                 "workload": name,
                 "batch": batch,
+                "skipped": skipped,
                 "module": side.module,
                 "options": {**side.options, "precision": precision},
                 "round_seconds": arguments.round_seconds,
                 "is_oracle": number == 0 and not is_ours,
                 "gradients_file": str(folder / "gradients"),
-                "fit_file": fit_file if is_ours and isinstance(workload, Classifier) else None,
+                "fit_file": fit_file if is_ours and can_fit else None,
             }
             row = {"workload": name, "batch": batch, "precision": precision, "side": side.label}
+            row |= {"sizes": workload.sizes(), "kind": kind, "is_ours": is_ours}
             entry = Entry(job, folder / str(number), dict(side.variables), peer_entries, row)
             if not is_ours:
                 peer_entries.append(entry)
             yield entry
 
 
+def write_json(figures, file):
+    """By way of another file, so that a run that is killed leaves a whole one."""
+    draft = file.with_name(f"{file.name}.part")
+    draft.write_text(json.dumps(figures, indent=2) + "\n")
+    draft.replace(file)
+
+
 def main():
     arguments = parse_arguments()
-    host, rows = report.describe_host(), []
+    host = report.describe_host()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         fit_file = str(Path(scratch, "fit.npz")) if arguments.fit else None
         if fit_file:
             write_fit_data(arguments.fit, fit_file)
         entries = list(list_entries(arguments, scratch, fit_file))
+
+        def save():
+            if arguments.json:
+                rows = [entry.row for entry in entries]
+                write_json({"host": host, "fit_data": arguments.fit, "rows": rows}, arguments.json)
+
+        save()  # a path that cannot be written fails before anything is measured
         # Sides that start together give no clean start-up time, so none is prepared for.
         processes.preload({x.job["module"] for x in entries} if arguments.jobs == 1 else ())
         report.print_start(host)
         for first in range(0, len(entries), arguments.jobs):
             wave = entries[first : first + arguments.jobs]
-            measure_wave(wave, arguments.timeout)
+            measure_wave(wave, arguments.timeout, save)
             for entry in wave:
-                rows.append(entry.row)
                 report.print_row(entry.row)
-            if arguments.json:
-                figures = {"host": host, "fit_data": arguments.fit, "rows": rows}
-                arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+    rows = [entry.row for entry in entries]
     report.print_notes(rows)
     report.print_sides(rows)
+    summary.print_summary(rows)
     return 1 if any("error" in row or row.get("agrees") is False for row in rows) else 0
 
 

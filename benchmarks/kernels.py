@@ -12,9 +12,9 @@ from collections import Counter
 from unittest import mock
 
 import gradloom as gl
-from benchmarks.options import PRECISIONS, list_of, names_from, positive
+from benchmarks.neighbours import find_workload
+from benchmarks.options import PRECISIONS, list_of, positive, workload_names
 from benchmarks.ours import make_step
-from benchmarks.workloads import WORKLOADS
 from gradloom.backends import compiled
 from gradloom.backends.choice import current_device
 
@@ -92,7 +92,7 @@ def print_alone(step, most_lines):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
     add = parser.add_argument
-    add("workloads", type=names_from(WORKLOADS), help="for example mlp,cnn")
+    add("workloads", type=workload_names, help="for example mlp,cnn, or mlp:7 for a neighbour")
     add("devices", type=list_of(str), help="for example cuda,webgpu")
     add("--precision", choices=PRECISIONS, default="f32", help="default: %(default)s")
     add("--batch", type=positive(int), help="in place of each workload's own")
@@ -104,7 +104,7 @@ def main():
         gl.use_device(device)
         for workload in arguments.workloads:
             step = make_step(workload, arguments.batch, arguments.precision)
-            print(f"{workload} on ", end="")
+            print(f"{workload} ({find_workload(workload).sizes()}) on ", end="")
             print_profile(step, arguments.steps, arguments.lines)
             if arguments.alone:
                 print_alone(step, arguments.lines)

@@ -2,6 +2,8 @@
 
 import argparse
 
+from benchmarks.neighbours import find_workload
+
 PRECISIONS = ["f32", "bf16"]
 
 
@@ -13,6 +15,22 @@ def names_from(choices):
         return names
 
     return parse
+
+
+def workload_names(text):
+    names = text.split(",")
+    try:
+        for name in names:
+            find_workload(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return names
+
+
+def seed(text):
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or above")
+    return int(text)
 
 
 def positive(kind):

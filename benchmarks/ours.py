@@ -6,11 +6,11 @@ import time
 import numpy as np
 
 import gradloom as gl
+from benchmarks.neighbours import find_workload
 from benchmarks.workloads import (
     BETAS,
     LEARNING_RATE,
     WEIGHT_DECAY,
-    WORKLOADS,
     LanguageModel,
     RecurrentNetwork,
     ResidualNetwork,
@@ -46,7 +46,7 @@ def make_optimizer(model):
 
 def make_step(workload_name, batch=None, precision="f32"):
     """A compiled `step()` on the device in use. It returns the loss without waiting for it."""
-    workload = WORKLOADS[workload_name]
+    workload = find_workload(workload_name)
     if batch is None:
         batch = workload.cpu_batch if current_device().info.kind == "cpu" else workload.batch
     return Training(workload, batch, precision=precision).step

@@ -59,6 +59,7 @@ class Worker:
             environment[variable] = str(folder / variable)
         self.failure = {}  # "error" and "log", once it has failed
         self._log_file, self._timeout, self._is_late = folder / "log.txt", timeout, False
+        self._asked_at = time.monotonic()
         job = json.dumps({**job, "spawned_at": time.time()})
         with self._log_file.open("w") as log:
             self._process = subprocess.Popen(
@@ -74,14 +75,21 @@ class Worker:
         return self
 
     def __exit__(self, kind, error, traceback):
-        self._process.stdin.close()  # which ends it
+        self.dismiss()
         if error is not None:
             self._process.kill()
         elif not self.failure and self._in_time(self._process.wait):
             self._fail()
         self._process.stdout.close()
 
+    def dismiss(self):
+        """Lets it end, without waiting for that."""
+        if not self._process.stdin.closed:
+            self._asked_at = time.monotonic()
+            self._process.stdin.close()
+
     def ask(self, stage):
+        self._asked_at = time.monotonic()
         with contextlib.suppress(OSError):  # it has died, which `answer` reports
             self._process.stdin.write(f"{stage}\n".encode())
 
@@ -100,7 +108,10 @@ class Worker:
             self._is_late = True
             self._process.kill()
 
-        timer = threading.Timer(self._timeout, give_up)
+        # From the asking, or several hung workers would each use up the time in turn. The second
+        # is for reading an answer that came while another worker was waited for.
+        left = max(1, self._asked_at + self._timeout - time.monotonic())
+        timer = threading.Timer(left, give_up)
         timer.start()
         try:
             return wait()

@@ -33,19 +33,19 @@ def describe_host():
     )
 
 
-def _print_cells(cells):
+def print_cells(cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def _print_header(columns):
+def print_header(columns):
     print()
-    _print_cells(columns)
-    _print_cells(["---"] * len(columns))
+    print_cells(columns)
+    print_cells(["---"] * len(columns))
 
 
 def print_start(host):
     print(f"Host: {host}.")
-    _print_header(COLUMNS)
+    print_header(COLUMNS)
 
 
 def _verdict(row):
@@ -78,7 +78,7 @@ def print_row(row):
         return figure(name, ".2f") + ("†" if name in row and row["started_with"] else "")
 
     epoch = f"{row['fit_ratio']:.2f} ({row['epoch_seconds']:.3g} s)" if "fit_ratio" in row else ""
-    _print_cells(
+    print_cells(
         [
             row["workload"],
             row["batch"],
@@ -103,7 +103,7 @@ def print_notes(rows):
 
 
 def print_sides(rows):
-    _print_header(["Side", "Precision", "Hardware", "Software", "Settings"])
+    print_header(["Side", "Precision", "Hardware", "Software", "Settings"])
     described = {(row["side"], row["precision"]): row for row in rows if "software" in row}
     for key, row in described.items():
-        _print_cells([*key, row["hardware"], row["software"], row["settings"]])
+        print_cells([*key, row["hardware"], row["software"], row["settings"]])

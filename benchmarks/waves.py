@@ -1,7 +1,7 @@
 """Takes several sides through their stages together, so that only the timing is done in turns."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,42 +31,52 @@ class Entry:
         return Worker(self.job, self.folder, self.variables, timeout)
 
 
-def measure_wave(entries, timeout):
-    """Fills in the rows. An entry's peers come before it, in this wave or an earlier one."""
-    with ExitStack() as stack:
-        running = [(entry, stack.enter_context(entry.start(timeout))) for entry in entries]
-        _together("start", running)
+def measure_wave(entries, timeout, save=lambda: None):
+    """Fills in the rows, and calls `save` whenever they have grown.
+
+    An entry's peers come before it, in this wave or an earlier one.
+    """
+
+    def together(stage, running):
+        for _, worker in running:
+            worker.ask(stage)
+        for entry, worker in running:
+            entry.row |= worker.answer()
+            entry.row = worker.failure | entry.row  # the first failure is the one to report
+            _conclude(entry)
+            save()
+
+    for entry in entries:
+        entry.row["started_with"] = len(entries) - 1
+    with _started(entries, timeout) as running:
+        together("start", running)
+        together("warm_up", running)
         # From here on, a worker that has not been asked for anything sleeps.
         for entry, worker in running:
-            _together("time", [(entry, worker)])
+            together("time", [(entry, worker)])
             if len(entries) > 1 and "milliseconds" in entry.row:
                 note = "{workload}, {precision}, {side}: {milliseconds:.4g} ms, not yet checked"
                 print(note.format(**entry.row), file=sys.stderr, flush=True)
-        _together("check", [(entry, worker) for entry, worker in running if entry.peers])
-        _together("compare", [(entry, worker) for entry, worker in running if entry.has_oracle])
+        together("check", [(entry, worker) for entry, worker in running if entry.peers])
+        together("compare", [(entry, worker) for entry, worker in running if entry.has_oracle])
         for entry, worker in running:
             if entry.job["fit_file"]:
-                _together("fit", [(entry, worker)])
-    for entry, worker in running:
-        entry.row |= worker.failure
-    _start_again([x for x in entries if x.is_ours and "milliseconds" in x.row], timeout)
-    for entry in entries:
-        entry.row["started_with"] = len(entries) - 1
-        _conclude(entry)
+                together("fit", [(entry, worker)])
+    # The time to the first step again, with the caches that the first process has filled.
+    timed = [entry for entry in entries if entry.is_ours and "milliseconds" in entry.row]
+    with _started(timed, timeout) as running:
+        together("start_warm", running)
+    save()
 
 
-def _together(stage, running):
-    for _, worker in running:
-        worker.ask(stage)
-    for entry, worker in running:
-        entry.row |= worker.answer()
-
-
-def _start_again(entries, timeout):
-    """The time to the first step, with the caches that the first process has filled."""
+@contextmanager
+def _started(entries, timeout):
+    """Each entry with its worker. They all end at once, because PyTorch takes a second to."""
     with ExitStack() as stack:
         running = [(entry, stack.enter_context(entry.start(timeout))) for entry in entries]
-        _together("start_warm", running)
+        yield running
+        for _, worker in running:
+            worker.dismiss()
     for entry, worker in running:
         entry.row = worker.failure | entry.row
 
@@ -86,8 +96,12 @@ def _conclude(entry):
             if "gradient_errors" in peer
         }
     if row["agrees"]:
-        row["speedup_over_eager"] = eager["milliseconds"] / row["milliseconds"]
+        row["speedups"] = speedups = {
+            peer["side"]: peer["milliseconds"] / row["milliseconds"]
+            for peer in peers
+            if "milliseconds" in peer
+        }
+        row["speedup_over_eager"] = speedups[eager["side"]]
         # A peer that failed might have been the fastest.
         if all("milliseconds" in peer for peer in others):
-            fastest = min(peer["milliseconds"] for peer in peers)
-            row["speedup_over_fastest"] = fastest / row["milliseconds"]
+            row["speedup_over_fastest"] = min(speedups.values())

@@ -18,12 +18,14 @@ import os
 import statistics
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import agreement
-from benchmarks.workloads import BETAS, WORKLOADS, ResidualNetwork, shared_weights
+from benchmarks.neighbours import find_workload
+from benchmarks.workloads import BETAS, ResidualNetwork, shared_weights
 
 WARM_UP_STEPS = 4
 ROUNDS = 5
@@ -85,7 +87,9 @@ class Stages:
     """Each returns figures. In this order, no measurement disturbs a later one."""
 
     def __init__(self, job):
-        self._job, self._workload = job, WORKLOADS[job["workload"]]
+        self._job, self._workload = job, find_workload(job["workload"])
+        if job.get("skipped"):
+            self._workload = replace(self._workload, skipped=tuple(job["skipped"]))
 
     def start(self):
         job = self._job
@@ -96,6 +100,12 @@ class Stages:
 
     def start_warm(self):
         return {"warm_start_seconds": self.start()["start_seconds"]}
+
+    def warm_up(self):
+        """Some sides search for kernels or capture a graph in their first few steps."""
+        for _ in range(WARM_UP_STEPS):
+            self._training.wait(self._training.step())
+        return {}
 
     def time(self):
         rounds = milliseconds_a_step(self._training, self._job["round_seconds"])

@@ -32,11 +32,10 @@ class Classifier:
     input_shape: tuple[int, ...]
     channels: tuple[int, ...]  # after each convolution
     widths: tuple[int, ...]  # after each linear layer; the last is the number of classes
-    # Where rounding decides a ReLU or a pooling, two correct gradients differ by 1e-3. This seed
-    # gives a first step in which every such decision has a clear margin.
-    seed: int
     batch: int = 128
     cpu_batch: int = 128
+    seed: int = 0
+    skipped: tuple[int, ...] = ()  # the places of examples to leave out: see `margins`
 
     @property
     def convolutions(self):
@@ -60,8 +59,14 @@ class Classifier:
             shapes |= _layer(f"linears.{number}", outputs, inputs)
         return shapes
 
+    def sizes(self):
+        extents = "x".join(map(str, self.input_shape)), *self.channels, *self.widths
+        return ", ".join(map(str, extents))
+
     def data(self, batch):
-        return _labelled_noise(self.seed, (batch, *self.input_shape), self.widths[-1])
+        shape = batch + len(self.skipped), *self.input_shape
+        arrays = _labelled_noise(self.seed, shape, self.widths[-1])
+        return tuple(np.delete(array, list(self.skipped), axis=0) for array in arrays)
 
     def weight(self, name, noise):
         return _by_fan_in(noise)
@@ -95,6 +100,12 @@ class LanguageModel:
             shapes |= _layer(f"{block}.mlp.hidden", 4 * width, width)
             shapes |= _layer(f"{block}.mlp.output", width, 4 * width)
         return shapes | _layer("final_norm", width)
+
+    def sizes(self):
+        return (
+            f"{self.heads} heads, width {self.width}, context {self.context}, "
+            f"vocabulary {self.vocab_size}"
+        )
 
     def data(self, batch):
         generator = np.random.default_rng(self.seed)
@@ -137,6 +148,9 @@ class ResidualNetwork:
                 shapes |= normed(f"{name}.downsample.0", f"{name}.downsample.1", outputs, 1, inputs)
         return shapes | _layer("fc", self.classes, self.stages[-1])
 
+    def sizes(self):
+        return f"{self.classes} classes"
+
     def data(self, batch):
         return _labelled_noise(self.seed, (batch, *self.input_shape), self.classes)
 
@@ -176,6 +190,9 @@ class RecurrentNetwork:
             shapes |= {f"lstm.bias_{kind}_l{layer}": (gates,) for kind in ("ih", "hh")}
         return shapes | _layer("head", self.classes, self.width)
 
+    def sizes(self):
+        return f"width {self.width}, {self.steps} steps, {self.classes} classes"
+
     def data(self, batch):
         return _labelled_noise(self.seed, (batch, self.steps, self.width), self.classes)
 
@@ -184,8 +201,8 @@ class RecurrentNetwork:
 
 
 WORKLOADS = {
-    "mlp": Classifier(input_shape=(784,), channels=(), widths=(512, 512, 10), seed=35),
-    "cnn": Classifier(input_shape=(28, 28, 1), channels=(32, 64), widths=(128, 10), seed=56),
+    "mlp": Classifier(input_shape=(784,), channels=(), widths=(512, 512, 10)),
+    "cnn": Classifier(input_shape=(28, 28, 1), channels=(32, 64), widths=(128, 10)),
     "gpt-10m": LanguageModel(
         layers=6, heads=6, width=384, context=256, vocab_size=65, batch=64, cpu_batch=4
     ),
