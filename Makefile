@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 4
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint oracles peers
+.PHONY: demo test lint reference oracles peers
 
 demo: $(VENV)/gradloom.stamp
 	$(BIN)/gradloom demo
@@ -20,6 +20,9 @@ lint: $(VENV)/group-lint.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/group-oracles.stamp
+	$(BIN)/python docs/reference.py
 
 # PyTorch, for the tests that compare with it; and that with JAX, for the benchmarks.
 oracles: $(VENV)/group-oracles.stamp

@@ -36,7 +36,7 @@ class Case(NamedTuple):
     is_regression: bool
     columns: tuple[str, ...] = ()  # all, unless some are named
     text: str | None = None
-    most_rows: int | None = None
+    max_rows: int | None = None
 
 
 CASES = {
@@ -58,8 +58,8 @@ CASES = {
     "visits": Case("AER/NMES1988", "visits", True),  # a count with a long tail
     "churn": Case("modeldata/mlc_churn", "churn", False),
     "deliveries": Case("modeldata/deliveries", "time_to_delivery", True),
-    "diamonds": Case("ggplot2/diamonds", "price", True, most_rows=50_000),
-    "cut": Case("ggplot2/diamonds", "cut", False, most_rows=20_000),
+    "diamonds": Case("ggplot2/diamonds", "price", True, max_rows=50_000),
+    "cut": Case("ggplot2/diamonds", "cut", False, max_rows=20_000),
     "tweets": Case("dslabs/trump_tweets", "source", False, ("text", "source"), "text", 1500),
 }
 
@@ -72,7 +72,7 @@ def load(case: Case) -> pd.DataFrame:
     else:
         frame = getattr(datasets, case.source)(as_frame=True).frame
     frame = frame[list(case.columns or frame.columns)].dropna(subset=case.target)
-    return frame.sample(case.most_rows, random_state=0).sort_index() if case.most_rows else frame
+    return frame.sample(case.max_rows, random_state=0).sort_index() if case.max_rows else frame
 
 
 def ours(case: Case, train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:

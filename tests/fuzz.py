@@ -168,7 +168,7 @@ def fuzz_tensorloop(data, folder):
             edits[action % len(edits)]()
     open_and_inspect(
         model,
-        version=[None, None, "1.4", "2.1.69"][choice // 9 % 4],
+        tensorloop_version=[None, None, "1.4", "2.1.69"][choice // 9 % 4],
         vocabulary=written(folder / "vocabulary", vocabulary) if vocabulary else None,
     )
 

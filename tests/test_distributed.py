@@ -143,7 +143,7 @@ def test_mpiexec_without_mpi4py_is_a_clear_error(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert mpi._world.cache_info().currsize == 0 and not is_first_process()
-    with pytest.raises(gl.GradloomError, match=r"2 processes.*gradloom\[mpi\]"):
+    with pytest.raises(gl.GradloomError, match=r"2 processes.*pip install mpi4py"):
         fit(network(), problem())
     monkeypatch.setenv("GRADLOOM_MPI", "0")
     assert fit(network(), problem())["loss"] and is_first_process()

@@ -1,6 +1,7 @@
 """The README and the pages under docs/ stay true: examples run, flags exist, and links lead on."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from gradloom import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMANDS = typer.main.get_command(cli._app).commands
+PROGRAM = typer.main.get_command(cli._app)
+COMMANDS = PROGRAM.commands
 
 
 def blocks(page, language):
@@ -52,9 +54,17 @@ def test_command_lines_parse(page):
             assert COMMANDS[name].make_context(name, arguments).args == []
 
 
+def test_the_reference_is_current():
+    """Writing it also fails on a public name without a docstring."""
+    pytest.importorskip("sklearn")
+    script = runpy.run_path(str(ROOT / "docs/reference.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "Run: make reference"
+
+
 def test_every_flag_is_documented():
     page = (ROOT / "docs/command-line.md").read_text("utf-8")
-    flags = {flag for command in COMMANDS.values() for p in command.params for flag in p.opts}
+    commands = [PROGRAM, *COMMANDS.values()]
+    flags = {flag for command in commands for option in command.params for flag in option.opts}
     assert {flag for flag in flags if flag.startswith("--")} == set(re.findall(r"--\w[\w-]*", page))
 
 

@@ -85,6 +85,12 @@ MISTAKES = {
     "grad field": (lambda x: x.grad, AttributeError, "gl.grad(loss, tensors)"),
     "set field": (lambda x: setattr(x, "requires_grad", True), AttributeError, "nn.Parameter"),
     "data field": (lambda x: x.data, AttributeError, "detach()", "assign()"),
+    "dim": (lambda x: x.mean(dim=1, keepdim=True), TypeError, "axis= for dim= and keepdims= for"),
+    "dim of a function": (lambda x: gl.stack([x, x], dim=1), TypeError, "stack", "axis= for dim="),
+    "size": (lambda x: x.size(0), TypeError, "tensor.shape[axis]"),
+    "cat": (lambda x: gl.cat([x, x]), AttributeError, "'cat'", "gl.concatenate"),
+    "ModuleDict": (lambda x: nn.ModuleDict(), AttributeError, "plain dict"),
+    "F.pad": (lambda x: F.pad(x, (1, 1)), AttributeError, "gl.pad"),
     "view": (lambda x: x.view(6), AttributeError, "reshape()"),
     "flatten": (lambda x: x.flatten(1), ValueError, "all the axes", "reshape(len(x), -1)"),
     "identity transpose": (lambda x: x.transpose(0, 1), ValueError, "nothing", "swapaxes"),
@@ -158,3 +164,4 @@ def test_an_unknown_device_changes_nothing():
 
 def test_a_habit_is_no_attribute():
     assert not hasattr(gl.ones(1), "backward")
+    assert not hasattr(gl, "cat") and not hasattr(nn, "utils") and not hasattr(F, "nothing")

@@ -329,7 +329,9 @@ def test_a_doubt_is_refused_unless_the_output_settles_it(name):
     state, expected = prepared(theirs, inputs)
     with pytest.raises(UsageError, match=r"cannot be sure.*expected_output"):
         gl.from_torch(ours, state, inputs)
-    assert_same_output(gl.from_torch(ours, state, inputs, expected), inputs, expected)
+    assert_same_output(
+        gl.from_torch(ours, state, inputs, expected_output=expected), inputs, expected
+    )
 
 
 @pytest.mark.parametrize("name", IMPOSSIBLE)
@@ -339,7 +341,7 @@ def test_what_no_weights_can_match_is_refused_and_changes_nothing(name):
     with pytest.raises(UsageError, match="cannot be sure"):
         gl.from_torch(ours, state, inputs)
     with pytest.raises(UsageError, match="differs from expected_output"):
-        gl.from_torch(ours, state, inputs, expected)
+        gl.from_torch(ours, state, inputs, expected_output=expected)
     assert values(ours) == before
 
 
@@ -379,4 +381,4 @@ def test_mistakes_are_named():
         ((idle[0], idle[1].state_dict(), PICTURES), UsageError, "does not reach 'fc'"),
     ]:
         with pytest.raises(error, match=message):
-            gl.from_torch(*arguments)
+            gl.from_torch(*arguments[:3], expected_output=next(iter(arguments[3:]), None))

@@ -244,7 +244,7 @@ IDS = np.array([[1, 10, 3, 3, 0], [4, 2, 7, 9, 8]])
 )
 def test_a_tensorloop_model_becomes_an_ordinary_one(written_by, version, tmp_path):
     network = Tensorloop(written_by)
-    model = gl.load(network.write(tmp_path / "model"), version=version)
+    model = gl.load(network.write(tmp_path / "model"), tensorloop_version=version)
     assert_ordinary(model, IDS, network.logits(IDS), tmp_path)
 
 
@@ -279,9 +279,9 @@ def test_a_guess_between_two_versions_is_said_and_a_wrong_version_refused(tmp_pa
         assert_close(gl.load(network.write(tmp_path))(IDS), network.logits(IDS))
     for version in "1.5", "2.1.56", "3.0", "new", 2:
         with pytest.raises(UsageError, match="version"):
-            gl.load(tmp_path, version=version)
+            gl.load(tmp_path, tensorloop_version=version)
     with pytest.raises(DataError, match=r"LAYERNORM-1\.bin is missing"):
-        gl.load(tmp_path, version="2.2.7")
+        gl.load(tmp_path, tensorloop_version="2.2.7")
 
 
 def test_a_gap_among_the_blocks_is_not_passed_over_in_silence(tmp_path):
@@ -466,7 +466,7 @@ def test_an_unsound_file_is_refused_before_memory_is_taken(message, opened):
 def test_options_that_do_not_apply_are_refused(tmp_path):
     (tmp_path / "model.nrx").write_bytes(dense_neurex().file())
     with pytest.raises(UsageError, match="for tensorloop's folders"):
-        gl.load(tmp_path / "model.nrx", version="1.5")
+        gl.load(tmp_path / "model.nrx", tensorloop_version="1.5")
     with pytest.raises(UsageError, match="into= is for"):
         gl.load(tmp_path / "model.nrx", into=gl.nn.ReLU())
     with pytest.raises(UsageError, match="The roles are"):

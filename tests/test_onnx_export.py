@@ -179,7 +179,7 @@ def test_scans_and_gradients(path):
         counted, _ = gl.scan(lambda state, _: (state * 0.5 + 1, None), x, gl.arange(4))
         over_batch, _ = gl.scan(lambda total, row: (total + row, None), x[0], x)
         picked = (x[:, [0, 0, 2]] ** 2).sum()
-        forwards, backwards = (gl.scan(step, start, rows, reverse) for reverse in (False, True))
+        forwards, backwards = (gl.scan(step, start, rows, reverse=back) for back in (False, True))
         return [*forwards, *backwards, counted, over_batch, *gl.grad(picked, [x])]
 
     export_onnx(loops, path, floats(5, 3)(2))

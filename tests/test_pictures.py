@@ -364,12 +364,12 @@ def test_sorting_loses_and_overwrites_nothing(tmp_path):
     (tmp_path / "out/x").mkdir(parents=True)
     (tmp_path / "out/x/0.png").write_text("mine")
     for _ in range(2):  # the second run finds its copies
-        copies = gl.data.sort_pictures(files, ["x", "x", None], tmp_path / "out")
+        copies = gl.data.sort_images(files, ["x", "x", None], tmp_path / "out")
         assert [copy and copy.name for copy in copies] == ["0 (2).png", "0 (3).png", None]
     assert [copy.read_bytes() for copy in copies[:2]] == [file.read_bytes() for file in files[:2]]
     assert (tmp_path / "out/x/0.png").read_text() == "mine"
     with pytest.raises(DataError, match="Cannot copy"):
-        gl.data.sort_pictures([tmp_path / "absent.png"], ["x"], tmp_path / "out")
+        gl.data.sort_images([tmp_path / "absent.png"], ["x"], tmp_path / "out")
     assert len(list((tmp_path / "out/x").iterdir())) == 3
     with pytest.raises(UsageError, match="inside"):
         require_outside(tmp_path / "in", tmp_path / "in/sorted")
@@ -379,6 +379,6 @@ def test_a_label_is_never_a_path(tmp_path):
     file = write(tmp_path / "a.png", SCENE)
     out = tmp_path / "deep/out"
     labels = ["..", ".", "", "../up", str(tmp_path), "a/b", "a\\b", "C:", "NUL", "\0", "é" * 300, 7]
-    copies = gl.data.sort_pictures([file] * len(labels), labels, out)
+    copies = gl.data.sort_images([file] * len(labels), labels, out)
     assert {copy.resolve().parent.parent for copy in copies} == {out.resolve()}
     assert len({copy.parent for copy in copies}) == len(labels)

@@ -32,7 +32,9 @@ def gated(loop, reverse=False):
             hidden = gl.tanh(cell + gl.sin(cell @ weight[:5]))
             return (hidden, cell), (hidden, cell.max(-1))
 
-        (hidden, cell), (all_hidden, peaks) = loop(step, (start, start), (x, scale), reverse)
+        (hidden, cell), (all_hidden, peaks) = loop(
+            step, (start, start), (x, scale), reverse=reverse
+        )
         loss = gl.sin(all_hidden).sum() + (hidden * cell).sum() + peaks.mean()
         return [hidden, cell, all_hidden, peaks, *gl.grad(loss, [x, scale, weight, bias, start])]
 

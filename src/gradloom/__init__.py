@@ -58,6 +58,7 @@ from gradloom.tensors.creation import (
 from gradloom.tensors.cumulative import cumprod, cumsum, prod
 from gradloom.tensors.custom import custom_gradient
 from gradloom.tensors.gradients import grad
+from gradloom.tensors.habits import refuse_in_package
 from gradloom.tensors.indexing import take, take_along_axis
 from gradloom.tensors.maths import (
     ceil,
@@ -113,10 +114,12 @@ from gradloom.tensors.trigonometry import (
 )
 from gradloom.train.checkpoints import Checkpoint
 from gradloom.train.fitting import evaluate, fit
-from gradloom.train.picture_recipe import picture_recipe
+from gradloom.train.image_recipe import image_recipe
 from gradloom.train.prediction import predict
 from gradloom.train.processes import is_first_process
 from gradloom.train.table_recipe import table_recipe
+
+__version__ = "0.1.0"
 
 # These need libraries that a program which only trains need not wait for.
 _LATE = {
@@ -131,6 +134,7 @@ _LATE = {
 }
 
 if TYPE_CHECKING:
+    from gradloom import sklearn as sklearn
     from gradloom.formats.exporting import export_onnx
     from gradloom.formats.from_torch import from_torch
     from gradloom.formats.huggingface.writing import export_huggingface
@@ -144,7 +148,7 @@ else:
         if name == "sklearn":  # it needs scikit-learn, so `import *` leaves it out
             return importlib.import_module("gradloom.sklearn")
         if name not in _LATE:
-            raise AttributeError(f"module 'gradloom' has no attribute {name!r}")
+            refuse_in_package(__name__, name)
         return getattr(importlib.import_module(f"gradloom.{_LATE[name]}"), name)
 
     def __dir__():
@@ -209,6 +213,7 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "image_recipe",
     "invert",
     "is_first_process",
     "isfinite",
@@ -244,7 +249,6 @@ __all__ = [
     "ones_like",
     "optim",
     "pad",
-    "picture_recipe",
     "power",
     "predict",
     "pretrained_resnet18",

@@ -30,7 +30,7 @@ try:
     )
 except ImportError as error:
     raise ImportError(
-        "gl.sklearn needs scikit-learn 1.6 or later. Run: pip install 'gradloom[sklearn]'"
+        "gl.sklearn needs scikit-learn 1.6 or later. Run: pip install --upgrade scikit-learn"
     ) from error
 
 __all__ = ["Classifier", "Regressor"]

@@ -5,11 +5,11 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
-from gradloom import settings
+from gradloom import __version__, settings
 from gradloom.cli.chat import chat
 from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
@@ -28,7 +28,6 @@ __all__ = ["main"]
 _USERS_MISTAKE = 2
 
 _app = typer.Typer(
-    help="Train and run neural networks on the GPU you already have.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -48,6 +47,21 @@ _COMMANDS: list[Callable[..., None]] = [
 ]
 for _command in _COMMANDS:
     _app.command()(_command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"gradloom {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and run neural networks on the GPU you already have."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

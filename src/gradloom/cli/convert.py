@@ -68,7 +68,7 @@ def convert(
     vocabulary: VocabularyOption = None,
     files: FileOption = None,
 ) -> None:
-    """Write a model as a model file, as ONNX, as a page for a browser, or for transformers."""
+    """Write a model in another format. These are our own, ONNX, a web page and transformers'."""
     from gradloom.formats.exporting import export_onnx
     from gradloom.formats.huggingface.writing import export_huggingface
     from gradloom.formats.model_file import save
@@ -109,7 +109,7 @@ def open_source(
             raise UsageError(f"--file takes ROLE=NAME, such as tokens=vec.bin, but got {item!r}.")
         named[role] = name
     use_device("reference")  # nothing is computed, so no GPU need start
-    return load(path, version=version, vocabulary=vocabulary, files=named or None)
+    return load(path, tensorloop_version=version, vocabulary=vocabulary, files=named or None)
 
 
 def example_of(model: Module, input_shape: str | None) -> Array | None:

@@ -31,7 +31,7 @@ def inspect(
     files: FileOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a model's layers, their shapes and parameters, and what is stored with it."""
+    """Show a model's layers, and what is stored with it."""
     from gradloom.formats.model_file import CustomModelError
 
     try:

@@ -8,7 +8,7 @@ from gradloom.data.dataset import Dataset
 from gradloom.data.idx_files import idx
 from gradloom.data.named import fashion_mnist, mnist
 from gradloom.data.picture_folder import images
-from gradloom.data.picture_sorting import sort_pictures
+from gradloom.data.picture_sorting import sort_images
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.data.subwords import SubwordTokenizer
@@ -33,7 +33,7 @@ __all__ = [
     "idx",
     "images",
     "mnist",
-    "sort_pictures",
+    "sort_images",
     "table",
     "text",
 ]

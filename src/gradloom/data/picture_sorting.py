@@ -17,7 +17,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNOR
 _LONGEST_NAME = 240  # bytes; file systems allow 255, and a copy may need a number
 
 
-def sort_pictures(
+def sort_images(
     files: Sequence[str | os.PathLike[str]],
     labels: Sequence[object],
     folder: str | os.PathLike[str],

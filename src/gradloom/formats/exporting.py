@@ -27,7 +27,7 @@ def export_onnx(
         )
     target = as_path(path)
     if importlib.util.find_spec("onnx") is None:
-        raise UsageError("ONNX export needs the onnx package: pip install 'gradloom[onnx]'.")
+        raise UsageError("ONNX export needs the onnx package: pip install onnx.")
     forms = [_found_form(model)] if example is None else _forms_of(example)
     try:
         serialized = _serialized(model, forms, free_length)

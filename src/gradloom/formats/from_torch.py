@@ -27,17 +27,17 @@ _TOLERANCE = 1e-4  # of the largest output
 
 
 def from_torch(
-    model: Model, state_dict: Mapping[str, Any], example_input: Any, expected_output: Any = None
+    model: Model, state_dict: Mapping[str, Any], example: Any, *, expected_output: Any = None
 ) -> Model:
     """Give `model` the weights of its PyTorch twin, or leave it as it was and say why not.
 
-    `example_input` is a batch for `model`, channels last; for several inputs, a tuple of them.
+    `example` is a batch for `model`, channels last; for several inputs, a tuple of them.
     `expected_output` is what the twin gives for that batch in eval mode. With it the result is
     checked, and a model that leaves room for doubt can be converted too.
     """
     require_module("gl.from_torch", model)
     values = _matched_values(model, state_dict)
-    inputs = as_inputs(example_input)
+    inputs = as_inputs(example)
     _require_telling(inputs, needs_variety=expected_output is not None)
     calls = trace_calls(model, inputs)
     converted, doubts = _converted(model, values, calls, guess_images=True)
@@ -108,12 +108,12 @@ def _require_telling(inputs: tuple[Any, ...], needs_variety: bool) -> None:
     tensors = tensors_in(inputs)
     if not tensors or not all(tensor.size for tensor in tensors):
         raise UsageError(
-            "example_input is a batch of one or more examples, such as np.zeros((1, 28, 28, 1)), "
+            "The example is a batch of one or more examples, such as np.zeros((1, 28, 28, 1)), "
             "and not a shape."
         )
     if needs_variety and not any(len(np.unique(x.numpy())) > 1 or x.size == 1 for x in tensors):
         raise UsageError(
-            "All the values in example_input are equal, so expected_output could not show weights "
+            "All the values in the example are equal, so expected_output could not show weights "
             "in a wrong order. Use real or random examples."
         )
 
@@ -154,7 +154,7 @@ def _converted(
     has_images = bool(orders.saw_images or orders.kernels or orders.transposed_kernels)
     if unused and has_images:
         raise UsageError(
-            f"In eval mode, example_input does not reach {some_names(unused)}, so gl.from_torch "
+            f"In eval mode, the example does not reach {some_names(unused)}, so gl.from_torch "
             "cannot tell whether a flattened image goes in or out there. Take it out of the model "
             "and the state_dict, or convert a module whose forward uses it."
         )

@@ -146,7 +146,7 @@ def load(
     path: PathLike,
     into: None = None,
     *,
-    version: str | None = None,
+    tensorloop_version: str | None = None,
     vocabulary: PathLike | None = None,
     files: Mapping[str, str] | None = None,
     weights: str | None = None,
@@ -157,7 +157,7 @@ def load(
     path: PathLike,
     into: Module | None = None,
     *,
-    version: str | None = None,
+    tensorloop_version: str | None = None,
     vocabulary: PathLike | None = None,
     files: Mapping[str, str] | None = None,
     weights: str | None = None,
@@ -167,15 +167,15 @@ def load(
     `path` may also be a GPT-2 or a Llama model's Hugging Face folder or hub name. `weights` keeps
     such a model's matrices in "f32", "bf16", "f16" or "int8", instead of as they were stored.
 
-    It also opens the files of neurex and intricate, and tensorloop's folders. `version`,
-    `vocabulary` and `files` say what such a folder does not record.
+    It also opens the files of neurex and intricate, and tensorloop's folders.
+    `tensorloop_version`, `vocabulary` and `files` say what such a folder does not record.
     """
     source = as_path(path)
     if into is not None and not isinstance(into, Module):
         raise DTypeError(
             f"into= takes a model that is already built, such as into=Net(), but got {into!r}."
         )
-    hints = Hints(version, None if vocabulary is None else as_path(vocabulary), files)
+    hints = Hints(tensorloop_version, None if vocabulary is None else as_path(vocabulary), files)
     if weights is not None and (weights not in FORMATS or into is not None):
         raise UsageError(
             f"weights= is one of {', '.join(FORMATS)}, and does not go with into=, but got "

@@ -20,15 +20,15 @@ class DownloadError(DataError):
 
 
 def pretrained_resnet18(
-    num_classes: int | None = None, *, weights: str | os.PathLike[str] | None = None
+    num_classes: int | None = None, *, path: str | os.PathLike[str] | None = None
 ) -> ResNet18:
     """The ImageNet classifier, in eval mode. With `num_classes`, its last layer is a new one.
 
-    It takes colour pictures as `gl.data.images` gives them. `weights` is a copy of the hub's
+    It takes colour pictures as `gl.data.images` gives them. `path` is a copy of the hub's
     model.safetensors; without one, that file is downloaded once (47 MB).
     """
     model = ResNet18(_IMAGENET_CLASSES if num_classes is None else num_classes)
-    path = _download() if weights is None else Path(weights)
+    path = _download() if path is None else Path(path)
     try:
         state = {
             # PyTorch's kernels are [out, in, height, width].

@@ -73,22 +73,22 @@ def _calls_for_shape(model: Module, shape: Shape) -> list[Call]:
 
 
 def summary(
-    model: Module, example_input: Any = None, *, input_shape: Sequence[int] | None = None
+    model: Module, example: Any = None, *, input_shape: Sequence[int] | None = None
 ) -> Summary:
     """One row for each module. Output shapes need a batch, or its shape; nothing is computed.
 
-    For a model of several inputs, `example_input` is a tuple.
+    For a model of several inputs, `example` is a tuple.
     """
     require_module("gl.summary", model)
-    is_shape = isinstance(example_input, tuple) and all(type(x) is int for x in example_input)
-    if example_input is not None and (is_shape or input_shape is not None):
+    is_shape = isinstance(example, tuple) and all(type(x) is int for x in example)
+    if example is not None and (is_shape or input_shape is not None):
         raise UsageError(
-            "gl.summary takes either a batch as example_input, or a shape by name, as in "
+            "gl.summary takes either a batch as the example, or a shape by name, as in "
             "input_shape=(1, 28, 28, 1)."
         )
     calls: list[Call] = []
-    if example_input is not None:
-        calls = trace_calls(model, as_inputs(example_input))
+    if example is not None:
+        calls = trace_calls(model, as_inputs(example))
     elif input_shape is not None:
         calls = _calls_for_shape(model, as_shape(input_shape))
     shapes = {id(call.module): call.outputs[0].shape for call in reversed(calls) if call.outputs}

@@ -1,5 +1,7 @@
 """Layers. Names, arguments and defaults follow PyTorch; channels and classes come last."""
 
+from typing import TYPE_CHECKING
+
 from gradloom.nn import functional, init
 from gradloom.nn.activations import (
     GELU,
@@ -41,7 +43,14 @@ from gradloom.nn.pooling import (
 )
 from gradloom.nn.recurrent import GRU, LSTM, RNN, EveryStep, LastStep
 from gradloom.nn.transformer import TransformerEncoderLayer
+from gradloom.tensors.habits import refuse_in_package
 from gradloom.tensors.state import Buffer, Parameter
+
+if not TYPE_CHECKING:  # or the type checker would accept any attribute
+
+    def __getattr__(name):
+        refuse_in_package(__name__, name)
+
 
 __all__ = [
     "GELU",

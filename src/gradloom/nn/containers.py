@@ -43,6 +43,7 @@ class Container(Module):
         return names[index]
 
     def append(self, module: Module) -> Self:
+        """Add a layer at the end."""
         number = len(self)
         while str(number) in vars(self):  # a slice of a Sequential keeps its names
             number += 1
@@ -50,6 +51,7 @@ class Container(Module):
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
+        """Add layers at the end."""
         for module in list(modules):
             self.append(module)
         return self
@@ -65,12 +67,14 @@ class Container(Module):
             self._put(str(number) if name.isdigit() else name, layer)
 
     def insert(self, index: int, module: Module) -> Self:
+        """Add a layer before the one at `index`."""
         places = self.append(module)._places()
         places.insert(index, places.pop())
         self._renumber(places)
         return self
 
     def pop(self, index: int = -1) -> Module:
+        """Remove a layer, and return it."""
         layer = self._layers()[self._name_at(index)]
         del self[index]
         return layer

@@ -52,15 +52,18 @@ def _drawn(tensor: Assigned, draw: Callable[[Shape], Array]) -> Assigned:
 
 
 def constant_(tensor: Assigned, val: float) -> Assigned:
+    """Fill with `val`."""
     _shape_of(tensor)
     return tensor.assign(val if isinstance(val, int) else float(val))
 
 
 def zeros_(tensor: Assigned) -> Assigned:
+    """Fill with zeros."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Assigned) -> Assigned:
+    """Fill with ones."""
     return constant_(tensor, 1)
 
 
@@ -72,6 +75,7 @@ def uniform_(tensor: Assigned, a: float = 0.0, b: float = 1.0) -> Assigned:
 
 
 def normal_(tensor: Assigned, mean: float = 0.0, std: float = 1.0) -> Assigned:
+    """Fill with draws from a normal distribution."""
     if not std >= 0:
         raise UsageError(f"normal_'s std is a number from 0 up, but got {std}.")
     return _drawn(

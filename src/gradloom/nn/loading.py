@@ -15,7 +15,7 @@ from gradloom.tensors.tensor import Tensor
 _NAMES_SHOWN = 5
 _CONVERT_LAYOUT = (
     "Convolution weights are [out, *kernel, in] here: bring PyTorch's over with "
-    "gl.from_torch(model, state_dict, example_input)."
+    "gl.from_torch(model, state_dict, example)."
 )
 
 

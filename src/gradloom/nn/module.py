@@ -12,26 +12,13 @@ from gradloom.nn.display import module_html
 from gradloom.nn.initial import announce_part
 from gradloom.nn.loading import UnmatchedKeys, load_states
 from gradloom.tensors.context import Flag
+from gradloom.tensors.habits import OF_MODULES, ForeignHabit
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import Buffer, Parameter, State
-from gradloom.tensors.tensor import Tensor, _ForeignHabit
+from gradloom.tensors.tensor import Tensor
 
 Member: TypeAlias = "Module | State"
 Kind = TypeVar("Kind")
-
-_FOLLOWS_DEVICE = "Leave it out: a model follows gl.use_device(name) by itself."
-_OUR_SPELLING = {
-    "zero_grad": "Leave it out: gradients are values here, and optimizer.minimize(loss) takes a "
-    "whole step.",
-    "to": _FOLLOWS_DEVICE,
-    "cuda": _FOLLOWS_DEVICE,
-    "cpu": _FOLLOWS_DEVICE,
-    "half": "Weights are float32. Pass precision= to gl.fit or gl.compile.",
-    "register_buffer": "Write self.name = nn.Buffer(array).",
-    "register_parameter": "Write self.name = nn.Parameter(array).",
-    "add_module": "Set an attribute, or append() to a Sequential or ModuleList.",
-}
-
 
 # It is told of a module, its positional inputs and its output.
 Observer: TypeAlias = Callable[["Module", tuple[Any, ...], Any], None]
@@ -73,6 +60,7 @@ class Module:
         """Takes no arguments, so that a stray one is an error."""
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        """What the module computes. Calling the module runs it."""
         raise UsageError(
             f"{type(self).__name__} has no forward method, so it cannot be called. Define "
             "forward(self, x), or use nn.Sequential to run layers one after another."
@@ -98,17 +86,19 @@ class Module:
     if not TYPE_CHECKING:  # or the type checker would accept any attribute
 
         def __getattr__(self, name: str) -> NoReturn:
-            if name in _OUR_SPELLING:
-                raise _ForeignHabit(f"A module has no `{name}`. {_OUR_SPELLING[name]}")
+            if name in OF_MODULES:
+                raise ForeignHabit(f"A module has no `{name}`. {OF_MODULES[name]}")
             # Fails again, with the first error: that of a property, if one raised it.
             return object.__getattribute__(self, name)
 
     # Its parts. Something that is held under several names is listed once, under the first.
 
     def named_children(self) -> list[tuple[str, "Module"]]:
+        """The modules that it holds itself, each with its name."""
         return _distinct(members(self), Module)
 
     def children(self) -> list["Module"]:
+        """The modules that it holds itself."""
         return [child for _, child in self.named_children()]
 
     def named_modules(self) -> list[tuple[str, "Module"]]:
@@ -116,18 +106,23 @@ class Module:
         return _distinct(walk(self), Module)
 
     def modules(self) -> list["Module"]:
+        """This module and every module inside it."""
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """The parameters inside it, each with its dotted name."""
         return _distinct(walk(self), Parameter)
 
     def parameters(self) -> list[Parameter]:
+        """The parameters inside it, frozen ones included."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def named_buffers(self) -> list[tuple[str, Buffer]]:
+        """The buffers inside it, each with its dotted name."""
         return _distinct(walk(self), Buffer)
 
     def buffers(self) -> list[Buffer]:
+        """The buffers inside it."""
         return [buffer for _, buffer in self.named_buffers()]
 
     def apply(self, function: Callable[["Module"], object]) -> Self:
@@ -175,6 +170,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
+        """Put this module and those inside it in eval mode, in which dropout is off."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -188,6 +184,7 @@ class Module:
         return self.requires_grad_(False).apply(lambda module: module._keep_statistics(True))
 
     def unfreeze(self) -> Self:
+        """Undo `freeze`."""
         return self.requires_grad_(True).apply(lambda module: module._keep_statistics(False))
 
     def _keep_statistics(self, keep: bool) -> None:

@@ -16,10 +16,11 @@ from gradloom.optim.state import STEP, StateTable
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.gradients import Unreached, grad
+from gradloom.tensors.habits import ForeignHabit
 from gradloom.tensors.maths import as_float
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.state import Buffer, Parameter
-from gradloom.tensors.tensor import Tensor, _ForeignHabit
+from gradloom.tensors.tensor import Tensor
 
 Parameters: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 Settings: TypeAlias = Mapping[str, Any]
@@ -244,7 +245,7 @@ class Optimizer:
 
         def __getattr__(self, name: str) -> NoReturn:
             if name == "zero_grad":
-                raise _ForeignHabit(f"An optimizer has no `zero_grad`. Leave it out: {_WHOLE_STEP}")
+                raise ForeignHabit(f"An optimizer has no `zero_grad`. Leave it out: {_WHOLE_STEP}")
             return object.__getattribute__(self, name)
 
 

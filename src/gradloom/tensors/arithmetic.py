@@ -106,10 +106,12 @@ def _numbers(name: str, *values: TensorLike) -> list[Tensor]:
 
 
 def negative(x: TensorLike) -> Tensor:
+    """`-x`."""
     return apply(Op.NEGATE, _numbers("negative", x), lambda gradient, _: -gradient)
 
 
 def abs(x: TensorLike) -> Tensor:
+    """The absolute value. Its gradient at 0 is 0."""
     operand = as_tensor(x)
     if operand._node.dtype <= DType.UINT8:
         return operand
@@ -118,6 +120,7 @@ def abs(x: TensorLike) -> Tensor:
 
 @fused
 def sign(x: TensorLike) -> Tensor:
+    """-1, 0 or 1."""
     (x,) = _numbers("sign", x)
     if x._node.dtype is DType.UINT8:
         return minimum(x, 1)
@@ -125,23 +128,27 @@ def sign(x: TensorLike) -> Tensor:
 
 
 def add(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a + b`."""
     operands = promote(a, b)
     op = Op.OR if operands[0]._node.dtype is DType.BOOL else Op.ADD
     return apply(op, operands, lambda gradient, _: gradient, lambda gradient, _: gradient)
 
 
 def subtract(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a - b`."""
     operands = _numbers("subtract", a, b)
     return apply(Op.SUBTRACT, operands, lambda gradient, _: gradient, lambda gradient, _: -gradient)
 
 
 def multiply(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a * b`."""
     a, b = promote(a, b)
     op = Op.AND if a._node.dtype is DType.BOOL else Op.MULTIPLY
     return apply(op, [a, b], lambda gradient, _: gradient * b, lambda gradient, _: gradient * a)
 
 
 def divide(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a / b`, as float32."""
     a, b = promote(a, b, at_least=DType.FLOAT32)
     return apply(
         Op.DIVIDE,
@@ -152,6 +159,7 @@ def divide(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def floor_divide(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a // b`."""
     return apply(Op.FLOOR_DIVIDE, _numbers("floor_divide", a, b), zero_rule, zero_rule)
 
 
@@ -169,6 +177,7 @@ def zero_rule(gradient: Tensor, result: Tensor) -> Tensor:
 
 
 def power(base: TensorLike, exponent: TensorLike) -> Tensor:
+    """`base ** exponent`."""
     if type(exponent) in (int, float):
         (base,) = promote(base, at_least=DType.FLOAT32 if type(exponent) is float else DType.UINT8)
         if exponent < 0 and base._node.dtype is not DType.FLOAT32:
@@ -218,10 +227,12 @@ def _extreme(op: Op, a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def maximum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The larger of the two, element by element."""
     return _extreme(Op.MAXIMUM, a, b)
 
 
 def minimum(a: TensorLike, b: TensorLike) -> Tensor:
+    """The smaller of the two, element by element."""
     return _extreme(Op.MINIMUM, a, b)
 
 
@@ -236,6 +247,7 @@ def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tenso
 
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
+    """`a` where `condition` is true, and `b` elsewhere."""
     condition = _cast(as_tensor(condition), DType.BOOL)
     return apply(
         Op.WHERE,
@@ -251,26 +263,32 @@ def _compare(op: Op, a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def less(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a < b`."""
     return _compare(Op.LESS, a, b)
 
 
 def less_equal(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a <= b`."""
     return _compare(Op.LESS_EQUAL, a, b)
 
 
 def greater(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a > b`."""
     return _compare(Op.LESS, b, a)
 
 
 def greater_equal(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a >= b`."""
     return _compare(Op.LESS_EQUAL, b, a)
 
 
 def equal(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a == b`."""
     return _compare(Op.EQUAL, a, b)
 
 
 def not_equal(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a != b`."""
     return invert(equal(a, b))
 
 
@@ -285,18 +303,22 @@ def _bitwise(op: Op, *values: TensorLike) -> Tensor:
 
 
 def invert(x: TensorLike) -> Tensor:
+    """`~x`."""
     return _bitwise(Op.NOT, x)
 
 
 def bitwise_and(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a & b`."""
     return _bitwise(Op.AND, a, b)
 
 
 def bitwise_or(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a | b`."""
     return _bitwise(Op.OR, a, b)
 
 
 def bitwise_xor(a: TensorLike, b: TensorLike) -> Tensor:
+    """`a ^ b`."""
     return _bitwise(Op.XOR, a, b)
 
 
@@ -305,16 +327,20 @@ def _truths(*values: TensorLike) -> list[Tensor]:
 
 
 def logical_not(x: TensorLike) -> Tensor:
+    """Whether each element is false."""
     return apply(Op.NOT, _truths(x))
 
 
 def logical_and(a: TensorLike, b: TensorLike) -> Tensor:
+    """Whether both are true."""
     return apply(Op.AND, _truths(a, b))
 
 
 def logical_or(a: TensorLike, b: TensorLike) -> Tensor:
+    """Whether either is true."""
     return apply(Op.OR, _truths(a, b))
 
 
 def logical_xor(a: TensorLike, b: TensorLike) -> Tensor:
+    """Whether exactly one is true."""
     return apply(Op.XOR, _truths(a, b))

@@ -36,6 +36,7 @@ def tensor(values: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
 def full(
     shape: int | Sequence[int], fill_value: TensorLike, dtype: DTypeLike | None = None
 ) -> Tensor:
+    """A tensor whose every element is `fill_value`."""
     if not isinstance(fill_value, int | float | np.number | np.bool_):
         fill = as_tensor(fill_value)  # such as a float argument of a compiled function
         return broadcast_to(fill if dtype is None else fill.astype(dtype), shape)
@@ -51,29 +52,35 @@ def full(
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
+    """A tensor of zeros."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
+    """A tensor of ones."""
     return full(shape, 1, dtype)
 
 
 def full_like(x: TensorLike, fill_value: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """`full` with the shape of `x`, and by default its type."""
     like = x if isinstance(x, Tensor) else as_array(x)
     return full(like.shape, fill_value, like.dtype if dtype is None else dtype)
 
 
 def zeros_like(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its type."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its type."""
     return full_like(x, 1, dtype)
 
 
 def arange(
     start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None
 ) -> Tensor:
+    """The numbers from `start` up to but without `stop`; given one number, from 0 up to that."""
     if stop is None:
         start, stop = 0, start
     if any(isinstance(number, Tensor) for number in (start, stop, step)):
@@ -96,6 +103,7 @@ def arange(
 
 @fused
 def eye(rows: int, columns: int | None = None, *, dtype: DTypeLike = "float32") -> Tensor:
+    """A matrix with ones on its diagonal, and zeros elsewhere."""
     return (arange(rows)[:, None] == arange(rows if columns is None else columns)).astype(dtype)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from gradloom.dtypes import DType
 from gradloom.tensors.arithmetic import add, multiply, promote
 from gradloom.tensors.axes import resolve_axes, resolve_axis
+from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.shapes import flip, moveaxis, pad, slice_axis
 from gradloom.tensors.tensor import Axes, Tensor
@@ -29,6 +30,7 @@ def _running(
     return x
 
 
+@numpy_keywords
 @fused
 def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     """Running sums along `axis`, or of all elements in a row. Bool and uint8 give int32."""
@@ -40,12 +42,14 @@ def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
     return with_gradient(_running(add, 0, x, along), (x, rule))
 
 
+@numpy_keywords
 @fused
 def cumprod(x: TensorLike, axis: int | None = None) -> Tensor:
     """Running products along `axis`, or of all elements in a row. Bool and uint8 give int32."""
     return _running(multiply, 1, *_operand_and_axis("cumprod", x, axis))
 
 
+@numpy_keywords
 @fused
 def prod(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The product; of bool or uint8, as int32. Its gradient divides by nothing, so 0 is safe."""

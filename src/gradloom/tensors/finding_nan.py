@@ -14,6 +14,8 @@ from gradloom.graph.ops import Op
 
 # A call into these packages from anywhere else is one operation, as a user sees it.
 _OPERATIONS = ("gradloom.tensors.", "gradloom.nn.functional.", "gradloom.optim.")
+# Those of `fused` and `numpy_keywords`, which go by the name of the function that they wrap.
+_WRAPPERS = ("run_fused", "run_checked")
 
 
 def check_results(
@@ -68,7 +70,6 @@ def running_operation() -> str:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         if not module.startswith(_OPERATIONS):
             return f"{operation}, called at {code.co_filename}:{line} in {code.co_qualname}"
-        # The wrapper that `fused` makes runs the operations after their function has returned.
-        function = frame.f_locals.get("function") if code.co_name == "run_fused" else None
+        function = frame.f_locals.get("function") if code.co_name in _WRAPPERS else None
         operation = getattr(function, "__name__", code.co_name)
     return operation

@@ -14,6 +14,7 @@ from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.tensors.arithmetic import common_shape
 from gradloom.tensors.axes import resolve_axis
 from gradloom.tensors.context import context
+from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record, with_gradient
 from gradloom.tensors.shapes import moveaxis, strided_slice
 from gradloom.tensors.tensor import Tensor
@@ -178,6 +179,7 @@ def _gather_axes(x: Tensor, axes: Sequence[int], picks: Sequence[Tensor], place:
 
 @fused
 def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
+    """The entries at `indices` along `axis`; without an axis, of the flattened `x`."""
     x = as_tensor(x)
     if axis is None:
         x, axis = x.flatten(), 0
@@ -185,8 +187,10 @@ def take(x: TensorLike, indices: TensorLike, axis: int | None = None) -> Tensor:
     return _gather_axes(x, [axis], [_pick(indices, x.shape[axis])], axis)
 
 
+@numpy_keywords
 @fused
 def take_along_axis(x: TensorLike, indices: TensorLike, axis: int = -1) -> Tensor:
+    """For each element of `indices`, the element of `x` that it picks along `axis`."""
     x, indices = as_tensor(x), as_tensor(indices)
     axis = resolve_axis("take_along_axis", axis, x.shape)
     if indices.ndim != x.ndim:

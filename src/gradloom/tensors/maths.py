@@ -14,6 +14,7 @@ def as_float(x: TensorLike) -> Tensor:
 
 
 def exp(x: TensorLike) -> Tensor:
+    """e to the power of `x`."""
     return apply(Op.EXP, [as_float(x)], lambda gradient, result: gradient * result)
 
 
@@ -24,6 +25,7 @@ def expm1(x: TensorLike) -> Tensor:
 
 
 def log(x: TensorLike) -> Tensor:
+    """The natural logarithm."""
     x = as_float(x)
     return apply(Op.LOG, [x], lambda gradient, _: gradient / x)
 
@@ -36,42 +38,51 @@ def log1p(x: TensorLike) -> Tensor:
 
 @fused
 def log2(x: TensorLike) -> Tensor:
+    """The logarithm to base 2."""
     return log(x) / math.log(2)
 
 
 @fused
 def log10(x: TensorLike) -> Tensor:
+    """The logarithm to base 10."""
     return log(x) / math.log(10)
 
 
 def sqrt(x: TensorLike) -> Tensor:
+    """The square root."""
     return apply(Op.SQRT, [as_float(x)], lambda gradient, result: gradient / (2 * result))
 
 
 def square(x: TensorLike) -> Tensor:
+    """`x * x`."""
     return as_tensor(x) ** 2
 
 
 def sin(x: TensorLike) -> Tensor:
+    """The sine of radians."""
     x = as_float(x)
     return apply(Op.SIN, [x], lambda gradient, _: gradient * cos(x))
 
 
 def cos(x: TensorLike) -> Tensor:
+    """The cosine of radians."""
     x = as_float(x)
     return apply(Op.COS, [x], lambda gradient, _: -gradient * sin(x))
 
 
 @fused
 def tan(x: TensorLike) -> Tensor:
+    """The tangent of radians."""
     return sin(x) / cos(x)
 
 
 def tanh(x: TensorLike) -> Tensor:
+    """The hyperbolic tangent."""
     return apply(Op.TANH, [as_float(x)], lambda gradient, result: gradient * (1 - result * result))
 
 
 def erf(x: TensorLike) -> Tensor:
+    """The error function."""
     x = as_float(x)
     return apply(Op.ERF, [x], lambda gradient, _: gradient * (2 / math.sqrt(math.pi) * exp(-x * x)))
 
@@ -82,11 +93,13 @@ def _whole(op: Op, x: TensorLike) -> Tensor:
 
 
 def floor(x: TensorLike) -> Tensor:
+    """The nearest whole number that is not greater."""
     return _whole(Op.FLOOR, x)
 
 
 @fused
 def ceil(x: TensorLike) -> Tensor:
+    """The nearest whole number that is not less."""
     x = as_tensor(x)
     return -floor(-x) if x._node.dtype is DType.FLOAT32 else x
 
@@ -97,14 +110,17 @@ def round(x: TensorLike) -> Tensor:
 
 
 def isnan(x: TensorLike) -> Tensor:
+    """Whether each element is NaN."""
     return apply(Op.IS_NAN, [as_float(x)])
 
 
 @fused
 def isinf(x: TensorLike) -> Tensor:
+    """Whether each element is infinite."""
     return (abs(as_float(x)) == math.inf) & ~isnan(x)
 
 
 @fused
 def isfinite(x: TensorLike) -> Tensor:
+    """Whether each element is neither NaN nor infinite."""
     return ~(isinf(x) | isnan(x))

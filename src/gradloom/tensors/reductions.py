@@ -9,6 +9,7 @@ from gradloom.graph import build
 from gradloom.graph.ops import Op
 from gradloom.tensors.arithmetic import promote, where
 from gradloom.tensors.axes import resolve_axes, resolve_axis
+from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.maths import as_float, isnan, sqrt
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.shapes import broadcast_to
@@ -23,6 +24,7 @@ def _count(name: str, x: Tensor, axis: Axes) -> int:
     return math.prod(x.shape[position] for position in resolve_axes(name, axis, x.shape))
 
 
+@numpy_keywords
 def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum; of bool or uint8, as int32."""
     (x,) = promote(x, at_least=DType.INT32)
@@ -52,41 +54,55 @@ def _extreme(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return record(build.reshape(node, kept) if keepdims else node, (x, rule))
 
 
+@numpy_keywords
 def max(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element along `axis`. Ties share the gradient."""
     return _extreme(Op.MAX, as_tensor(x), axis, keepdims)
 
 
+@numpy_keywords
 def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element along `axis`. Ties share the gradient."""
     return _extreme(Op.MIN, as_tensor(x), axis, keepdims)
 
 
+@numpy_keywords
 @fused
 def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The mean along `axis`, as float32."""
     x = as_float(x)
     count = _count("mean", x, axis)
     return sum(x, axis, keepdims=keepdims) / count
 
 
+@numpy_keywords
 @fused
 def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The variance along `axis`: the sum of squared deviations over their count less `ddof`."""
     x = as_float(x)
     count = builtins.max(_count("var", x, axis) - ddof, 0)
     centred = x - mean(x, axis, keepdims=True)
     return sum(centred * centred, axis, keepdims=keepdims) / count
 
 
+@numpy_keywords
 @fused
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The square root of `var`."""
     return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
 
 
+@numpy_keywords
 @fused
 def any(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element along `axis` is true."""
     return sum(as_tensor(x).astype(bool), axis, keepdims=keepdims) > 0
 
 
+@numpy_keywords
 @fused
 def all(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element along `axis` is true."""
     return ~any(~as_tensor(x).astype(bool), axis, keepdims=keepdims)
 
 
@@ -104,9 +120,13 @@ def _position_of_extreme(op: Op, x: Tensor, axis: int | None, keepdims: bool) ->
     return min(where(wins, positions, x.shape[axis]), axis, keepdims=keepdims)
 
 
+@numpy_keywords
 def argmax(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first largest element along `axis`."""
     return _position_of_extreme(Op.MAX, as_tensor(x), axis, keepdims)
 
 
+@numpy_keywords
 def argmin(x: TensorLike, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first smallest element along `axis`."""
     return _position_of_extreme(Op.MIN, as_tensor(x), axis, keepdims)

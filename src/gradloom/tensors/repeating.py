@@ -6,6 +6,7 @@ import numpy as np
 
 from gradloom.errors import ShapeError
 from gradloom.tensors.axes import resolve_axis, whole_numbers
+from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.indexing import take
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.shapes import broadcast_to, concatenate, expand_dims, split
@@ -36,6 +37,7 @@ def tile(x: TensorLike, reps: int | Sequence[int]) -> Tensor:
     return as_tensor(x)
 
 
+@numpy_keywords
 @fused
 def repeat(x: TensorLike, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
     """Each element along `axis` that many times: one count for all, or one for each."""
@@ -53,6 +55,7 @@ def repeat(x: TensorLike, repeats: int | Sequence[int], axis: int | None = None)
     return take(x, np.repeat(np.arange(len(counts)), np.array(counts, int)), axis)
 
 
+@numpy_keywords
 @fused
 def roll(
     x: TensorLike, shift: int | Sequence[int], axis: int | Sequence[int] | None = None

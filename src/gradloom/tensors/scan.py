@@ -15,7 +15,11 @@ from gradloom.tensors.tensor import Tensor
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], initial: Any, sequences: Any, reverse: bool = False
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    initial: Any,
+    sequences: Any,
+    *,
+    reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Call `carry, outputs = step(carry, items)` for each row of `sequences`.
 

@@ -12,6 +12,7 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.tensors.arithmetic import common_shape, promote, require_whole_fit, sum_to_shape
 from gradloom.tensors.axes import as_shape, resolve_axes, resolve_axis, whole_numbers
+from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.tensor import Axes, Rule, Tensor
 
@@ -61,6 +62,7 @@ def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes exchanged."""
     x = as_tensor(x)
     first, second = (resolve_axis("swapaxes", axis, x.shape) for axis in (axis1, axis2))
     order = list(range(x.ndim))
@@ -69,6 +71,7 @@ def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Tensor:
 
 
 def moveaxis(x: TensorLike, source: Axes, destination: Axes) -> Tensor:
+    """`x` with some axes in new places, and the others in their order."""
     x = as_tensor(x)
     sources, targets = (resolve_axes("moveaxis", axes, x.shape) for axes in (source, destination))
     if len(sources) != len(targets):
@@ -79,7 +82,9 @@ def moveaxis(x: TensorLike, source: Axes, destination: Axes) -> Tensor:
     return _permute(x, order)
 
 
+@numpy_keywords
 def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
+    """`x` with a new axis of length 1 at `axis`."""
     x = as_tensor(x)
     count = len(whole_numbers("The axes of expand_dims", axis))
     shape = list(x.shape)
@@ -88,7 +93,9 @@ def expand_dims(x: TensorLike, axis: int | Sequence[int]) -> Tensor:
     return reshape(x, shape)
 
 
+@numpy_keywords
 def squeeze(x: TensorLike, axis: Axes = None) -> Tensor:
+    """`x` without `axis`, which has length 1; by default without all such axes."""
     x = as_tensor(x)
     axes = resolve_axes("squeeze", axis, x.shape)
     if axis is not None and any(x.shape[position] != 1 for position in axes):
@@ -99,6 +106,7 @@ def squeeze(x: TensorLike, axis: Axes = None) -> Tensor:
 
 
 def broadcast_to(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
+    """`x` repeated along new axes and those of length 1, to have `shape`."""
     x, target = as_tensor(x), as_shape(shape)
     if common_shape("broadcast_to", [x.shape, target]) != target:
         raise ShapeError(
@@ -147,7 +155,9 @@ def _spread(x: Tensor, axis: int, picked: range, extent: int) -> Tensor:
     return _pad_axis(x, axis, picked[0], extent - picked[-1] - 1)
 
 
+@numpy_keywords
 def flip(x: TensorLike, axis: Axes = None) -> Tensor:
+    """`x` in reverse order along `axis`, by default along all."""
     x = as_tensor(x)
     axes = resolve_axes("flip", axis, x.shape)
     return strided_slice(x, [range(n)[:: -1 if at in axes else 1] for at, n in enumerate(x.shape)])
@@ -178,7 +188,9 @@ def pad(x: TensorLike, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor
     return record(node, (x, lambda gradient, _: strided_slice(gradient, inside)))
 
 
+@numpy_keywords
 def concatenate(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
+    """The tensors joined along an axis that they have."""
     parts = promote(*tensors)
     if not parts:
         raise UsageError("concatenate needs at least one tensor, but got none.")
@@ -198,7 +210,9 @@ def concatenate(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     return record(node, *zip(parts, rules, strict=True))
 
 
+@numpy_keywords
 def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
+    """The tensors joined along a new axis."""
     parts = promote(*tensors)
     if len({part.shape for part in parts}) != 1:
         raise ShapeError(
@@ -209,6 +223,7 @@ def stack(tensors: Iterable[TensorLike], axis: int = 0) -> Tensor:
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 
+@numpy_keywords
 @fused
 def split(x: TensorLike, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Cut `x` into that many equal parts, or before each of the positions given."""

@@ -12,6 +12,7 @@ from gradloom.dtypes import Array, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph.node import Node
 from gradloom.tensors.eager import data_node, download
+from gradloom.tensors.habits import OF_TENSORS, ForeignHabit, Size, numpy_keywords
 
 if TYPE_CHECKING:
     from gradloom.tensors.record import TensorLike
@@ -19,30 +20,6 @@ if TYPE_CHECKING:
 Axes: TypeAlias = int | Sequence[int] | None
 Rule: TypeAlias = Callable[["Tensor", "Tensor"], "Tensor"]
 Link: TypeAlias = tuple["Tensor", Rule]
-
-# What to write in place of PyTorch's methods and fields.
-_OUR_SPELLING = {
-    "backward": "Gradients are values here: call optimizer.minimize(loss), or "
-    "gl.grad(loss, tensors) for a list of them.",
-    "grad": "Gradients are values, not fields: call gl.grad(loss, tensors).",
-    "requires_grad": "gl.grad works on any float32 tensor; nn.Parameter makes one that trains.",
-    "requires_grad_": "gl.grad works on any float32 tensor. Freeze a Parameter with "
-    "parameter.requires_grad = False.",
-    "data": "Use detach() for the value, and assign() to change a Parameter or Buffer.",
-    "copy_": "Use assign() to change a Parameter or Buffer.",
-    "clone": "Tensors never change, so they need no copy; detach() gives a Parameter's value now.",
-    "numel": "Use size.",
-    "dim": "Use ndim.",
-    "view": "Use reshape().",
-    "permute": "Use transpose(), which takes all the axes in their new order.",
-    "unsqueeze": "Use gl.expand_dims(tensor, axis), or index with None.",
-    "contiguous": "Leave it out: the compiler chooses layouts.",
-    "to": "Use astype() for a type. Tensors follow gl.use_device() by themselves.",
-    "cuda": "Tensors follow gl.use_device() by themselves.",
-    "cpu": "Use numpy() for a copy on the host.",
-    "float": "Use astype('float32').",
-    "long": "Use astype('int32').",
-}
 
 
 class Tensor:
@@ -82,7 +59,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return self._node.size
+        return Size(self._node.size)
 
     # Reading values: each of these waits for the device.
 
@@ -100,6 +77,7 @@ class Tensor:
         return self.numpy().item()
 
     def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -145,6 +123,7 @@ class Tensor:
         return Tensor._of(self._snapshot()._node)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
+        """The values in another type: bool, uint8, int32 or float32."""
         return arithmetic.astype(self, dtype)
 
     def clip(self, min: TensorLike = None, max: TensorLike = None) -> Tensor:
@@ -167,6 +146,7 @@ class Tensor:
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:
         return shapes.swapaxes(self, axis1, axis2)
 
+    @numpy_keywords
     def squeeze(self, axis: Axes = None) -> Tensor:
         return shapes.squeeze(self, axis)
 
@@ -174,39 +154,51 @@ class Tensor:
     def T(self) -> Tensor:
         return shapes.transpose(self)
 
+    @numpy_keywords
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.sum(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.mean(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.max(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.min(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.any(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return reductions.all(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return cumulative.prod(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def cumsum(self, axis: int | None = None) -> Tensor:
         return cumulative.cumsum(self, axis)
 
+    @numpy_keywords
     def var(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
         return reductions.var(self, axis, ddof=ddof, keepdims=keepdims)
 
+    @numpy_keywords
     def std(self, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
         return reductions.std(self, axis, ddof=ddof, keepdims=keepdims)
 
+    @numpy_keywords
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return reductions.argmax(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return reductions.argmin(self, axis, keepdims=keepdims)
 
@@ -316,19 +308,15 @@ class Tensor:
         return NotImplemented if _is_no_number(other) else arithmetic.not_equal(self, other)
 
 
-class _ForeignHabit(UsageError, AttributeError):
-    """Also an AttributeError, so that `hasattr` answers no."""
-
-
 def _refused_attribute(name: str, spelling: str) -> property:
     def refuse(*_: object) -> NoReturn:
-        raise _ForeignHabit(f"A tensor has no `{name}`. {spelling}")
+        raise ForeignHabit(f"A tensor has no `{name}`. {spelling}")
 
     return property(refuse, refuse)
 
 
 # Properties, because a __getattr__ would slow every other attribute of every tensor.
-for _name, _spelling in _OUR_SPELLING.items():
+for _name, _spelling in OF_TENSORS.items():
     setattr(Tensor, _name, _refused_attribute(_name, _spelling))
 
 

@@ -16,6 +16,7 @@ _ARCTAN_TERMS = 9  # which leave a relative error of 7e-9 at tan(pi / 8)
 
 @fused
 def cosh(x: TensorLike) -> Tensor:
+    """The hyperbolic cosine."""
     x = as_float(x)
     size = abs(x)
     # exp(x) itself overflows before cosh does. A product of two roots would too, once regrouped.
@@ -25,6 +26,7 @@ def cosh(x: TensorLike) -> Tensor:
 
 @fused
 def sinh(x: TensorLike) -> Tensor:
+    """The hyperbolic sine."""
     x = as_float(x)
     # A product, because the difference of two exponentials cancels near 0.
     return with_gradient(tanh(x) * cosh(x), (x, lambda gradient, _: gradient * cosh(x)))
@@ -32,6 +34,7 @@ def sinh(x: TensorLike) -> Tensor:
 
 @fused
 def arcsinh(x: TensorLike) -> Tensor:
+    """The inverse hyperbolic sine."""
     x = as_float(x)
     size = abs(x)
     is_large = size > _LARGE
@@ -43,6 +46,7 @@ def arcsinh(x: TensorLike) -> Tensor:
 
 @fused
 def arccosh(x: TensorLike) -> Tensor:
+    """The inverse hyperbolic cosine."""
     x = as_float(x)
     root = sqrt(x - 1) * sqrt(x + 1)
     value = where(x > _LARGE, log(x) + math.log(2), log1p(x - 1 + root))
@@ -51,6 +55,7 @@ def arccosh(x: TensorLike) -> Tensor:
 
 @fused
 def arctanh(x: TensorLike) -> Tensor:
+    """The inverse hyperbolic tangent."""
     x = as_float(x)
     value = (log1p(x) - log1p(-x)) / 2
     return with_gradient(value, (x, lambda gradient, _: gradient / ((1 - x) * (1 + x))))
@@ -96,12 +101,14 @@ def arctan2(y: TensorLike, x: TensorLike) -> Tensor:
 
 @fused
 def arctan(x: TensorLike) -> Tensor:
+    """The inverse tangent, in radians."""
     x = as_float(x)
     return with_gradient(arctan2(x, 1), (x, lambda gradient, _: gradient / (1 + x * x)))
 
 
 @fused
 def arcsin(x: TensorLike) -> Tensor:
+    """The inverse sine, in radians."""
     x = as_float(x)
     cosine = sqrt((1 - x) * (1 + x))
     return with_gradient(arctan2(x, cosine), (x, lambda gradient, _: gradient / cosine))
@@ -109,6 +116,7 @@ def arcsin(x: TensorLike) -> Tensor:
 
 @fused
 def arccos(x: TensorLike) -> Tensor:
+    """The inverse cosine, in radians."""
     x = as_float(x)
     sine = sqrt((1 - x) * (1 + x))
     return with_gradient(arctan2(sine, x), (x, lambda gradient, _: -gradient / sine))

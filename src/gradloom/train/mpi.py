@@ -78,7 +78,7 @@ def _world() -> "_World":
     except (ImportError, RuntimeError) as error:  # the latter when it finds no MPI library
         raise UsageError(
             f"mpiexec has started {size} processes, but mpi4py cannot be loaded ({error}). Install "
-            f"it with: pip install 'gradloom[mpi]'. {_OR_ALONE}"
+            f"it with: pip install mpi4py. {_OR_ALONE}"
         ) from None
     if MPI.COMM_WORLD.size != size:
         raise _mismatch(

@@ -23,12 +23,12 @@ def targets_and_outputs(
     *,
     batch_size: int = 128,
     precision: str = "f32",
-    most_rows: int | None = None,
+    max_rows: int | None = None,
 ) -> tuple[Array, Array]:
     """The targets of `data` and the model's raw outputs for it, in order, in eval mode."""
     require_model(model)
     source, batch_size = as_source(data), require_count("batch_size", batch_size)
-    most_rows = None if most_rows is None else require_count("most_rows", most_rows)
+    max_rows = None if max_rows is None else require_count("max_rows", max_rows)
     batches = source.batches(batch_size) if isinstance(source, Examples) else map(as_batch, source)
     forward = compile(lambda *inputs: model(*inputs), precision=precision)
     all_targets, outputs, rows = [], [], 0
@@ -40,16 +40,16 @@ def targets_and_outputs(
             all_targets.append(np.array(targets))
             outputs.append(output.numpy())
             rows += len(targets)
-            if most_rows is not None and rows >= most_rows:
+            if max_rows is not None and rows >= max_rows:
                 break
     if not outputs:
         raise DataError("The data gave no batches, so there is nothing to report on.")
-    return np.concatenate(all_targets)[:most_rows], np.concatenate(outputs)[:most_rows]
+    return np.concatenate(all_targets)[:max_rows], np.concatenate(outputs)[:max_rows]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClassificationReport(scores.ClassScores):
-    """It prints as a table. Classes are numbered as in `labels`."""
+    """Each class's scores, which print as a table. Classes are numbered as in `labels`."""
 
     labels: list[Any]
     true: Array  # each row's class, or a negative number for padding
@@ -171,6 +171,8 @@ def _as_ids(values: Array, labels: list[Any] | None) -> Array:
 
 @dataclass(frozen=True)
 class RegressionReport:
+    """The mean absolute error `mae`, the root of the mean squared error `rmse`, and `r2`."""
+
     mae: float
     rmse: float
     r2: float

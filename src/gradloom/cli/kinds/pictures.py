@@ -18,14 +18,14 @@ from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.picture_decoding import describe_unreadable
 from gradloom.data.picture_files import has_pictures, is_picture_file
 from gradloom.data.picture_folder import pictures_to_evaluate, read_folder
-from gradloom.data.picture_sorting import require_outside, sort_pictures
+from gradloom.data.picture_sorting import require_outside, sort_images
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.tables.form import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.model_file import load
 from gradloom.train.callbacks import EarlyStopping
-from gradloom.train.picture_recipe import picture_recipe
+from gradloom.train.image_recipe import image_recipe
 from gradloom.train.prediction import predict
 
 
@@ -60,7 +60,7 @@ class Pictures(Kind):
             saved = recipes.mlp(preprocessing.shape, len(preprocessing.labels))
         elif saved is not None:
             saved.preprocessing = preprocessing
-        recipe = picture_recipe(dataset, flags.model if saved is None else saved)
+        recipe = image_recipe(dataset, flags.model if saved is None else saved)
         dataset = recipe.dataset
         batch_size = flags.batch_size or recipe.batch_size
         steps_in_epoch = -(-len(dataset.train) // batch_size)
@@ -108,7 +108,7 @@ class Pictures(Kind):
         for row, reason in found.unreadable.items():
             tell(f"Warning: {found.files[row]} has no prediction: {reason}.")
         if flags.sort_into is not None:
-            copies = sort_pictures(found.files, results["prediction"], flags.sort_into)
+            copies = sort_images(found.files, results["prediction"], flags.sort_into)
             tell(f"Copied {counted(sum(map(bool, copies)), 'picture')} into {flags.sort_into}.")
         return Answers({"file": [str(file) for file in found.files]}, results)
 

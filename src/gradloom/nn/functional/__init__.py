@@ -1,5 +1,7 @@
 """What layers compute, as plain functions. Channels and classes come last."""
 
+from typing import TYPE_CHECKING
+
 from gradloom.nn.functional.activations import (
     dropout,
     gelu,
@@ -34,6 +36,13 @@ from gradloom.nn.functional.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from gradloom.tensors.habits import refuse_in_package
+
+if not TYPE_CHECKING:  # or the type checker would accept any attribute
+
+    def __getattr__(name):
+        refuse_in_package(__name__, name)
+
 
 __all__ = [
     "adaptive_avg_pool1d",

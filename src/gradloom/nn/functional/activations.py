@@ -20,6 +20,7 @@ _GELU_CUBIC = _GELU_LINEAR * 0.044715
 
 @fused
 def relu(input: TensorLike) -> Tensor:
+    """`max(x, 0)`."""
     x = as_tensor(input)
     # The rule looks at the result, which the next layer keeps anyway, so `x` need not be stored.
     return with_gradient(
@@ -29,6 +30,7 @@ def relu(input: TensorLike) -> Tensor:
 
 @fused
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = as_float(input)
 
     def rule(gradient: Tensor, result: Tensor) -> Tensor:
@@ -39,11 +41,13 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
 
 
 def tanh(input: TensorLike) -> Tensor:
+    """The hyperbolic tangent."""
     return maths.tanh(input)
 
 
 @fused
 def sigmoid(input: TensorLike) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     x = as_float(input)
     return with_gradient(
         1 / (1 + exp(-x)), (x, lambda gradient, result: gradient * result * (1 - result))
@@ -52,6 +56,7 @@ def sigmoid(input: TensorLike) -> Tensor:
 
 @fused
 def silu(input: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
     x = as_float(input)
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
@@ -64,6 +69,7 @@ def silu(input: TensorLike) -> Tensor:
 
 @fused
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution's share below `x`. "tanh" is GPT-2's approximation."""
     if approximate not in ("none", "tanh"):
         raise UsageError(f"GELU's approximate is 'none' or 'tanh', but got {approximate!r}.")
     x = as_float(input)
@@ -87,6 +93,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
 
 @fused
 def softmax(input: TensorLike, dim: int = -1) -> Tensor:
+    """`exp(x)`, divided by its sum along `dim`."""
     x = as_float(input)
     weights = exp(x - x.max(dim, keepdims=True))
     return with_gradient(
@@ -97,6 +104,7 @@ def softmax(input: TensorLike, dim: int = -1) -> Tensor:
 
 @fused
 def log_softmax(input: TensorLike, dim: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
     x = as_float(input)
     shifted = x - x.max(dim, keepdims=True)
     return with_gradient(

@@ -47,6 +47,7 @@ def layer_norm(
     bias: TensorLike = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
     result = _normalise("layer_norm", as_float(input), normalized_shape, eps, centre=True)
     if weight is not None:
         result = result * weight
@@ -60,6 +61,7 @@ def rms_norm(
     weight: TensorLike = None,
     eps: float | None = None,
 ) -> Tensor:
+    """Divides the last axes by their root mean square, then scales them."""
     eps = _FLOAT32_EPSILON if eps is None else eps
     result = _normalise("rms_norm", as_float(input), normalized_shape, eps, centre=False)
     return result if weight is None else result * weight

@@ -91,6 +91,7 @@ def max_pool1d(
     dilation: Lengths = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
+    """The maximum of each window of [batch, length, channels]."""
     return max_pooling(1, input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -102,6 +103,7 @@ def max_pool2d(
     dilation: Lengths = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
+    """The maximum of each window of [batch, height, width, channels]."""
     return max_pooling(2, input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
@@ -148,6 +150,7 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
+    """The mean of each window of [batch, length, channels]."""
     return average_pooling(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -160,6 +163,7 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    """The mean of each window of [batch, height, width, channels]."""
     return average_pooling(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
@@ -220,16 +224,20 @@ def adaptive_average_pooling(rank: int, input: TensorLike, output_size: OutputSi
 
 
 def adaptive_max_pool1d(input: TensorLike, output_size: OutputSize) -> Tensor:
+    """The maxima of `output_size` windows that cover [batch, length, channels]."""
     return adaptive_max_pooling(1, input, output_size)
 
 
 def adaptive_max_pool2d(input: TensorLike, output_size: OutputSize) -> Tensor:
+    """The maxima of `output_size` windows that cover [batch, height, width, channels]."""
     return adaptive_max_pooling(2, input, output_size)
 
 
 def adaptive_avg_pool1d(input: TensorLike, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover [batch, length, channels]."""
     return adaptive_average_pooling(1, input, output_size)
 
 
 def adaptive_avg_pool2d(input: TensorLike, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover [batch, height, width, channels]."""
     return adaptive_average_pooling(2, input, output_size)

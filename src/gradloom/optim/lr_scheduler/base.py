@@ -91,6 +91,7 @@ class LRScheduler:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from where `state_dict` was taken."""
         self._check_state(state_dict)
         for name in LRScheduler.state_dict(self):
             setattr(self, name, copy.deepcopy(state_dict[name]))

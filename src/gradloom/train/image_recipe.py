@@ -39,7 +39,7 @@ _FROM_SCRATCH = _Pace(lr=2e-3, steps=1500, fewest_epochs=6, most_epochs=40)
 
 
 @dataclass(frozen=True)
-class PictureRecipe:
+class ImageRecipe:
     """A model and how to train it. Train on this `dataset`, which is in the model's colours."""
 
     model: nn.Module
@@ -84,9 +84,7 @@ class PictureRecipe:
         )
 
 
-def picture_recipe(
-    dataset: PictureDataset, network: nn.Module | str | None = None
-) -> PictureRecipe:
+def image_recipe(dataset: PictureDataset, network: nn.Module | str | None = None) -> ImageRecipe:
     """By default, a pretrained ResNet-18 for photographs, and a new CNN for other pictures.
 
     `network` may insist on "resnet18" or "cnn", or be a model of your own. The model gets the
@@ -94,7 +92,7 @@ def picture_recipe(
     """
     if not isinstance(dataset, PictureDataset):
         raise UsageError(
-            f"picture_recipe takes what gl.data.images returns, but got {type(dataset).__name__}."
+            f"image_recipe takes what gl.data.images returns, but got {type(dataset).__name__}."
         )
     if isinstance(network, nn.Module):
         is_trained = network.preprocessing is not None
@@ -119,7 +117,7 @@ def picture_recipe(
         return _from_scratch(dataset, f", which needs far more pictures than fine-tuning. {error}")
 
 
-def _fine_tuning(dataset: PictureDataset) -> PictureRecipe:
+def _fine_tuning(dataset: PictureDataset) -> ImageRecipe:
     from gradloom.formats.pretrained import REPOSITORY, pretrained_resnet18
 
     model = pretrained_resnet18(len(dataset.preprocessing.labels))
@@ -136,7 +134,7 @@ def _fine_tuning(dataset: PictureDataset) -> PictureRecipe:
     return dataclasses.replace(recipe, _pretrained=pretrained)
 
 
-def _from_scratch(dataset: PictureDataset, reason: str) -> PictureRecipe:
+def _from_scratch(dataset: PictureDataset, reason: str) -> ImageRecipe:
     shape, classes = dataset.preprocessing.shape, len(dataset.preprocessing.labels)
     height, width, _ = shape
     wanted = max(round(math.log2(math.sqrt(height * width) / _LAST_MAP_SIDE)), 2)
@@ -154,7 +152,7 @@ def _from_scratch(dataset: PictureDataset, reason: str) -> PictureRecipe:
 
 def _recipe(
     model: nn.Module, dataset: PictureDataset, description: str, pace: _Pace
-) -> PictureRecipe:
+) -> ImageRecipe:
     count = len(dataset.train)
     batch_size = 16 if count < 500 else 32 if count < 4000 else 64
     epochs = round(pace.steps / math.ceil(count / batch_size))
@@ -162,7 +160,7 @@ def _recipe(
     model.preprocessing = dataset.preprocessing
     # The score wanders while the rate is high, so patience must outlast much of that.
     patience = max(epochs // 2, 3)
-    return PictureRecipe(
+    return ImageRecipe(
         model, dataset, description.rstrip("."), batch_size, epochs, patience, pace.lr
     )
 

@@ -13,7 +13,7 @@ from gradloom import nn
 from gradloom.data.picture_folder import pictures_to_evaluate
 from gradloom.errors import DataError, UsageError
 from gradloom.formats import pretrained
-from gradloom.train.picture_recipe import picture_recipe
+from gradloom.train.image_recipe import image_recipe
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_pretrained_logits_are_pytorchs(weights):
 def test_photographs_fine_tune_the_later_layers(tmp_path, weights):
     gl.use_device("reference")
     gl.seed(0)
-    recipe = picture_recipe(gl.data.images(colour_folder(tmp_path, {"red": 2, "blue": 1}), size=64))
+    recipe = image_recipe(gl.data.images(colour_folder(tmp_path, {"red": 2, "blue": 1}), size=64))
     assert "pretrained" in recipe.description
     before = {name: value.numpy() for name, value in recipe.model.state_dict().items()}
     recipe.fit(epochs=1, progress=False)
@@ -76,7 +76,7 @@ def test_resnet18_can_be_asked_for_on_grey_pictures(tmp_path, weights):
     gl.use_device("reference")
     for number in range(4):
         write(tmp_path / "ab"[number % 2] / f"{number}.png", np.full((4, 4), number * 60, np.uint8))
-    recipe = picture_recipe(gl.data.images(tmp_path), "resnet18")
+    recipe = image_recipe(gl.data.images(tmp_path), "resnet18")
     (images,), _ = next(recipe.dataset.train.batches(4))
     assert images.shape[1:] == (4, 4, 3)
     np.testing.assert_array_equal(
@@ -93,22 +93,22 @@ def test_without_the_hub_it_says_that_it_starts_from_scratch(tmp_path, monkeypat
     gl.use_device("reference")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     data = gl.data.images(colour_folder(tmp_path), size=64)
-    recipe = picture_recipe(data)
+    recipe = image_recipe(data)
     assert isinstance(recipe.model, gl.models.CNN)
     assert "from scratch" in recipe.description and "Cannot download" in recipe.description
     with pytest.raises(DataError, match="Cannot download"):
-        picture_recipe(data, "resnet18")
+        image_recipe(data, "resnet18")
     with pytest.raises(DataError, match=r"is not the model\.safetensors"):
-        pretrained.pretrained_resnet18(weights=__file__)
+        pretrained.pretrained_resnet18(path=__file__)
     with pytest.raises(UsageError, match="resnet18, cnn"):
-        picture_recipe(data, "vgg")
+        image_recipe(data, "vgg")
 
 
 @pytest.mark.parametrize("size", [(1, 9), (3, 3), (8, 8), (5, 90)])
 def test_small_pictures_train_a_new_network(tmp_path, size):
     gl.use_device("reference")
     gl.seed(0)
-    recipe = picture_recipe(gl.data.images(colour_folder(tmp_path / "old"), size=size))
+    recipe = image_recipe(gl.data.images(colour_folder(tmp_path / "old"), size=size))
     assert "from scratch, since the pictures are small" in recipe.description
     history = recipe.fit(epochs=12, progress=False)
     gl.save(recipe.model, tmp_path / "m")
@@ -136,7 +136,7 @@ def test_fashion_mnist_as_files(tmp_path):
         for number in range(count):
             pixels = np.rint(images[number, ..., 0] * 255).astype(np.uint8)
             write(tmp_path / part / str(labels[number]) / f"{number}.png", pixels)
-    recipe = picture_recipe(gl.data.images(tmp_path / "seen"))
+    recipe = image_recipe(gl.data.images(tmp_path / "seen"))
     assert accuracy_after_training(recipe, tmp_path / "unseen") >= 0.85
 
 
@@ -150,5 +150,5 @@ def test_fine_tuning_beats_training_from_scratch(weights):
     scores = []
     for network in None, "cnn":
         gl.seed(0)
-        scores.append(accuracy_after_training(picture_recipe(data, network), folder / "val"))
+        scores.append(accuracy_after_training(image_recipe(data, network), folder / "val"))
     assert scores[0] >= scores[1] + 0.1
