@@ -5,7 +5,7 @@ import pytest
 from torch_oracle import compare, normal, torch
 
 import gradloom as gl
-from gradloom.errors import ShapeError
+from gradloom.errors import DTypeError, ShapeError
 
 CURVES = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh", "arctan", "arcsin", "arccos"]
 
@@ -44,6 +44,32 @@ def test_the_derivatives_of_arctan2_and_of_large_numbers():
     y = gl.tensor([0.0, 3e25])
     for result, slope in (gl.arcsinh(y), [1, 1 / 3e25]), (gl.arctan2(y, y), [0, 0]):
         np.testing.assert_allclose(gl.grad(result.sum(), [y])[0], slope, rtol=1e-6)
+
+
+def test_log2_of_a_power_of_two_is_whole(device):
+    exponents = np.arange(-126, 128)
+    others = np.float32([0, 1e-35, 0.3, 0.999, 1.001, 3, 8191, 3e38, np.inf, -1, np.nan])
+    result = gl.log2(np.concatenate([2.0**exponents, others])).numpy()
+    np.testing.assert_array_equal(result[: len(exponents)], exponents)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(result[len(exponents) :], np.log2(others), rtol=1e-6)
+
+
+def test_gradients_that_their_formulas_would_spoil():
+    compare(gl.log2, torch.log2, np.float32([0.1, 1, 8, 70]), second=True)
+    compare(lambda x: x**-3, lambda x: x**-3, np.float32([-2, 0.5, 3]), second=True)
+    compare(lambda x: x.std(1), lambda x: x.std(1, correction=0), np.float32([[2, 2], [1, 4]]))
+    x = gl.tensor([1e-3, 1e10, 0])
+    np.testing.assert_allclose(gl.grad((x**-8).sum(), [x])[0], [-8e27, 0, -np.inf], rtol=1e-5)
+
+
+def test_a_tensor_goes_straight_to_the_type_that_is_asked_for():
+    assert gl.tensor([2.0**24 + 1, -1.7], "int32").tolist() == [2**24 + 1, -1]
+    assert gl.tensor([2**40, 1e-50, 0], bool).tolist() == [True, True, False]
+    assert gl.tensor([2**40], "float32").item() == 2**40
+    for value, dtype in (256, "uint8"), (-1, "uint8"), (3e9, "int32"), (np.nan, "int32"):
+        with pytest.raises(DTypeError, match=dtype):
+            gl.tensor([0, value], dtype)
 
 
 CALLS = [

@@ -222,3 +222,9 @@ def test_attention_dropout_drops_weights():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_attention_refuses_a_mask_of_ones_and_zeros():
+    x = normal(2, 3)
+    with pytest.raises(DTypeError, match="mask != 0"):
+        F.scaled_dot_product_attention(x, x, x, np.tri(2, dtype=np.int32))

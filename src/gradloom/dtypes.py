@@ -45,6 +45,7 @@ class DType(enum.IntEnum):
 _NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
     dtype: np.dtype(str(dtype)) for dtype in DType if dtype is not DType.BFLOAT16
 }
+_INTEGERS = (DType.UINT8, DType.INT32)
 _OUR_TYPES = {numpy_type: dtype for dtype, numpy_type in _NUMPY_TYPES.items()}
 
 
@@ -69,8 +70,8 @@ def as_dtype(requested: DTypeLike) -> DType:
     )
 
 
-def as_array(values: object) -> Array:
-    """Host values as an array of a supported type. It may share memory with `values`."""
+def as_array(values: object, dtype: DType | None = None) -> Array:
+    """Host values as an array of `dtype`, or of the type that holds them. It may share memory."""
     if type(values).__module__.partition(".")[0] == "torch":
         values = _from_torch(values)
     try:
@@ -80,21 +81,26 @@ def as_array(values: object) -> Array:
             f"A tensor needs rows of equal length, but the {type(values).__name__} given is "
             "ragged. Pad the rows to one length."
         ) from error
-    dtype = as_dtype(array.dtype)
+    own = as_dtype(array.dtype)  # refuses what is no number
+    dtype = own if dtype is None else dtype
     if array.dtype == dtype.numpy:
         return array
-    if dtype is DType.INT32 and array.size:
-        for extreme in int(array.min()), int(array.max()):
-            require_fit(extreme, dtype)
+    if dtype in _INTEGERS and array.size:
+        for extreme in array.min(), array.max():
+            require_fit(extreme.item(), dtype)
     return array.astype(dtype.numpy)
 
 
-def require_fit(value: int, dtype: DType) -> None:
-    """Refuse an integer that `dtype` would wrap."""
+def require_fit(value: float, dtype: DType) -> None:
+    """Refuse a number that `dtype`, if it is an integer type, would wrap or cannot hold."""
+    if dtype not in _INTEGERS:
+        return
+    if isinstance(value, float | np.floating) and not np.isfinite(value):
+        raise DTypeError(f"{dtype} cannot hold {value}. Convert with .astype('float32') first.")
     limits = np.iinfo(dtype.numpy)
-    if not limits.min <= value <= limits.max:
+    if not limits.min <= int(value) <= limits.max:
         raise DTypeError(
-            f"The integer {value} does not fit {dtype} ({limits.min} to {limits.max}). "
+            f"The integer {int(value)} does not fit {dtype} ({limits.min} to {limits.max}). "
             "Convert to a wider type first, for example with .astype('float32')."
         )
 
@@ -103,4 +109,5 @@ def _from_torch(tensor: Any) -> Any:
     if tensor.device.type != "cpu":
         raise DTypeError(f"The PyTorch tensor is on {tensor.device}. Pass tensor.cpu() instead.")
     tensor = tensor.detach()
-    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+    return (tensor.float() if is_narrow else tensor).numpy()

@@ -3,23 +3,20 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from gradloom.dtypes import Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
+from gradloom.graph.attributes import Attending
 from gradloom.nn import functional as F
 from gradloom.nn import initial
 from gradloom.nn.checks import check_choice, checked_number, checked_size
 from gradloom.nn.dense import Linear
 from gradloom.nn.module import Module
 from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
+from gradloom.tensors.attention import Operands, attention_weights
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.shapes import split
 from gradloom.tensors.state import Parameter
 from gradloom.tensors.tensor import Tensor
-
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 class MultiheadAttention(Module):
@@ -96,7 +93,7 @@ class MultiheadAttention(Module):
         if not need_weights:
             return output, None
         # Apart from the output, so that a compiled function that ignores them never computes them.
-        weights = _attention_weights(queries, keys, mask, is_causal)
+        weights = _weights(queries, keys, mask, is_causal)
         return output, weights.mean(-3) if average_attn_weights else weights
 
     @property
@@ -166,12 +163,6 @@ def _glorot(outputs: int, inputs: int) -> Parameter:
 
 
 @fused
-def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
-    scores = query @ key.swapaxes(-1, -2) * (1 / math.sqrt(query.shape[-1]))
-    if mask is not None:
-        scores = scores + mask
-    if is_causal:
-        scores = where(arange(key.shape[-2]) <= arange(query.shape[-2])[:, None], scores, -math.inf)
-    # Through a finite score, so that a query with every key masked gets zeros and not NaN.
-    is_masked = scores < _LOWEST
-    return where(is_masked, 0, F.softmax(where(is_masked, _LOWEST, scores)))
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+    operands = Operands(query, key, key, mask, None, (*query.shape[:-1], key.shape[-2]))
+    return attention_weights(operands, Attending(1 / math.sqrt(query.shape[-1]), is_causal))

@@ -1,7 +1,6 @@
 """Arithmetic, comparisons and casts, with NumPy's broadcasting, and their gradient rules."""
 
 import builtins
-import math
 import operator
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from gradloom.graph import build
 from gradloom.graph.ops import Op
 from gradloom.tensors.context import context
 from gradloom.tensors.eager import data_node
-from gradloom.tensors.record import TensorLike, as_tensor, fused, record
+from gradloom.tensors.record import TensorLike, as_tensor, fused, record, with_gradient
 from gradloom.tensors.tensor import Rule, Tensor
 
 _PYTHON_TYPES = {bool: DType.BOOL, int: DType.INT32, float: DType.FLOAT32}
@@ -33,17 +32,8 @@ def promote(*values: TensorLike, at_least: DType = DType.BOOL) -> list[Tensor]:
     ]
 
 
-def require_whole_fit(value: float, dtype: DType) -> None:
-    """Refuse a number that `dtype`, if it is an integer type, cannot hold."""
-    if dtype not in (DType.UINT8, DType.INT32):
-        return
-    if isinstance(value, float) and not math.isfinite(value):
-        raise DTypeError(f"{dtype} cannot hold {value}. Convert with .astype('float32') first.")
-    require_fit(int(value), dtype)
-
-
 def _number(value: float, dtype: DType) -> Tensor:
-    require_whole_fit(value, dtype)
+    require_fit(value, dtype)
     if context.deferred:
         return Tensor._of(build.constant(value, (), dtype))
     # As data, so that an eager loop with a changing number does not compile a kernel for each.
@@ -202,7 +192,11 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
 def _multiplied_power(base: Tensor, exponent: int) -> Tensor:
     """A small whole power as products: exact where the general power is only close."""
     if exponent < 0:
-        return 1 / _multiplied_power(base, -exponent)
+        # The quotient's own rule squares the result, which overflows long before the gradient.
+        def rule(gradient: Tensor, result: Tensor) -> Tensor:
+            return gradient * (exponent * result / base)
+
+        return with_gradient(1 / _multiplied_power(base, -exponent), (base, rule))
     if exponent == 0:
         return record(build.constant(1, base.shape, base._node.dtype), (base, zero_rule))
     if exponent == 1:

@@ -43,7 +43,7 @@ def attend(operands: Operands, attending: Attending) -> Tensor:
     nodes = [None if x is None else x._node for x in operands[:5]]
     if is_plain and current_device().fuses_attention(precision, nodes, shape):
         return _fused(operands._replace(bias=_levelled(operands, attending)), attending)
-    weights = _weights(operands, attending)
+    weights = attention_weights(operands, attending)
     mixed: Tensor = (weights if keep is None else weights * keep) @ value
     return mixed
 
@@ -70,7 +70,7 @@ def _levelled(operands: Operands, attending: Attending) -> Tensor | None:
     return operands.bias - where(largest == -math.inf, 0, largest)
 
 
-def _weights(operands: Operands, attending: Attending) -> Tensor:
+def attention_weights(operands: Operands, attending: Attending) -> Tensor:
     """Softmax over the keys, but zeros for a query whose keys are all masked."""
     scores = operands.query @ operands.key.swapaxes(-1, -2) * attending.scale
     if attending.is_causal:
@@ -110,7 +110,7 @@ def _fused(operands: Operands, attending: Attending) -> Tensor:
 
     def bias_rule(gradient: Tensor, _: Tensor) -> Tensor:
         # A learned bias has a gradient as large as the scores, so there is nothing to save.
-        weights = _weights(Operands(query, key, value, bias, keep, bias.shape), attending)
+        weights = attention_weights(Operands(query, key, value, bias, keep, bias.shape), attending)
         slopes = gradient.swapaxes(1, 2) @ value.swapaxes(-1, -2) * keep
         return softmax_gradient(slopes, weights, -1)
 

@@ -9,7 +9,7 @@ from gradloom.dtypes import DType, Scalar, as_array, as_dtype, require_fit
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.meaning import evaluate
-from gradloom.tensors.arithmetic import require_whole_fit, where
+from gradloom.tensors.arithmetic import where
 from gradloom.tensors.axes import as_shape
 from gradloom.tensors.context import context
 from gradloom.tensors.eager import require_addressable
@@ -24,13 +24,7 @@ def tensor(values: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
         return values.detach() if dtype is None else values.detach().astype(dtype)
     if holds_tensors(values):
         return stack([tensor(item, dtype) for item in values]).detach()
-    if dtype is None:
-        return as_tensor(values)
-    if as_dtype(dtype) is DType.FLOAT32 and isinstance(values, np.ndarray | list | tuple | int):
-        # Not through int32, which would refuse integers that float32 can approximate.
-        values = np.asarray(values)
-        values = values.astype(np.float32) if values.dtype.kind in "iu" else values
-    return as_tensor(as_array(values).astype(as_dtype(dtype).numpy, copy=False))
+    return as_tensor(values if dtype is None else as_array(values, as_dtype(dtype)))
 
 
 def full(
@@ -42,7 +36,7 @@ def full(
         return broadcast_to(fill if dtype is None else fill.astype(dtype), shape)
     number: Scalar = np.asarray(fill_value).item()
     element = as_dtype(np.asarray(fill_value).dtype if dtype is None else dtype)
-    require_whole_fit(number, element)
+    require_fit(number, element)
     node = build.constant(number, as_shape(shape), element)
     if context.deferred:
         return record(node)

@@ -4,8 +4,8 @@ import math
 
 from gradloom.dtypes import DType
 from gradloom.graph.ops import Op
-from gradloom.tensors.arithmetic import apply, promote, zero_rule
-from gradloom.tensors.record import TensorLike, as_tensor, fused
+from gradloom.tensors.arithmetic import apply, promote, where, zero_rule
+from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 
@@ -39,7 +39,15 @@ def log1p(x: TensorLike) -> Tensor:
 @fused
 def log2(x: TensorLike) -> Tensor:
     """The logarithm to base 2."""
-    return log(x) / math.log(2)
+    x = rest = as_float(x)
+    # Powers of two come off first, without rounding, so that log2(8192) is not 12.999999.
+    whole: Tensor | int = 0
+    for bits in 64, 32, 16, 8, 4, 2, 1:
+        is_large, is_small = rest >= 2.0**bits, rest <= 2.0**-bits
+        rest = rest * where(is_large, 2.0**-bits, where(is_small, 2.0**bits, 1))
+        whole = whole + where(is_large, bits, where(is_small, -bits, 0))
+    value = whole + log(rest) / math.log(2)
+    return with_gradient(value, (x, lambda gradient, _: gradient / x / math.log(2)))
 
 
 @fused

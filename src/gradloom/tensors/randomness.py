@@ -69,12 +69,14 @@ def set_random_state(state: Mapping[str, Any]) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """What is drawn inside changes no later draw."""
-    before = random_state()
+    """What is drawn or seeded inside changes no later draw, and no checkpoint."""
+    global _last_seed
+    before, seed_before = random_state(), _last_seed
     try:
         yield
     finally:
         set_random_state(before)
+        _last_seed = seed_before
 
 
 @contextmanager

@@ -89,7 +89,10 @@ def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
 @fused
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
-    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+    variance = var(x, axis, ddof=ddof, keepdims=keepdims)
+    # The root has no slope at 0. As in PyTorch, equal elements get the gradient 0.
+    is_constant = variance == 0
+    return where(is_constant, 0, sqrt(where(is_constant, 1, variance)))
 
 
 @numpy_keywords

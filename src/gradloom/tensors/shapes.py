@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.dtypes import DType, Scalar
+from gradloom.dtypes import DType, Scalar, require_fit
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
-from gradloom.tensors.arithmetic import common_shape, promote, require_whole_fit, sum_to_shape
+from gradloom.tensors.arithmetic import common_shape, promote, sum_to_shape
 from gradloom.tensors.axes import as_shape, resolve_axes, resolve_axis, whole_numbers
 from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
@@ -181,7 +181,7 @@ def pad(x: TensorLike, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor
             f"pad fills with one Python number, but got {type(constant_values).__name__}. "
             "For other borders, use gl.concatenate."
         )
-    require_whole_fit(constant_values, x._node.dtype)
+    require_fit(constant_values, x._node.dtype)
     widths = [(int(before), int(after)) for before, after in pairs]
     inside = [range(before, before + n) for (before, _), n in zip(widths, x.shape, strict=True)]
     node = build.pad(x._node, widths, constant_values)

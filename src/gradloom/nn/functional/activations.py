@@ -1,6 +1,7 @@
 """Activations, softmax and dropout."""
 
 import math
+import numbers
 
 from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
@@ -114,7 +115,7 @@ def log_softmax(input: TensorLike, dim: int = -1) -> Tensor:
 
 
 def check_probability(p: float) -> None:
-    if not isinstance(p, int | float) or not 0 <= p <= 1:
+    if not isinstance(p, numbers.Real) or not 0 <= p <= 1:
         raise UsageError(f"A dropout probability is a number from 0 to 1, but got {p!r}.")
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from gradloom.errors import ShapeError
+from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph.attributes import Attending
 from gradloom.nn.functional.activations import dropout_factors
 from gradloom.tensors.arithmetic import common_shape, where
@@ -59,7 +59,12 @@ def scaled_dot_product_attention(
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
     bias = None if attn_mask is None else as_tensor(attn_mask)
     if bias is not None:
-        bias = where(bias, 0.0, -math.inf) if bias.dtype == bool else as_float(bias)
+        if bias.dtype.kind not in "bf":  # ones and zeros would be added, and hide nothing
+            raise DTypeError(
+                f"attn_mask is bool or floats, but got {bias.dtype}. Compare it, as in mask != 0, "
+                "to get True where attention is allowed."
+            )
+        bias = where(bias, 0.0, -math.inf) if bias.dtype == bool else bias
     leading = common_shape("attention", [x.shape[:-2] for x in (query, key, value)])
     shape = (*leading, query.shape[-2], key.shape[-2])
     if bias is not None:
