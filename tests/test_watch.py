@@ -362,7 +362,7 @@ def test_mistakes_are_found_before_training(tmp_path):
         ({"live": False}, "would show nothing"),
         ({"port": 70000}, "up to 65535"),
         ({"report": tmp_path / "model.safetensors"}, r"ends in \.html"),
-        ({"report": tmp_path / "absent" / "report.html"}, "a folder that exists"),
+        ({"report": tmp_path / "absent" / "report.html"}, "its folder exists"),
     ]:
         with pytest.raises(gl.GradloomError, match=message):
             Watch(**options)

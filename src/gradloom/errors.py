@@ -31,3 +31,8 @@ class OutOfMemoryError(DeviceError):
 
 class DataError(GradloomError, ValueError):
     """Data that is missing, damaged, or not of the kind that was asked for."""
+
+
+def printable(text: object, most_characters: int | None = 300) -> str:
+    """A file's text for a message, without the control characters that could steer a terminal."""
+    return "".join(filter(str.isprintable, str(text)[:most_characters]))

@@ -17,6 +17,7 @@ from gradloom.cli.convert import (
     open_source,
 )
 from gradloom.cli.options import JsonOption
+from gradloom.errors import printable
 from gradloom.models.summary import summary
 from gradloom.nn import Module
 
@@ -46,7 +47,7 @@ def inspect(
     shown = {name: _one_line(value) for name, value in notes.items() if value is not None}
     lines = [*table.split("\n"), *(f"{name}: {text}" for name, text in shown.items())]
     # Names and notes come from the file, and control characters could steer the terminal.
-    print("\n".join("".join(filter(str.isprintable, line)) for line in lines))
+    print("\n".join(printable(line, None) for line in lines))
 
 
 def _whole_model(

@@ -1,10 +1,10 @@
 """Checks where a command will write before it starts, rather than when the work is over."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from gradloom.errors import UsageError
+from gradloom.formats import atomic
 
 
 def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
@@ -14,21 +14,10 @@ def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
     for source in inputs:
         if source is not None and is_same_file(path, source):
             raise UsageError(f"{flag} {path} would overwrite {source}. Name another file.")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise UsageError(f"{flag} {path} is a device or a pipe. Name a plain file.")
-    target = Path(os.path.realpath(path))  # a link is written through
-    try:
-        if target.exists():
-            target.open("ab").close()
-        else:
-            target.touch(exist_ok=False)
-            target.unlink()
-        tempfile.TemporaryFile(dir=target.parent).close()  # a new file replaces the old one
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {flag} {path}: {error.strerror}. Name a file in a folder that exists "
-            "and that you can write to."
-        ) from None
+    atomic.require_writable(path, flag)
+    # Replacing it would work, but whoever made the file read-only wants to keep it.
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise UsageError(f"Cannot write {flag} {path}: it is read-only. Name another file.")
 
 
 def require_no_input_lost(out: Path, *inputs: str | None) -> None:

@@ -10,6 +10,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from gradloom.backends.host import free_host_memory
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Batch, Rows
 from gradloom.data.splitting import held_out_fraction, stratified_split
@@ -175,8 +176,6 @@ def _entry(path: Path, file: IO[bytes], archive: Any, entry: Any) -> Array:
 
 def _array(path: Path, stream: IO[bytes], size: int, start: int | None) -> Array:
     """The .npy data of `size` bytes in `stream`. `start` is its place in the file, if unpacked."""
-    import psutil
-
     is_first_version = np.lib.format.read_magic(stream) == (1, 0)
     if is_first_version:
         shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
@@ -190,7 +189,7 @@ def _array(path: Path, stream: IO[bytes], size: int, start: int | None) -> Array
         raise EOFError(f"it is too short for the shape {shape}")
     if start is not None:
         return np.memmap(path, dtype, "r", start + stream.tell(), shape, "F" if is_fortran else "C")
-    if byte_count > psutil.virtual_memory().available:
+    if byte_count > free_host_memory():
         raise DataError(
             f"{path} unpacks to {byte_count / 1e9:,.1f} GB, more than the free memory. Write it "
             "with np.savez or np.save, whose files need not fit."

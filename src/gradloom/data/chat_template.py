@@ -13,7 +13,7 @@ import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gradloom.errors import DataError
+from gradloom.errors import DataError, printable
 
 MOST_CHARACTERS = 2**24
 MOST_STEPS = 2_000_000  # lines of the compiled template
@@ -97,7 +97,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
                 _require_short(length)
                 pieces.append(piece)
     except Exception as error:  # a template can raise whatever Python's operators do
-        cause = "".join(filter(str.isprintable, str(error)[:300])).rstrip(".")
+        cause = printable(error).rstrip(".")
         raise DataError(
             f"The model's chat template failed: {cause or type(error).__name__}. Check the "
             "messages' roles and their order, or else the template."

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from gradloom.backends.host import free_host_memory
 from gradloom.data.dataset import Dataset
 from gradloom.data.picture_decoding import describe_unreadable, read_pictures, upright_sizes
 from gradloom.data.picture_examples import Pictures
@@ -222,10 +223,8 @@ def _decode(
 
 
 def _require_memory(part: Part, count: int, shape: Shape) -> None:
-    import psutil
-
     needed = 2 * count * math.prod(shape)  # splitting copies the pixels
-    free = psutil.virtual_memory().available
+    free = free_host_memory()
     if needed > free:
         raise DataError(
             f"The {count:,} pictures in {part.folder} need {needed / 1e9:,.1f} GB of memory at "

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from gradloom.errors import DataError
+
 # A temporary folder's name says which machine and which process writes it.
 _PREFIX = f".gradloom-{zlib.crc32(os.fsencode(platform.node())):08x}-"
 _TEMPORARY = re.compile(re.escape(_PREFIX) + r"(?P<process>[0-9]{1,9})-[0-9a-f]{16}\.partial")
@@ -22,11 +24,7 @@ _TEMPORARY = re.compile(re.escape(_PREFIX) + r"(?P<process>[0-9]{1,9})-[0-9a-f]{
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file to write, which takes the place of `path` if the block ends well."""
     target = Path(os.path.realpath(path))  # write through a link, as open() would
-    _remove_abandoned(target.parent)
-    # A folder, because a writer may make temporary files of its own beside the one it is given.
-    folder = target.with_name(f"{_PREFIX}{os.getpid()}-{secrets.token_hex(8)}.partial")
-    folder.mkdir()
-    try:
+    with _folder_beside(target) as folder:
         temporary = folder / "partial"
         temporary.touch()
         # Those of the earlier file, or else what the umask gave the new one.
@@ -37,6 +35,46 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.chmod(permissions)
         temporary.replace(target)
         _sync_folder(target.parent)
+
+
+@contextmanager
+def writing(path: Path, role: str = "") -> Iterator[Path]:
+    """`replacing`, with an error that a user can act on. `role` says what the file is."""
+    import safetensors  # late, as a program that writes nothing need not wait for it
+
+    with _explained(path, role, safetensors.SafetensorError), replacing(path) as temporary:
+        yield temporary
+
+
+def require_writable(path: Path, role: str = "") -> None:
+    """Find out now what `writing` would find after hours of training. It changes nothing."""
+    with _explained(path, role), _folder_beside(Path(os.path.realpath(path))) as folder:
+        (folder / path.name).write_bytes(b"\0")  # under its own name, which may be too long
+
+
+@contextmanager
+def _explained(path: Path, role: str, *other_errors: type[Exception]) -> Iterator[None]:
+    start = f"Cannot write {role} {path}" if role else f"Cannot write {path}"
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise DataError(f"{start}: it is a folder or a device. Name a file.")
+    try:
+        yield
+    except (OSError, *other_errors) as error:
+        raise DataError(
+            f"{start}: {getattr(error, 'strerror', None) or error}. Check that its folder exists, "
+            "can be written and has room, and that no other program has the file open. An earlier "
+            "file there is unchanged."
+        ) from None
+
+
+@contextmanager
+def _folder_beside(target: Path) -> Iterator[Path]:
+    """A folder, because a writer may make temporary files of its own beside the one it is given."""
+    _remove_abandoned(target.parent)
+    folder = target.with_name(f"{_PREFIX}{os.getpid()}-{secrets.token_hex(8)}.partial")
+    folder.mkdir()
+    try:
+        yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -11,7 +11,7 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.formats.torch_orders import Orders
 from gradloom.models.tracing import Call, as_inputs, require_module, tensors_in, trace_calls
 from gradloom.nn.convolutions import Convolution
-from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
+from gradloom.nn.loading import describe_unmatched, named_array, some_names, unmatched_keys
 from gradloom.nn.module import Module, evaluating, named_states
 from gradloom.nn.norms import BatchNorm
 from gradloom.nn.recurrent import Recurrent
@@ -75,16 +75,9 @@ def _matched_values(model: Module, state_dict: Mapping[str, Any]) -> dict[str, A
     for wrapper in 2 * _WRAPPERS:
         if given.keys().isdisjoint(states) and all(str(key).startswith(wrapper) for key in given):
             given = {key.removeprefix(wrapper): value for key, value in given.items()}
-    covered = {id(state) for name, state in states.items() if name in given}
-    unmatched = UnmatchedKeys(
-        [
-            name
-            for name, state in states.items()
-            # Old checkpoints have no count of batches, and PyTorch loads them too.
-            if id(state) not in covered and not name.endswith("num_batches_tracked")
-        ],
-        [name for name in given if name not in states],
-    )
+    # Old checkpoints have no count of batches, and PyTorch loads them too.
+    counts = [name for name in states if name.endswith("num_batches_tracked")]
+    unmatched = unmatched_keys(states, dict.fromkeys([*given, *counts]))
     if any(unmatched):
         raise UsageError(
             f"PyTorch's weights do not fit {type(model).__name__}: {describe_unmatched(unmatched)}."
@@ -97,10 +90,7 @@ def _matched_values(model: Module, state_dict: Mapping[str, Any]) -> dict[str, A
                 f"The value for {name!r} is a tensor of gradloom, and so needs no conversion. Use "
                 "model.load_state_dict()."
             )
-        try:
-            values[name] = as_array(value)
-        except DTypeError as error:
-            raise DTypeError(f"The value for {name!r} is no array of numbers. {error}") from None
+        values[name] = named_array(name, value)
     return values
 
 

@@ -14,16 +14,16 @@ import safetensors.numpy
 
 from gradloom.data.preprocessing import Preprocessing, preprocessing_from_config
 from gradloom.dtypes import Array, Shape
-from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
+from gradloom.errors import DataError, DTypeError, ShapeError, UsageError, printable
 from gradloom.formats import architecture
-from gradloom.formats.atomic import replacing
+from gradloom.formats.atomic import writing
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
 from gradloom.formats.huggingface.reading import read_published
 from gradloom.formats.huggingface.sources import is_published
 from gradloom.formats.predecessors.opening import import_model, library_of
 from gradloom.formats.predecessors.tensorloop import Hints
 from gradloom.formats.tensor_file import tensors_in
-from gradloom.formats.untrusted import printable, require_shallow, require_within
+from gradloom.formats.untrusted import require_shallow, require_within
 from gradloom.models.language_model import LanguageModel, repack
 from gradloom.models.matrices import FORMATS
 from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
@@ -89,21 +89,6 @@ def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = No
     arrays = {name: state.numpy() for name, state in stored.items()}
     with writing(target) as temporary:
         safetensors.numpy.save_file(arrays, temporary, {METADATA_KEY: text})
-
-
-@contextmanager
-def writing(target: Path) -> Iterator[Path]:
-    """`replacing`, with an error that a user can act on."""
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise DataError(f"Cannot write {target}: it is a folder or a device. Name a file.")
-    try:
-        with replacing(target) as temporary:
-            yield temporary
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DataError(
-            f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Check that its "
-            "folder exists, can be written and has room. An earlier file there is unchanged."
-        ) from None
 
 
 def _batch_norms(model: Module) -> dict[str, BatchNorm]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
-from gradloom.formats.atomic import replacing
+from gradloom.formats.atomic import writing
 
 _DELIMITERS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t", ".tab": "\t"}
 _ROWS_IN_SHEET, _COLUMNS_IN_SHEET, _CHARACTERS_IN_CELL = 1_048_576, 16_384, 32_767
@@ -31,18 +31,12 @@ def write_table(
         return
     path = Path(out)
     require_writable_table(path, max(map(len, columns.values()), default=0))
-    try:
-        with replacing(path) as temporary:
-            if path.suffix.lower() == ".xlsx":
-                _write_workbook(columns, temporary)
-            else:
-                with temporary.open("w", encoding="utf-8", newline="") as file:
-                    _write_delimited(columns, file, _DELIMITERS[path.suffix.lower()])
-    except OSError as error:
-        raise DataError(
-            f"Cannot write {path}: {error.strerror}. Close it in other programs, or choose another "
-            "place."
-        ) from None
+    with writing(path) as temporary:
+        if path.suffix.lower() == ".xlsx":
+            _write_workbook(columns, temporary)
+        else:
+            with temporary.open("w", encoding="utf-8", newline="") as file:
+                _write_delimited(columns, file, _DELIMITERS[path.suffix.lower()])
 
 
 def require_writable_table(path: str | os.PathLike[str], rows: int = 0) -> None:

@@ -1,7 +1,7 @@
 """Traces a model into a graph that no device has shaped, and runs nothing."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from gradloom.dtypes import DType, Shape
@@ -9,11 +9,10 @@ from gradloom.errors import UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
 from gradloom.graph.scan import without_unused_results
+from gradloom.models.tracing import tensors_in
 from gradloom.nn.module import Module, evaluating
 from gradloom.tensors.context import Trace, deferring
 from gradloom.tensors.eager import Data
-from gradloom.tensors.nesting import take_apart
-from gradloom.tensors.record import as_tensor
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
@@ -29,11 +28,9 @@ def trace(model: Callable[..., Any], arguments: Sequence[tuple[Shape, DType]]) -
     """The model in eval mode, on arguments of these shapes and types."""
     leaves = [build.leaf(shape, dtype) for shape, dtype in arguments]
     watcher = Trace("f32", is_portable=True)
-    results: list[Tensor] = []
-    with _in_eval_mode(model), deferring(watcher):
+    with evaluating(model) if isinstance(model, Module) else nullcontext(), deferring(watcher):
         returned = model(*map(Tensor._of, leaves))
-        take_apart(returned, lambda value: isinstance(value, Tensor) or None, results)
-        nodes = [as_tensor(result)._node for result in results]
+        nodes = [result._node for result in tensors_in(returned)]
     graph, inputs = capture(without_unused_results(nodes))
     sources: list[int | Tensor] = []
     for node in inputs:
@@ -49,9 +46,3 @@ def trace(model: Callable[..., Any], arguments: Sequence[tuple[Shape, DType]]) -
                 "trace. Make it anew in each call, or keep it in an nn.Buffer."
             )
     return Traced(graph, sources, returned, list(watcher.assigned))
-
-
-@contextmanager
-def _in_eval_mode(model: object) -> Iterator[None]:
-    with evaluating(model) if isinstance(model, Module) else nullcontext():
-        yield

@@ -119,8 +119,3 @@ def whole_number(what: str, value: object) -> int:
         raise DataError(f"{what} is {reprlib.repr(value)}, not a whole number from 1 up")
     require_within(what, value, MOST_BYTES // 4)
     return value
-
-
-def printable(text: object) -> str:
-    """A file's text for a message, without the control characters that could steer a terminal."""
-    return "".join(filter(str.isprintable, str(text)[:300]))

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from gradloom import nn
+from gradloom.models.matrices import linear
 from gradloom.models.small import outputs_of
 from gradloom.nn import functional as F
 from gradloom.nn import initial
@@ -12,6 +13,7 @@ from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Tensor
 
 _VGG16_STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))
+_VGG16_DEVIATION = 0.01  # of the initial weights of its linear layers
 
 
 def _convolution(
@@ -86,14 +88,6 @@ class ResNet18(nn.Module):
         return self.fc(self.features(images))
 
 
-def _vgg_linear(inputs: int, outputs: int) -> nn.Linear:
-    with initial.shapes_only():
-        layer = nn.Linear(inputs, outputs)
-    layer.weight = initial.normal((outputs, inputs), 0.01)
-    layer.bias = initial.constant((outputs,), 0)
-    return layer
-
-
 class VGG16(nn.Module):
     """Images [batch, height, width, in_channels], of 32 x 32 or more, to logits."""
 
@@ -112,9 +106,9 @@ class VGG16(nn.Module):
         self.avgpool = nn.AdaptiveAvgPool2d(7)
         self.flatten = nn.Flatten()
         self.classifier = nn.Sequential(
-            *(_vgg_linear(7 * 7 * 512, 4096), nn.ReLU(), nn.Dropout(dropout)),
-            *(_vgg_linear(4096, 4096), nn.ReLU(), nn.Dropout(dropout)),
-            _vgg_linear(4096, classes),
+            *(linear(7 * 7 * 512, 4096, _VGG16_DEVIATION), nn.ReLU(), nn.Dropout(dropout)),
+            *(linear(4096, 4096, _VGG16_DEVIATION), nn.ReLU(), nn.Dropout(dropout)),
+            linear(4096, classes, _VGG16_DEVIATION),
         )
 
     @property

@@ -1,7 +1,7 @@
 """Checks a state dict against a model's parameters and buffers, and only then assigns it."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +38,7 @@ def load_states(
             f"load_state_dict takes a dict of arrays, but got {type(values).__name__}. Pass "
             "other.state_dict(), or read a file with gl.load(path, into=model)."
         )
-    # A tied parameter needs a value under only one of its names.
-    covered = {id(state) for name, state in states.items() if name in values}
-    unmatched = UnmatchedKeys(
-        [name for name, state in states.items() if id(state) not in covered],
-        [name for name in values if name not in states],
-    )
+    unmatched = unmatched_keys(states, values)
     if strict and any(unmatched):
         raise UsageError(
             f"The weights do not fit {model_name}: {describe_unmatched(unmatched)}. Build the "
@@ -64,6 +59,15 @@ def load_states(
     return unmatched
 
 
+def unmatched_keys(states: Mapping[str, State], given: Collection[str]) -> UnmatchedKeys:
+    """A tied parameter needs a value under only one of its names."""
+    covered = {id(state) for name, state in states.items() if name in given}
+    return UnmatchedKeys(
+        [name for name, state in states.items() if id(state) not in covered],
+        [name for name in given if name not in states],
+    )
+
+
 def describe_unmatched(unmatched: UnmatchedKeys) -> str:
     missing, unexpected = unmatched
     problems = [f"there is no value for {some_names(missing)}"] if missing else []
@@ -72,11 +76,15 @@ def describe_unmatched(unmatched: UnmatchedKeys) -> str:
     return ", and ".join(problems)
 
 
-def _checked_value(name: str, state: State, given: TensorLike) -> Array | Tensor:
+def named_array(name: str, given: object) -> Array:
     try:
-        value = given.detach() if isinstance(given, Tensor) else as_array(given)
+        return as_array(given)
     except DTypeError as error:
         raise DTypeError(f"The value for {name!r} is no array of numbers. {error}") from None
+
+
+def _checked_value(name: str, state: State, given: TensorLike) -> Array | Tensor:
+    value = given.detach() if isinstance(given, Tensor) else named_array(name, given)
     shape = value.shape
     is_kernel = len(shape) == 4 or (len(shape) == 3 and name.endswith("weight"))
     fits_if_converted = is_kernel and state.shape in (

@@ -6,7 +6,6 @@ tensors, and the rest is one JSON text, in which every object is one of {"tensor
 """
 
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,12 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom.dtypes import Array
-from gradloom.errors import DataError, DTypeError
-from gradloom.formats.atomic import replacing
+from gradloom.errors import DataError, DTypeError, printable
+from gradloom.formats.atomic import writing
 from gradloom.tensors.tensor import Tensor
 
 METADATA_KEY = "gradloom.checkpoint"
 FORMAT_VERSION = 1
+ROLE = "the checkpoint"  # what messages call it
 
 
 class Snapshot(NamedTuple):
@@ -89,38 +89,8 @@ def write(path: Path, snapshot: Snapshot) -> None:
         "crc32": snapshot.checksum(),
         "state": snapshot.tree,
     }
-    try:
-        with replacing(path) as temporary:
-            metadata = {METADATA_KEY: json.dumps(fields)}
-            safetensors.numpy.save_file(snapshot.arrays, temporary, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise _unwritable(path, error) from None
-
-
-def require_writable(path: Path) -> None:
-    """Find out now, rather than a minute into the run."""
-
-    class Trial(Exception):
-        """Ends the writing before anything is replaced."""
-
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise DataError(f"Cannot write the checkpoint {path}: it is a folder or a device.")
-    try:
-        with replacing(path) as temporary:
-            temporary.write_bytes(b"\0")
-            raise Trial
-    except Trial:
-        pass
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: Path, error: Exception) -> DataError:
-    return DataError(
-        f"Cannot write the checkpoint {path}: {getattr(error, 'strerror', None) or error}. Check "
-        "that its folder exists, can be written and has room. An earlier checkpoint there is "
-        "unchanged, and the run can go on from it."
-    )
+    with writing(path, ROLE) as temporary:
+        safetensors.numpy.save_file(snapshot.arrays, temporary, {METADATA_KEY: json.dumps(fields)})
 
 
 def read(path: Path) -> Any:
@@ -154,7 +124,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 def damaged(path: Path, error: Exception) -> DataError:
-    cause = "".join(filter(str.isprintable, str(error)[:200]))
+    cause = printable(error)
     return DataError(
         f"{path} is damaged, or is not a checkpoint ({cause}). Delete it or name another file, to "
         "start afresh."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradloom.errors import DTypeError, GradloomError, UsageError
+from gradloom.formats.atomic import require_writable
 from gradloom.nn.module import Module
 from gradloom.optim import Optimizer
 from gradloom.tensors.randomness import last_seed, random_state, set_random_state
@@ -138,7 +139,7 @@ class Keeper:
             set_random_state(state["random"])
 
     def _open(self) -> Any:
-        checkpoint_file.require_writable(self._path)
+        require_writable(self._path, checkpoint_file.ROLE)
         if not self._checkpoint.resume or not self._path.exists():
             return None
         state = checkpoint_file.read(self._path)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.data.examples import Examples
+from gradloom.errors import printable
 from gradloom.nn.module import Module
 from gradloom.optim import Optimizer
 from gradloom.optim.checks import Options
@@ -157,7 +158,7 @@ def describe(names: list[str], first: Settings, second: Settings, wording: str) 
     """`wording` has places for a name and its two values."""
 
     def short(value: Any) -> str:
-        text = "".join(filter(str.isprintable, str(value)))
+        text = printable(value)
         return text if len(text) <= 80 else f"{text[:77]}..."
 
     shown = [

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gradloom.errors import UsageError
-from gradloom.formats.atomic import replacing
+from gradloom.formats.atomic import replacing, require_writable
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.randomness import preserved
 from gradloom.train.arguments import in_mode
@@ -189,11 +189,7 @@ def _writable(path: Path) -> Path:
     """Found out now, and not after hours of training."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"A report is a web page, so its name ends in .html, but got {path}.")
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise UsageError(
-            f"The report cannot be written to {path}. Name a file in a folder that exists, and "
-            "that you may write to."
-        )
+    require_writable(path, "the report")
     return path.absolute()
 
 

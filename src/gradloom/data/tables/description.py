@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradloom.data.tables.form import counted, listed, option, printable, shown
+from gradloom.data.tables.form import counted, escaped, listed, option, shown
 from gradloom.data.tables.inference import FEW_VALUES, Decision
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import spelled_number
@@ -57,7 +57,7 @@ def _columns(decisions: dict[str, Decision]) -> list[str]:
     unlisted = set(numbers[_MOST_COLUMNS // 2 :] if len(decisions) > _MOST_COLUMNS else ())
     width = min(max(map(len, decisions)), _WIDEST_NAME)
     lines = [
-        f"  {printable(name):<{width}}  {decision.type:<10}  {decision.details}".rstrip()
+        f"  {escaped(name):<{width}}  {decision.type:<10}  {decision.details}".rstrip()
         for name, decision in decisions.items()
         if name not in unlisted
     ]

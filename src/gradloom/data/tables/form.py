@@ -62,7 +62,7 @@ def option(name: str, value: object) -> str:
         flag, typed = flag.removesuffix("s"), "=".join(*value.items())
     elif isinstance(value, list):
         (typed,) = value
-    argument = "" if value is True else f" {shlex.quote(printable(str(typed)))}"
+    argument = "" if value is True else f" {shlex.quote(escaped(str(typed)))}"
     return f"--{flag}{argument} (in Python, {name}={value!r})"
 
 
@@ -73,7 +73,8 @@ def shown(word: object) -> str:
     return repr(word)
 
 
-def printable(word: str) -> str:
+def escaped(word: str) -> str:
+    """With control characters spelt out, since they may be all that tells two names apart."""
     return word if word.isprintable() else repr(word)[1:-1]
 
 

@@ -19,7 +19,7 @@ from gradloom.data.tables.columns import (
     texts_in,
 )
 from gradloom.data.tables.dates import parse_date, read_dates, spelled_day
-from gradloom.data.tables.form import counted, listed, option, printable, shown
+from gradloom.data.tables.form import counted, escaped, listed, option, shown
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import (
     other_words,
@@ -146,7 +146,7 @@ def _fit_number(source: Source) -> Decision:
     scale = Scale.of(values)
     fitted = NumberColumn(source.name, scale, found.style, typical_size(values))
     details = _range(found.values, scale, spelled_number)
-    unit = f"in {printable(found.style)}, " if found.style else ""
+    unit = f"in {escaped(found.style)}, " if found.style else ""
     return Decision("number", unit + details, fitted, found.values)
 
 

@@ -11,13 +11,12 @@ import safetensors
 from gradloom import nn
 from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array, Shape
-from gradloom.errors import DataError
+from gradloom.errors import DataError, printable
 from gradloom.formats import architecture
 from gradloom.formats.huggingface.families import HEAD, Family, Part, UnsupportedError, read_config
 from gradloom.formats.huggingface.sources import CONFIG, Folder, Hub, is_hub_name
 from gradloom.formats.pretrained import DownloadError
 from gradloom.formats.tensor_file import Stored, tensors_in
-from gradloom.formats.untrusted import printable
 from gradloom.models import matrices
 from gradloom.models.language_model import LanguageModel
 

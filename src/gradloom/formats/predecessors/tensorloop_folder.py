@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gradloom.errors import DataError, GradloomError
-from gradloom.formats.untrusted import printable, require_within
+from gradloom.errors import DataError, GradloomError, printable
+from gradloom.formats.untrusted import require_within
 
 MOST_ENTRIES = 1_000
 
