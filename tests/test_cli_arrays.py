@@ -38,6 +38,11 @@ def test_classes_keep_the_user_s_numbers():
     assert further["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-4)
 
 
+def test_many_classes_may_be_numbered_from_one():
+    np.savez("letters.npz", x=X, y=np.arange(120) % 26 + 1)
+    assert "classification (outputs: 26)" in succeed("train letters.npz --steps 1").err
+
+
 def test_regression_of_several_numbers_is_in_the_user_s_units():
     y = np.column_stack([500 * X[:, 0] + 9000, (X[:, 1] - 1.7e9) / 1e6])
     np.save("y.npy", y)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradloom.data.array_files import SomeRows, read_arrays
 from gradloom.data.array_scaling import ArrayPreprocessing, Scaling
+from gradloom.data.classes import are_class_ids, are_whole, strata_of
 from gradloom.data.examples import Batch, Rows
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.preprocessing import preprocessing_from_config
@@ -24,7 +25,6 @@ Split: TypeAlias = dict[str, Any] | None
 
 _VALUES_IN_MEMORY = 1 << 25  # more are scaled a batch at a time, and so may exceed the memory
 _VALUES_SAMPLED = 1 << 22
-_SURELY_CLASSES = 20  # as few distinct whole numbers as this are no quantity
 _SMALLEST_PICTURE = 8
 
 
@@ -95,7 +95,7 @@ def divide(
     fingerprint = _fingerprint(whole)
     if earlier and earlier["files"] == fingerprint:
         seed = earlier["seed"]  # what the model has trained on must not be held out
-    strata = whole.y[:, 0] if _are_classes(whole.y) else np.zeros(len(whole.y), np.uint8)
+    strata = strata_of(whole.y, len(whole.y))
     kept, left_out = stratified_split(strata, held_out_fraction(len(strata)), seed)
     if len(left_out) == 0:
         raise DataError(f"{name} has too few rows to hold any out for validation. Add more.")
@@ -125,19 +125,6 @@ def _fingerprint(part: Part) -> str:
     return digest.hexdigest()[:16]
 
 
-def _are_whole(y: Array) -> bool:
-    return y.shape[1] == 1 and (y.dtype.kind != "f" or bool((y == y.round()).all()))
-
-
-def _are_classes(y: Array) -> bool:
-    """Few distinct whole numbers, or every one from 0 up; and most of them several times."""
-    if not _are_whole(y):
-        return False
-    distinct = np.unique(y)
-    is_numbering = int(distinct[0]) == 0 and int(distinct[-1]) == len(distinct) - 1
-    return (len(distinct) <= _SURELY_CLASSES or is_numbering) and 2 * len(distinct) <= len(y)
-
-
 def is_picture(shape: Shape) -> bool:
     return len(shape) == 3 and min(shape[:2]) >= _SMALLEST_PICTURE and shape[2] <= 4
 
@@ -157,10 +144,10 @@ def learn_preprocessing(
     if is_picture((*shape, 1)):
         shape = (*shape, 1)
     scaling = Scaling.measured(train.sample(), shape[-1])
-    if task == "regression" or (task is None and not _are_classes(train.y)):
+    if task == "regression" or (task is None and not are_class_ids(train.y)):
         targets = Scaling.measured(train.y[train.rows], train.y.shape[1])
         return ArrayPreprocessing(shape, scaling, None, targets, split)
-    if not (_are_whole(train.y) and _are_whole(held_out.y)):
+    if train.y.shape[1] > 1 or not (are_whole(train.y) and are_whole(held_out.y)):
         raise DataError(
             f"Classes are one whole number a row, or one-hot rows, but the targets of {name} are "
             "not. Number them from 0, or use --task regression."

@@ -11,9 +11,10 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from gradloom.backends.host import free_host_memory
+from gradloom.data.classes import strata_of
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Batch, Rows
-from gradloom.data.splitting import held_out_fraction, stratified_split
+from gradloom.data.splitting import PART_OF_WORD, held_out_fraction, stratified_split
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 
@@ -23,11 +24,6 @@ Pair: TypeAlias = tuple[Array, Array | None]
 _ROLES = {
     **dict.fromkeys(("x", "input", "feature", "image", "data"), "inputs"),
     **dict.fromkeys(("y", "target", "label", "output"), "targets"),
-}
-_PARTS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
 }
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}  # np.savez(path, x, y)
 _ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # ends with the lengths of two fields that follow it
@@ -65,8 +61,7 @@ def arrays(
     if held_out := parts.get("validation") or parts.get("test"):
         train, validation = Rows([x], y), Rows([held_out[0]], held_out[1])
     else:
-        classes = y if y is not None and _are_classes(y) else np.zeros(len(x), np.uint8)
-        kept, left_out = stratified_split(np.ravel(classes), held_out_fraction(len(x)), seed)
+        kept, left_out = stratified_split(strata_of(y, len(x)), held_out_fraction(len(x)), seed)
         if len(left_out) == 0:
             raise DataError(f"{path} has one row, which leaves none to validate on. Add more.")
         train, validation = SomeRows((x, y), kept), SomeRows((x, y), left_out)
@@ -75,11 +70,6 @@ def arrays(
         "validation."
     )
     return Dataset(train, validation, None, description)
-
-
-def _are_classes(targets: Array) -> bool:
-    is_column = targets.dtype.kind in "biu" and targets.size == len(targets)
-    return is_column and 2 * len(np.unique(targets)) <= len(targets)
 
 
 def read_arrays(path: Path, targets: Path | None = None) -> dict[str, Pair]:
@@ -122,8 +112,8 @@ def _sorted_names(path: Path, names: list[str]) -> dict[str, dict[str, str]]:
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", spelling)
         words = [word.lower().removesuffix("s") for word in words]
         roles = [_ROLES[word] for word in words if word in _ROLES]
-        if roles and all(word in _ROLES or word in _PARTS for word in words):
-            part = next((_PARTS[word] for word in words if word in _PARTS), "train")
+        if roles and all(word in _ROLES or word in PART_OF_WORD for word in words):
+            part = next((PART_OF_WORD[word] for word in words if word in PART_OF_WORD), "train")
             role = "targets" if "targets" in roles else "inputs"
             if (other := parts.setdefault(part, {}).setdefault(role, name)) != name:
                 raise DataError(

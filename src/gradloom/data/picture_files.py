@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from gradloom.data.splitting import PART_OF_WORD
 from gradloom.errors import DataError
 
 # The files of each class, by the class's name.
@@ -22,11 +23,6 @@ _SUFFIXES = {
 # How JPEG, PNG, GIF and WebP begin. Browsers save these without a suffix at times.
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_PART_OF_WORD = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 def is_picture_file(path: Path) -> bool:
@@ -117,7 +113,7 @@ def find_parts(folder: Path, files: list[Path]) -> dict[str, Part]:
         return parts
     if parts and not others:  # nothing but a held-out part, which can still be evaluated
         return {"train": parts.get("test") or parts["validation"]}
-    if all(name.lower() in _PART_OF_WORD for name in subfolders):
+    if all(name.lower() in PART_OF_WORD for name in subfolders):
         place = folder / next(iter(subfolders), "")
         raise DataError(
             f"The pictures in {place} have no classes. Put them in a subfolder for each class, "
@@ -128,7 +124,7 @@ def find_parts(folder: Path, files: list[Path]) -> dict[str, Part]:
 
 def _role(name: str) -> str | None:
     words = re.findall("[a-z]+", name.lower())
-    return next((_PART_OF_WORD[word] for word in words if word in _PART_OF_WORD), None)
+    return next((PART_OF_WORD[word] for word in words if word in PART_OF_WORD), None)
 
 
 def _unwrapped(folder: Path, files: list[Path]) -> Path:

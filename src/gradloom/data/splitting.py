@@ -8,6 +8,12 @@ import numpy as np
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 
+# What the name of a folder or an array calls each part.
+PART_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 # Fewer held-out examples than this give a score that is mostly noise.
 _ENOUGH_TO_SCORE = 200
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradloom.data.classes import is_numbering, may_be_classes
 from gradloom.data.tables.cells import Words
 from gradloom.data.tables.form import counted, listed, option, shown
 from gradloom.data.tables.inference import FEW_VALUES, apparent_type, name_words, note_merged
@@ -58,7 +59,7 @@ def _are_classes(name: str, values: Array, unit: str) -> bool:
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) == 2:
         return True
-    if len(distinct) < 2 or unit or (distinct % 1).any() or 2 * len(distinct) > len(values):
+    if len(distinct) < 2 or unit or not may_be_classes(distinct, len(values)):
         return False
     if _CLASS_NAME.search(name_words(name)):
         return True
@@ -67,8 +68,8 @@ def _are_classes(name: str, values: Array, unit: str) -> bool:
     span = distinct[-1] - distinct[0] + 1
     if len(distinct) <= 10:
         return bool(span <= 2 * len(distinct) + 1 or len(distinct) <= 4)
-    is_numbering = distinct[0] in (0, 1) and span == len(distinct) <= 4 * FEW_VALUES
-    return bool(is_numbering and 2 * counts.min() > counts.mean())
+    are_balanced = bool(2 * counts.min() > counts.mean())
+    return is_numbering(distinct) and len(distinct) <= 4 * FEW_VALUES and are_balanced
 
 
 def _read_classes(table: Table, column: int, spelling: Spelling, *, is_forced: bool) -> Classes:
