@@ -1,5 +1,7 @@
 """Metrics and reports, against scikit-learn."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from small_runs import fit, network, on_reference, problem  # noqa: F401
@@ -7,6 +9,7 @@ from small_runs import fit, network, on_reference, problem  # noqa: F401
 import gradloom as gl
 from gradloom import nn
 from gradloom.metrics import classification_report, regression_report, targets_and_outputs
+from gradloom.nn import functional as F
 
 oracle = pytest.importorskip("sklearn.metrics")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ill-defined|y_pred contains)")
@@ -72,6 +75,11 @@ def test_class_metrics_take_every_form_of_target_in_any_batches(batch_size):
             labels[padded >= 0],
             logits.argmax(1)[padded >= 0],
         ),
+        (
+            (logits, np.eye(6)[labels] * (padded >= 0)[:, None]),
+            labels[padded >= 0],
+            logits.argmax(1)[padded >= 0],
+        ),
         ((logits[:, :1] - 1, labels == 0), labels == 0, logits[:, 0] > 1),
         ((logits[:, 0] - 1, 1.0 * (labels == 0)), labels == 0, logits[:, 0] > 1),
         ((logits[:, :1] - 1, 1.0 * (labels[:, None] == 0)), labels == 0, logits[:, 0] > 1),
@@ -91,6 +99,25 @@ def test_a_single_output_after_a_sigmoid_is_a_probability():
     report = classification_report(y, model(x), threshold=0.5)
     assert report.misclassified.tolist() == [3]
     np.testing.assert_allclose(report.confidence, classification_report(y, x).confidence, 1e-6)
+
+
+def test_the_loss_says_how_to_read_outputs_and_labels():
+    data = np.float32([0.1, 0.2, 0.8, 0.9]), np.float32([0, 0, 1, 0])
+    for loss in F.mse_loss, nn.L1Loss(), partial(F.binary_cross_entropy, reduction="mean"):
+        assert gl.evaluate(identity, data, loss=loss, metrics="accuracy")["accuracy"] == 0.75
+    logits, labels = classified()
+    expected = expected_scores(labels[labels != 1], logits.argmax(1)[labels != 1])
+    for loss in nn.CrossEntropyLoss(ignore_index=1), partial(F.cross_entropy, ignore_index=1):
+        results = gl.evaluate(identity, (logits, labels), loss=loss, metrics=CLASS_METRICS)
+        assert {name: results[name] for name in expected} == pytest.approx(expected)
+
+
+def test_targets_that_mark_several_classes_are_refused():
+    marks = np.float32([[1, 0, 0], [0, 1, 1]])
+    with pytest.raises(gl.GradloomError, match="mark several"):
+        gl.evaluate(identity, (marks, marks), metrics="accuracy")
+    with pytest.raises(gl.GradloomError, match="mark several"):
+        classification_report(marks, marks)
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 200])

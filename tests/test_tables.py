@@ -54,6 +54,8 @@ def test_the_recipe_is_public_and_its_model_answers_in_labels():
     recipe = gl.table_recipe(data)
     assert len(recipe.fit(epochs=30, progress=False)["loss"]) == 30
     assert gl.predict(recipe.model, {"size": [0.1, 0.9]}).tolist() == ["small", "big"]
+    history = recipe.fit(steps=2, metrics=["accuracy", "f1"], progress=False)
+    assert len(history.steps["loss"]) == 2 and "val_f1" in history
 
 
 # Inference.

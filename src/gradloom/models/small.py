@@ -35,11 +35,14 @@ def _sizes(model: nn.Module, name: str, given: int | Sequence[int]) -> Shape:
     return tuple(checked_size(model, name, size) for size in sizes)
 
 
-def _dense_layers(widths: Shape, activation: str = "relu", dropout: float = 0.0) -> list[nn.Module]:
+def dense_layers(
+    widths: Shape, activation: str = "relu", dropout: float | None = None
+) -> list[nn.Module]:
+    """A `dropout` of 0 still gets its layers, which saved weights count in their names."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), _ACTIVATIONS[activation]()]
-        if dropout:
+        if dropout is not None:
             layers.append(nn.Dropout(dropout))
     return layers
 
@@ -72,7 +75,9 @@ class MLP(nn.Module):
         self.dropout = checked_number(self, "dropout", dropout, highest=1)
         self.activation = activation
         widths = (self.in_features, *self.hidden)
-        self.features = nn.Sequential(nn.Flatten(), *_dense_layers(widths, activation, dropout))
+        self.features = nn.Sequential(
+            nn.Flatten(), *dense_layers(widths, activation, dropout or None)
+        )
         self.fc = nn.Linear(widths[-1], checked_size(self, "out_features", out_features))
 
     @property
@@ -120,7 +125,7 @@ class CNN(nn.Module):
                 layers.append(nn.BatchNorm2d(outputs))
             layers += [nn.ReLU(), nn.MaxPool2d(2)]
             height, width, depth = height // 2, width // 2, outputs
-        dense = _dense_layers((height * width * depth, self.hidden), dropout=dropout)
+        dense = dense_layers((height * width * depth, self.hidden), dropout=dropout or None)
         self.features = nn.Sequential(*layers, nn.Flatten(), *dense)
         self.fc = nn.Linear(self.hidden, checked_size(self, "num_classes", num_classes))
 
@@ -216,8 +221,8 @@ class Autoencoder(nn.Module):
         self.sigmoid = bool(sigmoid)
         widths = (math.prod(self.input_shape), *self.hidden, self.latent_size)
         # Neither half ends in a ReLU.
-        self.encoder = nn.Sequential(nn.Flatten(), *_dense_layers(widths)[:-1])
-        self.decoder = nn.Sequential(*_dense_layers(widths[::-1])[:-1])
+        self.encoder = nn.Sequential(nn.Flatten(), *dense_layers(widths)[:-1])
+        self.decoder = nn.Sequential(*dense_layers(widths[::-1])[:-1])
         if sigmoid:
             self.decoder.append(nn.Sigmoid())
         self.decoder.append(nn.Reshape(self.input_shape))

@@ -39,6 +39,7 @@ class Answers(NamedTuple):
     rows: int
     has_loss: bool
     threshold: float  # above which a single output means class 1
+    ignored: int  # a label that is padding, like all negative ones
 
 
 def ratio(sums: Array) -> float:
@@ -70,9 +71,11 @@ def _labels(answers: Answers) -> tuple[Tensor, Tensor, int]:
         )
     classes = 2 if is_single else output.shape[-1]
     if target.shape == output.shape and not is_single:
-        labels = target.argmax(-1).flatten()
+        labels = where(target.any(-1), target.argmax(-1), -1).flatten()
         return labels, labels >= 0, classes
     labels = (floor(target + 0.5) if target.dtype.kind == "f" else target).astype("int32").flatten()
+    if answers.ignored >= 0:
+        labels = where(labels == answers.ignored, -1, labels)
     counts = labels >= 0
     if is_single or not answers.has_loss:  # a loss over classes has checked them
         checked = checked_indices(where(counts, labels, 0), IndexKind.LABEL, classes)
@@ -109,6 +112,23 @@ def _class_counts(answers: Answers) -> Measure:
     is_true = labels[:, None] == arange(classes)
     is_chosen = (_choices(answers)[:, None] == arange(classes)) & counts[:, None]
     return (is_true & is_chosen).sum(0), is_chosen.sum(0), is_true.sum(0)
+
+
+def _of_classes(
+    measure: Callable[[Answers], Measure], result: Callable[[Array], float] = ratio
+) -> Metric:
+    """A kernel cannot raise, so the step counts the rows with several classes, for the host."""
+
+    def measure_and_count(answers: Answers) -> Measure:
+        values, target = measure(answers), answers.target
+        is_rows = target.shape == answers.output.shape and target.ndim > 1
+        return [((target > 0.5).sum(-1) > 1).sum() if is_rows else 0, *values]
+
+    def summands(rows: Array) -> Array:
+        scores.require_one_class_a_row(rows[:, 0])
+        return rows[:, 1:]
+
+    return Metric(measure_and_count, result, summands, direction="max")
 
 
 def _mean_over_classes(name: str, is_weighted: bool, sums: Array) -> float:
@@ -180,12 +200,10 @@ def _target(answers: Answers) -> Tensor:
 # By name.
 
 _BY_NAME = {
-    "accuracy": Metric(_accuracy, direction="max"),
+    "accuracy": _of_classes(_accuracy),
     **{
-        prefix + name: Metric(
-            _class_counts,
-            functools.partial(_mean_over_classes, name, bool(prefix)),
-            direction="max",
+        prefix + name: _of_classes(
+            _class_counts, functools.partial(_mean_over_classes, name, bool(prefix))
         )
         for prefix in ("", "weighted_")
         for name in ("precision", "recall", "f1")
@@ -198,7 +216,7 @@ _BY_NAME = {
 
 def _named(name: str) -> Metric | None:
     if match := re.fullmatch(r"top_([1-9][0-9]{0,8})_accuracy", name):
-        return Metric(functools.partial(_top_k_accuracy, int(match[1])), direction="max")
+        return _of_classes(functools.partial(_top_k_accuracy, int(match[1])))
     return _BY_NAME.get(name)
 
 
@@ -234,16 +252,28 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+# What the model and the loss say about classes.
+
+# Each of these makes a single output approach the targets 0 and 1 themselves.
+_ON_THE_SCALE_OF_TARGETS = {
+    *("Sigmoid", "BCELoss", "MSELoss", "L1Loss", "HuberLoss"),
+    *("binary_cross_entropy", "mse_loss", "l1_loss", "huber_loss"),
+}
+
+
 def threshold_of(model: object, loss: object) -> float:
     """A single output is a logit, unless the last layer or the loss shows it is a probability."""
     while isinstance(model, Sequential) and len(model):
         model = model[-1]
-    is_probability = {name_of(model), name_of(loss)} & {
-        "Sigmoid",
-        "binary_cross_entropy",
-        "BCELoss",
-    }
-    return 0.5 if is_probability else 0.0
+    loss = loss.func if isinstance(loss, functools.partial) else loss
+    return 0.5 if {name_of(model), name_of(loss)} & _ON_THE_SCALE_OF_TARGETS else 0.0
+
+
+def ignored_by(loss: object) -> int:
+    """The loss's `ignore_index`, where it shows one."""
+    if isinstance(loss, functools.partial):
+        return int(loss.keywords.get("ignore_index", -1))
+    return int(getattr(loss, "ignore_index", -1))
 
 
 # A user's functions.

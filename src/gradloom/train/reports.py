@@ -106,7 +106,8 @@ def classification_report(
     classes, confidence = None, None
     if outputs.dtype.kind == "f":
         if outputs.shape == targets.shape and outputs.ndim > 1 and outputs.shape[-1] > 1:
-            targets = targets.argmax(-1)
+            scores.require_one_class_a_row((targets > 0.5).sum(-1) > 1)
+            targets = np.where(targets.any(-1), targets.argmax(-1), -1)
         has_classes = outputs.shape[:-1] == targets.shape and outputs.shape[-1:] != (1,)
         classes = outputs.shape[-1] if has_classes else 2
         outputs, confidence = _decide(outputs, has_classes, threshold)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradloom.dtypes import Array, Shape
+from gradloom.errors import DataError
 
 
 class Means(NamedTuple):
@@ -47,6 +48,15 @@ class ClassScores:
     def _means(self, weights: Array) -> Means:
         total = float(weights.sum()) or float("nan")
         return Means(*(float(x @ weights) / total for x in (self.precision, self.recall, self.f1)))
+
+
+def require_one_class_a_row(has_several: Array) -> None:
+    if has_several.any():
+        raise DataError(
+            "A metric of classes takes one class a row, but some targets mark several. For such "
+            "labels, measure with a function of (output, target), such as "
+            "((output > 0) == target).mean()."
+        )
 
 
 def have_equal_shapes(first: Shape, second: Shape) -> bool:

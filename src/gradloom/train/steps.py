@@ -9,7 +9,15 @@ from gradloom.optim import Optimizer
 from gradloom.tensors.compile import compile
 from gradloom.tensors.randomness import drawing_for
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.metrics import Answers, MeanFunction, Measure, Metric, batch_mean, threshold_of
+from gradloom.train.metrics import (
+    Answers,
+    MeanFunction,
+    Measure,
+    Metric,
+    batch_mean,
+    ignored_by,
+    threshold_of,
+)
 from gradloom.train.processes import Share
 from gradloom.train.step_log import StepLog
 
@@ -49,8 +57,11 @@ class Step:
         """The loss, and a measure for each of the objective's names."""
         objective, rows = self._objective, len(inputs[0])
         output = objective.model(*inputs)
-        threshold = threshold_of(objective.model, objective.loss)
-        answers = Answers(output, targets, rows, objective.loss is not None, threshold)
+        threshold, ignored = (
+            threshold_of(objective.model, objective.loss),
+            ignored_by(objective.loss),
+        )
+        answers = Answers(output, targets, rows, objective.loss is not None, threshold, ignored)
         measures = [metric.measure(answers) for metric in objective.metrics.values()]
         if objective.loss is None:
             return None, measures

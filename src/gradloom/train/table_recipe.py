@@ -3,7 +3,6 @@
 benchmarks/table_quality.py holds them against scikit-learn on tables of many kinds.
 """
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from gradloom import nn, optim
 from gradloom.data.tables.dataset import TableDataset
 from gradloom.data.tables.features import targets_of
 from gradloom.errors import UsageError
+from gradloom.models.small import dense_layers
 from gradloom.nn.functional import cross_entropy, mse_loss
 from gradloom.train.arguments import require_count
 from gradloom.train.callbacks import EarlyStopping
@@ -140,10 +140,8 @@ class TableRecipe:
         return ["r2" if self.task == "regression" else "accuracy"]
 
     def model(self) -> nn.Sequential:
-        widths = [self.features, *self.hidden]
-        layers: list[nn.Module] = []
-        for before, after in itertools.pairwise(widths):
-            layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(self.dropout)]
+        widths = (self.features, *self.hidden)
+        layers = dense_layers(widths, dropout=self.dropout)
         return nn.Sequential(*layers, nn.Linear(widths[-1], self.outputs))
 
     def optimizer(self, model: nn.Module) -> optim.AdamW:
@@ -162,19 +160,17 @@ class TableRecipe:
         callbacks: Iterable[Callback] = (),
         **options: Any,
     ) -> History:
-        """`gl.fit` with these settings. `options` go to it too."""
-        return fit(
-            model,
-            dataset.train,
-            loss=self.loss,
-            optimizer=self.optimizer(model),
-            steps=self.steps,
-            batch_size=self.batch_size,
-            validation=dataset.validation,
-            metrics=self.metrics,
-            callbacks=[*self.callbacks(), *callbacks],
-            **options,
-        )
+        """`gl.fit` with these settings. `options` go to it too, and take their place."""
+        defaults: dict[str, Any] = {
+            "loss": self.loss,
+            "optimizer": self.optimizer(model),
+            "steps": self.steps,
+            "batch_size": self.batch_size,
+            "validation": dataset.validation,
+            "metrics": self.metrics,
+            "callbacks": [*self.callbacks(), *callbacks],
+        }
+        return fit(model, dataset.train, **defaults | options)
 
 
 @dataclass(frozen=True)
@@ -189,7 +185,7 @@ class TableModel:
         self, *, epochs: int | None = None, batch_size: int | None = None, **options: Any
     ) -> History:
         """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
-        given = {"epochs": epochs, "batch_size": batch_size}
+        given = {"epochs": epochs, "steps": options.pop("steps", None), "batch_size": batch_size}
         counts = {name: require_count(name, x) for name, x in given.items() if x is not None}
         return TableRecipe.for_data(self.dataset, **counts).fit(self.model, self.dataset, **options)
 

@@ -11,6 +11,7 @@ from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 from gradloom.tensors.compile import compile
 from gradloom.tensors.tensor import Tensor
+from gradloom.train.metrics import ignored_by, threshold_of
 from gradloom.train.reports import ClassificationReport, classification_report, regression_report
 from gradloom.train.run import Run
 from gradloom.watch.examples import ExampleSource
@@ -44,7 +45,7 @@ class Findings:
 
         shape = picture_shape(inputs[0], self._preprocessing)
         most = _MISTAKES_AS_PICTURES if shape else _MISTAKES_AS_ROWS
-        if _are_classes(targets, outputs, self._preprocessing):
+        if _is_classifier(targets, outputs, self._preprocessing):
             found, mistakes = self._classes(targets, outputs, most)
         elif targets.size == outputs.size:
             found, mistakes = self._numbers(targets, outputs, most)
@@ -89,9 +90,13 @@ class Findings:
     def _classes(
         self, targets: Array, outputs: Array, most: int
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        is_probability = outputs.min() >= 0 and outputs.max() <= 1  # matters for one output only
+        run = self._run
+        if targets.dtype.kind in "iu" and (ignored := ignored_by(run.loss)) >= 0:
+            targets = np.where(targets == ignored, -1, targets.astype(np.int32))
         labels = getattr(self._preprocessing, "labels", None)
-        report = classification_report(targets, outputs, labels, threshold=0.5 * is_probability)
+        report = classification_report(
+            targets, outputs, labels, threshold=threshold_of(run.model, run.loss)
+        )
         assert report.confidence is not None
         names = [str(label) for label in report.labels]
         positions = len(report.true) // len(outputs)  # a sequence has a class at each
@@ -142,7 +147,8 @@ class Findings:
         return np.asarray(rows, np.float64).reshape(len(values), -1)
 
 
-def _are_classes(targets: Array, outputs: Array, preprocessing: object) -> bool:
+def _is_classifier(targets: Array, outputs: Array, preprocessing: object) -> bool:
+    """The model exists already, so its outputs tell, and not how the targets are spread."""
     if isinstance(preprocessing, TablePreprocessing | ArrayPreprocessing):
         return preprocessing.labels is not None
     if outputs.size != targets.size:
