@@ -1,20 +1,23 @@
 """The second half of fusion: roots that walk the same elements share a kernel.
 
 There are three cases: maps with maps, maps with reductions over one row length (a row program),
-and maps after a product or a column reduction (its epilogue).
+and maps after a product or a column reduction (its epilogue). A kernel joins one whose result it
+reads. Sums in bands may also join a row program that reads what they read.
 """
 
 import enum
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from gradloom.compiler.inline import Inlining, is_row_reduction, needs_own_schedule
+from gradloom.compiler.inline import Inlining, is_in_rows, is_row_reduction, needs_own_schedule
 from gradloom.compiler.limits import bindings_needed
 from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, SCANS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
+_MOST_BAND_SUMS = 4  # each holds a row's worth of registers
 
 
 class Kind(enum.Enum):
@@ -48,7 +51,7 @@ _COMPANIONS = {
 def kind_of(root: Node) -> Kind:
     if not needs_own_schedule(root):
         return Kind.MAP
-    if is_row_reduction(root):
+    if is_in_rows(root):
         return Kind.ROWS
     if root.op in ATTENTIONS:
         return Kind.ATTENTION
@@ -95,9 +98,11 @@ def _walk_same_elements(roots: list[Node]) -> bool:
     sizes = {root.size for root in roots}
     if not scheduled:
         return len(sizes) == 1
-    if all(map(is_row_reduction, scheduled)):
+    if all(map(is_in_rows, scheduled)):
         (rows, length, _), *others = {root.operands[0].shape for root in scheduled}
-        return not others and sizes <= {rows, rows * length}
+        unbanded = [root.size for root in roots if root.op is not Op.BAND_SUM]
+        fits = len(roots) - len(unbanded) <= _MOST_BAND_SUMS
+        return fits and not others and {rows, rows * length}.issuperset(unbanded)
     return len(scheduled) == len(sizes) == 1 and kind_of(scheduled[0]) in _WITH_EPILOGUE
 
 
@@ -106,9 +111,9 @@ class _Fusion:
         self._capabilities = capabilities
         self._results = results
         self._positions = {root: position for position, root in enumerate(inlining.roots)}
-        self._readers: dict[Node, set[Node]] = {root: set() for root in inlining.roots}
+        self._readers: dict[Node, set[Node]] = defaultdict(set)
         for root in inlining.roots:
-            for source in inlining.reads[root].keys() & self._readers.keys():
+            for source in inlining.reads[root]:
                 self._readers[source].add(root)
         self.groups: dict[Node, Group] = {}
         self._attentions: dict[Hashable, Group] = {}
@@ -131,6 +136,24 @@ class _Fusion:
             if producer is None:
                 return
             self._merge(producer, group)
+
+    def join_band_sums(self) -> None:
+        """Move each kernel of sums in bands to the row program with which it shares most loads."""
+        for root in self._positions:
+            group = self.groups[root]
+            if root.op is not Op.BAND_SUM or any(map(is_row_reduction, group.roots)):
+                continue
+            shared: Counter[Group] = Counter()
+            for source in group.reads:
+                if source.size == root.operands[0].size:
+                    readers = sorted(self._readers[source], key=self._positions.__getitem__)
+                    shared.update(dict.fromkeys(map(self.groups.__getitem__, readers), 1))
+            for other, _ in shared.most_common():
+                is_apart = not (other.ancestors & group.bit or group.ancestors & other.bit)
+                is_program = other is not group and kind_of(other.leader) is Kind.ROWS
+                if is_apart and is_program and self._can_merge(group, other):
+                    self._merge(group, other)
+                    break
 
     def _can_merge(self, producer: Group, consumer: Group) -> bool:
         roots = producer.roots + consumer.roots
@@ -173,4 +196,5 @@ def fuse(inlining: Inlining, results: set[Node], capabilities: Capabilities) -> 
     fusion = _Fusion(inlining, results, capabilities)
     for root in inlining.roots:
         fusion.add(root, inlining.reads[root], root in inlining.checkers)
+    fusion.join_band_sums()
     return list(dict.fromkeys(fusion.groups.values()))

@@ -55,11 +55,16 @@ def is_inline_reduction(node: Node) -> bool:
 def needs_own_schedule(node: Node) -> bool:
     if node.op in REDUCTIONS:
         return not is_inline_reduction(node)
-    return node.op in _SCHEDULED
+    return node.op in _SCHEDULED or node.op is Op.BAND_SUM
 
 
 def is_row_reduction(node: Node) -> bool:
     return node.op in REDUCTIONS and node.operands[0].shape[2] == 1
+
+
+def is_in_rows(node: Node) -> bool:
+    """Whether a row program computes the node, from an operand [rows, columns, 1]."""
+    return is_row_reduction(node) or node.op is Op.BAND_SUM
 
 
 class Use(NamedTuple):
@@ -85,7 +90,7 @@ def _stretch(broadcast: Node) -> Shape | None:
 
 def _through(use: Use, node: Node) -> Use:
     """How the root of `use` reaches the operands of `node`."""
-    if node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_row_reduction(node):
+    if node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_in_rows(node):
         return use
     repeat = reducing = None
     if is_inline_reduction(node) and use.repeat == 1:

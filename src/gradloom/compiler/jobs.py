@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gradloom.compiler.cost import cost_of
 from gradloom.compiler.fuse import Group
+from gradloom.compiler.joins import Place
 from gradloom.compiler.loops import Loop
 from gradloom.compiler.lower import Recipe, lower
 from gradloom.compiler.order import Job
@@ -28,22 +29,29 @@ class JobMaker:
         rows: dict[Node, int],
         overwrites: dict[Node, Node],
         reuses: dict[Node, Node],
+        places: dict[Node, Place],
         capabilities: Capabilities,
     ) -> None:
         self._stored, self._rows = stored, rows
-        self._overwrites, self._reuses = overwrites, reuses
+        self._overwrites, self._reuses, self._places = overwrites, reuses, places
         self._lowered = functools.cache(
             lambda recipe: (lower(recipe, capabilities), cost_of(recipe, capabilities))
         )
 
     def _created(self, group: Group) -> list[Node]:
-        return [x for x in group.roots if x in self._stored and x not in self._overwrites]
+        own = [x for x in group.roots if x in self._stored and x not in self._overwrites]
+        places = [self._places[x] for x in group.roots if x in self._places]
+        return [*own, *dict.fromkeys(place.whole for place in places if place.is_first)]
 
     def of_group(self, group: Group) -> Job:
         graph, tensors = capture(group.roots, is_input=group.reads.__contains__)
         stores: list[int | None] = []
         for root in group.roots:
-            if root not in self._stored:
+            if root in self._places:
+                if (whole := self._places[root].whole) not in tensors:
+                    tensors.append(whole)
+                stores.append(tensors.index(whole))
+            elif root not in self._stored:
                 stores.append(None)
             elif (replaced := self._overwrites.get(root) or self._reuses.get(root)) in tensors:
                 stores.append(tensors.index(replaced))
@@ -52,7 +60,8 @@ class JobMaker:
                 tensors.append(root)
         types = tuple(self._stored[x] for x in tensors)
         rows = tuple(self._rows.get(x, 1) for x in tensors)
-        routines, cost = self._lowered(Recipe(graph, tuple(stores), types, rows))
+        slices = tuple(self._places[x].slice if x in self._places else None for x in group.roots)
+        routines, cost = self._lowered(Recipe(graph, tuple(stores), types, rows, slices))
         return Job(group, routines, tensors, self._created(group), cost)
 
     def poisoning(self, stage: Sequence[Job]) -> list[list[Job]]:
@@ -62,7 +71,7 @@ class JobMaker:
             spoilt = math.nan if node.dtype is DType.FLOAT32 else _SPOILT_INTEGER
             root = copy_of(build.constant(spoilt, (node.size,), node.dtype))
             rows = (self._rows.get(node, 1),)
-            recipe = Recipe(capture([root])[0], (0,), (self._stored[node],), rows)
+            recipe = Recipe(capture([root])[0], (0,), (self._stored[node],), rows, (None,))
             routines, cost = self._lowered(recipe)
             stages.append([Job(Group([root], {}), routines, [node], [], cost)])
         return stages

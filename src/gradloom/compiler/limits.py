@@ -6,6 +6,7 @@ have narrower index bounds, which rule most pages out. No schedule knows of any 
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
 
 from gradloom.dtypes import DType
 from gradloom.errors import DeviceError
@@ -93,6 +94,37 @@ class RowOfMemory(Memory):
 
     def store(self, index: Index, value: Value) -> None:
         self._all_rows.store(self._start + index, value)
+
+
+class Slice(NamedTuple):
+    """Runs of `run` elements, `stride` apart, the first of which starts at `offset`."""
+
+    offset: int
+    run: int
+    stride: int
+
+
+class SliceOfMemory(Memory):
+    """A tensor that is stored as one part of a concatenation."""
+
+    def __init__(
+        self, builder: Builder, name: Hashable, dtype: DType, size: int, own: Slice
+    ) -> None:
+        super().__init__(builder, name, dtype, size)
+        self._joined, self.slice = Memory(builder, name, dtype, size // own.run * own.stride), own
+
+    def _in_joined(self, index: Index) -> Index:
+        number, place = divmod(index, self.slice.run)
+        return number * self.slice.stride + place + self.slice.offset
+
+    def whole(self, tile_map: TileMap | None = None) -> Buffer:
+        raise AssertionError("A slice has no buffer of its own.")
+
+    def load(self, index: Index) -> Value:
+        return self._joined.load(self._in_joined(index))
+
+    def store(self, index: Index, value: Value) -> None:
+        self._joined.store(self._in_joined(index), value)
 
 
 def in_pieces(

@@ -9,7 +9,7 @@ from gradloom.compiler.caches import cached_attention, row_writing
 from gradloom.compiler.evaluate import Evaluator, reduction_of
 from gradloom.compiler.factors import as_factor
 from gradloom.compiler.fuse import Kind, kind_of, leader_of
-from gradloom.compiler.limits import Memory, RowOfMemory, in_pieces
+from gradloom.compiler.limits import Memory, RowOfMemory, Slice, SliceOfMemory, in_pieces
 from gradloom.compiler.row_program import RowProgram, as_stored, given
 from gradloom.compiler.split import matmul_shape
 from gradloom.dtypes import DType, Shape
@@ -20,7 +20,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
 from gradloom.kernel.language import Routine, Value
 from gradloom.schedules import family_for, tensor_core
-from gradloom.schedules.problems import Columns, Map, Matmul, Rows, Scatter
+from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
 
 STEP_MEMORY = "step"  # one integer: which row a loop is at
 _NAMED_MAPS = 3
@@ -38,6 +38,7 @@ class Recipe(NamedTuple):
     types: tuple[DType, ...]  # how each tensor is stored
     # For each tensor, 1; or in a loop, how many rows the memory has in which it is the step's row.
     rows: tuple[int, ...]
+    slices: tuple[Slice | None, ...]  # for each root, its place if it is only part of its tensor
 
 
 def lower(recipe: Recipe, capabilities: Capabilities) -> list[Routine]:
@@ -55,14 +56,16 @@ class _Lowering:
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
         self._sources = {node: self._memory(recipe, n, node) for n, node in enumerate(inputs)}
         self._targets = {
-            root: self._memory(recipe, number, root)
-            for root, number in zip(self._roots, recipe.stores, strict=True)
+            root: self._memory(recipe, number, root, own)
+            for root, number, own in zip(self._roots, recipe.stores, recipe.slices, strict=True)
             if number is not None
         }
         self._loads = Evaluator(self._builder, self._sources)
 
-    def _memory(self, recipe: Recipe, number: int, node: Node) -> Memory:
+    def _memory(self, recipe: Recipe, number: int, node: Node, own: Slice | None = None) -> Memory:
         builder, dtype, rows = self._builder, recipe.types[number], recipe.rows[number]
+        if own is not None:
+            return SliceOfMemory(builder, number, dtype, node.size, own)
         if rows == 1:
             return Memory(builder, number, dtype, node.size)
         counter = Memory(builder, STEP_MEMORY, DType.INT32, 1)
@@ -207,9 +210,8 @@ class _Lowering:
         self._family.scatter(self._builder, problem)
 
     def _rows(self) -> None:
-        rows, columns, _ = self._leader.operands[0].shape
         program = RowProgram(self._builder, self._roots, self._sources, self._targets)
-        self._family.rows(self._builder, Rows(rows, columns, program.run))
+        self._family.rows(self._builder, program.problem())
 
 
 def _times(matrix: Sequence[Sequence[float]], vector: Sequence[Value]) -> list[Value]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradloom.compiler.fuse import Group
-from gradloom.compiler.inline import is_row_reduction
+from gradloom.compiler.inline import is_in_rows
 from gradloom.compiler.order import Job
 from gradloom.dtypes import DType
 from gradloom.graph.node import Node
@@ -31,10 +31,11 @@ def reuse_dying_temporaries(
             if source in temporaries and readers[source] == 1 and repeats == {1}
         ]
         for root in group.roots:
-            # A row's one value is written by one thread while the others may still read.
-            is_per_row = is_row_reduction(group.leader) and root.size == group.leader.size
+            # A row's or a band's total is written by one thread while others may still read.
+            leader = group.leader
+            is_reduced = is_in_rows(leader) and root.size < leader.operands[0].size
             alike = [x for x in dying if (x.size, types[x]) == (root.size, types.get(root))]
-            if root in temporaries and alike and not is_per_row:
+            if root in temporaries and alike and not is_reduced:
                 reuses[root] = alike[0]
                 dying.remove(alike[0])
     return reuses

@@ -73,8 +73,10 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
     readers_left = Counter(source for job in jobs for source in job.group.reads)
     waiting_for = {job: len(job.group.needs) for job in jobs}
 
+    can_wait = _SMALL_WORK * (4 if capabilities.has_workgroups else 1)
+
     def priority(job: Job) -> tuple[int, int]:
-        if not job.group.needed_by and job.cost.work < _SMALL_WORK:
+        if not job.group.needed_by and job.cost.work < can_wait:
             return 2, positions[job]  # nothing waits for it, so it can wait for a shared launch
         freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
         growth = sum(node.size for node in job.created) - sum(node.size for node in freed)

@@ -4,11 +4,13 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from gradloom.compiler import convolution, pooling
+from gradloom.compiler.bands import sum_in_bands
 from gradloom.compiler.caches import split_cached_attention
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Kind, fuse, kind_of
 from gradloom.compiler.inline import find_roots
 from gradloom.compiler.jobs import JobMaker
+from gradloom.compiler.joins import join_padded_parts, place_parts
 from gradloom.compiler.launches import launches_of
 from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_operands
 from gradloom.compiler.lower import STEP_MEMORY
@@ -62,8 +64,11 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
     narrow = narrow_nodes(computed) - set(computed) if capabilities.has_tensor_cores else set()
     narrow.difference_update(source for group in loops for source in group.reads)
     types = {node: DType.BFLOAT16 if node in narrow else node.dtype for node in stored}
+    places = place_parts(groups, {x: types[x] for x in temporaries}, capabilities)
+    temporaries -= places.keys()
+    types = {node: dtype for node, dtype in types.items() if node not in places}
     reuses = reuse_dying_temporaries(groups, temporaries, types)
-    maker = JobMaker(types, rows, overwrites, reuses, capabilities)
+    maker = JobMaker(types, rows, overwrites, reuses, places, capabilities)
     jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in groups]
     stages = order_stages(jobs, capabilities)
 
@@ -89,10 +94,11 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
     if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
         results = rewrite(results, use_winograd)
     results = rewrite(results, _expand_windows)
-    results = without_unused_results(simplify(results))
+    results = without_unused_results(rewrite(simplify(results), join_padded_parts))
     results = rewrite(results, lambda node: split_cached_attention(as_row_sums(node), capabilities))
     if capabilities.has_tensor_cores:
         results = use_tensor_cores(results, capabilities)
+    results = sum_in_bands(results, capabilities)
     results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
     return merge_twins(with_stored_operands(results, capabilities))
 

@@ -1,16 +1,18 @@
 """Turns a group with reductions over one row length into passes over a row."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from gradloom.compiler.evaluate import Evaluator, reduction_of
-from gradloom.compiler.inline import is_row_reduction
+from gradloom.compiler.inline import is_in_rows, is_row_reduction
 from gradloom.compiler.limits import Memory
 from gradloom.graph.node import Node, topological_order
+from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, flatten, reshape, unflatten
 from gradloom.kernel.language import Value
-from gradloom.schedules.problems import Row
+from gradloom.schedules.problems import Bands, Row, Rows
 
 
 def given(value: Value) -> Callable[[], Value]:
@@ -22,7 +24,10 @@ def as_stored(targets: dict[Node, Memory], root: Node, value: Value) -> Value:
 
 
 class RowProgram:
-    """Roots have a value an element or one a row. Independent reductions share a pass."""
+    """Roots have a value an element, one a row, or are sums in bands.
+
+    Independent reductions share a pass.
+    """
 
     def __init__(
         self,
@@ -32,9 +37,11 @@ class RowProgram:
         targets: dict[Node, Memory],
     ) -> None:
         self._builder, self._sources, self._targets = builder, sources, targets
-        self._shape = next(filter(is_row_reduction, roots)).operands[0].shape[:2]
-        self._per_row = [root for root in roots if root.size == self._shape[0]]
-        self._per_element = [root for root in roots if root.size != self._shape[0]]
+        self._shape = next(filter(is_in_rows, roots)).operands[0].shape[:2]
+        self._band_sums = [root for root in roots if root.op is Op.BAND_SUM]
+        others = [root for root in roots if root.op is not Op.BAND_SUM]
+        self._per_row = [root for root in others if root.size == self._shape[0]]
+        self._per_element = [root for root in others if root.size != self._shape[0]]
         self._row_values: dict[Node, Callable[[], Value]] = {}
         # How many passes must have ended before each node is known.
         self._passes: dict[Node, int] = {}
@@ -42,7 +49,21 @@ class RowProgram:
             before = max((self._passes[operand] for operand in node.operands), default=0)
             self._passes[node] = before + is_row_reduction(node)
 
-    def run(self, row: Row) -> None:
+    def problem(self) -> Rows:
+        rows, columns = self._shape
+        if not self._band_sums:
+            return Rows(rows, columns, self._run)
+
+        def store(root: Node, band: Index, column: Index, total: Value) -> None:
+            self._targets[root].store(band * columns + column, total)
+
+        bands = Bands(
+            self._band_sums[0].attribute, [functools.partial(store, x) for x in self._band_sums]
+        )
+        return Rows(rows, columns, self._run, bands)
+
+    def _run(self, row: Row) -> None:
+        row.fetch(functools.partial(self._fetch, row))
         for done in range(max(self._passes.values()) + 1):
             ready = [root for root in self._per_row if self._passes[root] == done]
             if reductions := list(filter(is_row_reduction, ready)):
@@ -56,10 +77,19 @@ class RowProgram:
                     evaluator = Evaluator(self._builder, self._sources, self._row_values)
                     value = evaluator.compute(root, unflatten(row.number, root.shape))
                     self._row_values[root] = given(as_stored(self._targets, root, value))
+        if self._band_sums:
+            row.add_to_band(functools.partial(self._terms, row, self._band_sums))
         if any(root in self._targets for root in self._per_element):
             row.each(functools.partial(self._element, row))
         if stored := [root for root in self._per_row if root in self._targets]:
             row.once(lambda: self._store({x: self._row_values[x]() for x in stored}, row.number))
+
+    def _fetch(self, row: Row, column: Index) -> None:
+        """Load from each operand as large as the rows, which is most likely read in their order."""
+        for source in self._sources:
+            if source.size == math.prod(self._shape):
+                at = reshape((row.number, column), self._shape, source.shape)
+                Evaluator(self._builder, self._sources).value(source, at)
 
     def _evaluator(self, row: Row, column: Index) -> Evaluator:
         known = dict(self._row_values)

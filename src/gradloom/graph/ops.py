@@ -58,6 +58,8 @@ class Op(enum.Enum):
     SUM = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
+    # The rows in a band; [rows, columns, 1] -> [bands, columns]. Only the compiler makes these.
+    BAND_SUM = enum.auto()
 
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]

@@ -65,6 +65,20 @@ class Row(ABC):
         """A value that several passes use. A schedule may keep it rather than compute it again."""
         return compute()
 
+    def fetch(self, load: Callable[[Index], None]) -> None:  # noqa: B027
+        """Loads that some pass will need. A schedule may start them now."""
+
+    def add_to_band(self, terms: Callable[[Index], list[Value]]) -> None:
+        """One pass over the columns, with a term for each of the sums that `Bands` stores."""
+        raise AssertionError("A family without a band_length is given no bands.")
+
+
+class Bands(NamedTuple):
+    """Sums down the columns of each `length` rows."""
+
+    length: int
+    stores: list[Callable[[Index, Index, Value], None]]  # for each sum: (band, column, total)
+
 
 class Rows(NamedTuple):
     """The same program, with any number of reductions, on each row."""
@@ -72,6 +86,7 @@ class Rows(NamedTuple):
     rows: int
     columns: int
     program: Callable[[Row], None]
+    bands: Bands | None = None
 
 
 class Columns(NamedTuple):
@@ -201,3 +216,5 @@ class Family(NamedTuple):
     matmul_depth: Callable[[Capabilities, MatmulShape], int]
     reduction_length: Callable[[Capabilities, int, int, int], int]  # (outer, length, inner)
     scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
+    # For (rows, columns), the length of `Bands`; None if a row program cannot sum its columns.
+    band_length: Callable[[Capabilities, int, int], int | None] | None = None

@@ -1,16 +1,17 @@
 """Schedules for GPUs: groups of threads with shared memory. WebGPU, OpenCL and CUDA use them."""
 
 from gradloom.schedules.problems import AttentionFamily, Family
-from gradloom.schedules.workgroup import attention, maps, matmul, reductions, tiling
+from gradloom.schedules.workgroup import attention, columns, maps, matmul, rows, scatter, tiling
 
 FAMILY = Family(
     map=maps.schedule_map,
-    rows=reductions.schedule_rows,
-    columns=reductions.schedule_columns,
+    rows=rows.schedule_rows,
+    columns=columns.schedule_columns,
     matmul=matmul.schedule_matmul,
-    scatter=maps.schedule_scatter,
+    scatter=scatter.schedule_scatter,
     matmul_depth=tiling.depth_of_one_kernel,
-    reduction_length=reductions.length_of_one_kernel,
-    scatter_count=maps.count_of_one_scatter,
+    reduction_length=columns.length_of_one_kernel,
+    scatter_count=scatter.count_of_one_scatter,
+    band_length=rows.band_length,
 )
 ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

@@ -33,7 +33,7 @@ from gradloom.schedules.problems import (
     RowStore,
     ceiling_divide,
 )
-from gradloom.schedules.workgroup.reductions import Team
+from gradloom.schedules.workgroup.teams import Team
 from gradloom.schedules.workgroup.tiling import LANES, SKEW
 
 # A tile's side. The large one takes 256 threads and 38 KiB, the small one 64 threads and 10 KiB.

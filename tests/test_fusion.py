@@ -1,0 +1,99 @@
+"""Fusions that only large tensors get: that they happen, and that they give the right values."""
+
+import hardware
+import numpy as np
+import pytest
+from conftest import require
+from hardware import LARGE_CARD, SMALLEST_WEBGPU, assert_matches_reference, graph_of
+from oracle import normal
+from simulator import Simulator
+
+import gradloom as gl
+from gradloom.backends.choice import current_device
+from gradloom.compiler import joins
+from gradloom.compiler.pipeline import make_plan
+from gradloom.nn import functional as F
+
+
+@pytest.fixture(params=["simulated", "webgpu", "opencl", "cuda"])
+def gpu(request):
+    if request.param == "simulated":
+        return hardware.limited(Simulator(has_warpgroups=True), poisons=True)
+    require(request.param)
+    return current_device()
+
+
+def routines(function, *arrays, capabilities=LARGE_CARD):
+    plan = make_plan(graph_of(function, *arrays), capabilities)
+    assert max(len(launch.slots) for launch in plan.launches) <= capabilities.bindings
+    return [part.routine for x in plan.launches for part in plan.kernels[x.kernel].parts]
+
+
+def norm_gradients(x, shift, weight, bias, gradient):
+    normed = F.layer_norm(x + shift, x.shape[-1], weight, bias)
+    return gl.grad((normed * gradient).sum(), [x, shift, weight, bias])
+
+
+def norm_operands(rows, columns):
+    shapes = [(rows, columns), (columns,), (columns,), (columns,), (rows, columns)]
+    return [normal(*shape, seed=n) for n, shape in enumerate(shapes)]
+
+
+def test_the_sums_of_a_norms_gradient_share_its_kernel():
+    arrays = norm_operands(4096, 384)
+    large = [x for x in routines(norm_gradients, *arrays) if x.arguments[0].size == 4096 * 384]
+    assert len(large) == 1
+    routines(norm_gradients, *arrays, capabilities=SMALLEST_WEBGPU)
+
+
+# With 32 columns, the bands' sums are as many as the rows.
+@pytest.mark.parametrize(("rows", "columns"), [(1024, 32), (601, 390), (515, 7), (530, 1100)])
+def test_sums_in_bands(gpu, rows, columns):
+    assert_matches_reference(gpu, norm_gradients, *norm_operands(rows, columns))
+
+
+def test_more_sums_than_one_kernel_takes(gpu):
+    def moments(x):
+        return [x.max(1), *((x**power).sum(0) for power in range(1, 7)), x - x.sum(0)]
+
+    assert_matches_reference(gpu, moments, normal(700, 12))
+
+
+def joined_products(x, weight):
+    first, second, third = (x @ weight[:, n : n + 8 * (n + 1)] for n in range(3))
+    return [gl.concatenate([first, second, third], -1) @ weight.T[:48]]
+
+
+def sliced_gradient(x, weight):
+    first, second, third = gl.split(x @ weight, [8, 29], -1)
+    return gl.grad(sum(gl.sin(part @ part.T).sum() for part in (third, first, second)), [x])
+
+
+def test_parts_are_stored_where_they_are_joined():
+    names = [x.name for x in routines(joined_products, normal(8192, 64), normal(64, 48))]
+    assert len(names) == 4 and all(name.startswith("matmul") for name in names)
+
+
+@pytest.mark.parametrize("function", [joined_products, sliced_gradient])
+def test_joined_parts(gpu, function, monkeypatch):
+    monkeypatch.setattr(joins, "_SMALLEST_JOIN", 1)
+    assert_matches_reference(gpu, function, normal(37, 20) / 8, normal(20, 48) / 8)
+
+
+@pytest.mark.parametrize("cuts", [[(5, 9), (0, 2), (2, 4)], [(0, 5), (4, 9)], [(1, 2), (7, 8)]])
+def test_slices_with_gaps_and_overlaps_have_their_gradient(cuts):
+    def gradient(x):
+        return gl.grad(sum(gl.sin(x[:, start:stop]).sum() for start, stop in cuts), [x])
+
+    assert_matches_reference(hardware.cpu(), gradient, normal(3, 9))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "count"), [(65, 384, 700), (3000, 390, 2100), (500, 1100, 40), (9, 1, 3000)]
+)
+def test_scatters_with_frequent_rows(gpu, rows, width, count):
+    def gradient(table, ids, values):
+        return gl.grad((table[ids] * values).sum(), [table])
+
+    ids = (np.random.default_rng(0).zipf(1.3, count) - 1) % rows
+    assert_matches_reference(gpu, gradient, normal(rows, width), ids, normal(count, width))
