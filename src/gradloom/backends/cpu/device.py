@@ -1,5 +1,6 @@
 """Memory and launches of the `cpu` device."""
 
+import itertools
 import os
 import threading
 import time
@@ -11,7 +12,7 @@ from gradloom import settings
 from gradloom.backends import llvm
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.cpu.jit import Jit, Loaded, Processor, this_processor
-from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, aligned_bytes
+from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, aligned_bytes, task_table
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.host import total_host_memory, usable_cores
 from gradloom.backends.pool import Block
@@ -38,14 +39,12 @@ class _CpuProgram(Program):
             x: (functions[x.kernel].handle.address, own.ctypes.data, plan.kernels[x.kernel].groups)
             for x, own in self._buffers.items()
         }
-        kernels, buffers, groups = np.array([described[x] for x in plan.launches], np.int64).T
-        firsts = groups.cumsum() - groups
-        waits_for = np.maximum.accumulate(np.where([x.waits for x in plan.launches], firsts, 0))
-        # The fields of workers.ll's Task, for every group of every launch.
-        self._tasks = np.stack([kernels, buffers, -firsts, waits_for], 1).repeat(groups, 0)
-        self._tasks[:, 2] += np.arange(len(self._tasks))
+        stages = itertools.accumulate(launch.waits for launch in plan.launches)
+        rows = [(*described[x], stage) for x, stage in zip(plan.launches, stages, strict=True)]
+        self._launches = np.array(rows, np.int64)
+        self._tasks = task_table(self._launches, device.capabilities.processors)
         work = sum(launch.cost.work for launch in plan.launches)
-        helpers = min(int(groups.max()) - 1, work // _WORK_FOR_A_HELPER)
+        helpers = min(int(self._launches[:, 2].max()) - 1, work // _WORK_FOR_A_HELPER)
         self._arguments = (self._tasks.ctypes.data, len(self._tasks), helpers)
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
@@ -55,15 +54,12 @@ class _CpuProgram(Program):
         self._device.workers.run(*self._arguments)
 
     def run_timed(self) -> list[float]:
-        tasks, (*_, helpers) = self._tasks.copy(), self._arguments
-        tasks[:, 3] = 0  # each launch runs alone, so it has nothing to wait for
-        address, seconds = tasks.ctypes.data, []
-        for launch in self.plan.launches:
-            count = self.plan.kernels[launch.kernel].groups
-            began = time.perf_counter()
-            self._device.workers.run(address, count, helpers)
+        *_, helpers = self._arguments
+        threads, seconds = self._device.capabilities.processors, []
+        for tasks in [task_table(launch[None], threads) for launch in self._launches]:
+            address, began = tasks.ctypes.data, time.perf_counter()
+            self._device.workers.run(address, len(tasks), helpers)
             seconds.append(time.perf_counter() - began)
-            address += count * tasks.strides[0]
         return seconds
 
 

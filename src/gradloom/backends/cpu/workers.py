@@ -1,8 +1,10 @@
 """The threads that run a step's tasks. A whole step is one call into workers.ll.
 
-Threads meet at a *board* of three counters that only grow: tasks published, claimed and done.
-Tasks are claimed in order, and one that depends on the first n waits until n are done. No thread
-has to take part, so a sleeping or descheduled one holds nobody up.
+A step is a row of *stages*, and the tasks within a stage are independent. Threads meet at a
+*board*, where each has a share of the current stage. A thread gets the same share in every step,
+so the weights that it updates and the rows that it computes stay in its own cache. One that has
+finished takes tasks from the end of another's share. So no thread has to take part, and a sleeping
+or descheduled one holds nobody up.
 """
 
 import atexit
@@ -18,20 +20,24 @@ from gradloom.dtypes import Array
 from gradloom.render.llvm import BUFFER_ALIGNMENT
 
 SCRATCH_BYTES = 4 * 2**20  # for each thread; only what kernels touch becomes resident
-_BOARD_WORDS = 48  # the counters stand in separate cache lines
-_YIELD_WORD = 35
+_HUGE_PAGE = 2 * 2**20
+_LINE_WORDS = 16
 # About half a millisecond: long enough to last from one step to the next.
 _SPINS_BEFORE_SLEEP = 20_000
 
-_Work = ctypes.CFUNCTYPE(
-    None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
-)
+_POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
+_Work = ctypes.CFUNCTYPE(None, _POINTER, _NUMBER, _POINTER, _NUMBER, _POINTER, _NUMBER)
 
 
-def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + BUFFER_ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % BUFFER_ALIGNMENT
+def aligned_bytes(size: int, alignment: int = BUFFER_ALIGNMENT) -> Array:
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
     return memory[start : start + size]
+
+
+def _new_scratch() -> Array:
+    """NumPy asks Linux for huge pages. In one, packed panels spread evenly over the cache."""
+    return aligned_bytes(SCRATCH_BYTES, _HUGE_PAGE)
 
 
 def runtime_source(processor: Processor) -> str:
@@ -47,32 +53,43 @@ def _yield_function() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def task_table(launches: Array, threads: int) -> Array:
+    """workers.ll's Tasks, for launches given as rows of (kernel, buffers, groups, stage)."""
+    kernels, buffers, counts, stages = launches.repeat(launches[:, 2], 0).T
+    groups = np.arange(len(counts)) - (launches[:, 2].cumsum() - launches[:, 2]).repeat(
+        launches[:, 2]
+    )
+    tasks = np.stack([kernels, buffers, groups, stages.searchsorted(stages, "right")], 1)
+    # A share is a run of the table. In this order it holds its part of each of a stage's launches.
+    return tasks[np.lexsort([groups * threads // counts, stages])]
+
+
 class Workers:
     def __init__(self, jit: Jit, processor: Processor, threads: int) -> None:
         self._runtime = jit.load(runtime_source(processor), "work")
         self._work = _Work(self._runtime.address)
-        self._board = aligned_bytes(8 * _BOARD_WORDS).view(np.int64)
+        self._board = aligned_bytes(8 * _LINE_WORDS * (2 + threads)).view(np.int64)
         self._board[:] = 0
-        self._board[_YIELD_WORD] = _yield_function()
-        self._scratch = aligned_bytes(SCRATCH_BYTES)
-        self._own_arguments = (self._board.ctypes.data, self._scratch.ctypes.data, 0)
+        self._board[:2] = threads, _yield_function()
+        self._scratch = _new_scratch()
+        self._own_arguments = (self._board.ctypes.data, 0, self._scratch.ctypes.data, 0)
         self._is_ending = False
         # A helper sleeps on its own lock, and is woken by releasing it.
         self._alarms = [threading.Lock() for _ in range(threads - 1)]
         self._helpers = [
-            threading.Thread(target=self._help, args=(alarm,), name="gradloom", daemon=True)
-            for alarm in self._alarms
+            threading.Thread(target=self._help, args=(number, alarm), name="gradloom", daemon=True)
+            for number, alarm in enumerate(self._alarms, 1)
         ]
         for alarm, helper in zip(self._alarms, self._helpers, strict=True):
             alarm.acquire()
             helper.start()
         atexit.register(self._end)
 
-    def _help(self, alarm: threading.Lock) -> None:
-        scratch = aligned_bytes(SCRATCH_BYTES)
-        arguments = (self._board.ctypes.data, scratch.ctypes.data, _SPINS_BEFORE_SLEEP, None, 0)
+    def _help(self, number: int, alarm: threading.Lock) -> None:
+        scratch = _new_scratch()
+        arguments = (self._board.ctypes.data, number, scratch.ctypes.data, _SPINS_BEFORE_SLEEP)
         while alarm.acquire() and not self._is_ending:
-            self._work(*arguments)
+            self._work(*arguments, None, 0)
 
     def _wake(self, count: int) -> None:
         for alarm in self._alarms[:count]:
