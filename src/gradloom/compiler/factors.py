@@ -64,6 +64,16 @@ def _longest_run(
     return run
 
 
+def _is_plain(sources: dict[Node, Memory], x: Node, depth_axis: int) -> bool:
+    batch, outer, depth = _extents(x, depth_axis)
+    at = (variable(0, batch - 1, None), variable(0, outer - 1, None), lane(depth))
+    located = locate(x, _coordinates(x, depth_axis, *at))
+    if located is None:
+        return False
+    source, position, conditions = located
+    return source in sources and position.is_contiguous and not conditions
+
+
 def _tile_map(
     sources: dict[Node, Memory], x: Node, axis: int
 ) -> Callable[[tuple[int, int]], Buffer] | None:
@@ -102,4 +112,5 @@ def as_factor(
         axis = depth_axis if along_depth else -3 - depth_axis
         return Factor(load, along_depth, PIECE, find, _tile_map(sources, x, axis))
     runs = [_longest_run(builder, sources, x, depth_axis, along) for along in (False, True)]
-    return Factor(load, runs[True] > runs[False], max(runs), find, None)
+    is_plain = _is_plain(sources, x, depth_axis)
+    return Factor(load, runs[True] > runs[False], max(runs), find, None, is_plain)

@@ -279,7 +279,8 @@ class Builder:
         type_ = Type.INT if buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
         address = self.address(buffer, index)
         if self._is_prefetching:
-            self.add(Prefetch(address))
+            if index.terms:  # what is always at one place is in the cache already
+                self.add(Prefetch(address))
             value = self.constant(0, type_, index.lanes)
         else:
             value = self.emit(Instruction.LOAD, (), type_, index.lanes, address)
@@ -287,7 +288,11 @@ class Builder:
 
     def store(self, buffer: Buffer, index: Index, value: Value) -> None:
         if self._is_prefetching:
-            self.load(buffer, index)
+            address = self.address(buffer, index.at_lane(0))
+            # A line that is already on its way for reading would ignore the second request.
+            if Prefetch(address) in self._statements:
+                self._statements.remove(Prefetch(address))
+            self.add(Prefetch(address, is_written=True))
             return
         buffer.is_written = True
         if index.lanes > 1 and not index.is_contiguous:

@@ -274,6 +274,7 @@ class Prefetch(NamedTuple):
     """A hint that the memory will be used soon. Any address is allowed."""
 
     address: Address
+    is_written: bool = False  # then other cores have to give up their copies, which takes as long
 
 
 class Loop(NamedTuple):

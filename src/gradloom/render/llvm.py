@@ -136,9 +136,9 @@ class FunctionWriter:
                     self.line(f"store {self.typed(value)}, ptr {self.names[local]}")
                 case Store(address, value):
                     self._store(address, value)
-                case Prefetch(address):
-                    # For reading, into all levels of the cache, as data.
-                    hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]
+                case Prefetch(address, is_written):
+                    # Into all levels of the cache, as data.
+                    hints = [("i32", str(int(is_written))), ("i32", "3"), ("i32", "1")]
                     self.call("void", "llvm.prefetch.p0", self.pointer(address), *hints)
                 case Loop():
                     self._loop(statement)

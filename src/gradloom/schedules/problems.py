@@ -125,6 +125,7 @@ class Factor(NamedTuple):
     locate: Callable[[Index, Index, Index], Located]
     # A description for copying whole tiles of (columns, rows), if it is one plain matrix.
     tile_map: Callable[[tuple[int, int]], Buffer] | None
+    is_plain: bool = False  # it is stored, and all of a row's depth lies together in memory
 
 
 class Matmul(NamedTuple):

@@ -1,0 +1,181 @@
+"""Copies of a product's operands, laid out in the order in which a tile reads them.
+
+Copying makes them contiguous, whatever views or convolution windows they came through. A copy holds
+one *slab* of the depth; a *step* counts from the slab's start.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import Index, lane
+from gradloom.kernel.language import Value
+from gradloom.schedules.cpu.maps import LINE
+from gradloom.schedules.cpu.tiles import transposed
+from gradloom.schedules.problems import Factor, ceiling_divide, round_up
+
+_STRIPS_AT_A_TIME = 8
+
+
+class Matrix(NamedTuple):
+    """One factor at one place in the batch. `outer` is the number of A's rows or B's columns."""
+
+    factor: Factor
+    batch: Index
+    outer: int
+    depth: int
+
+    def load(self, outer: Index, depth: Index) -> Value:
+        return self.factor.load(self.batch, outer, depth)
+
+
+class Panels:
+    """Some columns of B, as [panel, step, one tile's columns].
+
+    Columns past B's edge hold anything. What is made of them must never be stored.
+    """
+
+    def __init__(self, builder: Builder, b: Matrix, width: int, columns: int, slab: int) -> None:
+        self._builder, self._b = builder, b
+        self._width, self._columns, self._slab = width, columns, slab
+        # The added line keeps the same step of all the panels out of one set of the cache.
+        self._size = width * slab + LINE
+        self._memory = builder.array(columns // width * self._size)
+
+    def load(self, panel: Index, step: Index, column: Index) -> Value:
+        return self._builder.load(self._memory, panel * self._size + step * self._width + column)
+
+    def _store(self, first_column: Index, column: Index, step: Index, value: Value) -> None:
+        panel = column.at_lane(0) // self._width - first_column // self._width
+        place = panel * self._size + step * self._width + column.at_lane(0) % self._width
+        self._builder.store(self._memory, place + lane(column.lanes), value)
+
+    def copy(self, first_column: Index, start: Index) -> None:
+        if self._b.factor.is_contiguous_in_depth:
+            self._copy_transposing(first_column, start)
+        else:
+            self._copy_straight(first_column, start)
+
+    def _copy_straight(self, first_column: Index, start: Index) -> None:
+        builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
+        wide = math.gcd(max(lanes, b.factor.run), self._columns)
+        for depth in builder.loop(self._slab, start, b.depth):
+            for column in builder.vectors(self._columns, first_column, b.outer, wide):
+                value = builder.splat(b.load(column, depth), column.lanes)
+                for offset in range(0, column.lanes, lanes):
+                    own = range(offset, min(offset + lanes, column.lanes))
+                    part = builder.pick([value], own) if column.lanes > 1 else value
+                    place = column.at_lane(offset) + lane(len(own))
+                    self._store(first_column, place, depth - start, part)
+
+    def _copy_transposing(self, first_column: Index, start: Index) -> None:
+        builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
+        vectors = ceiling_divide(b.outer, lanes)
+        for vector in builder.loop(self._columns // lanes, first_column // lanes, vectors):
+            columns = [builder.clamp(vector * lanes + n, b.outer) for n in range(lanes)]
+            for depth in builder.vectors(self._slab, start, b.depth):
+                square = [b.load(column, depth) for column in columns]
+                if depth.lanes == lanes:
+                    steps = transposed(builder, square)
+                else:
+                    steps = [builder.pack([row[n] for row in square]) for n in range(depth.lanes)]
+                for n, value in enumerate(steps):
+                    place = vector * lanes + lane(lanes)
+                    self._store(first_column, place, depth.at_lane(n) - start, value)
+
+
+class Strips(ABC):
+    """A few strips of A, each one tile high. They keep A's own order, so nothing is transposed.
+
+    A last strip that would reach past A's edge is moved up, and overlaps the one before it.
+    """
+
+    count = 1
+
+    def __init__(self, builder: Builder, a: Matrix, height: int, slab: int) -> None:
+        self._builder, self._a, self._height, self._slab = builder, a, height, slab
+
+    def top(self, strip: Index) -> Index:
+        return self._builder.clamp(strip * self._height, self._a.outer - self._height + 1)
+
+    @abstractmethod
+    def copy(self, first_strip: Index, start: Index) -> None: ...
+
+    @abstractmethod
+    def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
+        """Loads (depth, row) of a strip, which had this place among those that were copied."""
+
+
+class _StripInPlace(Strips):
+    """Rows that lie contiguous in memory need no copy."""
+
+    def copy(self, first_strip: Index, start: Index) -> None:
+        pass
+
+    def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
+        top = self.top(strip)
+        return lambda depth, row: self._a.load(top + row, depth)
+
+
+class _StripByRows(Strips):
+    """[row, step]"""
+
+    def __init__(self, builder: Builder, a: Matrix, height: int, slab: int) -> None:
+        super().__init__(builder, a, height, slab)
+        self._stride = round_up(slab, LINE)
+        self._memory = builder.array(height * self._stride)
+
+    def copy(self, first_strip: Index, start: Index) -> None:
+        builder, a, top = self._builder, self._a, self.top(first_strip)
+        lanes = max(builder.capabilities.lanes, a.factor.run)
+        for row in builder.loop(self._height):
+            for depth in builder.vectors(self._slab, start, a.depth, lanes):
+                place = row * self._stride + depth - start
+                builder.store(self._memory, place, a.load(top + row, depth))
+
+    def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
+        load = self._builder.load
+        return lambda depth, row: load(self._memory, depth - start + row * self._stride)
+
+
+class _StripsByDepth(Strips):
+    """[strip, step, row]. There are several, so that whole cache lines of A are used."""
+
+    def __init__(self, builder: Builder, a: Matrix, height: int, slab: int, most: int) -> None:
+        super().__init__(builder, a, height, slab)
+        self.count = min(most, _STRIPS_AT_A_TIME)
+        self._size = round_up(slab * height, LINE) + LINE
+        self._memory = builder.array(self.count * self._size)
+
+    def copy(self, first_strip: Index, start: Index) -> None:
+        builder, a, height = self._builder, self._a, self._height
+        lanes = builder.capabilities.lanes
+
+        def copy_all(tops: list[Index], width: int) -> None:
+            for depth in builder.loop(self._slab, start, a.depth):
+                for number, top in enumerate(tops):
+                    place = (depth - start) * height + number * self._size + lane(width)
+                    builder.store(self._memory, place, a.load(top + lane(width), depth))
+
+        # Away from A's edge a whole vector is moved, and the next step overwrites its excess.
+        strips = [first_strip + number for number in range(self.count)]
+        is_inside = a.outer - lanes - strips[-1] * height
+        if is_inside.high >= 0:
+            with builder.when(builder.holds(is_inside)):
+                copy_all([strip * height for strip in strips], lanes)
+        if is_inside.low < 0:
+            with builder.when(builder.holds(-1 - is_inside)):
+                copy_all([self.top(strip) for strip in strips], height)
+
+    def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
+        load, first = self._builder.load, place * self._size
+        return lambda depth, row: load(self._memory, first + (depth - start) * self._height + row)
+
+
+def strips_of(builder: Builder, a: Matrix, height: int, slab: int, most: int) -> Strips:
+    if not (a.factor.is_contiguous_in_depth or a.outer == 1):
+        return _StripsByDepth(builder, a, height, slab, most)
+    kind = _StripInPlace if a.factor.is_plain else _StripByRows
+    return kind(builder, a, height, slab)

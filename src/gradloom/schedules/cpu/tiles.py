@@ -1,0 +1,95 @@
+"""The inner loop of every product on a CPU: a *tile* of the result is summed in registers.
+
+One step of the depth loads a few vectors of B, and multiplies each by an element of A from each of
+the tile's rows. A core starts two such multiplications a cycle, and needs ten or so independent
+sums to do that, so the tile takes nearly all the registers.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import Index, lane
+from gradloom.kernel.language import Type, Value
+from gradloom.schedules.problems import ceiling_divide, round_up
+
+# A core that it shares with another thread has no slots to spare for a loop's own instructions.
+UNROLLED_STEPS = 4
+
+
+class TileShape(NamedTuple):
+    rows: int
+    columns: int  # whole vectors
+
+
+def even_size(extent: int, parts: int, multiple: int = 1) -> int:
+    """The size of each of so many parts that cover the extent."""
+    return round_up(ceiling_divide(extent, parts), multiple)
+
+
+def choose_tile(capabilities: Capabilities, rows: int, columns: int) -> TileShape:
+    """For a result of that size. The tile, a row of B and an element of A share the registers."""
+    lanes, registers = capabilities.lanes, capabilities.vector_registers
+    in_a_row = ceiling_divide(columns, lanes)
+    vectors = even_size(in_a_row, ceiling_divide(in_a_row, registers // 8))
+    most_rows = min(lanes, (registers - vectors - 2) // vectors)
+    return TileShape(even_size(rows, ceiling_divide(rows, most_rows)), vectors * lanes)
+
+
+def unrolled(builder: Builder, count: int, start: Index, limit: int) -> Iterator[Index]:
+    """Like `builder.loop`, with several steps in each turn."""
+    size = UNROLLED_STEPS
+    assert start.is_multiple_of(size) and (count % size == 0 or start.low + count >= limit)
+    whole, rest = divmod(limit, size)
+    for turn in builder.loop(ceiling_divide(count, size), start // size, whole):
+        yield from (turn * size + step for step in range(size))
+    if rest and start.high + count >= limit:
+        with builder.when(builder.holds(start + count - limit)):
+            yield from (Index(whole * size + step) for step in range(rest))
+
+
+class Tile:
+    """Sums that start at zero. A column is an index that spans a vector's lanes."""
+
+    def __init__(self, builder: Builder, shape: TileShape) -> None:
+        lanes = builder.capabilities.lanes
+        zeros = builder.constant(0, Type.FLOAT, lanes)
+        self._rows = range(shape.rows)
+        self._columns = [lane(lanes) + first for first in range(0, shape.columns, lanes)]
+        self._sums = {
+            (row, column): builder.local(zeros) for row in self._rows for column in self._columns
+        }
+
+    def fill(self, load: Callable[[int, Index], Value]) -> None:
+        for (row, column), total in self._sums.items():
+            total.set(load(row, column))
+
+    def add_step(self, a: Callable[[int], Value], b: Callable[[Index], Value]) -> None:
+        """Add a(row) * b(column) everywhere."""
+        vectors = {column: b(column) for column in self._columns}
+        for row in self._rows:
+            element = a(row)
+            for column, vector in vectors.items():
+                total = self._sums[row, column]
+                total.set(element.multiply_add(vector, total.get()))
+
+    def sums(self) -> Iterator[tuple[int, Index, Value]]:
+        """Each (row, column, sum)."""
+        return ((row, column, total.get()) for (row, column), total in self._sums.items())
+
+
+def transposed(builder: Builder, rows: list[Value]) -> list[Value]:
+    """Transpose a square of vectors by exchanging ever larger off-diagonal blocks."""
+    count = len(rows)
+    rows = [builder.splat(row, count) for row in rows]
+    size = 1
+    while size < count:
+        upper = [lane - size + count if lane & size else lane for lane in range(count)]
+        lower = [lane + count if lane & size else lane + size for lane in range(count)]
+        rows = [
+            builder.pick([rows[row & ~size], rows[row | size]], lower if row & size else upper)
+            for row in range(count)
+        ]
+        size *= 2
+    return rows
