@@ -33,7 +33,7 @@ CHECKED_STEPS = 10
 FIT_ROUNDS = 8  # the epochs that are timed last about as long as this many rounds
 
 
-def milliseconds_a_step(training, round_seconds):
+def milliseconds_a_step(training, round_seconds, rounds=ROUNDS, warm_up_steps=WARM_UP_STEPS):
     def seconds_a_step(count):
         start = time.perf_counter()
         for _ in range(count):
@@ -41,9 +41,9 @@ def milliseconds_a_step(training, round_seconds):
         training.wait(loss)
         return (time.perf_counter() - start) / count
 
-    estimate = min(seconds_a_step(1) for _ in range(WARM_UP_STEPS))
+    estimate = min(seconds_a_step(1) for _ in range(warm_up_steps))
     count = max(1, round(round_seconds / estimate))
-    return [1000 * seconds_a_step(count) for _ in range(ROUNDS)]
+    return [1000 * seconds_a_step(count) for _ in range(rounds)]
 
 
 def peak_resident_bytes():
@@ -108,7 +108,8 @@ class Stages:
         return {}
 
     def time(self):
-        rounds = milliseconds_a_step(self._training, self._job["round_seconds"])
+        counts = {key: self._job[key] for key in ("rounds", "warm_up_steps") if key in self._job}
+        rounds = milliseconds_a_step(self._training, self._job["round_seconds"], **counts)
         self._milliseconds = statistics.median(rounds)
         return {
             "milliseconds": self._milliseconds,

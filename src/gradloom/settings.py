@@ -31,6 +31,14 @@ def thread_count() -> int | None:
     return int(text)
 
 
+def instruction_limit() -> str | None:
+    """The newest x86 instructions that the `cpu` device may use, if the user has said."""
+    name = os.environ.get("GRADLOOM_INSTRUCTIONS") or None
+    if name not in (None, "avx2", "sse2"):
+        raise UsageError(f"GRADLOOM_INSTRUCTIONS must be avx2 or sse2, or unset, but is {name!r}.")
+    return name
+
+
 def uses_hopper_instructions() -> bool:
     """Without them, a Hopper card runs the tensor-core kernels of other cards."""
     return _is_on_by_default("GRADLOOM_HOPPER")

@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as binding
 
+from gradloom import settings
 from gradloom.backends import llvm
 from gradloom.backends.cache import cached_kernel
+from gradloom.errors import UsageError
 
 # A linker keeps some 9 KB for each library that it has had, until it goes itself.
 _LIBRARIES_IN_A_LINKER = 128
+# What each value of GRADLOOM_INSTRUCTIONS leaves, beyond what every x86-64 processor has.
+_FEATURES_WITHIN = {"sse2": (), "avx2": ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "prfchw")}
 
 
 class Processor(NamedTuple):
@@ -32,6 +36,16 @@ class Processor(NamedTuple):
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 
+    def within(self, limit: str) -> "Processor":
+        """This processor without its newer instructions. It gains none that it lacks."""
+        if not self.is_x86:
+            raise UsageError(
+                f"GRADLOOM_INSTRUCTIONS={limit} is for x86 processors, but this one is "
+                f"{self.triple}. Unset it."
+            )
+        kept = [f"+{feature}" for feature in _FEATURES_WITHIN[limit] if self.has(feature)]
+        return Processor(self.triple, "x86-64", ",".join(kept))
+
     def machine(self) -> Any:
         target = binding.Target.from_triple(self.triple)
         return target.create_target_machine(cpu=self.name, features=self.features, jit=True)
@@ -45,7 +59,9 @@ def this_processor() -> Processor:
         features = binding.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""  # some systems cannot tell; the processor's name then implies them
-    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    processor = Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    limit = settings.instruction_limit()
+    return processor.within(limit) if limit else processor
 
 
 class Loaded(NamedTuple):
