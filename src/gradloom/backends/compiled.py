@@ -28,6 +28,7 @@ from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import Array, DType, Precision, Shape, as_dtype
 from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
+from gradloom.graph.collector import collector_paused_for
 from gradloom.graph.node import Graph, Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
@@ -333,7 +334,8 @@ class CompiledDevice(Device):
         return should_fuse(self.capabilities_at(precision), operands, scores_shape)
 
     def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
-        plan = make_plan(graph, self.capabilities_at(precision))
+        with collector_paused_for(graph):
+            plan = make_plan(graph, self.capabilities_at(precision))
         if settings.verbose():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.in_use():

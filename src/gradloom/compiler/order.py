@@ -88,8 +88,15 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
     while ready:
         first, *others = sorted(ready, key=priority)
         stage, ready = [first], []
+        # Equal layers leave many twins waiting. Where one does not fit, none does.
+        refused = set()
         for job in others:
-            (stage if _can_join(stage, job, capabilities) else ready).append(job)
+            twins = id(job.routines), bool(job.group.needs)
+            if twins not in refused and _can_join(stage, job, capabilities):
+                stage.append(job)
+            else:
+                refused.add(twins)
+                ready.append(job)
         for job in stage:
             readers_left.subtract(job.group.reads.keys())
             for later in map(job_of.__getitem__, job.group.needed_by):

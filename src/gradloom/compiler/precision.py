@@ -72,6 +72,7 @@ def _read_copies(results: Sequence[Node]) -> list[Node]:
     order = topological_order(results)
     narrow = narrow_nodes(results)
     copied = {node.operands[0] for node in order if node.op is Op.NARROW} & narrow
+    among_results = set(map(behind_views, results))
     replacements: dict[Node, Node] = {}
     originals: dict[Node, Node] = {}
     for node in order:
@@ -82,13 +83,9 @@ def _read_copies(results: Sequence[Node]) -> list[Node]:
         originals[node] = own
         # A product or an attention that is stored as it is needs no copy at all.
         is_stored_narrow = node.op is Op.MATMUL or node.op in ATTENTIONS
-        needs_copy = node in copied and (not is_stored_narrow or _is_among(node, results))
+        needs_copy = node in copied and (not is_stored_narrow or node in among_results)
         replacements[node] = build.apply(Op.NARROW, own) if needs_copy else own
     return [originals[node] for node in results]
-
-
-def _is_among(node: Node, results: Sequence[Node]) -> bool:
-    return any(behind_views(result) is node for result in results)
 
 
 def narrow_nodes(results: Sequence[Node]) -> set[Node]:

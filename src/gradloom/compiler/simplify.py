@@ -25,7 +25,7 @@ def rewrite(results: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]
     """Replace every node, operands first, with what `rule` makes of it."""
     replacements: dict[Node, Node] = {}
     for node in topological_order(results):
-        operands = tuple(replacements[operand] for operand in node.operands)
+        operands = tuple(map(replacements.__getitem__, node.operands))
         replacements[node] = rule(
             node if operands == node.operands else node.with_operands(operands)
         )

@@ -1,7 +1,7 @@
 """Nodes, and graphs as plain hashable data."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gradloom.dtypes import DType, Shape
@@ -49,17 +49,23 @@ def topological_order(
     order: list[Node] = []
     seen: set[Node] = set()
     # An explicit stack: a deep model is deeper than Python's recursion limit.
-    stack = [(node, False) for node in reversed(list(results))]
-    while stack:
-        node, operands_done = stack.pop()
-        if operands_done:
-            order.append(node)
-        elif node not in seen:
+    stack: list[tuple[Node, Iterator[Node]]] = []
+    unvisited = iter(results)  # of the operands of the node on top of the stack
+    while True:
+        for node in unvisited:
+            if node in seen:
+                continue
             seen.add(node)
-            stack.append((node, True))
-            if is_leaf is None or not is_leaf(node):
-                stack.extend((operand, False) for operand in reversed(node.operands))
-    return order
+            if node.operands and (is_leaf is None or not is_leaf(node)):
+                stack.append((node, unvisited))
+                unvisited = iter(node.operands)
+                break
+            order.append(node)
+        else:
+            if not stack:
+                return order
+            node, unvisited = stack.pop()
+            order.append(node)
 
 
 class Step(NamedTuple):
@@ -87,7 +93,7 @@ class Graph(NamedTuple):
         """A fresh node for each step."""
         nodes: list[Node] = []
         for step in self.steps:
-            operands = tuple(nodes[position] for position in step.operands)
+            operands = tuple(map(nodes.__getitem__, step.operands))
             nodes.append(Node(step.op, operands, step.shape, step.dtype, step.attribute))
         return nodes
 
@@ -108,7 +114,7 @@ def capture(
             input_numbers[node] = len(input_numbers)
             steps.append(Step(Op.INPUT, (), node.shape, node.dtype, None))
         else:
-            operands = tuple(positions[operand] for operand in node.operands)
+            operands = tuple(map(positions.__getitem__, node.operands))
             steps.append(Step(node.op, operands, node.shape, node.dtype, node.attribute))
     graph = Graph(
         tuple(steps),

@@ -9,6 +9,7 @@ from gradloom.backends.device import Device, Storage
 from gradloom.dtypes import DType, Precision, Shape, as_array, as_dtype
 from gradloom.errors import UsageError
 from gradloom.graph import build
+from gradloom.graph.collector import collector_paused
 from gradloom.graph.node import Node, capture
 from gradloom.tensors.context import Flag, Trace, deferring
 from gradloom.tensors.eager import Data, require_addressable, stored
@@ -108,7 +109,7 @@ class Replay:
         trace = Trace(precision)
         arguments = [_placeholder(leaf) for leaf in leaves]
         results: list[Tensor] = []
-        with deferring(trace):
+        with deferring(trace), collector_paused():
             positional, keywords = put_together(structure, iter(arguments))
             returned = function(*positional, **keywords)
             self._returned = take_apart(returned, _describe_result, results)
