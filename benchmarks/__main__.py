@@ -159,7 +159,7 @@ def list_entries(arguments, scratch, fit_file):
         peers = [peer for peer in peers if can_run(peer, name, precision)]
         batch = arguments.batch or (workload.cpu_batch if kind == "cpu" else workload.batch)
         is_classifier = isinstance(workload, Classifier)
-        skipped = close_calls(workload, batch) if is_classifier and peers else []
+        changes = {"skipped": close_calls(workload, batch)} if is_classifier and peers else {}
         can_fit = is_classifier and name in WORKLOADS  # a neighbour has other inputs or classes
         folder, peer_entries = Path(tempfile.mkdtemp(dir=scratch)), []
         for number, side in enumerate([*peers, *ours]):
@@ -167,7 +167,7 @@ def list_entries(arguments, scratch, fit_file):
             job = {
                 "workload": name,
                 "batch": batch,
-                "skipped": skipped,
+                "changes": changes,
                 "module": side.module,
                 "options": {**side.options, "precision": precision},
                 "round_seconds": arguments.round_seconds,

@@ -87,16 +87,31 @@ class Stages:
     """Each returns figures. In this order, no measurement disturbs a later one."""
 
     def __init__(self, job):
-        self._job, self._workload = job, find_workload(job["workload"])
-        if job.get("skipped"):
-            self._workload = replace(self._workload, skipped=tuple(job["skipped"]))
+        changes = {  # to the workload's fields, whose tuples JSON has made lists
+            field: tuple(value) if isinstance(value, list) else value
+            for field, value in job.get("changes", {}).items()
+        }
+        self._job, self._workload = job, replace(find_workload(job["workload"]), **changes)
 
-    def start(self):
+    def prepare(self):
         job = self._job
         side = importlib.import_module(f"benchmarks.{job['module']}")
-        self._training = training = side.Training(self._workload, job["batch"], **job["options"])
-        training.wait(training.step())
-        return {"start_seconds": time.time() - job["spawned_at"]}
+        self._training = side.Training(self._workload, job["batch"], **job["options"])
+        return {}
+
+    def _step_seconds(self):
+        began = time.perf_counter()
+        self._training.wait(self._training.step())
+        return time.perf_counter() - began
+
+    def compile(self):
+        return {"compile_seconds": self._step_seconds() - self._step_seconds()}
+
+    def start(self):
+        """In place of `prepare` and `compile`."""
+        self.prepare()
+        self._step_seconds()
+        return {"start_seconds": time.time() - self._job["spawned_at"]}
 
     def start_warm(self):
         return {"warm_start_seconds": self.start()["start_seconds"]}
@@ -104,7 +119,7 @@ class Stages:
     def warm_up(self):
         """Some sides search for kernels or capture a graph in their first few steps."""
         for _ in range(WARM_UP_STEPS):
-            self._training.wait(self._training.step())
+            self._step_seconds()
         return {}
 
     def time(self):
