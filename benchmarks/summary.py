@@ -25,7 +25,7 @@ def _time(row):
     if "milliseconds" not in row:
         return "failed" if "error" in row else ""
     doubt = {True: "", False: ", disagrees", None: ", unchecked"}[row.get("agrees")]
-    return f"{row['milliseconds']:.3g}{doubt}"
+    return f"{row['milliseconds']:.4g}{doubt}"
 
 
 def share_of_speedup(neighbour, workload):

@@ -1,0 +1,124 @@
+"""Draws the README's chart from the tables of docs/performance.md, so that the two agree.
+
+It reads each table whose first heading names a precision and that has a column for mlp. The rows
+before the first "gradloom `device`" are the peers' times, and the rows named like that are ours.
+"""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from xml.sax.saxutils import escape
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+COLUMNS = ["mlp", "cnn", "gpt-10m", "gpt-124m"]
+TITLE = "Speed of a training step, as a multiple of the fastest peer's"
+NOTE = "The dashed line is the fastest peer in the same run. On a GPU, every peer uses CUDA."
+
+# Each has about the same contrast on a white page as on a black one.
+TEXT, AHEAD, BEHIND = "#747d88", "#2f81f7", "#c9781a"
+LEFT, TOP, COLUMN, ROW, BAR = 132, 66, 172, 30, 18
+LONGEST_BAR = COLUMN - 56  # which leaves room for its figure
+
+
+class Series(NamedTuple):
+    device: str
+    precision: str
+    speedups: dict  # by workload
+
+
+def _tables(markdown):
+    for block in re.findall(r"(?:^\|.*\n?)+", markdown, re.MULTILINE):
+        lines = [line.strip().strip("|").split("|") for line in block.splitlines()]
+        header, _, *rows = ([cell.strip() for cell in line] for line in lines)
+        yield header, rows
+
+
+def _times(header, row):
+    """A cell that is empty, or that has words beside its figure, does not count."""
+    cells = zip(header[1:], (cell.strip("*").replace(",", "") for cell in row[1:]), strict=True)
+    return {name: float(cell) for name, cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)}
+
+
+def read_series(markdown):
+    found = {}
+    for header, rows in _tables(markdown):
+        precision = re.search(r"\b(f32|bf16)\b", header[0])
+        devices = [re.fullmatch(r"gradloom `(\w+)`", row[0]) for row in rows]
+        if not (precision and "mlp" in header and any(devices)):
+            continue
+        first = next(place for place, device in enumerate(devices) if device)
+        peers = [_times(header, row) for row in rows[:first]]
+        for device, row in zip(devices, rows, strict=True):
+            if device:
+                speedups = {
+                    name: min(peer[name] for peer in peers if name in peer) / ours
+                    for name, ours in _times(header, row).items()
+                    if name in COLUMNS and any(name in peer for peer in peers)
+                }
+                series = Series(device[1], precision[1], speedups)
+                found.setdefault((series.device, series.precision), series)
+    return sorted(found.values(), key=lambda x: (x.device == "cpu", x.precision))
+
+
+def _text(x, y, text, attributes=""):
+    return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{escape(text)}</text>'
+
+
+def _column(left, name, all_series, unit):
+    """One workload's bars. `unit` is the length of a speed-up of 1."""
+    yield _text(left, TOP - 10, name, ' font-weight="600"')
+    for place, series in enumerate(all_series):
+        if (speedup := series.speedups.get(name)) is None:
+            continue
+        top, colour = TOP + place * ROW, AHEAD if speedup >= 1 else BEHIND
+        yield (
+            f'<rect x="{left}" y="{top + (ROW - BAR) // 2}" width="{speedup * unit:.1f}" '
+            f'height="{BAR}" rx="2" fill="{colour}"/>'
+        )
+        yield (
+            f'<path d="M{left + unit:.1f} {top}v{ROW}" stroke="{TEXT}" stroke-width="1.5" '
+            'stroke-dasharray="3 2"/>'
+        )
+        figure = f"{speedup:.{1 if speedup >= 2 else 2}f}\N{MULTIPLICATION SIGN}"
+        yield _text(left + max(speedup, 1) * unit + 6, top + ROW / 2 + 5, figure)
+
+
+def draw(all_series):
+    unit = LONGEST_BAR / max(1, *(x for series in all_series for x in series.speedups.values()))
+    bottom = TOP + len(all_series) * ROW
+    width, height = LEFT + len(COLUMNS) * COLUMN, bottom + 34
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" role="img" fill="{TEXT}" font-size="14" '
+        'font-family="system-ui, Helvetica, Arial, sans-serif">',
+        f"<title>{TITLE}</title>",
+        _text(0, 20, TITLE, ' font-size="16" font-weight="600"'),
+    ]
+    for place, series in enumerate(all_series):
+        lines.append(
+            _text(0, TOP + (place + 0.5) * ROW + 5, f"{series.device}, {series.precision}")
+        )
+    for place, name in enumerate(COLUMNS):
+        lines += _column(LEFT + place * COLUMN, name, all_series, unit)
+    return "\n".join([*lines, _text(0, bottom + 24, NOTE, ' font-size="12"'), "</svg>\n"])
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
+    add = parser.add_argument
+    add("--tables", type=Path, default=DOCS / "performance.md", metavar="FILE")
+    add("--output", type=Path, default=DOCS / "speed.svg", metavar="FILE")
+    arguments = parser.parse_args()
+    all_series = [x for x in read_series(arguments.tables.read_text("utf-8")) if x.speedups]
+    if not all_series:
+        sys.exit(f"{arguments.tables} has no table of times with a row such as gradloom `cpu`.")
+    arguments.output.write_text(draw(all_series), "utf-8")
+    for device, precision, speedups in all_series:
+        figures = ", ".join(f"{name} {speedup:.2f}" for name, speedup in speedups.items())
+        print(f"{device}, {precision}: {figures}")
+
+
+if __name__ == "__main__":
+    main()
