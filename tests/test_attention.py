@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import hardware
 import numpy as np
 import pytest
 
 import gradloom as gl
 from gradloom.backends.choice import current_device
 from gradloom.backends.cuda.ptx import capabilities_for, with_tensor_cores
+from gradloom.backends.reference import HOST
 from gradloom.compiler.attention import should_fuse
 from gradloom.compiler.pipeline import make_plan
 from gradloom.graph.attributes import NO_KEYS_LOG_TOTAL
@@ -142,6 +144,68 @@ def test_one_gradient_alone_on_the_smallest_workgroups(device, monkeypatch, want
     arrays = operands(45, LONG, size)
     gradient = gl.compile(lambda *tensors: attention()(*tensors)[wanted])(*arrays)
     assert_close([gradient], [oracle(*arrays)[wanted]])
+
+
+# A CPU fuses attention where there are heads enough for its cores. Any vector width can run here.
+VECTORS = {"avx2": (8, 16), "avx512": (16, 32), "neon": (4, 32)}
+
+
+def run_fused_on_cpu(vectors, function, *arrays):
+    lanes, registers = VECTORS[vectors]
+    device = hardware.cpu(lanes=lanes, vector_registers=registers, poisons=True)
+    assert is_fused(traced(device.capabilities, function, *arrays))
+    return hardware.results_on(device, function, *arrays)
+
+
+@pytest.mark.parametrize(
+    ("vectors", "queries", "keys", "size", "is_causal"),
+    [
+        ("avx2", 128, 128, 64, True),
+        ("avx2", 131, 77, 5, True),
+        ("avx2", 50, 33, 21, False),
+        ("avx512", 119, 150, 37, True),
+        ("neon", 67, 67, 3, True),
+    ],
+)
+def test_a_cpu_fuses_many_heads(vectors, queries, keys, size, is_causal):
+    arrays = operands(queries, keys, size, heads=8, shared_heads=4)
+    results = run_fused_on_cpu(vectors, attention(is_causal=is_causal, enable_gqa=True), *arrays)
+    assert_close(results, oracle(*arrays, is_causal=is_causal)[:4])
+
+
+def test_a_cpu_fuses_masks_and_dropout():
+    arrays, bias = operands(53, 70, 16, heads=8, shared_heads=8), draw(53, 70)
+    bias[3] = bias[:, :2] = -np.inf
+    function = attention(attn_mask=bias, dropout_p=0.3, is_causal=True)
+    results = []
+    for device in (hardware.cpu(), HOST):
+        with hardware.using(device):
+            gl.seed(0)
+            results.append([x.numpy() for x in gl.compile(function)(*arrays)])
+    assert is_fused(traced(hardware.AVX2, function, *arrays))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(("vectors", "size"), [("avx2", 64), ("avx512", 3), ("neon", 200)])
+def test_the_longest_attention_that_a_cpu_fuses_fits_its_scratch(vectors, size):
+    lanes, registers = VECTORS[vectors]
+    cpu = dataclasses.replace(hardware.AVX2, lanes=lanes, vector_registers=registers)
+    shapes = (AttentionShape(8, 64, keys, size) for keys in range(10_000, 0, -1))
+    keys = next(shape.keys for shape in shapes if attention_for(cpu, shape))
+    graph = traced(cpu, attention(is_causal=True), *operands(64, keys, size, 8, 8))
+    assert is_fused(graph)
+    assert_plans_within_limits(graph, cpu)
+
+
+def test_the_second_derivative_of_fused_attention():
+    def gradients_of_a_penalty(query, key, value, _):
+        result = F.scaled_dot_product_attention(query, key + query, value, is_causal=True)
+        firsts = gl.grad(gl.sin(result).sum(), [query, key, value])
+        return gl.grad(sum((x * x).sum() for x in firsts), [query, key, value])
+
+    arrays = operands(32, 32, 8, heads=8, shared_heads=8)
+    unfused = hardware.results_on(HOST, gradients_of_a_penalty, *arrays)
+    assert_close(run_fused_on_cpu("avx2", gradients_of_a_penalty, *arrays), unfused)
 
 
 class TracedError(Exception):

@@ -46,6 +46,7 @@ _COMPANIONS = {
     Op.ATTENTION_LOG_TOTALS: Op.ATTENTION,
     Op.ATTENTION_VALUE_GRADIENT: Op.ATTENTION_KEY_GRADIENT,
 }
+_CPU_COMPANIONS = _COMPANIONS | {Op.ATTENTION_QUERY_GRADIENT: Op.ATTENTION_KEY_GRADIENT}
 
 
 def kind_of(root: Node) -> Kind:
@@ -127,9 +128,11 @@ class _Fusion:
         if root.op is Op.SCAN_RESULT:
             self._merge(self.groups[root.operands[0]], group)
         if root.op in ATTENTIONS:
-            key = (_COMPANIONS.get(root.op, root.op), root.operands, root.attribute)
+            companions = _COMPANIONS if self._capabilities.has_workgroups else _CPU_COMPANIONS
+            key = (companions.get(root.op, root.op), root.operands, root.attribute)
             if self._attentions.setdefault(key, group) is not group:
                 self._merge(self._attentions[key], group)
+                self._attentions[key] = group
         while True:
             latest_first = sorted(group.needs, key=lambda x: -self._positions[x.roots[-1]])
             producer = next((x for x in latest_first if self._can_merge(x, group)), None)

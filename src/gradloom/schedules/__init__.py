@@ -19,8 +19,10 @@ def attention_for(
 
     `bindings` is the most that one of its kernels would need, where that is still in question.
     """
-    if not capabilities.has_workgroups or bindings > capabilities.bindings:
+    if bindings > capabilities.bindings:
         return None
+    if not capabilities.has_workgroups:
+        return cpu.ATTENTION if cpu.attention.can_attend(capabilities, shape) else None
     if capabilities.has_tensor_cores and tensor_core.can_attend(shape.size):
         return tensor_core.ATTENTION
     if shape.keys > MOST_UNFUSED_KEYS and workgroup.attention.can_attend(capabilities, shape):

@@ -184,7 +184,7 @@ class AttentionForward(NamedTuple):
 
 
 class AttentionBackward(NamedTuple):
-    """The queries' gradient, or else those of the keys and the values: never all three.
+    """On a GPU the queries' gradient, or else those of keys and values. On a CPU, any of the three.
 
     weights = exp(scale * query keyᵀ + bias - log_total)
     slopes = scale * weights * (keep * (gradient valueᵀ) - agreement)

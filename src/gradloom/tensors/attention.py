@@ -2,19 +2,20 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gradloom.backends.choice import current_device
 from gradloom.dtypes import DType, Shape
-from gradloom.errors import UsageError
 from gradloom.graph import build
 from gradloom.graph.attributes import Attending
 from gradloom.graph.ops import Op
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.context import context
-from gradloom.tensors.creation import arange
+from gradloom.tensors.creation import arange, zeros_like
+from gradloom.tensors.gradients import history_of, pull_back
 from gradloom.tensors.maths import exp
 from gradloom.tensors.record import record, with_gradient
 from gradloom.tensors.shapes import broadcast_to
@@ -105,8 +106,25 @@ def _fused(operands: Operands, attending: Attending) -> Tensor:
         agreement = (gradient * result).sum(-1).swapaxes(1, 2)
         log_totals = build.attention(Op.ATTENTION_LOG_TOTALS, nodes, attending)
         known = [gradient.swapaxes(1, 2)._node, log_totals, agreement._node]
-        refusals = ((x, _no_second_derivative) for x in (gradient, result))
-        return record(build.attention(op, [*nodes, *known], attending), *refusals).swapaxes(1, 2)
+        sources = (query, key, value, bias, keep, gradient)
+        rules = (functools.partial(second_rule, op, sources, at) for at in range(len(sources)))
+        share = record(
+            build.attention(op, [*nodes, *known], attending), *zip(sources, rules, strict=True)
+        )
+        return share.swapaxes(1, 2)
+
+    def second_rule(op: Op, sources: Sequence[Tensor], at: int, outer: Tensor, _: Tensor) -> Tensor:
+        """A second derivative is taken the unfused way."""
+        # Stand-ins, because the sources may have been made from each other.
+        stand_ins = [with_gradient(x, (x, lambda gradient, _: gradient)) for x in sources]
+        *factors, own_bias, own_keep, gradient = stand_ins
+        query, key, value = factors
+        weights = attention_weights(
+            Operands(query, key, value, own_bias, None, bias.shape), attending
+        )
+        mixed = (weights * own_keep @ value).swapaxes(1, 2)
+        first = _pulled_back(mixed, gradient, factors[_GRADIENTS.index(op)])
+        return _pulled_back(first, outer.swapaxes(1, 2), stand_ins[at])
 
     def bias_rule(gradient: Tensor, _: Tensor) -> Tensor:
         # A learned bias has a gradient as large as the scores, so there is nothing to save.
@@ -120,8 +138,6 @@ def _fused(operands: Operands, attending: Attending) -> Tensor:
     return mixed.swapaxes(1, 2).reshape(*leading, queries, query.shape[-1])
 
 
-def _no_second_derivative(gradient: Tensor, result: Tensor) -> Tensor:
-    raise UsageError(
-        "Fused attention has no second derivative. Write the attention with matmul and softmax, or "
-        "detach() the first gradient."
-    )
+def _pulled_back(result: Tensor, gradient: Tensor, source: Tensor) -> Tensor:
+    (share,) = pull_back([(result, gradient)], history_of([result]), [source])
+    return zeros_like(source) if share is None else share

@@ -4,8 +4,8 @@ The size of a task may follow the number of cores. The order of a sum never does
 the same bit for bit whatever the thread count.
 """
 
-from gradloom.schedules.cpu import maps, matmul, reductions
-from gradloom.schedules.problems import Family
+from gradloom.schedules.cpu import attention, maps, matmul, reductions
+from gradloom.schedules.problems import AttentionFamily, Family
 
 FAMILY = Family(
     map=maps.schedule_map,
@@ -17,3 +17,4 @@ FAMILY = Family(
     reduction_length=reductions.length_of_one_kernel,
     scatter_count=lambda capabilities, count, size: count,
 )
+ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

@@ -15,7 +15,7 @@ from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.language import Type
 from gradloom.schedules.cpu.maps import LINE
 from gradloom.schedules.cpu.packing import Matrix, Panels, strips_of
-from gradloom.schedules.cpu.tiles import Tile, TileShape, choose_tile, even_size, unrolled
+from gradloom.schedules.cpu.tiles import Tile, TileShape, choose_tile, even_size, steps
 from gradloom.schedules.problems import Matmul, MatmulShape, ceiling_divide, round_up
 
 _LONGEST_SLAB = 384
@@ -135,7 +135,7 @@ class _Task:
             with builder.when(builder.holds(slab - 1)):
                 tile.fill(lambda row, column: builder.load(self.sums, held_at(row, column)))
         load_a = self.strips.reader(strip, place, start)
-        for depth in unrolled(builder, block.slab, start, self.shape.depth):
+        for depth in steps(builder, start, start + block.slab, self.shape.depth):
             tile.add_step(partial(load_a, depth), partial(self.panels.load, panel, depth - start))
         for row, column, total in tile.sums():
             builder.store(self.sums, held_at(row, column), total)

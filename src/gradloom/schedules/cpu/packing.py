@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Value
+from gradloom.kernel.language import Type, Value
 from gradloom.schedules.cpu.maps import LINE
-from gradloom.schedules.cpu.tiles import transposed
+from gradloom.schedules.cpu.tiles import Tile, TileShape, transposed
 from gradloom.schedules.problems import Factor, ceiling_divide, round_up
 
 _STRIPS_AT_A_TIME = 8
@@ -29,6 +29,51 @@ class Matrix(NamedTuple):
 
     def load(self, outer: Index, depth: Index) -> Value:
         return self.factor.load(self.batch, outer, depth)
+
+    def turned(self) -> "Matrix":
+        """With the depth as the outer axis, and the reverse."""
+        load, is_contiguous = self.factor.load, self.factor.is_contiguous_in_depth
+        factor = self.factor._replace(
+            load=lambda batch, outer, depth: load(batch, depth, outer),
+            is_contiguous_in_depth=not is_contiguous,
+            is_plain=False,
+        )
+        return Matrix(factor, self.batch, self.depth, self.outer)
+
+
+class Sheet:
+    """A matrix in the thread's scratch, row by row. Tiles can read it as either factor."""
+
+    def __init__(self, builder: Builder, rows: int, columns: int) -> None:
+        self._builder = builder
+        # An odd number of lines, so that a column spreads over all the sets of the cache.
+        self._stride = (ceiling_divide(columns, LINE) | 1) * LINE
+        self._memory = builder.array(rows * self._stride)
+
+    def load(self, row: Index, column: Index) -> Value:
+        return self._builder.load(self._memory, row * self._stride + column)
+
+    def store(self, row: Index, column: Index, value: Value) -> None:
+        self._builder.store(self._memory, row * self._stride + column, value)
+
+    def clear(self) -> None:
+        for place in self._builder.vectors(self._memory.size):
+            self._builder.store(self._memory, place, self._builder.constant(0, Type.FLOAT))
+
+    def down(self, top: Index, column: Index) -> Callable[[int], Value]:
+        return lambda offset: self.load(top + offset, column)
+
+    def along(self, row: Index, left: Index) -> Callable[[Index | int], Value]:
+        return lambda offset: self.load(row, left + offset)
+
+    def load_tile(self, top: Index, left: Index, shape: TileShape) -> Tile:
+        tile = Tile(self._builder, shape)
+        tile.fill(lambda row, column: self.load(top + row, left + column))
+        return tile
+
+    def store_tile(self, top: Index, left: Index, tile: Tile) -> None:
+        for row, column, total in tile.sums():
+            self.store(top + row, left + column, total)
 
 
 class Panels:

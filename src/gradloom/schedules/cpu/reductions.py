@@ -27,7 +27,7 @@ def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, in
     return length if length <= longest else _LONGEST_LONE_ROW // 2
 
 
-def _across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value:
+def across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value:
     """Fold a vector in halves until one lane is left."""
     while vector.lanes > 1:
         half = vector.lanes // 2
@@ -58,7 +58,7 @@ class _Row(Row):
                 total.set(reduction.combine(total.get(), term))
         self._kept |= self._keeping
         return [
-            _across_lanes(builder, reduction, total.get())
+            across_lanes(builder, reduction, total.get())
             for reduction, total in zip(reductions, totals, strict=True)
         ]
 

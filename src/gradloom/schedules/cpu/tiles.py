@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import Index, lane
+from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type, Value
 from gradloom.schedules.problems import ceiling_divide, round_up
 
@@ -37,16 +37,24 @@ def choose_tile(capabilities: Capabilities, rows: int, columns: int) -> TileShap
     return TileShape(even_size(rows, ceiling_divide(rows, most_rows)), vectors * lanes)
 
 
-def unrolled(builder: Builder, count: int, start: Index, limit: int) -> Iterator[Index]:
-    """Like `builder.loop`, with several steps in each turn."""
-    size = UNROLLED_STEPS
-    assert start.is_multiple_of(size) and (count % size == 0 or start.low + count >= limit)
+def pieces(
+    builder: Builder, start: Index, stop: Index, limit: int, size: int
+) -> Iterator[tuple[Index, int]]:
+    """A loop over pieces (first, count) that cover `start` to `stop`, but end at `limit`."""
+    assert start.is_multiple_of(size)
     whole, rest = divmod(limit, size)
-    for turn in builder.loop(ceiling_divide(count, size), start // size, whole):
-        yield from (turn * size + step for step in range(size))
-    if rest and start.high + count >= limit:
-        with builder.when(builder.holds(start + count - limit)):
-            yield from (Index(whole * size + step) for step in range(rest))
+    last = builder.clamp((stop + size - 1) // size, whole + 1) if whole else ZERO
+    for turn in builder.between(start // size, last):
+        yield turn * size, size
+    if rest and stop.high > whole * size:
+        with builder.when(builder.holds(stop - 1 - whole * size)):
+            yield Index(whole * size), rest
+
+
+def steps(builder: Builder, start: Index, stop: Index, limit: int) -> Iterator[Index]:
+    """A loop over the depth with several steps a turn. It may pass `stop`, but never `limit`."""
+    for first, count in pieces(builder, start, stop, limit, UNROLLED_STEPS):
+        yield from (first + step for step in range(count))
 
 
 class Tile:
