@@ -67,6 +67,17 @@ def small_layers():
     ]
 
 
+def later_layers():
+    """Types that are newer than files/every-type-v1.safetensors."""
+    return [
+        nn.ELU(0.5),
+        nn.GroupNorm(2, 4, 0.1),
+        nn.GroupNorm(1, 2, affine=False),
+        nn.Upsample((3, 2), mode="bilinear", align_corners=True),
+        nn.Upsample(scale_factor=1.5),
+    ]
+
+
 def preprocessings():
     columns = {
         "size": [1.5, None, 2.25, 7.0] * 5,

@@ -89,6 +89,13 @@ CONVERTED = {
             *(("LayerNorm", 27), ("Softmax", -1), ("Linear", 27, 27), "ReLU", HEAD),
         )
     ),
+    "groups and resizing": lambda: case(
+        chain(
+            *(("Conv2d", 3, 4, 3), ("GroupNorm", 2, 4), "ELU", ("Upsample", 4, None, "bilinear")),
+            *(("Upsample", None, 2), ("GroupNorm", 2, 4, 0.1, False), "Flatten"),
+            *(("Linear", 256, 4), ("GroupNorm", 2, 4)),
+        )
+    ),
     "one output": lambda: case(chain(CONV, "Flatten", ("Linear", 27, 1))),
     "one channel": lambda: case(
         chain(("Conv2d", 3, 1, 3), "Flatten", ("Softmax", -1), ("Linear", 9, 2))
@@ -270,6 +277,10 @@ DOUBTFUL = {
 
 # The same lines compute something else here, whatever the weights.
 IMPOSSIBLE = {
+    "means of parts of a flattened image": lambda: case(
+        twins(*[lambda m, x: flat(m.conv(x)).reshape(-1, 3, 9).mean(-1)] * 2, conv=CONV)
+    ),
+    "groups of a flattened image": lambda: case(chain(CONV, "Flatten", ("GroupNorm", 3, 27), HEAD)),
     "a flat output": lambda: case(chain(CONV, "Flatten")),
     "a flat input": lambda: case(chain(("Reshape", 5, 5, 3), CONV), normal(2, 75)),
     "other channels": lambda: case(

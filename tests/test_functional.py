@@ -228,3 +228,11 @@ def test_attention_refuses_a_mask_of_ones_and_zeros():
     x = normal(2, 3)
     with pytest.raises(DTypeError, match="mask != 0"):
         F.scaled_dot_product_attention(x, x, x, np.tri(2, dtype=np.int32))
+
+
+def test_one_hot():
+    for arguments in (), (13,):
+        expected = TF.one_hot(torch.from_numpy(LABELS), *arguments)
+        np.testing.assert_array_equal(F.one_hot(LABELS, *arguments), expected)
+    with pytest.raises(RangeError, match="label 3"):
+        F.one_hot([0, 3], 3)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from stored_examples import small_layers
+from stored_examples import later_layers, small_layers
 
 import gradloom as gl
 from gradloom import nn
@@ -97,13 +97,15 @@ def test_every_stored_type_comes_back_and_none_has_vanished(path):
         assert repr(loaded) == repr(model)
         assert [name for name, _ in loaded.named_buffers()] == list(dict(model.named_buffers()))
     assert values(load(path)) == values(model)
+    save(nn.ModuleList(later_layers()), path)
+    assert repr(load(path)) == repr(nn.ModuleList(later_layers()))
     assert {"ResNet18", "VGG16"} <= set(architecture.stored_types())  # too large to keep in a file
 
 
 def test_no_argument_makes_a_layer_take_memory_or_go_on_for_ever(monkeypatch):
     monkeypatch.setattr(architecture, "MOST_PARTS", 300)
     with initial.shapes_only():
-        layers = [*small_layers(), gl.models.ResNet18(), gl.models.VGG16()]
+        layers = [*small_layers(), *later_layers(), gl.models.ResNet18(), gl.models.VGG16()]
     descriptions = [architecture.describe(layer) for layer in layers]
     tracemalloc.start()
     try:

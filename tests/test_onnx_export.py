@@ -73,6 +73,12 @@ MODELS = {
     "cnn": (lambda: models.CNN((12, 12, 1), 5, (4, 8), 16, batch_norm=True), floats(12, 12, 1)),
     "resnet": (lambda: models.ResNet18(10), floats(32, 32, 3)),
     "gpt": (lambda: models.GPT(20, 8, 2, 2, 16, dropout=0.1), integers(0, 20, 8)),
+    "later layers": (
+        lambda: nn.Sequential(
+            *(nn.GroupNorm(2, 4), nn.ELU(), nn.Upsample(None, 2), nn.Upsample(5, mode="bilinear"))
+        ),
+        floats(3, 4, 4),
+    ),
     "autoencoder": (lambda: models.Autoencoder((4, 4, 1), 3, (8,), True), floats(4, 4, 1)),
     **{
         cell: (

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from gradloom.checks import checked_count
 from gradloom.data.preprocessing import softmax
 from gradloom.data.tables import table
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 from gradloom.tensors import randomness
-from gradloom.train.arguments import require_count
 from gradloom.train.prediction import predict
 from gradloom.train.table_recipe import TableRecipe
 
@@ -116,14 +116,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         ):
             raise UsageError(f"lr is a number above 0, such as 0.003, but got {self.lr!r}.")
         counts = {"epochs": self.epochs, "batch_size": self.batch_size}
-        checked = {name: require_count(name, n) for name, n in counts.items() if n is not None}
+        checked = {name: checked_count(name, n) for name, n in counts.items() if n is not None}
         return {**checked, "lr": self.lr and float(self.lr)}
 
     def _shape(self) -> dict[str, Any]:
         shape: dict[str, Any] = {} if self.dropout is None else {"dropout": float(self.dropout)}
         if self.hidden is not None:
             widths = np.atleast_1d(self.hidden).tolist()
-            shape["hidden"] = tuple(require_count("A hidden layer's width", n) for n in widths)
+            shape["hidden"] = tuple(checked_count("A hidden layer's width", n) for n in widths)
         return shape
 
     def _outputs(self, X: Any) -> Array:

@@ -34,7 +34,7 @@ class Baseline:
 
     def verdict(self, metric: str, score: float) -> str:
         comparison = (
-            f"Validation {_NAMES[metric]} is {score:.4f}, against {self.score:.4f} for always "
+            f"Validation {_NAMES[metric]} is {score:.4f}, against {self.score:z.4f} for always "
             f"answering {self.answer}."
         )
         if score > self._reach_of_luck(metric):

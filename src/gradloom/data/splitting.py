@@ -5,8 +5,8 @@
 
 import numpy as np
 
+from gradloom.checks import checked_count
 from gradloom.dtypes import Array
-from gradloom.errors import UsageError
 
 # What the name of a folder or an array calls each part.
 PART_OF_WORD = {
@@ -20,9 +20,8 @@ _ENOUGH_TO_SCORE = 200
 
 def shuffled(count: int, seed: int) -> Array:
     """A permutation. Unlike a Generator's, RandomState's draws are the same in every NumPy."""
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise UsageError(f"A seed is a whole number from 0 up, but got {seed!r}.")
-    return np.random.RandomState(int(seed) % 2**32).permutation(count)
+    seed = checked_count("A seed", seed, lowest=0)
+    return np.random.RandomState(seed % 2**32).permutation(count)
 
 
 def held_out_fraction(count: int) -> float:

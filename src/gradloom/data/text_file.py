@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from gradloom.checks import checked_count
 from gradloom.data.characters import CharacterTokenizer
 from gradloom.data.dataset import Dataset
 from gradloom.data.decoding import read_text
@@ -58,8 +59,7 @@ def text_dataset(
     tokenizer: Tokenizer | str | None = None,
     vocab_size: int | None = None,
 ) -> Dataset:
-    if not isinstance(context, int) or context < 1:
-        raise UsageError(f"context is a whole number of tokens from 1 up, but got {context!r}.")
+    context = checked_count("context", context)
     if not isinstance(tokenizer, Tokenizer):
         tokenizer = make_tokenizer(tokenizer or "characters", content, vocab_size)
     elif vocab_size is not None:

@@ -57,9 +57,10 @@ def _explained(path: Path, role: str, *other_errors: type[Exception]) -> Iterato
     start = f"Cannot write {role} {path}" if role else f"Cannot write {path}"
     if os.path.exists(path) and not os.path.isfile(path):
         raise DataError(f"{start}: it is a folder or a device. Name a file.")
+    failures: tuple[type[Exception], ...] = (OSError, *other_errors)
     try:
         yield
-    except (OSError, *other_errors) as error:
+    except failures as error:
         raise DataError(
             f"{start}: {getattr(error, 'strerror', None) or error}. Check that its folder exists, "
             "can be written and has room, and that no other program has the file open. An earlier "

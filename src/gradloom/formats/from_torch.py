@@ -117,9 +117,15 @@ def _read_orders(model: Module, calls: list[Call], guess_images: bool) -> Orders
         name = names.get(id(module))
         kind = type(module).__name__
         orders.place = f"in or just before {kind} {name!r}" if name else f"in {kind}'s forward"
-        # Its operations are plain maps, so only the layer's type shows that it takes images.
-        if isinstance(module, BatchNorm) and inputs and inputs[0].ndim > 2:
+        # None of their operations is a window, so only the type shows that these take images.
+        if (
+            isinstance(module, BatchNorm | nn.GroupNorm | nn.Upsample)
+            and inputs
+            and inputs[0].ndim > 2
+        ):
             orders.read_channel_wise(inputs[0]._node, outputs[0]._node)
+        elif isinstance(module, nn.GroupNorm) and inputs:
+            orders.read_by_position(inputs[0]._node)
         orders.read([tensor._node for tensor in outputs])
     for tensor in calls[-1].outputs:
         orders.note_output(tensor._node)

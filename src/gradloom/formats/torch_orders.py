@@ -153,13 +153,19 @@ class Orders:
             self._layouts[node] = Images(_width(node), examples, _looks_like_pictures(node.shape))
 
     def read_channel_wise(self, source: Node, result: Node) -> None:
-        """Read a layer that keeps its input's shape, and has the channels first in PyTorch."""
+        """Step over a layer that keeps the channels in place, and has them first in PyTorch."""
         self.read([source])
         images = Images(_width(source), source.shape[0])
         self._layouts[source] = images._replace(is_certain=self._fit(source, images))
-        self.read([result])
         # A sequence may be turned for this one layer, and turned back. Images stay as they are.
-        self._layouts[result] = images if len(source.shape) == 4 else self._layouts[source]
+        layout = images if len(source.shape) == 4 else self._layouts[source]
+        # A later reshape starts from behind the layer's own last one.
+        self._layouts[result] = self._layouts[behind_reshapes(result)] = layout
+
+    def read_by_position(self, source: Node) -> None:
+        """For a layer that takes neighbours along the last axis together."""
+        self.read([source])
+        self._settle(source, "a flattened image is cut into groups, which hold other elements")
 
     def note_output(self, node: Node) -> None:
         layout = self._layout(node)
@@ -382,6 +388,8 @@ class Orders:
             return images
         if node.op in REDUCTIONS:
             if width == 1 and source.shape[1] % channels == 0:
+                if channels < source.shape[1] < source.size // images.examples:
+                    self.doubt("a flattened image is reduced in parts, which hold other elements")
                 return Images(1, images.examples, False) if source.shape[1] == channels else None
         elif node.op is not Op.TRANSPOSE:
             if width == channels:

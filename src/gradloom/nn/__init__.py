@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from gradloom.nn import functional, init
 from gradloom.nn.activations import (
+    ELU,
     GELU,
     Dropout,
     Identity,
@@ -30,7 +31,7 @@ from gradloom.nn.losses import (
     NLLLoss,
 )
 from gradloom.nn.module import Module
-from gradloom.nn.norms import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from gradloom.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from gradloom.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -42,6 +43,7 @@ from gradloom.nn.pooling import (
     MaxPool2d,
 )
 from gradloom.nn.recurrent import GRU, LSTM, RNN, EveryStep, LastStep
+from gradloom.nn.resizing import Upsample
 from gradloom.nn.transformer import TransformerEncoderLayer
 from gradloom.tensors.habits import refuse_in_package
 from gradloom.tensors.state import Buffer, Parameter
@@ -53,6 +55,7 @@ if not TYPE_CHECKING:  # or the type checker would accept any attribute
 
 
 __all__ = [
+    "ELU",
     "GELU",
     "GRU",
     "LSTM",
@@ -76,6 +79,7 @@ __all__ = [
     "Embedding",
     "EveryStep",
     "Flatten",
+    "GroupNorm",
     "HuberLoss",
     "Identity",
     "L1Loss",
@@ -102,6 +106,7 @@ __all__ = [
     "Softmax",
     "Tanh",
     "TransformerEncoderLayer",
+    "Upsample",
     "functional",
     "init",
 ]

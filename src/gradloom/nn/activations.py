@@ -45,6 +45,18 @@ class LeakyReLU(Module):
         return F.leaky_relu(input, self.negative_slope)
 
 
+class ELU(Module):
+    """Bends negative elements towards `-alpha`, along an exponential."""
+
+    _argument_names = ("alpha",)
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = checked_number(self, "alpha", alpha, lowest=-math.inf)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.elu(input, self.alpha)
+
+
 class Sigmoid(Module):
     """1 / (1 + exp(-x))"""
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 
+from gradloom.checks import checked_count
 from gradloom.dtypes import INT32_MAX
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.windows import ADD_AN_AXIS, describe_input
@@ -11,15 +12,10 @@ from gradloom.tensors.tensor import Tensor
 
 
 def checked_size(layer: object, name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        remedy = " Divide sizes with //, not /." if isinstance(value, float) else ""
-        raise UsageError(
-            f"{type(layer).__name__}'s {name} is a whole number from 1 up, but got {value!r}."
-            + remedy
-        )
-    if int(value) > INT32_MAX:
+    size = checked_count(f"{type(layer).__name__}'s {name}", value)
+    if size > INT32_MAX:
         raise UsageError(f"{type(layer).__name__}'s {name} is at most {INT32_MAX:,}, not {value}.")
-    return int(value)
+    return size
 
 
 def checked_number(

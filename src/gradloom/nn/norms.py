@@ -1,9 +1,9 @@
-"""Layers that normalise over the last axes, or over the batch."""
+"""Layers that normalise over the last axes, over groups of channels, or over the batch."""
 
 from collections.abc import Sequence
 
 from gradloom.dtypes import DType, Shape
-from gradloom.errors import ShapeError
+from gradloom.errors import ShapeError, UsageError
 from gradloom.nn import functional as F
 from gradloom.nn import initial
 from gradloom.nn.checks import checked_channels, checked_number, checked_size
@@ -73,6 +73,35 @@ class RMSNorm(_Norm):
 
     def forward(self, input: TensorLike) -> Tensor:
         return F.rms_norm(self._checked_input(input), self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Module):
+    """Gives each group of an example's channels mean 0 and variance 1, then scales and shifts."""
+
+    _argument_names = ("num_groups", "num_channels", "eps", "affine")
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        self.num_groups = checked_size(self, "num_groups", num_groups)
+        self.num_channels = checked_size(self, "num_channels", num_channels)
+        self.eps, self.affine = checked_number(self, "eps", eps), bool(affine)
+        if self.num_channels % self.num_groups:
+            raise UsageError(
+                f"GroupNorm's groups share the channels equally, but {num_groups} does not divide "
+                f"{num_channels}. Choose a number that does."
+            )
+        self.weight = initial.constant((self.num_channels,), 1) if affine else None
+        self.bias = initial.constant((self.num_channels,), 0) if affine else None
+
+    def forward(self, input: TensorLike) -> Tensor:
+        x = as_tensor(input)
+        if x.ndim < 2 or x.shape[-1] != self.num_channels:
+            raise ShapeError(
+                f"{type(self).__name__} expects [batch, ..., {self.num_channels}], but got shape "
+                f"{x.shape}. Put the channels last, or change num_channels."
+            )
+        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class BatchNorm(Module):

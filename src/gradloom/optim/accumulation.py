@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradloom.optim.checks import checked_count
+from gradloom.checks import checked_count
 from gradloom.optim.state import GRADIENT_SUM, SUMMED_FOR, StateTable
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.record import fused
@@ -18,7 +18,7 @@ class Accumulator:
     """
 
     def __init__(self, length: int, state: StateTable, steps_taken: Buffer) -> None:
-        self.length = checked_count("accumulation_steps", length, lowest=1)
+        self.length = checked_count("accumulation_steps", length)
         self.calls = Buffer(np.int32(0))  # since the last update
         self._state = state
         self._steps_taken = steps_taken

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from gradloom.optim.checks import Options, checked_number, checked_options
+from gradloom.checks import checked_number
 from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
+from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.maths import sqrt
 from gradloom.tensors.tensor import Tensor

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from gradloom.checks import checked_number
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_number
 from gradloom.tensors.gradients import Unreached
 from gradloom.tensors.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, as_tensor, fused

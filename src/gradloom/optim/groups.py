@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.checks import checked_number
 from gradloom.errors import ShapeError, UsageError
-from gradloom.optim.checks import checked_number
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.context import Flag, context, no_grad
 from gradloom.tensors.maths import as_float

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from gradloom.checks import checked_count, checked_number
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
-from gradloom.optim.checks import Options, checked_count, checked_number
 from gradloom.optim.clipping import checked_limit
+from gradloom.optim.options import Options
 from gradloom.optim.state import GRADIENT_SUM, STEP, SUMMED_FOR, state_dtype, state_shape
 from gradloom.tensors.record import TensorLike
 
@@ -43,7 +44,7 @@ def restore(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
         name: state_dict.get("options", {}).get(name, getattr(optimizer, name))
         for name in Options.__annotations__
     }
-    length = checked_count("accumulation_steps", options.pop("accumulation_steps"), lowest=1)
+    length = checked_count("accumulation_steps", options.pop("accumulation_steps"))
     limits = {name: checked_limit(name, limit) for name, limit in options.items()}
     updates = max((int(values.get(STEP, 0)) for values in state.values()), default=0)
     steps = checked_count("steps", state_dict.get("steps", updates), lowest=0)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from gradloom.checks import checked_count, checked_number
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_count, checked_number
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.maths import cos
 from gradloom.tensors.record import TensorLike, as_tensor, fused
@@ -21,7 +21,7 @@ def warmup_cosine(
 ) -> Schedule:
     """Rise in a line to `peak`, fall along a cosine to `final` at `total_steps`, and stay there."""
     peak, final = checked_number("peak", peak), checked_number("final", final)
-    total_steps = checked_count("total_steps", total_steps, lowest=1)
+    total_steps = checked_count("total_steps", total_steps)
     warmup_steps = checked_count("warmup_steps", warmup_steps, lowest=0)
     if warmup_steps > total_steps:
         raise UsageError(

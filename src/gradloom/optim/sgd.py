@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Unpack
 
+from gradloom.checks import checked_number
 from gradloom.errors import UsageError
-from gradloom.optim.checks import Options, checked_number, checked_options
 from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
+from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.tensor import Tensor

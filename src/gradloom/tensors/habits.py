@@ -96,7 +96,6 @@ _OF_PACKAGES = {
     ),
     "gradloom.nn.functional": {
         "pad": "Use gl.pad, which takes a pair for each axis, the first axis first.",
-        "one_hot": "Use gl.eye(classes)[labels]. The losses also take the labels as they are.",
     },
 }
 

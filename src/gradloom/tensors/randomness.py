@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradloom.checks import checked_count
 from gradloom.dtypes import INT32_MAX, DType, Shape
-from gradloom.errors import ShapeError, UsageError
+from gradloom.errors import ShapeError
 from gradloom.graph import build
 from gradloom.tensors.arithmetic import common_shape, promote
 from gradloom.tensors.axes import as_shape
@@ -41,11 +42,10 @@ _part = _Part()
 def seed(value: int) -> None:
     """Make initial weights, shuffling, dropout and sampling repeat from run to run."""
     global _last_seed
-    if not isinstance(value, int | np.integer) or value < 0:
-        raise UsageError(f"A seed is a whole number from 0 up, but got {value!r}.")
+    value = checked_count("A seed", value, lowest=0)
     _host_generator.bit_generator.state = np.random.PCG64(value).state
     _key.assign(np.random.SeedSequence(value).generate_state(2).view(np.int32))
-    _last_seed = int(value)
+    _last_seed = value
 
 
 def last_seed() -> int | None:

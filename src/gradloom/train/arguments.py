@@ -5,17 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from gradloom.errors import UsageError
 from gradloom.nn.module import Module, evaluating
 from gradloom.optim import Optimizer
-
-
-def require_count(name: str, value: object, lowest: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < lowest:
-        raise UsageError(f"{name} is a whole number from {lowest} up, but got {value!r}.")
-    return int(value)
 
 
 def require_model(model: object) -> None:

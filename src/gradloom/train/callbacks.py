@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gradloom.checks import checked_count, checked_number
 from gradloom.errors import UsageError
 from gradloom.optim import Optimizer
-from gradloom.optim.checks import checked_number
 from gradloom.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from gradloom.train.arguments import require_count, require_optimizer
+from gradloom.train.arguments import require_optimizer
 from gradloom.train.metrics import better_direction
 from gradloom.train.run import Callback, Run
 from gradloom.train.weights import assign_all, states_of
@@ -29,7 +29,7 @@ class EarlyStopping(Callback):
         restore_best: bool = True,
     ) -> None:
         self.monitor, self.mode = monitor, _checked_mode(mode)
-        self.patience = require_count("patience", patience, lowest=0)
+        self.patience = checked_count("patience", patience, lowest=0)
         self.min_delta, self.restore_best = checked_number("min_delta", min_delta), restore_best
         self.best: float | None = None
         self.best_epoch: int | None = None  # counted from 1
@@ -103,7 +103,7 @@ class SwitchOptimizer(Callback):
     def __init__(self, optimizer: Optimizer, *, after_epoch: int) -> None:
         require_optimizer(optimizer)
         self.optimizer = optimizer
-        self.after_epoch = require_count("after_epoch", after_epoch)
+        self.after_epoch = checked_count("after_epoch", after_epoch)
 
     def on_start(self, run: Run) -> None:
         if run.epoch >= self.after_epoch:

@@ -15,7 +15,7 @@ from gradloom.data.examples import Examples
 from gradloom.errors import printable
 from gradloom.nn.module import Module
 from gradloom.optim import Optimizer
-from gradloom.optim.checks import Options
+from gradloom.optim.options import Options
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.creation import tensor
 from gradloom.tensors.maths import as_float

@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gradloom.checks import checked_count
 from gradloom.errors import UsageError
 from gradloom.nn.module import Module
 from gradloom.nn.norms import BatchNorm
 from gradloom.optim import Optimizer
 from gradloom.optim.lr_scheduler import LRScheduler
-from gradloom.train.arguments import require_count, require_model, require_optimizer
+from gradloom.train.arguments import require_model, require_optimizer
 from gradloom.train.callbacks import as_callbacks
 from gradloom.train.checkpoints import Checkpoint
 from gradloom.train.epochs import Evaluation
@@ -52,7 +53,7 @@ def fit(
     require_loss(loss)
     require_optimizer(optimizer)
     objective = Objective(model, loss, resolve_metrics(metrics), precision)
-    batch_size = require_count("batch_size", batch_size)
+    batch_size = checked_count("batch_size", batch_size)
     source = as_source(data)
     held_out = None if validation is None else as_source(validation)
     batching = Batching(batch_size, bool(shuffle), _has_batch_norm(model), refuses_nan=True)
@@ -102,7 +103,7 @@ def evaluate(
     objective = Objective(model, loss, resolve_metrics(metrics), precision)
     if not objective.names:
         raise UsageError("There is nothing to measure. Pass loss=, metrics= or both.")
-    batch_size = require_count("batch_size", batch_size)
+    batch_size = checked_count("batch_size", batch_size)
     return Evaluation(objective, as_source(data), batch_size, Processes()).measure()
 
 
@@ -118,9 +119,9 @@ def _totals(
     if epochs is not None and steps is not None:
         raise UsageError(f"Got both epochs={epochs} and steps={steps}. Leave one out.")
     if steps is None:
-        epochs = require_count("epochs", 1 if epochs is None else epochs)
+        epochs = checked_count("epochs", 1 if epochs is None else epochs)
         return epochs * epoch_length if epoch_length else None, epochs
-    steps = require_count("steps", steps)
+    steps = checked_count("steps", steps)
     return steps, -(-steps // epoch_length) if epoch_length else None
 
 

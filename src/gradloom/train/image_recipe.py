@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gradloom import models, nn, optim
+from gradloom.checks import checked_count
 from gradloom.data.picture_examples import Pictures
 from gradloom.data.picture_folder import MEAN, STD, PictureDataset
 from gradloom.errors import UsageError
 from gradloom.nn import functional as F
-from gradloom.train.arguments import require_count
 from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.fitting import fit
 from gradloom.train.history import History
@@ -69,8 +69,8 @@ class ImageRecipe:
 
     def fit(self, *, epochs: int | None = None, **options: Any) -> History:
         """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
-        epochs = self.epochs if epochs is None else require_count("epochs", epochs)
-        batch_size = require_count("batch_size", options.setdefault("batch_size", self.batch_size))
+        epochs = self.epochs if epochs is None else checked_count("epochs", epochs)
+        batch_size = checked_count("batch_size", options.setdefault("batch_size", self.batch_size))
         steps = epochs * math.ceil(len(self.dataset.train) / batch_size)
         callbacks = [EarlyStopping(patience=self.patience), *options.pop("callbacks", ())]
         defaults: dict[str, Any] = {

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
+from gradloom.checks import checked_count
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Examples, Rows
 from gradloom.data.picture_decoding import Picture, describe_unreadable, read_pictures
@@ -19,7 +20,7 @@ from gradloom.errors import DataError, ShapeError, UsageError
 from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.arguments import accepts, in_mode, require_count, require_model
+from gradloom.train.arguments import accepts, in_mode, require_model
 from gradloom.train.forms import as_source, as_values, is_array, is_batch, is_pair, split_pair
 
 
@@ -67,7 +68,7 @@ def predict(
     answers, such as labels. With `details`, they come with their probabilities and files.
     """
     require_model(model)
-    batch_size = require_count("batch_size", batch_size)
+    batch_size = checked_count("batch_size", batch_size)
     preprocessing: Preprocessing | None = getattr(model, "preprocessing", None)
     pictures: list[Picture] = []
     unreadable: dict[int, str] = {}

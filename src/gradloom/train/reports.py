@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.checks import checked_count
 from gradloom.data.examples import Examples
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, RangeError, ShapeError, UsageError
@@ -13,7 +14,7 @@ from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
 from gradloom.train import scores
-from gradloom.train.arguments import in_mode, require_count, require_model
+from gradloom.train.arguments import in_mode, require_model
 from gradloom.train.forms import as_batch, as_source
 
 
@@ -27,8 +28,8 @@ def targets_and_outputs(
 ) -> tuple[Array, Array]:
     """The targets of `data` and the model's raw outputs for it, in order, in eval mode."""
     require_model(model)
-    source, batch_size = as_source(data), require_count("batch_size", batch_size)
-    max_rows = None if max_rows is None else require_count("max_rows", max_rows)
+    source, batch_size = as_source(data), checked_count("batch_size", batch_size)
+    max_rows = None if max_rows is None else checked_count("max_rows", max_rows)
     batches = source.batches(batch_size) if isinstance(source, Examples) else map(as_batch, source)
     forward = compile(lambda *inputs: model(*inputs), precision=precision)
     all_targets, outputs, rows = [], [], 0

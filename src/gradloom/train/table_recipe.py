@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gradloom import nn, optim
+from gradloom.checks import checked_count
 from gradloom.data.tables.dataset import TableDataset
 from gradloom.data.tables.features import targets_of
 from gradloom.errors import UsageError
 from gradloom.models.small import dense_layers
 from gradloom.nn.functional import cross_entropy, mse_loss
-from gradloom.train.arguments import require_count
 from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.fitting import fit
 from gradloom.train.history import History
@@ -186,7 +186,7 @@ class TableModel:
     ) -> History:
         """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
         given = {"epochs": epochs, "steps": options.pop("steps", None), "batch_size": batch_size}
-        counts = {name: require_count(name, x) for name, x in given.items() if x is not None}
+        counts = {name: checked_count(name, x) for name, x in given.items() if x is not None}
         return TableRecipe.for_data(self.dataset, **counts).fit(self.model, self.dataset, **options)
 
 

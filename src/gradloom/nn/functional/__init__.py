@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from gradloom.nn.functional.activations import (
     dropout,
+    elu,
     gelu,
     leaky_relu,
     log_softmax,
@@ -16,7 +17,7 @@ from gradloom.nn.functional.activations import (
 from gradloom.nn.functional.attention import scaled_dot_product_attention
 from gradloom.nn.functional.class_losses import cross_entropy, nll_loss
 from gradloom.nn.functional.convolutions import conv1d, conv2d, conv_transpose2d
-from gradloom.nn.functional.dense import embedding, linear
+from gradloom.nn.functional.dense import embedding, linear, one_hot
 from gradloom.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -25,7 +26,7 @@ from gradloom.nn.functional.losses import (
     mean_bias_loss,
     mse_loss,
 )
-from gradloom.nn.functional.norms import batch_norm, layer_norm, rms_norm
+from gradloom.nn.functional.norms import batch_norm, group_norm, layer_norm, rms_norm
 from gradloom.nn.functional.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -36,6 +37,7 @@ from gradloom.nn.functional.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from gradloom.nn.functional.resizing import interpolate
 from gradloom.tensors.habits import refuse_in_package
 
 if not TYPE_CHECKING:  # or the type checker would accept any attribute
@@ -59,9 +61,12 @@ __all__ = [
     "conv_transpose2d",
     "cross_entropy",
     "dropout",
+    "elu",
     "embedding",
     "gelu",
+    "group_norm",
     "huber_loss",
+    "interpolate",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -72,6 +77,7 @@ __all__ = [
     "mean_bias_loss",
     "mse_loss",
     "nll_loss",
+    "one_hot",
     "relu",
     "rms_norm",
     "scaled_dot_product_attention",

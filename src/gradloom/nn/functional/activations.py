@@ -8,7 +8,7 @@ from gradloom.errors import UsageError
 from gradloom.tensors import maths
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.attention import softmax_gradient
-from gradloom.tensors.maths import as_float, erf, exp, log
+from gradloom.tensors.maths import as_float, erf, exp, expm1, log
 from gradloom.tensors.randomness import uniform
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.shapes import recomputed
@@ -39,6 +39,14 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
         return where((x if negative_slope < 0 else result) > 0, gradient, gradient * negative_slope)
 
     return with_gradient(where(x > 0, x, x * negative_slope), (x, rule))
+
+
+@fused
+def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
+    x = as_float(input)
+    # Clipped, or the branch that is not taken would overflow, and make the gradient NaN.
+    return where(x > 0, x, alpha * expm1(x.clip(max=0)))
 
 
 def tanh(input: TensorLike) -> Tensor:

@@ -1,9 +1,11 @@
-"""The linear map and the embedding."""
+"""The linear map, the embedding, and one-hot rows."""
 
+from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.axes import whole_numbers
+from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices, gather_rows
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
@@ -48,3 +50,15 @@ def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = N
     return with_gradient(
         rows, (rows, lambda gradient, _: where(ids[..., None] == padding, 0, gradient))
     )
+
+
+@fused
+def one_hot(tensor: TensorLike, num_classes: int = -1) -> Tensor:
+    """Class ids [...] as int32 rows [..., num_classes], with a 1 at each id.
+
+    -1 stands for the largest id plus one, which a compiled function cannot know.
+    """
+    ids = as_tensor(tensor)
+    classes = max(int(ids.max()), 0) + 1 if num_classes == -1 else num_classes
+    ids = checked_indices(ids, IndexKind.LABEL, checked_count("num_classes", classes))
+    return (ids[..., None] == arange(classes)).astype("int32")

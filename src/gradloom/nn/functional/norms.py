@@ -1,8 +1,9 @@
-"""Normalisation over the last axes, and over the batch."""
+"""Normalisation over the last axes, over groups of channels, and over the batch."""
 
 import math
 from collections.abc import Sequence
 
+from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.tensors.axes import as_shape
 from gradloom.tensors.maths import as_float, sqrt
@@ -14,17 +15,17 @@ from gradloom.tensors.tensor import Tensor
 _FLOAT32_EPSILON = 2.0**-23
 
 
-def _normalise(
-    name: str, x: Tensor, normalized_shape: int | Sequence[int], eps: float, *, centre: bool
-) -> Tensor:
+def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
     shape = as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(
             f"{name} expects an input that ends in {shape}, but got shape {x.shape}. "
             "Give it the lengths of the input's last axes."
         )
-    axes = tuple(range(-len(shape), 0))
+    return tuple(range(-len(shape), 0))
 
+
+def _normalise(x: Tensor, axes: tuple[int, ...], eps: float, *, centre: bool) -> Tensor:
     def mean(values: Tensor) -> Tensor:
         return values.mean(axes, keepdims=True)
 
@@ -48,7 +49,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
-    result = _normalise("layer_norm", as_float(input), normalized_shape, eps, centre=True)
+    x = as_float(input)
+    result = _normalise(x, _last_axes("layer_norm", x, normalized_shape), eps, centre=True)
     if weight is not None:
         result = result * weight
     return result if bias is None else result + bias
@@ -63,8 +65,33 @@ def rms_norm(
 ) -> Tensor:
     """Divides the last axes by their root mean square, then scales them."""
     eps = _FLOAT32_EPSILON if eps is None else eps
-    result = _normalise("rms_norm", as_float(input), normalized_shape, eps, centre=False)
+    x = as_float(input)
+    result = _normalise(x, _last_axes("rms_norm", x, normalized_shape), eps, centre=False)
     return result if weight is None else result * weight
+
+
+@fused
+def group_norm(
+    input: TensorLike,
+    num_groups: int,
+    weight: TensorLike = None,
+    bias: TensorLike = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each group of channels in each example of [batch, ..., channels]."""
+    x, groups = as_float(input), checked_count("num_groups", num_groups)
+    shapes = [as_float(part).shape for part in (weight, bias) if part is not None]
+    if x.ndim < 2 or x.shape[-1] % groups or any(shape != x.shape[-1:] for shape in shapes):
+        raise ShapeError(
+            f"group_norm takes [batch, ..., channels], whose channels {groups} groups share "
+            f"equally, and one weight and bias a channel, but got shapes {x.shape} and {shapes}. "
+            "Put the channels last."
+        )
+    by_group = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    result = _normalise(by_group, (1, 3), eps, centre=True).reshape(x.shape)
+    if weight is not None:
+        result = result * weight
+    return result if bias is None else result + bias
 
 
 def batch_norm(

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from gradloom.checks import checked_number
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_number
 from gradloom.optim.optimizer import Optimizer
 from gradloom.tensors.context import context
 

@@ -7,8 +7,8 @@ a change by hand, add up.
 import math
 from collections.abc import Callable, Sequence
 
+from gradloom.checks import checked_count, checked_number
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_count, checked_number
 from gradloom.optim.lr_scheduler.base import LRScheduler
 from gradloom.optim.optimizer import Optimizer
 
@@ -17,7 +17,7 @@ class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` after every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
-        self.step_size = checked_count("step_size", step_size, lowest=1)
+        self.step_size = checked_count("step_size", step_size)
         self.gamma = checked_number("gamma", gamma)
         super().__init__(optimizer)
 
@@ -41,7 +41,7 @@ class CosineAnnealingLR(LRScheduler):
     """Falls along a cosine to `eta_min` at epoch `T_max`, and then rises along it again."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
-        self.T_max = checked_count("T_max", T_max, lowest=1)
+        self.T_max = checked_count("T_max", T_max)
         self.eta_min = checked_number("eta_min", eta_min)
         super().__init__(optimizer)
 
@@ -72,7 +72,7 @@ class LinearLR(LRScheduler):
     ) -> None:
         self.start_factor = checked_number("start_factor", start_factor)
         self.end_factor = checked_number("end_factor", end_factor)
-        self.total_iters = checked_count("total_iters", total_iters, lowest=1)
+        self.total_iters = checked_count("total_iters", total_iters)
         if start_factor == 0:
             raise UsageError("A start_factor of 0 would keep the rate at 0. Use one such as 0.01.")
         super().__init__(optimizer)

@@ -4,16 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import SupportsFloat
 
+from gradloom.checks import checked_choice, checked_count, checked_number
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_count, checked_number
 from gradloom.optim.lr_scheduler.base import LRScheduler
 from gradloom.optim.optimizer import Optimizer
-
-
-def _checked_choice(name: str, value: str, first: str, second: str) -> str:
-    if value not in (first, second):
-        raise UsageError(f"{name} is {first!r} or {second!r}, but got {value!r}.")
-    return value
 
 
 class ReduceLROnPlateau(LRScheduler):
@@ -31,11 +25,11 @@ class ReduceLROnPlateau(LRScheduler):
         min_lr: float | Sequence[float] = 0.0,
         eps: float = 1e-8,
     ) -> None:
-        self.mode = _checked_choice("mode", mode, "min", "max")
+        self.mode = checked_choice("mode", mode, "min", "max")
         self.factor = checked_number("factor", factor, below=1)
         self.patience = checked_count("patience", patience, lowest=0)
         self.threshold = checked_number("threshold", threshold)
-        self.threshold_mode = _checked_choice("threshold_mode", threshold_mode, "rel", "abs")
+        self.threshold_mode = checked_choice("threshold_mode", threshold_mode, "rel", "abs")
         self.cooldown = checked_count("cooldown", cooldown, lowest=0)
         self.min_lr = (
             [checked_number("min_lr", floor) for floor in min_lr]

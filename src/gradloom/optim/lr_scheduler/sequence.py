@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gradloom.checks import checked_count
 from gradloom.errors import UsageError
-from gradloom.optim.checks import checked_count
 from gradloom.optim.lr_scheduler.base import LRScheduler
 from gradloom.optim.lr_scheduler.plateau import ReduceLROnPlateau
 from gradloom.optim.optimizer import Optimizer
