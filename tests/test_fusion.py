@@ -10,6 +10,7 @@ from simulator import Simulator
 
 import gradloom as gl
 from gradloom.backends.choice import current_device
+from gradloom.backends.reference import HOST
 from gradloom.compiler import joins
 from gradloom.compiler.pipeline import make_plan
 from gradloom.nn import functional as F
@@ -97,3 +98,34 @@ def test_scatters_with_frequent_rows(gpu, rows, width, count):
 
     ids = (np.random.default_rng(0).zipf(1.3, count) - 1) % rows
     assert_matches_reference(gpu, gradient, normal(rows, width), ids, normal(count, width))
+
+
+def ragged_layers(x, labels, first, bias, gain, second):
+    hidden = F.layer_norm(gl.tanh(F.linear(x, first, bias)), len(bias), gain)
+    # The logarithm of an extra column is not finite.
+    loss = F.cross_entropy(gl.log(hidden * hidden + gain * gain) @ second.T, labels)
+    return [loss, *gl.grad(loss, [first, bias, gain, second])]
+
+
+def ragged_operands(rows):
+    gain = 1 + normal(21) / 8
+    weights = [normal(21, 35) / 6, normal(21), gain, normal(19, 21) / 5]
+    return [normal(3, rows, 35), np.arange(3 * rows).reshape(3, rows) % 19, *weights]
+
+
+def test_ragged_rows_need_no_copies_between_layers():
+    with_tensor_cores = Simulator(has_warpgroups=True).capabilities_at("bf16")
+    found = routines(ragged_layers, *ragged_operands(200), capabilities=with_tensor_cores)
+    copies = [x.name for x in found if x.name.startswith("map") and "narrow" in x.name]
+    assert len(copies) == 3, copies  # of the input and the two weights
+
+
+@pytest.mark.parametrize("has_warpgroups", [True, False])
+@pytest.mark.parametrize("rows", [7, 171])
+def test_ragged_rows_in_bf16(has_warpgroups, rows):
+    arrays = ragged_operands(rows)
+    with hardware.using(Simulator(has_warpgroups)):
+        results = [x.numpy() for x in gl.compile(ragged_layers, precision="bf16")(*arrays)]
+    for got, wanted in zip(results, hardware.results_on(HOST, ragged_layers, *arrays), strict=True):
+        # Some ten roundings to bfloat16 lie on the way, each of up to 2**-9.
+        assert np.linalg.norm(got - wanted) < 10 * 2.0**-9 * np.linalg.norm(wanted)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from gradloom.compiler.evaluate import Evaluator, locate
 from gradloom.compiler.limits import Memory
 from gradloom.graph.node import Node
+from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Coordinates, Index, lane, unflatten, variable
 from gradloom.kernel.language import Buffer, TileMap, Value
@@ -78,6 +79,8 @@ def _tile_map(
     sources: dict[Node, Memory], x: Node, axis: int
 ) -> Callable[[tuple[int, int]], Buffer] | None:
     """For a single matrix that is contiguous along `axis`, with one stride for its other axis."""
+    if x.op is Op.PAD and not any(map(any, x.attribute)):
+        x = x.operands[0]  # a tile has zeros past the matrix's edges anyway
     columns, rows = x.shape[axis], x.shape[-3 - axis]
     column, row = variable(0, columns - 1, None), variable(0, rows - 1, None)
     located = locate(x, _coordinates(x, axis, ZERO, row, column))

@@ -12,6 +12,7 @@ from gradloom.compiler.factors import is_in_pieces
 from gradloom.compiler.inline import behind_views, factor_positions
 from gradloom.compiler.simplify import merge_twins, rewrite
 from gradloom.compiler.split import matmul_shape
+from gradloom.compiler.widening import widen_rows
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.attributes import TensorCores
@@ -64,7 +65,7 @@ def use_tensor_cores(results: Sequence[Node], capabilities: Capabilities) -> lis
                 )
         return node
 
-    return _read_copies(merge_twins(rewrite(results, rule)))
+    return _read_copies(merge_twins(widen_rows(merge_twins(rewrite(results, rule)))))
 
 
 def _read_copies(results: Sequence[Node]) -> list[Node]:

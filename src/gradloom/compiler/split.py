@@ -6,10 +6,11 @@ lets the second sum fuse with whatever comes next.
 
 import math
 
+from gradloom.compiler.inline import behind_views
 from gradloom.dtypes import Scalar
 from gradloom.graph import build
 from gradloom.graph.attributes import TensorCores
-from gradloom.graph.node import Node, behind_reshapes
+from gradloom.graph.node import Node
 from gradloom.graph.ops import REDUCTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import family_for, tensor_core
@@ -41,7 +42,7 @@ def split_sums(node: Node, capabilities: Capabilities) -> Node:
         total = split_sums(Node(op, (parts,), (outer, inner), node.dtype), capabilities)
         return build.reshape(total, node.shape)
 
-    if node.op in REDUCTIONS and behind_reshapes(node.operands[0]).op is not Op.BAND_SUM:
+    if node.op in REDUCTIONS and behind_views(node.operands[0]).op is not Op.BAND_SUM:
         (x,) = node.operands
         outer, length, inner = x.shape
         part = family.reduction_length(capabilities, outer, length, inner)
