@@ -11,7 +11,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
 from gradloom.kernel.plan import Cost
 
-_MOST_PARTS = 16
+_MOST_ROUTINES = 16  # different ones in a launch
 # Work for one processor that takes about as long as a few launches or barriers.
 _SMALL_WORK = 2**22
 _LARGE_RESULT = 2**22  # elements
@@ -54,11 +54,17 @@ def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
     return (
         _is_small(stage[0], capabilities)
         and not capabilities.is_emulated
-        and len(routines) <= _MOST_PARTS
+        and len(set(routines)) <= _MOST_ROUTINES
         and len({routine.threads for routine in routines}) == 1
         and sum(len(routine.arguments) for routine in routines) <= capabilities.bindings
         and 4 * shared <= capabilities.group_memory
     )
+
+
+def _length(job: Job, capabilities: Capabilities) -> float:
+    """How long the job takes once it has begun. On a GPU its groups all run side by side."""
+    groups = sum(len(routine.groups) for routine in job.routines)
+    return job.cost.work / max(groups, 1) if capabilities.has_workgroups else job.cost.work
 
 
 def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[Job]]:
@@ -104,6 +110,6 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
                 if not waiting_for[later]:
                     ready.append(later)
         # The longest work starts first, and the rest fills in around it.
-        stages.append(sorted(stage, key=lambda job: -job.cost.work))
+        stages.append(sorted(stage, key=lambda job: -_length(job, capabilities)))
     assert sum(map(len, stages)) == len(jobs)
     return stages

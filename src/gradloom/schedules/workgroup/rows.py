@@ -25,6 +25,9 @@ _MOST_UNROLLED_TURNS = 4
 _WIDE_ROW_TURNS = 4
 _FEWEST_BANDED_ROWS = 512  # fewer are summed by one kernel, which has the update in it too
 _SHORTEST_BAND = 8
+# Sums take many registers, so few threads fit a processor. In small groups they are out of step,
+# and some load while others compute.
+_BAND_THREADS = 128
 _BANDS_A_PROCESSOR = 4
 _MOST_SHARED_SUMS = 4  # vectors of each thread that are in shared memory at a time
 
@@ -44,7 +47,7 @@ class _Layout(NamedTuple):
         return ceiling_divide(self.vectors, self.team_size)
 
 
-def _layout(capabilities: Capabilities, rows: int, columns: int) -> _Layout:
+def _layout(capabilities: Capabilities, rows: int, columns: int, has_bands: bool) -> _Layout:
     threads, lanes = capabilities.threads, lanes_for(capabilities, columns)
     vectors = columns // lanes
     if vectors > _WIDE_ROW_TURNS * capabilities.most_threads:
@@ -54,12 +57,14 @@ def _layout(capabilities: Capabilities, rows: int, columns: int) -> _Layout:
     is_crowded = rows * vectors > 4 * threads * capabilities.processors
     turns = _MOST_UNROLLED_TURNS if is_crowded else 2
     team_size = min(threads, power_of_two_above(ceiling_divide(vectors, turns)))
+    if has_bands:
+        threads = max(team_size, min(threads, _BAND_THREADS))
     return _Layout(threads, team_size, lanes, vectors)
 
 
 def band_length(capabilities: Capabilities, rows: int, columns: int) -> int | None:
     """Few bands have few sums to store, but there must be enough to fill the device."""
-    layout = _layout(capabilities, rows, columns)
+    layout = _layout(capabilities, rows, columns, has_bands=True)
     if rows < _FEWEST_BANDED_ROWS or layout.turns > _MOST_UNROLLED_TURNS:
         return None
     length = ceiling_divide(rows, _BANDS_A_PROCESSOR * capabilities.processors)
@@ -70,10 +75,15 @@ def band_length(capabilities: Capabilities, rows: int, columns: int) -> int | No
 class _Group:
     def __init__(self, builder: Builder, problem: Rows) -> None:
         self.builder, self._problem = builder, problem
-        self.layout = layout = _layout(builder.capabilities, problem.rows, problem.columns)
+        self.layout = layout = _layout(
+            builder.capabilities, problem.rows, problem.columns, problem.bands is not None
+        )
         self._length = problem.bands.length if problem.bands else layout.teams
         groups = ceiling_divide(problem.rows, self._length)
-        self._number, self._thread = builder.launch(groups, layout.threads)
+        group, self._thread = builder.launch(groups, layout.threads)
+        # Last rows first: the kernel before has left them in the cache, and the next one starts
+        # with the rows that this one ends with.
+        self._number = groups - 1 - group
         self._team_number, self.member = divmod(self._thread, layout.team_size)
         is_in_loop = self._length > layout.teams
         self.team = Team(builder, self._thread, layout.team_size, is_in_loop=is_in_loop)
