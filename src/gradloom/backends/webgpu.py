@@ -106,14 +106,10 @@ class _WebGpuProgram(Program):
             pipeline, _ = functions[launch.kernel].handle
             grid = wgsl.grid_of(plan.kernels[launch.kernel])
             self._dispatches[launch] = [pipeline._internal, None, *grid]
-        self._submissions: list[list[list[Any]]] = []
-        work = _WORK_A_SUBMISSION
-        for launch in plan.launches:
-            if work >= _WORK_A_SUBMISSION:
-                self._submissions.append([])
-                work = 0
-            self._submissions[-1].append(self._dispatches[launch])
-            work += launch.cost.work
+        self._submissions = [
+            [self._dispatches[launch] for launch in launches]
+            for launches in plan.submissions(_WORK_A_SUBMISSION)
+        ]
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
         own = self.plan.launches[launch]

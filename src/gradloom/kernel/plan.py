@@ -97,6 +97,18 @@ class Plan:
     def checks_indices(self) -> bool:
         return any(ERROR_SLOT in launch.slots for launch in self.launches)
 
+    def submissions(self, enough_work: int) -> list[list[Launch]]:
+        """The launches in runs, each of which ends once it has `enough_work`."""
+        runs: list[list[Launch]] = []
+        work = enough_work
+        for launch in self.launches:
+            if work >= enough_work:
+                runs.append([])
+                work = 0
+            runs[-1].append(launch)
+            work += launch.cost.work
+        return runs
+
     def __str__(self) -> str:
         lines = [
             f"{len(self.launches)} launches of {len(self.kernels)} kernels, "

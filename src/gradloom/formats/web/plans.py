@@ -89,14 +89,10 @@ def _stored_pages(values: Array, dtype: DType) -> list[Array]:
 def _describe_launches(plan: Plan) -> dict[str, Any]:
     """A recurrent layer repeats its launches, so each distinct one is listed only once."""
     numbers: dict[tuple[int, tuple[int, ...]], int] = {}
-    submissions: list[list[int]] = []
-    work = _WORK_A_SUBMISSION
-    for launch in plan.launches:
-        if work >= _WORK_A_SUBMISSION:
-            submissions.append([])
-            work = 0
-        submissions[-1].append(numbers.setdefault((launch.kernel, launch.slots), len(numbers)))
-        work += launch.cost.work
+    submissions = [
+        [numbers.setdefault((launch.kernel, launch.slots), len(numbers)) for launch in launches]
+        for launches in plan.submissions(_WORK_A_SUBMISSION)
+    ]
     return {
         "submissions": submissions,
         "dispatches": [{"kernel": kernel, "buffers": slots} for kernel, slots in numbers],
