@@ -1,5 +1,7 @@
 """A tiny problem, and the shortest way to train on it."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,8 @@ from gradloom.nn import functional as F
 def on_reference():
     gl.use_device("reference")
     gl.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 def problem(rows=50, seed=0):

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import assert_matches, compare, compare_layers, integers, normal, pair, torch
 
 import gradloom as gl
@@ -13,13 +14,6 @@ from gradloom.models import GPT
 from gradloom.nn import functional as F
 
 TF = torch.nn.functional
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
-    torch.manual_seed(0)
 
 
 def channels_last(tensor):

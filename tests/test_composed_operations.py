@@ -2,17 +2,13 @@
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import compare, normal, torch
 
 import gradloom as gl
 from gradloom.errors import DTypeError, ShapeError
 
 CURVES = ["sinh", "cosh", "arcsinh", "arccosh", "arctanh", "arctan", "arcsin", "arccos"]
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
 
 
 def test_curves_are_accurate_from_the_smallest_to_the_largest_numbers(device):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import assert_matches, integers, normal, torch
 
 import gradloom as gl
@@ -10,13 +11,6 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.nn import functional as F
 
 TN, TF = torch.nn, torch.nn.functional
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
-    torch.manual_seed(0)
 
 
 def layer(library, name, *arguments):

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import assert_matches, channels_first, compare, integers, normal, to_torch, torch
 
 import gradloom as gl
@@ -12,12 +13,6 @@ from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.nn import functional as F
 
 TF = torch.nn.functional
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 def both(name, **keywords):

@@ -9,15 +9,11 @@ import struct
 import fuzz
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
 
 
 @pytest.mark.parametrize("name", fuzz.TARGETS)

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from oracle import integers
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom.data import CharacterTokenizer, SubwordTokenizer
@@ -19,12 +20,6 @@ from gradloom.models.language_model import lora
 from gradloom.models.sampling import Sampler, Sampling
 
 HELLO = [{"role": "user", "content": "hello"}]
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 def lively(model):

@@ -21,6 +21,7 @@ from published import (
     worst_decoding_error,
     write_tiny,
 )
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom.errors import DataError, UsageError
@@ -33,12 +34,6 @@ from gradloom.models.language_model import lora
 IDS = integers(0, 283, 2, 9)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = ["openai-community/gpt2", SMOL]
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 @pytest.fixture(scope="module")

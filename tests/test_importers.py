@@ -24,6 +24,7 @@ from predecessor_files import (
     struct_schema,
     u64,
 )
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom import optim
@@ -33,11 +34,6 @@ from gradloom.nn import functional as F
 
 FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
 needs_fixtures = pytest.mark.skipif(not FIXTURES.exists(), reason="needs the predecessors' files")
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
 
 
 @pytest.fixture

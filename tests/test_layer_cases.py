@@ -4,19 +4,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import compare_layers, integers, normal, pair, torch, with_channels_last
 
-import gradloom as gl
 from gradloom import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
-    torch.manual_seed(0)
 
 
 def case(name, *arguments, inputs, call=None, training=True, **keywords):

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import assert_matches, channels_first, compare, normal, pair, to_torch, torch
 
 import gradloom as gl
@@ -17,13 +18,6 @@ from gradloom.nn import functional as F
 
 TF = torch.nn.functional
 IMAGES = normal(2, 7, 8, 3)
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
-    torch.manual_seed(0)
 
 
 # Padding.

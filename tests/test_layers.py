@@ -5,17 +5,12 @@ import pickle
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom import nn
 from gradloom.backends.reference import HOST
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 def ones(*shape):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -17,11 +18,6 @@ PAGE = (Path(__file__).parents[1] / "docs/migrating.md").read_text("utf-8")
 NAMES = {"gl": gl, "nn": nn, "optim": optim, "F": F}
 # intricate has no defaults.
 CHOSEN = {"lr": 0.05, "gamma": 0.8, "epsilon": 0.01, "beta1": 0.7, "beta2": 0.9}
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
 
 
 def call_in_row(library, feature, **variables):

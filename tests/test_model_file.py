@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from small_runs import on_reference  # noqa: F401
 from stored_examples import later_layers, small_layers
 
 import gradloom as gl
@@ -26,12 +27,6 @@ from gradloom.models import GPT
 from gradloom.nn import initial
 
 FILES = Path(__file__).parent / "files"
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -16,12 +17,6 @@ from gradloom.models.generation import generate
 from gradloom.nn import functional as F
 
 TOKENIZER = CharacterTokenizer("abcde")
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 def small_gpt(dropout=0.0):

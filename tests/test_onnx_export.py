@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from predecessor_files import Neurex, Tensorloop
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom import models, nn
@@ -15,12 +16,6 @@ from gradloom.nn import functional as F
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
 
 
 @pytest.fixture

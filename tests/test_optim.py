@@ -7,16 +7,12 @@ import pickle
 import numpy as np
 import pytest
 from conftest import require
+from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.optim import lr_scheduler
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
 
 
 @pytest.fixture(params=["eager", "compiled"])

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import assert_matches, normal, torch
 
 import gradloom as gl
@@ -20,11 +21,6 @@ FULL = {
     "RMSprop": {"alpha": 0.8, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.5, "centered": True},
     "Adadelta": {"lr": 0.7, "rho": 0.8, "eps": 1e-2, "weight_decay": 0.1},
 }
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
 
 
 def bowl(parameters, target):

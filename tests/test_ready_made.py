@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
+from small_runs import on_reference  # noqa: F401
 from torch_oracle import assert_matches, integers, normal, our_layout, torch
 
 import gradloom as gl
@@ -13,13 +14,6 @@ from gradloom.nn import functional as F
 from gradloom.nn import initial
 
 TN = torch.nn
-
-
-@pytest.fixture(autouse=True)
-def reference_by_default():
-    gl.use_device("reference")
-    gl.seed(0)
-    torch.manual_seed(0)
 
 
 def named(**layers):
