@@ -20,6 +20,7 @@ class Capabilities:
     bindings: int = 64  # buffers a kernel
     binding_bytes: int = UNLIMITED
     has_bytes: bool = True  # without, bool and uint8 are stored in 32 bits
+    unpacks: bool = False  # one instruction widens a vector of 16-bit or 8-bit numbers
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
     poisons: bool = False  # for tests: memory is filled with NaN whenever it is handed on

@@ -69,6 +69,7 @@ class Instruction(enum.Enum):
 
     PACK = enum.auto()  # scalars -> a vector
     PICK = enum.auto()  # attribute: which lanes of the joined operands; one lane gives a scalar
+    UNPACK = enum.auto()  # attribute: a Packing; words -> all the floats in them
     EXCHANGE = enum.auto()  # the scalar of the subgroup's thread (own number xor the attribute)
 
     __hash__ = object.__hash__

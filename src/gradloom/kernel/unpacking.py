@@ -1,11 +1,14 @@
-"""Turns narrow numbers, packed in 32-bit words, into floats. It needs only integer instructions."""
+"""Turns narrow numbers, packed in 32-bit words, into floats.
+
+A device without an instruction for that needs only those for integers.
+"""
 
 from collections.abc import Callable
 
 from gradloom.graph.attributes import Packing
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Instruction, Type, Value
 
 _SIGN = -(2**31)
 _EXPONENT_STEP = 1 << 23  # one more in a float32's exponent
@@ -24,6 +27,8 @@ def unpacked(
     elif position.is_contiguous and first.is_multiple_of(per_word) and lanes % per_word == 0:
         count = lanes // per_word
         words = builder.splat(load(first // per_word + lane(count)), count)
+        if builder.capabilities.unpacks:
+            return builder.define(Instruction.UNPACK, (words,), Type.FLOAT, lanes, packing)
         if count > 1:
             words = builder.pick([words], [n // per_word for n in range(lanes)])
         amounts = ((per_word - 1 - n % per_word) * packing.bits for n in range(lanes))

@@ -86,6 +86,8 @@ class CpuDevice(CompiledDevice):
             lanes=processor.lanes,
             vector_registers=processor.vector_registers,
             group_memory=SCRATCH_BYTES,
+            # Otherwise LLVM would widen a float16 by calling a library that is not there.
+            unpacks=processor.has("f16c") or processor.has("fp-armv8"),
         )
         super().__init__(_describe(processor, threads), capabilities)
         self._processor = processor
