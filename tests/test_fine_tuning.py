@@ -20,7 +20,7 @@ from gradloom.backends.choice import current_device
 from gradloom.backends.cuda.ptx import with_tensor_cores
 from gradloom.backends.pool import block_size
 from gradloom.compiler.pipeline import make_plan
-from gradloom.data.chat_file import IGNORED, chats, encode_chat
+from gradloom.data.chat_file import IGNORED, chats, encode_chat, read_chats
 from gradloom.errors import DataError, OutOfMemoryError, UsageError
 from gradloom.models import GPT, Llama
 from gradloom.models.language_model import lora
@@ -163,10 +163,26 @@ def test_chats_come_in_a_few_lengths_and_truncated_ones_are_counted(tmp_path):
     assert f"with {learnt:,} tokens of answers" in data.description
 
 
+def test_chats_may_be_an_array_or_fenced_and_roles_in_any_case(tmp_path):
+    tokenizer = gl.load("llama").preprocessing
+    talks = [exchange("USER [", "```json"), exchange("a", "b,\n]"), exchange("c", "d")]
+    expected = [encode_chat(talk, tokenizer).targets.tolist() for talk in talks]
+    for text in (
+        json.dumps([{"messages": talk} for talk in talks], indent=2),
+        f"```jsonl\n{lines(talks)}```\n",
+        lines(talks).replace('"user"', '" User"').replace('"assistant"', '"ASSISTANT"'),
+    ):
+        (tmp_path / "c").write_text(text)
+        file = read_chats(tmp_path / "c", tokenizer, 128)
+        assert [chat.targets.tolist() for chat in file.train + file.held_out] == expected
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("{", "not JSON"),
+        ("{", "not JSON.*at the end"),
+        ("# a note\n", "not JSON.*'# a note'"),
+        ('{"messages": [\n' + lines([exchange("a", "b")]), "not JSON"),
         ('{"text": "a"}', 'no "messages"'),
         ('{"messages": [{"role": "user", "content": 1}]}', 'no text under "content"'),
         ('{"messages": [{"role": "bot", "content": "a"}]}', "'bot'"),

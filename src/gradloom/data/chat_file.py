@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,11 @@ _ROLES = ("system", "user", "assistant", "tool")
 _EXAMPLE = (
     '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
 )
+# What may stand between two chats: an array's punctuation, a code fence as a language model writes
+# it, and the byte order marks of files that were joined.
+_GAP = re.compile(r"(?:[\s\ufeff,\[\]]+|```\w*)*")
+_DECODER = json.JSONDecoder(strict=False)
+_QUOTED = 40  # characters of the file in an error
 # Each length is compiled once, so chats are padded to one of a few.
 _BUCKETS = 3
 _LENGTH_STEP = 32
@@ -109,15 +115,7 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
         )
     if not isinstance(context, int) or context < 1:
         raise UsageError(f"context is a whole number of tokens from 1 up, but got {context!r}.")
-    whole = []
-    # Not splitlines(), since JSON may hold U+2028 as it is.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line := line.strip().lstrip("\ufeff"):  # files that were joined keep their marks
-            try:
-                whole.append(encode_chat(_messages_in(line), tokenizer))
-            except DataError as error:
-                raise DataError(f"Line {number} of {path}: {error}") from None
-
+    whole = _encoded_chats(path, tokenizer)
     cut = [Chat(chat.tokens[:context], chat.targets[:context]) for chat in whole]
     kept = [chat for chat in cut if (chat.targets != IGNORED).any()]
     if len(kept) < 2:
@@ -143,18 +141,45 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
     return ChatFile(train, [kept[at] for at in sorted(held)], lengths, description)
 
 
-def _messages_in(line: str) -> list[dict[str, str]]:
+def _encoded_chats(path: Path, tokenizer: PretrainedTokenizer) -> list[Chat]:
+    """A chat may take several lines, as in an indented array. An error names its first."""
+    text, end, found = read_text(path), 0, []
+    while (start := _past_gap(text, end)) < len(text):
+        try:
+            record, end = _record_at(text, start)
+            found.append(encode_chat(_messages_in(record), tokenizer))
+        except DataError as error:
+            line = text.count("\n", 0, start) + 1
+            raise DataError(f"Line {line} of {path}: {error}") from None
+    return found
+
+
+def _past_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    assert gap is not None  # it may be empty
+    return gap.end()
+
+
+def _record_at(text: str, start: int) -> tuple[Any, int]:
+    """The JSON value there, and where it ends."""
     try:
-        record = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it is nested too deeply")
-        raise DataError(f"It is not JSON ({cause}). Write one chat a line: {_EXAMPLE}") from None
+        return _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        rest = text[error.pos : error.pos + _QUOTED].partition("\n")[0]
+        cause = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'the end'}"
+    except (ValueError, RecursionError):
+        cause = "it is nested too deeply, or a number is too long"
+    raise DataError(f"It is not JSON ({cause}). Write one chat a line: {_EXAMPLE}")
+
+
+def _messages_in(record: Any) -> list[dict[str, str]]:
     messages: Any = record.get("messages") if isinstance(record, dict) else None
     problem = 'it has no "messages"' if messages is None else problem_with(messages)
     if problem is None:
+        messages = [message | {"role": message["role"].strip().lower()} for message in messages]
         roles = [message["role"] for message in messages]
         if unknown := [role for role in roles if role not in _ROLES]:
-            problem = f"the role {unknown[0][:40]!r} is none of {', '.join(_ROLES)}"
+            problem = f"the role {unknown[0][:_QUOTED]!r} is none of {', '.join(_ROLES)}"
         elif "assistant" not in roles[1:]:
             problem = "it has no answer of the assistant to learn"
     if problem is not None:
