@@ -99,7 +99,7 @@ def test_a_write_in_place_touches_only_its_rows():
     assert sum(kernel.groups for kernel in plan.kernels) <= 2 and not plan.temporaries
 
 
-@pytest.mark.parametrize(("count", "size", "rows"), [(1, 16, 70), (5, 6, 9)])
+@pytest.mark.parametrize(("count", "size", "rows"), [(1, 16, 70), (5, 6, 9), (3, 20, 11)])
 def test_attention_to_a_cache(device, count, size, rows):
     query, keys, values = normal(2, 6, count, size), *normal(2, 2, 2, rows, size)
     attend = gl.compile(lambda *operands: attend_to_cache(*operands, 0.7))

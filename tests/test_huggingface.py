@@ -12,6 +12,7 @@ from command_line import python
 from oracle import integers
 from published import (
     END,
+    START,
     on_fast_devices,
     seeded,
     their_logits,
@@ -34,6 +35,7 @@ from gradloom.models.language_model import lora
 IDS = integers(0, 283, 2, 9)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISHED = ["openai-community/gpt2", SMOL]
+OTHER_SIZES = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,7 @@ def edited(folder, target, name, change):
         ("gpt2", "bfloat16", {"tie_word_embeddings": False}),
         ("llama", "bfloat16", {"tie_word_embeddings": True, "rms_norm_eps": 0.01}),
         ("llama", "float32", {"head_dim": 6, "num_key_value_heads": 1}),
+        ("llama", "float16", {"head_dim": 24, "num_key_value_heads": 4}),
     ],
 )
 def test_a_folder_loads_saves_and_exports_with_the_same_logits(tmp_path, family, dtype, config):
@@ -94,6 +97,35 @@ def check_decoding(tmp_path, family, dtype):
     # The last chunk's padding reaches past the context.
     for length, count in (515, 5), (70, 12), (1, 3):
         assert worst_decoding_error(model, oracle, integers(0, 283, length).tolist(), count) < 1e-4
+
+
+def test_a_config_from_before_transformers_5_has_its_rotary_base_at_the_top(llama, tmp_path):
+    def older(config):
+        for key in "rope_parameters", "head_dim", "mlp_bias", "rms_norm_eps":
+            config.pop(key, None)
+        return config | {"rope_theta": 20.0, "rope_scaling": None, "pretraining_tp": 1}
+
+    folder = edited(llama, tmp_path / "copy", "config.json", older)
+    expected = their_logits(theirs(folder), IDS)
+    np.testing.assert_allclose(gl.load(folder)(IDS), expected, atol=2e-5)
+    assert np.abs(expected - their_logits(theirs(llama), IDS)).max() > 0.01
+
+
+def test_any_of_several_end_tokens_ends_the_text_as_in_transformers(llama, tmp_path):
+    prompt = gl.load(llama).preprocessing.encode_prompt("hello").tolist()
+
+    def written(folder):
+        text = theirs(folder).generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
+        return text[0, len(prompt) :].tolist()
+
+    ends = {"eos_token_id": [START, written(llama)[4]]}
+    folder = edited(llama, tmp_path / "copy", "generation_config.json", lambda _: ends)
+    model, (*expected, last) = gl.load(folder), written(folder)
+    assert expected and last == ends["eos_token_id"][1]
+    text = model.preprocessing.decode(np.array(expected)).replace("\ufffd", "")
+    assert gl.generate(model, "hello", 8, temperature=0) == text
+    export_huggingface(model, tmp_path / "out")
+    assert written(tmp_path / "out") == [*expected, last]
 
 
 def test_other_formats_round_as_pytorch_does_and_int8_stays_close(llama, tmp_path):
@@ -254,7 +286,7 @@ def test_a_file_of_the_first_release_keeps_its_answers():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED + OTHER_SIZES)
 def test_a_published_model_writes_what_transformers_does(device, name):
     if device == "reference":
         pytest.skip("It would unpack every matrix for each token.")
