@@ -1,8 +1,8 @@
 """Prints the device memory of training adapters for a model of SmolLM2-1.7B's shape.
 
 The frozen weights are seeded bf16, the adapters have rank 16, and blocks are recomputed. Two
-micro-batches of one text make an update. The driver's figure is for the whole card, with the context
-and the kernels, so no other program should be using it.
+micro-batches of one text make an update. The driver's figure is for the whole card, with the
+context and the kernels, so no other program should be using it.
 """
 
 import argparse
