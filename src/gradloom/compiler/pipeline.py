@@ -95,7 +95,9 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
         results = rewrite(results, use_winograd)
     results = rewrite(results, _expand_windows)
     results = without_unused_results(rewrite(simplify(results), join_padded_parts))
-    results = rewrite(results, lambda node: split_cached_attention(as_row_sums(node), capabilities))
+    results = rewrite(
+        results, lambda node: split_cached_attention(as_row_sums(node, capabilities), capabilities)
+    )
     if capabilities.has_tensor_cores:
         results = use_tensor_cores(results, capabilities)
     results = sum_in_bands(results, capabilities)

@@ -4,11 +4,14 @@ from gradloom.compiler.updates import copy_of
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_reshapes
 from gradloom.graph.ops import MAPS, VIEWS, Op
+from gradloom.kernel.capabilities import Capabilities
 
 _SHORTEST_DEPTH = 64
+# A CPU adds up so many vectors before they join a row's total, which makes each addition wait.
+_VECTORS_A_TURN = 4
 
 
-def as_row_sums(node: Node) -> Node:
+def as_row_sums(node: Node, capabilities: Capabilities) -> Node:
     """x Wᵀ as a sum along each row of W, if x is one row. Else `node`.
 
     Each weight is used once, so tiles gain nothing. A row program streams the weights, and takes
@@ -24,4 +27,9 @@ def as_row_sums(node: Node) -> Node:
         vector = build.reshape(copy_of(source), vector.shape)  # or each row would compute it again
     (matrix,) = transposed.operands
     products = build.apply(Op.MULTIPLY, matrix, build.broadcast(vector, matrix.shape))
-    return build.reshape(build.reduce(Op.SUM, products, [len(matrix.shape) - 1]), node.shape)
+    if not capabilities.has_workgroups and depth % (_VECTORS_A_TURN * capabilities.lanes) == 0:
+        turns = products.size // (_VECTORS_A_TURN * capabilities.lanes)
+        vectors = build.reshape(products, (turns, _VECTORS_A_TURN, capabilities.lanes))
+        products = build.reduce(Op.SUM, vectors, [1])
+    terms = build.reshape(products, (node.size, products.size // node.size))
+    return build.reshape(build.reduce(Op.SUM, terms, [1]), node.shape)
