@@ -4,6 +4,7 @@ import hardware
 import numpy as np
 import pytest
 from oracle import assert_close, integers, normal
+from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn
@@ -99,7 +100,7 @@ def test_a_write_in_place_touches_only_its_rows():
     assert sum(kernel.groups for kernel in plan.kernels) <= 2 and not plan.temporaries
 
 
-@pytest.mark.parametrize(("count", "size", "rows"), [(1, 16, 70), (5, 6, 9), (3, 20, 11)])
+@pytest.mark.parametrize(("count", "size", "rows"), [(1, 16, 1300), (5, 6, 9), (3, 20, 300)])
 def test_attention_to_a_cache(device, count, size, rows):
     query, keys, values = normal(2, 6, count, size), *normal(2, 2, 2, rows, size)
     attend = gl.compile(lambda *operands: attend_to_cache(*operands, 0.7))
@@ -111,3 +112,11 @@ def test_attention_to_a_cache(device, count, size, rows):
         # What lies past the last row that is seen must never be read.
         spoilt = (np.where(hidden[-1, :, None], np.nan, x) for x in (keys, values))
         assert_close(attend(query, *spoilt, gl.tensor(start)).numpy(), expected, 1e-5)
+
+
+def test_attention_to_a_cache_in_parts_with_exchanges_between_threads():
+    def attend(query, keys, values, start):
+        return [attend_to_cache(query, keys, values, start, 0.7)]
+
+    operands = normal(1, 2, 1, 8), *normal(2, 1, 1, 1100, 8), np.int32([900])
+    hardware.assert_matches_reference(Simulator(has_warpgroups=False), attend, *operands)

@@ -1,26 +1,18 @@
-"""The kernels of a key-value cache. Both are maps, so one version serves every device."""
-
-import functools
-import math
-import operator
-from collections.abc import Callable
+"""A key-value cache's two operations, posed as problems for the schedules."""
 
 from gradloom.compiler.evaluate import Evaluator
 from gradloom.compiler.limits import Memory
 from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
-from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import ZERO, Index, flatten, lane, unflatten
-from gradloom.kernel.language import Type, Value
-from gradloom.schedules.problems import Map, ceiling_divide, power_of_two_above
+from gradloom.kernel.index import Index, flatten, lane, unflatten
+from gradloom.kernel.language import Value
+from gradloom.schedules import family_for
+from gradloom.schedules.problems import CachedAttention, Map
 
-_LOWEST_SCORE = -1e30  # finite, so that differences of it are no NaN
 _LOG_TOTAL_PLACES = 4  # after each part's result. One would do, but rows stay aligned
-_MOST_PARTS = 256
-_FEWEST_PART_ROWS = 8
 
 
 def row_writing(
@@ -48,17 +40,15 @@ def row_writing(
 
 
 def split_cached_attention(node: Node, capabilities: Capabilities) -> Node:
-    """A few queries cannot fill a GPU, so each is given to threads that take every nth row.
+    """A few queries cannot fill a GPU, so a long cache is cut into parts.
 
     Each part gives its own attention and its log total. A softmax of those weights the parts.
     """
-    if node.op is not Op.CACHED_ATTENTION or not capabilities.has_workgroups:
+    if node.op is not Op.CACHED_ATTENTION:
         return node
     size, rows = node.shape[-1], node.operands[1].shape[2]
     queries = node.size // size
-    wanted = capabilities.processors * capabilities.threads // queries
-    parts = power_of_two_above(min(wanted, _MOST_PARTS, rows // _FEWEST_PART_ROWS))
-    parts = max(parts, ceiling_divide(rows, capabilities.loop_turns // 2))
+    parts = family_for(capabilities).cache_parts(capabilities, queries, rows)
     if parts == 1:
         return node
     shape = (queries, parts, size + _LOG_TOTAL_PLACES)
@@ -67,62 +57,47 @@ def split_cached_attention(node: Node, capabilities: Capabilities) -> Node:
     logs = build.strided_slice(both, [range(queries), range(parts), range(size, size + 1)])
 
     def over_parts(op: Op, x: Node) -> Node:
-        return build.broadcast(build.reshape(build.reduce(op, x, [1]), (queries, 1, 1)), x.shape)
+        return build.reshape(build.reduce(op, x, [1]), (queries, 1, x.shape[-1]))
 
-    weights = build.apply(Op.EXP, build.apply(Op.SUBTRACT, logs, over_parts(Op.MAX, logs)))
-    weights = build.apply(Op.DIVIDE, weights, over_parts(Op.SUM, weights))
-    weighted = build.apply(Op.MULTIPLY, results, build.broadcast(weights, results.shape))
-    return build.reshape(build.reduce(Op.SUM, weighted, [1]), node.shape)
+    def apply(op: Op, x: Node, smaller: Node) -> Node:
+        return build.apply(op, x, build.broadcast(smaller, x.shape))
+
+    weights = build.apply(Op.EXP, apply(Op.SUBTRACT, logs, over_parts(Op.MAX, logs)))
+    weighted = over_parts(Op.SUM, apply(Op.MULTIPLY, results, weights))
+    return build.reshape(apply(Op.DIVIDE, weighted, over_parts(Op.SUM, weights)), node.shape)
 
 
-def cached_attention(builder: Builder, node: Node, loads: Evaluator, target: Memory) -> Map:
-    """An element is one part of one query. It keeps a running softmax while it reads the rows."""
+def cached_attention(
+    builder: Builder, node: Node, loads: Evaluator, target: Memory
+) -> CachedAttention:
+    """The queries are numbered through all examples, heads and positions."""
     (query, keys, values, start), (scale, parts) = node.operands, node.attribute
-    (_, heads, _, size), (_, key_heads, rows, _) = query.shape, keys.shape
-    lanes = math.gcd(size, builder.capabilities.lanes)
-    features = [first + lane(lanes) for first in range(0, size, lanes)]
+    (_, heads, count, size), (_, key_heads, rows, _) = query.shape, keys.shape
 
-    def element(place: Index, _: Index) -> None:
-        example, head, position, part = unflatten(place, (*query.shape[:3], parts))
-        seen = (loads.value(start, ()) + builder.integer(position) + 1).at_least(0).at_most(rows)
-        turns = (seen - builder.integer(part) + (parts - 1)) / parts
+    def seen(number: Index) -> Value:
+        last = loads.value(start, ()) + builder.integer(number % count)
+        return (last + 1).at_least(0).at_most(rows)
 
-        def row_of(x: Node, *at: Index) -> list[Value]:
-            return [builder.splat(loads.value(x, (example, *at, f)), lanes) for f in features]
+    def cached(table: Node, number: Index, row: Index, feature: Index) -> Value:
+        example, head, _ = unflatten(number, query.shape[:3])
+        return loads.value(table, (example, head // (heads // key_heads), row, feature))
 
-        largest = builder.local(builder.constant(_LOWEST_SCORE, Type.FLOAT))
-        total = builder.local(builder.constant(0, Type.FLOAT))
-        sums = [builder.local(builder.constant(0, Type.FLOAT, lanes)) for _ in features]
-        for turn in builder.between(ZERO, builder.index(turns, 0, ceiling_divide(rows, parts))):
-            at = (head // (heads // key_heads), builder.assuming(turn * parts + part, rows))
-            score = _dot(row_of(query, head, position), row_of(keys, *at)) * scale
-            # One of the two factors is always 1, so a single exp gives both.
-            is_largest, before = score > largest.get(), largest.get()
-            smaller = maths.exp(-abs(score - before))
-            fading, weight = is_largest.select(smaller, 1.0), is_largest.select(1.0, smaller)
-            largest.set(is_largest.select(score, before))
-            total.set(total.get().multiply_add(fading, weight))
-            for own, value in zip(sums, row_of(values, *at), strict=True):
-                own.set(value.multiply_add(weight, own.get() * fading))
+    def store(number: Index, part: Index, feature: Index, value: Value) -> None:
+        target.store((number * parts + part) * node.shape[-1] + feature, value)
 
-        divisor = total.get().equals(0.0).select(1.0, total.get())
-        origin = place * node.shape[-1]
-        for own, feature in zip(sums, features, strict=True):
-            target.store(origin + feature, own.get() / divisor)
-        if parts > 1:
-            log_total = largest.get() + maths.log(divisor)
-            target.store(origin + size + lane(_LOG_TOTAL_PLACES), log_total)
+    def store_log_total(number: Index, part: Index, value: Value) -> None:
+        store(number, part, size + lane(_LOG_TOTAL_PLACES), value)
 
-    return Map(query.size // size * parts, 1, element, work=size * ceiling_divide(rows, parts))
-
-
-def _dot(left: list[Value], right: list[Value]) -> Value:
-    products = _in_pairs(operator.add, list(map(operator.mul, left, right)))
-    return _in_pairs(operator.add, [products[n] for n in range(products.lanes)])
-
-
-def _in_pairs(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
-    """A tree, so that the steps need not wait for each other."""
-    while len(values) > 1:
-        values = [functools.reduce(combine, values[n : n + 2]) for n in range(0, len(values), 2)]
-    return values[0]
+    return CachedAttention(
+        query.size // size,
+        rows,
+        size,
+        parts,
+        scale,
+        seen,
+        query=lambda number, at: loads.value(query, (*unflatten(number, query.shape[:3]), at)),
+        key=lambda *at: cached(keys, *at),
+        value=lambda *at: cached(values, *at),
+        store=store,
+        store_log_total=store_log_total,
+    )

@@ -187,9 +187,8 @@ class _Lowering:
 
     def _cached_attention(self) -> None:
         builder, leader = self._builder, self._leader
-        self._family.map(
-            builder, cached_attention(builder, leader, self._loads, self._targets[leader])
-        )
+        problem = cached_attention(builder, leader, self._loads, self._targets[leader])
+        self._family.cached_attention(builder, problem)
 
     def _scatter(self) -> None:
         leader = self._leader

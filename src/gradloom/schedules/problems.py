@@ -200,6 +200,29 @@ class AttentionBackward(NamedTuple):
     store_value: RowStore | None
 
 
+class CachedAttention(NamedTuple):
+    """softmax(scale * query keyᵀ) value for each query, over the first rows of a cache.
+
+    Later rows may hold anything, even NaN. A query that sees no row gets zeros. With several
+    `parts`, each attends to a share of the rows, and also gives the log of its softmax's total.
+    """
+
+    queries: int
+    rows: int
+    size: int
+    parts: int
+    scale: float
+    seen: Callable[[Index], Value]  # (query) -> how many rows, from 0 to all
+    query: Callable[[Index, Index], Value]  # (query, feature)
+    key: Callable[[Index, Index, Index], Value]  # (query, row, feature)
+    value: Callable[[Index, Index, Index], Value]
+    store: RowStore  # (query, part, feature, value)
+    store_log_total: Callable[[Index, Index, Value], None]  # (query, part, value)
+
+
+LOWEST_SCORE = -1e30  # where a running maximum starts. It is finite, so differences are no NaN
+
+
 class AttentionFamily(NamedTuple):
     forward: Callable[[Builder, AttentionForward], None]
     backward: Callable[[Builder, AttentionBackward], None]
@@ -213,9 +236,11 @@ class Family(NamedTuple):
     columns: Callable[[Builder, Columns], None]
     matmul: Callable[[Builder, Matmul], None]
     scatter: Callable[[Builder, Scatter], None]
+    cached_attention: Callable[[Builder, CachedAttention], None]
     # How much of a summed axis one kernel should take. The compiler adds up the partial results.
     matmul_depth: Callable[[Capabilities, MatmulShape], int]
     reduction_length: Callable[[Capabilities, int, int, int], int]  # (outer, length, inner)
     scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
+    cache_parts: Callable[[Capabilities, int, int], int]  # (queries, rows)
     # For (rows, columns), the length of `Bands`; None if a row program cannot sum its columns.
     band_length: Callable[[Capabilities, int, int], int | None] | None = None
