@@ -124,3 +124,19 @@ def test_damaged_stored_preprocessing_is_refused(change):
     assert preprocessing_from_config(config).inputs([[1, 5]]).tolist() == [[1, 2]]
     with pytest.raises(gl.GradloomError, match="Save the model again"):
         preprocessing_from_config(config | change)
+
+
+@pytest.mark.parametrize("last", [nn.Softmax, nn.Sigmoid, nn.Identity])
+@pytest.mark.parametrize("data", ["plain.npz", "plain.csv --target y --ignore id"])
+def test_a_model_without_preprocessing_trains_further(last, data):
+    x = np.random.default_rng(0).normal(size=(100, 2)).round(3)
+    y = x @ [1, -2] if last is nn.Identity else (x[:, 0] > 0).astype(int)
+    np.savez("plain.npz", x=x, y=y)
+    rows = np.column_stack([np.arange(100), x, y])
+    np.savetxt("plain.csv", rows, "%.4f", ",", header="id,a,b,y", comments="")
+    gl.save(nn.Sequential(nn.Linear(2, 2 if last is nn.Softmax else 1), last()), "m")
+    trained = results(f"train {data} --model m --steps 60 --lr 0.3 --out further")
+    score = "r2" if last is nn.Identity else "accuracy"
+    assert trained[f"val_{score}"] > 0.9 and results("evaluate further plain.npz")[score] > 0.9
+    further = gl.load("further")
+    assert isinstance(further[-1], last) and further.preprocessing is None

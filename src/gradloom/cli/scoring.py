@@ -34,7 +34,7 @@ class Baseline:
 
     def verdict(self, metric: str, score: float) -> str:
         comparison = (
-            f"Validation {_NAMES[metric]} is {score:.4f}, against {self.score:z.4f} for always "
+            f"Validation {_NAMES[metric]} is {score:z.4f}, against {self.score:z.4f} for always "
             f"answering {self.answer}."
         )
         if score > self._reach_of_luck(metric):
@@ -90,18 +90,28 @@ def score_raw(subject: str, model: Module, x: Array, y: Array, flags: DataFlags)
     """For a model without preprocessing. It is a classifier if it has several outputs a target."""
     network = before_softmax(model) if y.size == len(y) else model
     outputs = predict(network, x, **flags.running)
-    if outputs.size == len(y) and ends_in(model, Sigmoid) and np.isin(y, (0, 1)).all():
+    if is_binary(model, outputs[0].size, y):
         shares = outputs.reshape(-1, 1).astype(np.float64)  # of class 1
         outputs = np.log(np.maximum(np.hstack([1 - shares, shares]), _LEAST_SHARE))
     if outputs.size == y.size:
         return score_numbers(subject, y, outputs, y, outputs)
     classes = outputs.size // len(outputs)
+    require_classes(y, classes, flags.data)
+    return score_classes(subject, y.ravel().astype(np.int32), outputs, range(classes))
+
+
+def is_binary(model: Module, outputs: int, y: Array) -> bool:
+    """Whether the model's one output is the probability of class 1."""
+    are_bits = y.size == len(y) and bool(np.isin(y, (0, 1)).all())
+    return outputs == 1 and ends_in(model, Sigmoid) and are_bits
+
+
+def require_classes(y: Array, classes: int, data: str) -> None:
     if y.size != len(y) or not np.isin(y, range(classes)).all():
         raise DataError(
-            f"The model has {classes} outputs, so a target in {flags.data} is {classes} numbers, "
-            f"or a class from 0 to {classes - 1}. Use data like the model's own."
+            f"The model has {classes} outputs, so a target in {data} is {classes} numbers, or a "
+            f"class from 0 to {classes - 1}. Use data like the model's own."
         )
-    return score_classes(subject, y.ravel().astype(np.int32), outputs, range(classes))
 
 
 def score_numbers(

@@ -11,6 +11,7 @@ from gradloom.cli import recipes
 from gradloom.cli.answers import Answers, answer
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Job, Kind
+from gradloom.cli.kinds.plain import plain_job
 from gradloom.cli.output import tell
 from gradloom.cli.saved import before_softmax, class_ids, wrong_data
 from gradloom.cli.scoring import (
@@ -58,6 +59,8 @@ class Arrays(Kind):
         file = self.model_file(flags, ["mlp", "cnn"])
         saved = None if file is None else load(file)
         parts = read_parts(Path(flags.data), flags.target)
+        if saved is not None and saved.preprocessing is None:
+            return plain_job(flags, saved, parts)
         if saved is None:
             train, held_out, split = divide(parts, flags.data, flags.seed, None)
             preprocessing = learn_preprocessing(train, held_out, flags.task, split, flags.data)
@@ -116,11 +119,6 @@ class Arrays(Kind):
 
 
 def _preprocessing(model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags) -> Known:
-    if model.preprocessing is None:
-        raise UsageError(
-            f"{flags.model} has no preprocessing to say how its inputs are scaled. Train it "
-            "further in Python, with gl.fit."
-        )
     if not isinstance(model.preprocessing, Known):
         raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is NumPy arrays")
     return model.preprocessing

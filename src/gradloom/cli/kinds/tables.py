@@ -11,6 +11,7 @@ from gradloom.backends.device import DeviceKind
 from gradloom.cli.answers import Answers, Columns, answer
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Job, Kind
+from gradloom.cli.kinds.plain import plain_job
 from gradloom.cli.output import tell
 from gradloom.cli.saved import before_softmax, wrong_data
 from gradloom.cli.scoring import (
@@ -21,6 +22,7 @@ from gradloom.cli.scoring import (
     score_raw,
     training_mean,
 )
+from gradloom.data.array_examples import Part
 from gradloom.data.tables import (
     Form,
     Table,
@@ -31,6 +33,7 @@ from gradloom.data.tables import (
 )
 from gradloom.data.tables.features import targets_of
 from gradloom.data.tables.form import counted
+from gradloom.data.tables.numbers import read_numbers
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
@@ -55,6 +58,10 @@ class Tables(Kind):
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         file = self.model_file(flags, ["mlp"])
         saved = None if file is None else load(file)
+        if saved is not None and saved.preprocessing is None:
+            ignored = [name for entry in flags.ignore or () for name in entry.split(",")]
+            x, y = _plain_examples(flags, saved, ignored)
+            return plain_job(flags, saved, {"train": Part(x, y[:, None], np.arange(len(x)))})
         dataset = table(
             flags.data,
             types=_types(flags.type),
@@ -73,7 +80,9 @@ class Tables(Kind):
 
     def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:
         if model.preprocessing is None:
-            return _raw_evaluation(flags, model)
+            x, y = _plain_examples(flags, model, [])
+            subject = flags.describe_part(counted(len(x), "row"), is_held_out=False)
+            return score_raw(subject, model, x, y, flags)
         preprocessing = _preprocessing(model, flags)
         found = preprocessing.read(flags.data, _form(flags))
         if flags.target is not None and (
@@ -127,11 +136,6 @@ def _types(entries: list[str] | None) -> dict[str, str]:
 def _preprocessing(
     model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags
 ) -> TablePreprocessing:
-    if model.preprocessing is None and isinstance(flags, TrainFlags):
-        raise UsageError(
-            f"{flags.model} has no preprocessing to say how a table becomes its inputs. Train it "
-            "further in Python, with gl.fit."
-        )
     if not isinstance(model.preprocessing, TablePreprocessing):
         raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is a table")
     return model.preprocessing
@@ -174,7 +178,7 @@ def _plain_inputs(flags: DataFlags, model: nn.Module, leave_out: list[str]) -> t
             raise DataError(
                 f"The model takes {math.prod(form.shape):,} numbers a row, but {flags.data} has "
                 f"{numbers.shape[1]:,} columns of inputs. It has no preprocessing, so all columns "
-                "count, in order, but those named by --keep or --target."
+                "count, in order, but those named by --keep, --ignore or --target."
             )
         numbers = numbers.reshape(len(numbers), *form.shape)
     if takes_ids(model) and (numbers == numbers.round()).all():
@@ -182,18 +186,19 @@ def _plain_inputs(flags: DataFlags, model: nn.Module, leave_out: list[str]) -> t
     return numbers, found
 
 
-def _raw_evaluation(flags: EvaluateFlags, model: nn.Module) -> Evaluation:
+def _plain_examples(
+    flags: TrainFlags | EvaluateFlags, model: nn.Module, ignored: list[str]
+) -> tuple[Array, Array]:
     if flags.target is None:
         raise UsageError(
             f"{flags.model} does not say which column of {flags.data} has the true answers. Add "
             "--target COLUMN."
         )
-    inputs, found = _plain_inputs(flags, model, leave_out=[flags.target])
-    targets = found.numbers(flags.target)
-    if targets is None or np.isnan(targets).any():
+    inputs, found = _plain_inputs(flags, model, leave_out=[flags.target, *ignored])
+    targets = read_numbers(found, found.require(flags.target), ()).values
+    if not np.isfinite(targets).all():
         raise DataError(
             f"{flags.model} has no labels, so the column {flags.target!r} needs a number in every "
             "cell. Number the classes from 0, in the order of the model's outputs."
         )
-    subject = flags.describe_part(counted(len(found), "row"), is_held_out=False)
-    return score_raw(subject, model, inputs, targets, flags)
+    return inputs, targets
