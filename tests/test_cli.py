@@ -252,6 +252,14 @@ def test_a_closed_pipe_prints_no_traceback():
     assert "Predicting" in told and "Error" not in told and "Exception" not in told
 
 
+def test_a_pipe_gets_utf8_whatever_the_locale(monkeypatch):
+    model = gl.models.GPT(1, 4, 1, 1, 4)
+    gl.save(model, "m", preprocessing=gl.data.CharacterTokenizer.from_text("ж"))
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as on Windows
+    arguments = ["generate", "m", "--prompt", "ж", "--max-tokens", "2"]
+    assert python("-m", "gradloom", *arguments, encoding="utf-8").out == "жж"
+
+
 def test_help_loads_nothing_slow():
     process = python("-X", "importtime", "-m", "gradloom", "train", "--help")
     assert process.code == 0 and "--checkpoint-seconds" in process.out

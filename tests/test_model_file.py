@@ -452,3 +452,17 @@ def test_a_description_that_is_not_json_is_refused(path, text):
     safetensors.numpy.save_file({}, path, {"gradloom": text})
     with pytest.raises(DataError, match="not JSON"):
         load(path)
+
+
+def test_saving_waits_for_a_file_that_windows_has_in_use(tmp_path, monkeypatch):
+    refusals, replace = [PermissionError()] * 2, Path.replace
+
+    def reluctant(source, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", reluctant)
+    monkeypatch.setattr("gradloom.formats.atomic._PAUSES_WHILE_IN_USE", (0, 0))
+    gl.save(nn.Linear(2, 3), tmp_path / "model")
+    assert gl.load(tmp_path / "model").out_features == 3

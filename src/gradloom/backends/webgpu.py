@@ -82,12 +82,14 @@ def _describe(number: int, adapter: Any) -> DeviceInfo:
 
 def _capabilities(info: DeviceInfo, limits: dict[str, int]) -> Capabilities:
     is_software = info.kind == "software"
+    # wgpu reports all 31 of Metal's buffer slots, but takes one itself for the buffers' lengths.
+    most_bindings = 30 if info.driver.startswith("Metal") else 64
     return Capabilities(
         has_workgroups=True,
         processors=_PROCESSORS[info.kind],
         threads=256 if limits["max-compute-invocations-per-workgroup"] >= 256 else 64,
         group_memory=min(limits["max-compute-workgroup-storage-size"], 48 * 1024),
-        bindings=min(limits["max-storage-buffers-per-shader-stage"], 64),
+        bindings=min(limits["max-storage-buffers-per-shader-stage"], most_bindings),
         binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
         has_bytes=False,
         loop_turns=_LAVAPIPE_LOOP_TURNS if is_software else UNLIMITED,

@@ -77,8 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: Sequence[str] | None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the console cannot show
+    _set_up_streams()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
@@ -98,6 +97,16 @@ def _run(arguments: Sequence[str] | None) -> None:
             f"Cannot use {error.filename or 'the output'}: {error.strerror or error}. Check the "
             "path, its permissions and the room on its disk."
         )
+
+
+def _set_up_streams() -> None:
+    """Pipes and files carry UTF-8 with plain line ends, whatever the system's own habits."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8", errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        if not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+        sys.stdout.reconfigure(errors="replace")  # a model may write what a console cannot show
 
 
 def _fail(message: str) -> NoReturn:

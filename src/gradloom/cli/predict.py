@@ -1,6 +1,5 @@
 """`gradloom predict`."""
 
-import io
 import sys
 
 from gradloom.cli.flags import PredictFlags
@@ -26,6 +25,4 @@ def predict(flags: PredictFlags) -> None:
         write_table(columns, out)
         tell(f"Wrote {counted(len(next(iter(columns.values()))), 'row')} to {out}.")
         return
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")  # the locale's may not hold every label
     write_table(columns, sys.stdout)

@@ -6,6 +6,8 @@ import re
 import secrets
 import shutil
 import stat
+import sys
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from gradloom.errors import DataError
 # A temporary folder's name says which machine and which process writes it.
 _PREFIX = f".gradloom-{zlib.crc32(os.fsencode(platform.node())):08x}-"
 _TEMPORARY = re.compile(re.escape(_PREFIX) + r"(?P<process>[0-9]{1,9})-[0-9a-f]{16}\.partial")
+_PAUSES_WHILE_IN_USE = (0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ()
 
 
 @contextmanager
@@ -31,9 +34,9 @@ def replacing(path: Path) -> Iterator[Path]:
         permissions = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
         yield temporary
         with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         temporary.chmod(permissions)
-        temporary.replace(target)
+        _rename(temporary, target)
         _sync_folder(target.parent)
 
 
@@ -78,6 +81,26 @@ def _folder_beside(target: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # not every file system has it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while a program has either open, as virus scanners do for a moment."""
+    for seconds in _PAUSES_WHILE_IN_USE:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    source.replace(target)
 
 
 def _sync_folder(folder: Path) -> None:
