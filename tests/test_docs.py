@@ -1,5 +1,7 @@
 """The README and the pages under docs/ stay true: examples run, flags exist, and links lead on."""
 
+import ast
+import inspect
 import re
 import runpy
 import shlex
@@ -32,7 +34,9 @@ def pages_with(language):
 
 @pages_with("python")
 def test_python_examples_run(page, tmp_path, monkeypatch):
-    """A page's blocks run in order as one program. Fence a fragment as `py` to leave it out."""
+    """A page's blocks run in order as one program. A fragment is fenced as `py` instead."""
+    for oracle in re.findall(r"^(?:import|from) (torch|sklearn)", page.read_text("utf-8"), re.M):
+        pytest.importorskip(oracle)
     random = np.random.default_rng(0)
     few_images = random.random((128, 28, 28, 1), np.float32), random.integers(10, size=128)
     monkeypatch.setattr(gl.data, "fashion_mnist", lambda: (few_images, few_images))
@@ -49,7 +53,9 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 @pages_with("sh")
 def test_command_lines_parse(page):
     for _, code in blocks(page, "sh"):
-        for line in re.findall(r"^gradloom (.*)", code.replace("\\\n", ""), re.MULTILINE):
+        for line in re.findall(
+            r"^(?:mpiexec -n \d+ )?gradloom (.*)", code.replace("\\\n", ""), re.MULTILINE
+        ):
             name, *arguments = shlex.split(line, comments=True)
             assert COMMANDS[name].make_context(name, arguments).args == []
 
@@ -68,8 +74,25 @@ def test_every_flag_is_documented():
     assert {flag for flag in flags if flag.startswith("--")} == set(re.findall(r"--\w[\w-]*", page))
 
 
+@pages_with("py")
+def test_fragments_call_what_exists(page):
+    """They need files or the network, so only their calls into gradloom are checked."""
+    for _, code in blocks(page, "py"):
+        for call in (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)):
+            if re.fullmatch(r"gl(\.\w+)+", name := ast.unparse(call.func)):
+                keywords = {keyword.arg: None for keyword in call.keywords}
+                inspect.signature(eval(name)).bind(*call.args, **keywords)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
-def test_links_lead_to_files(page):
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
