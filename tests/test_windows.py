@@ -61,6 +61,23 @@ def test_a_sum_over_windows_is_a_convolution_by_ones(sliding):
             assert_close(got, wanted, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("lanes", "registers", "inputs", "outputs"),
+    [(8, 16, 32, 64), (16, 32, 37, 75), (4, 32, 51, 34)],
+)
+def test_winograd_in_one_kernel(lanes, registers, inputs, outputs):
+    """With tiles that overhang the images, and a last block and a last part that are short."""
+    device = hardware.cpu(lanes=lanes, vector_registers=registers, poisons=True)
+    sliding = window((3, 3), padding=((1, 1), (2, 0)))
+    arrays = normal(9, 19, 12, inputs), normal(outputs, 3, 3, inputs) / 20, normal(outputs)
+    function = hardware.with_gradients(lambda x, weights, b: convolve(x, weights, sliding) + b)
+    plan = make_plan(hardware.graph_of(function, *arrays), device.capabilities)
+    assert sum(kernel.name.startswith("winograd") for kernel in plan.kernels) == 3
+    expected = hardware.results_on(hardware.HOST, function, *arrays)
+    for got, wanted in zip(hardware.results_on(device, function, *arrays), expected, strict=True):
+        assert np.linalg.norm(got - wanted) < 3e-6 * np.linalg.norm(wanted)
+
+
 def test_winograd(device):
     """Wide enough to be taken, with tiles that overhang the images and a ragged last vector."""
     sliding = window((3, 3), padding=((1, 3), (4, 0)))

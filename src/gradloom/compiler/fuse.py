@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     COLUMNS = enum.auto()
     MATMUL = enum.auto()
     TRANSFORM = enum.auto()
+    WINOGRAD = enum.auto()
     SCATTER = enum.auto()
     ATTENTION = enum.auto()
     WRITE = enum.auto()
@@ -33,10 +34,12 @@ class Kind(enum.Enum):
     LOOP = enum.auto()
 
 
-_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.TRANSFORM)
+_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.TRANSFORM, Kind.WINOGRAD)
 _KINDS = {
     Op.MATMUL: Kind.MATMUL,
     Op.TRANSFORM: Kind.TRANSFORM,
+    Op.WINOGRAD: Kind.WINOGRAD,
+    Op.WINOGRAD_FILTER_GRADIENT: Kind.WINOGRAD,
     Op.SCATTER_ADD: Kind.SCATTER,
     Op.WRITE_ROWS: Kind.WRITE,
     Op.CACHED_ATTENTION: Kind.CACHED_ATTENTION,

@@ -28,6 +28,7 @@ _SCHEDULED = (
     ATTENTIONS
     | SCANS
     | {Op.MATMUL, Op.TRANSFORM, Op.SCATTER_ADD, Op.WRITE_ROWS, Op.CACHED_ATTENTION}
+    | {Op.WINOGRAD, Op.WINOGRAD_FILTER_GRADIENT}
 )
 _REPEATING = ATTENTIONS | {
     Op.BROADCAST,
@@ -231,7 +232,7 @@ def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabiliti
     def tree_of(node: Node) -> _Tree:
         parts = [trees.get(x) or _Tree(frozenset([x]), 0, 0) for x in dict.fromkeys(node.operands)]
         copies = node.operands[0].shape[1] if is_inline_reduction(node) else 1
-        if node.op is Op.TRANSFORM:
+        if node.op in (Op.TRANSFORM, Op.WINOGRAD, Op.WINOGRAD_FILTER_GRADIENT):
             copies = node.operands[0].shape[0] ** 2
         return _Tree(
             frozenset().union(*(part.sources for part in parts)),

@@ -1,7 +1,7 @@
 """Turns a fused group into a routine, by posing it as a problem for a schedule."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gradloom.compiler.attention import lower_attention
@@ -12,6 +12,7 @@ from gradloom.compiler.fuse import Kind, kind_of, leader_of
 from gradloom.compiler.limits import Memory, RowOfMemory, Slice, SliceOfMemory, in_pieces
 from gradloom.compiler.row_program import RowProgram, as_stored, given
 from gradloom.compiler.split import matmul_shape
+from gradloom.compiler.winograd import lower_winograd
 from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
@@ -21,6 +22,7 @@ from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, un
 from gradloom.kernel.language import Routine, Value
 from gradloom.schedules import family_for, tensor_core
 from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
+from gradloom.schedules.transforms import transformed
 
 STEP_MEMORY = "step"  # one integer: which row a loop is at
 _NAMED_MAPS = 3
@@ -91,6 +93,7 @@ class _Lowering:
             Kind.COLUMNS: self._columns,
             Kind.MATMUL: self._matmul,
             Kind.TRANSFORM: self._transform,
+            Kind.WINOGRAD: self._winograd,
             Kind.SCATTER: self._scatter,
             Kind.ATTENTION: self._attention,
             Kind.WRITE: self._write,
@@ -162,18 +165,22 @@ class _Lowering:
         (side, _, *shape), places = x.shape, leader.shape[::2]
 
         def element(*at: Index) -> None:
-            columns = [
-                _times(
-                    matrix, [self._loads.value(x, (Index(y), Index(n), *at)) for y in range(side)]
-                )
-                for n in range(side)
-            ]
             outer, middle, inner = reshape(at, tuple(shape), places)
-            for y, row in enumerate(zip(*columns, strict=True)):
-                for n, value in enumerate(_times(matrix, row)):
-                    self._finish((outer, Index(y), middle, Index(n), inner), leader.shape, value)
+            for y, n, value in transformed(
+                matrix, lambda *in_square: self._loads.value(x, (*in_square, *at))
+            ):
+                self._finish((outer, y, middle, n, inner), leader.shape, value)
 
         self._family.map(self._builder, Map(shape[0], shape[1], element, work=side**2))
+
+    def _winograd(self) -> None:
+        leader = self._leader
+        lower_winograd(
+            self._builder,
+            leader,
+            self._loads,
+            lambda at, value: self._finish(at, leader.shape, value),
+        )
 
     def _attention(self) -> None:
         lower_attention(self._builder, self._roots, self._sources, self._targets)
@@ -211,19 +218,6 @@ class _Lowering:
     def _rows(self) -> None:
         program = RowProgram(self._builder, self._roots, self._sources, self._targets)
         self._family.rows(self._builder, program.problem())
-
-
-def _times(matrix: Sequence[Sequence[float]], vector: Sequence[Value]) -> list[Value]:
-    """A constant matrix times a vector, with no work for its zeros and ones."""
-    results = []
-    for row in matrix:
-        terms = [(factor, value) for factor, value in zip(row, vector, strict=True) if factor]
-        (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
-        total = total if factor == 1 else total * factor
-        for factor, value in others:
-            total = value.multiply_add(factor, total)
-        results.append(total)
-    return results
 
 
 def _keeps_order(node: Node) -> bool:

@@ -92,7 +92,7 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
 def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node]:
     """The same values, from operations that schedules exist for."""
     if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
-        results = rewrite(results, use_winograd)
+        results = rewrite(results, lambda node: use_winograd(node, capabilities))
     results = rewrite(results, _expand_windows)
     results = without_unused_results(rewrite(simplify(results), join_padded_parts))
     results = rewrite(

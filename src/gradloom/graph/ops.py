@@ -72,6 +72,9 @@ class Op(enum.Enum):
     # L x Lᵀ for many small squares x, with the attribute L. Only the compiler makes these.
     # [side, side, rows, channels] -> [outer, new side, middle, new side, inner]
     TRANSFORM = enum.auto()
+    # Transforms and products in one, with the matrices as the attribute: see compiler/winograd.py.
+    WINOGRAD = enum.auto()
+    WINOGRAD_FILTER_GRADIENT = enum.auto()
 
     # The attribute is an Attending. The operands are query, key and value as [batch, heads,
     # positions, size], then two [batch, heads, queries, keys]: a bias that is added to the scores,
