@@ -6,6 +6,7 @@ transform, products and inverse transform in its scratch. To keep that small, th
 the products comes one *panel* of channels at a time. A *point* is one of the 6x6 products.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from typing import NamedTuple
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index
-from gradloom.kernel.language import Value
+from gradloom.kernel.language import Type, Value
+from gradloom.schedules.cpu.maps import LINE
 from gradloom.schedules.cpu.packing import Sheet
 from gradloom.schedules.cpu.tiles import (
     UNROLLED_STEPS,
@@ -121,9 +123,13 @@ def schedule_convolution(builder: Builder, problem: Convolution) -> None:
     for tile in builder.loop(block, first, problem.tiles):
         for channel in builder.vectors(inputs):
             images.fill(tile - first, channel, problem.images, tile, channel)
-    strips = ceiling_divide(problem.tiles, height)
+    strips, share = ceiling_divide(problem.tiles, height), ceiling_divide(block, _POINTS)
     for panel in builder.loop(ceiling_divide(problem.outputs, width)):
         for point in builder.loop(_POINTS):
+            with builder.prefetching():
+                _rehearse_stores(
+                    builder, problem, first + point * share, share, panel * width, width
+                )
             for strip in builder.loop(block // height, first // height, strips):
                 top, sums = strip * height - first, Tile(builder, shape)
                 for channel in steps(builder, ZERO, Index(inputs), inputs):
@@ -137,6 +143,17 @@ def schedule_convolution(builder: Builder, problem: Convolution) -> None:
                 column = channel - panel * width
                 for y, x, value in products.inverted(tile - first, column, problem.inverse):
                     problem.store(y, x, tile, channel, value)
+
+
+def _rehearse_stores(
+    builder: Builder, problem: Convolution, first: Index, count: int, left: Index, width: int
+) -> None:
+    """The products leave the path to memory idle, so each point asks for some tiles' lines."""
+    side, zero = len(problem.inverse), builder.constant(0, Type.FLOAT)
+    for tile in builder.loop(count, first, problem.tiles):
+        for y, x, offset in itertools.product(range(side), range(side), range(0, width, LINE)):
+            channel = builder.clamp(left + offset, problem.outputs)
+            problem.store(Index(y), Index(x), tile, channel, zero)
 
 
 def schedule_filter_gradient(builder: Builder, problem: FilterGradient) -> None:
