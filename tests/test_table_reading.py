@@ -5,6 +5,7 @@ import datetime
 import io
 import math
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -177,6 +178,32 @@ def test_a_workbook_is_like_the_file_and_its_sheet_is_found(tmp_path):
         gl.data.table(path, "kind", sheet="Other")
     with pytest.raises(gl.GradloomError, match="damaged"):
         gl.data.table(saved(tmp_path, path.read_bytes()[:2000], "cut.xlsx"), "kind")
+
+
+def test_an_opendocument_sheet_is_like_the_file(tmp_path):
+    def cell(value):
+        if value is None:
+            return "<table:table-cell/>"
+        kind = {str: "string", datetime.date: "date"}.get(type(value), "float")
+        stored = {"string": "", "date": "office:date-value", "float": "office:value"}[kind]
+        attributes = f'office:value-type="{kind}" ' + (stored and f'{stored}="{value}"')
+        return f"<table:table-cell {attributes}><text:p>{value}</text:p></table:table-cell>"
+
+    rows = ("".join(map(cell, row)) for row in [HEADER, *clean_rows()])
+    sheet = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(tmp_path / "shops.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="Shops">{sheet}</table:table>')
+    clean = gl.data.table(saved(tmp_path, CLEAN), "kind")
+    assert_same(gl.data.table(tmp_path / "shops.ods", "kind"), clean)
+
+
+def test_short_numbers_are_those_of_float():
+    for words in ["7", "-3", "42"], ["1e3", "-.5", "2.5", "1234", "0"]:
+        cells = delimited.DelimitedGrid("", "\n".join(words).encode(), ",")
+        found = cells.column(0, np.arange(len(words))).plain_numbers(".")
+        assert found.tolist() == list(map(float, words))
 
 
 def test_another_encoding_is_asked_for(tmp_path):

@@ -39,13 +39,8 @@ class DelimitedGrid(Grid):
         )
 
     def _spans(self, cells: Array) -> tuple[Array, Array]:
-        # Neighbouring boundaries are fetched as one item, for a single miss of the cache.
-        size = self._boundaries.itemsize
-        pairs = np.ndarray(
-            (len(self._boundaries) - 1,), f"V{2 * size}", self._boundaries, strides=(size,)
-        )
-        edges = pairs[cells].view(self._boundaries.dtype)
-        starts, ends = np.add(edges[::2], 1, dtype=np.intp), edges[1::2].astype(np.intp)
+        starts = np.add(self._boundaries.take(cells), 1, dtype=np.intp)
+        ends = self._boundaries[1:].take(cells).astype(np.intp)
         if self._is_padded:
             self._trim(starts, ends)
         return starts, ends

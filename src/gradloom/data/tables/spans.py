@@ -11,6 +11,7 @@ from gradloom.dtypes import Array
 
 _WIDEST_WORD = 64  # bytes of a cell that NumPy handles
 _WIDEST_NUMBER = 32
+_WIDEST_BYTE_BY_BYTE = 4  # NumPy fetches so many single bytes sooner than one unaligned word
 _ROWS_IN_CACHE = 1 << 14
 _ROWS_GROUPED = 1 << 17  # Python sees each word once for so many rows
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
@@ -63,10 +64,17 @@ class SpanCells(Cells):
         for part, starts, ends in self._parts(_ROWS_IN_CACHE):
             lengths = ends - starts
             lengths[lengths > _WIDEST_NUMBER] = 0
-            pieces = self._pieces(starts, lengths)
-            cells = np.stack(pieces, 1) if len(pieces) > 1 else pieces[0][:, None]
-            numbers[part] = _parse(cells.view(np.uint8), lengths.astype(np.uint8), mark)
+            numbers[part] = _parse(self._bytes(starts, lengths), lengths.astype(np.uint8), mark)
         return numbers
+
+    def _bytes(self, starts: Array, lengths: Array) -> Array:
+        """[cells, width], with zeros after each cell's end."""
+        width = max(int(lengths.max()), 1)
+        if width > _WIDEST_BYTE_BY_BYTE:
+            return np.stack(self._pieces(starts, lengths), 1).view(np.uint8)
+        places = range(width)
+        rows = [self._text[at:].take(starts, mode="clip") * (lengths > at) for at in places]
+        return np.stack(rows).T
 
     def _parts(self, size: int) -> Iterator[tuple[slice, Array, Array]]:
         for start in range(0, len(self), size):
@@ -153,4 +161,5 @@ def _parse_exponents(cells: Array, rows: Array, numbers: Array) -> None:
     """NumPy's own conversion is several times slower, and refuses all if one cell is no number."""
     rows = rows[((cells[rows] | 0x20) == ord("e")).any(1)]
     with contextlib.suppress(ValueError), np.errstate(over="ignore"):
-        numbers[rows] = cells[rows].view(f"S{cells.shape[1]}")[:, 0].astype(np.float64)
+        texts = np.ascontiguousarray(cells[rows]).view(f"S{cells.shape[1]}")
+        numbers[rows] = texts[:, 0].astype(np.float64)

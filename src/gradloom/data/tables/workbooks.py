@@ -51,8 +51,8 @@ def sheets(name: str, content: bytes, sheet: str | int | None) -> Iterator[Grid]
         raise DataError(f"{name} has a password. Save a copy without one.") from None
     except calamine.CalamineError as error:
         raise DataError(
-            f"{name} is damaged, or is an archive or a document and not a workbook ({error}). "
-            "Save the table again as .xlsx or CSV."
+            f"{name} is damaged, has a password, or is an archive or a document and not a "
+            f"workbook ({error}). Save the table again as .xlsx or CSV."
         ) from None
 
 
