@@ -95,11 +95,16 @@ def test_a_model_without_preprocessing_gets_the_arrays_as_they_are():
         ("predict m hole.npy", "first in row 17"),
         ("predict m same.npy", "numbers of shape [count, 2]"),
         ("evaluate m x.npy --target same.npy", "the label 1"),
+        ("predict plain classes.npz", "takes examples of shape (3,)"),
+        ("train classes.npz --model plain", "takes examples of shape (3,)"),
+        ("predict x.npy m.safetensors", "MODEL comes before DATA"),
+        ("train classes.npz --out m.onnx", "gradloom convert"),
         ("evaluate m x.npy --target x.npy", "2 values a row"),
     ],
 )
 def test_a_mistake_is_named(line, message):
     succeed("train classes.npz --steps 1 --out m")
+    gl.save(nn.Linear(3, 2), "plain")
     np.save("same.npy", np.ones(120))
     np.save("hole.npy", np.where(np.arange(120)[:, None] == 17, np.nan, X))
     assert_refused(line, message, Path())

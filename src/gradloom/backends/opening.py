@@ -22,7 +22,7 @@ def full_name(name: object) -> str:
         raise DeviceError(
             f"There is no device {name!r}. The names are cpu, cuda[:N], webgpu[:N], opencl[:N] and "
             f"reference. {f'Did you mean {close[0]!r}? ' if close else ''}"
-            "`gradloom devices` lists those of this machine."
+            "`gradloom devices` lists those of this machine. With none named, the best is taken."
         )
     backend, _, number = name.partition(":")
     return f"{backend}:{int(number or 0)}" if backend in GPU_BACKENDS else backend

@@ -1,21 +1,29 @@
-"""`gradloom convert`, and the options that say what a model's file does not record."""
+"""`gradloom convert`."""
 
 import enum
-import math
-import re
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from gradloom.backends.choice import use_device
 from gradloom.cli.output import tell
 from gradloom.cli.paths import require_writable
-from gradloom.dtypes import INT32_MAX, Array
+from gradloom.cli.sources import (
+    SOURCE_HELP,
+    FileOption,
+    InputShapeOption,
+    VersionOption,
+    VocabularyOption,
+    example_of,
+    open_source,
+)
 from gradloom.errors import UsageError
+from gradloom.formats.exporting import export_onnx
+from gradloom.formats.huggingface.sources import is_published
+from gradloom.formats.huggingface.writing import export_huggingface
+from gradloom.formats.model_file import save
+from gradloom.formats.predecessors.opening import library_of
 from gradloom.models.language_model import LanguageModel, repack
-from gradloom.nn import Module
 
 
 class Format(enum.StrEnum):
@@ -23,36 +31,6 @@ class Format(enum.StrEnum):
     ONNX = "onnx"
     WEB = "web"
     HUGGINGFACE = "huggingface"
-
-
-SOURCE_HELP = (
-    "A model file, a hub name, a Hugging Face or tensorloop folder, or a file of neurex or "
-    "intricate."
-)
-InputShapeOption = Annotated[
-    str | None,
-    typer.Option(
-        "--input-shape", metavar="N,N,...", help="The shape of one example, such as 28,28,1."
-    ),
-]
-VersionOption = Annotated[
-    str | None,
-    typer.Option(
-        "--tensorloop-version", metavar="X.Y.Z", help="The release that wrote the folder."
-    ),
-]
-VocabularyOption = Annotated[
-    Path | None, typer.Option("--vocabulary", metavar="FILE", help="tensorloop's vocabs.json.")
-]
-FileOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--file",
-        metavar="ROLE=NAME",
-        help="Which of a tensorloop folder's files is tokens, positions, head_weight or head_bias; "
-        "or blocks=A,B,... in order.",
-    ),
-]
 
 
 def convert(
@@ -69,11 +47,6 @@ def convert(
     files: FileOption = None,
 ) -> None:
     """Write a model in another format. These are our own, ONNX, a web page and transformers'."""
-    from gradloom.formats.exporting import export_onnx
-    from gradloom.formats.huggingface.writing import export_huggingface
-    from gradloom.formats.model_file import save
-    from gradloom.formats.web import export_web
-
     chosen = to or _format_of(target)
     if chosen not in (Format.WEB, Format.HUGGINGFACE):
         require_writable(target, "TARGET", source, vocabulary)
@@ -90,42 +63,13 @@ def convert(
     elif chosen is Format.HUGGINGFACE:
         export_huggingface(model, target)
     else:
+        from gradloom.formats.web import export_web  # late: it brings the whole compiler
+
         export_web(model, target, example, title=source.stem)
     origin = f" ({model.metadata['imported_from']})" if _was_imported(source) else ""
     tell(f"Converted {source}{origin} to {target}.")
     if chosen is Format.WEB:
         tell(f"Open {target / 'index.html'} in a browser.")
-
-
-def open_source(
-    path: Path, version: str | None, vocabulary: Path | None, files: list[str] | None
-) -> Module:
-    from gradloom.formats.model_file import load
-
-    named = {}
-    for item in files or []:
-        role, separator, name = item.partition("=")
-        if not separator:
-            raise UsageError(f"--file takes ROLE=NAME, such as tokens=vec.bin, but got {item!r}.")
-        named[role] = name
-    use_device("reference")  # nothing is computed, so no GPU need start
-    return load(path, tensorloop_version=version, vocabulary=vocabulary, files=named or None)
-
-
-def example_of(model: Module, input_shape: str | None) -> Array | None:
-    """One example of the shape that --input-shape gives. It takes no memory."""
-    from gradloom.formats.inputs import takes_ids
-
-    if input_shape is None:
-        return None
-    lengths = re.split(r"\s*[,x ]\s*", input_shape.strip("()[], "))
-    shape = [int(n) if re.fullmatch("[0-9]{1,9}", n) else 0 for n in lengths]
-    if not 0 < math.prod(shape) <= INT32_MAX or len(shape) > 8:
-        raise UsageError(
-            f"--input-shape is the shape of one example, without the batch, such as 28,28,1, but "
-            f"got {input_shape!r}."
-        )
-    return np.broadcast_to(np.zeros((), np.int32 if takes_ids(model) else np.float32), (1, *shape))
 
 
 def _format_of(target: Path) -> Format:
@@ -139,7 +83,4 @@ def _format_of(target: Path) -> Format:
 
 
 def _was_imported(source: Path) -> bool:
-    from gradloom.formats.huggingface.sources import is_published
-    from gradloom.formats.predecessors.opening import library_of
-
     return not is_published(source) and library_of(source) is not None

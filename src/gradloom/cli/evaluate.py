@@ -6,14 +6,14 @@ from gradloom.cli.flags import EvaluateFlags
 from gradloom.cli.kinds import kind_of
 from gradloom.cli.options import start_device
 from gradloom.cli.output import print_results, tell
-from gradloom.formats.model_file import load
+from gradloom.cli.saved import load_model
 from gradloom.train.reports import ClassificationReport
 
 
 def evaluate(flags: EvaluateFlags) -> None:
     """Measure a model on data that has the true answers."""
     device = start_device(flags.device)
-    model = load(flags.model)
+    model = load_model(flags)
     evaluation = kind_of(flags, model).evaluation(flags, model)
     tell(f"Evaluated on {evaluation.subject}.")
     results: dict[str, Any] = {"device": device.name, **evaluation.scores}

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from gradloom.cli.convert import (
+from gradloom.cli.options import JsonOption
+from gradloom.cli.sources import (
     SOURCE_HELP,
     FileOption,
     InputShapeOption,
@@ -16,8 +17,9 @@ from gradloom.cli.convert import (
     example_of,
     open_source,
 )
-from gradloom.cli.options import JsonOption
 from gradloom.errors import printable
+from gradloom.formats.inputs import input_form
+from gradloom.formats.model_file import CustomModelError
 from gradloom.models.summary import summary
 from gradloom.nn import Module
 
@@ -33,8 +35,6 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Show a model's layers, and what is stored with it."""
-    from gradloom.formats.model_file import CustomModelError
-
     try:
         network = open_source(model, version, vocabulary, files)
     except CustomModelError as error:
@@ -53,8 +53,6 @@ def inspect(
 def _whole_model(
     model: Module, input_shape: str | None
 ) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    from gradloom.formats.inputs import input_form
-
     example = example_of(model, input_shape)
     form = input_form(model) if example is None else None
     shape = example.shape[1:] if example is not None else None if form is None else form.shape

@@ -7,8 +7,8 @@ from gradloom.cli.kinds import kind_of
 from gradloom.cli.options import start_device
 from gradloom.cli.output import tell
 from gradloom.cli.paths import require_writable
+from gradloom.cli.saved import load_model
 from gradloom.data.tables.form import counted
-from gradloom.formats.model_file import load
 from gradloom.formats.table_file import require_writable_table, write_table
 
 
@@ -19,7 +19,7 @@ def predict(flags: PredictFlags) -> None:
         require_writable(out, "--out", flags.data, flags.model)
         require_writable_table(out)
     start_device(flags.device)
-    model = load(flags.model)
+    model = load_model(flags)
     columns = kind_of(flags, model).answers(flags, model).columns()
     if out is not None:
         write_table(columns, out)

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from gradloom import nn
+from gradloom.cli.flags import EvaluateFlags, PredictFlags
 from gradloom.cli.output import tell
 from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.tables import TablePreprocessing
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.dtypes import Array, Shape
-from gradloom.errors import DataError, UsageError
+from gradloom.errors import DataError, ShapeError, UsageError
+from gradloom.formats.inputs import input_form
+from gradloom.formats.model_file import load
 from gradloom.train.prediction import predict
 
 _DATA_OF: dict[type, str] = {
@@ -31,6 +34,26 @@ def wrong_data(model: nn.Module, path: Path, what_data_is: str) -> UsageError:
         f"{path} is a model of {name}, but {what_data_is}. Give it data like its own, or train a "
         "new model."
     )
+
+
+def load_model(flags: EvaluateFlags | PredictFlags) -> nn.Module:
+    if flags.data.lower().endswith(".safetensors"):
+        raise UsageError(f"MODEL comes before DATA. Swap {flags.model} and {flags.data}.")
+    return load(flags.model)
+
+
+def require_accepted(model: nn.Module, path: Path, x: Array, data: str) -> None:
+    """For a model without preprocessing. A layer's own error would advise changing the layer."""
+    try:
+        predict(model, x[:1])
+    except ShapeError:
+        form = input_form(model)
+        if form is None:
+            raise
+        raise DataError(
+            f"{path} takes examples of shape {form.shape}, but those of {data} have shape "
+            f"{x.shape[1:]}. Use data like the model's own."
+        ) from None
 
 
 def text_parts(model: nn.Module, path: Path) -> tuple[Tokenizer, int]:

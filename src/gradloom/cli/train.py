@@ -17,7 +17,7 @@ from gradloom.cli.output import print_results, tell, tell_start
 from gradloom.cli.paths import require_no_input_lost, require_writable
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
 from gradloom.cli.saved import before_softmax
-from gradloom.errors import GradloomError
+from gradloom.errors import GradloomError, UsageError
 from gradloom.formats.model_file import save
 from gradloom.tensors import randomness
 from gradloom.train.callbacks import EarlyStopping
@@ -70,6 +70,11 @@ def _require_writable_outputs(flags: TrainFlags) -> None:
     if flags.target is not None and os.path.isfile(flags.target):
         inputs.append(flags.target)
     if flags.out is not None:  # it may be --model, which is then trained in place
+        if flags.out.suffix.lower() == ".onnx":
+            raise UsageError(
+                f"--out writes a model file of gradloom's, which {flags.out} would misname. End it "
+                f"with .safetensors, and then run: gradloom convert MODEL {flags.out}"
+            )
         require_writable(flags.out, "--out", *inputs)
         require_no_input_lost(flags.out, flags.data, flags.model)
         checkpoint = checkpoint_path(flags.out)

@@ -117,7 +117,7 @@ def find_parts(folder: Path, files: list[Path]) -> dict[str, Part]:
         place = folder / next(iter(subfolders), "")
         raise DataError(
             f"The pictures in {place} have no classes. Put them in a subfolder for each class, "
-            f"such as {place / 'cats'} and {place / 'dogs'}."
+            f"such as {place / 'cats'} and {place / 'dogs'}, or name the folder above."
         )
     return {"train": _part(folder, files)}
 

@@ -45,6 +45,8 @@ OF_TENSORS = _spellings(
         "data": "Use detach() for the value, and assign() to change a Parameter or Buffer.",
         "copy_ add_ mul_ fill_ zero_": "Use assign() to change a Parameter or Buffer.",
         "dim": "Use ndim.",
+        "t": "Use T.",
+        "values indices": "max() and min() give the values, and argmax() and argmin() the indices.",
         "view": "Use reshape().",
         "expand": "Use gl.broadcast_to(tensor, shape).",
         "repeat": "Use gl.tile for PyTorch's repeat, and gl.repeat for NumPy's.",
@@ -53,7 +55,7 @@ OF_TENSORS = _spellings(
         "to": "Use astype() for a type. Tensors follow gl.use_device() by themselves.",
         "cuda device": "Tensors follow gl.use_device() by themselves.",
         "cpu": "Use numpy() for a copy on the host.",
-        "float": "Use astype('float32').",
+        "float double half type": "Use astype(). The only floating type is 'float32'.",
         "long int": "Use astype('int32').",
     }
 )
@@ -64,6 +66,7 @@ OF_MODULES = _spellings(
         "a whole step.",
         "to cuda cpu": "Leave it out: a model follows gl.use_device(name) by itself.",
         "half bfloat16": "Weights are float32. Pass precision= to gl.fit or gl.compile.",
+        "fit evaluate predict save summary": "It is a function, as in gl.fit(model, ...).",
         "register_buffer": "Write self.name = nn.Buffer(array).",
         "register_parameter": "Write self.name = nn.Parameter(array).",
         "register_forward_hook": "Wrap the layer in a module of your own.",
@@ -85,12 +88,16 @@ _OF_PACKAGES = {
             "cuda device": "Use gl.use_device(name), once. gl.devices() lists the names.",
             "autograd": "Use gl.grad, and gl.custom_gradient for a rule of your own.",
             "autocast": "Pass precision='bf16' to gl.fit or gl.compile.",
+            "flatten": "Use reshape(), or nn.Flatten().",
+            "utils": "gl.fit makes batches of arrays by itself, and also takes a DataLoader.",
             "inference_mode": "Use gl.no_grad.",
         }
     ),
     "gradloom.nn": _spellings(
         {
             "ModuleDict ParameterDict ParameterList": "Use a plain dict or list.",
+            "Dense": "Use nn.Linear(in_features, out_features).",
+            "TransformerEncoder": "Put several nn.TransformerEncoderLayer in an nn.Sequential.",
             "utils": "To clip gradients, pass max_grad_norm= to the optimizer.",
         }
     ),

@@ -13,7 +13,7 @@ from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlag
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.kinds.plain import plain_job
 from gradloom.cli.output import tell
-from gradloom.cli.saved import before_softmax, class_ids, wrong_data
+from gradloom.cli.saved import before_softmax, class_ids, require_accepted, wrong_data
 from gradloom.cli.scoring import (
     Evaluation,
     commonest_class,
@@ -60,6 +60,7 @@ class Arrays(Kind):
         saved = None if file is None else load(file)
         parts = read_parts(Path(flags.data), flags.target)
         if saved is not None and saved.preprocessing is None:
+            require_accepted(saved, Path(str(file)), next(iter(parts.values())).x, flags.data)
             return plain_job(flags, saved, parts)
         if saved is None:
             train, held_out, split = divide(parts, flags.data, flags.seed, None)
@@ -98,6 +99,7 @@ class Arrays(Kind):
             )
         subject = flags.describe_part(f"{len(part.rows):,} examples", is_held_out=is_held_out)
         if preprocessing is None:
+            require_accepted(model, flags.model, part.x, flags.data)
             return score_raw(subject, model, part.x, part.y, flags)
         examples = encoded(part, _targets(part, preprocessing, flags), preprocessing)
         if preprocessing.labels is not None:
@@ -115,7 +117,10 @@ class Arrays(Kind):
         require_finite(x, f"The inputs of {flags.data}")
         if len(parts) > 1:
             tell(f"Predicting for the {len(x):,} examples of the {name} part of {flags.data}.")
-        return answer(model, x[:, None] if x.ndim == 1 else x, flags, {"row": np.arange(len(x))})
+        x = x[:, None] if x.ndim == 1 else x
+        if model.preprocessing is None:
+            require_accepted(model, flags.model, x, flags.data)
+        return answer(model, x, flags, {"row": np.arange(len(x))})
 
 
 def _preprocessing(model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags) -> Known:

@@ -15,6 +15,7 @@ from gradloom.cli.scoring import Baseline, Evaluation
 from gradloom.data.dataset import Dataset
 from gradloom.data.decoding import read_text
 from gradloom.data.examples import TokenWindows
+from gradloom.data.tables.form import counted
 from gradloom.data.text_file import make_tokenizer, split_tokens, text_dataset, windows_up_to
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.errors import UsageError
@@ -74,8 +75,8 @@ class Text(Kind):
                 dropout = recipes.default_dropout(steps, steps_in_epoch)
             model = GPT(tokenizer.vocab_size, context, layers, heads, width, dropout)
             name = (
-                f"a GPT of {layers} layers, {heads} heads, width {width}, context {context} and "
-                f"dropout {dropout:g}"
+                f"a GPT of {counted(layers, 'layer')}, {counted(heads, 'head')}, width {width}, "
+                f"context {context} and dropout {dropout:g}"
             )
         else:
             model, name = saved, str(file)
