@@ -254,6 +254,8 @@ def test_a_mistyped_path_is_no_hub_name(tmp_path, monkeypatch):
     assert not any(
         map(is_hub_name, ["gpt2", "models/x", "a/b.safetensors", "/a/b", "../a", "a/b/c"])
     )
+    with pytest.raises(DataError, match="hub name with its owner"):
+        gl.load("gpt2")
 
 
 def test_a_hub_name_fetches_only_what_it_needs(llama, monkeypatch):

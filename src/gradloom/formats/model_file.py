@@ -232,7 +232,8 @@ def as_path(path: object) -> Path:
 def _opened(path: Path) -> Iterator[Any]:
     if not os.path.isfile(path):
         problem = "is not a file" if os.path.exists(path) else "does not exist"
-        raise DataError(f"{path} {problem}. Give the path of a file that gl.save wrote.")
+        hub = "" if path.suffix else ", or a hub name with its owner, as in openai-community/gpt2"
+        raise DataError(f"{path} {problem}. Give the path of a file that gl.save wrote{hub}.")
     try:
         with path.open("rb") as plain:
             start = plain.read(9)
