@@ -69,7 +69,7 @@ def table_model(folder, target):
             "income": "" if row % 9 == 0 else f"{random.lognormal(8, 2):.1f}",
             "share": f"{random.integers(100)}%",
             "when": f"{np.datetime64('2021-01-01T00:00') + random.integers(1_500_000)}",
-            SCRIPT: random.choice(["New York", SCRIPT, "", "Oslo"]),
+            SCRIPT: random.choice(["New York", SCRIPT, "", "L'Aquila"]),
             "member": random.choice(["yes", "no"]),
             "review": " ".join(random.choice(words, 9)),
             "kind": random.choice([SCRIPT, "b", "c"]),
@@ -97,6 +97,7 @@ def test_a_table_model_reads_a_row_as_python_does(page, tmp_path, target):
         dict.fromkeys(rows[0]),
         rows[1] | {SCRIPT: " new  YORK", "member": True, "when": "2024-02-29", "share": 12.5},
         rows[1] | {SCRIPT: "Paris", "income": 1e30, "review": "NOT good:好好 TRÈS_bad, fast!"},
+        rows[1] | {SCRIPT: "L\u2019Aquila"},
         rows[1] | {SCRIPT: "n/a", "income": "NA", "member": None, "review": "unheard of"},
     ]
     for row in [*rows[:5], *odd_rows]:

@@ -36,6 +36,11 @@ function keyOf(task, cell) {
   return task.keep_case ? key : key.toLowerCase();
 }
 
+// Editors and phones curl quotes, which makes no other category.
+function straightened(key) {
+  return key.replace(/[\u2018\u2019]/g, "'").replace(/[\u201c\u201d]/g, '"');
+}
+
 const FEATURES_BY_TYPE = {
   number(column, key) {
     const digits = key.toLowerCase().replace(column.unit.toLowerCase(), "").trim();
@@ -55,8 +60,9 @@ const FEATURES_BY_TYPE = {
   },
 
   // A value that training never saw sets no feature.
-  category(column, key, task) {
-    const keys = column.values.map((value) => keyOf(task, value));
+  category(column, given, task) {
+    const key = straightened(given);
+    const keys = column.values.map((value) => straightened(keyOf(task, value)));
     const isSameNumber = (own) => DECIMAL.test(own) && DECIMAL.test(key) && +own === +key;
     const place = keys.includes(key)
       ? keys.indexOf(key)
