@@ -145,3 +145,10 @@ def test_a_model_without_preprocessing_trains_further(last, data):
     assert trained[f"val_{score}"] > 0.9 and results("evaluate further plain.npz")[score] > 0.9
     further = gl.load("further")
     assert isinstance(further[-1], last) and further.preprocessing is None
+
+
+def test_a_model_without_preprocessing_keeps_a_list_of_columns():
+    Path("plain.csv").write_text("id,day,a,b\n7,mon,1,2\n8,tue,3,4\n")
+    gl.save(nn.Linear(2, 1), "m")
+    succeed("predict m plain.csv --keep id,day --out answers.csv")
+    assert Path("answers.csv").read_text().splitlines()[1].startswith("2,7,mon,")

@@ -59,8 +59,7 @@ class Tables(Kind):
         file = self.model_file(flags, ["mlp"])
         saved = None if file is None else load(file)
         if saved is not None and saved.preprocessing is None:
-            ignored = [name for entry in flags.ignore or () for name in entry.split(",")]
-            x, y = _plain_examples(flags, saved, ignored)
+            x, y = _plain_examples(flags, saved, flags.ignore or [])
             return plain_job(flags, saved, {"train": Part(x, y[:, None], np.arange(len(x)))})
         dataset = table(
             flags.data,
@@ -157,15 +156,13 @@ def _tell_notes(found: Table) -> None:
 
 
 def _kept(found: Table, flags: PredictFlags) -> Columns:
-    """An entry of --keep is a column's name, or else several with commas between them."""
     is_typed = flags.out is not None and flags.out.suffix.lower() == ".xlsx"
     columns: Columns = {}
-    for entry in flags.keep or ():
-        for name in [entry] if found.find(entry) is not None else entry.split(","):
-            title = found.names[found.require(name.strip())]
-            numbers = found.numbers(title) if is_typed else None
-            cells = found.texts(title) if numbers is None else numbers
-            columns["input_row" if title == "row" else title] = cells
+    for column in found.require_all(flags.keep or ()):
+        title = found.names[column]
+        numbers = found.numbers(title) if is_typed else None
+        cells = found.texts(title) if numbers is None else numbers
+        columns["input_row" if title == "row" else title] = cells
     return columns
 
 

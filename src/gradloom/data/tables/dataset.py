@@ -109,9 +109,7 @@ def _chosen_types(
                 f"A column's type is one of {', '.join(FITTERS)}, but {shown(name)} got {kind!r}."
             )
     chosen = {found.require(name): kind for name, kind in types.items()}
-    for entry in ignored:
-        names = [entry] if found.find(entry) is not None else entry.split(",")
-        chosen |= {found.require(name.strip()): "ignored" for name in names if name.strip()}
+    chosen |= dict.fromkeys(found.require_all(ignored), "ignored")
     if target in chosen:
         raise UsageError(
             f"{shown(found.names[target])} is the target, so --ignore and --type do not apply to "

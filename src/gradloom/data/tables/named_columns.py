@@ -83,6 +83,15 @@ class Table:
             raise DataError(f"{self.name} has no column {shown(name)}.{guess} {self.listing()}")
         return column
 
+    def require_all(self, entries: Sequence[str]) -> list[int]:
+        """Each entry is a column's name, or else several with commas between them."""
+        return [
+            self.require(name.strip())
+            for entry in entries
+            for name in ([entry] if self.find(entry) is not None else entry.split(","))
+            if name.strip()
+        ]
+
     @staticmethod
     def nearest(name: str, names: Sequence[str]) -> str | None:
         by_key = {name_key(other): other for other in names}

@@ -82,7 +82,7 @@ def _from_workbook(name: str, content: bytes, form: Form, expected: Sequence[str
 def plain_numbers(source: Any, form: Form, leave_out: Sequence[str] = ()) -> tuple[Array, Table]:
     """The columns as float32 [rows, columns], for a model that has no preprocessing."""
     table = read_table(source, form, leave_out)
-    left_out = {table.require(name) for name in leave_out}
+    left_out = set(table.require_all(leave_out))
     columns = [column for column in range(len(table.names)) if column not in left_out]
     numbers = np.empty((len(table), len(columns)), np.float32)
     for values, column in zip(numbers.T, columns, strict=True):
