@@ -143,15 +143,17 @@ class FunctionWriter:
                 case Store(address, value):
                     self._store(address, value)
                 case Prefetch(address, is_written):
-                    # Into all levels of the cache, as data.
-                    hints = [("i32", str(int(is_written))), ("i32", "3"), ("i32", "1")]
-                    self.call("void", "llvm.prefetch.p0", self.pointer(address), *hints)
+                    self.prefetch(self.pointer(address), is_written)
                 case Loop():
                     self._loop(statement)
                 case If(condition, body):
                     self.branch(self.name_of(condition), body)
                 case _:
                     self.barrier()
+
+    def prefetch(self, pointer: Pointer, is_written: bool) -> None:
+        hints = [("i32", f"{is_written:d}"), ("i32", "3"), ("i32", "1")]  # into all caches, as data
+        self.call("void", "llvm.prefetch.p0", pointer, *hints)
 
     def barrier(self) -> None:
         raise AssertionError("A group of one thread needs no barrier.")

@@ -28,6 +28,9 @@ class _Writer(FunctionWriter):
     def barrier(self) -> None:
         self.call("void", "llvm.nvvm.barrier0")
 
+    def prefetch(self, pointer: Pointer, is_written: bool) -> None:
+        self.line(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({" ".join(pointer)})')
+
     def value(self, value: Value) -> str:
         if value.instruction is Instruction.ASSEMBLY:
             return self._assembly(value)
@@ -108,9 +111,14 @@ def shared_bytes(kernel: Kernel) -> int:
     return max(_array_offsets(part.routine)[-1] for part in kernel.parts)
 
 
-def render(kernel: Kernel) -> str:
-    """A module with one kernel, which has the kernel's name and a pointer for each parameter."""
+def render(kernel: Kernel, starts_early: bool = False) -> str:
+    """A module with one kernel, which has the kernel's name and a pointer for each parameter.
+
+    One that `starts_early` may be launched as those before it end, and waits for their stores.
+    """
     writer = _Writer()
+    if starts_early:
+        writer.line('call void asm sideeffect "griddepcontrol.wait;", "~{memory}"()')
     group = writer.call("i32", "llvm.nvvm.read.ptx.sreg.ctaid.x")
     thread = writer.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x")
     for part, span in kernel.spans():

@@ -22,6 +22,7 @@ from gradloom.backends.cuda.driver import (
     KernelNode,
     load_driver,
 )
+from gradloom.backends.cuda.edges import add_edges
 from gradloom.backends.cuda.tile_maps import encode_tile_map
 from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
@@ -136,7 +137,7 @@ class _Launches(Program):
 
 
 class _GraphLaunch(_Launches):
-    """All the launches as one CUDA graph, which the GPU runs without the host."""
+    """All the launches as one CUDA graph, which runs independent ones side by side."""
 
     _graph: int | None = None
 
@@ -144,13 +145,10 @@ class _GraphLaunch(_Launches):
         driver = self._device.driver
         recipe = driver.get("cuGraphCreate", 0)
         self._device.destroy_with(self, "cuGraphDestroy", recipe)
-        self._handles: list[int] = []
-        for node in self._nodes:
-            before = (c_void_p * 1)(*self._handles[-1:])
-            count = min(len(self._handles), 1)
-            self._handles.append(
-                driver.get("cuGraphAddKernelNode", recipe, before, count, byref(node))
-            )
+        self._handles = [
+            driver.get("cuGraphAddKernelNode", recipe, None, 0, byref(node)) for node in self._nodes
+        ]
+        add_edges(driver, recipe, self._handles, self.plan, self._device.starts_kernels_early)
         graph = driver.get("cuGraphInstantiateWithFlags", recipe, 0)
         self._device.destroy_with(self, "cuGraphExecDestroy", graph)
         return graph
@@ -184,6 +182,7 @@ class CudaDevice(CompiledDevice):
         super().__init__(info, ptx.capabilities_for(processors))
         self.driver = driver
         self._target = ptx.target_for(version, driver.get("cuDriverGetVersion", type=c_int))
+        self.starts_kernels_early = self._target == "sm_90a" and settings.uses_hopper_instructions()
         self._most_shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
         self._context = driver.get("cuDevicePrimaryCtxRetain", card)
         self._dead: deque[tuple[str, int]] = deque()
@@ -239,7 +238,7 @@ class CudaDevice(CompiledDevice):
             self.driver.call(*self._dead.popleft())
 
     def render(self, kernel: Kernel) -> str:
-        return nvptx.render(kernel)
+        return nvptx.render(kernel, self.starts_kernels_early)
 
     def _assemble(self, kernel: Kernel, source: str) -> bytes:
         """The driver's own compiler turns PTX into this card's machine code."""

@@ -78,6 +78,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuLaunchKernel": [_pointer, *[c_uint] * 7, _pointer, _pointer, _pointer],
     "cuGraphCreate": [_pointer, c_uint],
     "cuGraphAddKernelNode": [_pointer, _pointer, _pointer, c_size_t, _pointer],
+    "cuGraphAddDependencies": [_pointer, _pointer, _pointer, c_size_t],
     "cuGraphInstantiateWithFlags": [_pointer, _pointer, c_uint64],
     "cuGraphExecKernelNodeSetParams": [_pointer, _pointer, _pointer],
     "cuGraphLaunch": [_pointer, _pointer],
@@ -88,6 +89,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 # Only Hopper's kernels need these, and older drivers lack them.
 _LATER_SIGNATURES: dict[str, list[Any]] = {
     "cuTensorMapEncodeTiled": [_pointer, c_int, c_uint, _address, *[_pointer] * 4, *[c_int] * 4],
+    "cuGraphAddDependencies_v2": [*[_pointer] * 4, c_size_t],
 }
 
 

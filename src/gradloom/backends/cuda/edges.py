@@ -1,0 +1,49 @@
+"""The edges of a CUDA graph: which launch waits for which."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from ctypes import c_ubyte, c_void_p
+
+from gradloom.backends.cuda.driver import Driver
+from gradloom.kernel.plan import Plan
+
+# A CUgraphEdgeData: from the programmatic port, to the default one, of the programmatic type.
+_EARLY_EDGE = (1, 0, 1, 0, 0, 0, 0, 0)
+
+
+def dependencies(plan: Plan) -> list[tuple[int, int]]:
+    """The fewest (earlier, later) that keep each write in order with other uses of its slot."""
+    writers: dict[int, int] = {}
+    readers: dict[int, list[int]] = defaultdict(list)  # since the slot was written
+    ancestors: list[int] = []  # a bit set for each launch
+    edges = []
+    for number, launch in enumerate(plan.launches):
+        parameters = zip(launch.slots, plan.kernels[launch.kernel].parameters, strict=True)
+        written = {slot for slot, parameter in parameters if parameter.is_written}
+        needed = {writers[slot] for slot in launch.slots if slot in writers}
+        needed.update(reader for slot in written for reader in readers.pop(slot, ()))
+        reached = 0
+        for earlier in sorted(needed, reverse=True):
+            if not reached >> earlier & 1:
+                edges.append((earlier, number))
+                reached |= ancestors[earlier] | 1 << earlier
+        ancestors.append(reached)
+        writers.update(dict.fromkeys(written, number))
+        for slot in set(launch.slots) - written:
+            readers[slot].append(number)
+    return edges
+
+
+def add_edges(
+    driver: Driver, graph: int, nodes: Sequence[int], plan: Plan, starts_early: bool
+) -> None:
+    """A kernel that `starts_early` does its own waiting, which hides the time of its launch."""
+    if not (edges := dependencies(plan)):
+        return
+    count = len(edges)
+    earlier, later = ((c_void_p * count)(*(nodes[edge[end]] for edge in edges)) for end in (0, 1))
+    if starts_early:
+        kinds = (c_ubyte * (len(_EARLY_EDGE) * count))(*_EARLY_EDGE * count)
+        driver.call("cuGraphAddDependencies_v2", graph, earlier, later, kinds, count)
+    else:
+        driver.call("cuGraphAddDependencies", graph, earlier, later, count)
