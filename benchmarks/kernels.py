@@ -35,7 +35,7 @@ def seconds_of(start, wait, budget=0.02):
 
 
 def record_step(step):
-    """The plan of the step, and the memory that it ran on."""
+    """The plan of the step, the memory that it ran on, and its results, which keep theirs."""
     runs = []
     run = compiled.Program.run
 
@@ -44,8 +44,8 @@ def record_step(step):
         run(program, blocks)
 
     with mock.patch.object(compiled.Program, "run", recording):
-        step()
-    return runs[-1]
+        results = step()
+    return (*runs[-1], results)
 
 
 def launch_seconds(device, plan, launch, blocks, repeats=10):
@@ -74,7 +74,7 @@ def print_profile(step, steps, most_lines):
 def print_alone(step, most_lines):
     """It repeats launches on the step's own memory, which ruins the model."""
     device = current_device()
-    plan, blocks = record_step(step)
+    plan, blocks, _results = record_step(step)
     counts = Counter(launch.kernel for launch in plan.launches)
     firsts = {launch.kernel: launch for launch in reversed(plan.launches)}
     seconds = {number: launch_seconds(device, plan, firsts[number], blocks) for number in counts}

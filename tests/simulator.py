@@ -1,10 +1,12 @@
 """A device that interprets kernels with NumPy, to test tensor-core kernels without a GPU.
 
-The threads of a group run in step, as the rows of arrays. NVIDIA's instructions follow the PTX
-manual. Copies arrive only when they are waited for, and fresh memory holds NaN, so a missing wait
-shows. It cannot find a missing barrier.
+Threads run in step, as the rows of arrays: a whole group, or its warps by themselves where they
+form crews. Each runs until it has to wait. NVIDIA's instructions follow the PTX manual.
+Copies arrive only when they are waited for, and fresh memory holds NaN, so a missing wait shows. It
+cannot find a missing barrier among threads that run in step.
 """
 
+import itertools
 import re
 
 import numpy as np
@@ -13,11 +15,12 @@ from gradloom.backends.compiled import CompiledDevice, Program
 from gradloom.backends.cuda import ptx
 from gradloom.backends.device import DeviceInfo
 from gradloom.dtypes import DType
-from gradloom.kernel.language import Address, Assign, If, Local, Loop, Store, Type, Value
+from gradloom.kernel.language import Address, Assign, If, Local, Loop, Prefetch, Store, Type, Value
 from gradloom.kernel.language import Instruction as Do
 
 TYPES = {Type.FLOAT: np.float32, Type.INT: np.int32, Type.INDEX: np.int32, Type.BOOL: np.bool_}
 WARP = 32
+WARPGROUP = 4 * WARP
 
 
 def widen(bits):
@@ -88,20 +91,90 @@ def as_fragments(matrices):
     return matrices[:, *fragment_places(lanes)].reshape(-1, lanes)
 
 
-class Group:
-    """Every value is an array [threads, lanes]."""
+class Mailbox:
+    def __init__(self, senders, shared):
+        self.senders, self.shared = senders, shared
+        self.phase = self.sent = self.expected_bytes = 0
+        self.tiles = []
 
+    def send(self, count):
+        self.sent += count
+        assert self.sent <= self.senders
+        if not self.expected_bytes:
+            self.complete()
+
+    def complete(self):
+        arrived = sum(data.nbytes for _, data in self.tiles)
+        if (self.sent, arrived) == (self.senders, self.expected_bytes):
+            for places, data in self.tiles:
+                self.shared.view(np.uint16)[places] = data
+            self.phase, self.sent, self.expected_bytes, self.tiles = self.phase + 1, 0, 0, []
+
+    def has_passed(self, parity):
+        if self.phase % 2 == parity:
+            self.complete()
+        return self.phase % 2 != parity
+
+
+class Group:
     def __init__(self, routine, memories, number):
-        self.threads = routine.threads
-        self.memories = dict(memories)
+        self.number, self.memories = number, dict(memories)
         self.memories.update((x, np.full(4 * x.size, 255, np.uint8)) for x in routine.arrays)
         self.shared = self.memories[routine.arrays[0]] if routine.arrays else None
+        self.mailboxes = {}
+        crews = [*filter(is_crew, routine.body)]
+        # Any warp may be in another crew than the next, but a warpgroup multiplies together.
+        firsts = [0, 128, *range(256, routine.threads, WARP)] if crews else [0]
+        spans = itertools.pairwise([*firsts, routine.threads])
+        self.teams = [Team(routine, self, range(*span)) for span in spans]
+
+
+def is_crew(statement):
+    """Whether it is a branch that ends its threads."""
+    last = statement.body[-1] if isinstance(statement, If) and statement.body else None
+    return isinstance(last, Value) and getattr(last.attribute, "text", None) == "exit;"
+
+
+def run_group(routine, memories, number):
+    # The run of each team that has not ended, and the test of what it waits for.
+    waiting = {
+        team: (team.run(routine.body, np.ones(team.threads, bool)), lambda: True)
+        for team in Group(routine, memories, number).teams
+    }
+    while waiting:
+        team = next((team for team, (_, is_over) in waiting.items() if is_over()), None)
+        assert team is not None, "all threads wait for each other"
+        run, _ = waiting.pop(team)
+        if is_over := next(run, None):
+            waiting = {team: (run, is_over), **waiting}
+
+
+class Team:
+    """Threads that run in step. Every value is an array [threads, lanes]."""
+
+    def __init__(self, routine, group, threads):
+        self.group, self.threads = group, len(threads)
+        self.memories, self.shared = group.memories, group.shared
         self.values = {
-            routine.group: np.full((self.threads, 1), number, np.int32),
-            routine.thread: np.arange(self.threads, dtype=np.int32)[:, None],
+            routine.group: np.full((self.threads, 1), group.number, np.int32),
+            routine.thread: np.array(threads, np.int32)[:, None],
         }
         self.copy_groups = [[]]
-        self.mailboxes = {}
+        self.barriers = 0
+
+    def meet(self, active):
+        assert active.all(), "a barrier that some threads miss"
+        self.barriers += 1
+        return lambda: all(x.barriers >= self.barriers for x in self.group.teams)
+
+    def place_of(self, mailbox, active):
+        (element,) = set(self.element(mailbox)[active])
+        return mailbox.buffer, element
+
+    def wait(self, assembly, active):
+        mailbox = self.group.mailboxes[self.place_of(assembly.operands["mailbox"], active)]
+        parity = self.get(assembly.operands["parity"])[active][0, 0]
+        return lambda: mailbox.has_passed(parity)
 
     def get(self, value):
         if value not in self.values:
@@ -126,8 +199,13 @@ class Group:
         return memory, places
 
     def run(self, statements, active):
+        """Yields a test for each thing that it has to wait for."""
         for statement in statements:
             match statement:
+                case Value(instruction=Do.ASSEMBLY) if "try_wait" in statement.attribute.text:
+                    yield self.wait(statement.attribute, active)
+                case Prefetch():
+                    pass
                 case Value():
                     result = self.compute(statement, active)
                     if statement.lanes:
@@ -145,13 +223,13 @@ class Group:
                 case Loop(counter, start, stop, body):
                     self.values[counter] = self.get(start)
                     while (going := active & (self.values[counter] < self.get(stop))[:, 0]).any():
-                        self.run(body, going)
+                        yield from self.run(body, going)
                         self.values[counter] = self.values[counter] + 1
                 case If(condition, body):
                     if (taken := active & self.get(condition)[:, 0]).any():
-                        self.run(body, taken)
+                        yield from self.run(body, taken)
                 case _:
-                    assert active.all(), "a barrier that some threads miss"
+                    yield self.meet(active)
 
     def compute(self, value, active):
         operands = [self.get(operand) for operand in value.operands]
@@ -209,7 +287,7 @@ class Group:
                 b = b.transpose(0, 3, 2, 4, 1).reshape(-1, 16, 8)
                 return sums + as_fragments(as_matrices(unpack(given["a"])) @ b)
             case _:
-                assert "fence" in text or "wgmma.wait_group" in text, text
+                assert re.match("fence|wgmma.wait_group|exit|.*fence.proxy", text), text
         return sums
 
     def start_copy(self, memory, given, active):
@@ -229,7 +307,7 @@ class Group:
 
     def described(self, low_words, outer, is_transposed):
         """[warpgroups, outer, 16] from descriptors with the 128-byte swizzle."""
-        words = low_words[:: 4 * WARP, :, None]
+        words = low_words[::WARPGROUP, :, None]
         start, panel = (words & 0x3FFF) << 4, words >> 16 << 4
         across, deep = np.ogrid[:outer, :16]
         if is_transposed:
@@ -250,24 +328,19 @@ class Group:
         return sums
 
     def use_mailbox(self, text, operands, given, active):
-        one = {name: value[active].flat[0] for name, value in given.items()}
-        if "try_wait" not in text:
-            assert active.sum() == 1
+        mailboxes, place = self.group.mailboxes, self.place_of(operands["mailbox"], active)
+        number = int(re.search(r"(\d*);$", text)[1] or 0)
+        assert active.sum() == 1 or text.startswith("mbarrier.arrive.shared")
         if "init" in text:
-            self.mailboxes[one["mailbox"]] = {"phase": 0, "bytes": 0, "tiles": []}
-            return
-        mailbox = self.mailboxes[one["mailbox"]]
-        if "expect_tx" in text:
-            assert mailbox["bytes"] == 0
-            mailbox["bytes"] = int(re.search(r"(\d+);", text)[1])
+            mailboxes[place] = Mailbox(number, self.shared)
         elif "bulk.tensor" in text:
-            mailbox["tiles"].append(self.read_tile(operands["map"].buffer, one))
+            one = {name: value[active].flat[0] for name, value in given.items()}
+            places, data = self.read_tile(operands["map"].buffer, one)
+            self.shared.view(np.uint16)[places] = 0xFFFF
+            mailboxes[place].tiles.append((places, data))
         else:
-            assert one["parity"] == mailbox["phase"] % 2
-            assert 0 < mailbox["bytes"] == sum(data.nbytes for _, data in mailbox["tiles"])
-            for places, data in mailbox["tiles"]:
-                self.shared.view(np.uint16)[places] = data
-            mailbox.update(phase=mailbox["phase"] + 1, bytes=0, tiles=[])
+            mailboxes[place].expected_bytes += number
+            mailboxes[place].send(active.sum())
 
     def read_tile(self, buffer, one):
         offset, stride, (columns, rows), (width, height) = buffer.tile_map
@@ -297,8 +370,7 @@ class Interpreted(Program):
                 memories = dict(zip(routine.arguments, bound, strict=True))
                 for group in routine.groups:
                     with np.errstate(all="ignore"):
-                        everyone = np.ones(routine.threads, bool)
-                        Group(routine, memories, group).run(routine.body, everyone)
+                        run_group(routine, memories, group)
 
     def run_timed(self):
         raise AssertionError("A simulation has no speed.")

@@ -16,6 +16,7 @@ from gradloom.backends import choice
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.nn import functional as F
+from gradloom.schedules.tensor_core import matmul, product, tiling
 
 # A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
 # average. Attention rounds its weights, its result and their gradients.
@@ -112,6 +113,47 @@ def test_slices_and_epilogues(tensor_cores):
 
     arguments = (x, weight, bias, residual)
     assert error(in_bf16(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(300, 392, 328), (512, 381, 64)])
+def test_crews_give_the_epilogue_a_rounded_product(tensor_cores, monkeypatch, rows, columns, depth):
+    monkeypatch.setattr(tiling, "_CREW_HAND_OVER", -1e9)  # wherever they are allowed
+    monkeypatch.setattr(product, "_BAND", 2)  # so that few tiles already have a short last band
+    rows *= 20 if tensor_cores else 1
+    # Eighths up to 1 have exact sums in any order, which bfloat16 rounds in one way only.
+    x, weight = (np.round(np.tanh(draw(n, depth)) * 8) / 8 for n in (rows, columns))
+    residual = draw(rows, columns)
+
+    def layer(x, weight, residual):
+        stream = F.linear(x, weight) + residual
+        return stream[::-1] + stream  # it is read twice, so it is stored, but it is no result
+
+    sums = x @ weight.T
+    has_crews = current_device().capabilities_at("bf16").has_warpgroups
+    stream = (simulator.widen(simulator.narrow(sums)) if has_crews else sums) + residual
+    np.testing.assert_array_equal(in_bf16(layer, x, weight, residual), stream[::-1] + stream)
+    tiling.depth_of_one_kernel.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(2100, 136, 24), (2048, 200, 392), (9000, 1544, 776)]
+)
+def test_a_bias_gradient_comes_out_of_the_weight_gradient(tensor_cores, rows, outputs, inputs):
+    if not tensor_cores and rows > 4096:
+        pytest.skip("too large to simulate")
+    left, right, x = draw(rows, 16), np.eye(16, outputs, 3, np.float32), draw(rows, inputs)
+    right += np.eye(16, outputs, outputs - 16)
+
+    def gradients(left, right, x):
+        upstream = left @ right  # exact in bfloat16
+        return upstream.T @ x, upstream.sum(0)
+
+    with mock.patch.object(matmul, "DepthSums", wraps=matmul.DepthSums) as fused:
+        weight_gradient, bias_gradient = in_bf16(gradients, left, right, x)
+    upstream = left.astype(np.float64) @ right
+    assert fused.called
+    assert error(weight_gradient, upstream.T @ x) < 1e-5
+    assert error(bias_gradient, upstream.sum(0)) < 1e-5
 
 
 @pytest.mark.parametrize(

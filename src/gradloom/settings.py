@@ -44,6 +44,15 @@ def uses_hopper_instructions() -> bool:
     return _is_on_by_default("GRADLOOM_HOPPER")
 
 
+def tunes() -> bool:
+    """Whether tile sizes are found by timing them, rather than taken from a model of the device."""
+    return _is_on("GRADLOOM_TUNE")
+
+
+def start_tuning() -> None:
+    os.environ["GRADLOOM_TUNE"] = "1"
+
+
 class Launch(NamedTuple):
     """This process's place among those that mpiexec started: in all, and on this machine."""
 

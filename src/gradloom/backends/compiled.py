@@ -23,7 +23,9 @@ from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
+from gradloom.backends.tuning import Tuner
 from gradloom.compiler.attention import should_fuse
+from gradloom.compiler.jobs import first_variant
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import Array, DType, Precision, Shape, as_dtype
 from gradloom.errors import DeviceError, OutOfMemoryError
@@ -335,7 +337,8 @@ class CompiledDevice(Device):
 
     def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
         with collector_paused_for(graph):
-            plan = make_plan(graph, self.capabilities_at(precision))
+            choose = Tuner(self).choose if settings.tunes() else first_variant
+            plan = make_plan(graph, self.capabilities_at(precision), choose=choose)
         if settings.verbose():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.in_use():

@@ -102,6 +102,9 @@ class TrainFlags(DataFlags):
     ] = None
     report: Annotated[Path | None, _option("--report FILE", "Write that page as HTML.")] = None
     profile: Annotated[bool, _option("--profile", "Print each kernel's time. Slower.")] = False
+    tune: Annotated[bool, _option("--tune", "First time several tile sizes, once a device.")] = (
+        False
+    )
     json: JsonOption = False
 
     layers: Annotated[int | None, count_option("Text: transformer blocks.")] = None

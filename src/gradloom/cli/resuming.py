@@ -12,7 +12,7 @@ from gradloom.train.processes import is_first_process
 # These leave the weights as they are, except the length, of which `fit` warns.
 _FREE_TO_CHANGE = (
     *("data", "out", "resume", "checkpoint_seconds", "device", "epochs", "steps"),
-    *("watch", "port", "report", "profile", "json", "micro_batch"),
+    *("watch", "port", "report", "profile", "tune", "json", "micro_batch"),
 )
 
 

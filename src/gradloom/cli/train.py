@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gradloom import settings
 from gradloom.backends.profiling import profile
 from gradloom.cli.flags import TrainFlags
 from gradloom.cli.kinds import kind_of
@@ -34,6 +35,8 @@ def train(flags: TrainFlags) -> None:
         _require_writable_outputs(flags)
     watchers = _watchers(flags)
     device = start_device(flags.device)
+    if flags.tune:
+        settings.start_tuning()
     randomness.seed(flags.seed)
     job = kind.job(flags, device.kind)
     job.model.preprocessing = job.dataset.preprocessing

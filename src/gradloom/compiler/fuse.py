@@ -2,7 +2,7 @@
 
 There are three cases: maps with maps, maps with reductions over one row length (a row program),
 and maps after a product or a column reduction (its epilogue). A kernel joins one whose result it
-reads. Sums in bands may also join a row program that reads what they read.
+reads. Sums in bands may also join a row program or a product that reads what they read.
 """
 
 import enum
@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from gradloom.compiler.depth_sums import products_of_sums
 from gradloom.compiler.inline import Inlining, is_in_rows, is_row_reduction, needs_own_schedule
 from gradloom.compiler.limits import bindings_needed
 from gradloom.graph.node import Node
@@ -66,7 +67,8 @@ def kind_of(root: Node) -> Kind:
 
 def leader_of(roots: list[Node]) -> Node:
     """The root that decides the schedule."""
-    return next(filter(needs_own_schedule, roots), roots[0])
+    scheduled = filter(needs_own_schedule, roots)
+    return min(scheduled, key=lambda root: root.op is not Op.MATMUL, default=roots[0])
 
 
 @dataclass(eq=False)
@@ -120,6 +122,8 @@ class _Fusion:
             for source in inlining.reads[root]:
                 self._readers[source].add(root)
         self.groups: dict[Node, Group] = {}
+        self._products = products_of_sums(inlining.roots)
+        self._partners = self._products | {x: sums for sums, x in self._products.items()}
         self._attentions: dict[Hashable, Group] = {}
 
     def add(self, root: Node, reads: dict[Node, set[int | None]], checks_indices: bool) -> None:
@@ -136,6 +140,10 @@ class _Fusion:
             if self._attentions.setdefault(key, group) is not group:
                 self._merge(self._attentions[key], group)
                 self._attentions[key] = group
+        if (partner := self._partners.get(root)) in self.groups:
+            earlier = self.groups[partner]
+            if not group.ancestors & earlier.bit:
+                self._merge(earlier, group)
         while True:
             latest_first = sorted(group.needs, key=lambda x: -self._positions[x.roots[-1]])
             producer = next((x for x in latest_first if self._can_merge(x, group)), None)
@@ -163,7 +171,10 @@ class _Fusion:
 
     def _can_merge(self, producer: Group, consumer: Group) -> bool:
         roots = producer.roots + consumer.roots
-        if len(roots) > _MOST_ROOTS or not _walk_same_elements(roots):
+        if any(self._products[x] not in roots for x in roots if x in self._products):
+            return False  # such sums wait for their product
+        walking = [root for root in roots if root not in self._products]
+        if len(roots) > _MOST_ROOTS or not _walk_same_elements(walking):
             return False
         if any(None in consumer.reads.get(root, ()) for root in producer.roots):
             return False

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradloom.compiler.cost import cost_of
 from gradloom.compiler.fuse import Group
@@ -15,9 +15,17 @@ from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Node, capture
 from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.language import Routine
 from gradloom.kernel.plan import Cost
 
 _SPOILT_INTEGER = 251  # it fits every type
+
+# Is given a function that writes a kernel in any of its variants, and returns one of them.
+Chooser = Callable[[Callable[[int], list[Routine]]], list[Routine]]
+
+
+def first_variant(write: Callable[[int], list[Routine]]) -> list[Routine]:
+    return write(0)
 
 
 class JobMaker:
@@ -30,12 +38,17 @@ class JobMaker:
         overwrites: dict[Node, Node],
         reuses: dict[Node, Node],
         places: dict[Node, Place],
+        outputs: set[Node],
         capabilities: Capabilities,
+        choose: Chooser,
     ) -> None:
-        self._stored, self._rows = stored, rows
+        self._stored, self._rows, self._outputs = stored, rows, outputs
         self._overwrites, self._reuses, self._places = overwrites, reuses, places
         self._lowered = functools.cache(
-            lambda recipe: (lower(recipe, capabilities), cost_of(recipe, capabilities))
+            lambda recipe: (
+                choose(functools.partial(lower, recipe, capabilities)),
+                cost_of(recipe, capabilities),
+            )
         )
 
     def _created(self, group: Group) -> list[Node]:
@@ -61,7 +74,10 @@ class JobMaker:
         types = tuple(self._stored[x] for x in tensors)
         rows = tuple(self._rows.get(x, 1) for x in tensors)
         slices = tuple(self._places[x].slice if x in self._places else None for x in group.roots)
-        routines, cost = self._lowered(Recipe(graph, tuple(stores), types, rows, slices))
+        has_output = not self._outputs.isdisjoint(group.roots)
+        routines, cost = self._lowered(
+            Recipe(graph, tuple(stores), types, rows, slices, has_output)
+        )
         return Job(group, routines, tensors, self._created(group), cost)
 
     def poisoning(self, stage: Sequence[Job]) -> list[list[Job]]:

@@ -48,10 +48,7 @@ def _bind(
         for buffer in routine.arguments:
             name, page = buffer.tag
             slot = named[name] if name in named else slots[job.tensors[name]][page]
-            parameter = Parameter(
-                buffer.dtype, buffer.is_written, buffer.is_vectorised, buffer.tile_map
-            )
-            own.append(numbers.setdefault((slot, parameter), len(numbers)))
+            own.append(numbers.setdefault((slot, Parameter.of(buffer)), len(numbers)))
         parts.append(Part(routine, tuple(own)))
     kernel = Kernel(tuple(parts), tuple(parameter for _, parameter in numbers))
     return kernel, tuple(slot for slot, _ in numbers)

@@ -41,20 +41,26 @@ class Recipe(NamedTuple):
     # For each tensor, 1; or in a loop, how many rows the memory has in which it is the step's row.
     rows: tuple[int, ...]
     slices: tuple[Slice | None, ...]  # for each root, its place if it is only part of its tensor
+    has_output: bool = False  # some root is a result that the caller gets
 
 
-def lower(recipe: Recipe, capabilities: Capabilities) -> list[Routine]:
+def lower(recipe: Recipe, capabilities: Capabilities, variant: int = 0) -> list[Routine]:
     """Routines that do the recipe's work between them. Usually there is one."""
-    return in_pieces(lambda only: _Lowering(recipe, capabilities, only).routine(), capabilities)
+    return in_pieces(
+        lambda only: _Lowering(recipe, capabilities, only, variant).routine(), capabilities
+    )
 
 
 class _Lowering:
-    def __init__(self, recipe: Recipe, capabilities: Capabilities, only: range | None) -> None:
+    def __init__(
+        self, recipe: Recipe, capabilities: Capabilities, only: range | None, variant: int
+    ) -> None:
         self._nodes = recipe.graph.nodes()
         self._roots = [self._nodes[step] for step in recipe.graph.outputs]
+        self._has_output = recipe.has_output
         self._leader = leader_of(self._roots)
         self._family = family_for(capabilities)
-        self._builder = Builder(self._name(), capabilities, only)
+        self._builder = Builder(self._name(), capabilities, only, variant)
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
         self._sources = {node: self._memory(recipe, n, node) for n, node in enumerate(inputs)}
         self._targets = {
@@ -152,11 +158,25 @@ class _Lowering:
         is_narrow = leader.attribute is not None
         left = as_factor(self._builder, self._sources, a, depth_axis=-1, is_narrow=is_narrow)
         right = as_factor(self._builder, self._sources, b, depth_axis=-2, is_narrow=is_narrow)
+        problem = Matmul(shape, left, right, store)
         if not is_narrow:
-            self._family.matmul(self._builder, Matmul(shape, left, right, store))
-        else:
-            problem = Matmul(shape, left, right, store, leader.attribute.part_depth)
-            tensor_core.schedule_matmul(self._builder, problem)
+            self._family.matmul(self._builder, problem)
+            return
+        problem = problem._replace(
+            part_depth=leader.attribute.part_depth,
+            store_depth_sum=self._take_depth_sums(),
+            may_round=leader.attribute.part_depth is None and not self._has_output,
+        )
+        tensor_core.schedule_matmul(self._builder, problem)
+
+    def _take_depth_sums(self) -> Callable[[Index, Index, Value], None] | None:
+        """How to store a product's sums in bands, which are then no longer part of its epilogue."""
+        sums = next((root for root in self._roots if root.op is Op.BAND_SUM), None)
+        if sums is None:
+            return None
+        self._roots.remove(sums)
+        target = self._targets.pop(sums)
+        return lambda part, row, total: target.store(flatten((part, row), sums.shape), total)
 
     def _transform(self) -> None:
         """One element of the map is a whole square, so that each input is loaded once."""

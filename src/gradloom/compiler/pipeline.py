@@ -1,15 +1,17 @@
 """The compiler's passes, in order."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
 from gradloom.compiler import convolution, pooling
 from gradloom.compiler.bands import sum_in_bands
 from gradloom.compiler.caches import split_cached_attention
+from gradloom.compiler.depth_sums import sum_in_products
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Kind, fuse, kind_of
 from gradloom.compiler.inline import find_roots
-from gradloom.compiler.jobs import JobMaker
+from gradloom.compiler.jobs import Chooser, JobMaker, first_variant
 from gradloom.compiler.joins import join_padded_parts, place_parts
 from gradloom.compiler.launches import launches_of
 from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_operands
@@ -33,7 +35,12 @@ from gradloom.kernel.plan import ERROR_SLOT, Plan
 _EXPANSIONS = convolution.EXPANSIONS | pooling.EXPANSIONS
 
 
-def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = None) -> Plan:
+def make_plan(
+    graph: Graph,
+    capabilities: Capabilities,
+    stacks: Stacks | None = None,
+    choose: Chooser = first_variant,
+) -> Plan:
     """With `stacks`, the graph is the body of a loop."""
     nodes = graph.nodes()
     inputs = [node for node in nodes if node.op is Op.INPUT]
@@ -54,7 +61,7 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
     updates = [(old, new) for (old, _), new in zip(changed, new_values, strict=True)]
     overwrites = place_updates(groups, updates)
     loops = {
-        group: Loop(group.roots, capabilities, make_plan)
+        group: Loop(group.roots, capabilities, functools.partial(make_plan, choose=choose))
         for group in groups
         if kind_of(group.leader) is Kind.LOOP
     }
@@ -68,7 +75,7 @@ def make_plan(graph: Graph, capabilities: Capabilities, stacks: Stacks | None = 
     temporaries -= places.keys()
     types = {node: dtype for node, dtype in types.items() if node not in places}
     reuses = reuse_dying_temporaries(groups, temporaries, types)
-    maker = JobMaker(types, rows, overwrites, reuses, places, capabilities)
+    maker = JobMaker(types, rows, overwrites, reuses, places, set(outputs), capabilities, choose)
     jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in groups]
     stages = order_stages(jobs, capabilities)
 
@@ -99,7 +106,7 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
         results, lambda node: split_cached_attention(as_row_sums(node, capabilities), capabilities)
     )
     if capabilities.has_tensor_cores:
-        results = use_tensor_cores(results, capabilities)
+        results = sum_in_products(use_tensor_cores(results, capabilities), capabilities)
     results = sum_in_bands(results, capabilities)
     results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
     return merge_twins(with_stored_operands(results, capabilities))

@@ -32,6 +32,12 @@ def _cut(x: Node, axis: int, length: int, fill: Scalar) -> Node:
     return build.reshape(build.pad(x, widths, fill), shape)
 
 
+def in_parts(product: Node, depth: int) -> Node:
+    """A tensor-core product's sums over each so much of its depth, along a new first axis."""
+    shape = (ceiling_divide(matmul_shape(product).depth, depth), *product.shape)
+    return Node(Op.MATMUL, product.operands, shape, product.dtype, TensorCores(depth))
+
+
 def split_sums(node: Node, capabilities: Capabilities) -> Node:
     family = family_for(capabilities)
 
@@ -56,10 +62,8 @@ def split_sums(node: Node, capabilities: Capabilities) -> Node:
     elif node.op is Op.MATMUL and isinstance(node.attribute, TensorCores):
         shape = matmul_shape(node)
         part = tensor_core.depth_of_one_kernel(capabilities, shape)
-        if part < shape.depth:
-            parts = (ceiling_divide(shape.depth, part), *node.shape)
-            partial = Node(Op.MATMUL, node.operands, parts, node.dtype, TensorCores(part))
-            return reduced(Op.SUM, partial, 0)
+        if part < shape.depth and node.attribute.part_depth is None:
+            return reduced(Op.SUM, in_parts(node, part), 0)
     elif node.op is Op.MATMUL:
         shape, rank = matmul_shape(node), len(node.shape)
         part = family.matmul_depth(capabilities, shape)

@@ -31,6 +31,7 @@ from gradloom.kernel.language import (
 )
 
 Remembered = TypeVar("Remembered")
+Option = TypeVar("Option")
 
 _PREDICATES = (Instruction.LESS, Instruction.LESS_EQUAL, Instruction.EQUAL, Instruction.IS_NAN)
 _PYTHON_TYPES = {float: Type.FLOAT, int: Type.INT, bool: Type.BOOL}
@@ -48,18 +49,25 @@ def within(index: Index, limit: int) -> list[Index]:
 
 
 class Builder:
-    def __init__(self, name: str, capabilities: Capabilities, only: range | None = None) -> None:
+    def __init__(
+        self, name: str, capabilities: Capabilities, only: range | None = None, variant: int = 0
+    ) -> None:
         """With `only`, the routine is for those of its groups alone."""
         self.capabilities = capabilities
-        self._only = only
+        self._only, self._variant = only, variant
         self.routine = Routine(name, self._given(), self._given())
         self._statements = self.routine.body
         self._known: list[dict[Hashable, Any]] = [{}]  # one for each open block
         self._constants: dict[Hashable, Value] = {}
         self.accesses = 0  # loads and stores so far
-        self._is_prefetching = False
+        self._wants_prefetch: Callable[[Prefetch], bool] | None = None  # set in a rehearsal
 
     # The launch.
+
+    def choose(self, options: Sequence[Option]) -> Option:
+        """The first, which the schedule expects to be fastest, unless a tuner is trying another."""
+        self.routine.variants = len(options)
+        return options[self._variant]
 
     def launch(
         self, groups: int, threads: int = 1, residency: int | None = None
@@ -278,21 +286,17 @@ class Builder:
             return self.pack([self.load(buffer, index.at_lane(n)) for n in range(index.lanes)])
         type_ = Type.INT if buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
         address = self.address(buffer, index)
-        if self._is_prefetching:
+        if self._wants_prefetch:
             if index.terms:  # what is always at one place is in the cache already
-                self.add(Prefetch(address))
+                self._prefetch(Prefetch(address))
             value = self.constant(0, type_, index.lanes)
         else:
             value = self.emit(Instruction.LOAD, (), type_, index.lanes, address)
         return value > 0 if buffer.dtype is DType.BOOL else value
 
     def store(self, buffer: Buffer, index: Index, value: Value) -> None:
-        if self._is_prefetching:
-            address = self.address(buffer, index.at_lane(0))
-            # A line that is already on its way for reading would ignore the second request.
-            if Prefetch(address) in self._statements:
-                self._statements.remove(Prefetch(address))
-            self.add(Prefetch(address, is_written=True))
+        if self._wants_prefetch:
+            self._prefetch(Prefetch(self.address(buffer, index.at_lane(0)), is_written=True))
             return
         buffer.is_written = True
         if index.lanes > 1 and not index.is_contiguous:
@@ -304,13 +308,32 @@ class Builder:
         self.add(Store(self.address(buffer, index), self.splat(value, index.lanes)))
 
     @contextmanager
-    def prefetching(self) -> Iterator[None]:
+    def prefetching(self, is_wanted: Callable[[Prefetch], bool] = lambda _: True) -> Iterator[None]:
         """A rehearsal: loads and stores inside only ask for their memory, and loads give zeros."""
-        self._is_prefetching = True
+        self._wants_prefetch = is_wanted
         self._known.append({})  # so that no later code takes a zero for the real value
         yield
         self._known.pop()
-        self._is_prefetching = False
+        self._wants_prefetch = None
+
+    def _prefetch(self, request: Prefetch) -> None:
+        assert self._wants_prefetch is not None
+        if not self._wants_prefetch(request):
+            return
+        # A line that is already on its way for reading would ignore a request to write it.
+        if request.is_written and Prefetch(request.address) in self._statements:
+            self._statements.remove(Prefetch(request.address))
+        self.add(request)
+
+    @contextmanager
+    def holding_stores(self) -> Iterator[list[Statement]]:
+        """The list takes the stores inside, but for those in branches. The caller adds them."""
+        start = len(self._statements)
+        held: list[Statement] = []
+        yield held
+        written = self._statements[start:]
+        held += [statement for statement in written if isinstance(statement, Store)]
+        self._statements[start:] = [x for x in written if not isinstance(x, Store)]
 
     def barrier(self) -> None:
         self.add(Barrier())

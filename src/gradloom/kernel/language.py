@@ -311,3 +311,4 @@ class Routine:
     arrays: list[Buffer] = field(default_factory=list)  # in Space.GROUP; always float32
     # Groups that should fit one processor at a time. It limits the registers of a thread.
     residency: int | None = None
+    variants: int = 1  # ways to write it, which differ in speed: see `Builder.choose`

@@ -14,6 +14,10 @@ class Parameter(NamedTuple):
     is_vectorised: bool
     tile_map: TileMap | None = None
 
+    @staticmethod
+    def of(buffer: Buffer) -> "Parameter":
+        return Parameter(buffer.dtype, buffer.is_written, buffer.is_vectorised, buffer.tile_map)
+
 
 class Part(NamedTuple):
     routine: Routine

@@ -36,6 +36,13 @@ def pair(first: Value, second: Value) -> Value:
     return first.builder.assembly(text, (Type.INT, 1), is_pure=True, first=first, second=second)
 
 
+def unpaired(words: Value) -> Value:
+    """The two floats in each word."""
+    bits = words.bitcast(Type.INT)
+    halves = [x for n in range(bits.lanes) for x in (bits[n] << 16, bits[n] & -(1 << 16))]
+    return words.builder.pack(halves).bitcast(Type.FLOAT)
+
+
 # Copies from device memory to shared memory that pass no register (sm_80).
 
 
@@ -119,11 +126,34 @@ def publish_to_warpgroups(builder: Builder) -> None:
     builder.assembly("fence.proxy.async.shared::cta;")
 
 
+# Mailboxes: barriers in shared memory, at which some threads send and others wait (sm_90).
+
+
+def open_mailbox(mailbox: Address, senders: int) -> None:
+    """It is complete, and starts again, when so many have sent and all expected bytes are in."""
+    text = f"mbarrier.init.shared::cta.b64 [$mailbox], {senders};"
+    mailbox.base.builder.assembly(text, mailbox=mailbox)
+
+
+def send(mailbox: Address) -> None:
+    mailbox.base.builder.assembly("mbarrier.arrive.shared::cta.b64 _, [$mailbox];", mailbox=mailbox)
+
+
+def wait_at_mailbox(mailbox: Address, parity: Value) -> None:
+    """Wait until the mailbox has been complete for an odd time (parity 0) or an even one."""
+    text = (
+        "{ .reg .pred full; again: mbarrier.try_wait.parity.shared::cta.b64 full, [$mailbox], "
+        "$parity; @!full bra again; }"
+    )
+    parity.builder.assembly(text, mailbox=mailbox, parity=parity)
+
+
+def leave(builder: Builder) -> None:
+    """End the thread. The assembler then sees that no two crews share code."""
+    builder.assembly("exit;")
+
+
 # Copies of whole tiles by the tensor memory accelerator, which reports to a mailbox (sm_90).
-
-
-def open_mailbox(mailbox: Address) -> None:
-    mailbox.base.builder.assembly("mbarrier.init.shared::cta.b64 [$mailbox], 1;", mailbox=mailbox)
 
 
 def adopt_tile_map(tile_map: Address) -> None:
@@ -136,6 +166,7 @@ def adopt_tile_map(tile_map: Address) -> None:
 
 
 def expect_bytes(mailbox: Address, count: int) -> None:
+    """This also counts as sending."""
     text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$mailbox], {count};"
     mailbox.base.builder.assembly(text, mailbox=mailbox)
 
@@ -148,12 +179,3 @@ def start_tile_copy(
         "[$target], [$map, {$column, $row}], [$mailbox];"
     )
     row.builder.assembly(text, target=target, map=tile_map, column=column, row=row, mailbox=mailbox)
-
-
-def wait_for_delivery(mailbox: Address, parity: Value) -> None:
-    """Wait until the mailbox has filled for an odd time (parity 0) or an even one."""
-    text = (
-        "{ .reg .pred full; again: mbarrier.try_wait.parity.shared::cta.b64 full, [$mailbox], "
-        "$parity; @!full bra again; }"
-    )
-    parity.builder.assembly(text, mailbox=mailbox, parity=parity)

@@ -135,6 +135,13 @@ class Matmul(NamedTuple):
     store: Callable[[Index, Index, Index, Value], None]  # (batch, row, column, value)
     # If set, `store` gets the sum over each so much of the depth: part p as batch p * batch + b.
     part_depth: int | None = None
+    # If set, it gets each row of A summed over each part of the depth: (part, row, value).
+    store_depth_sum: Callable[[Index, Index, Value], None] | None = None
+    may_round: bool = False  # whether `store` may get its sums rounded to bfloat16
+
+    @property
+    def has_tile_maps(self) -> bool:
+        return self.a.tile_map is not None and self.b.tile_map is not None
 
 
 class Scatter(NamedTuple):

@@ -33,7 +33,12 @@ from gradloom.schedules.tensor_core.engines import (
     Engine,
     WarpEngine,
     WarpgroupEngine,
-    words_to_store,
+)
+from gradloom.schedules.tensor_core.epilogue import (
+    Destination,
+    Staging,
+    staging_words,
+    store_together,
 )
 from gradloom.schedules.tensor_core.tiles import (
     PANEL,
@@ -58,7 +63,11 @@ class Layout(NamedTuple):
 
 
 # For heads of up to 64 features. Larger heads need twice the registers.
-LAYOUTS = {"forward": Layout(128, 2), "queries": Layout(64, 3), "keys": Layout(64, 2)}
+LAYOUTS = {
+    "forward": [Layout(64, 4), Layout(128, 2), Layout(64, 3)],
+    "queries": [Layout(64, 3), Layout(64, 4), Layout(128, 2)],
+    "keys": [Layout(64, 3), Layout(64, 2)],
+}
 _LARGE_HEAD_LAYOUT = Layout(64, 1)
 
 
@@ -83,7 +92,9 @@ class _Walk:
         self.own_extent, self.other_extent = extents
         self.width = round_up(shape.size, PANEL)  # features past the head's size are zeros
         self.depth = round_up(shape.size, STEP)
-        self.owned, residency = LAYOUTS[role] if self.width == PANEL else _LARGE_HEAD_LAYOUT
+        self.owned, residency = builder.choose(
+            LAYOUTS[role] if self.width == PANEL else [_LARGE_HEAD_LAYOUT]
+        )
 
         blocks = ceiling_divide(self.own_extent, self.owned)
         threads = self.owned // WARP_ROWS * WARP
@@ -100,7 +111,7 @@ class _Walk:
         own_words, other_words = (tile_words(n, self.width) for n in (self.owned, _OTHERS))
         self._ring = len(own) * own_words
         words = self._ring + _STAGES * len(others) * other_words
-        self.memory = builder.array(max(words, words_to_store(self.owned, self.width)))
+        self.memory = builder.array(max(words, staging_words(self.owned, self.width)))
         self._others = [Source(x, self.head, self.other_extent, shape.size) for x in others]
         self.own = [self._tile(Index(n * own_words), self.owned) for n in range(len(own))]
         for tile, factor in zip(self.own, own, strict=True):
@@ -205,10 +216,10 @@ class _Walk:
 
     def store(self, sums: Value, store: RowStore | None) -> None:
         if store is not None:
-            inside = (self.first, ZERO, self.own_extent, self.attention.shape.size)
-            size = (self.owned, self.width)
-            self.engine.store(
-                [sums], self.memory, size, inside, functools.partial(store, self.head)
+            extent = (self.own_extent, self.attention.shape.size)
+            to = Destination(self.first, ZERO, *extent, functools.partial(store, self.head))
+            store_together(
+                self.engine, [sums], Staging(self.memory, ZERO, self.owned, self.width), to
             )
 
 

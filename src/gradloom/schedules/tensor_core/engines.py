@@ -6,19 +6,19 @@ a *quad* share two rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradloom.kernel import ptx
-from gradloom.kernel.builder import Builder, below
+from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Buffer, Type, Value
+from gradloom.kernel.language import Type, Value
 from gradloom.schedules.tensor_core.tiles import Tile
 
 WARP = 32
 WARP_ROWS = 16
+WARPGROUP = 4 * WARP
+SLAB = 4 * WARP_ROWS  # the rows of a warpgroup
 STEP = 16  # of the depth, in one instruction
-_VECTOR = 4
-_SKEW = 8  # floats between the rows of finished sums, so that a warp's stores meet no bank twice
 
 
 class Engine(ABC):
@@ -57,45 +57,6 @@ class Engine(ABC):
         first = step * STEP // 2
         pairs = [ptx.pair(fragment[n], fragment[n + 1]) for n in range(first, first + 8, 2)]
         return self.builder.pack(pairs)
-
-    def store(
-        self,
-        sums: Sequence[Value],
-        memory: Buffer,
-        size: tuple[int, int],
-        inside: tuple[Index, Index, int, int],
-        store: Callable[[Index, Index, Value], None],
-    ) -> None:
-        """Store the group's tile of `size`, where `inside` is (first row, first column, *extent).
-
-        A fragment's rows are scattered, so sums cross shared memory and leave as whole rows.
-        """
-        builder, (rows, columns) = self.builder, size
-        first_row, first_column, row_limit, column_limit = inside
-        stride, threads = columns + _SKEW, builder.routine.threads
-        builder.barrier()  # the memory held tiles until now
-        for number, fragment in enumerate(sums):
-            for first in range(0, fragment.lanes, 2):
-                place = self.row_of(first // 2 % 2, number) * stride + self.columns_of(first // 4)
-                builder.store(memory, place, builder.pick([fragment], [first, first + 1]))
-        builder.barrier()
-        lanes = _VECTOR if column_limit % _VECTOR == 0 else 1
-        turns = rows * columns // lanes // threads
-        together = min(turns, 8)  # unrolled, so that the loads of an epilogue overlap
-        for round_ in builder.loop(turns // together):
-            for turn in range(together):
-                own = (round_ * together + turn) * threads + self.thread
-                row, vector = divmod(own, columns // lanes)
-                value = builder.load(memory, row * stride + vector * lanes + lane(lanes))
-                row, column = first_row + row, first_column + vector * lanes
-                with builder.when(
-                    builder.holds(below(row, row_limit), below(column, column_limit))
-                ):
-                    store(row, column + lane(lanes), value)
-
-
-def words_to_store(rows: int, columns: int) -> int:
-    return rows * (columns + _SKEW)
 
 
 class WarpEngine(Engine):
@@ -138,7 +99,7 @@ class WarpgroupEngine(Engine):
             corner = tile.corner(outer, Index(step * STEP))
             return ptx.describe(corner, 4 * tile.panel_words, is_transposed=tile.is_transposed)
 
-        first_row = self.thread // (4 * WARP) * (4 * WARP_ROWS)
+        first_row = self.thread // WARPGROUP * SLAB
         terms = [
             (
                 describe(a, first_row, step) if isinstance(a, Tile) else self.as_factor(a, step),

@@ -57,12 +57,14 @@ class Tile(NamedTuple):
         place = self.origin + panel * self.panel_words + row * _ROW_WORDS + within // 2
         return self.builder.address(self.memory, place)
 
-    def piece(self, row: Index, column: Index) -> Address:
+    def place_of_piece(self, row: Index, column: Index) -> Index:
         builder = self.builder
         panel, piece = divmod(column // PIECE, PANEL // PIECE)
         swizzled = builder.index(builder.integer(piece) ^ builder.integer(row % 8), 0, 7)
-        place = self.origin + panel * self.panel_words + row * _ROW_WORDS + swizzled * _PIECE_WORDS
-        return builder.address(self.memory, place)
+        return self.origin + panel * self.panel_words + row * _ROW_WORDS + swizzled * _PIECE_WORDS
+
+    def piece(self, row: Index, column: Index) -> Address:
+        return self.builder.address(self.memory, self.place_of_piece(row, column))
 
 
 def tile_words(outer: int, depth: int) -> int:

@@ -12,7 +12,7 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Local, Type, Value
 from gradloom.schedules.problems import Factor, Matmul, ceiling_divide
-from gradloom.schedules.workgroup.tiling import LANES, SKEW, choose_tiling
+from gradloom.schedules.workgroup.tiling import LANES, SKEW, ranked_tilings
 
 # The 32 threads that run in step cover 4 by 8 places, so that they read few distinct vectors.
 _WARP_ROWS, _WARP_COLUMNS = 4, 8
@@ -75,7 +75,7 @@ class _Stage:
 class _Group:
     def __init__(self, builder: Builder, problem: Matmul) -> None:
         self.builder, self.problem, self.shape = builder, problem, problem.shape
-        self.tiling = tiling = choose_tiling(builder.capabilities, self.shape)
+        self.tiling = tiling = builder.choose(ranked_tilings(builder.capabilities, self.shape))
         down = ceiling_divide(self.shape.rows, tiling.rows)
         across = ceiling_divide(self.shape.columns, tiling.columns)
         group, self.thread = builder.launch(

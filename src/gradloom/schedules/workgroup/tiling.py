@@ -93,9 +93,10 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
     return groups * working + ceiling_divide(groups, tiling.residency) * waiting
 
 
-def choose_tiling(capabilities: Capabilities, shape: MatmulShape) -> Tiling:
+def ranked_tilings(capabilities: Capabilities, shape: MatmulShape) -> list[Tiling]:
+    """Those that the device has room for, the most promising first."""
     usable = [tiling for tiling in TILINGS if _fits(capabilities, tiling)]
-    return min(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
+    return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
 
 
 @functools.lru_cache(256)
@@ -103,7 +104,7 @@ def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
     def cycles(depth: int) -> float:
         parts = ceiling_divide(shape.depth, depth)
         part = shape._replace(batch=shape.batch * parts, depth=depth)
-        own = _cycles(capabilities, part, choose_tiling(capabilities, part))
+        own = _cycles(capabilities, part, ranked_tilings(capabilities, part)[0])
         sums = part.batch * part.rows * part.columns / capabilities.processors
         return own if parts == 1 else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
 
