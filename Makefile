@@ -12,8 +12,9 @@ INSTALL := $(BIN)/python -m pip install --quiet
 demo: $(VENV)/gradloom.stamp
 	$(BIN)/gradloom demo
 
+# The workers fill the cores, so NumPy's and PyTorch's own threads would only spin.
 test: $(VENV)/group-test.stamp
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 lint: $(VENV)/group-lint.stamp
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The `device` fixture, which runs a test once on each device, and a cache for the tests alone."""
 
+import gc
 import os
 
 import pytest
@@ -32,6 +33,11 @@ def pytest_collection_modifyitems(items):
         is_opencl = "opencl" in item.name.partition("[")[2]
         if is_opencl and item.path.stem not in OPENCL_IN_CI and "mlp_trains" not in item.name:
             item.add_marker(pytest.mark.long)
+
+
+def pytest_collection_finish():
+    """The oracles' modules stay for good, and walking them would add 0.4 s to each collection."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
