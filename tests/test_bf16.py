@@ -15,6 +15,7 @@ from gradloom import nn, optim
 from gradloom.backends import choice
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
+from gradloom.compiler import pitch
 from gradloom.nn import functional as F
 from gradloom.schedules.tensor_core import matmul, product, tiling
 
@@ -154,6 +155,30 @@ def test_a_bias_gradient_comes_out_of_the_weight_gradient(tensor_cores, rows, ou
     assert fused.called
     assert error(weight_gradient, upstream.T @ x) < 1e-5
     assert error(bias_gradient, upstream.sum(0)) < 1e-5
+
+
+@pytest.mark.parametrize("width", [136, 200])
+def test_rows_that_are_stored_with_gaps(tensor_cores, width):
+    def network(x, first, second):
+        hidden = F.gelu(x @ first / 8)
+        result = hidden @ second + hidden[::-1, :24]
+        return [result, *gl.grad((result * draw(*result.shape)).sum(), [x, first, second])]
+
+    arguments = (draw(70, width), draw(width, width + 8), draw(width + 8, 24))
+    got = in_bf16(network, *arguments)
+    with mock.patch.object(pitch, "_SHORTEST_ROW", 1000):
+        for with_gaps, without in zip(got, in_bf16(network, *arguments), strict=True):
+            np.testing.assert_array_equal(with_gaps, without)
+    errors = [error(*pair) for pair in zip(got, on_reference(network, *arguments), strict=True)]
+    assert max(errors) < 3 * 2.0**-9, errors
+
+
+def test_an_epilogue_checks_no_index_past_the_edge(tensor_cores):
+    def looked_up(a, b):
+        return gl.arange(5)[(a @ b - 16).astype("int32")]  # a sum of 0 would be out of range
+
+    found = in_bf16(looked_up, np.ones((19, 16), np.float32), np.ones((16, 21), np.float32))
+    np.testing.assert_array_equal(found, np.zeros((19, 21)))
 
 
 @pytest.mark.parametrize(

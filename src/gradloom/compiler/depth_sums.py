@@ -4,17 +4,15 @@ A linear layer's gradients are the usual case: that of the weight is dYᵀ X, an
 the sum of dY's rows. Both are cut into the same parts here, and `fuse` then joins them.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from gradloom.compiler.evaluate import locate
-from gradloom.compiler.factors import is_in_pieces
+from gradloom.compiler.factors import StoredRows, is_in_pieces, rows_in_memory
 from gradloom.compiler.simplify import rewrite
 from gradloom.compiler.split import in_parts, matmul_shape
 from gradloom.graph import build
 from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import ZERO, variable
 from gradloom.schedules import tensor_core
 from gradloom.schedules.problems import ceiling_divide
 
@@ -22,34 +20,25 @@ from gradloom.schedules.problems import ceiling_divide
 _LEAST_DEPTH = 2048
 
 
-def _layout(x: Node, row_axis: int, column_axis: int) -> Hashable:
-    """What is equal for two views of the same matrix. None unless its rows are evenly apart."""
-    rows, columns = x.shape[row_axis], x.shape[column_axis]
-    row, column = variable(0, rows - 1, None), variable(0, columns - 1, None)
-    at = [ZERO] * len(x.shape)
-    at[row_axis], at[column_axis] = row, column
-    located = locate(x, tuple(at))
-    if located is None or x.size != rows * columns:
-        return None
-    source, position, conditions = located
-    stride = max((scale for _, scale in position.terms), default=0)
-    if conditions or position != row * stride + column + position.constant:
-        return None
-    return source, rows, columns, stride, position.constant
+def _layout(x: Node, axis: int) -> StoredRows | None:
+    """What is equal for two views of the same stored matrix."""
+    return None if x.op is Op.PAD else rows_in_memory(x, axis)
 
 
-def _layout_of_terms(total: Node) -> Hashable:
-    row_axis = 0 if total.op is Op.BAND_SUM else 1
-    return _layout(total.operands[0], row_axis, row_axis + 1)
+def _layout_of_terms(total: Node) -> StoredRows | None:
+    (terms,) = total.operands
+    if total.op is Op.BAND_SUM:
+        terms = build.reshape(terms, terms.shape[:2])
+    return _layout(terms, -1)
 
 
-def _products_by_layout(nodes: Iterable[Node]) -> dict[Hashable, Node]:
+def _products_by_layout(nodes: Iterable[Node]) -> dict[StoredRows | None, Node]:
     """The deep products whose left factor is the transpose of a stored matrix."""
-    products = {}
+    products: dict[StoredRows | None, Node] = {}
     for node in nodes:
         if node.op is Op.MATMUL and node.attribute and matmul_shape(node).depth >= _LEAST_DEPTH:
             left = node.operands[0]
-            if not is_in_pieces(left, -1) and (layout := _layout(left, -1, -2)):
+            if not is_in_pieces(left, -1) and (layout := _layout(left, -2)):
                 products[layout] = node
     return products
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gradloom.compiler.evaluate import Evaluator, locate
 from gradloom.compiler.limits import Memory
@@ -75,12 +76,19 @@ def _is_plain(sources: dict[Node, Memory], x: Node, depth_axis: int) -> bool:
     return source in sources and position.is_contiguous and not conditions
 
 
-def _tile_map(
-    sources: dict[Node, Memory], x: Node, axis: int
-) -> Callable[[tuple[int, int]], Buffer] | None:
-    """For a single matrix that is contiguous along `axis`, with one stride for its other axis."""
+class StoredRows(NamedTuple):
+    """A matrix whose rows are contiguous in `source`, and evenly far apart."""
+
+    source: Node
+    offset: int
+    stride: int
+    extent: tuple[int, int]  # (columns, rows)
+
+
+def rows_in_memory(x: Node, axis: int) -> StoredRows | None:
+    """How `x` is stored, if it is one such matrix, with rows that run along `axis`."""
     if x.op is Op.PAD and not any(map(any, x.attribute)):
-        x = x.operands[0]  # a tile has zeros past the matrix's edges anyway
+        x = x.operands[0]  # zeros past the edges are what a tile has there anyway
     columns, rows = x.shape[axis], x.shape[-3 - axis]
     column, row = variable(0, columns - 1, None), variable(0, rows - 1, None)
     located = locate(x, _coordinates(x, axis, ZERO, row, column))
@@ -90,9 +98,17 @@ def _tile_map(
     stride = max((scale for _, scale in position.terms), default=0)
     if conditions or stride < columns or position != row * stride + column + position.constant:
         return None
-    return lambda tile: sources[source].whole(
-        TileMap(position.constant, stride, (columns, rows), tile)
-    )
+    return StoredRows(source, position.constant, stride, (columns, rows))
+
+
+def _tile_map(
+    sources: dict[Node, Memory], x: Node, axis: int
+) -> Callable[[tuple[int, int]], Buffer] | None:
+    if (rows := rows_in_memory(x, axis)) is None:
+        return None
+    memory = sources[rows.source]
+    first, second = (memory.place_of(Index(rows.offset + n * rows.stride)).constant for n in (0, 1))
+    return lambda tile: memory.whole(TileMap(first, second - first, rows.extent, tile))
 
 
 def as_factor(
@@ -108,7 +124,8 @@ def as_factor(
     def find(batch: Index, outer: Index, depth: Index) -> Located:
         located = locate(x, coordinates(batch, outer, depth))
         assert located is not None
-        return Located(sources[located[0]].whole(), *located[1:])
+        source, position, conditions = located
+        return Located(sources[source].whole(), sources[source].place_of(position), conditions)
 
     if is_narrow:
         along_depth = is_in_pieces(x, depth_axis)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from gradloom.compiler.cost import cost_of
 from gradloom.compiler.fuse import Group
 from gradloom.compiler.joins import Place
+from gradloom.compiler.limits import Slice
 from gradloom.compiler.loops import Loop
 from gradloom.compiler.lower import Recipe, lower
 from gradloom.compiler.order import Job
@@ -38,12 +39,14 @@ class JobMaker:
         overwrites: dict[Node, Node],
         reuses: dict[Node, Node],
         places: dict[Node, Place],
+        pitches: dict[Node, Slice],
         outputs: set[Node],
         capabilities: Capabilities,
         choose: Chooser,
     ) -> None:
         self._stored, self._rows, self._outputs = stored, rows, outputs
         self._overwrites, self._reuses, self._places = overwrites, reuses, places
+        self._pitches = pitches
         self._lowered = functools.cache(
             lambda recipe: (
                 choose(functools.partial(lower, recipe, capabilities)),
@@ -75,9 +78,9 @@ class JobMaker:
         rows = tuple(self._rows.get(x, 1) for x in tensors)
         slices = tuple(self._places[x].slice if x in self._places else None for x in group.roots)
         has_output = not self._outputs.isdisjoint(group.roots)
-        routines, cost = self._lowered(
-            Recipe(graph, tuple(stores), types, rows, slices, has_output)
-        )
+        pitches = tuple(map(self._pitches.get, tensors))
+        recipe = Recipe(graph, tuple(stores), types, rows, slices, pitches, has_output)
+        routines, cost = self._lowered(recipe)
         return Job(group, routines, tensors, self._created(group), cost)
 
     def poisoning(self, stage: Sequence[Job]) -> list[list[Job]]:
@@ -87,7 +90,8 @@ class JobMaker:
             spoilt = math.nan if node.dtype is DType.FLOAT32 else _SPOILT_INTEGER
             root = copy_of(build.constant(spoilt, (node.size,), node.dtype))
             rows = (self._rows.get(node, 1),)
-            recipe = Recipe(capture([root])[0], (0,), (self._stored[node],), rows, (None,))
+            types, pitches = (self._stored[node],), (self._pitches.get(node),)
+            recipe = Recipe(capture([root])[0], (0,), types, rows, (None,), pitches)
             routines, cost = self._lowered(recipe)
             stages.append([Job(Group([root], {}), routines, [node], [], cost)])
         return stages

@@ -47,6 +47,10 @@ class Memory:
         (size,) = self._pages
         return self._builder.argument(self._dtype, size, (self.name, 0), tile_map)
 
+    def place_of(self, index: Index) -> Index:
+        """Where an element is in the whole buffer."""
+        return index
+
     def _may_straddle(self, index: Index) -> bool:
         is_aligned = index.is_contiguous and index.at_lane(0).is_multiple_of(index.lanes)
         return index.lanes > 1 and not (is_aligned and self._page_size % index.lanes == 0)
@@ -103,28 +107,33 @@ class Slice(NamedTuple):
     run: int
     stride: int
 
+    def span(self, size: int) -> int:
+        """The elements that so many take up, with their gaps."""
+        return size // self.run * self.stride
+
 
 class SliceOfMemory(Memory):
-    """A tensor that is stored as one part of a concatenation."""
+    """A tensor with gaps between its runs: one part of a concatenation, or one with a pitch."""
 
-    def __init__(
-        self, builder: Builder, name: Hashable, dtype: DType, size: int, own: Slice
-    ) -> None:
-        super().__init__(builder, name, dtype, size)
-        self._joined, self.slice = Memory(builder, name, dtype, size // own.run * own.stride), own
+    def __init__(self, larger: Memory, own: Slice) -> None:
+        super().__init__(larger._builder, larger.name, larger._dtype, 0)
+        self._larger, self.slice = larger, own
 
-    def _in_joined(self, index: Index) -> Index:
+    def _in_larger(self, index: Index) -> Index:
         number, place = divmod(index, self.slice.run)
         return number * self.slice.stride + place + self.slice.offset
 
+    def place_of(self, index: Index) -> Index:
+        return self._larger.place_of(self._in_larger(index))
+
     def whole(self, tile_map: TileMap | None = None) -> Buffer:
-        raise AssertionError("A slice has no buffer of its own.")
+        return self._larger.whole(tile_map)
 
     def load(self, index: Index) -> Value:
-        return self._joined.load(self._in_joined(index))
+        return self._larger.load(self._in_larger(index))
 
     def store(self, index: Index, value: Value) -> None:
-        self._joined.store(self._in_joined(index), value)
+        self._larger.store(self._in_larger(index), value)
 
 
 def in_pieces(

@@ -1,5 +1,6 @@
 """Turns a fused group into a routine, by posing it as a problem for a schedule."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class Recipe(NamedTuple):
     # For each tensor, 1; or in a loop, how many rows the memory has in which it is the step's row.
     rows: tuple[int, ...]
     slices: tuple[Slice | None, ...]  # for each root, its place if it is only part of its tensor
+    pitches: tuple[Slice | None, ...]  # for each tensor, where its rows are if they have gaps
     has_output: bool = False  # some root is a result that the caller gets
 
 
@@ -72,10 +74,10 @@ class _Lowering:
 
     def _memory(self, recipe: Recipe, number: int, node: Node, own: Slice | None = None) -> Memory:
         builder, dtype, rows = self._builder, recipe.types[number], recipe.rows[number]
-        if own is not None:
-            return SliceOfMemory(builder, number, dtype, node.size, own)
         if rows == 1:
-            return Memory(builder, number, dtype, node.size)
+            size, pitch = own.span(node.size) if own else node.size, recipe.pitches[number]
+            memory = Memory(builder, number, dtype, pitch.span(size) if pitch else size)
+            return functools.reduce(SliceOfMemory, filter(None, (pitch, own)), memory)
         counter = Memory(builder, STEP_MEMORY, DType.INT32, 1)
         row = builder.index(builder.remember(STEP_MEMORY, lambda: counter.load(ZERO)), 0, rows - 1)
         return RowOfMemory(builder, number, dtype, node.size, rows, row)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from gradloom.compiler.fuse import Group
 from gradloom.compiler.inline import is_in_rows
+from gradloom.compiler.limits import Slice
 from gradloom.compiler.order import Job
 from gradloom.dtypes import DType
 from gradloom.graph.node import Node
@@ -19,7 +20,10 @@ _MOST_WASTE = 8
 
 
 def reuse_dying_temporaries(
-    groups: Sequence[Group], temporaries: set[Node], types: dict[Node, DType]
+    groups: Sequence[Group],
+    temporaries: set[Node],
+    types: dict[Node, DType],
+    pitches: dict[Node, Slice],
 ) -> dict[Node, Node]:
     """Temporaries that overwrite another, element by element, in the only kernel that reads it."""
     readers = Counter(source for group in groups for source in group.reads)
@@ -35,6 +39,7 @@ def reuse_dying_temporaries(
             leader = group.leader
             is_reduced = is_in_rows(leader) and root.size < leader.operands[0].size
             alike = [x for x in dying if (x.size, types[x]) == (root.size, types.get(root))]
+            alike = [x for x in alike if pitches.get(x) in (None, pitches.get(root))]
             if root in temporaries and alike and not is_reduced:
                 reuses[root] = alike[0]
                 dying.remove(alike[0])
@@ -45,6 +50,7 @@ def assign_blocks(
     stages: Sequence[Sequence[Job]],
     temporaries: dict[Node, DType],
     reuses: dict[Node, Node],
+    pitches: dict[Node, Slice],
     capabilities: Capabilities,
 ) -> tuple[dict[Node, list[int]], list[int]]:
     """The block for each page of each temporary, and the bytes of each block."""
@@ -74,7 +80,8 @@ def assign_blocks(
                 continue
             dtype = temporaries[node]
             item_size = capabilities.item_size(dtype)
-            blocks[node] = [take(n * item_size) for n in capabilities.pages(dtype, node.size)]
+            size = pitches[node].span(node.size) if node in pitches else node.size
+            blocks[node] = [take(n * item_size) for n in capabilities.pages(dtype, size)]
         for node in (node for job in stage for node in job.tensors):
             if last_stage[node] == number and node not in reused:
                 free.update(blocks.get(node, ()))

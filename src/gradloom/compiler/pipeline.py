@@ -18,6 +18,7 @@ from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_o
 from gradloom.compiler.lower import STEP_MEMORY
 from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
 from gradloom.compiler.order import order_stages
+from gradloom.compiler.pitch import handed_back, pitches_of
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import split_concatenation, split_sums
@@ -74,8 +75,12 @@ def make_plan(
     places = place_parts(groups, {x: types[x] for x in temporaries}, capabilities)
     temporaries -= places.keys()
     types = {node: dtype for node, dtype in types.items() if node not in places}
-    reuses = reuse_dying_temporaries(groups, temporaries, types)
-    maker = JobMaker(types, rows, overwrites, reuses, places, set(outputs), capabilities, choose)
+    pitches = pitches_of(groups, {x: types[x] for x in temporaries})
+    reuses = reuse_dying_temporaries(groups, temporaries, types, pitches)
+    pitches = handed_back(pitches, reuses)
+    maker = JobMaker(
+        types, rows, overwrites, reuses, places, pitches, set(outputs), capabilities, choose
+    )
     jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in groups]
     stages = order_stages(jobs, capabilities)
 
@@ -85,7 +90,9 @@ def make_plan(
         for node in [*inputs, *outputs]
     }
     slots.update((new, slots[old]) for new, old in overwrites.items())
-    blocks, sizes = assign_blocks(stages, {x: types[x] for x in temporaries}, reuses, capabilities)
+    blocks, sizes = assign_blocks(
+        stages, {x: types[x] for x in temporaries}, reuses, pitches, capabilities
+    )
     first_temporary = next(numbers)
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
 

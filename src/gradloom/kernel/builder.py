@@ -48,6 +48,12 @@ def within(index: Index, limit: int) -> list[Index]:
     return [index, below(index, limit)]
 
 
+def _stores(statement: Statement) -> bool:
+    if isinstance(statement, If):
+        return any(map(_stores, statement.body))
+    return isinstance(statement, Store)
+
+
 class Builder:
     def __init__(
         self, name: str, capabilities: Capabilities, only: range | None = None, variant: int = 0
@@ -327,13 +333,13 @@ class Builder:
 
     @contextmanager
     def holding_stores(self) -> Iterator[list[Statement]]:
-        """The list takes the stores inside, but for those in branches. The caller adds them."""
+        """The list takes the stores inside, and the branches that store. The caller adds them."""
         start = len(self._statements)
         held: list[Statement] = []
         yield held
         written = self._statements[start:]
-        held += [statement for statement in written if isinstance(statement, Store)]
-        self._statements[start:] = [x for x in written if not isinstance(x, Store)]
+        held += filter(_stores, written)
+        self._statements[start:] = [x for x in written if not _stores(x)]
 
     def barrier(self) -> None:
         self.add(Barrier())

@@ -6,13 +6,14 @@
 from gradloom.schedules.problems import AttentionFamily
 from gradloom.schedules.tensor_core.attention import can_attend, schedule_backward, schedule_forward
 from gradloom.schedules.tensor_core.matmul import schedule_matmul
-from gradloom.schedules.tensor_core.tiles import PIECE
+from gradloom.schedules.tensor_core.tiles import PANEL, PIECE
 from gradloom.schedules.tensor_core.tiling import depth_of_one_kernel, is_worthwhile
 
 ATTENTION = AttentionFamily(schedule_forward, schedule_backward)
 
 __all__ = [
     "ATTENTION",
+    "PANEL",
     "PIECE",
     "can_attend",
     "depth_of_one_kernel",

@@ -15,6 +15,7 @@ Sums are staged as bfloat16. In float32 they would take the room of the ring's f
 which the multipliers wait for memory a tenth of the time.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,10 +29,11 @@ from gradloom.schedules.tensor_core.engines import SLAB, WARP, WARPGROUP, Warpgr
 from gradloom.schedules.tensor_core.epilogue import Staging, staging_words
 from gradloom.schedules.tensor_core.product import Place, Product
 from gradloom.schedules.tensor_core.tiles import PANEL
-from gradloom.schedules.tensor_core.tiling import DEPTH, Tiling
+from gradloom.schedules.tensor_core.tiling import DEPTH, Tiling, last_width
 
 # With more steps than this, what was fetched at a tile's start has left the cache by its end.
 _MOST_STEPS_AHEAD = 16
+_FINISHER_TURNS = 16  # they are few, so each must have many loads under way
 
 
 class _Crews:
@@ -42,11 +44,17 @@ class _Crews:
         self.slab_finishers = tiling.columns // PANEL * WARP
         self.delivered, self.multiplied = (Mailboxes(builder, tiling.stages) for _ in range(2))
         self.staged, self.finished = (Mailboxes(builder, self.slabs) for _ in range(2))
-        # No more groups than it takes to finish in the fewest rounds.
-        rounds = ceiling_divide(self.product.count, builder.capabilities.processors)
-        self.groups = ceiling_divide(self.product.count, rounds)
+        self.last_width = last_width(problem.shape, tiling)
+        self.groups = self._count_groups()
         threads = self.slabs * (WARPGROUP + self.slab_finishers) + WARP
         self.group, self.thread = builder.launch(self.groups, threads, residency=1)
+
+    def _count_groups(self) -> int:
+        count, processors = self.product.count, self.builder.capabilities.processors
+        if self.last_width == self.tiling.columns or count <= processors:
+            return ceiling_divide(count, ceiling_divide(count, processors))  # more would only wait
+        # With a common factor, some groups would get all the narrow tiles.
+        return next(n for n in range(processors, 0, -1) if math.gcd(n, self.product.across) == 1)
 
     def run(self) -> None:
         builder = self.builder
@@ -98,28 +106,38 @@ class _Crews:
                 order_tiles(product.loads(place, step, stage), self.delivered.at(stage))
 
     def _multiply(self, thread: Index) -> None:
+        builder, columns = self.builder, self.tiling.columns
+        for round_, place in self._places():
+            if self.last_width == columns or self.product.across == 1:
+                self._multiply_tile(thread, round_, self.last_width)
+                continue
+            is_last = builder.holds(place.first_column - (self.product.across - 1) * columns)
+            for condition, width in (~is_last, columns), (is_last, self.last_width):
+                with builder.when(condition):
+                    self._multiply_tile(thread, round_, width)
+
+    def _multiply_tile(self, thread: Index, round_: Index, width: int) -> None:
         builder, steps = self.builder, self.product.steps
         slab, own = divmod(thread, WARPGROUP)
         engine = WarpgroupEngine(builder, thread)
 
-        def hand_back(round_: Index, step: Index) -> None:
+        def hand_back(step: Index) -> None:
             """Each warp says that it has done with the stage of a step, if there is such a step."""
             with builder.when(builder.holds(below(thread % WARP, 1), step)):
                 ptx.send(self.multiplied.at(self._turn_and_stage(round_, step)[1]))
 
-        for round_, _ in self._places():
-            total = builder.local(*engine.zeros(self.tiling.columns))
-            for step in builder.loop(steps):
-                turn, stage = self._turn_and_stage(round_, step)
-                self.delivered.wait(stage, turn)
-                sums = engine.start([total.get()], *self.product.tiles(stage), DEPTH)
-                total.set(*engine.finish(sums, products_left=1))
-                hand_back(round_, step - 1)
-            sums = engine.finish([total.get()])
-            hand_back(round_, Index(steps - 1))
-            self.finished.wait(slab, round_ - 1)
-            self._staging(slab).write(WarpgroupEngine(builder, own), sums)
-            ptx.send(self.staged.at(slab))
+        total = builder.local(*engine.zeros(width))
+        for step in builder.loop(steps):
+            turn, stage = self._turn_and_stage(round_, step)
+            self.delivered.wait(stage, turn)
+            sums = engine.start([total.get()], *self.product.tiles(stage), DEPTH)
+            total.set(*engine.finish(sums, products_left=1))
+            hand_back(step - 1)
+        sums = engine.finish([total.get()])
+        hand_back(Index(steps - 1))
+        self.finished.wait(slab, round_ - 1)
+        self._staging(slab).write(WarpgroupEngine(builder, own), sums)
+        ptx.send(self.staged.at(slab))
 
     def _finish(self, thread: Index) -> None:
         builder = self.builder
@@ -130,7 +148,7 @@ class _Crews:
             if self.product.steps <= _MOST_STEPS_AHEAD:
                 epilogue.prefetch(builder, staging, own, to)
             self.staged.wait(slab, round_)
-            epilogue.finish(builder, staging, own, to)
+            epilogue.finish(builder, staging, own, to, _FINISHER_TURNS)
             ptx.send(self.finished.at(slab))
 
 

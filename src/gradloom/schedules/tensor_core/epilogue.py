@@ -15,8 +15,6 @@ from gradloom.schedules.tensor_core.engines import WARP, Engine
 from gradloom.schedules.tensor_core.tiles import PANEL
 
 _SKEW = 8  # elements between rows, so that a warp's stores meet no bank twice
-_TURNS = 8  # of a warp in one strip, all unrolled
-_MOST_HELD_VALUES = 32  # each in a register
 _LINE = 32  # floats in a line of the cache
 
 
@@ -71,8 +69,8 @@ class Destination(NamedTuple):
 class _HeldStores:
     """Stores wait for later turns, whose loads can then be under way together."""
 
-    def __init__(self, builder: Builder, to: Destination) -> None:
-        self._builder, self._to = builder, to
+    def __init__(self, builder: Builder, to: Destination, most_values: int) -> None:
+        self._builder, self._to, self._most_values = builder, to, most_values
         self._held: list[tuple[list[Index], list[Statement]]] = []
         self._values = 0
 
@@ -85,7 +83,7 @@ class _HeldStores:
             to.store(builder.clamp(row, to.rows), columns, sums)
         self._held.append(([below(row, to.rows), below(vector, to.columns // lanes)], stores))
         self._values += len(stores) * lanes
-        if self._values >= _MOST_HELD_VALUES:
+        if self._values >= self._most_values:
             self.release()
 
     def release(self) -> None:
@@ -96,28 +94,35 @@ class _HeldStores:
         self._held, self._values = [], 0
 
 
-def finish(builder: Builder, staging: Staging, thread: Index, to: Destination) -> None:
+def finish(
+    builder: Builder, staging: Staging, thread: Index, to: Destination, turns: int = 8
+) -> None:
     """The threads that `thread` runs over give each staged sum to the epilogue.
 
-    A warp takes a *strip* at a time: one panel wide, and some turns high. All that time a thread
-    stays in its columns, and so keeps their bias.
+    A warp takes a *strip* at a time: one panel wide, and some unrolled turns high. All that time a
+    thread stays in its columns, and so keeps their bias. More turns take more registers.
     """
     lanes = next(n for n in (4, 2, 1) if to.columns % n == 0)
     across = min(PANEL // lanes, WARP)  # threads side by side
     warps, panels = (thread.high + 1) // WARP, staging.columns // PANEL
-    height = min(_TURNS * WARP // across, staging.rows * panels // warps)
+    height = min(turns * WARP // across, staging.rows * panels // warps)
     strips = staging.rows // height * panels
     assert strips % warps == 0
     own_row, own_vector = divmod(thread % WARP, across)
     for round_ in builder.loop(strips // warps):
         strip, panel = divmod(round_ * warps + thread // WARP, panels)
-        stores = _HeldStores(builder, to)
-        for first_row in range(0, height, WARP // across):
-            for first_column in range(0, PANEL, across * lanes):
-                row = strip * height + first_row + own_row
-                column = panel * PANEL + first_column + own_vector * lanes
-                stores.add(row, column, staging.read(builder, row, column, lanes))
-        stores.release()
+        top, left = strip * height, panel * PANEL
+        is_inside = [below(to.first_row + top, to.rows), below(to.first_column + left, to.columns)]
+        with builder.when(builder.holds(*is_inside)):
+            stores = _HeldStores(builder, to, most_values=4 * turns)
+            for first_row in range(0, height, WARP // across):
+                for first_column in range(0, PANEL, across * lanes):
+                    row, column = (
+                        top + first_row + own_row,
+                        left + first_column + own_vector * lanes,
+                    )
+                    stores.add(row, column, staging.read(builder, row, column, lanes))
+            stores.release()
 
 
 def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination) -> None:

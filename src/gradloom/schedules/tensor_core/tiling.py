@@ -7,7 +7,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 from gradloom.schedules.tensor_core.engines import SLAB, WARPGROUP
 from gradloom.schedules.tensor_core.epilogue import staging_words
-from gradloom.schedules.tensor_core.tiles import PANEL, tile_words
+from gradloom.schedules.tensor_core.tiles import PANEL, PIECE, tile_words
 
 DEPTH = PANEL  # of one step
 _THINNEST = 16
@@ -73,15 +73,21 @@ def is_worthwhile(shape: MatmulShape) -> bool:
     return min(shape.rows, shape.columns, shape.depth) >= _THINNEST
 
 
+def last_width(shape: MatmulShape, tiling: Tiling) -> int:
+    """The columns that crews multiply in the last tile of a row."""
+    return round_up((shape.columns - 1) % tiling.columns + 1, PIECE)
+
+
 def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
     """How long the busiest multiprocessor takes."""
     rows, columns = tiling.rows, tiling.columns
-    tiles = shape.batch * ceiling_divide(shape.rows, rows) * ceiling_divide(shape.columns, columns)
-    tiles = ceiling_divide(tiles, capabilities.processors)
+    down, across = ceiling_divide(shape.rows, rows), ceiling_divide(shape.columns, columns)
+    tiles = ceiling_divide(shape.batch * down * across, capabilities.processors)
     steps = ceiling_divide(shape.depth, DEPTH)
     rate = _WARP_PRODUCTS_A_CYCLE if tiling.warp_columns else _WARPGROUP_PRODUCTS_A_CYCLE
-    loaded = min(rows, shape.rows) + min(columns, shape.columns)
-    step = DEPTH * max(rows * columns / rate, loaded * _LOADED_ELEMENT)
+    width = shape.columns / across if tiles > 1 else min(columns, shape.columns)  # that is loaded
+    multiplied = rows * (width if tiling.has_crews else columns)
+    step = DEPTH * max(multiplied / rate, (min(rows, shape.rows) + width) * _LOADED_ELEMENT)
     ends = _GROUP_LATENCY + rows * columns * _STORED_ELEMENT
     if tiling.has_crews:
         return tiles * (steps * step + _CREW_HAND_OVER) + ends
