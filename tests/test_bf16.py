@@ -286,6 +286,53 @@ def test_the_gradients_of_a_gpt(tensor_cores):
     assert max(errors) < 8 * 2.0**-9, errors  # some dozens of roundings, which add in squares
 
 
+def random_model(generator):
+    """A model in sizes that no tile divides, and a batch large enough for every fusion."""
+
+    def size(low, high, multiple=1):
+        return multiple * int(generator.integers(low // multiple, high // multiple + 1))
+
+    kind, classes = generator.choice(["gpt", "llama", "mlp", "cnn"]), size(17, 700)
+    if kind in ("gpt", "llama"):
+        heads, context = size(2, 7), size(100, 300)
+        width = heads * size(32, 80, multiple=int(generator.choice([2, 4, 8])))
+        family = gl.models.GPT if kind == "gpt" else gl.models.Llama
+        tokens = generator.integers(0, classes, (size(20, 60), context + 1))
+        return family(classes, context, 2, heads, width), tokens[:, :-1], tokens[:, 1:]
+    first, second = (size(24, 90) if kind == "cnn" else size(130, 900) for _ in range(2))
+    if kind == "mlp":
+        shape = (size(3000, 20000), size(100, 500))
+        layers = [nn.Linear(shape[1], first), nn.GELU(), nn.Linear(first, second), nn.Tanh()]
+    else:
+        shape = (size(30, 90), 13, 11, size(3, 20))
+        layers = [nn.Conv2d(shape[3], first, 3, padding=1), nn.GELU(), nn.Conv2d(first, second, 3)]
+        layers, second = [*layers, nn.Tanh(), nn.Flatten()], 11 * 9 * second
+    model = nn.Sequential(*layers, nn.Linear(second, classes))
+    return model, draw(*shape), generator.integers(0, classes, shape[0])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_gradients_of_models_of_random_sizes(tensor_cores, seed):
+    if not tensor_cores:
+        pytest.skip("too large to simulate")
+    gl.seed(seed)
+    model, inputs, targets = random_model(np.random.default_rng(seed))
+
+    def gradients(inputs, targets):
+        return gl.grad(F.cross_entropy(model(inputs), targets), model.parameters())
+
+    step = gl.compile(gradients, precision="bf16")
+    got = [x.numpy() for x in step(inputs, targets)]
+    for _ in range(3):  # a race between warps or between kernels would not repeat
+        for again, first in zip(step(inputs, targets), got, strict=True):
+            np.testing.assert_array_equal(again, first)
+    gl.use_device("cpu")
+    errors = [
+        error(*pair) for pair in zip(got, gl.compile(gradients)(inputs, targets), strict=True)
+    ]
+    assert max(errors) < 8 * 2.0**-9, errors
+
+
 def test_weights_stay_float32(tensor_cores):
     weight = nn.Parameter(np.ones((64, 64)))
     optimizer = optim.SGD([weight], lr=2.0**-20)

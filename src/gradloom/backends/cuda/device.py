@@ -117,20 +117,8 @@ class _Launches(Program):
         return address
 
     def start(self) -> None:
-        call, stream = self._device.driver.call, self._device.stream
         for node in self._nodes:
-            call(
-                "cuLaunchKernel",
-                *(
-                    node.function,
-                    *node.grid,
-                    *node.block,
-                    node.shared_bytes,
-                    stream,
-                    node.parameters,
-                    None,
-                ),
-            )
+            self._device.driver.launch(node, self._device.stream)
 
     def run_timed(self) -> list[float]:
         return time_launches(self._device.driver, self._device.stream, self._nodes)

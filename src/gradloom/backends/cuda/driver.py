@@ -139,6 +139,10 @@ class Driver:
         self.call(name, ctypes.byref(result), *arguments)
         return int(result.value or 0)
 
+    def launch(self, node: KernelNode, stream: int) -> None:
+        sizes = (*node.grid, *node.block, node.shared_bytes)
+        self.call("cuLaunchKernel", node.function, *sizes, stream, node.parameters, None)
+
 
 @functools.cache
 def load_driver() -> Driver:

@@ -11,11 +11,13 @@ from gradloom.kernel.capabilities import Capabilities
 
 # Each target with the oldest PTX version that has it and our instructions: a driver refuses any
 # version newer than itself. Code for a target also runs on later cards, unless it ends in "a".
-PTX_VERSIONS = {"sm_50": 60, "sm_52": 60, "sm_60": 60, "sm_70": 60, "sm_75": 63, "sm_80": 70}
-PTX_VERSIONS["sm_90a"] = 83
+PTX_VERSIONS = {
+    **dict.fromkeys(["sm_50", "sm_52", "sm_60", "sm_70"], 60),
+    "sm_75": 63,
+    "sm_80": 70,
+    "sm_90a": 83,
+}
 OLDEST_CARD = (5, 0)  # Maxwell
-
-
 FIRST_WITH_BF16 = (8, 0)
 _HOPPER_DRIVER = 12030  # the CUDA release that reads its PTX version
 

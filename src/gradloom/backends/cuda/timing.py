@@ -29,10 +29,7 @@ def time_launches(driver: Driver, stream: int, nodes: Sequence[KernelNode]) -> l
             with _held_back(driver, stream):
                 driver.call("cuEventRecord", events[0], stream)
                 for node, end in zip(queued, events[1:], strict=False):
-                    sizes = (*node.grid, *node.block, node.shared_bytes)
-                    driver.call(
-                        "cuLaunchKernel", node.function, *sizes, stream, node.parameters, None
-                    )
+                    driver.launch(node, stream)
                     driver.call("cuEventRecord", end, stream)
             pairs = itertools.pairwise(events[: len(queued) + 1])
             seconds += [_seconds_between(driver, *pair) for pair in pairs]

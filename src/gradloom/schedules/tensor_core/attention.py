@@ -18,6 +18,7 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.language import Type, Value
 from gradloom.schedules.problems import (
+    LOWEST_SCORE,
     Attention,
     AttentionBackward,
     AttentionForward,
@@ -54,7 +55,6 @@ _BLOCKS = _OTHERS // 8
 _STAGES = 2
 _LARGEST_HEAD = 2 * PANEL
 _LOG2_E = math.log2(math.e)
-_LOWEST_MAXIMUM = -1e30  # finite, so that a row of -inf gives weights of 0 and not NaN
 
 
 class Layout(NamedTuple):
@@ -62,7 +62,7 @@ class Layout(NamedTuple):
     residency: int
 
 
-# For heads of up to 64 features. Larger heads need twice the registers.
+# For heads of up to 64 features, the fastest on an H100 first. Larger heads need twice the registers.
 LAYOUTS = {
     "forward": [Layout(64, 4), Layout(128, 2), Layout(64, 3)],
     "queries": [Layout(64, 3), Layout(64, 4), Layout(128, 2)],
@@ -241,7 +241,7 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
     walk = _Walk(builder, attention, "forward", [attention.query], [attention.key, attention.value])
     engine, base = walk.engine, walk.to_base_two
     mixed = builder.local(engine.zeros(walk.width)[0])
-    maxima = [builder.local(builder.constant(_LOWEST_MAXIMUM, Type.FLOAT)) for _ in range(2)]
+    maxima = [builder.local(builder.constant(LOWEST_SCORE, Type.FLOAT)) for _ in range(2)]
     totals = [builder.local(builder.constant(0, Type.FLOAT)) for _ in range(2)]
 
     for first_key, (keys, values) in walk.steps():

@@ -79,10 +79,11 @@ class _HeldStores:
         builder, to, lanes = self._builder, self._to, sums.lanes
         row, vector = to.first_row + own_row, (to.first_column + own_column) // lanes
         columns = builder.clamp(vector, to.columns // lanes) * lanes + lane(lanes)
+        before = builder.accesses
         with builder.holding_stores() as stores:
             to.store(builder.clamp(row, to.rows), columns, sums)
         self._held.append(([below(row, to.rows), below(vector, to.columns // lanes)], stores))
-        self._values += len(stores) * lanes
+        self._values += (builder.accesses - before) * lanes  # each may take a register
         if self._values >= self._most_values:
             self.release()
 
@@ -114,7 +115,7 @@ def finish(
         top, left = strip * height, panel * PANEL
         is_inside = [below(to.first_row + top, to.rows), below(to.first_column + left, to.columns)]
         with builder.when(builder.holds(*is_inside)):
-            stores = _HeldStores(builder, to, most_values=4 * turns)
+            stores = _HeldStores(builder, to, most_values=32 + 4 * turns)
             for first_row in range(0, height, WARP // across):
                 for first_column in range(0, PANEL, across * lanes):
                     row, column = (
