@@ -129,3 +129,17 @@ def test_ragged_rows_in_bf16(has_warpgroups, rows):
     for got, wanted in zip(results, hardware.results_on(HOST, ragged_layers, *arrays), strict=True):
         # Some ten roundings to bfloat16 lie on the way, each of up to 2**-9.
         assert np.linalg.norm(got - wanted) < 10 * 2.0**-9 * np.linalg.norm(wanted)
+
+
+def ragged_convolutions(images, first, bias, second, third):
+    hidden = F.max_pool2d(gl.tanh(F.conv2d(images, first, bias, padding=1)), 2)
+    hidden = gl.log(F.conv2d(hidden, second, stride=2, padding=1) ** 2 + 1)
+    return F.conv2d(F.avg_pool2d(hidden, 2), third)
+
+
+def test_ragged_channels(gpu):
+    shapes = [(5, 16, 16, 3), (19, 3, 3, 3), (19,), (17, 3, 3, 19), (5, 1, 1, 17)]
+    arrays = [normal(*shape) / 3 for shape in shapes]
+    function = hardware.with_gradients(ragged_convolutions)
+    assert any("x20x" in routine.name for routine in routines(function, *arrays))
+    assert_matches_reference(gpu, function, *arrays)

@@ -21,9 +21,10 @@ from gradloom.compiler.order import order_stages
 from gradloom.compiler.pitch import handed_back, pitches_of
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
-from gradloom.compiler.split import split_concatenation, split_sums
+from gradloom.compiler.split import slice_partial_sums, split_concatenation, split_sums
 from gradloom.compiler.updates import copy_of, place_updates
 from gradloom.compiler.vectors import as_row_sums
+from gradloom.compiler.widening import widen_channels
 from gradloom.compiler.winograd import use_winograd
 from gradloom.dtypes import DType
 from gradloom.graph import build
@@ -105,6 +106,7 @@ def make_plan(
 
 def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node]:
     """The same values, from operations that schedules exist for."""
+    results = widen_channels(results, capabilities)
     if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
         results = rewrite(results, lambda node: use_winograd(node, capabilities))
     results = rewrite(results, _expand_windows)
@@ -115,7 +117,10 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
     if capabilities.has_tensor_cores:
         results = sum_in_products(use_tensor_cores(results, capabilities), capabilities)
     results = sum_in_bands(results, capabilities)
-    results = rewrite(results, lambda node: split_sums(split_concatenation(node), capabilities))
+    results = rewrite(
+        results,
+        lambda node: split_sums(split_concatenation(slice_partial_sums(node)), capabilities),
+    )
     return merge_twins(with_stored_operands(results, capabilities))
 
 

@@ -7,10 +7,11 @@ lets the second sum fuse with whatever comes next.
 import math
 
 from gradloom.compiler.inline import behind_views
+from gradloom.compiler.widening import corner, is_real_part, whole_rows
 from gradloom.dtypes import Scalar
 from gradloom.graph import build
 from gradloom.graph.attributes import TensorCores
-from gradloom.graph.node import Node
+from gradloom.graph.node import Node, behind_reshapes
 from gradloom.graph.ops import REDUCTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import family_for, tensor_core
@@ -49,7 +50,7 @@ def split_sums(node: Node, capabilities: Capabilities) -> Node:
         return build.reshape(total, node.shape)
 
     if node.op in REDUCTIONS and behind_views(node.operands[0]).op is not Op.BAND_SUM:
-        (x,) = node.operands
+        x = whole_rows(node.operands[0])
         outer, length, inner = x.shape
         part = family.reduction_length(capabilities, outer, length, inner)
         if part < length:
@@ -58,7 +59,10 @@ def split_sums(node: Node, capabilities: Capabilities) -> Node:
                 (outer * ceiling_divide(length, part), part, inner),
             )
             partial = Node(node.op, (x,), (x.shape[0], inner), x.dtype)
-            return reduced(node.op, build.reshape(partial, (outer, x.shape[0] // outer, inner)), 1)
+            partial = corner(partial, (x.shape[0], node.shape[1]))
+            return reduced(
+                node.op, build.reshape(partial, (outer, x.shape[0] // outer, node.shape[1])), 1
+            )
     elif node.op is Op.MATMUL and isinstance(node.attribute, TensorCores):
         shape = matmul_shape(node)
         part = tensor_core.depth_of_one_kernel(capabilities, shape)
@@ -83,6 +87,18 @@ def split_sums(node: Node, capabilities: Capabilities) -> Node:
             indices = _cut(build.reshape(indices, indices.shape[1:]), 0, part, -1)
             return reduced(Op.SUM, build.scatter_add(values, indices, node.shape[1]), 0)
     return node
+
+
+def slice_partial_sums(node: Node) -> Node:
+    """The real part of a widened product from that of its partial sums, so that maps can follow."""
+    if not is_real_part(node) or (total := behind_reshapes(node.operands[0])).op is not Op.SUM:
+        return node
+    (parts,) = total.operands
+    outer, count, _ = parts.shape
+    if outer > 1 or behind_reshapes(parts).op is not Op.MATMUL:
+        return node
+    parts = build.reshape(parts, (count, *node.operands[0].shape))
+    return build.reduce(Op.SUM, corner(parts, (count, *node.shape)), [0])
 
 
 def split_concatenation(node: Node) -> Node:
