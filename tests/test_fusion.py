@@ -70,15 +70,24 @@ def sliced_gradient(x, weight):
     return gl.grad(sum(gl.sin(part @ part.T).sum() for part in (third, first, second)), [x])
 
 
+def joined_heads(x, weight):
+    heads = x[:36].reshape(3, 2, 6, 20)
+    parts = [(heads @ (weight[:, :8] + n)).swapaxes(1, 2).reshape(3, 6, 16) for n in range(3)]
+    return [gl.concatenate(parts, -1) @ weight.T]
+
+
 def test_parts_are_stored_where_they_are_joined():
     names = [x.name for x in routines(joined_products, normal(8192, 64), normal(64, 48))]
     assert len(names) == 4 and all(name.startswith("matmul") for name in names)
 
 
-@pytest.mark.parametrize("function", [joined_products, sliced_gradient])
+@pytest.mark.parametrize("function", [joined_products, joined_heads, sliced_gradient])
 def test_joined_parts(gpu, function, monkeypatch):
     monkeypatch.setattr(joins, "_SMALLEST_JOIN", 1)
-    assert_matches_reference(gpu, function, normal(37, 20) / 8, normal(20, 48) / 8)
+    arrays = normal(37, 20) / 8, normal(20, 48) / 8
+    is_copied = any("concatenate" in routine.name for routine in routines(function, *arrays))
+    assert is_copied == (function is sliced_gradient)  # whose parts are computed by the copy
+    assert_matches_reference(gpu, function, *arrays)
 
 
 @pytest.mark.parametrize("cuts", [[(5, 9), (0, 2), (2, 4)], [(0, 5), (4, 9)], [(1, 2), (7, 8)]])

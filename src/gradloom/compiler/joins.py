@@ -7,7 +7,7 @@ three, so its gradient is the three side by side.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.fuse import Group, Kind, kind_of
@@ -80,7 +80,7 @@ def place_parts(
         joined = behind_reshapes(whole.operands[0]) if whole.op is Op.NARROW else whole
         if len(group.roots) > 1 or joined.op is not Op.CONCATENATE or whole not in temporaries:
             continue
-        parts = [behind_reshapes(x) for x in joined.operands]
+        parts, slices = zip(*_parts(joined), strict=True)
         if (
             _SMALLEST_JOIN <= whole.size <= capabilities.page_size(whole.dtype)
             and len(set(parts)) == len(parts)
@@ -90,16 +90,23 @@ def place_parts(
         ):
             first = _hand_over(group, list(dict.fromkeys(makers[x] for x in parts)))
             groups.remove(group)
-            for part, own in zip(parts, _slices(joined), strict=True):
+            for part, own in zip(parts, slices, strict=True):
                 places[part] = Place(whole, own, makers[part] is first)
     return places
 
 
-def _slices(joined: Node) -> list[Slice]:
-    axis = joined.attribute
-    runs = [math.prod(part.shape[axis:]) for part in joined.operands]
-    offsets = itertools.accumulate(runs, initial=0)
-    return [Slice(offset, run, sum(runs)) for offset, run in zip(offsets, runs, strict=False)]
+def _parts(joined: Node) -> Iterator[tuple[Node, Slice]]:
+    """The node behind each operand, and where its elements belong."""
+    offset, stride = 0, math.prod(joined.shape[joined.attribute :])
+    for operand in joined.operands:
+        part, run = behind_reshapes(operand), math.prod(operand.shape[joined.attribute :])
+        # While the last axis stays last, vectors are still stored whole.
+        if part.op is Op.TRANSPOSE and part.attribute[-1] == len(part.shape) - 1:
+            (source,) = part.operands
+            yield behind_reshapes(source), Slice(offset, run, stride, source.shape, part.attribute)
+        else:
+            yield part, Slice(offset, run, stride)
+        offset += run
 
 
 def _hand_over(joining: Group, writers: Sequence[Group]) -> Group:

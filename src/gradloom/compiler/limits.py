@@ -8,12 +8,12 @@ have narrower index bounds, which rule most pages out. No schedule knows of any 
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import DType, Shape
 from gradloom.errors import DeviceError
 from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder, within
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import Index
+from gradloom.kernel.index import Index, flatten, unflatten
 from gradloom.kernel.language import REGISTER_TYPES, Buffer, Routine, TileMap, Value
 
 
@@ -101,11 +101,16 @@ class RowOfMemory(Memory):
 
 
 class Slice(NamedTuple):
-    """Runs of `run` elements, `stride` apart, the first of which starts at `offset`."""
+    """Runs of `run` elements, `stride` apart, the first of which starts at `offset`.
+
+    With `axes`, they hold a tensor of `shape` as it is when transposed to those.
+    """
 
     offset: int
     run: int
     stride: int
+    shape: Shape = ()
+    axes: tuple[int, ...] = ()
 
     def span(self, size: int) -> int:
         """The elements that so many take up, with their gaps."""
@@ -120,8 +125,12 @@ class SliceOfMemory(Memory):
         self._larger, self.slice = larger, own
 
     def _in_larger(self, index: Index) -> Index:
-        number, place = divmod(index, self.slice.run)
-        return number * self.slice.stride + place + self.slice.offset
+        offset, run, stride, shape, axes = self.slice
+        if axes:
+            at = unflatten(index, shape)
+            index = flatten([at[n] for n in axes], [shape[n] for n in axes])
+        number, place = divmod(index, run)
+        return number * stride + place + offset
 
     def place_of(self, index: Index) -> Index:
         return self._larger.place_of(self._in_larger(index))
