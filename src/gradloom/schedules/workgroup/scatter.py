@@ -5,9 +5,12 @@ So there are no atomics, and results repeat. A group's threads first look throug
 items together, and list the *hits* on the group's rows. Then each goes through that list.
 """
 
+import math
+
+from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import ZERO, Index, lane
+from gradloom.kernel.index import ZERO, Index, lane, unflatten
 from gradloom.kernel.language import Type, Value
 from gradloom.schedules.problems import Scatter, ceiling_divide
 from gradloom.schedules.workgroup.maps import lanes_for
@@ -30,6 +33,7 @@ class _Group:
     """A team of threads spans a row, or a strip of a wide one.
 
     Rows are dealt out to the teams in turn, since the most frequent tokens tend to be neighbours.
+    That starts again in each *span* of rows, so that a group reaches few pages of a large table.
     """
 
     def __init__(self, builder: Builder, problem: Scatter) -> None:
@@ -41,14 +45,19 @@ class _Group:
         strips = ceiling_divide(vectors, threads)
         team_size = ceiling_divide(vectors, strips)
         self._teams = teams = threads // team_size
-        down = ceiling_divide(_GROUPS_A_PROCESSOR * capabilities.processors, problem.parts * strips)
-        down = max(down, ceiling_divide(problem.rows, teams * capabilities.loop_turns // 4))
-        down = min(down, ceiling_divide(problem.rows, teams))
-        self._owners = down * teams  # row r belongs to team r % owners
+        page_rows = ceiling_divide(capabilities.page_size(DType.FLOAT32), problem.width)
+        self._span = min(problem.rows, page_rows)
+        spans = ceiling_divide(problem.rows, self._span)
+        wanted = _GROUPS_A_PROCESSOR * capabilities.processors
+        down = ceiling_divide(wanted, problem.parts * spans * strips)
+        down = max(down, ceiling_divide(self._span, teams * capabilities.loop_turns // 4))
+        down = min(down, ceiling_divide(self._span, teams))
+        self._owners = down * teams  # a span's row r belongs to team r % owners
 
-        group, self._thread = builder.launch(problem.parts * down * strips, threads)
-        place, strip = divmod(group, strips)
-        self._part, self._number = divmod(place, down)
+        grid = (problem.parts, spans, down, strips)
+        group, self._thread = builder.launch(math.prod(grid), threads)
+        self._part, span, self._number, strip = unflatten(group, grid)
+        self._first_row = span * self._span
         team, member = divmod(self._thread, team_size)
         vector = strip * team_size + member
         self._is_working = (below(team, teams), below(vector, vectors))
@@ -63,10 +72,11 @@ class _Group:
     def run(self) -> None:
         builder, problem, chunk = self._builder, self._problem, self._threads * self._run
         with builder.when(builder.holds(*self._is_working)):
-            for turn in builder.loop(ceiling_divide(problem.rows, self._owners)):
-                row = turn * self._owners + self._owner
-                with builder.when(builder.holds(below(row, problem.rows))):
-                    row = builder.assuming(row, problem.rows)
+            for turn in builder.loop(ceiling_divide(self._span, self._owners)):
+                own = turn * self._owners + self._owner
+                row = self._first_row + own
+                with builder.when(builder.holds(below(own, self._span), below(row, problem.rows))):
+                    row = self._as_index(builder.integer(row))
                     problem.write(self._part, row, self._column, builder.constant(0, Type.FLOAT))
         for number in builder.loop(ceiling_divide(problem.items, chunk)):
             count = self._list_hits(number * chunk)
@@ -76,16 +86,24 @@ class _Group:
                 for turn in builder.between(ZERO, builder.index(turns, 0, most)):
                     self._add_hits(number * chunk, builder.integer(turn) * _HITS_IN_FLIGHT, count)
 
+    def _as_index(self, row: Value) -> Index:
+        end = min(self._first_row.high + self._span, self._problem.rows)
+        return self._builder.index(row, self._first_row.low, end - 1)
+
+    def _owner_of(self, row: Value) -> Value:
+        """The team that has this row, if it is in the group's span."""
+        return (row - self._builder.integer(self._first_row)).at_least(0) % self._owners
+
     def _list_hits(self, start: Index) -> Value:
         """Lists the hits in the chunk from item `start` on, in their order. Returns how many."""
         builder, problem = self._builder, self._problem
         places = [self._thread * self._run + n for n in range(self._run)]
-        are_hits = []
+        first_row, are_hits = builder.integer(self._first_row), []
         for item in (start + place for place in places):
             row = problem.target(self._part, builder.clamp(item, problem.items))
-            group = row.at_least(0) % self._owners / self._teams
-            is_real = builder.holds(below(item, problem.items)) & (row >= 0)
-            are_hits.append(is_real & group.equals(builder.integer(self._number)))
+            is_in_span = (row >= first_row) & (row < first_row + self._span)
+            is_ours = (self._owner_of(row) / self._teams).equals(builder.integer(self._number))
+            are_hits.append(builder.holds(below(item, problem.items)) & is_in_span & is_ours)
         first, *others = (is_hit.select(1.0, 0.0) for is_hit in are_hits)
         position, count = self._running_count(sum(others, first))
         for place, is_hit in zip(places, are_hits, strict=True):
@@ -131,14 +149,14 @@ class _Group:
             place = builder.index(builder.load(self._hits, hit).convert(Type.INT), 0, last_place)
             item = builder.assuming(start + place, problem.items)
             row = problem.target(part, item)
-            total = problem.read(part, builder.index(row, 0, problem.rows - 1), column)
+            total = problem.read(part, self._as_index(row), column)
             for earlier_row, earlier_total in added:
                 total = row.equals(earlier_row).select(earlier_total, total)
             added.append((row, total + problem.load(part, item, column)))
         for n, (row, total) in enumerate(added):
-            is_own = (row % self._owners).equals(builder.integer(self._owner))
+            is_own = self._owner_of(row).equals(builder.integer(self._owner))
             with builder.when(is_own & (first + n < count)):
-                problem.write(part, builder.index(row, 0, problem.rows - 1), column, total)
+                problem.write(part, self._as_index(row), column, total)
 
 
 def schedule_scatter(builder: Builder, problem: Scatter) -> None:

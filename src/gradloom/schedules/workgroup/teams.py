@@ -9,6 +9,7 @@ from gradloom.kernel.language import Buffer, Type, Value
 from gradloom.schedules.problems import Reduction
 
 _FAN_IN = 8
+_MOST_AT_ONCE = 4  # values, each of which has an array in shared memory
 
 
 def only_if(builder: Builder, conditions: Sequence[Index], value: Value, otherwise: Value) -> Value:
@@ -33,6 +34,9 @@ class Team:
 
     def reduce_all(self, reductions: Sequence[Reduction], values: Sequence[Value]) -> list[Value]:
         """Several totals, which share their barriers."""
+        if len(values) > _MOST_AT_ONCE:
+            first = self.reduce_all(reductions[:_MOST_AT_ONCE], values[:_MOST_AT_ONCE])
+            return first + self.reduce_all(reductions[_MOST_AT_ONCE:], values[_MOST_AT_ONCE:])
         builder, totals = self._builder, list(values)
         distance, end = self._stride, self._stride * self._size
         while distance < min(end, builder.capabilities.subgroup):
