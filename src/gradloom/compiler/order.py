@@ -9,7 +9,7 @@ from gradloom.compiler.loops import Loop
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import Cost
+from gradloom.kernel.plan import Cost, array_sizes
 
 _MOST_ROUTINES = 16  # different ones in a launch
 # Work for one processor that takes about as long as a few launches or barriers.
@@ -46,11 +46,7 @@ def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
     if not capabilities.has_workgroups:
         return True
     routines = [member.routines[0] for member in [*stage, job]]
-    # Parts share their arrays with those of the same kind.
-    shared = sum(
-        max(sum(x.size for x in routine.arrays if x.is_vectorised is kind) for routine in routines)
-        for kind in (False, True)
-    )
+    shared = sum(array_sizes(routines).values())
     return (
         _is_small(stage[0], capabilities)
         and not capabilities.is_emulated

@@ -1,6 +1,6 @@
 """A plan: kernels, and the order and the memory in which they run. It is all that a device sees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,12 +51,16 @@ class Kernel(NamedTuple):
             start += len(part.routine.groups)
 
     def array_sizes(self) -> dict[str, int]:
-        """The floats in each array of a group. Only one part runs there, so parts share them."""
-        sizes: dict[str, int] = {}
-        for part in self.parts:
-            for array, name in array_names(part.routine).items():
-                sizes[name] = max(sizes.get(name, 0), array.size)
-        return sizes
+        return array_sizes(part.routine for part in self.parts)
+
+
+def array_sizes(routines: Iterable[Routine]) -> dict[str, int]:
+    """The floats in each array of a group. Only one routine runs there, so they share them."""
+    sizes: dict[str, int] = {}
+    for routine in routines:
+        for array, name in array_names(routine).items():
+            sizes[name] = max(sizes.get(name, 0), array.size)
+    return sizes
 
 
 def array_names(routine: Routine) -> dict[Buffer, str]:

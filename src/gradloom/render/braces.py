@@ -27,7 +27,7 @@ from gradloom.kernel.language import (
     Type,
     Value,
 )
-from gradloom.kernel.plan import Kernel, array_names
+from gradloom.kernel.plan import Kernel, Part, array_names
 
 COMPONENTS = "xyzw"
 
@@ -121,23 +121,31 @@ class BraceRenderer(ABC):
 
     def write_parts(self, *, has_spare_groups: bool) -> None:
         """The kernel's body, in which `group` and `thread` are already declared."""
-        is_shared_out = has_spare_groups or len(self.kernel.parts) > 1
-        for part, span in self.kernel.spans():
-            routine = part.routine
-            self._places = {
-                array: Place(name, array.dtype, array.is_vectorised, True)
-                for array, name in array_names(routine).items()
-            }
-            for buffer, number in zip(routine.arguments, part.parameters, strict=True):
-                is_vectorised = self.kernel.parameters[number].is_vectorised
-                self._places[buffer] = Place(f"buffer{number}", buffer.dtype, is_vectorised, False)
-            self.line(f"// {routine.name}")
-            test = f"if (group >= {span.start} && group < {span.stop})"
-            with self.block(test if is_shared_out else ""):
-                shift = self.constant(routine.groups.start - span.start, Type.INDEX)
-                group = self._declare(self.type_names[Type.INDEX], f"group + {shift}")
-                self._names = {routine.group: [group], routine.thread: ["thread"]}
-                self._statements(routine.body)
+        with self.block(f"if (group < {self.kernel.groups})" if has_spare_groups else ""):
+            self._write_spans(list(self.kernel.spans()))
+
+    def _write_spans(self, spans: list[tuple[Part, range]]) -> None:
+        """A group finds its part by halving, since a thread may have little else to do."""
+        if len(spans) > 1:
+            middle = len(spans) // 2
+            with self.block(f"if (group < {spans[middle][1].start})"):
+                self._write_spans(spans[:middle])
+            with self.block("else"):
+                self._write_spans(spans[middle:])
+            return
+        (((routine, parameters), span),) = spans
+        self._places = {
+            array: Place(name, array.dtype, array.is_vectorised, True)
+            for array, name in array_names(routine).items()
+        }
+        for buffer, number in zip(routine.arguments, parameters, strict=True):
+            is_vectorised = self.kernel.parameters[number].is_vectorised
+            self._places[buffer] = Place(f"buffer{number}", buffer.dtype, is_vectorised, False)
+        self.line(f"// {routine.name}")
+        shift = self.constant(routine.groups.start - span.start, Type.INDEX)
+        group = self._declare(self.type_names[Type.INDEX], f"group + {shift}")
+        self._names = {routine.group: [group], routine.thread: ["thread"]}
+        self._statements(routine.body)
 
     def _lanes(self, value: Value) -> list[str]:
         if value.instruction is Instruction.CONSTANT:

@@ -5,7 +5,7 @@ from string import Template
 from typing import NamedTuple
 
 from gradloom.kernel.language import Address, Instruction, Routine, Type, Value
-from gradloom.kernel.plan import Kernel
+from gradloom.kernel.plan import Kernel, Part
 from gradloom.render.llvm import FunctionWriter, Pointer
 
 _GLOBAL = "ptr addrspace(1)"
@@ -106,6 +106,32 @@ def _array_offsets(routine: Routine) -> list[int]:
     return list(itertools.accumulate((16 * -(-x.size // 4) for x in routine.arrays), initial=0))
 
 
+def _write_parts(writer: _Writer, spans: list[tuple[Part, range]], group: str, thread: str) -> None:
+    """A group finds its part by halving, since a thread may have little else to do."""
+    if len(spans) > 1:
+        middle = len(spans) // 2
+        first, second, after = map(writer.fresh, ["first", "second", "after"])
+        is_first = writer.assign(f"icmp ult i32 {group}, {spans[middle][1].start}")
+        writer.line(f"br i1 {is_first}, label %{first}, label %{second}")
+        for label, half in (first, spans[:middle]), (second, spans[middle:]):
+            writer.label(label)
+            _write_parts(writer, half, group, thread)
+            writer.line(f"br label %{after}")
+        writer.label(after)
+        return
+    (((routine, parameters), span),) = spans
+    for buffer, number in zip(routine.arguments, parameters, strict=True):
+        writer.pointers[buffer] = Pointer(_GLOBAL, f"%buffer{number}")
+    for array, offset in zip(routine.arrays, _array_offsets(routine), strict=False):
+        place = writer.assign(f"getelementptr i8, {_SHARED} @shared, i32 {offset}")
+        writer.pointers[array] = Pointer(_SHARED, place)
+    own = writer.assign(f"sub i32 {group}, {span.start}")
+    writer.names[routine.group] = writer.assign(f"add i32 {own}, {routine.groups.start}")
+    writer.names[routine.thread] = thread
+    # The test tells LLVM the range of the group's number.
+    writer.branch(writer.assign(f"icmp ult i32 {own}, {len(span)}"), routine.body)
+
+
 def shared_bytes(kernel: Kernel) -> int:
     """The shared memory to launch the kernel with."""
     return max(_array_offsets(part.routine)[-1] for part in kernel.parts)
@@ -121,18 +147,7 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
         writer.line('call void asm sideeffect "griddepcontrol.wait;", "~{memory}"()')
     group = writer.call("i32", "llvm.nvvm.read.ptx.sreg.ctaid.x")
     thread = writer.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x")
-    for part, span in kernel.spans():
-        routine = part.routine
-        for buffer, number in zip(routine.arguments, part.parameters, strict=True):
-            writer.pointers[buffer] = Pointer(_GLOBAL, f"%buffer{number}")
-        for array, offset in zip(routine.arrays, _array_offsets(routine), strict=False):
-            place = writer.assign(f"getelementptr i8, {_SHARED} @shared, i32 {offset}")
-            writer.pointers[array] = Pointer(_SHARED, place)
-        own = writer.assign(f"sub i32 {group}, {span.start}")
-        writer.names[routine.group] = writer.assign(f"add i32 {own}, {routine.groups.start}")
-        writer.names[routine.thread] = thread
-        # The test also tells LLVM the range of the group's number.
-        writer.branch(writer.assign(f"icmp ult i32 {own}, {len(span)}"), routine.body)
+    _write_parts(writer, list(kernel.spans()), group, thread)
 
     parameters = ", ".join(
         f"{_GLOBAL} noalias {'' if parameter.is_written else 'readonly '}%buffer{number}"

@@ -57,7 +57,7 @@ def _layout(capabilities: Capabilities, rows: int, columns: int, has_bands: bool
     is_crowded = rows * vectors > 4 * threads * capabilities.processors
     turns = _MOST_UNROLLED_TURNS if is_crowded else 2
     team_size = min(threads, power_of_two_above(ceiling_divide(vectors, turns)))
-    if has_bands:
+    if has_bands and is_crowded:
         threads = max(team_size, min(threads, _BAND_THREADS))
     return _Layout(threads, team_size, lanes, vectors)
 
