@@ -268,6 +268,8 @@ class Team:
                 return 1 / given["x"]
             case "max.f32":
                 return np.fmax(given["a"], given["b"])
+            case "max.NaN.f32":
+                return np.maximum(given["a"], given["b"])
             case "cvt.rn.bf16x2.f32":
                 return narrow(np.hstack([given["first"], given["second"]])).view(np.int32)
             case "mov.b32":

@@ -83,7 +83,25 @@ class Evaluator:
                 return maths.uniform(seed, counter, builder.integer(flatten(at, node.shape)))
             case Op.CHECK_INDEX:
                 return self._check(self.value(x, at), node.attribute)
+            case Op.LESS | Op.EQUAL if (answer := self._compare_position(node, at)) is not None:
+                return answer
         return apply_map(op, node.dtype, *(self.value(operand, at) for operand in node.operands))
+
+    def _compare_position(self, node: Node, at: Coordinates) -> Value | None:
+        """A short cut for masks and one-hot rows, which would take much of a softmax's time."""
+        builder, (left, right) = self._builder, node.operands
+        if _behind_plain_views(left).op is not Op.IOTA or (located := locate(left, at)) is None:
+            return None
+        position = located[1]
+        if node.op is Op.EQUAL and position.is_contiguous:
+            first = position.at_lane(0)
+            return builder.integer(position - first).equals(
+                self.value(right, at) - builder.integer(first)
+            )
+        is_limit = node.op is Op.LESS and right.op is Op.CONSTANT
+        if is_limit and position.high < build.decode(right.attribute, right.dtype):
+            return builder.constant(True, Type.BOOL)
+        return None
 
     def _constant(self, data: bytes, dtype: DType, lanes: int = 1) -> Value:
         return self._builder.constant(build.decode(data, dtype), REGISTER_TYPES[dtype], lanes)
@@ -130,6 +148,12 @@ class Evaluator:
                 for word, value in enumerate([kind, indices[n], limit]):
                     errors.store(Index(word), value)
         return is_wrong.select(0, (indices < 0).select(indices + check.limit, indices))
+
+
+def _behind_plain_views(node: Node) -> Node:
+    while node.op in _PLAIN_VIEWS:
+        node = node.operands[0]
+    return node
 
 
 def _viewed(node: Node, at: Coordinates) -> Coordinates:

@@ -46,6 +46,8 @@ def _with_sign_of(x: Value, magnitude: Value) -> Value:
 
 def maximum(a: Value, b: Value) -> Value:
     """The larger, or NaN if either is."""
+    if a.type is Type.FLOAT and a.builder.capabilities.approximates:
+        return ptx.maximum_or_nan(a, b)
     return ((a > b) | a.is_nan()).select(a, b) if a.type is Type.FLOAT else a.at_least(b)
 
 

@@ -30,6 +30,15 @@ def maximum(a: Value, b: Value) -> Value:
     return a.builder.assembly("max.f32 $result, $a, $b;", (Type.FLOAT, 1), is_pure=True, a=a, b=b)
 
 
+def maximum_or_nan(a: Value, b: Value) -> Value:
+    """One instruction for each lane, from sm_80 on."""
+    text, builder = "max.NaN.f32 $result, $a, $b;", a.builder
+    lanes = range(max(a.lanes, b.lanes))
+    return builder.pack(
+        [builder.assembly(text, (Type.FLOAT, 1), is_pure=True, a=a[n], b=b[n]) for n in lanes]
+    )
+
+
 def pair(first: Value, second: Value) -> Value:
     """Two floats, rounded to bfloat16."""
     text = "cvt.rn.bf16x2.f32 $result, $second, $first;"
