@@ -46,6 +46,11 @@ _LONGEST_INLINING = 2000
 _REGROUPING_DEPTH = 4
 
 
+def copy_of(node: Node) -> Node:
+    """The same values, which are always stored."""
+    return Node(Op.CAST, (node,), node.shape, node.dtype)
+
+
 def is_inline_reduction(node: Node) -> bool:
     if node.op not in REDUCTIONS:
         return False

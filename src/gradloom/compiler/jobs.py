@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 from gradloom.compiler.cost import cost_of
 from gradloom.compiler.fuse import Group
+from gradloom.compiler.inline import copy_of
 from gradloom.compiler.joins import Place
 from gradloom.compiler.limits import Slice
 from gradloom.compiler.loops import Loop
 from gradloom.compiler.lower import Recipe, lower
 from gradloom.compiler.order import Job
-from gradloom.compiler.updates import copy_of
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Node, capture

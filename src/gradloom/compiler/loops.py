@@ -10,9 +10,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from gradloom.compiler.inline import copy_of
 from gradloom.compiler.precision import narrow_nodes
 from gradloom.compiler.simplify import rewrite
-from gradloom.compiler.updates import copy_of
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, Step, behind_reshapes

@@ -10,7 +10,7 @@ from gradloom.compiler.caches import split_cached_attention
 from gradloom.compiler.depth_sums import sum_in_products
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Kind, fuse, kind_of
-from gradloom.compiler.inline import find_roots
+from gradloom.compiler.inline import copy_of, find_roots
 from gradloom.compiler.jobs import Chooser, JobMaker, first_variant
 from gradloom.compiler.joins import join_padded_parts, place_parts
 from gradloom.compiler.launches import launches_of
@@ -22,7 +22,7 @@ from gradloom.compiler.pitch import handed_back, pitches_of
 from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
 from gradloom.compiler.split import slice_partial_sums, split_concatenation, split_sums
-from gradloom.compiler.updates import copy_of, place_updates
+from gradloom.compiler.updates import place_updates
 from gradloom.compiler.vectors import as_row_sums
 from gradloom.compiler.widening import widen_channels
 from gradloom.compiler.winograd import use_winograd

@@ -4,13 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gradloom.compiler.fuse import Group, Kind, kind_of
+from gradloom.compiler.inline import copy_of
 from gradloom.graph.node import Node
-from gradloom.graph.ops import Op
-
-
-def copy_of(node: Node) -> Node:
-    """The same values, which are always stored."""
-    return Node(Op.CAST, (node,), node.shape, node.dtype)
 
 
 def place_updates(groups: list[Group], updates: Sequence[tuple[Node, Node]]) -> dict[Node, Node]:

@@ -1,6 +1,6 @@
 """Products of one row with a matrix, which is what generating a token consists of."""
 
-from gradloom.compiler.updates import copy_of
+from gradloom.compiler.inline import copy_of
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_reshapes
 from gradloom.graph.ops import MAPS, VIEWS, Op

@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gradloom.compiler import convolution, pooling
-from gradloom.compiler.inline import is_row_reduction
-from gradloom.compiler.updates import copy_of
+from gradloom.compiler.inline import copy_of, is_row_reduction
 from gradloom.dtypes import DType, Scalar, Shape
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_reshapes, topological_order

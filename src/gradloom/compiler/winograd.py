@@ -16,7 +16,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradloom.compiler.evaluate import Evaluator
-from gradloom.compiler.updates import copy_of
+from gradloom.compiler.inline import copy_of
 from gradloom.compiler.windows import patches_of
 from gradloom.dtypes import Array, DType, Shape
 from gradloom.graph import build
