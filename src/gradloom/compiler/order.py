@@ -37,14 +37,23 @@ def _is_small(job: Job, capabilities: Capabilities) -> bool:
     return len(job.routines) == 1 and job.cost.work < _SMALL_WORK * capabilities.processors
 
 
+def _only_updates(job: Job) -> bool:
+    """Like a weight's gradient with its update: it takes no memory, and nothing waits for it."""
+    return job.loop is None and not job.created and not job.group.needed_by
+
+
 def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
     # What needs nothing is ready from the start, and would hold its memory until it is used.
     if not job.group.needs and sum(node.size for node in job.created) >= _LARGE_RESULT:
         return False
-    if not _is_small(job, capabilities) or stage[0].loop is not None:
+    if job.loop is not None or stage[0].loop is not None:
         return False
     if not capabilities.has_workgroups:
-        return True
+        # Cores idle at the end of every stage, so updates go along with whatever is next.
+        is_next = all(map(_only_updates, stage))
+        return _is_small(job, capabilities) or _only_updates(job) or is_next
+    if not _is_small(job, capabilities):
+        return False
     routines = [member.routines[0] for member in [*stage, job]]
     shared = sum(array_sizes(routines).values())
     return (
