@@ -53,6 +53,14 @@ def test_sums_in_bands(gpu, rows, columns):
     assert_matches_reference(gpu, norm_gradients, *norm_operands(rows, columns))
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1024, 32), (601, 390)])
+def test_sums_in_bands_on_a_cpu(rows, columns):
+    arrays, device = norm_operands(rows, columns), hardware.cpu(poisons=True)
+    all_routines = routines(norm_gradients, *arrays, capabilities=hardware.AVX2)
+    assert sum(x.arguments[0].size == rows * columns for x in all_routines) == 1
+    assert_matches_reference(device, norm_gradients, *arrays)
+
+
 def test_more_sums_than_one_kernel_takes(gpu):
     def moments(x):
         return [x.max(1), *((x**power).sum(0) for power in range(1, 7)), x - x.sum(0)]

@@ -25,8 +25,6 @@ def tuned(monkeypatch, tmp_path):
 def tiled(device):
     if not isinstance(current_device(), compiled.CompiledDevice):
         pytest.skip("it has no kernels")
-    if device == "cpu":
-        pytest.skip("its products have one variant")
 
 
 def product_source():

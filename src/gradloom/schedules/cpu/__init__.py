@@ -4,7 +4,7 @@ The size of a task may follow the number of cores. The order of a sum never does
 the same bit for bit whatever the thread count.
 """
 
-from gradloom.schedules.cpu import attention, cached_attention, maps, matmul, reductions
+from gradloom.schedules.cpu import attention, blocking, cached_attention, maps, matmul, reductions
 from gradloom.schedules.problems import AttentionFamily, Family
 
 FAMILY = Family(
@@ -14,9 +14,10 @@ FAMILY = Family(
     matmul=matmul.schedule_matmul,
     scatter=maps.schedule_scatter,
     cached_attention=cached_attention.schedule_cached_attention,
-    matmul_depth=matmul.depth_of_one_kernel,
+    matmul_depth=blocking.depth_of_one_kernel,
     reduction_length=reductions.length_of_one_kernel,
     scatter_count=lambda capabilities, count, size: count,
     cache_parts=lambda capabilities, queries, rows: 1,
+    band_length=reductions.band_length,
 )
 ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

@@ -7,77 +7,26 @@ a time, one tile high, which stays in the first. Each strip meets each panel in 
 
 import math
 from functools import partial
-from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
-from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.language import Type
+from gradloom.schedules.cpu.blocking import ranked_blockings
 from gradloom.schedules.cpu.maps import LINE
-from gradloom.schedules.cpu.packing import Matrix, Panels, strips_of
-from gradloom.schedules.cpu.tiles import Tile, TileShape, choose_tile, even_size, steps
-from gradloom.schedules.problems import Matmul, MatmulShape, ceiling_divide, round_up
+from gradloom.schedules.cpu.packing import Matrix, Panels, is_read_in_place, strips_of
+from gradloom.schedules.cpu.tiles import Tile, steps
+from gradloom.schedules.problems import Matmul, ceiling_divide
 
-_LONGEST_SLAB = 384
-_PANEL_FLOATS = 64 * 1024  # of B at a time: half of a small second-level cache
-_MOST_BLOCK_ROWS = 528
-_MOST_BLOCK_COLUMNS = 512
-_WIDEST_COPY = 32  # floats that share one address calculation
-_SMALLEST_TASK = 2**18  # multiplications
-_VECTORS_STORED_TOGETHER = 2
-
-
-def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
-    """Split a deep product with a small result, such as a convolution's weight gradient."""
-    is_small = shape.batch * shape.rows * shape.columns <= 2**16
-    if not is_small or shape.depth < 4096:
-        return shape.depth
-    return round_up(ceiling_divide(shape.depth, min(32, shape.depth // 512)), _WIDEST_COPY)
-
-
-class _Blocking(NamedTuple):
-    tile: TileShape
-    rows: int
-    columns: int
-    slab: int
-
-
-def _choose_blocking(capabilities: Capabilities, problem: Matmul) -> _Blocking:
-    shape, lanes = problem.shape, capabilities.lanes
-    tile = choose_tile(capabilities, shape.rows, shape.columns)
-    slab = even_size(shape.depth, ceiling_divide(shape.depth, _LONGEST_SLAB), _WIDEST_COPY)
-    slab = min(slab, shape.depth)
-
-    # Each cut across the rows copies B once more, and each cut across the columns A. Take the cuts
-    # whose slowest core ends first, counting a copy as so many multiplications.
-    widest = min(_MOST_BLOCK_COLUMNS, _PANEL_FLOATS // slab)
-    fewest_down = ceiling_divide(shape.rows, _MOST_BLOCK_ROWS)
-    fewest_across = ceiling_divide(shape.columns, widest)
-    cuts = range(4 * capabilities.processors)
-    blocks = {
-        (
-            even_size(shape.rows, fewest_down + down, tile.rows),
-            even_size(shape.columns, fewest_across + across, tile.columns),
-        )
-        for down in cuts
-        for across in cuts
-    }
-
-    def finishing_time(block: tuple[int, int]) -> float:
-        rows, columns = block
-        tasks = shape.batch * ceiling_divide(shape.rows, rows)
-        tasks *= ceiling_divide(shape.columns, columns)
-        one = (rows * columns + lanes * (rows + 2 * columns)) * shape.depth + _SMALLEST_TASK / 4
-        # Cores never quite keep step, which costs a part of a task.
-        return (ceiling_divide(tasks, capabilities.processors) + 0.15) * one
-
-    return _Blocking(tile, *min(sorted(blocks), key=finishing_time), slab)
+# An activation is a long chain of dependent instructions, so several go side by side.
+_VECTORS_STORED_TOGETHER = 4
 
 
 class _Task:
     def __init__(self, builder: Builder, problem: Matmul) -> None:
         self.builder, self.problem, self.shape = builder, problem, problem.shape
-        self.block = block = _choose_blocking(builder.capabilities, problem)
+        copies_a = not is_read_in_place(problem.a)
+        blockings = ranked_blockings(builder.capabilities, problem.shape, copies_a=copies_a)
+        self.block = block = builder.choose(blockings)
         shape, tile = problem.shape, block.tile
         down = ceiling_divide(shape.rows, block.rows)
         across = ceiling_divide(shape.columns, block.columns)
@@ -142,7 +91,6 @@ class _Task:
 
     def _store_strip(self, strip: Index, held: Index) -> None:
         builder, shape, block = self.builder, self.shape, self.block
-        # Several vectors at once, because an activation is a long chain of dependent instructions.
         lanes = math.gcd(_VECTORS_STORED_TOGETHER * builder.capabilities.lanes, block.columns)
         for row in builder.loop(block.tile.rows, strip * block.tile.rows, shape.rows):
             origin = held + (row - self.strips.top(strip)) * block.columns - self.first_column

@@ -219,8 +219,13 @@ class _StripsByDepth(Strips):
         return lambda depth, row: load(self._memory, first + (depth - start) * self._height + row)
 
 
+def is_read_in_place(a: Factor) -> bool:
+    return a.is_plain and a.is_contiguous_in_depth
+
+
 def strips_of(builder: Builder, a: Matrix, height: int, slab: int, most: int) -> Strips:
-    if not (a.factor.is_contiguous_in_depth or a.outer == 1):
-        return _StripsByDepth(builder, a, height, slab, most)
-    kind = _StripInPlace if a.factor.is_plain else _StripByRows
-    return kind(builder, a, height, slab)
+    if is_read_in_place(a.factor):
+        return _StripInPlace(builder, a, height, slab)
+    if a.factor.is_contiguous_in_depth or a.outer == 1:
+        return _StripByRows(builder, a, height, slab)
+    return _StripsByDepth(builder, a, height, slab, most)

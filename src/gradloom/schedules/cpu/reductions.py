@@ -6,7 +6,8 @@ from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
 from gradloom.kernel.language import Buffer, Type, Value
-from gradloom.schedules.cpu.maps import TASK_ELEMENTS
+from gradloom.schedules.cpu.maps import LINE, TASK_ELEMENTS
+from gradloom.schedules.cpu.tiles import even_size
 from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_divide
 
 # Longer sums are split, which keeps their rounding error small and gives every core a share.
@@ -17,6 +18,7 @@ _LONGEST_COLUMN = 1024
 # rounding error, which this makes several times smaller.
 _COLUMN_RUN = 32
 _TASK_COLUMNS = 256
+_ROWS_AHEAD = 4
 _MOST_KEPT_VALUES = 8
 
 
@@ -25,6 +27,12 @@ def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, in
         return length if length <= _LONGEST_COLUMN else _LONGEST_COLUMN // 2
     longest = _LONGEST_LONE_ROW if outer == 1 else _LONGEST_ROW
     return length if length <= longest else _LONGEST_LONE_ROW // 2
+
+
+def band_length(capabilities: Capabilities, rows: int, columns: int) -> int | None:
+    """Fewer rows are still in the cache when a kernel of its own sums them."""
+    is_worthwhile = rows >= 8 * _COLUMN_RUN and LINE <= columns <= _LONGEST_LONE_ROW
+    return _COLUMN_RUN if is_worthwhile else None
 
 
 def across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value:
@@ -37,8 +45,9 @@ def across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value
 
 
 class _Row(Row):
-    def __init__(self, builder: Builder, number: Index, columns: int) -> None:
+    def __init__(self, builder: Builder, number: Index, columns: int, sums: list[Buffer]) -> None:
         self.number = number
+        self._band_sums = sums
         self._builder = builder
         self._columns = columns
         self._kept: dict[Hashable, Buffer] = {}  # filled by earlier passes
@@ -62,6 +71,13 @@ class _Row(Row):
             for reduction, total in zip(reductions, totals, strict=True)
         ]
 
+    def add_to_band(self, terms: Callable[[Index], list[Value]]) -> None:
+        builder = self._builder
+        for column in builder.vectors(self._columns):
+            for sums, term in zip(self._band_sums, terms(column), strict=True):
+                builder.store(sums, column, builder.load(sums, column) + term)
+        self._kept |= self._keeping
+
     def each(self, element: Callable[[Index], Callable[[], None]]) -> None:
         self._room = 0  # no pass follows
         for column in self._builder.vectors(self._columns):
@@ -84,16 +100,24 @@ class _Row(Row):
 
 
 def schedule_rows(builder: Builder, problem: Rows) -> None:
-    task_rows = min(problem.rows, ceiling_divide(TASK_ELEMENTS, problem.columns))
-    task, _ = builder.launch(ceiling_divide(problem.rows, task_rows))
-    for row in builder.loop(task_rows, task * task_rows, problem.rows):
-        problem.program(_Row(builder, row, problem.columns))
+    rows, columns, bands = problem.rows, problem.columns, problem.bands
+    task_rows = bands.length if bands else min(rows, ceiling_divide(TASK_ELEMENTS, columns))
+    task, _ = builder.launch(ceiling_divide(rows, task_rows))
+    stores = {builder.array(columns): store for store in (bands.stores if bands else [])}
+    for sums in stores:
+        for column in builder.vectors(columns):
+            builder.store(sums, column, builder.constant(0, Type.FLOAT))
+    for row in builder.loop(task_rows, task * task_rows, rows):
+        problem.program(_Row(builder, row, columns, list(stores)))
+    for sums, store in stores.items():
+        for column in builder.vectors(columns):
+            store(task, column, builder.load(sums, column))
 
 
 def schedule_columns(builder: Builder, problem: Columns) -> None:
     """A task walks down some columns a row at a time, with their totals in its scratch."""
     inner, reduction = problem.inner, problem.reduction
-    task_columns = min(inner, _TASK_COLUMNS)
+    task_columns = min(inner, even_size(inner, ceiling_divide(inner, _TASK_COLUMNS), LINE))
     across = ceiling_divide(inner, task_columns)
     task, _ = builder.launch(problem.outer * across)
     outer, first = task // across, task % across * task_columns
@@ -116,6 +140,11 @@ def schedule_columns(builder: Builder, problem: Columns) -> None:
         for column in columns():
             builder.store(recent, column - first, identity)
         for position in builder.loop(_COLUMN_RUN, run * _COLUMN_RUN, problem.length):
+            if across > 1:  # the processor's own prefetching does not jump from row to row
+                with builder.prefetching():
+                    ahead = builder.clamp(position + _ROWS_AHEAD, problem.length)
+                    for line in builder.loop(task_columns // LINE, first // LINE, inner // LINE):
+                        problem.load(outer, ahead, line * LINE)
             for column in columns():
                 add(recent, column, problem.load(outer, position, column))
         for column in columns():

@@ -1,0 +1,66 @@
+"""How a product on a CPU is cut into blocks, one for each task, and its depth into slabs."""
+
+from typing import NamedTuple
+
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.schedules.cpu.tiles import TileShape, choose_tile, even_size
+from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
+
+_PANEL_FLOATS = 72 * 1024  # of B at a time: about half of a small second-level cache
+_LONGEST_SLAB = 384
+_MOST_ROWS, _MOST_COLUMNS = 528, 512  # of a block
+_WIDEST_COPY = 32  # floats that share one address calculation
+# Each as so many vector multiplications: to copy an element, to read one of A where it is, and to
+# start a task.
+_COPY_COST, _IN_PLACE_COST, _TASK_COST = 1.5, 0.4, 8192
+_IDLE_TASKS = 0.1  # cores never quite keep step, which costs a part of a task
+
+
+class Blocking(NamedTuple):
+    tile: TileShape
+    rows: int
+    columns: int
+    slab: int
+
+
+def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
+    """Split a deep product with a small result, such as a convolution's weight gradient."""
+    is_small = shape.batch * shape.rows * shape.columns <= 2**16
+    if not is_small or shape.depth < 4096:
+        return shape.depth
+    return round_up(ceiling_divide(shape.depth, min(32, shape.depth // 512)), _WIDEST_COPY)
+
+
+def _slab(shape: MatmulShape, *, copies_a: bool) -> int:
+    """A is copied once for each block across. Short slabs leave room for wider blocks."""
+    is_wide = shape.columns * _LONGEST_SLAB > _PANEL_FLOATS
+    longest = _LONGEST_SLAB // 2 if copies_a and is_wide else _LONGEST_SLAB
+    slabs = ceiling_divide(shape.depth, longest)
+    return min(even_size(shape.depth, slabs, _WIDEST_COPY), shape.depth)
+
+
+def ranked_blockings(
+    capabilities: Capabilities, shape: MatmulShape, *, copies_a: bool
+) -> list[Blocking]:
+    """The most promising first. They all add up each sum in the same order."""
+    tile, slab = (
+        choose_tile(capabilities, shape.rows, shape.columns),
+        _slab(shape, copies_a=copies_a),
+    )
+    fewest_down = ceiling_divide(shape.rows, _MOST_ROWS)
+    fewest_across = ceiling_divide(shape.columns, min(_MOST_COLUMNS, _PANEL_FLOATS // slab))
+    cuts = range(8 + 2 * capabilities.processors)
+    heights = {even_size(shape.rows, fewest_down + more, tile.rows) for more in cuts}
+    widths = {even_size(shape.columns, fewest_across + more, tile.columns) for more in cuts}
+
+    def finishing_time(block: Blocking) -> float:
+        """Each cut across the rows copies B once more, and each across the columns reads A."""
+        tasks = shape.batch * ceiling_divide(shape.rows, block.rows)
+        tasks *= ceiling_divide(shape.columns, block.columns)
+        step = block.rows * block.columns / capabilities.lanes + _COPY_COST * block.columns
+        step += (_COPY_COST if copies_a else _IN_PLACE_COST) * block.rows
+        turns = ceiling_divide(tasks, capabilities.processors) + _IDLE_TASKS
+        return turns * (step * shape.depth + _TASK_COST)
+
+    blocks = (Blocking(tile, rows, columns, slab) for rows in heights for columns in widths)
+    return sorted(sorted(blocks), key=finishing_time)
