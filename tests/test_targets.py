@@ -1,9 +1,13 @@
 """Code for processors that are not here: other NVIDIA cards, AVX-512, SSE2 and Arm."""
 
+import dataclasses
 import functools
+import itertools
+import os
 import re
 import shutil
 import subprocess
+import sys
 from unittest import mock
 
 import hardware
@@ -16,11 +20,11 @@ from oracle import normal
 import gradloom as gl
 from gradloom.backends import llvm
 from gradloom.backends.cpu.jit import Processor, this_processor
-from gradloom.backends.cpu.workers import SCRATCH_BYTES, runtime_source
+from gradloom.backends.cpu.workers import runtime_source
 from gradloom.backends.cuda import ptx
 from gradloom.backends.reference import ReferenceDevice
 from gradloom.compiler.pipeline import make_plan
-from gradloom.kernel.capabilities import Capabilities
+from gradloom.errors import UsageError
 from gradloom.nn import functional as F
 from gradloom.render import host, nvptx
 
@@ -67,34 +71,108 @@ def test_each_card_gets_a_target_that_it_runs():
     assert ptx.target_for((9, 0), 12020) == "sm_80"  # a driver too old for Hopper's instructions
 
 
-# Each with an instruction that only its vector code has.
+LINUX_X86, AVX2_FEATURES = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma"
+# Each with an instruction that only its vector code has. Apple's processors report no features.
 PROCESSORS = {
-    "arm": (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\s+v\d+\.4s"),
-    "avx512": (
-        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f"),
-        r"vfmadd\d+ps.*zmm",
+    "linux arm": (
+        Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+        r"fmla\s+v\d+\.4s",
     ),
+    "macos arm": (Processor("arm64-apple-darwin23.0.0", "apple-m1", ""), r"fmla\.4s"),
+    # On Windows, llvmlite asks for ELF objects.
+    "windows": (Processor("x86_64-pc-windows-msvc-elf", "haswell", AVX2_FEATURES), r"vfmadd.*ymm"),
+    "sse2": (Processor(LINUX_X86, "x86-64", ""), r"\smulps"),
+    "avx512": (Processor(LINUX_X86, "skylake-avx512", f"{AVX2_FEATURES},+avx512f"), r"vfmadd.*zmm"),
+}
+GROWN_STACK = 64 * 1024  # by workers.ll
+# SSE2 cannot round, so it calls these in the C library.
+ROUNDING = {"floorf", "nearbyintf"}
+
+
+@functools.cache
+def small_step(name):
+    """Between them, the two have every schedule that training uses."""
+    if name == "cnn":
+        return hardware.workload("cnn")
+    tokens = np.zeros((4, 64), np.int32)
+    with hardware.using(hardware.HOST):
+        step = hardware.training_step(gl.models.GPT(65, 64, 1, 2, 64))
+    with mock.patch.object(ReferenceDevice, "fuses_attention", return_value=True):
+        return hardware.graph_of(step, tokens, tokens)
+
+
+def assembly_of(source, processor):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = processor.machine()
+    return machine.emit_assembly(llvm.optimised(source, machine))
+
+
+def kernel_assemblies(step, processor):
+    limits = {"lanes": processor.lanes, "vector_registers": processor.vector_registers}
+    plan = make_plan(small_step(step), dataclasses.replace(hardware.AVX2, **limits))
+    return {kernel.name: assembly_of(host.render(kernel), processor) for kernel in plan.kernels}
+
+
+QUICK = {
+    ("linux arm", "cnn"),
+    ("macos arm", "gpt"),
+    ("windows", "cnn"),
+    ("sse2", "gpt"),
+    ("avx512", "gpt"),
 }
 
 
-@pytest.mark.parametrize("name", PROCESSORS)
-def test_kernels_and_the_runtime_compile_for_other_processors(name):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        pytest.param(*pair, marks=[] if pair in QUICK else pytest.mark.long)
+        for pair in itertools.product(PROCESSORS, ["cnn", "gpt"])
+    ],
+)
+def test_a_training_step_compiles_for_other_processors(name, step):
     processor, instruction = PROCESSORS[name]
-    machine = processor.machine()
-    capabilities = Capabilities(
-        has_workgroups=False,
-        processors=8,
-        lanes=processor.lanes,
-        vector_registers=processor.vector_registers,
-        group_memory=SCRATCH_BYTES,
-    )
-    assert "work:" in machine.emit_assembly(llvm.optimised(runtime_source(processor), machine))
-    for kernel in make_plan(hardware.workload("cnn"), capabilities).kernels:
-        assembly = machine.emit_assembly(llvm.optimised(host.render(kernel), machine))
-        assert f"{kernel.name}:" in assembly
-        assert not kernel.name.startswith("matmul") or re.search(instruction, assembly)
+    for kernel, assembly in kernel_assemblies(step, processor).items():
+        assert f"{kernel}:" in assembly
+        if kernel.startswith(("matmul", "winograd", "attention")):
+            assert re.search(instruction, assembly), kernel
+        if re.search(r"^\s+(callq|blr?)\s", assembly, re.MULTILINE):
+            assert name == "sse2" and any(function in assembly for function in ROUNDING), kernel
+        if name == "windows":
+            frames = re.findall(r"subq\s+\$(\d+), %rsp", assembly)
+            assert sum(map(int, frames)) < GROWN_STACK - 4096, kernel
+            # Its convention has the buffers in rcx, and a callee restore the registers from xmm6.
+            assert "(%rcx)" in assembly, kernel
+            assert "%ymm6" not in assembly or re.search(r"mov\w+\s+%xmm6, .*%r[sb]p", assembly)
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_the_runtime_compiles_for_other_processors(name):
+    processor, _ = PROCESSORS[name]
+    assembly = assembly_of(runtime_source(processor), processor)
+    assert "work:" in assembly and "grow_stack:" in assembly
+    assert "chkstk" not in assembly and "__aarch64_" not in assembly, "No library is there."
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="llvmlite has no such linker for Windows")
+def test_the_linker_that_arm_uses():
+    with mock.patch.object(Processor, "needs_jit_link", True):
+        assert_matches_reference(hardware.cpu(), lambda x: [gl.exp(x) @ x.T], normal(9, 20))
+
+
+@pytest.mark.parametrize(("limit", "lanes", "barred"), [("avx2", 8, "zmm"), ("sse2", 4, "ymm")])
+def test_a_limit_on_the_instructions(monkeypatch, limit, lanes, barred):
+    processor = PROCESSORS["avx512"][0].within(limit)
+    assert (processor.lanes, processor.vector_registers) == (lanes, 16)
+    graph = hardware.graph_of(lambda a, b: a @ b, normal(64, 64), normal(64, 64))
+    (kernel,) = make_plan(graph, hardware.AVX2).kernels
+    assert barred not in assembly_of(host.render(kernel), processor)
+    assert not PROCESSORS["sse2"][0].within(limit).has("avx")
+    with pytest.raises(UsageError, match="for x86 processors"):
+        PROCESSORS["linux arm"][0].within(limit)
+    monkeypatch.setenv("GRADLOOM_INSTRUCTIONS", limit.upper())
+    with pytest.raises(UsageError, match="must be avx2 or sse2"):
+        this_processor()
 
 
 @pytest.fixture(scope="module", params=["sse2", "like avx512", "like arm"])
@@ -102,9 +180,12 @@ def other_cpu(request):
     """LLVM splits a vector that is wider than this processor's, so any schedule can run here."""
     if request.param != "sse2":
         return hardware.cpu(lanes=16 if "avx512" in request.param else 4, vector_registers=32)
-    if not (here := this_processor()).is_x86:
+    if not this_processor().is_x86:
         pytest.skip("SSE2 needs an x86 processor.")
-    return hardware.cpu(processor=Processor(here.triple, "x86-64", "+sse2"))
+    with mock.patch.dict(os.environ, GRADLOOM_INSTRUCTIONS="sse2"):
+        device = hardware.cpu()
+    assert device.capabilities.lanes == 4
+    return device
 
 
 def maps(x, counts):

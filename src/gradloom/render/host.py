@@ -36,7 +36,8 @@ def render(kernel: Kernel) -> str:
             "  ret void",
             "}",
             *writer.declarations,
-            # A kernel calls no C library, and uses the widest vectors that it asks for.
+            # A kernel calls no C library, and uses the widest vectors that it asks for. The thread
+            # that runs it has already grown its stack.
             'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" '
             '"no-stack-arg-probe" }',
             "",

@@ -36,6 +36,11 @@ class Processor(NamedTuple):
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 
+    @property
+    def needs_jit_link(self) -> bool:
+        """The older linker may put code and constants further apart than Arm's addresses reach."""
+        return not self.is_x86 and "windows" not in self.triple
+
     def within(self, limit: str) -> "Processor":
         """This processor without its newer instructions. It gains none that it lacks."""
         if not self.is_x86:
@@ -90,6 +95,8 @@ class Jit:
             parts = parts.add_current_process().export_symbol(function)
             number = next(self._numbers)
             if number % _LIBRARIES_IN_A_LINKER == 0:
-                self._linker = binding.create_lljit_compiler(self._processor.machine())
+                self._linker = binding.create_lljit_compiler(
+                    self._processor.machine(), use_jit_link=self._processor.needs_jit_link
+                )
             library = parts.link(self._linker, f"library{number}")
             return Loaded(library[function], self._linker, library)

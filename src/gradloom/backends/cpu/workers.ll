@@ -12,6 +12,23 @@
   [0 x %Line]   ; each thread's share: its first unclaimed task * 2^32 + its end
 }
 
+; Windows grows a stack only if its pages are first touched in order. A function with a large frame
+; would call a system library for that, and kernels call none. So touch 64 KiB for them here.
+define internal void @grow_stack() nounwind noinline "no-stack-arg-probe" {
+entry:
+  %pages = alloca [16 x [4096 x i8]]
+  br label %touch
+touch:
+  %left = phi i64 [16, %entry], [%page, %touch]
+  %page = sub i64 %left, 1
+  %top = getelementptr [4096 x i8], ptr %pages, i64 %page, i64 4095
+  store volatile i8 0, ptr %top
+  %is_last = icmp eq i64 %page, 0
+  br i1 %is_last, label %done, label %touch
+done:
+  ret void
+}
+
 ; Give each thread its share of the stage that starts at task `first`.
 define internal void @open_stage(ptr %board, ptr %tasks, i64 %first) nounwind {
 entry:
@@ -119,6 +136,7 @@ define void @work(ptr %board, i64 %own, ptr %scratch, i64 %patience, ptr %tasks,
 entry:
   %yield_place = getelementptr %Board, ptr %board, i64 0, i32 1
   %step = getelementptr %Board, ptr %board, i64 0, i32 2
+  call void @grow_stack()
   %float_mode = call i64 @flush_subnormals()
   %leads = icmp ne ptr %tasks, null
   br i1 %leads, label %start, label %look
