@@ -1,16 +1,21 @@
 """Attention to a key-value cache on a CPU."""
 
-import functools
 import math
 import operator
-from collections.abc import Callable
 
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type, Value
 from gradloom.schedules.cpu.maps import schedule_map
-from gradloom.schedules.problems import LOWEST_SCORE, CachedAttention, Map, ceiling_divide
+from gradloom.schedules.cpu.reductions import across_lanes
+from gradloom.schedules.problems import (
+    LOWEST_SCORE,
+    CachedAttention,
+    Map,
+    Reduction,
+    ceiling_divide,
+)
 
 
 def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> None:
@@ -37,13 +42,15 @@ def _attend(builder: Builder, problem: CachedAttention, query: Index) -> None:
             total = problem.query(query, at).multiply_add(problem.key(query, row, at), total)
         return total
 
-    largest = builder.local(builder.constant(LOWEST_SCORE, Type.FLOAT))
-    totals = builder.local(builder.constant(0, Type.FLOAT, lanes))
-    sums = [builder.local(builder.constant(0, Type.FLOAT, lanes)) for _ in features]
+    zero, lowest = (builder.constant(x, Type.FLOAT) for x in (0, LOWEST_SCORE))
+    largest, totals = builder.local(lowest), builder.local(builder.splat(zero, lanes))
+    sums = [builder.local(builder.splat(zero, lanes)) for _ in features]
     for turn in builder.between(ZERO, turns):
         rows = [seen_row(turn * lanes + n) for n in range(lanes)]
-        scores = _in_pairs(_add_neighbours, list(map(products_with, rows))) * problem.scale
-        top = largest.get().at_least(_across_lanes(Value.at_least, scores))
+        scores = _sum_of_each([products_with(row) for row in rows]) * problem.scale
+        top = largest.get().at_least(
+            across_lanes(builder, Reduction(lowest, Value.at_least), scores)
+        )
         is_seen = builder.integer(turn * lanes + lane(lanes)) < seen
         weights = is_seen.select(maths.exp(scores - top), 0.0)
         fading = maths.exp(largest.get() - top)
@@ -55,24 +62,17 @@ def _attend(builder: Builder, problem: CachedAttention, query: Index) -> None:
             for own, at in zip(sums, features, strict=True):
                 own.set(problem.value(query, row, at).multiply_add(weights[n], own.get()))
 
-    total = _across_lanes(operator.add, totals.get())
+    total = across_lanes(builder, Reduction(zero, operator.add), totals.get())
     divisor = total.equals(0.0).select(1.0, total)
     for own, at in zip(sums, features, strict=True):
         problem.store(query, ZERO, at, own.get() / divisor)
 
 
-def _add_neighbours(a: Value, b: Value) -> Value:
-    """The sums of adjacent lanes of `a`, then of `b`. A tree of these sums n vectors to n lanes."""
-    even, odd = (a.builder.pick([a, b], range(first, 2 * a.lanes, 2)) for first in (0, 1))
-    return even + odd
-
-
-def _across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-    return _in_pairs(combine, [vector[n] for n in range(vector.lanes)])
-
-
-def _in_pairs(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
-    """A tree, so that the steps need not wait for each other."""
-    while len(values) > 1:
-        values = [functools.reduce(combine, values[n : n + 2]) for n in range(0, len(values), 2)]
-    return values[0]
+def _sum_of_each(vectors: list[Value]) -> Value:
+    """n vectors of n lanes give one, with a lane for each. Every round adds up adjacent lanes."""
+    builder, lanes = vectors[0].builder, len(vectors)
+    while len(vectors) > 1:
+        pairs = [vectors[n : n + 2] for n in range(0, len(vectors), 2)]
+        evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        vectors = [builder.pick(pair, evens) + builder.pick(pair, odds) for pair in pairs]
+    return vectors[0]
