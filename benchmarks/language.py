@@ -5,8 +5,8 @@
 
 Without --model the weights are seeded, in the same shape, so no network is needed. Decode is the
 tokens a second after a prompt of one token. Prompt is its length over the time to the first token.
-Each contender runs in a process of its own, and the median of its rounds counts. llama.cpp needs
-the `gguf` package, which writes its file.
+Each contender runs in a process of its own, and the median of its rounds counts. transformers runs
+`generate` as it comes, uncompiled. llama.cpp needs the `gguf` package, which writes its file.
 """
 
 import argparse
@@ -19,6 +19,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.processes import worker_environment
 
 PROMPT_TOKENS = 512
 NEW_TOKENS = 128
@@ -157,7 +159,7 @@ def write_seeded(folder):
 
 
 def output_of(command):
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.check_output(command, text=True, env=worker_environment())
 
 
 def main():

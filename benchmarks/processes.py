@@ -30,7 +30,7 @@ CACHE_VARIABLES = [
 UNSET_VARIABLES = ["OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"]
 
 
-def _environment():
+def worker_environment():
     environment = {name: value for name, value in os.environ.items() if name not in UNSET_VARIABLES}
     paths = [ROOT, PACKAGE.parent, environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
@@ -44,7 +44,7 @@ def preload(modules):
     compileall.compile_dir(PACKAGE, quiet=2)
     commands = [[sys.executable, "-c", f"import benchmarks.{module}"] for module in modules]
     # A failure is left for the side's own row to report.
-    options = {"env": _environment(), "stderr": subprocess.DEVNULL}
+    options = {"env": worker_environment(), "stderr": subprocess.DEVNULL}
     for process in [subprocess.Popen(command, **options) for command in commands]:
         process.wait()
 
@@ -53,7 +53,7 @@ class Worker:
     """A process that does a stage of `worker.Stages` when asked. Its caches are in `folder`."""
 
     def __init__(self, job, folder, variables, timeout):
-        environment = _environment() | variables
+        environment = worker_environment() | variables
         for variable in CACHE_VARIABLES:
             (folder / variable).mkdir(parents=True, exist_ok=True)
             environment[variable] = str(folder / variable)
