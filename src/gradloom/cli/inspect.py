@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gradloom.cli.options import JsonOption
+from gradloom.cli.output import print_json
 from gradloom.cli.sources import (
     SOURCE_HELP,
     FileOption,
@@ -42,7 +43,7 @@ def inspect(
     else:
         table, totals, notes = _whole_model(network, input_shape)
     if as_json:
-        print(json.dumps(_finite(totals | notes)))
+        print_json(totals | notes)
         return
     shown = {name: _one_line(value) for name, value in notes.items() if value is not None}
     lines = [*table.split("\n"), *(f"{name}: {text}" for name, text in shown.items())]
@@ -88,8 +89,3 @@ def _weights_alone(
 def _one_line(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
-
-
-def _finite(value: object) -> object:
-    """JSON has no NaN and no infinity."""
-    return json.loads(json.dumps(value), parse_constant=lambda _: None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,11 +35,14 @@ def tell_start(name: str, model: Module, data: str, device: DeviceInfo) -> None:
     tell(f"Device: {device.name} ({device.description})")
 
 
+def print_json(value: object) -> None:
+    """JSON has no NaN and no infinity, so each becomes null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
+
+
 def print_results(results: Mapping[str, Any], *, as_json: bool) -> None:
     if as_json:
-        # JSON has no NaN and no infinity.
-        lost = [k for k, v in results.items() if isinstance(v, float) and not math.isfinite(v)]
-        print(json.dumps({**results, **dict.fromkeys(lost)}), flush=True)
+        print_json(dict(results))
         return
     width = max(map(len, results))
     for name, value in results.items():

@@ -7,6 +7,7 @@ from gradloom import nn, optim
 from gradloom.backends.device import DeviceKind
 from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
+from gradloom.models.small import dense_layers
 
 LEARNING_RATE = 1e-3
 IMAGE_EPOCHS = 5
@@ -72,14 +73,8 @@ def text_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
 
 
 def mlp(shape: Shape, classes: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Flatten(),
-        nn.Linear(math.prod(shape), 512),
-        nn.ReLU(),
-        nn.Linear(512, 512),
-        nn.ReLU(),
-        nn.Linear(512, classes),
-    )
+    hidden = dense_layers((math.prod(shape), 512, 512))
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(512, classes))
 
 
 def cnn(shape: Shape, classes: int) -> nn.Sequential:
