@@ -1,5 +1,7 @@
 """Fusions that only large tensors get: that they happen, and that they give the right values."""
 
+from unittest import mock
+
 import hardware
 import numpy as np
 import pytest
@@ -130,22 +132,40 @@ def ragged_operands(rows):
     return [normal(3, rows, 35), np.arange(3 * rows).reshape(3, rows) % 19, *weights]
 
 
-def test_ragged_rows_need_no_copies_between_layers():
-    with_tensor_cores = Simulator(has_warpgroups=True).capabilities_at("bf16")
-    found = routines(ragged_layers, *ragged_operands(200), capabilities=with_tensor_cores)
-    copies = [x.name for x in found if x.name.startswith("map") and "narrow" in x.name]
-    assert len(copies) == 3, copies  # of the input and the two weights
+def copies_in_bf16(function, arrays, has_warpgroups):
+    """The kernels that only make a bfloat16 copy. It also checks the results."""
+    device = Simulator(has_warpgroups)
+    with hardware.using(device), mock.patch.object(device, "build", wraps=device.build) as build:
+        gl.compile(gl.sin, precision="bf16")(arrays[0])  # a first use checks the device
+        build.reset_mock()
+        results = [x.numpy() for x in gl.compile(function, precision="bf16")(*arrays)]
+    for got, wanted in zip(results, hardware.results_on(HOST, function, *arrays), strict=True):
+        # Some ten roundings to bfloat16 lie on the way, each of up to 2**-9.
+        assert np.linalg.norm(got - wanted) < 10 * 2.0**-9 * np.linalg.norm(wanted)
+    names = (part.routine.name for call in build.call_args_list for part in call.args[0].parts)
+    return [name for name in names if name.startswith("map") and "narrow" in name]
 
 
 @pytest.mark.parametrize("has_warpgroups", [True, False])
 @pytest.mark.parametrize("rows", [7, 171])
-def test_ragged_rows_in_bf16(has_warpgroups, rows):
-    arrays = ragged_operands(rows)
-    with hardware.using(Simulator(has_warpgroups)):
-        results = [x.numpy() for x in gl.compile(ragged_layers, precision="bf16")(*arrays)]
-    for got, wanted in zip(results, hardware.results_on(HOST, ragged_layers, *arrays), strict=True):
-        # Some ten roundings to bfloat16 lie on the way, each of up to 2**-9.
-        assert np.linalg.norm(got - wanted) < 10 * 2.0**-9 * np.linalg.norm(wanted)
+def test_ragged_rows_need_no_copies_between_layers(has_warpgroups, rows):
+    copies = copies_in_bf16(ragged_layers, ragged_operands(rows), has_warpgroups)
+    assert len(copies) == 3, copies  # of the input and the two weights
+
+
+@pytest.mark.parametrize(("width", "size"), [(24, 12), (21, 5)])
+def test_ragged_heads_need_no_copies(width, size, monkeypatch):
+    def attention(x, weight, bias, output):
+        parts = gl.split(F.linear(x, weight, bias), 3, -1)
+        heads = (part.reshape(2, 19, 4, size).swapaxes(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
+        return F.linear(mixed.swapaxes(1, 2).reshape(2, 19, 4 * size), output)
+
+    monkeypatch.setattr(joins, "_SMALLEST_JOIN", 1)
+    weights = [normal(12 * size, width) / 5, normal(12 * size), normal(16, 4 * size) / 8]
+    arrays = [normal(2, 19, width), *weights]
+    copies = copies_in_bf16(hardware.with_gradients(attention), arrays, has_warpgroups=True)
+    assert len(copies) == 3, copies
 
 
 def ragged_convolutions(images, first, bias, second, third):

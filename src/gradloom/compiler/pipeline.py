@@ -10,6 +10,7 @@ from gradloom.compiler.caches import split_cached_attention
 from gradloom.compiler.depth_sums import sum_in_products
 from gradloom.compiler.evaluate import ERROR_MEMORY
 from gradloom.compiler.fuse import Kind, fuse, kind_of
+from gradloom.compiler.heads import spread_heads
 from gradloom.compiler.inline import copy_of, find_roots
 from gradloom.compiler.jobs import Chooser, JobMaker, first_variant
 from gradloom.compiler.joins import join_padded_parts, place_parts
@@ -115,7 +116,8 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
         results, lambda node: split_cached_attention(as_row_sums(node, capabilities), capabilities)
     )
     if capabilities.has_tensor_cores:
-        results = sum_in_products(use_tensor_cores(results, capabilities), capabilities)
+        results = use_tensor_cores(spread_heads(results, capabilities), capabilities)
+        results = sum_in_products(results, capabilities)
     results = sum_in_bands(results, capabilities)
     results = rewrite(
         results,

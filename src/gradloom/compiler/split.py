@@ -95,7 +95,7 @@ def slice_partial_sums(node: Node) -> Node:
         return node
     (parts,) = total.operands
     outer, count, _ = parts.shape
-    if outer > 1 or behind_reshapes(parts).op is not Op.MATMUL:
+    if outer > 1 or behind_reshapes(parts).op not in (Op.MATMUL, Op.BAND_SUM):
         return node
     parts = build.reshape(parts, (count, *node.operands[0].shape))
     return build.reduce(Op.SUM, corner(parts, (count, *node.shape)), [0])

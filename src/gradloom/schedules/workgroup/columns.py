@@ -18,7 +18,7 @@ _COLUMN_LOADS_IN_FLIGHT = 4
 def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, inner: int) -> int:
     """Split a long reduction that has too few results to fill the device."""
     if inner == 1:
-        longest = 4 * _LONE_ROW_PART if outer < 8 else _LONGEST_ROW
+        longest = _LONE_ROW_PART if outer < 8 else _LONGEST_ROW
         return length if length <= longest else _LONE_ROW_PART
     groups = outer * ceiling_divide(inner, _COLUMN_THREADS * lanes_for(capabilities, inner))
     parts = min(4 * capabilities.processors // groups, length // 256)
