@@ -4,7 +4,6 @@ import itertools
 import os
 import threading
 import time
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from gradloom import settings
 from gradloom.backends import llvm
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.cpu.jit import Jit, Loaded, Processor, this_processor
-from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, aligned_bytes, task_table
+from gradloom.backends.cpu.memory import Arena, Memory
+from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, task_table
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.host import total_host_memory, usable_cores
 from gradloom.backends.pool import Block
@@ -23,11 +23,6 @@ from gradloom.render import host
 
 # Less work than this for each thread ends before a sleeping one has woken.
 _WORK_FOR_A_HELPER = 2**22
-
-
-class _Memory(NamedTuple):
-    bytes: Array
-    address: int
 
 
 class _CpuProgram(Program):
@@ -91,6 +86,7 @@ class CpuDevice(CompiledDevice):
         )
         super().__init__(_describe(processor, threads), capabilities)
         self._processor = processor
+        self._arena = Arena()
         self._jit = Jit(processor)
         self._start_workers()
         if hasattr(os, "register_at_fork"):
@@ -107,15 +103,14 @@ class CpuDevice(CompiledDevice):
         if os.getpid() != self._process:
             self._start_workers()
 
-    def allocate(self, size: int) -> _Memory | None:
+    def allocate(self, size: int) -> Memory | None:
         try:
-            memory = aligned_bytes(size)
+            return self._arena.take(size)
         except MemoryError:
             return None
-        return _Memory(memory, memory.ctypes.data)
 
-    def release(self, handle: _Memory) -> None:
-        """NumPy frees it with its last reference."""
+    def release(self, handle: Memory) -> None:
+        handle.give_back()
 
     def write(self, block: Block, values: Array) -> None:
         block.handle.bytes[: values.nbytes] = values.view(np.uint8)

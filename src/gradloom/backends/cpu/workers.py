@@ -16,28 +16,16 @@ from pathlib import Path
 import numpy as np
 
 from gradloom.backends.cpu.jit import Jit, Processor
+from gradloom.backends.cpu.memory import separate_memory
 from gradloom.dtypes import Array
-from gradloom.render.llvm import BUFFER_ALIGNMENT
 
 SCRATCH_BYTES = 4 * 2**20  # for each thread; only what kernels touch becomes resident
-_HUGE_PAGE = 2 * 2**20
 _LINE_WORDS = 16
 # About half a millisecond: long enough to last from one step to the next.
 _SPINS_BEFORE_SLEEP = 20_000
 
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _Work = ctypes.CFUNCTYPE(None, _POINTER, _NUMBER, _POINTER, _NUMBER, _POINTER, _NUMBER)
-
-
-def aligned_bytes(size: int, alignment: int = BUFFER_ALIGNMENT) -> Array:
-    memory = np.empty(size + alignment, np.uint8)
-    start = -memory.ctypes.data % alignment
-    return memory[start : start + size]
-
-
-def _new_scratch() -> Array:
-    """NumPy asks Linux for huge pages. In one, packed panels spread evenly over the cache."""
-    return aligned_bytes(SCRATCH_BYTES, _HUGE_PAGE)
 
 
 def runtime_source(processor: Processor) -> str:
@@ -68,11 +56,11 @@ class Workers:
     def __init__(self, jit: Jit, processor: Processor, threads: int) -> None:
         self._runtime = jit.load(runtime_source(processor), "work")
         self._work = _Work(self._runtime.address)
-        self._board = aligned_bytes(8 * _LINE_WORDS * (2 + threads)).view(np.int64)
+        self._board = separate_memory(8 * _LINE_WORDS * (2 + threads)).bytes.view(np.int64)
         self._board[:] = 0
         self._board[:2] = threads, _yield_function()
-        self._scratch = _new_scratch()
-        self._own_arguments = (self._board.ctypes.data, 0, self._scratch.ctypes.data, 0)
+        self._scratch = separate_memory(SCRATCH_BYTES)
+        self._own_arguments = (self._board.ctypes.data, 0, self._scratch.address, 0)
         self._is_ending = False
         # A helper sleeps on its own lock, and is woken by releasing it.
         self._alarms = [threading.Lock() for _ in range(threads - 1)]
@@ -86,8 +74,8 @@ class Workers:
         atexit.register(self._end)
 
     def _help(self, number: int, alarm: threading.Lock) -> None:
-        scratch = _new_scratch()
-        arguments = (self._board.ctypes.data, number, scratch.ctypes.data, _SPINS_BEFORE_SLEEP)
+        scratch = separate_memory(SCRATCH_BYTES)
+        arguments = (self._board.ctypes.data, number, scratch.address, _SPINS_BEFORE_SLEEP)
         while alarm.acquire() and not self._is_ending:
             self._work(*arguments, None, 0)
 
