@@ -286,13 +286,13 @@ def test_the_gradients_of_a_gpt(tensor_cores):
     assert max(errors) < 8 * 2.0**-9, errors  # some dozens of roundings, which add in squares
 
 
-def random_model(generator):
+def random_model(kind, generator):
     """A model in sizes that no tile divides, and a batch large enough for every fusion."""
 
     def size(low, high, multiple=1):
         return multiple * int(generator.integers(low // multiple, high // multiple + 1))
 
-    kind, classes = generator.choice(["gpt", "llama", "mlp", "cnn"]), size(17, 700)
+    classes = size(17, 700)
     if kind in ("gpt", "llama"):
         heads, context = size(2, 7), size(100, 300)
         width = heads * size(32, 80, multiple=int(generator.choice([2, 4, 8])))
@@ -311,12 +311,13 @@ def random_model(generator):
     return model, draw(*shape), generator.integers(0, classes, shape[0])
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_gradients_of_models_of_random_sizes(tensor_cores, seed):
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["gpt", "llama", "mlp", "cnn"])
+def test_the_gradients_of_models_of_random_sizes(tensor_cores, kind, seed):
     if not tensor_cores:
         pytest.skip("too large to simulate")
     gl.seed(seed)
-    model, inputs, targets = random_model(np.random.default_rng(seed))
+    model, inputs, targets = random_model(kind, np.random.default_rng(seed))
 
     def gradients(inputs, targets):
         return gl.grad(F.cross_entropy(model(inputs), targets), model.parameters())

@@ -62,13 +62,18 @@ class Layout(NamedTuple):
     residency: int
 
 
-# For heads of up to 64 features, the fastest on an H100 first. Larger heads need twice the registers.
+# By kernel, and by the largest head that they leave registers for. The fastest on an H100 is first.
 LAYOUTS = {
-    "forward": [Layout(64, 4), Layout(128, 2), Layout(64, 3)],
-    "queries": [Layout(64, 3), Layout(64, 4), Layout(128, 2)],
-    "keys": [Layout(64, 3), Layout(64, 2)],
+    "forward": {
+        64: [Layout(64, 4), Layout(128, 2), Layout(64, 3)],
+        128: [Layout(128, 2), Layout(64, 2), Layout(128, 1)],
+    },
+    "queries": {
+        64: [Layout(64, 3), Layout(64, 4), Layout(128, 2)],
+        128: [Layout(64, 2), Layout(128, 1)],
+    },
+    "keys": {64: [Layout(64, 3), Layout(64, 2)], 128: [Layout(64, 2), Layout(128, 1)]},
 }
-_LARGE_HEAD_LAYOUT = Layout(64, 1)
 
 
 def can_attend(size: int) -> bool:
@@ -91,9 +96,12 @@ class _Walk:
         extents = (shape.keys, shape.queries) if self.owns_keys else (shape.queries, shape.keys)
         self.own_extent, self.other_extent = extents
         self.width = round_up(shape.size, PANEL)  # features past the head's size are zeros
-        self.depth = round_up(shape.size, STEP)
+        self.depth = round_up(shape.size, STEP)  # the features that are multiplied
+        ring_words = _STAGES * len(others) * tile_words(_OTHERS, self.width)
+        room = builder.capabilities.group_memory // 4 - ring_words
+        layouts = LAYOUTS[role][self.width]
         self.owned, residency = builder.choose(
-            LAYOUTS[role] if self.width == PANEL else [_LARGE_HEAD_LAYOUT]
+            [x for x in layouts if len(own) * tile_words(x.owned, self.width) <= room]
         )
 
         blocks = ceiling_divide(self.own_extent, self.owned)
@@ -108,9 +116,9 @@ class _Walk:
             else WarpEngine(builder, self.thread, [self.thread // WARP * WARP_ROWS], ZERO)
         )
 
-        own_words, other_words = (tile_words(n, self.width) for n in (self.owned, _OTHERS))
+        own_words = tile_words(self.owned, self.width)
         self._ring = len(own) * own_words
-        words = self._ring + _STAGES * len(others) * other_words
+        words = self._ring + ring_words
         self.memory = builder.array(max(words, staging_words(self.owned, self.width)))
         self._others = [Source(x, self.head, self.other_extent, shape.size) for x in others]
         self.own = [self._tile(Index(n * own_words), self.owned) for n in range(len(own))]
@@ -240,7 +248,7 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
     attention = problem.attention
     walk = _Walk(builder, attention, "forward", [attention.query], [attention.key, attention.value])
     engine, base = walk.engine, walk.to_base_two
-    mixed = builder.local(engine.zeros(walk.width)[0])
+    mixed = builder.local(engine.zeros(walk.depth)[0])
     maxima = [builder.local(builder.constant(LOWEST_SCORE, Type.FLOAT)) for _ in range(2)]
     totals = [builder.local(builder.constant(0, Type.FLOAT)) for _ in range(2)]
 
@@ -261,7 +269,7 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
             total.set(
                 total.get().multiply_add(shrinks[half], _fold_half(weights, half, operator.add))
             )
-        shrunk = mixed.get() * walk.by_row(shrinks, walk.width // 2)
+        shrunk = mixed.get() * walk.by_row(shrinks, walk.depth // 2)
         mixed.set(*engine.finish(walk.start_mixing(shrunk, walk.kept(weights, first_key), values)))
 
     scales = []
@@ -277,7 +285,7 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
             ):
                 value = sees_nothing.select(NO_KEYS_LOG_TOTAL, log_total)
                 problem.store_log_total(walk.head, query, value)
-    walk.store(mixed.get() * walk.by_row(scales, walk.width // 2), problem.store)
+    walk.store(mixed.get() * walk.by_row(scales, walk.depth // 2), problem.store)
 
 
 def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
@@ -288,8 +296,8 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
     else:
         walk = _Walk(builder, attention, "queries", by_query, by_key)
     engine = walk.engine
-    own_gradient = builder.local(engine.zeros(walk.width)[0])
-    value_gradient = builder.local(engine.zeros(walk.width)[0])
+    own_gradient = builder.local(engine.zeros(walk.depth)[0])
+    value_gradient = builder.local(engine.zeros(walk.depth)[0])
 
     for first_other, others in walk.steps():
         dots = walk.start_dots(walk.own[0], others[0])
