@@ -15,6 +15,8 @@ from gradloom.schedules.tensor_core.engines import WARP, Engine
 from gradloom.schedules.tensor_core.tiles import PANEL
 
 _SKEW = 8  # elements between rows, so that a warp's stores meet no bank twice
+_SPARE_REGISTERS = 32  # that any kernel has for values which wait
+_LEAST_ROWS_FOR_TWO_PATHS = 256
 _LINE = 32  # floats in a line of the cache
 
 
@@ -66,33 +68,46 @@ class Destination(NamedTuple):
     store: Callable[[Index, Index, Value], None]  # (row, column, value)
 
 
-class _HeldStores:
-    """Stores wait for later turns, whose loads can then be under way together."""
+class _Strip(NamedTuple):
+    """One thread's share of a strip: the same few columns, in some rows of the staging."""
 
-    def __init__(self, builder: Builder, to: Destination, most_values: int) -> None:
-        self._builder, self._to, self._most_values = builder, to, most_values
-        self._held: list[tuple[list[Index], list[Statement]]] = []
-        self._values = 0
+    builder: Builder
+    staging: Staging
+    to: Destination
+    top: Index  # in the staging, as is the column
+    rows: list[Index]  # from the top
+    column: Index
+    lanes: int
 
-    def add(self, own_row: Index, own_column: Index, sums: Value) -> None:
-        """Past an edge, the epilogue runs on the last row or vector, and nothing is stored."""
-        builder, to, lanes = self._builder, self._to, sums.lanes
-        row, vector = to.first_row + own_row, (to.first_column + own_column) // lanes
-        columns = builder.clamp(vector, to.columns // lanes) * lanes + lane(lanes)
-        before = builder.accesses
-        with builder.holding_stores() as stores:
-            to.store(builder.clamp(row, to.rows), columns, sums)
-        self._held.append(([below(row, to.rows), below(vector, to.columns // lanes)], stores))
-        self._values += (builder.accesses - before) * lanes  # each may take a register
-        if self._values >= self._most_values:
-            self.release()
+    def finish(self, registers: int, *, is_whole: bool) -> None:
+        """Stores wait for later rows, whose loads can then be under way together.
 
-    def release(self) -> None:
-        for conditions, stores in self._held:
-            with self._builder.when(self._builder.holds(*conditions)):
+        In a strip that is not whole, rows past the edge repeat the last one, and store nothing.
+        """
+        builder, to, lanes = self.builder, self.to, self.lanes
+        top, vector = to.first_row + self.top, (to.first_column + self.column) // lanes
+        if is_whole:
+            top = builder.assuming(top, to.rows - self.rows[-1].high)
+        with builder.when(builder.holds(below(vector, to.columns // lanes))):
+            columns = builder.assuming(vector, to.columns // lanes) * lanes + lane(lanes)
+            held: list[tuple[Index, list[Statement]]] = []
+            accesses = 0  # since the last release. Each may take up a vector of registers
+            for row in self.rows:
+                sums = self.staging.read(builder, self.top + row, self.column, lanes)
+                before = builder.accesses
+                with builder.holding_stores() as stores:
+                    to.store(builder.clamp(top + row, to.rows), columns, sums)
+                held.append((below(top + row, to.rows), stores))
+                accesses += builder.accesses - before
+                if accesses * lanes >= registers or row is self.rows[-1]:
+                    self._release(held)
+                    held, accesses = [], 0
+
+    def _release(self, held: list[tuple[Index, list[Statement]]]) -> None:
+        for condition, stores in held:
+            with self.builder.when(self.builder.holds(condition)):
                 for store in stores:
-                    self._builder.add(store)
-        self._held, self._values = [], 0
+                    self.builder.add(store)
 
 
 def finish(
@@ -111,19 +126,25 @@ def finish(
     assert strips % warps == 0
     own_row, own_vector = divmod(thread % WARP, across)
     for round_ in builder.loop(strips // warps):
-        strip, panel = divmod(round_ * warps + thread // WARP, panels)
-        top, left = strip * height, panel * PANEL
-        is_inside = [below(to.first_row + top, to.rows), below(to.first_column + left, to.columns)]
-        with builder.when(builder.holds(*is_inside)):
-            stores = _HeldStores(builder, to, most_values=32 + 4 * turns)
-            for first_row in range(0, height, WARP // across):
-                for first_column in range(0, PANEL, across * lanes):
-                    row, column = (
-                        top + first_row + own_row,
-                        left + first_column + own_vector * lanes,
-                    )
-                    stores.add(row, column, staging.read(builder, row, column, lanes))
-            stores.release()
+        down, panel = divmod(round_ * warps + thread // WARP, panels)
+        rows = [first + own_row for first in range(0, height, WARP // across)]
+        top = to.first_row + down * height
+        is_begun = builder.holds(below(top, to.rows))
+        is_whole = builder.holds(below(top + height - 1, to.rows))
+        for part in builder.loop(PANEL // (across * lanes)):
+            column = panel * PANEL + (part * across + own_vector) * lanes
+            strip = _Strip(builder, staging, to, down * height, rows, column, lanes)
+            if to.rows % height == 0:
+                with builder.when(is_begun):
+                    strip.finish(_SPARE_REGISTERS + 4 * turns, is_whole=True)
+            elif to.rows < _LEAST_ROWS_FOR_TWO_PATHS:
+                with builder.when(is_begun):
+                    strip.finish(2 * _SPARE_REGISTERS, is_whole=False)
+            else:  # a test for each row would keep the rows' arithmetic from overlapping
+                with builder.when(is_whole):
+                    strip.finish(_SPARE_REGISTERS + 4 * turns, is_whole=True)
+                with builder.when(is_begun & ~is_whole):
+                    strip.finish(_SPARE_REGISTERS, is_whole=False)
 
 
 def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination) -> None:
