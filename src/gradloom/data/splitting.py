@@ -24,9 +24,9 @@ def shuffled(count: int, seed: int) -> Array:
     return np.random.RandomState(seed % 2**32).permutation(count)
 
 
-def held_out_fraction(count: int) -> float:
+def held_out_fraction(count: int, enough: int = _ENOUGH_TO_SCORE) -> float:
     """A fifth of a small data set, and a tenth of a large one."""
-    return min(max(_ENOUGH_TO_SCORE / count, 0.1), 0.2)
+    return min(max(enough / count, 0.1), 0.2)
 
 
 def stratified_split(labels: Array, fraction: float, seed: int) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.data.dataset import Dataset
+from gradloom.data.splitting import held_out_fraction
 from gradloom.data.tables.description import describe
 from gradloom.data.tables.features import Features
 from gradloom.data.tables.form import Form, counted, listed, option, shown
@@ -161,7 +162,7 @@ def _learn(
 def _split(
     found: Table, targets: Array, validation: float | None, seed: int
 ) -> tuple[float, Array, Array]:
-    fraction = validation or min(max(_FEWEST_HELD_OUT / len(targets), 0.1), 0.2)
+    fraction = validation or held_out_fraction(len(targets), _FEWEST_HELD_OUT)
     train, held_out = split_rows(targets, fraction, seed)
     if not len(held_out):
         raise DataError(
