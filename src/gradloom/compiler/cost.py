@@ -26,14 +26,14 @@ def cost_of(recipe: Recipe, capabilities: Capabilities) -> Cost:
     roots = [nodes[step] for step in recipe.graph.outputs]
     needed = _elements_needed(nodes, roots)
     inputs = (node for node in nodes if node.op is Op.INPUT)
-    moved = [*enumerate(inputs), *zip(recipe.stores, roots, strict=True)]
+    stored = zip(recipe.targets, roots, strict=True)
+    moved = [*enumerate(inputs), *((target.tensor, root) for target, root in stored if target)]
     return Cost(
         # The results of one attention kernel share their products.
         flops=max(map(_flops, roots)),
         bytes=sum(
-            needed[node] * capabilities.item_size(recipe.types[tensor])
+            needed[node] * capabilities.item_size(recipe.tensors[tensor].dtype)
             for tensor, node in moved
-            if tensor is not None
         ),
     )
 

@@ -6,6 +6,7 @@ the sum of dY's rows. Both are cut into the same parts here, and `fuse` then joi
 
 from collections.abc import Iterable, Sequence
 
+from gradloom.compiler.bands import in_bands
 from gradloom.compiler.factors import StoredRows, is_in_pieces, rows_in_memory
 from gradloom.compiler.simplify import rewrite
 from gradloom.compiler.split import in_parts, matmul_shape
@@ -14,7 +15,6 @@ from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import tensor_core
-from gradloom.schedules.problems import ceiling_divide
 
 # A shorter sum is small enough to share a launch, and its product is better left in one piece.
 _LEAST_DEPTH = 2048
@@ -76,12 +76,6 @@ def sum_in_products(results: Sequence[Node], capabilities: Capabilities) -> list
             return node
         if node.op is Op.MATMUL:
             return build.reshape(build.reduce(Op.SUM, in_parts(node, length), [0]), node.shape)
-        _, rows, columns = node.operands[0].shape
-        bands, terms = (
-            ceiling_divide(rows, length),
-            build.reshape(node.operands[0], (rows, columns, 1)),
-        )
-        sums = Node(Op.BAND_SUM, (terms,), (bands, columns), node.dtype, length)
-        return node.with_operands([build.reshape(sums, (1, bands, columns))])
+        return in_bands(node, node.operands[0], length)
 
     return rewrite(results, rule) if lengths else list(results)

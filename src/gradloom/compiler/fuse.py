@@ -107,7 +107,8 @@ def _walk_same_elements(roots: list[Node]) -> bool:
     if all(map(is_in_rows, scheduled)):
         (rows, length, _), *others = {root.operands[0].shape for root in scheduled}
         unbanded = [root.size for root in roots if root.op is not Op.BAND_SUM]
-        fits = len(roots) - len(unbanded) <= _MOST_BAND_SUMS
+        bands = [root.attribute for root in roots if root.op is Op.BAND_SUM]
+        fits = len(bands) <= _MOST_BAND_SUMS and len(set(bands)) <= 1
         return fits and not others and {rows, rows * length}.issuperset(unbanded)
     return len(scheduled) == len(sizes) == 1 and kind_of(scheduled[0]) in _WITH_EPILOGUE
 

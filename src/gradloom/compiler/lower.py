@@ -29,6 +29,19 @@ STEP_MEMORY = "step"  # one integer: which row a loop is at
 _NAMED_MAPS = 3
 
 
+class Stored(NamedTuple):
+    """How a tensor lies in memory."""
+
+    dtype: DType
+    rows: int  # 1; or in a loop, how many rows the memory has in which it is the step's row
+    pitch: Slice | None  # where its rows are, if they have gaps
+
+
+class Target(NamedTuple):
+    tensor: int
+    slice: Slice | None = None  # the root's place, if it is only part of that tensor
+
+
 class Recipe(NamedTuple):
     """A group without its place in the whole graph. Equal layers have equal recipes.
 
@@ -37,12 +50,8 @@ class Recipe(NamedTuple):
     """
 
     graph: Graph
-    stores: tuple[int | None, ...]  # for each root, the tensor that it is stored in
-    types: tuple[DType, ...]  # how each tensor is stored
-    # For each tensor, 1; or in a loop, how many rows the memory has in which it is the step's row.
-    rows: tuple[int, ...]
-    slices: tuple[Slice | None, ...]  # for each root, its place if it is only part of its tensor
-    pitches: tuple[Slice | None, ...]  # for each tensor, where its rows are if they have gaps
+    targets: tuple[Target | None, ...]  # for each root, if it is stored
+    tensors: tuple[Stored, ...]
     has_output: bool = False  # some root is a result that the caller gets
 
 
@@ -66,16 +75,16 @@ class _Lowering:
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
         self._sources = {node: self._memory(recipe, n, node) for n, node in enumerate(inputs)}
         self._targets = {
-            root: self._memory(recipe, number, root, own)
-            for root, number, own in zip(self._roots, recipe.stores, recipe.slices, strict=True)
-            if number is not None
+            root: self._memory(recipe, target.tensor, root, target.slice)
+            for root, target in zip(self._roots, recipe.targets, strict=True)
+            if target is not None
         }
         self._loads = Evaluator(self._builder, self._sources)
 
     def _memory(self, recipe: Recipe, number: int, node: Node, own: Slice | None = None) -> Memory:
-        builder, dtype, rows = self._builder, recipe.types[number], recipe.rows[number]
+        builder, (dtype, rows, pitch) = self._builder, recipe.tensors[number]
         if rows == 1:
-            size, pitch = own.span(node.size) if own else node.size, recipe.pitches[number]
+            size = own.span(node.size) if own else node.size
             memory = Memory(builder, number, dtype, pitch.span(size) if pitch else size)
             return functools.reduce(SliceOfMemory, filter(None, (pitch, own)), memory)
         counter = Memory(builder, STEP_MEMORY, DType.INT32, 1)

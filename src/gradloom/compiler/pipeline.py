@@ -13,21 +13,20 @@ from gradloom.compiler.fuse import Kind, fuse, kind_of
 from gradloom.compiler.heads import spread_heads
 from gradloom.compiler.inline import copy_of, find_roots
 from gradloom.compiler.jobs import Chooser, JobMaker, first_variant
-from gradloom.compiler.joins import join_padded_parts, place_parts
+from gradloom.compiler.joins import join_padded_parts
 from gradloom.compiler.launches import launches_of
 from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_operands
 from gradloom.compiler.lower import STEP_MEMORY
-from gradloom.compiler.memory import assign_blocks, reuse_dying_temporaries
+from gradloom.compiler.memory import assign_blocks
 from gradloom.compiler.order import order_stages
-from gradloom.compiler.pitch import handed_back, pitches_of
-from gradloom.compiler.precision import narrow_nodes, use_tensor_cores
+from gradloom.compiler.precision import use_tensor_cores
 from gradloom.compiler.simplify import merge_twins, rewrite, simplify
-from gradloom.compiler.split import slice_partial_sums, split_concatenation, split_sums
+from gradloom.compiler.split import split
+from gradloom.compiler.storage import Storage
 from gradloom.compiler.updates import place_updates
 from gradloom.compiler.vectors import as_row_sums
 from gradloom.compiler.widening import widen_channels
 from gradloom.compiler.winograd import use_winograd
-from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import Op
@@ -51,7 +50,7 @@ def make_plan(
     changed = [(old, new) for old, new in changed if old.size and old is not new]
 
     results = [*(nodes[step] for step in graph.outputs), *(new for _, new in changed)]
-    results = _each_with_own_memory(_rewritten(results, capabilities))
+    results = _each_with_own_memory(_rewritten(results, {x.op for x in nodes}, capabilities))
     outputs, new_values = results[: len(graph.outputs)], results[len(graph.outputs) :]
     rows: dict[Node, int] = {}
     if stacks is not None:
@@ -68,21 +67,8 @@ def make_plan(
         for group in groups
         if kind_of(group.leader) is Kind.LOOP
     }
-    stored = {*computed, *overwrites, *(source for group in groups for source in group.reads)}
-    stored.update(x for group, loop in loops.items() for x in (*group.roots[1:], *loop.scratch))
-    temporaries = stored - {*inputs, *outputs, *overwrites}
-    narrow = narrow_nodes(computed) - set(computed) if capabilities.has_tensor_cores else set()
-    narrow.difference_update(source for group in loops for source in group.reads)
-    types = {node: DType.BFLOAT16 if node in narrow else node.dtype for node in stored}
-    places = place_parts(groups, {x: types[x] for x in temporaries}, capabilities)
-    temporaries -= places.keys()
-    types = {node: dtype for node, dtype in types.items() if node not in places}
-    pitches = pitches_of(groups, {x: types[x] for x in temporaries})
-    reuses = reuse_dying_temporaries(groups, temporaries, types, pitches)
-    pitches = handed_back(pitches, reuses)
-    maker = JobMaker(
-        types, rows, overwrites, reuses, places, pitches, set(outputs), capabilities, choose
-    )
+    storage = Storage(groups, loops, computed, outputs, overwrites, rows, capabilities)
+    maker = JobMaker(storage, capabilities, choose)
     jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in groups]
     stages = order_stages(jobs, capabilities)
 
@@ -92,9 +78,7 @@ def make_plan(
         for node in [*inputs, *outputs]
     }
     slots.update((new, slots[old]) for new, old in overwrites.items())
-    blocks, sizes = assign_blocks(
-        stages, {x: types[x] for x in temporaries}, reuses, pitches, capabilities
-    )
+    blocks, sizes = assign_blocks(stages, storage, capabilities)
     first_temporary = next(numbers)
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
 
@@ -105,13 +89,21 @@ def make_plan(
     return Plan(kernels, launches, [(node.dtype, node.size) for node in outputs], sizes)
 
 
-def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node]:
-    """The same values, from operations that schedules exist for."""
-    results = widen_channels(results, capabilities)
-    if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
-        results = rewrite(results, lambda node: use_winograd(node, capabilities))
-    results = rewrite(results, _expand_windows)
-    results = without_unused_results(rewrite(simplify(results), join_padded_parts))
+def _rewritten(results: Sequence[Node], ops: set[Op], capabilities: Capabilities) -> list[Node]:
+    """The same values, from operations that schedules exist for.
+
+    Each pass walks the whole graph, so those for `ops` that it lacks are left out.
+    """
+    if not ops.isdisjoint(_EXPANSIONS):
+        results = widen_channels(results, capabilities)
+        if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
+            results = rewrite(results, lambda node: use_winograd(node, capabilities))
+        results = rewrite(results, _expand_windows)
+    results = simplify(results)
+    if Op.PAD in ops:
+        results = rewrite(results, join_padded_parts)
+    if Op.SCAN in ops:
+        results = without_unused_results(results)
     results = rewrite(
         results, lambda node: split_cached_attention(as_row_sums(node, capabilities), capabilities)
     )
@@ -119,11 +111,10 @@ def _rewritten(results: Sequence[Node], capabilities: Capabilities) -> list[Node
         results = use_tensor_cores(spread_heads(results, capabilities), capabilities)
         results = sum_in_products(results, capabilities)
     results = sum_in_bands(results, capabilities)
-    results = rewrite(
-        results,
-        lambda node: split_sums(split_concatenation(slice_partial_sums(node)), capabilities),
-    )
-    return merge_twins(with_stored_operands(results, capabilities))
+    results = rewrite(results, lambda node: split(node, capabilities))
+    if Op.SCAN in ops:
+        results = with_stored_operands(results, capabilities)
+    return merge_twins(results)
 
 
 def _expand_windows(node: Node) -> Node:

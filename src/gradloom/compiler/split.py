@@ -39,57 +39,67 @@ def in_parts(product: Node, depth: int) -> Node:
     return Node(Op.MATMUL, product.operands, shape, product.dtype, TensorCores(depth))
 
 
-def split_sums(node: Node, capabilities: Capabilities) -> Node:
-    family = family_for(capabilities)
+def split(node: Node, capabilities: Capabilities) -> Node:
+    if node.op is Op.SLICE:
+        node = _slice_partial_sums(node)
+    if node.op in REDUCTIONS:
+        return _split_reduction(node, capabilities)
+    if node.op is Op.MATMUL:
+        return _split_product(node, capabilities)
+    if node.op is Op.SCATTER_ADD:
+        return _split_scatter(node, capabilities)
+    return _split_concatenation(node) if node.op is Op.CONCATENATE else node
 
-    def reduced(op: Op, parts: Node, axis: int) -> Node:
-        """Reduce the partial results, which may themselves be too many for one kernel."""
-        outer, inner = math.prod(parts.shape[:axis]), math.prod(parts.shape[axis + 1 :])
-        parts = build.reshape(parts, (outer, parts.shape[axis], inner))
-        total = split_sums(Node(op, (parts,), (outer, inner), node.dtype), capabilities)
-        return build.reshape(total, node.shape)
 
-    if node.op in REDUCTIONS and behind_views(node.operands[0]).op is not Op.BAND_SUM:
-        x = whole_rows(node.operands[0])
-        outer, length, inner = x.shape
-        part = family.reduction_length(capabilities, outer, length, inner)
-        if part < length:
-            x = build.reshape(
-                _cut(x, 1, part, build.identity_of(node.op, x.dtype)),
-                (outer * ceiling_divide(length, part), part, inner),
-            )
-            partial = Node(node.op, (x,), (x.shape[0], inner), x.dtype)
-            partial = corner(partial, (x.shape[0], node.shape[1]))
-            return reduced(
-                node.op, build.reshape(partial, (outer, x.shape[0] // outer, node.shape[1])), 1
-            )
-    elif node.op is Op.MATMUL and isinstance(node.attribute, TensorCores):
-        shape = matmul_shape(node)
+def _total(op: Op, parts: Node, axis: int, capabilities: Capabilities) -> Node:
+    """Reduce partial results, which may themselves be too many for one kernel."""
+    before, (count, *after) = parts.shape[:axis], parts.shape[axis:]
+    outer, inner = math.prod(before), math.prod(after)
+    total = Node(op, (build.reshape(parts, (outer, count, inner)),), (outer, inner), parts.dtype)
+    return build.reshape(_split_reduction(total, capabilities), (*before, *after))
+
+
+def _split_reduction(node: Node, capabilities: Capabilities) -> Node:
+    x = whole_rows(node.operands[0])
+    outer, length, inner = x.shape
+    part = family_for(capabilities).reduction_length(capabilities, outer, length, inner)
+    if part >= length or behind_views(x).op is Op.BAND_SUM:  # whose sums are partial already
+        return node
+    count, real = ceiling_divide(length, part), node.shape[1]
+    x = _cut(x, 1, part, build.identity_of(node.op, x.dtype))
+    x = build.reshape(x, (outer * count, part, inner))
+    parts = corner(Node(node.op, (x,), (outer * count, inner), x.dtype), (outer * count, real))
+    return _total(node.op, build.reshape(parts, (outer, count, real)), 1, capabilities)
+
+
+def _split_product(node: Node, capabilities: Capabilities) -> Node:
+    shape, rank = matmul_shape(node), len(node.shape)
+    if isinstance(node.attribute, TensorCores):
         part = tensor_core.depth_of_one_kernel(capabilities, shape)
-        if part < shape.depth and node.attribute.part_depth is None:
-            return reduced(Op.SUM, in_parts(node, part), 0)
-    elif node.op is Op.MATMUL:
-        shape, rank = matmul_shape(node), len(node.shape)
-        part = family.matmul_depth(capabilities, shape)
-        if part < shape.depth:
-            a, b = (
-                _cut(node.operands[0], rank - 1, part, 0),
-                _cut(node.operands[1], rank - 2, part, 0),
-            )
-            a = build.transpose(a, (rank - 1, *range(rank - 1), rank))
-            b = build.transpose(b, (rank - 2, *range(rank - 2), rank - 1, rank))
-            return reduced(Op.SUM, build.matmul(a, b), 0)
-    elif node.op is Op.SCATTER_ADD:
-        values, indices = node.operands
-        part = family.scatter_count(capabilities, indices.size, node.size)
-        if part < indices.size:
-            values = _cut(build.reshape(values, values.shape[1:]), 0, part, 0)
-            indices = _cut(build.reshape(indices, indices.shape[1:]), 0, part, -1)
-            return reduced(Op.SUM, build.scatter_add(values, indices, node.shape[1]), 0)
-    return node
+        if part >= shape.depth or node.attribute.part_depth is not None:
+            return node
+        return _total(Op.SUM, in_parts(node, part), 0, capabilities)
+    part = family_for(capabilities).matmul_depth(capabilities, shape)
+    if part >= shape.depth:
+        return node
+    a, b = node.operands
+    a = build.transpose(_cut(a, rank - 1, part, 0), (rank - 1, *range(rank - 1), rank))
+    b = build.transpose(_cut(b, rank - 2, part, 0), (rank - 2, *range(rank - 2), rank - 1, rank))
+    return _total(Op.SUM, build.matmul(a, b), 0, capabilities)
 
 
-def slice_partial_sums(node: Node) -> Node:
+def _split_scatter(node: Node, capabilities: Capabilities) -> Node:
+    values, indices = node.operands
+    part = family_for(capabilities).scatter_count(capabilities, indices.size, node.size)
+    if part >= indices.size:
+        return node
+    values = _cut(build.reshape(values, values.shape[1:]), 0, part, 0)
+    indices = _cut(build.reshape(indices, indices.shape[1:]), 0, part, -1)
+    parts = build.scatter_add(values, indices, node.shape[1])
+    return build.reshape(_total(Op.SUM, parts, 0, capabilities), node.shape)
+
+
+def _slice_partial_sums(node: Node) -> Node:
     """The real part of a widened product from that of its partial sums, so that maps can follow."""
     if not is_real_part(node) or (total := behind_reshapes(node.operands[0])).op is not Op.SUM:
         return node
@@ -101,10 +111,8 @@ def slice_partial_sums(node: Node) -> Node:
     return build.reduce(Op.SUM, corner(parts, (count, *node.shape)), [0])
 
 
-def split_concatenation(node: Node) -> Node:
+def _split_concatenation(node: Node) -> Node:
     """Join many parts as a tree, so that no kernel tests or binds more than a few."""
-    if node.op is not Op.CONCATENATE:
-        return node
     parts, width = list(node.operands), _WIDEST_CONCATENATION
     while len(parts) > width:
         starts = range(0, len(parts), width)

@@ -7,10 +7,10 @@ products before them, work on the *wide* rows instead. The extra columns hold an
 masked where a row is reduced or multiplied.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gradloom.compiler import convolution, pooling
+from gradloom.compiler.connected import Connections
 from gradloom.compiler.inline import copy_of, is_row_reduction
 from gradloom.dtypes import DType, Scalar, Shape
 from gradloom.graph import build
@@ -153,21 +153,10 @@ class _Widening:
 
     def _connected_to_factors(self) -> set[Node]:
         """All that shares its columns with a factor, but not with a result, which is dense."""
-        neighbours: dict[Node, list[Node]] = defaultdict(list)
-        for node in filter(self._can_widen, filter(self._keeps_columns, self._order)):
-            for operand in filter(self._can_widen, node.operands):
-                neighbours[node].append(operand)
-                neighbours[operand].append(node)
-
-        def reached(starts: Iterable[Node]) -> set[Node]:
-            found, waiting = set(), list(starts)
-            while waiting:
-                if (node := waiting.pop()) not in found:
-                    found.add(node)
-                    waiting += neighbours[node]
-            return found
-
-        return reached(self._factors) - reached(map(behind_reshapes, self._results))
+        maps = filter(self._can_widen, filter(self._keeps_columns, self._order))
+        links = Connections((node, x) for node in maps for x in node.operands if self._can_widen(x))
+        dense = links.reached_from(map(behind_reshapes, self._results))
+        return links.reached_from(self._factors) - dense
 
     def _widened(self, node: Node) -> Node:
         shape = self._wide_shape(node)

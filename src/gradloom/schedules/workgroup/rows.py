@@ -96,9 +96,11 @@ class _Group:
 
     def run(self) -> None:
         problem, teams = self._problem, self.layout.teams
-        for step in self.builder.loop(self._length // teams):
-            row = self._number * self._length + step * teams + self._team_number
-            problem.program(_Row(self, row, problem.rows))
+        for step in self.builder.loop(ceiling_divide(self._length, teams)):
+            own = step * teams + self._team_number
+            row = self._number * self._length + own
+            is_real = [below(own, self._length), below(row, problem.rows)]
+            problem.program(_Row(self, self.builder.clamp(row, problem.rows), is_real))
         if problem.bands:
             self._store_sums(problem.bands)
 
@@ -147,10 +149,9 @@ class _Row(Row):
     They cannot leave early, because every thread of a group must reach its barriers.
     """
 
-    def __init__(self, group: _Group, number: Index, rows: int) -> None:
+    def __init__(self, group: _Group, number: Index, is_real: list[Index]) -> None:
         self._group, self._builder = group, group.builder
-        self.number = self._builder.clamp(number, rows)
-        self._is_real = below(number, rows)
+        self.number, self._is_real = number, is_real
 
     def _rounds(self) -> Iterator[list[tuple[Index, Index]]]:
         """This thread's columns, several turns at a time so that their loads overlap."""
@@ -187,18 +188,18 @@ class _Row(Row):
         for turn, totals in enumerate(group.sums):
             column, _ = group.column(Index(turn))
             for total, term in zip(totals, terms(column), strict=True):
-                total.set(total.get() + only_if(self._builder, [self._is_real], term, group.zero))
+                total.set(total.get() + only_if(self._builder, self._is_real, term, group.zero))
 
     def each(self, element: Callable[[Index], Callable[[], None]]) -> None:
         for columns in self._rounds():
             # A load cannot start before an earlier store that may be to the same memory.
             stores = [(element(column), is_inside) for column, is_inside in columns]
             for store, is_inside in stores:
-                with self._builder.when(self._builder.holds(self._is_real, is_inside)):
+                with self._builder.when(self._builder.holds(*self._is_real, is_inside)):
                     store()
 
     def once(self, store: Callable[[], None]) -> None:
-        with self._builder.when(self._builder.holds(self._is_real, below(self._group.member, 1))):
+        with self._builder.when(self._builder.holds(*self._is_real, below(self._group.member, 1))):
             store()
 
 
