@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradloom.compiler.fuse import Group
-from gradloom.compiler.inline import is_in_rows
+from gradloom.compiler.inline import behind_views, is_in_rows
 from gradloom.compiler.joins import place_parts
 from gradloom.compiler.loops import Loop
 from gradloom.compiler.lower import Stored
@@ -12,7 +12,7 @@ from gradloom.compiler.pitch import handed_back, pitches_of
 from gradloom.compiler.precision import narrow_nodes
 from gradloom.dtypes import DType
 from gradloom.graph.node import Node
-from gradloom.graph.ops import Op
+from gradloom.graph.ops import ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 
@@ -29,7 +29,9 @@ class Storage:
         rows: dict[Node, int],
         capabilities: Capabilities,
     ) -> None:
-        self.outputs = set(outputs)
+        # A product that the caller gets only a view of, as after widening, keeps its digits too.
+        viewed = (x for x in map(behind_views, outputs) if x.op is Op.MATMUL or x.op in ATTENTIONS)
+        self.outputs = {*outputs, *viewed}
         self.overwrites = overwrites  # new state -> the input that it replaces
         self._rows = rows
 
@@ -37,7 +39,7 @@ class Storage:
         scratch = {x for group, loop in loops.items() for x in (*group.roots[1:], *loop.scratch)}
         computed = {node for node in stored if node.op is not Op.INPUT} | scratch
         narrow = narrow_nodes(results) - set(results) if capabilities.has_tensor_cores else set()
-        narrow.difference_update(source for group in loops for source in group.reads)
+        narrow.difference_update(self.outputs, (x for group in loops for x in group.reads))
         self._types = {x: DType.BFLOAT16 if x in narrow else x.dtype for x in stored | scratch}
         self.temporaries = {x: self._types[x] for x in computed - {*outputs, *overwrites}}
 
