@@ -66,9 +66,10 @@ def _longest_run(
     return run
 
 
-def _is_plain(sources: dict[Node, Memory], x: Node, depth_axis: int) -> bool:
-    batch, outer, depth = _extents(x, depth_axis)
-    at = (variable(0, batch - 1, None), variable(0, outer - 1, None), lane(depth))
+def _is_plain(sources: dict[Node, Memory], x: Node, depth_axis: int, along_depth: bool) -> bool:
+    extents = _extents(x, depth_axis)
+    at = [variable(0, extent - 1, None) for extent in extents]
+    at[1 + along_depth] = lane(extents[1 + along_depth])
     located = locate(x, _coordinates(x, depth_axis, *at))
     if located is None:
         return False
@@ -132,5 +133,6 @@ def as_factor(
         axis = depth_axis if along_depth else -3 - depth_axis
         return Factor(load, along_depth, PIECE, find, _tile_map(sources, x, axis))
     runs = [_longest_run(builder, sources, x, depth_axis, along) for along in (False, True)]
-    is_plain = _is_plain(sources, x, depth_axis)
-    return Factor(load, runs[True] > runs[False], max(runs), find, None, is_plain)
+    along_depth = runs[True] > runs[False]
+    is_plain = _is_plain(sources, x, depth_axis, along_depth)
+    return Factor(load, along_depth, max(runs), find, None, is_plain)

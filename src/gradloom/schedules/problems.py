@@ -125,7 +125,7 @@ class Factor(NamedTuple):
     locate: Callable[[Index, Index, Index], Located]
     # A description for copying whole tiles of (columns, rows), if it is one plain matrix.
     tile_map: Callable[[tuple[int, int]], Buffer] | None
-    is_plain: bool = False  # it is stored, and all of a row's depth lies together in memory
+    is_plain: bool = False  # it is stored, and contiguous along the whole of that axis
 
 
 class Matmul(NamedTuple):

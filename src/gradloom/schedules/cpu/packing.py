@@ -6,7 +6,7 @@ one *slab* of the depth; a *step* counts from the slab's start.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
@@ -198,21 +198,27 @@ class _StripsByDepth(Strips):
         builder, a, height = self._builder, self._a, self._height
         lanes = builder.capabilities.lanes
 
-        def copy_all(tops: list[Index], width: int) -> None:
-            for depth in builder.loop(self._slab, start, a.depth):
-                for number, top in enumerate(tops):
-                    place = (depth - start) * height + number * self._size + lane(width)
-                    builder.store(self._memory, place, a.load(top + lane(width), depth))
+        def move(number: Index, top: Index, depth: Index, width: int) -> None:
+            place = number * self._size + (depth - start) * height + lane(width)
+            builder.store(self._memory, place, a.load(top + lane(width), depth))
 
         # Away from A's edge a whole vector is moved, and the next step overwrites its excess.
-        strips = [first_strip + number for number in range(self.count)]
-        is_inside = a.outer - lanes - strips[-1] * height
+        is_inside = a.outer - lanes - (first_strip + self.count - 1) * height
         if is_inside.high >= 0:
             with builder.when(builder.holds(is_inside)):
-                copy_all([strip * height for strip in strips], lanes)
+                for depth in builder.loop(self._slab, start, a.depth):
+                    for number in self._numbers():
+                        move(number, (first_strip + number) * height, depth, lanes)
         if is_inside.low < 0:
             with builder.when(builder.holds(-1 - is_inside)):
-                copy_all([self.top(strip) for strip in strips], height)
+                for depth in builder.loop(self._slab, start, a.depth):
+                    for number in builder.loop(self.count):
+                        move(number, self.top(first_strip + number), depth, height)
+
+    def _numbers(self) -> Iterator[Index]:
+        """Unrolled, except for windows and other views, which take much code."""
+        is_short = self._a.factor.is_plain
+        return map(Index, range(self.count)) if is_short else self._builder.loop(self.count)
 
     def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
         load, first = self._builder.load, place * self._size
@@ -226,6 +232,6 @@ def is_read_in_place(a: Factor) -> bool:
 def strips_of(builder: Builder, a: Matrix, height: int, slab: int, most: int) -> Strips:
     if is_read_in_place(a.factor):
         return _StripInPlace(builder, a, height, slab)
-    if a.factor.is_contiguous_in_depth or a.outer == 1:
+    if a.factor.is_contiguous_in_depth or a.factor.run == 1:
         return _StripByRows(builder, a, height, slab)
     return _StripsByDepth(builder, a, height, slab, most)
