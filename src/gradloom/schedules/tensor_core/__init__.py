@@ -1,6 +1,7 @@
 """Schedules for NVIDIA's tensor cores: bfloat16 tiles in shared memory, float32 sums in registers.
 
-`tiles` brings data in and out, `engines` multiplies it, and `matmul` and `attention` combine them.
+`tiles` and `delivery` bring data in, `engines` multiplies it, and `epilogue` takes the sums out.
+`matmul`, `crews` and `attention` combine them.
 """
 
 from gradloom.schedules.problems import AttentionFamily
