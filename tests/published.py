@@ -22,14 +22,14 @@ START, END = 280, 281
 
 # The context is long enough that prompts are read in chunks.
 TINY = {
-    "gpt2": {"n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 520},
+    "gpt2": {"n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 540},
     "llama": {
         "hidden_size": 64,
         "intermediate_size": 72,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "num_hidden_layers": 2,
-        "max_position_embeddings": 520,
+        "max_position_embeddings": 540,
         "rope_theta": 500.0,
     },
 }

@@ -224,7 +224,7 @@ def test_chats_are_learnt_and_the_command_answers(source, tmp_path, monkeypatch)
 def test_a_16_bit_llama_converts_to_onnx(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     succeed(f"convert llama {tmp_path}/m.onnx")
-    session, ids = runtime.InferenceSession(tmp_path / "m.onnx"), integers(0, 283, 2, 520)
+    session, ids = runtime.InferenceSession(tmp_path / "m.onnx"), integers(0, 283, 2, 540)
     (given,) = session.get_inputs()
     ids = ids.astype(np.int64 if "64" in given.type else np.int32)
     expected = their_logits(theirs("llama"), ids)
@@ -252,7 +252,7 @@ def test_micro_batches_change_no_result_and_the_memory_comes_first():
         ("train notes.txt --lora 2", "--model"),
         ("train chats.jsonl", "--model"),
         ("train notes.txt --model llama --layers 2", "shape already"),
-        ("train notes.txt --model llama --context 999", "at most 520"),
+        ("train notes.txt --model llama --context 999", "at most 540"),
         ("train notes.txt --model llama --lora 99", "at most the model's width"),
         ("train notes.txt --model llama --batch-size 4 --micro-batch 3", "does not divide"),
         ("chat gpt2", "no chat template"),

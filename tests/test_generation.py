@@ -105,6 +105,8 @@ def test_the_rule_past_the_context(monkeypatch, kind, slides, ahead):
 def test_two_plans_serve_every_text_and_follow_the_model(monkeypatch):
     model, traces, read = lively(Llama(11, 600, 1, 2, 8)), [], Llama.read
     monkeypatch.setattr(Llama, "read", lambda *given: traces.append(1) or read(*given))
+    generate(model, "abc", 2)
+    assert len(traces) == 1  # a short prompt needs no plan for chunks
     text = generate(model, "abc" * 30, 40, 0)
     generate(model, "cab", 20, 0.5, top_k=3)
     assert len(traces) == 2

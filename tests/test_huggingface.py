@@ -94,8 +94,8 @@ def test_every_decoding_step_of_a_gpt_has_transformers_logits(device, tmp_path):
 def check_decoding(tmp_path, family, dtype):
     folder = write_tiny(tmp_path, family, dtype)
     model, oracle = gl.load(folder), theirs(folder)
-    # The last chunk's padding reaches past the context.
-    for length, count in (515, 5), (70, 12), (1, 3):
+    # The first prompt's padding reaches past the context. The second ends in single tokens.
+    for length, count in (535, 5), (70, 12), (1, 3):
         assert worst_decoding_error(model, oracle, integers(0, 283, length).tolist(), count) < 1e-4
 
 

@@ -25,6 +25,8 @@ LONGEST_SLIDING_CONTEXT = 512
 # A cache has this many rows times a power of four, so that few sizes are ever compiled.
 _FEWEST_ROWS = 256
 _CHUNK, _CARD_CHUNK = 64, 256  # tokens of a prompt that are read at once
+# A chunk takes as long as about so many single tokens. A short prompt then compiles only one plan.
+_FEW_TOKENS = 12
 
 
 class Decoder:
@@ -84,11 +86,16 @@ class Decoder:
         self._cached = earlier[:same]
         # Padding writes rows that no query sees before a real token has overwritten them.
         padded = np.array([earlier + [0] * chunk], np.int32)
+        start, few = same, min(_FEW_TOKENS, chunk // 4)
         with no_grad():
-            for start in range(same, len(earlier), chunk):
+            while len(earlier) - start > few:
                 self._read_chunk(padded[:, start : start + chunk], np.array(start, np.int32))
+                start = min(start + chunk, len(earlier))
+            self._length.assign(np.int32(start))
+            for token in earlier[start:]:
+                self.sampler.token.assign(np.int32(token))
+                self._read_token()
         self._cached = earlier
-        self._length.assign(np.int32(len(earlier)))
         self.sampler.token.assign(np.int32(last))
 
 
