@@ -93,7 +93,7 @@ def _merge(versions: Sequence[Any], points: Sequence[Point], op: Op) -> Any:
     if all(isinstance(version, tuple) and len(version) == len(first) for version in versions):
         items = [_merge(parts, points, op) for parts in zip(*versions, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
-    if all(type(version) is int for version in versions):
+    if all(isinstance(version, int) and not isinstance(version, bool) for version in versions):
         formula = _fit(versions, points)
         if all(formula.at(point) == n for point, n in zip(points, versions, strict=True)):
             return formula
