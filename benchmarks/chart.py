@@ -36,9 +36,13 @@ def _tables(markdown):
 
 
 def _times(header, row):
-    """A cell that is empty, or that has words beside its figure, does not count."""
+    """Of the cells that are not empty. A side that failed might have been the fastest."""
     cells = zip(header[1:], (cell.strip("*").replace(",", "") for cell in row[1:]), strict=True)
-    return {name: float(cell) for name, cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)}
+    times = {name: cell for name, cell in cells if cell and name in COLUMNS}
+    for name, cell in times.items():
+        if not re.fullmatch(r"\d+(\.\d+)?", cell):
+            sys.exit(f"The time of {row[0]} on {name} is {cell!r}. Measure it again.")
+    return {name: float(cell) for name, cell in times.items()}
 
 
 def read_series(markdown):
@@ -55,7 +59,7 @@ def read_series(markdown):
                 speedups = {
                     name: min(peer[name] for peer in peers if name in peer) / ours
                     for name, ours in _times(header, row).items()
-                    if name in COLUMNS and any(name in peer for peer in peers)
+                    if any(name in peer for peer in peers)
                 }
                 series = Series(device[1], precision[1], speedups)
                 found.setdefault((series.device, series.precision), series)

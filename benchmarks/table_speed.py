@@ -7,7 +7,6 @@ Each measurement has a process of its own. Memory is the growth of its peak, wit
 
 import argparse
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 import gradloom as gl
+from benchmarks.worker import peak_resident_bytes
 
 SMALL, LARGE, COLUMNS = 100_000, 1_000_000, 20
 MOST_OF_PANDAS, MOST_GROWTH = 3, 12
@@ -43,18 +43,12 @@ def make(kind: str, rows: int) -> pd.DataFrame:
 
 
 def measure_here(side: str, path: str) -> None:
-    def peak() -> int:  # in KiB, but in bytes on macOS
-        status = Path("/proc/self/status")
-        if status.exists():  # Linux's rusage also counts the parent's memory
-            return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-    before, began = peak(), time.perf_counter()
+    before, began = peak_resident_bytes(), time.perf_counter()
     if side == "pandas":
         pd.read_csv(path)
     else:
         gl.data.table(path, "label")
-    print(json.dumps([time.perf_counter() - began, (peak() - before) / 1e6]))
+    print(json.dumps([time.perf_counter() - began, (peak_resident_bytes() - before) / 1e6]))
 
 
 def measure(runs: list[tuple[str, Path]], repeats: int) -> np.ndarray:
