@@ -80,6 +80,10 @@ class Training:
     def wait(self, loss):
         return loss.item()
 
+    def rest(self):
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+
     @torch.no_grad()
     def restart(self, weights):
         # In place, because a CUDA graph holds the addresses.

@@ -58,6 +58,10 @@ def measure_wave(entries, timeout, save=lambda: None):
                 note = "{workload}, {precision}, {side}: {milliseconds:.4g} ms, not yet checked"
                 print(note.format(**entry.row), file=sys.stderr, flush=True)
         together("check", [(entry, worker) for entry, worker in running if entry.peers])
+        # One at a time, because a step in a higher precision takes the most memory of all.
+        for entry, worker in running:
+            if entry.job["is_oracle"]:
+                together("write_truth", [(entry, worker)])
         together("compare", [(entry, worker) for entry, worker in running if entry.has_oracle])
         for entry, worker in running:
             if entry.job["fit_file"]:

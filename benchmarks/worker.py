@@ -7,6 +7,7 @@ Each side has a class `Training`:
     restart(weights)  takes these weights and forgets the optimizer's state
     first_moments()   Adam's running mean of each gradient, by name, in gradloom's layouts
     describe()        the hardware, the software, the settings, and a GPU's peak memory so far
+    rest()            optional: gives back the device memory that it only keeps in reserve
 
 The process reads the name of a stage from standard input, does it, and answers with a line of JSON.
 """
@@ -134,17 +135,22 @@ class Stages:
         }
 
     def check(self):
-        """Only the oracle writes its gradients down. The others keep theirs for `compare`."""
-        training, weights = self._training, shared_weights(self._workload)
-        losses, self._gradients = self._first_steps(weights)
-        if not self._job["is_oracle"]:
-            return {"losses": losses}
-        true_losses, true_gradients = losses, self._gradients
-        if training.precision != self._oracle_precision:
-            training.change_precision(self._oracle_precision)
-            true_losses, true_gradients = self._first_steps(weights)
-        agreement.write_gradients(self._job["gradients_file"], true_gradients)
-        return {"losses": losses, "true_losses": true_losses}
+        self._losses, self._gradients = self._first_steps(shared_weights(self._workload))
+        return {"losses": self._losses}
+
+    def write_truth(self):
+        """For the oracle alone, whose gradients the others `compare` theirs with."""
+        losses, gradients = self._losses, self._gradients
+        if self._training.precision != self._oracle_precision:
+            self._training.change_precision(self._oracle_precision)
+            losses, gradients = self._first_steps(shared_weights(self._workload))
+        agreement.write_gradients(self._job["gradients_file"], gradients)
+        return {"true_losses": losses}
+
+    def rest(self):
+        """After each stage. Sides share a GPU, so one that waits should hold little of it."""
+        if rest := getattr(self._training, "rest", None):
+            rest()
 
     @property
     def _oracle_precision(self):
@@ -170,7 +176,9 @@ def main():
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # what a library prints goes to the log
         for line in sys.stdin:
-            print(json.dumps(getattr(stages, line.strip())()), file=answers, flush=True)
+            figures = getattr(stages, line.strip())()
+            stages.rest()
+            print(json.dumps(figures), file=answers, flush=True)
 
 
 if __name__ == "__main__":
