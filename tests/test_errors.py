@@ -87,7 +87,6 @@ MISTAKES = {
     "data field": (lambda x: x.data, AttributeError, "detach()", "assign()"),
     "dim": (lambda x: x.mean(dim=1, keepdim=True), TypeError, "axis= for dim= and keepdims= for"),
     "dim of a function": (lambda x: gl.stack([x, x], dim=1), TypeError, "stack", "axis= for dim="),
-    "size": (lambda x: x.size(0), TypeError, "tensor.shape[axis]"),
     "cat": (lambda x: gl.cat([x, x]), AttributeError, "'cat'", "gl.concatenate"),
     "ModuleDict": (lambda x: nn.ModuleDict(), AttributeError, "plain dict"),
     "F.pad": (lambda x: F.pad(x, (1, 1)), AttributeError, "gl.pad"),

@@ -132,14 +132,3 @@ def numpy_keywords(function: Callable[Arguments, Result]) -> Callable[Arguments,
         return function(*arguments, **keywords)
 
     return run_checked
-
-
-class Size(int):
-    """A tensor's number of elements, which in PyTorch is a method that gives the shape."""
-
-    __slots__ = ()
-
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        raise DTypeError(
-            "size is the number of elements, as in NumPy. Write tensor.shape or tensor.shape[axis]."
-        )

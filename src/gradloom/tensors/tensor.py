@@ -12,7 +12,7 @@ from gradloom.dtypes import Array, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph.node import Node
 from gradloom.tensors.eager import data_node, download
-from gradloom.tensors.habits import OF_TENSORS, ForeignHabit, Size, numpy_keywords
+from gradloom.tensors.habits import OF_TENSORS, ForeignHabit, numpy_keywords
 
 if TYPE_CHECKING:
     from gradloom.tensors.record import TensorLike
@@ -59,7 +59,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return Size(self._node.size)
+        return self._node.size
 
     # Reading values: each of these waits for the device.
 
