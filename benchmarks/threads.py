@@ -1,7 +1,7 @@
 """Times the cpu device and eager PyTorch from one thread to many: python -m benchmarks.threads
 
-Each cell has a process of its own. They all start at once, and are then timed in turn. On a
-processor with AVX-512, gradloom is also timed with GRADLOOM_INSTRUCTIONS=avx2.
+Each cell has a process of its own. They all start at once, and are then timed in turn. With
+AVX-512, the fewest and the most threads are also timed with GRADLOOM_INSTRUCTIONS=avx2.
 """
 
 import argparse
@@ -82,14 +82,19 @@ def main():
         workers = {
             (*row, side): stack.enter_context(start_worker(*row, side, arguments, scratch))
             for row, side in itertools.product(rows, sides)
+            if side != NARROW or row[1] in (arguments.threads[0], arguments.threads[-1])
         }
         for worker in workers.values():
             worker.answer()
         firsts = {}
         for name, threads in rows:
-            times = {side: milliseconds_of(workers[name, threads, side]) for side in sides}
+            timed = [side for side in sides if (name, threads, side) in workers]
+            times = {side: milliseconds_of(workers[name, threads, side]) for side in timed}
             first = firsts.setdefault(name, times)
-            cells = [f"{times[side]:.4g} ({first[side] / times[side]:.1f})" for side in sides]
+            cells = [
+                f"{times[side]:.4g} ({first[side] / times[side]:.1f})" if side in times else ""
+                for side in sides
+            ]
             report.print_cells([name, threads, *cells, f"{times[PEER] / times[OURS]:.2f}"])
         for worker in workers.values():
             worker.dismiss()  # so that they all end at once

@@ -210,3 +210,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_other_vector_widths_give_right_answers(other_cpu, name):
     assert_matches_reference(other_cpu, *CASES[name])
+
+
+def test_a_product_of_several_blocks_and_slabs():
+    """In each of the three layouts, and with a last strip that overlaps the one before it."""
+    product = with_gradients(lambda a, b: a @ b.T / 20)
+    assert_matches_reference(hardware.cpu(3), product, normal(203, 450), normal(221, 450))
