@@ -1,5 +1,7 @@
 """Groups, strides and sums over windows: compiled against the reference, and that by adjoints."""
 
+import dataclasses
+
 import hardware
 import numpy as np
 import pytest
@@ -76,6 +78,17 @@ def test_winograd_in_one_kernel(lanes, registers, inputs, outputs):
     expected = hardware.results_on(hardware.HOST, function, *arrays)
     for got, wanted in zip(hardware.results_on(device, function, *arrays), expected, strict=True):
         assert np.linalg.norm(got - wanted) < 3e-6 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "inputs", "outputs"), [(16, 65, 252), (16, 128, 128), (4, 256, 64)]
+)
+def test_winograd_keeps_within_a_threads_scratch(lanes, inputs, outputs):
+    cpu = dataclasses.replace(hardware.AVX2, lanes=lanes, vector_registers=32)
+    function = hardware.with_gradients(lambda x, weights: convolve(x, weights, window((3, 3))))
+    graph = hardware.graph_of(function, normal(64, 10, 10, inputs), normal(outputs, 3, 3, inputs))
+    for kernel in make_plan(graph, cpu).kernels:
+        assert 4 * sum(size + 16 for size in kernel.array_sizes().values()) <= cpu.group_memory
 
 
 def test_winograd(device):

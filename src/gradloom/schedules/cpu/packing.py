@@ -46,9 +46,13 @@ class Sheet:
 
     def __init__(self, builder: Builder, rows: int, columns: int) -> None:
         self._builder = builder
-        # An odd number of lines, so that a column spreads over all the sets of the cache.
-        self._stride = (ceiling_divide(columns, LINE) | 1) * LINE
+        self._stride = self.stride(columns)
         self._memory = builder.array(rows * self._stride)
+
+    @staticmethod
+    def stride(columns: int) -> int:
+        """An odd number of lines, so that a column spreads over all the sets of the cache."""
+        return (ceiling_divide(columns, LINE) | 1) * LINE
 
     def load(self, row: Index, column: Index) -> Value:
         return self._builder.load(self._memory, row * self._stride + column)

@@ -66,8 +66,13 @@ class FilterGradient(NamedTuple):
 
 
 def can_convolve(capabilities: Capabilities, inputs: int, outputs: int) -> bool:
-    is_small = inputs * outputs <= _MOST_PAIRS and max(inputs, outputs) <= _MOST_CHANNELS
-    return is_small and not capabilities.has_workgroups
+    if capabilities.has_workgroups or not 0 < inputs * outputs <= _MOST_PAIRS:
+        return False
+    # The filters' gradient takes the most scratch: its totals, and a block of each operand.
+    height, width = choose_tile(capabilities, outputs, inputs)
+    rows, panels = round_up(outputs, height) + LINE, ceiling_divide(inputs, width)
+    floats = _POINTS * (panels * rows * Sheet.stride(width) + _FEWEST_TILES * (rows + width))
+    return max(inputs, outputs) <= _MOST_CHANNELS and 4 * floats <= capabilities.group_memory
 
 
 def register_tile(capabilities: Capabilities, channels: int) -> TileShape:
