@@ -173,6 +173,36 @@ def test_rows_that_are_stored_with_gaps(tensor_cores, width):
     assert max(errors) < 3 * 2.0**-9, errors
 
 
+def test_a_product_in_parts_is_a_factor_of_the_next(tensor_cores):
+    def low_rank(x, down, up):
+        return x @ down @ up
+
+    arguments = (draw(32, 4096), draw(4096, 16), draw(16, 40))
+    assert error(in_bf16(low_rank, *arguments), on_reference(low_rank, *arguments)) < 2.0**-8
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.reshape(2, 16, 32), lambda x: x[16:], lambda x: x.T[8:]]
+)
+def test_a_view_that_is_both_a_result_and_a_factor(tensor_cores, view):
+    def layers(x, weight):
+        hidden = view(gl.tanh(x @ weight / 8))
+        return hidden, hidden @ weight
+
+    arguments = (draw(32, 32), draw(32, 32, seed=1))
+    errors = list(map(error, in_bf16(layers, *arguments), on_reference(layers, *arguments)))
+    assert errors[0] < 1e-5
+    assert errors[1] < 2.0**-8
+
+
+def test_an_epilogue_that_checks_an_index_inside_a_padding(tensor_cores):
+    def layer(x, table, row):
+        return x @ x + gl.pad(table[row], ((0, 0), (8, 0)))
+
+    arguments = (draw(32, 32), draw(3, 32, 24), np.array(1))
+    assert error(in_bf16(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
+
+
 def test_an_epilogue_checks_no_index_past_the_edge(tensor_cores):
     def looked_up(a, b):
         return gl.arange(5)[(a @ b - 16).astype("int32")]  # a sum of 0 would be out of range

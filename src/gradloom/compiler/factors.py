@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradloom.compiler.evaluate import Evaluator, locate
+from gradloom.compiler.inline import behind_views
 from gradloom.compiler.limits import Memory
+from gradloom.dtypes import DType
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
@@ -129,6 +131,8 @@ def as_factor(
         return Located(sources[source].whole(), sources[source].place_of(position), conditions)
 
     if is_narrow:
+        # Tiles are copied as bytes, so any other type would give wrong numbers.
+        assert sources[behind_views(x)].dtype is DType.BFLOAT16
         along_depth = is_in_pieces(x, depth_axis)
         axis = depth_axis if along_depth else -3 - depth_axis
         return Factor(load, along_depth, PIECE, find, _tile_map(sources, x, axis))

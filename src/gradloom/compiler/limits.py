@@ -25,7 +25,7 @@ class Memory:
     """A tensor as a kernel reads and writes it. Its arguments are tagged (name, page)."""
 
     def __init__(self, builder: Builder, name: Hashable, dtype: DType, size: int) -> None:
-        self._builder, self.name, self._dtype = builder, name, dtype
+        self._builder, self.name, self.dtype = builder, name, dtype
         self._pages = builder.capabilities.pages(dtype, size)
         self._page_size = builder.capabilities.page_size(dtype)
 
@@ -35,17 +35,17 @@ class Memory:
         return range(first, final + 1)
 
     def _page(self, number: int, index: Index) -> tuple[Buffer, Index]:
-        buffer = self._builder.argument(self._dtype, self._pages[number], (self.name, number))
+        buffer = self._builder.argument(self.dtype, self._pages[number], (self.name, number))
         return buffer, index - number * self._page_size
 
     def as_stored(self, value: Value) -> Value:
         """What loading it again would give. Every reader of a tensor must see the same numbers."""
-        return value.narrow() if self._dtype is DType.BFLOAT16 else value
+        return value.narrow() if self.dtype is DType.BFLOAT16 else value
 
     def whole(self, tile_map: TileMap | None = None) -> Buffer:
         """The buffer of a tensor that has only one page."""
         (size,) = self._pages
-        return self._builder.argument(self._dtype, size, (self.name, 0), tile_map)
+        return self._builder.argument(self.dtype, size, (self.name, 0), tile_map)
 
     def place_of(self, index: Index) -> Index:
         """Where an element is in the whole buffer."""
@@ -65,7 +65,7 @@ class Memory:
             return builder.load(*self._page(pages[0], index))
         if self._may_straddle(index):
             return builder.pack([self.load(index.at_lane(n)) for n in range(index.lanes)])
-        result = builder.local(builder.constant(0, REGISTER_TYPES[self._dtype], index.lanes))
+        result = builder.local(builder.constant(0, REGISTER_TYPES[self.dtype], index.lanes))
         for number in pages:
             with builder.when(self._is_in(number, index)):
                 result.set(builder.load(*self._page(number, index)))
@@ -121,7 +121,7 @@ class SliceOfMemory(Memory):
     """A tensor with gaps between its runs: one part of a concatenation, or one with a pitch."""
 
     def __init__(self, larger: Memory, own: Slice) -> None:
-        super().__init__(larger._builder, larger.name, larger._dtype, 0)
+        super().__init__(larger._builder, larger.name, larger.dtype, 0)
         self._larger, self.slice = larger, own
 
     def _in_larger(self, index: Index) -> Index:

@@ -81,10 +81,12 @@ def _read_copies(results: Sequence[Node]) -> list[Node]:
             replacements[node] = originals[node] = replacements[node.operands[0]]
             continue
         own = node.with_operands(replacements[x] for x in node.operands) if node.operands else node
-        originals[node] = own
-        # A product or an attention that is stored as it is needs no copy at all.
-        is_stored_narrow = node.op is Op.MATMUL or node.op in ATTENTIONS
-        needs_copy = node in copied and (not is_stored_narrow or node in among_results)
+        # A result is stored as float32, so it must share no view with a factor.
+        is_view = node.op in VIEWS
+        originals[node] = node.with_operands([originals[node.operands[0]]]) if is_view else own
+        # An attention stores bfloat16 itself. A product's copy is its epilogue, or is made by the
+        # sum of its parts if it is split later.
+        needs_copy = node in copied and (node.op not in ATTENTIONS or node in among_results)
         replacements[node] = build.apply(Op.NARROW, own) if needs_copy else own
     return [originals[node] for node in results]
 

@@ -12,7 +12,7 @@ from gradloom.compiler.pitch import handed_back, pitches_of
 from gradloom.compiler.precision import narrow_nodes
 from gradloom.dtypes import DType
 from gradloom.graph.node import Node
-from gradloom.graph.ops import ATTENTIONS, Op
+from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 
 
@@ -29,9 +29,8 @@ class Storage:
         rows: dict[Node, int],
         capabilities: Capabilities,
     ) -> None:
-        # A product that the caller gets only a view of, as after widening, keeps its digits too.
-        viewed = (x for x in map(behind_views, outputs) if x.op is Op.MATMUL or x.op in ATTENTIONS)
-        self.outputs = {*outputs, *viewed}
+        # What the caller gets only a view of, as after widening, keeps its digits too.
+        self.outputs = {*outputs, *map(behind_views, outputs)}
         self.overwrites = overwrites  # new state -> the input that it replaces
         self._rows = rows
 

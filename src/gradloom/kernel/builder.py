@@ -13,6 +13,7 @@ from gradloom.kernel.language import (
     REGISTER_TYPES,
     Address,
     Assembly,
+    Assign,
     Barrier,
     Buffer,
     If,
@@ -48,10 +49,15 @@ def within(index: Index, limit: int) -> list[Index]:
     return [index, below(index, limit)]
 
 
-def _stores(statement: Statement) -> bool:
+def _contains(statement: Statement, kind: type) -> bool:
     if isinstance(statement, If):
-        return any(map(_stores, statement.body))
-    return isinstance(statement, Store)
+        return any(_contains(inner, kind) for inner in statement.body)
+    return isinstance(statement, kind)
+
+
+def _only_stores(statement: Statement) -> bool:
+    """A branch that also sets a local, as a guarded load may, is needed by the code after it."""
+    return _contains(statement, Store) and not _contains(statement, Assign)
 
 
 class Builder:
@@ -333,13 +339,13 @@ class Builder:
 
     @contextmanager
     def holding_stores(self) -> Iterator[list[Statement]]:
-        """The list takes the stores inside, and the branches that store. The caller adds them."""
+        """The list takes the stores inside, with the branches around them. The caller adds them."""
         start = len(self._statements)
         held: list[Statement] = []
         yield held
         written = self._statements[start:]
-        held += filter(_stores, written)
-        self._statements[start:] = [x for x in written if not _stores(x)]
+        held += filter(_only_stores, written)
+        self._statements[start:] = [x for x in written if not _only_stores(x)]
 
     def barrier(self) -> None:
         self.add(Barrier())

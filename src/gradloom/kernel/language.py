@@ -189,7 +189,8 @@ class Value:
         return self.builder.apply(Instruction.ROUND, self)
 
     def narrow(self) -> Value:
-        return self.builder.apply(Instruction.NARROW, self)
+        is_narrow = self.instruction is Instruction.NARROW
+        return self if is_narrow else self.builder.apply(Instruction.NARROW, self)
 
     def is_nan(self) -> Value:
         return self.builder.apply(Instruction.IS_NAN, self)
