@@ -23,14 +23,14 @@ TARGETS = {"cpu": AVX2, "cuda": LARGE_CARD, "webgpu": SMALLEST_WEBGPU}
 # (launches, kernels). Lower these when fusion improves.
 MOST = {
     ("mlp", "cpu"): (21, 15),
-    ("mlp", "cuda"): (8, 8),
+    ("mlp", "cuda"): (7, 7),
     ("mlp", "webgpu"): (17, 16),
     ("cnn", "cpu"): (39, 32),
     ("cnn", "cuda"): (16, 16),
-    ("cnn", "webgpu"): (31, 31),
-    ("gpt-10m", "cpu"): (341, 50),
-    ("gpt-10m", "cuda"): (224, 47),
-    ("gpt-10m", "webgpu"): (335, 60),
+    ("cnn", "webgpu"): (29, 29),
+    ("gpt-10m", "cpu"): (297, 45),
+    ("gpt-10m", "cuda"): (192, 43),
+    ("gpt-10m", "webgpu"): (305, 59),
 }
 
 

@@ -49,8 +49,10 @@ def test_the_sums_of_a_norms_gradient_share_its_kernel():
     routines(norm_gradients, *arrays, capabilities=SMALLEST_WEBGPU)
 
 
-# With 32 columns, the bands' sums are as many as the rows.
-@pytest.mark.parametrize(("rows", "columns"), [(1024, 32), (601, 390), (515, 7), (530, 1100)])
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(1024, 32), (601, 390), (515, 7), pytest.param(530, 1100, marks=pytest.mark.long)],
+)
 def test_sums_in_bands(gpu, rows, columns):
     assert_matches_reference(gpu, norm_gradients, *norm_operands(rows, columns))
 

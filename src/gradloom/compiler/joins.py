@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.fuse import Group, Kind, kind_of
-from gradloom.compiler.limits import Slice
+from gradloom.compiler.layouts import Slice
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_reshapes

@@ -10,7 +10,8 @@ from gradloom.compiler.caches import cached_attention, row_writing
 from gradloom.compiler.evaluate import Evaluator, reduction_of
 from gradloom.compiler.factors import as_factor
 from gradloom.compiler.fuse import Kind, kind_of, leader_of
-from gradloom.compiler.limits import Memory, RowOfMemory, Slice, SliceOfMemory, in_pieces
+from gradloom.compiler.layouts import RowOfMemory, Slice, SliceOfMemory
+from gradloom.compiler.limits import Memory, in_pieces
 from gradloom.compiler.row_program import RowProgram, as_stored, given
 from gradloom.compiler.split import matmul_shape
 from gradloom.compiler.winograd import lower_winograd

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gradloom.compiler.factors import is_in_pieces, rows_in_memory
 from gradloom.compiler.fuse import Group
-from gradloom.compiler.limits import Slice
+from gradloom.compiler.layouts import Slice
 from gradloom.dtypes import DType
 from gradloom.graph.attributes import TensorCores
 from gradloom.graph.node import Node
