@@ -37,7 +37,7 @@ from gradloom.schedules.problems import (
     round_up,
 )
 
-# With fewer heads, separate kernels keep more cores busy. With fewer positions they are as fast.
+# With fewer heads, separate kernels keep more cores busy. Fewer positions leave tiles half empty.
 _FEWEST_HEADS = 8
 _FEWEST_POSITIONS = 32
 # The gradients of keys and values are sums over the queries, of which so many strips go together.
