@@ -64,6 +64,8 @@ def make_job(case, factor, arguments, folder):
         "module": "ours",
         "options": {"device": arguments.device, "precision": arguments.precision},
         "round_seconds": arguments.round_seconds,
+        "rounds": 3,
+        "warm_up_steps": 1,
         "fit_file": fit_file,
     }
 
@@ -104,7 +106,7 @@ def main():
     add("--device", default="cpu", help="default: %(default)s")
     add("--precision", choices=PRECISIONS, default="f32", help="default: %(default)s")
     add("--cases", type=names_from(CASES), default=",".join(CASES), help="default: %(default)s")
-    add("--turns", type=positive(int), default=3, help="of five rounds; default: %(default)s")
+    add("--turns", type=positive(int), default=3, help="of three rounds; default: %(default)s")
     add("--round-seconds", type=positive(float), default=0.1, help="default: %(default)s")
     arguments = parser.parse_args()
     print(f"Host: {describe_host()}. Device: {arguments.device}, in {arguments.precision}.")
