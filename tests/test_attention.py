@@ -163,6 +163,7 @@ def run_fused_on_cpu(vectors, function, *arrays):
         ("avx2", 128, 128, 64, True),
         ("avx2", 131, 77, 5, True),
         ("avx2", 50, 33, 21, False),
+        ("avx2", 49, 130, 16, True),  # keys that no query sees, far past the last query
         ("avx512", 119, 150, 37, True),
         ("neon", 67, 67, 3, True),
     ],

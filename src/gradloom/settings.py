@@ -105,7 +105,7 @@ def finds_nan() -> bool:
 
 
 def poisons_memory() -> bool:
-    """For tests: whether a result's memory is filled with NaN before its kernel runs."""
+    """For tests: whether a kernel finds NaN in its result's memory, and in a CPU's scratch."""
     return _is_on("GRADLOOM_POISON")
 
 

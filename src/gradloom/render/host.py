@@ -3,9 +3,26 @@
 from gradloom.kernel.plan import Kernel
 from gradloom.render.llvm import BUFFER_ALIGNMENT, FunctionWriter, Pointer
 
+_FILL_WITH_NAN = """define internal void @fill_with_nan(ptr %floats, i64 %count) #0 {
+entry:
+  br label %fill
+fill:
+  %done = phi i64 [0, %entry], [%next, %fill]
+  %place = getelementptr i32, ptr %floats, i64 %done
+  store i32 -1, ptr %place
+  %next = add i64 %done, 1
+  %is_last = icmp eq i64 %next, %count
+  br i1 %is_last, label %end, label %fill
+end:
+  ret void
+}"""
 
-def render(kernel: Kernel) -> str:
-    """A module with `void name(void** buffers, int64 group, void* scratch)`, under its name."""
+
+def render(kernel: Kernel, *, poisons: bool = False) -> str:
+    """A module with `void name(void** buffers, int64 group, void* scratch)`, under its name.
+
+    With `poisons`, each task finds NaN in its scratch, and not what the task before left there.
+    """
     (part,) = kernel.parts
     routine = part.routine
     writer = FunctionWriter()
@@ -24,6 +41,9 @@ def render(kernel: Kernel) -> str:
         writer.pointers[array] = Pointer("ptr", names[-1])
         entry.append(f"  {names[-1]} = getelementptr i8, ptr %scratch, i64 {offset}")
         offset += -(-4 * array.size // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
+    helpers = [_FILL_WITH_NAN] if poisons and offset else []
+    if helpers:
+        entry.append(f"  call void @fill_with_nan(ptr %scratch, i64 {offset // 4})")
     writer.statements(routine.body)
 
     parameters = ", ".join(["i64 %group", *(f"ptr noalias {name}" for name in names)])
@@ -35,6 +55,7 @@ def render(kernel: Kernel) -> str:
             f"  call void @routine({parameters})",
             "  ret void",
             "}",
+            *helpers,
             *writer.declarations,
             # A kernel calls no C library, and uses the widest vectors that it asks for. The thread
             # that runs it has already grown its stack.

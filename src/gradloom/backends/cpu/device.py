@@ -126,7 +126,7 @@ class CpuDevice(CompiledDevice):
 
     def render(self, kernel: Kernel) -> str:
         assert 4 * sum(size + 16 for size in kernel.array_sizes().values()) <= SCRATCH_BYTES
-        return host.render(kernel)
+        return host.render(kernel, poisons=self.capabilities.poisons)
 
     def build(self, kernel: Kernel, source: str) -> Loaded:
         return self._jit.load(source, kernel.name)

@@ -47,7 +47,7 @@ def pieces(
     for turn in builder.between(start // size, last):
         yield turn * size, size
     if rest and stop.high > whole * size:
-        with builder.when(builder.holds(stop - 1 - whole * size)):
+        with builder.when(builder.holds(whole * size - start, stop - 1 - whole * size)):
             yield Index(whole * size), rest
 
 
