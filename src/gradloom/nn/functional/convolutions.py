@@ -2,6 +2,7 @@
 
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import Window
+from gradloom.nn.functional.affine import affine
 from gradloom.nn.functional.windows import (
     Lengths,
     Padding,
@@ -53,7 +54,7 @@ def convolution(
     window = padded(unpadded_window(weight.shape[1:-1], stride, dilation, rank), padding, extent)
     require_fit(name, x, window)
     result = as_images(convolve, x, weight, window=window)
-    return result if bias is None else result + bias
+    return affine(name, result, weight.shape[:1], bias=bias)
 
 
 def conv1d(
@@ -139,4 +140,4 @@ def conv_transpose2d(
         )
     result = convolve_transposed(images, weight, window, extent)
     result = pad(result, [(0, 0), *((0, max(-after, 0)) for _, after in cuts), (0, 0)])
-    return result if bias is None else result + bias
+    return affine("conv_transpose2d", result, weight.shape[:1], bias=bias)

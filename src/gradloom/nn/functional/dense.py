@@ -21,7 +21,17 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Te
             f"{weight.shape}. Make their last axes equal."
         )
     product: Tensor = x @ weight.T
-    return product if bias is None else product + bias
+    if bias is None:
+        return product
+    bias = as_tensor(bias)
+    # As in PyTorch, a bias may be stretched to fit the product, but never the reverse.
+    lengths = zip(bias.shape[::-1], product.shape[::-1], strict=False)
+    if bias.ndim > product.ndim or any(own not in (1, wanted) for own, wanted in lengths):
+        raise ShapeError(
+            f"linear takes a bias of shape {weight.shape[:1]} for a weight of shape "
+            f"{weight.shape}, but got shape {bias.shape}. Give one value for each output, or None."
+        )
+    return product + bias
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
+from gradloom.nn.functional.affine import affine
 from gradloom.tensors.axes import as_shape
 from gradloom.tensors.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, fused, with_gradient
@@ -51,9 +52,7 @@ def layer_norm(
     """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
     x = as_float(input)
     result = _normalise(x, _last_axes("layer_norm", x, normalized_shape), eps, centre=True)
-    if weight is not None:
-        result = result * weight
-    return result if bias is None else result + bias
+    return affine("layer_norm", result, as_shape(normalized_shape), weight=weight, bias=bias)
 
 
 @fused
@@ -67,7 +66,7 @@ def rms_norm(
     eps = _FLOAT32_EPSILON if eps is None else eps
     x = as_float(input)
     result = _normalise(x, _last_axes("rms_norm", x, normalized_shape), eps, centre=False)
-    return result if weight is None else result * weight
+    return affine("rms_norm", result, as_shape(normalized_shape), weight=weight)
 
 
 @fused
@@ -89,9 +88,7 @@ def group_norm(
         )
     by_group = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
     result = _normalise(by_group, (1, 3), eps, centre=True).reshape(x.shape)
-    if weight is not None:
-        result = result * weight
-    return result if bias is None else result + bias
+    return affine("group_norm", result, x.shape[-1:], weight=weight, bias=bias)
 
 
 def batch_norm(
