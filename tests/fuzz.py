@@ -36,7 +36,8 @@ with contextlib.ExitStack() as stack:
     import gradloom as gl
     from gradloom.data.idx_files import read_part
     from gradloom.formats.inputs import input_form
-    from gradloom.formats.model_file import load, save
+    from gradloom.formats.loading import load
+    from gradloom.formats.model_file import save
     from gradloom.models.summary import summary
 
 MOST_SECONDS = 10  # of the processor, so that a busy machine makes no finding

@@ -332,7 +332,7 @@ def test_seeded_weights_of_the_published_shapes_need_no_network(
 
 
 _PEAK = """
-import sys, gradloom as gl, huggingface_hub, tokenizers, gradloom.formats.model_file
+import sys, gradloom as gl, huggingface_hub, tokenizers, gradloom.formats.loading
 def peak():
     status = open("/proc/self/status").read()
     return int(status.split("VmHWM:")[1].split()[0]) * 1024

@@ -22,7 +22,8 @@ from gradloom.data import CharacterTokenizer, ImagePreprocessing
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
 from gradloom.formats import architecture
 from gradloom.formats.atomic import replacing
-from gradloom.formats.model_file import load, save
+from gradloom.formats.loading import load
+from gradloom.formats.model_file import save
 from gradloom.models import GPT
 from gradloom.nn import initial
 

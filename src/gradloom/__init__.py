@@ -128,7 +128,7 @@ _LATE = {
     "export_onnx": "formats.exporting",
     "export_web": "formats.web",
     "from_torch": "formats.from_torch",
-    "load": "formats.model_file",
+    "load": "formats.loading",
     "pretrained_resnet18": "formats.pretrained",
     "save": "formats.model_file",
 }
@@ -138,7 +138,8 @@ if TYPE_CHECKING:
     from gradloom.formats.exporting import export_onnx
     from gradloom.formats.from_torch import from_torch
     from gradloom.formats.huggingface.writing import export_huggingface
-    from gradloom.formats.model_file import load, save
+    from gradloom.formats.loading import load
+    from gradloom.formats.model_file import save
     from gradloom.formats.pretrained import pretrained_resnet18
     from gradloom.formats.web import export_web
     from gradloom.watch import Watch

@@ -10,7 +10,7 @@ from gradloom.cli.options import DeviceOption, Precision, PrecisionOption, start
 from gradloom.cli.output import print_stream, tell
 from gradloom.cli.saved import text_parts
 from gradloom.data.decoding import normalized
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.models import generation
 from gradloom.nn import Module
 from gradloom.tensors import randomness

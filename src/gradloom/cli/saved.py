@@ -16,7 +16,7 @@ from gradloom.data.tokenizer import Tokenizer
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, ShapeError, UsageError
 from gradloom.formats.inputs import input_form
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.train.prediction import predict
 
 _DATA_OF: dict[type, str] = {

@@ -12,7 +12,7 @@ from gradloom.backends.choice import use_device
 from gradloom.dtypes import INT32_MAX, Array
 from gradloom.errors import UsageError
 from gradloom.formats.inputs import takes_ids
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.nn import Module
 
 SOURCE_HELP = (

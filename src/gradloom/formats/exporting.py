@@ -9,8 +9,8 @@ from gradloom.dtypes import as_array, as_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.formats.atomic import writing
 from gradloom.formats.inputs import InputForm, input_form
-from gradloom.formats.model_file import PathLike, as_path
 from gradloom.formats.onnx.sizes import SizeDependenceError
+from gradloom.formats.paths import PathLike, as_path
 from gradloom.tensors.tensor import Tensor
 
 

@@ -1,13 +1,13 @@
-"""`gl.save` and `gl.load`: a model as one safetensors file. Loading runs no code from it."""
+"""Our own format: a model as one safetensors file. Reading it runs no code from it."""
 
 import json
 import os
 import reprlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any
 
 import safetensors
 import safetensors.numpy
@@ -18,21 +18,13 @@ from gradloom.errors import DataError, DTypeError, ShapeError, UsageError, print
 from gradloom.formats import architecture
 from gradloom.formats.atomic import writing
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
-from gradloom.formats.huggingface.reading import read_published
-from gradloom.formats.huggingface.sources import is_published
-from gradloom.formats.predecessors.opening import import_model, library_of
-from gradloom.formats.predecessors.tensorloop import Hints
+from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.tensor_file import tensors_in
 from gradloom.formats.untrusted import require_shallow, require_within
-from gradloom.models.language_model import LanguageModel, repack
-from gradloom.models.matrices import FORMATS
 from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
 from gradloom.nn.module import Module, named_states, walk
 from gradloom.nn.norms import BatchNorm
 from gradloom.tensors.state import Parameter, State
-
-PathLike: TypeAlias = str | os.PathLike[str]
-Model = TypeVar("Model", bound=Module)
 
 MOST_TENSORS = 100_000
 _STORED_TYPES = {"F32": "float32", "I32": "int32", "U8": "uint8", "BOOL": "bool"}
@@ -126,83 +118,7 @@ def stored_preprocessing(preprocessing: object) -> dict[str, Any] | None:
     )
 
 
-@overload
-def load(
-    path: PathLike,
-    into: None = None,
-    *,
-    tensorloop_version: str | None = None,
-    vocabulary: PathLike | None = None,
-    files: Mapping[str, str] | None = None,
-    weights: str | None = None,
-) -> Module: ...
-@overload
-def load(path: PathLike, into: Model) -> Model: ...
-def load(
-    path: PathLike,
-    into: Module | None = None,
-    *,
-    tensorloop_version: str | None = None,
-    vocabulary: PathLike | None = None,
-    files: Mapping[str, str] | None = None,
-    weights: str | None = None,
-) -> Module:
-    """The model in a file, in eval mode. A class of your own needs `into`, built by you.
-
-    `path` may also be a GPT-2 or a Llama model's Hugging Face folder or hub name. `weights` keeps
-    such a model's matrices in "f32", "bf16", "f16" or "int8", instead of as they were stored.
-
-    It also opens the files of neurex and intricate, and tensorloop's folders.
-    `tensorloop_version`, `vocabulary` and `files` say what such a folder does not record.
-    """
-    source = as_path(path)
-    if into is not None and not isinstance(into, Module):
-        raise DTypeError(
-            f"into= takes a model that is already built, such as into=Net(), but got {into!r}."
-        )
-    hints = Hints(tensorloop_version, None if vocabulary is None else as_path(vocabulary), files)
-    if weights is not None and (weights not in FORMATS or into is not None):
-        raise UsageError(
-            f"weights= is one of {', '.join(FORMATS)}, and does not go with into=, but got "
-            f"{weights!r}."
-        )
-    try:
-        library = "Hugging Face" if is_published(source) else library_of(source)
-        if library != "tensorloop" and hints != Hints() and source.exists():
-            raise UsageError(
-                f"A version, a vocabulary and files are for tensorloop's folders, but {source} is "
-                "not one. Leave them out."
-            )
-        if library is None:
-            return _in_format(_load_own(source, into), weights).eval()
-        if into is not None:
-            raise UsageError(
-                f"into= is for files that gl.save wrote, but {source} looks like {library}'s. Load "
-                "it without, and take what you need from its state_dict()."
-            )
-        if library == "Hugging Face":
-            return read_published(source, weights).eval()
-        return _in_format(import_model(source, library, hints), weights).eval()
-    except OSError as error:
-        raise DataError(
-            f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
-            "permissions."
-        ) from None
-
-
-def _in_format(model: Module, weights: str | None) -> Module:
-    if weights is None:
-        return model
-    if not isinstance(model, LanguageModel):
-        raise UsageError(
-            f"Only a GPT or a Llama can change the format of its weights, but this is a "
-            f"{type(model).__name__}. Leave that out."
-        )
-    repack(model, weights)
-    return model
-
-
-def _load_own(source: Path, into: Module | None) -> Module:
+def read_model(source: Path, into: Module | None) -> Module:
     with _opened(source) as file:
         header = _read_header(source, file)
         config = header.preprocessing
@@ -220,12 +136,6 @@ def _load_own(source: Path, into: Module | None) -> Module:
         if name in frozen_statistics:
             norm.statistics_frozen = True
     return model
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise DTypeError(f"A model file's path is a string or a Path, not {type(path).__name__}.")
-    return Path(path)
 
 
 @contextmanager

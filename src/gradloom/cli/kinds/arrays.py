@@ -40,7 +40,7 @@ from gradloom.data.array_scaling import Scaling
 from gradloom.data.dataset import Dataset
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.train.reports import targets_and_outputs
 from gradloom.train.table_recipe import TableRecipe
 

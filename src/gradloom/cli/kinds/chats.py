@@ -16,7 +16,7 @@ from gradloom.data.chat_file import DEFAULT_CONTEXT, IGNORED, Chat, ChatBatches,
 from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.nn import Module
 from gradloom.nn.functional import cross_entropy
 from gradloom.tensors.tensor import Tensor

@@ -20,7 +20,7 @@ from gradloom.data.named import SOURCES, named_part
 from gradloom.data.picture_files import has_pictures
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.errors import DataError
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.nn import Module
 
 _IDX_NAME = re.compile(r"(idx\d?|ubyte)(\.gz)?$", re.IGNORECASE)

@@ -23,7 +23,7 @@ from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.tables.form import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.image_recipe import image_recipe
 from gradloom.train.prediction import predict

@@ -37,7 +37,7 @@ from gradloom.data.tables.numbers import read_numbers
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.train.prediction import predict
 from gradloom.train.table_recipe import TableRecipe
 

@@ -20,7 +20,7 @@ from gradloom.data.text_file import make_tokenizer, split_tokens, text_dataset, 
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.errors import UsageError
 from gradloom.formats.huggingface.sources import is_hub_name
-from gradloom.formats.model_file import load
+from gradloom.formats.loading import load
 from gradloom.models import GPT
 from gradloom.nn import Module
 from gradloom.nn.functional import cross_entropy

@@ -17,7 +17,7 @@ from gradloom.formats.atomic import writing
 from gradloom.formats.huggingface.families import FAMILIES, HEAD, Family, Part, write_config
 from gradloom.formats.huggingface.reading import FORMAT_OF_TYPE, WEIGHTS, bias_of, shapes
 from gradloom.formats.huggingface.sources import CONFIG, Folder
-from gradloom.formats.model_file import PathLike, as_path
+from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.tensor_file import Promised, write_tensors
 from gradloom.models import matrices
 from gradloom.models.language_model import LanguageModel

@@ -1,0 +1,93 @@
+"""`gl.load`, which finds out what kind of model a path holds, and hands it to that reader."""
+
+from collections.abc import Mapping
+from typing import TypeVar, overload
+
+from gradloom.errors import DataError, DTypeError, UsageError
+from gradloom.formats.huggingface.reading import read_published
+from gradloom.formats.huggingface.sources import is_published
+from gradloom.formats.model_file import read_model
+from gradloom.formats.paths import PathLike, as_path
+from gradloom.formats.predecessors.opening import import_model, library_of
+from gradloom.formats.predecessors.tensorloop import Hints
+from gradloom.models.language_model import LanguageModel, repack
+from gradloom.models.matrices import FORMATS
+from gradloom.nn.module import Module
+
+Model = TypeVar("Model", bound=Module)
+
+
+@overload
+def load(
+    path: PathLike,
+    into: None = None,
+    *,
+    tensorloop_version: str | None = None,
+    vocabulary: PathLike | None = None,
+    files: Mapping[str, str] | None = None,
+    weights: str | None = None,
+) -> Module: ...
+@overload
+def load(path: PathLike, into: Model) -> Model: ...
+def load(
+    path: PathLike,
+    into: Module | None = None,
+    *,
+    tensorloop_version: str | None = None,
+    vocabulary: PathLike | None = None,
+    files: Mapping[str, str] | None = None,
+    weights: str | None = None,
+) -> Module:
+    """The model in a file, in eval mode. A class of your own needs `into`, built by you.
+
+    `path` may also be a GPT-2 or a Llama model's Hugging Face folder or hub name. `weights` keeps
+    such a model's matrices in "f32", "bf16", "f16" or "int8", instead of as they were stored.
+
+    It also opens the files of neurex and intricate, and tensorloop's folders.
+    `tensorloop_version`, `vocabulary` and `files` say what such a folder does not record.
+    """
+    source = as_path(path)
+    if into is not None and not isinstance(into, Module):
+        raise DTypeError(
+            f"into= takes a model that is already built, such as into=Net(), but got {into!r}."
+        )
+    hints = Hints(tensorloop_version, None if vocabulary is None else as_path(vocabulary), files)
+    if weights is not None and (weights not in FORMATS or into is not None):
+        raise UsageError(
+            f"weights= is one of {', '.join(FORMATS)}, and does not go with into=, but got "
+            f"{weights!r}."
+        )
+    try:
+        library = "Hugging Face" if is_published(source) else library_of(source)
+        if library != "tensorloop" and hints != Hints() and source.exists():
+            raise UsageError(
+                f"A version, a vocabulary and files are for tensorloop's folders, but {source} is "
+                "not one. Leave them out."
+            )
+        if library is None:
+            return _in_format(read_model(source, into), weights).eval()
+        if into is not None:
+            raise UsageError(
+                f"into= is for files that gl.save wrote, but {source} looks like {library}'s. Load "
+                "it without, and take what you need from its state_dict()."
+            )
+        if library == "Hugging Face":
+            return read_published(source, weights).eval()
+        return _in_format(import_model(source, library, hints), weights).eval()
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
+            "permissions."
+        ) from None
+
+
+def _in_format(model: Module, weights: str | None) -> Module:
+    if weights is None:
+        return model
+    if not isinstance(model, LanguageModel):
+        raise UsageError(
+            f"Only a GPT or a Llama can change the format of its weights, but this is a "
+            f"{type(model).__name__}. Leave that out."
+        )
+    repack(model, weights)
+    return model
