@@ -195,6 +195,15 @@ def test_a_view_that_is_both_a_result_and_a_factor(tensor_cores, view):
     assert errors[1] < 2.0**-8
 
 
+def test_one_matrix_padded_to_a_batch(tensor_cores):
+    def products(a, b):
+        widths = ((0, 1), (0, 0), (0, 0))
+        return gl.pad(a, widths) @ gl.pad(b, widths)
+
+    arguments = (draw(1, 256, 64), draw(1, 64, 256))
+    assert error(in_bf16(products, *arguments), on_reference(products, *arguments)) < 1e-5
+
+
 def test_an_epilogue_that_checks_an_index_inside_a_padding(tensor_cores):
     def layer(x, table, row):
         return x @ x + gl.pad(table[row], ((0, 0), (8, 0)))

@@ -90,12 +90,14 @@ class StoredRows(NamedTuple):
 
 def rows_in_memory(x: Node, axis: int) -> StoredRows | None:
     """How `x` is stored, if it is one such matrix, with rows that run along `axis`."""
+    if math.prod(x.shape[:-2]) > 1:
+        return None
     if x.op is Op.PAD and not any(map(any, x.attribute)):
         x = x.operands[0]  # zeros past the edges are what a tile has there anyway
     columns, rows = x.shape[axis], x.shape[-3 - axis]
     column, row = variable(0, columns - 1, None), variable(0, rows - 1, None)
     located = locate(x, _coordinates(x, axis, ZERO, row, column))
-    if located is None or x.size != columns * rows:
+    if located is None:
         return None
     source, position, conditions = located
     stride = max((scale for _, scale in position.terms), default=0)
