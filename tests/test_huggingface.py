@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
+import tokenizers
 from command_line import python
 from oracle import integers
 from published import (
@@ -166,6 +167,25 @@ def test_adapters_start_at_zero_stand_alone_in_a_file_and_merge(tmp_path, family
     assert [name for name, x in again.named_parameters() if x.requires_grad] == list(trained)
     export_huggingface(again, tmp_path / "out")
     np.testing.assert_allclose(their_logits(theirs(tmp_path / "out"), IDS), model(IDS), atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eos_token": "the", "additional_special_tokens": ["er"]},
+        {"added_tokens_decoder": {"280": {"content": "<new>", "lstrip": True}}},
+        {"add_prefix_space": True, "add_bos_token": True, "bos_token": "the"},
+    ],
+)
+def test_vocabulary_and_merges_follow_the_tokenizers_config(tmp_path, settings):
+    folder = write_tiny(tmp_path / "in", "gpt2")
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = "hello other user <new> one"
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+    gl.save(gl.load(folder), tmp_path / "own")
+    assert gl.load(tmp_path / "own").preprocessing.encode_prompt(text).tolist() == expected
 
 
 def test_a_chat_is_laid_out_and_answered_as_by_transformers(llama, tmp_path):

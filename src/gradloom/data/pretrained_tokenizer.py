@@ -1,7 +1,8 @@
 """A published model's tokenizer, with the tokens that end its texts and its chat template."""
 
+import json
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,16 @@ class PretrainedTokenizer(SubwordTokenizer):
     def id_of(self, token: str) -> int | None:
         found: int | None = self._engine.token_to_id(token)
         return found
+
+    def keep_whole(self, tokens: Iterable[dict[str, Any]]) -> None:
+        """Never split these texts. Each is the arguments of the library's AddedToken."""
+        from tokenizers import AddedToken
+
+        known = {token.content for token in self._engine.get_added_tokens_decoder().values()}
+        if new := [token for token in tokens if token["content"] not in known]:
+            _require_characters("".join(token["content"] for token in new))
+            self._engine.add_tokens([AddedToken(**token) for token in new])
+            super().__init__(json.loads(self._engine.to_str()))
 
     def encode_prompt(self, text: str) -> Array:
         """As `encode`, but with the marks that this model expects around a text."""

@@ -1,6 +1,5 @@
 """Builds a model from a published one's files. None of them is trusted, and none is code."""
 
-import json
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,12 @@ import numpy as np
 import safetensors
 
 from gradloom import nn
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, printable
 from gradloom.formats import architecture
 from gradloom.formats.huggingface.families import HEAD, Family, Part, UnsupportedError, read_config
 from gradloom.formats.huggingface.sources import CONFIG, Folder, Hub, is_hub_name
+from gradloom.formats.huggingface.tokenizer_files import read_tokenizer
 from gradloom.formats.pretrained import DownloadError
 from gradloom.formats.tensor_file import Stored, tensors_in
 from gradloom.models import matrices
@@ -23,9 +22,6 @@ from gradloom.models.language_model import LanguageModel
 WEIGHTS = "model.safetensors"
 FORMAT_OF_TYPE = {"F32": "f32", "BF16": "bf16", "F16": "f16"}
 _INDEX = "model.safetensors.index.json"
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
-# What transformers' class for GPT-2 supplies where the files say nothing.
-_GPT2_MARK = "<|endoftext|>"
 
 
 def read_published(path: Path, weights: str | None) -> LanguageModel:
@@ -51,7 +47,7 @@ def _read(folder: Folder, weights: str | None) -> LanguageModel:
     config = folder.json(CONFIG)
     family, arguments = read_config(config)
     _empty(family, arguments)  # a config that makes no sense is refused before any download
-    tokenizer = _tokenizer(folder, config)
+    tokenizer = read_tokenizer(folder, config)
     tensors = {
         name.removeprefix(family.prefix): stored
         for name, stored in _tensors(folder).items()
@@ -160,56 +156,3 @@ def _fill(layer: nn.Module, part: Part, tensors: dict[str, Stored]) -> None:
     )
     if bias_of(layer) is not None:
         vars(layer)["bias"] = nn.Parameter(matrices.decoded(*joined("bias")))
-
-
-def _tokenizer(folder: Folder, config: dict[str, Any]) -> PretrainedTokenizer | None:
-    definition = folder.json("tokenizer.json") or _from_merges(folder)
-    if not definition:
-        return None
-    settings = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
-    special = {}
-    for name in _SPECIAL_TOKENS:
-        token = settings.get(name)
-        if token := token.get("content") if isinstance(token, dict) else token:
-            special[name] = token
-    stop_ids = folder.json("generation_config.json").get("eos_token_id")
-    stop_ids = config.get("eos_token_id") if stop_ids is None else stop_ids
-    stop_ids = [] if stop_ids is None else stop_ids if isinstance(stop_ids, list) else [stop_ids]
-    tokenizer = PretrainedTokenizer(definition, special, stop_ids, _template(folder, settings))
-    if tokenizer.id_of(_GPT2_MARK) is not None and config["model_type"] == "gpt2":
-        tokenizer.special_tokens = dict.fromkeys(_SPECIAL_TOKENS[:3], _GPT2_MARK) | special
-    # A chat model's config often keeps the base model's end token, which ends no turn.
-    end = tokenizer.id_of(tokenizer.special_tokens.get("eos_token", ""))
-    if end is not None and end not in tokenizer.stop_ids:
-        tokenizer.stop_ids += (end,)
-    return tokenizer
-
-
-def _from_merges(folder: Folder) -> dict[str, Any]:
-    """GPT-2's tokenizer, from the two files that were published before there was tokenizer.json."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    vocabulary, merges = folder.find("vocab.json"), folder.find("merges.txt")
-    if vocabulary is None or merges is None:
-        return {}
-    try:
-        engine = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
-    except Exception as error:  # the library raises nothing narrower
-        raise DataError(f"its vocab.json and merges.txt cannot be read ({error})") from None
-    engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    engine.decoder = decoders.ByteLevel()
-    added = {_GPT2_MARK: engine.token_to_id(_GPT2_MARK)} | folder.json("added_tokens.json")
-    known = {token: at for token, at in added.items() if isinstance(at, int)}
-    engine.add_special_tokens(sorted(known, key=known.__getitem__))
-    definition: dict[str, Any] = json.loads(engine.to_str())
-    return definition
-
-
-def _template(folder: Folder, settings: dict[str, Any]) -> Any:
-    if (own_file := folder.read("chat_template.jinja")) is not None:
-        return own_file.decode("utf-8-sig", "replace")
-    template = settings.get("chat_template")
-    if not isinstance(template, list):
-        return template
-    named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
-    return next(named, {}).get("template")
