@@ -201,8 +201,8 @@ def test_each_tiling_one_past_its_edges(number):
     if 4 * max(tile.stage_floats, tile.team_floats) > device.capabilities.group_memory:
         pytest.skip("This GPU has too little shared memory for the tiling.")
     # The tilings take turns with the four layouts, and with scalar and vector edges.
-    past = 4 if number % 3 == 0 else 1
-    a = normal(2, tile.rows + past, 2 * tile.depth + 3)
+    below, past = [(4, 4), (1, 1), (4, 1), (1, 4), (3, 2)][number % 5]
+    a = normal(2, tile.rows + below, 2 * tile.depth + 3)
     b = normal(2, 2 * tile.depth + 3, tile.columns + past, seed=1)
     flips_a, flips_b = number & 1, number & 2
 
@@ -212,7 +212,7 @@ def test_each_tiling_one_past_its_edges(number):
 
     stored = [x.swapaxes(1, 2) if flips else x for x, flips in [(a, flips_a), (b, flips_b)]]
     bias = normal(tile.columns + past)
-    with mock.patch.object(matmul, "choose_tiling", return_value=tile) as chooser:
+    with mock.patch.object(matmul, "ranked_tilings", return_value=[tile]) as chooser:
         (got,) = hardware.results_on(device, product, *stored, bias)
     assert chooser.called
     assert_close(got, a.astype(np.float64) @ b + bias, 1e-5)

@@ -1,5 +1,6 @@
 """Writes routines. Python runs while a kernel is built, so a Python loop is an unrolled one."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -339,13 +340,20 @@ class Builder:
 
     @contextmanager
     def holding_stores(self) -> Iterator[list[Statement]]:
-        """The list takes the stores inside, with the branches around them. The caller adds them."""
+        """The list takes the stores inside, with the branches around them, for `release_stores`."""
         start = len(self._statements)
         held: list[Statement] = []
         yield held
         written = self._statements[start:]
         held += filter(_only_stores, written)
         self._statements[start:] = [x for x in written if not _only_stores(x)]
+
+    def release_stores(self, held: Sequence[tuple[Sequence[Index], list[Statement]]]) -> None:
+        """Each list of stores takes place where its conditions hold."""
+        for conditions, alike in itertools.groupby(held, key=lambda own: own[0]):
+            with self.when(self.holds(*conditions)):
+                for store in (store for _, stores in alike for store in stores):
+                    self.add(store)
 
     def barrier(self) -> None:
         self.add(Barrier())

@@ -90,24 +90,18 @@ class _Strip(NamedTuple):
             top = builder.assuming(top, to.rows - self.rows[-1].high)
         with builder.when(builder.holds(below(vector, to.columns // lanes))):
             columns = builder.assuming(vector, to.columns // lanes) * lanes + lane(lanes)
-            held: list[tuple[Index, list[Statement]]] = []
+            held: list[tuple[list[Index], list[Statement]]] = []
             accesses = 0  # since the last release. Each may take up a vector of registers
             for row in self.rows:
                 sums = self.staging.read(builder, self.top + row, self.column, lanes)
                 before = builder.accesses
                 with builder.holding_stores() as stores:
                     to.store(builder.clamp(top + row, to.rows), columns, sums)
-                held.append((below(top + row, to.rows), stores))
+                held.append(([below(top + row, to.rows)], stores))
                 accesses += builder.accesses - before
                 if accesses * lanes >= registers or row is self.rows[-1]:
-                    self._release(held)
+                    builder.release_stores(held)
                     held, accesses = [], 0
-
-    def _release(self, held: list[tuple[Index, list[Statement]]]) -> None:
-        for condition, stores in held:
-            with self.builder.when(self.builder.holds(condition)):
-                for store in stores:
-                    self.builder.add(store)
 
 
 def finish(

@@ -7,6 +7,8 @@ columns in registers. While they multiply, the loads of the next step are alread
 
 import functools
 import operator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index, lane
@@ -16,22 +18,56 @@ from gradloom.schedules.workgroup.tiling import LANES, SKEW, ranked_tilings
 
 # The 32 threads that run in step cover 4 by 8 places, so that they read few distinct vectors.
 _WARP_ROWS, _WARP_COLUMNS = 4, 8
+_VECTORS_STORED_TOGETHER = 4
+_RESIDENCY_OF_ONE_STEP = 2
+
+
+class _Span(NamedTuple):
+    """A tile's rows, or its columns: `size` of the `extent`, from `first`, in vectors of four."""
+
+    first: Index
+    size: int
+    extent: int
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.extent % LANES != 0
+
+    def place(self, vector: Index, number: Index | int) -> Index:
+        """The row or column that lane `number` of a vector stands for.
+
+        A ragged span's lanes go to memory one by one. They lie a quarter of the tile apart, so
+        that neighbouring threads take adjacent elements, and their accesses merge.
+        """
+        if self.is_ragged:
+            return self.first + number * (self.size // LANES) + vector
+        return self.first + vector * LANES + number
+
+    def holds(self, vector: Index, number: Index | int) -> Index:
+        """The condition that a lane is inside. Unless the span is ragged, all four share it."""
+        if self.is_ragged:
+            return below(self.place(vector, number), self.extent)
+        return below(self.first // LANES + vector, self.extent // LANES)
+
+    def clamped(self, builder: Builder, vector: Index) -> list[Index]:
+        """A vector's places: as one index, or a ragged one's as four. Past the edge, the last."""
+        if self.is_ragged:
+            return [builder.clamp(self.place(vector, n), self.extent) for n in range(LANES)]
+        vector = builder.clamp(self.first // LANES + vector, self.extent // LANES)
+        return [vector * LANES + lane(LANES)]
 
 
 class _Stage:
     """One factor's step in shared memory, as [depth, outer] whatever its order in device memory."""
 
-    def __init__(
-        self, group: "_Group", factor: Factor, first: Index, size: int, extent: int, offset: int
-    ) -> None:
-        self._group, self._factor = group, factor
-        self._first, self._extent = first, extent
-        self._offset, self._stride = offset, size + SKEW
+    def __init__(self, group: "_Group", factor: Factor, span: _Span, offset: int) -> None:
+        self._group, self._factor, self._span = group, factor, span
+        self._offset, self._stride = offset, span.size + SKEW
         self.end = offset + group.tiling.depth * self._stride
 
         # Each thread copies some vectors of four along the outer axis. Neighbouring threads take
         # what is adjacent in device memory, so that their loads merge.
-        builder, depth, across = group.builder, group.tiling.depth, size // LANES
+        builder, depth, across = group.builder, group.tiling.depth, span.size // LANES
         self._copies: list[tuple[Index, Index, Index, Local]] = []
         for start in range(0, depth * across, group.tiling.threads):
             is_needed = below(group.thread + start, depth * across)
@@ -47,17 +83,14 @@ class _Stage:
         builder, depth = self._group.builder, self._group.shape.depth
         zeros = builder.constant(0, Type.FLOAT, LANES)
         for is_needed, step, vector, register in self._copies:
-            load = functools.partial(self._load, self._first // LANES + vector, start + step)
+            load = functools.partial(self._load, vector, start + step)
             register.set(builder.guarded([is_needed, below(start + step, depth)], load, zeros))
 
     def _load(self, vector: Index, depth: Index) -> Value:
         """Rows past the edge repeat the last one. Their products are never stored."""
-        builder, batch, load = self._group.builder, self._group.batch, self._factor.load
-        if self._extent % LANES == 0:
-            vector = builder.clamp(vector, self._extent // LANES)
-            return load(batch, vector * LANES + lane(LANES), depth)
-        rows = [builder.clamp(vector * LANES + n, self._extent) for n in range(LANES)]
-        return builder.pack([load(batch, row, depth) for row in rows])
+        builder, batch = self._group.builder, self._group.batch
+        values = [self._factor.load(batch, x, depth) for x in self._span.clamped(builder, vector)]
+        return builder.pack(values) if self._span.is_ragged else values[0]
 
     def _place(self, origin: Index, step: Index, vector: Index) -> Index:
         return origin + self._offset + step * self._stride + vector * LANES + lane(LANES)
@@ -78,22 +111,22 @@ class _Group:
         self.tiling = tiling = builder.choose(ranked_tilings(builder.capabilities, self.shape))
         down = ceiling_divide(self.shape.rows, tiling.rows)
         across = ceiling_divide(self.shape.columns, tiling.columns)
-        group, self.thread = builder.launch(
-            self.shape.batch * down * across, tiling.threads, tiling.residency
-        )
-        self.batch = group // (down * across)
-        self.first_row = group // across % down * tiling.rows
-        self.first_column = group % across * tiling.columns
         self.steps = ceiling_divide(self.shape.depth, tiling.depth)
+        residency = tiling.residency
+        if self.steps == 1:  # with no loop, all the factors may be in registers at once
+            residency = min(residency, _RESIDENCY_OF_ONE_STEP)
+        groups = self.shape.batch * down * across
+        group, self.thread = builder.launch(groups, tiling.threads, residency)
+        self.batch = group // (down * across)
+        self.rows = _Span(group // across % down * tiling.rows, tiling.rows, self.shape.rows)
+        self.columns = _Span(group % across * tiling.columns, tiling.columns, self.shape.columns)
 
         # With two stages, threads can fill one while slower ones still read the other.
         has_room = 2 * 4 * tiling.stage_floats <= builder.capabilities.group_memory
         self.stages = 2 if has_room and self.steps > 1 else 1
         self.shared = builder.array(max(self.stages * tiling.stage_floats, tiling.team_floats))
-        self.a = _Stage(self, problem.a, self.first_row, tiling.rows, self.shape.rows, 0)
-        self.b = _Stage(
-            self, problem.b, self.first_column, tiling.columns, self.shape.columns, self.a.end
-        )
+        self.a = _Stage(self, problem.a, self.rows, 0)
+        self.b = _Stage(self, problem.b, self.columns, self.a.end)
 
         # A thread's rows and columns are vectors of four, spread evenly over the tile.
         self.team, member = divmod(self.thread, tiling.team_size)
@@ -128,8 +161,10 @@ class _Group:
         if tiling.teams > 1:
             self._add_up_teams()
         else:
-            for (row, vector), total in self.sums.items():
-                self._store(row, vector, total.get())
+            sums = [(*key, total) for key, total in self.sums.items()]
+            for first in range(0, len(sums), _VECTORS_STORED_TOGETHER):
+                some = sums[first : first + _VECTORS_STORED_TOGETHER]
+                self._store([(row, vector, total.get()) for row, vector, total in some])
 
     def _multiply(self, origin: Index) -> None:
         builder, tiling = self.builder, self.tiling
@@ -163,20 +198,31 @@ class _Group:
             with builder.when(builder.holds(below(own, size // LANES))):
                 places = [team * size + own * LANES + lane(LANES) for team in range(tiling.teams)]
                 shares = [builder.load(self.shared, place) for place in places]
-                self._store(own // across, own % across, functools.reduce(operator.add, shares))
+                self._store([(*divmod(own, across), functools.reduce(operator.add, shares))])
 
-    def _store(self, row: Index, vector: Index, value: Value) -> None:
-        builder, shape = self.builder, self.shape
-        row, first = self.first_row + row, self.first_column + vector * LANES
-        if shape.columns % LANES == 0:
-            pieces = [(first, LANES, value)]
-        else:
-            pieces = [(first + n, 1, value[n]) for n in range(LANES)]
-        for column, lanes, piece in pieces:
-            is_inside = [below(row, shape.rows), below(column, shape.columns)]
+    def _store(self, sums: list[tuple[Index, Index, Value]]) -> None:
+        """Takes (row of the tile, vector of columns, value), and stores once all are computed.
+
+        No load can pass a store that is under a condition, so each would wait for memory alone.
+        """
+        builder, held = self.builder, []
+        for is_inside, row, column, value in [x for own in sums for x in self._pieces(*own)]:
+            with builder.holding_stores() as stores:
+                self.problem.store(self.batch, row, column, value)
+            held.append((is_inside, stores))
+        builder.release_stores(held)
+
+    def _pieces(
+        self, row: Index, vector: Index, value: Value
+    ) -> Iterator[tuple[list[Index], Index, Index, Value]]:
+        """A vector, or a ragged one's lanes: when each is in the result, where, and its value."""
+        builder, rows, columns = self.builder, self.rows, self.columns
+        row_lane = divmod(row, LANES)
+        row = builder.clamp(rows.place(*row_lane), rows.extent)
+        for n, column in enumerate(columns.clamped(builder, vector)):
+            is_inside = [rows.holds(*row_lane), columns.holds(vector, n)]
             if all(condition.high >= 0 for condition in is_inside):
-                with builder.when(builder.holds(*is_inside)):
-                    self.problem.store(self.batch, row, column + lane(lanes), piece)
+                yield is_inside, row, column, value[n] if columns.is_ragged else value
 
 
 def _place_in_team(member: Index, high: int, wide: int) -> tuple[Index, Index]:
