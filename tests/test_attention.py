@@ -174,6 +174,12 @@ def test_a_cpu_fuses_many_heads(vectors, queries, keys, size, is_causal):
     assert_close(results, oracle(*arrays, is_causal=is_causal)[:4])
 
 
+def test_one_huge_bias_for_all_scores_changes_nothing():
+    arrays = operands(32, 32, 8, heads=8, shared_heads=8)
+    results = run_fused_on_cpu("avx2", attention(attn_mask=np.float32(-1e9)), *arrays)
+    assert_close(results, oracle(*arrays)[:4])
+
+
 def test_a_cpu_fuses_masks_and_dropout():
     arrays, bias = operands(53, 70, 16, heads=8, shared_heads=8), draw(53, 70)
     bias[3] = bias[:, :2] = -np.inf

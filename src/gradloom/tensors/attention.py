@@ -62,9 +62,9 @@ def _levelled(operands: Operands, attending: Attending) -> Tensor | None:
 
     Beside a bias such as -1e9, a row's log total would round away, and its gradients be wrong.
     """
-    if operands.bias is None or operands.bias.ndim == 0:
-        return operands.bias
-    seen = operands.bias.detach()
+    if operands.bias is None:
+        return None
+    seen = operands.bias.detach().reshape(operands.bias.shape or (1,))
     if attending.is_causal:
         seen = _hide_later_keys(seen, *operands.scores_shape[-2:])
     largest = seen.max(-1, keepdims=True)
