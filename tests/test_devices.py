@@ -271,6 +271,37 @@ def test_fork_works_on_the_cpu_and_names_spawn_on_a_gpu(device):
     assert parent == "0 300.0"
 
 
+_FORK_BESIDE_A_THREAD = """
+import os, signal, threading
+import gradloom as gl
+
+gl.use_device("cpu")
+steps = gl.nn.Buffer(gl.zeros((300, 300)))
+step = gl.compile(lambda: steps.assign(steps + (steps @ steps >= 0)))
+step()
+
+def train():
+    while True:
+        step()
+
+threading.Thread(target=train, daemon=True).start()
+for _ in range(5):
+    if not os.fork():
+        signal.alarm(20)
+        step()
+        os._exit(len(set(steps.numpy().flat)) - 1)
+    print(os.wait()[1], flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_can_call_a_function_that_another_thread_was_running():
+    assert (
+        subprocess.check_output([sys.executable, "-c", _FORK_BESIDE_A_THREAD]).split() == [b"0"] * 5
+    )
+
+
 @pytest.mark.parametrize("other", DEVICES)
 def test_a_model_saved_on_one_device_loads_on_every_other(device, other, tmp_path):
     model, x = nn.Linear(5, 3), normal(4, 5)

@@ -1,21 +1,20 @@
 """LLVM, through llvmlite: optimises a module for the CPU or for an NVIDIA GPU."""
 
-import os
 import threading
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as binding
 
+from gradloom.backends.forking import hold_while_forking
+
 VERSION = f"llvmlite {llvmlite.__version__}"
 
 # LLVM's global context is for one thread at a time.
 lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A fork waits for a compilation in another thread, which the child could never finish.
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+# llvmlite's own lock is also held outside ours, whenever one of its objects is freed.
+hold_while_forking(getattr(binding.ffi.lib, "_lock", lock))
+hold_while_forking(lock)
 
 
 def optimised(source: str, machine: Any) -> Any:

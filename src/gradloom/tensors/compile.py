@@ -1,7 +1,6 @@
 """`gl.compile`: trace a function once, then replay it with no Python between kernels."""
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, overload
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, overload
 from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device
+from gradloom.backends.forking import TakingTurns
 from gradloom.backends.selfcheck import check_once
 from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
@@ -32,16 +32,18 @@ class _Entry(NamedTuple):
     replay: Replay
 
 
-class _Traces:
-    """The traces of one function, the most recently used first."""
+class _Traces(TakingTurns):
+    """The traces of one function, the most recently used first.
+
+    A replay has one working memory, so threads take turns.
+    """
 
     def __init__(self, function: Callable[..., Any], precision: Precision) -> None:
+        super().__init__()
         self._function, self._precision = function, precision
         self._entries: list[_Entry] = []
         self._last_plain_call: object = None
         self._count = 0
-        # A replay has one working memory, so threads take turns.
-        self._lock = threading.RLock()
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         device, recording = current_device(), context.recording

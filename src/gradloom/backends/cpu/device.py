@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 import time
 
 import numpy as np
@@ -14,6 +13,7 @@ from gradloom.backends.cpu.jit import Jit, Loaded, Processor, this_processor
 from gradloom.backends.cpu.memory import Arena, Memory
 from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, task_table
 from gradloom.backends.device import DeviceInfo
+from gradloom.backends.forking import hold_while_forking
 from gradloom.backends.host import total_host_memory, usable_cores
 from gradloom.backends.pool import Block
 from gradloom.dtypes import Array
@@ -89,15 +89,11 @@ class CpuDevice(CompiledDevice):
         self._arena = Arena()
         self._jit = Jit(processor)
         self._start_workers()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew_lock)
+        hold_while_forking(self.lock)  # or the child could get half of another thread's step
 
     def _start_workers(self) -> None:
         self.workers = Workers(self._jit, self._processor, self.capabilities.processors)
         self._process = os.getpid()
-
-    def _renew_lock(self) -> None:
-        self.lock = threading.RLock()  # the thread that held it did not come along
 
     def enter(self) -> None:
         if os.getpid() != self._process:
