@@ -23,15 +23,15 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Te
     product: Tensor = x @ weight.T
     if bias is None:
         return product
-    bias = as_tensor(bias)
+    shift = as_tensor(bias)
     # As in PyTorch, a bias may be stretched to fit the product, but never the reverse.
-    lengths = zip(bias.shape[::-1], product.shape[::-1], strict=False)
-    if bias.ndim > product.ndim or any(own not in (1, wanted) for own, wanted in lengths):
+    lengths = zip(shift.shape[::-1], product.shape[::-1], strict=False)
+    if shift.ndim > product.ndim or any(own not in (1, wanted) for own, wanted in lengths):
         raise ShapeError(
             f"linear takes a bias of shape {weight.shape[:1]} for a weight of shape "
-            f"{weight.shape}, but got shape {bias.shape}. Give one value for each output, or None."
+            f"{weight.shape}, but got shape {shift.shape}. Give one value for each output, or None."
         )
-    return product + bias
+    return product + shift
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
