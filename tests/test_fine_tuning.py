@@ -147,6 +147,25 @@ def test_only_answers_and_their_end_tokens_are_learnt():
     assert tokenizer.decode(tokens[: places[0] + 1]).endswith("<|start|>assistant\n")
 
 
+def test_an_answer_with_the_weight_0_is_not_learnt():
+    tokenizer, messages = gl.load("llama").preprocessing, exchange("a", "one", "b", "two")
+    messages[1]["weight"], messages[3]["weight"] = 0, 1
+    _, targets = encode_chat(messages, tokenizer)
+    assert tokenizer.decode(targets[targets != IGNORED]) == "two<|end|>"
+
+
+def test_a_json_file_is_chats_only_if_it_has_messages(folder):
+    records = [json.loads(line) for line in (folder / "chats.jsonl").read_text().splitlines()]
+    for content, expected in (records, "is chats"), ({"notes": "a"}, "for a trained model"):
+        (folder / "some.json").write_text(json.dumps(content, indent=2))
+        assert_refused("train some.json --lora 2", expected, folder)
+
+
+def test_a_folder_without_a_tokenizer_says_how_to_add_one(tmp_path):
+    (write_tiny(tmp_path, "llama") / "tokenizer.json").unlink()
+    assert "save_pretrained" in run("generate --prompt a", str(tmp_path)).err
+
+
 def test_chats_come_in_a_few_lengths_and_truncated_ones_are_counted(tmp_path):
     tokenizer = gl.load("llama").preprocessing
     talks = [exchange("a", "#" * n + "\u2028") for n in range(0, 200, 10)]
@@ -187,6 +206,8 @@ def test_chats_may_be_an_array_or_fenced_and_roles_in_any_case(tmp_path):
         ('{"messages": [{"role": "user", "content": 1}]}', 'no text under "content"'),
         ('{"messages": [{"role": "bot", "content": "a"}]}', "'bot'"),
         (lines([exchange("a")]), "no answer"),
+        (lines([exchange("a", "b")]).replace('"b"', '"b", "weight": 0'), "no answer"),
+        (lines([exchange("a", "b")]).replace('"b"', '"b", "weight": 0.5'), "0 or 1, not 0.5"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):

@@ -15,6 +15,7 @@ from gradloom.data.tables import TablePreprocessing
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, ShapeError, UsageError
+from gradloom.formats.huggingface.sources import is_published
 from gradloom.formats.inputs import input_form
 from gradloom.formats.loading import load
 from gradloom.train.prediction import predict
@@ -62,6 +63,11 @@ def text_parts(model: nn.Module, path: Path) -> tuple[Tokenizer, int]:
     if not isinstance(context, int):
         raise UsageError(
             f"{path} is not a model of text. Train one with: gradloom train FILE.txt --out MODEL"
+        )
+    if tokenizer is None and is_published(path):
+        raise UsageError(
+            f"{path} has no tokenizer.json (a tokenizer.model is not read). Load its tokenizer "
+            "with transformers, and write it into the model's folder with save_pretrained."
         )
     if not isinstance(tokenizer, Tokenizer):
         raise UsageError(

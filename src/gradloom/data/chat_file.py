@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -180,11 +181,18 @@ def _messages_in(record: Any) -> list[dict[str, str]]:
         roles = [message["role"] for message in messages]
         if unknown := [role for role in roles if role not in _ROLES]:
             problem = f"the role {unknown[0][:_QUOTED]!r} is none of {', '.join(_ROLES)}"
-        elif "assistant" not in roles[1:]:
+        elif odd := [x["weight"] for x in messages if x.get("weight") not in (None, 0, 1)]:
+            problem = f'a message\'s "weight" is 0 or 1, not {reprlib.repr(odd[0])}'
+        elif not any(map(_is_to_learn, messages[1:])):
             problem = "it has no answer of the assistant to learn"
     if problem is not None:
         raise DataError(f"{problem[0].upper()}{problem[1:]}. Write one chat a line: {_EXAMPLE}")
     return list(messages)
+
+
+def _is_to_learn(message: dict[str, Any]) -> bool:
+    """As in OpenAI's format, an answer with the weight 0 is only context for later ones."""
+    return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def encode_chat(messages: Sequence[dict[str, str]], tokenizer: PretrainedTokenizer) -> Chat:
@@ -193,7 +201,7 @@ def encode_chat(messages: Sequence[dict[str, str]], tokenizer: PretrainedTokeniz
     tokens, ends = tokenizer.encode_with_ends(text)
     is_learnt = np.zeros(len(tokens), bool)
     for at, message in enumerate(messages):
-        if at == 0 or message["role"] != "assistant":
+        if at == 0 or not _is_to_learn(message):
             continue
         prompt = tokenizer.chat_text(messages[:at], opens_reply=True)
         if not text.startswith(prompt):

@@ -1,5 +1,6 @@
 """A JSON Lines file of chats, for a published language model."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
 from gradloom.cli.scoring import Baseline, Evaluation
 from gradloom.data.chat_file import DEFAULT_CONTEXT, IGNORED, Chat, ChatBatches, read_chats
+from gradloom.data.decoding import read_text
 from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
@@ -23,6 +25,7 @@ from gradloom.tensors.tensor import Tensor
 from gradloom.train.fitting import evaluate
 
 _SUFFIXES = (".jsonl", ".ndjson")
+_FIRST_CHAT = re.compile(r'.{0,4096}?"messages"\s*:\s*\[', re.DOTALL)
 _TOKENS_IN_BATCH = 1024
 # For a model that was never tuned for chat.
 _PLAIN_TEMPLATE = (
@@ -43,7 +46,10 @@ class Chats(Kind):
     own_flags = ("context", "lora", "micro_batch")
 
     def recognises(self, flags: DataFlags, model: Module | None) -> bool:
-        return Path(flags.data).suffix.lower() in _SUFFIXES
+        path = Path(flags.data)
+        if path.suffix.lower() == ".json":  # any other JSON is text
+            return _FIRST_CHAT.match(read_text(path)) is not None
+        return path.suffix.lower() in _SUFFIXES
 
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         if flags.model in (None, "gpt"):
