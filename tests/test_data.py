@@ -194,8 +194,9 @@ def test_a_given_tokenizer_is_kept(tmp_path):
     assert data.train.tokens[:2].tolist() == [2, 1]
 
 
+@pytest.mark.skipif(not SHAKESPEARE.exists(), reason="It needs shared/data.")
 def test_shakespeare():
-    data = gl.data.text(require(SHAKESPEARE))
+    data = gl.data.text(SHAKESPEARE)
     assert data.preprocessing.vocab_size == 65
     assert (len(data.train.tokens), len(data.validation.tokens)) == (1_003_854, 111_540)
 

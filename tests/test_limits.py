@@ -176,8 +176,8 @@ def test_training_with_kernels_that_share_launches(name):
     """A software GPU would otherwise neither bundle kernels nor unroll them."""
     device, plans = webgpu(is_emulated=False, **GROUP_LIMITS[name]), []
 
-    def keep_plan(*arguments):
-        plans.append(make_plan(*arguments))
+    def keep_plan(*arguments, **options):
+        plans.append(make_plan(*arguments, **options))
         return plans[-1]
 
     with mock.patch.object(compiled, "make_plan", keep_plan):
