@@ -12,6 +12,7 @@ from simulator import Simulator
 
 import gradloom as gl
 from gradloom.backends.choice import current_device
+from gradloom.backends.cuda import ptx
 from gradloom.backends.reference import HOST
 from gradloom.compiler import joins
 from gradloom.compiler.pipeline import make_plan
@@ -182,3 +183,37 @@ def test_ragged_channels(gpu):
     function = hardware.with_gradients(ragged_convolutions)
     assert any("x20x" in routine.name for routine in routines(function, *arrays))
     assert_matches_reference(gpu, function, *arrays)
+
+
+def largest_buffer_in_bf16(function, *shapes):
+    """`function` gets tensors of these shapes, which take no memory here."""
+
+    def on_stretched(*scalars):
+        return function(*map(gl.broadcast_to, scalars, shapes)).sum()
+
+    graph = graph_of(on_stretched, *(normal(1) for _ in shapes))
+    plan = make_plan(graph, ptx.with_tensor_cores(LARGE_CARD, 227 * 1024, has_warpgroups=True))
+    parts = (part for kernel in plan.kernels for part in kernel.parts)
+    return max(buffer.size for part in parts for buffer in part.routine.arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.conv2d, [(512, 224, 224, 12), (16, 3, 3, 12)]),
+        (lambda x, a, b: gl.tanh(x @ a) @ b, [(12_000_000, 16), (16, 136), (136, 16)]),
+        (lambda x, a, b: gl.tanh(x @ a) @ b, [(100_000_000, 16), (16, 17), (17, 16)]),
+    ],
+    ids=["windows", "gaps", "wide rows"],
+)
+def test_no_copy_outgrows_32_bit_indices(function, shapes):
+    assert largest_buffer_in_bf16(function, *shapes) < 2**31
+
+
+def test_a_temporary_past_32_bit_indices_is_refused():
+    def convolutions(images, first, second):
+        return F.conv2d(F.conv2d(images, first), second)
+
+    with pytest.raises(gl.GradloomError, match=r"2,400,000,000 elements.*smaller batch"):
+        shapes = [(100, 1000, 1000, 8), (17, 1, 1, 8), (16, 1, 1, 17)]
+        largest_buffer_in_bf16(convolutions, *shapes)

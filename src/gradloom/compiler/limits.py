@@ -7,7 +7,7 @@ have narrower index bounds, which rule most pages out. No schedule knows of any 
 
 from collections.abc import Callable, Hashable, Iterable
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import INT32_MAX, DType
 from gradloom.errors import DeviceError
 from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder, within
@@ -24,6 +24,11 @@ class Memory:
     """A tensor as a kernel reads and writes it. Its arguments are tagged (name, page)."""
 
     def __init__(self, builder: Builder, name: Hashable, dtype: DType, size: int) -> None:
+        if size > INT32_MAX and builder.capabilities.has_workgroups:  # whose indices have 32 bits
+            raise DeviceError(
+                f"The kernel {builder.routine.name} needs a temporary of {size:,} elements, but a "
+                f"GPU addresses at most {INT32_MAX:,}. Use a smaller batch."
+            )
         self._builder, self.name, self.dtype = builder, name, dtype
         self._pages = builder.capabilities.pages(dtype, size)
         self._page_size = builder.capabilities.page_size(dtype)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from gradloom.compiler.factors import is_in_pieces, rows_in_memory
 from gradloom.compiler.fuse import Group
 from gradloom.compiler.layouts import Slice
-from gradloom.dtypes import DType
+from gradloom.dtypes import INT32_MAX, DType
 from gradloom.graph.attributes import TensorCores
 from gradloom.graph.node import Node
 from gradloom.schedules.problems import round_up
@@ -32,7 +32,7 @@ def pitches_of(groups: Sequence[Group], temporaries: dict[Node, DType]) -> dict[
         is_ragged = length % PANEL and length > _SHORTEST_ROW and node.size % length == 0
         if is_ragged and not others and temporaries.get(node) is DType.BFLOAT16:
             pitches[node] = Slice(0, length, round_up(length, PANEL))
-    return pitches
+    return {node: pitch for node, pitch in pitches.items() if pitch.span(node.size) <= INT32_MAX}
 
 
 def handed_back(pitches: dict[Node, Slice], reuses: dict[Node, Node]) -> dict[Node, Slice]:

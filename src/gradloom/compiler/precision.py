@@ -13,7 +13,7 @@ from gradloom.compiler.inline import behind_views, factor_positions
 from gradloom.compiler.simplify import merge_twins, rewrite
 from gradloom.compiler.split import matmul_shape
 from gradloom.compiler.widening import widen_rows
-from gradloom.dtypes import DType
+from gradloom.dtypes import INT32_MAX, DType
 from gradloom.graph import build
 from gradloom.graph.attributes import TensorCores
 from gradloom.graph.node import Node, topological_order
@@ -55,7 +55,9 @@ def use_tensor_cores(results: Sequence[Node], capabilities: Capabilities) -> lis
     def rule(node: Node) -> Node:
         if node.op is Op.MATMUL and tensor_core.is_worthwhile(matmul_shape(node)):
             factors = tuple(_as_factor(x, (-1, -2)) for x in node.operands)
-            return Node(node.op, factors, node.shape, node.dtype, TensorCores())
+            # A copy of a convolution's windows may be larger than any tensor can be.
+            if all(behind_views(x).size <= INT32_MAX for x in factors):
+                return Node(node.op, factors, node.shape, node.dtype, TensorCores())
         if node.op in ATTENTIONS:
             family = attention_for(capabilities, attention_shape(node))
             if family is tensor_core.ATTENTION:
