@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -295,6 +296,23 @@ def test_a_hub_name_fetches_only_what_it_needs(llama, monkeypatch):
     assert asked[0] == "config.json" and not any(name.endswith((".bin", ".py")) for name in asked)
     with pytest.raises(DataError, match="owner/typo is no file or folder"):
         gl.load("owner/typo")
+
+
+def test_a_mirrors_404_means_absent_and_its_other_errors_do_not(llama, monkeypatch):
+    answer = OSError()
+
+    def download(repository, name, revision):
+        if not (llama / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError(name) from answer
+        return str(llama / name)
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    answer.response = SimpleNamespace(status_code=404)
+    assert gl.load("owner/model")(IDS).tolist() == gl.load(llama)(IDS).tolist()
+    answer.response = SimpleNamespace(status_code=503)
+    with pytest.raises(DataError, match="does not give its"):
+        gl.load("owner/model")
 
 
 def test_a_file_of_the_first_release_keeps_its_answers():

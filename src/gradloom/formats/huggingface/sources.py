@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,11 @@ class Folder:
         return fields
 
 
+def _is_not_found(error: BaseException | None) -> bool:
+    """A mirror answers with a bare 404, which the client reports as a failed connection."""
+    return getattr(getattr(error, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
+
+
 class Hub(Folder):
     """Files are downloaded as they are asked for, so a refused model costs only its config."""
 
@@ -84,6 +90,8 @@ class Hub(Folder):
         except Exception as error:  # which kinds depends on the client's version
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not is_offline:
+                return None
+            if self._revision is not None and _is_not_found(error.__cause__):
                 return None
             if is_offline and self._revision is not None and not self._has_downloaded:
                 return None  # another program filled the cache, and did not note what is absent
