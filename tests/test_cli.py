@@ -193,7 +193,8 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
         ("train rhyme.txt --task regression", "--task is for a NumPy file or a table"),
         ("train rhyme.tx", "Did you mean rhyme.txt?"),
         ("train rhyme.txt --tokenizer letters", "characters, words, bpe"),
-        ("train pictures --model table.csv --out table.csv", "would overwrite an input"),
+        ("train pictures --out table.csv", "would overwrite table.csv, which is no model file"),
+        ("train pictures --out answers.csv", "gradloom predict MODEL DATA --out answers.csv"),
         ("train rhyme.txt --resume", "--resume needs --out"),
         ("train rhyme.txt --out m --checkpoint-seconds nan", "--checkpoint-seconds"),
         ("train rhyme.txt --port 8000", "--port is for the live page"),
@@ -231,10 +232,11 @@ def test_a_mistake_ends_with_code_2_before_any_training(tmp_path, line, message)
 
 @pytest.mark.parametrize("steps", [1, 5])
 def test_a_run_that_diverges_keeps_the_earlier_file(tmp_path, steps):
-    (tmp_path / "m").write_text("earlier")
+    gl.save(nn.Linear(1, 1), "m")
+    earlier = (tmp_path / "m").read_bytes()
     result = run(f"train pictures --model mlp --steps {steps} --lr 1e30 --out m")
     assert result.code == 2 and ("learning rate" in result.err or "--lr" in result.err)
-    assert (tmp_path / "m").read_text() == "earlier"
+    assert (tmp_path / "m").read_bytes() == earlier
 
 
 def test_a_real_process_prints_no_traceback():

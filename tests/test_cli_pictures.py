@@ -93,7 +93,7 @@ def test_a_model_without_preprocessing_needs_the_size_and_gives_its_outputs():
         ("train known/top/0-00.png", "is one picture"),
         ("train known --image-size big", "--image-size is a side"),
         ("train known --target kind", "--target is for a NumPy file or a table"),
-        ("train known --out known/top/0-00.png", "would overwrite an input"),
+        ("train known --out known/top/0-00.png", "which is no model file"),
         ("train known --model gpt", "resnet18, cnn, mlp"),
         ("predict m new --image-size 8", "does not know its size"),
         ("predict m new --sort-into new/sorted", "inside new"),

@@ -20,14 +20,16 @@ def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
         raise UsageError(f"Cannot write {flag} {path}: it is read-only. Name another file.")
 
 
-def require_no_input_lost(out: Path, *inputs: str | None) -> None:
-    """Of `inputs` and the files in them, a model may replace only a model file of our own."""
-    for source in filter(None, inputs):
-        if out.is_file() and out.resolve().is_relative_to(Path(source).resolve()):
-            with out.open("rb") as file:
-                is_model = file.read(9)[8:] == b"{"  # safetensors: a length, and then JSON
-            if not is_model:
-                raise UsageError(f"--out {out} would overwrite an input. Name another file.")
+def require_no_data_lost(out: Path) -> None:
+    """A model may replace another model, but no other file of the user's."""
+    if out.is_file():
+        with out.open("rb") as file:
+            start = file.read(9)
+        if start and start[8:] != b"{":  # safetensors: a length, and then JSON
+            raise UsageError(
+                f"--out would overwrite {out}, which is no model file. Name another file, or "
+                "delete that one."
+            )
 
 
 def is_same_file(first: str | Path, second: str | Path) -> bool:

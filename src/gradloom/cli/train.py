@@ -15,9 +15,10 @@ from gradloom.cli.kinds import kind_of
 from gradloom.cli.kinds.kind import Job
 from gradloom.cli.options import start_device, training_precision
 from gradloom.cli.output import print_results, tell, tell_start
-from gradloom.cli.paths import require_no_input_lost, require_writable
+from gradloom.cli.paths import require_no_data_lost, require_writable
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
 from gradloom.cli.saved import before_softmax
+from gradloom.data.tables.reading import is_table_path
 from gradloom.errors import GradloomError, UsageError
 from gradloom.formats.model_file import save
 from gradloom.tensors import randomness
@@ -79,7 +80,12 @@ def _require_writable_outputs(flags: TrainFlags) -> None:
                 f"with .safetensors, and then run: gradloom convert MODEL {flags.out}"
             )
         require_writable(flags.out, "--out", *inputs)
-        require_no_input_lost(flags.out, flags.data, flags.model)
+        require_no_data_lost(flags.out)
+        if is_table_path(flags.out):
+            raise UsageError(
+                f"--out writes a model file, which {flags.out} would misname. End it with "
+                f".safetensors, and then run: gradloom predict MODEL DATA --out {flags.out}"
+            )
         checkpoint = checkpoint_path(flags.out)
         require_writable(checkpoint, "the checkpoint", *inputs, flags.model)
         inputs += [flags.out, checkpoint]
