@@ -501,3 +501,13 @@ def test_progress_is_plain_lines_on_standard_error(capsys):
     assert printed.err.splitlines()[-1].startswith(last)
     fit(network(), (X, Y), progress=False)
     assert capsys.readouterr().err == ""
+
+
+def test_a_last_softmax_gives_the_probabilities_and_warns_under_cross_entropy():
+    model = nn.Sequential(nn.Flatten(), nn.Sequential(nn.Linear(4, 2), nn.Softmax()))
+    model.preprocessing = gl.data.ImagePreprocessing((2, 2, 1), ["cat", "dog"])
+    x = np.eye(4).reshape(4, 2, 2, 1)
+    np.testing.assert_allclose(gl.predict(model, x, details=True).probabilities, model(x).numpy())
+    optimizer = optim.SGD(model.parameters())
+    with pytest.warns(UserWarning, match="ends in Softmax, but cross_entropy takes logits"):
+        gl.fit(model, (x, np.zeros(4, int)), loss=F.cross_entropy, optimizer=optimizer)

@@ -136,6 +136,15 @@ def test_a_model_of_arrays_takes_and_gives_the_data_s_own_units(page, tmp_path):
     page.wait_for_selector(f"#prediction:text-is('{answer:.6g}')")
 
 
+def test_a_last_softmax_is_not_applied_twice(page, tmp_path):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Softmax())
+    scaling = {"mean": [0.0, 0.0], "std": [1.0, 1.0]}
+    model.preprocessing = ArrayPreprocessing([2], scaling, [0, 1, 2], None, None)
+    open_export(page, model, tmp_path)
+    shares = page.evaluate("async () => (await model.predict([3, -2])).probabilities")
+    assert_same(shares, raw_outputs(model, [[3.0, -2.0]]))
+
+
 def write_pictures(folder):
     """Files as people have them: large and small, turned, grey, indexed and see-through."""
     noise = np.random.default_rng(0).integers(256, size=(61, 47, 4), dtype=np.uint8)

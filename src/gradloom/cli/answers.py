@@ -8,7 +8,7 @@ import numpy as np
 
 from gradloom.cli.flags import PredictFlags
 from gradloom.cli.output import tell
-from gradloom.cli.saved import before_softmax, ends_in
+from gradloom.cli.saved import ends_in
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
 from gradloom.nn import Module, Softmax
@@ -39,7 +39,7 @@ def answer(model: Module, data: Any, flags: PredictFlags, sources: Columns) -> A
     """`data` is anything that `gl.predict` takes for this model."""
     if model.preprocessing is None:
         return Answers(sources, raw_columns(model, predict(model, data, **flags.running), flags))
-    found = predict(before_softmax(model), data, details=True, **flags.running)
+    found = predict(model, data, details=True, **flags.running)
     answers = found.answers
     if answers.dtype == np.float64:
         answers = _rounded(answers, model.preprocessing)

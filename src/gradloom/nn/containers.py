@@ -155,6 +155,13 @@ class Sequential(Container):
         return input
 
 
+def last_layer(model: object) -> object:
+    """What makes the output of Sequentials, however they are nested. Any other model is its own."""
+    while isinstance(model, Sequential) and len(model):
+        model = model[-1]
+    return model
+
+
 def _with_place(message: str, layer_name: str, place: str) -> str:
     if message.startswith(f"{layer_name} expects"):
         return message.replace(layer_name, f"{layer_name} {place}", 1)

@@ -19,7 +19,12 @@ from gradloom.train.finite import require_no_nan
 from gradloom.train.forms import Source, as_source, is_single_use
 from gradloom.train.history import History
 from gradloom.train.loop import Loop, Options
-from gradloom.train.metrics import MeanFunction, require_loss, resolve_metrics
+from gradloom.train.metrics import (
+    MeanFunction,
+    require_loss,
+    resolve_metrics,
+    warn_of_repeated_activation,
+)
 from gradloom.train.mpi import processes_for_a_run
 from gradloom.train.processes import Processes
 from gradloom.train.run import Callback, Run
@@ -52,6 +57,7 @@ def fit(
     require_model(model)
     require_loss(loss)
     require_optimizer(optimizer)
+    warn_of_repeated_activation(model, loss)
     objective = Objective(model, loss, resolve_metrics(metrics), precision)
     batch_size = checked_count("batch_size", batch_size)
     source = as_source(data)

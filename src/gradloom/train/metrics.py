@@ -6,6 +6,7 @@ them up in float64, and the result comes from the totals.
 
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ import numpy as np
 from gradloom.dtypes import Array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
-from gradloom.nn import Sequential
+from gradloom.nn.containers import last_layer
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices
@@ -259,14 +260,31 @@ _ON_THE_SCALE_OF_TARGETS = {
     *("Sigmoid", "BCELoss", "MSELoss", "L1Loss", "HuberLoss"),
     *("binary_cross_entropy", "mse_loss", "l1_loss", "huber_loss"),
 }
+_ACTIVATION_INSIDE = {
+    **dict.fromkeys(("CrossEntropyLoss", "cross_entropy"), "Softmax"),
+    **dict.fromkeys(("BCEWithLogitsLoss", "binary_cross_entropy_with_logits"), "Sigmoid"),
+}
 
 
 def threshold_of(model: object, loss: object) -> float:
     """A single output is a logit, unless the last layer or the loss shows it is a probability."""
-    while isinstance(model, Sequential) and len(model):
-        model = model[-1]
+    return 0.5 if _ON_THE_SCALE_OF_TARGETS.intersection(_ending(model, loss)) else 0.0
+
+
+def warn_of_repeated_activation(model: object, loss: object) -> None:
+    layer, function = _ending(model, loss)
+    if _ACTIVATION_INSIDE.get(function) == layer:
+        warnings.warn(
+            f"The model ends in {layer}, but {function} takes logits and applies that again, which "
+            "slows learning and distorts the loss. Leave the layer out, as model[:-1] does.",
+            stacklevel=3,
+        )
+
+
+def _ending(model: object, loss: object) -> tuple[str, str]:
+    """The names of the last layer and of the loss."""
     loss = loss.func if isinstance(loss, functools.partial) else loss
-    return 0.5 if {name_of(model), name_of(loss)} & _ON_THE_SCALE_OF_TARGETS else 0.0
+    return name_of(last_layer(model)), name_of(loss)
 
 
 def ignored_by(loss: object) -> int:

@@ -17,6 +17,8 @@ from gradloom.data.pixels import ImagePreprocessing, list_pictures
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, ShapeError, UsageError
+from gradloom.nn.activations import Softmax
+from gradloom.nn.containers import last_layer
 from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
@@ -86,7 +88,7 @@ def predict(
             answers.append(outputs if preprocessing is None else preprocessing.answers(outputs))
             share = preprocessing.probabilities(outputs) if preprocessing and details else None
             if share is not None:
-                shares.append(share)
+                shares.append(outputs if isinstance(last_layer(model), Softmax) else share)
     result, probabilities = _joined(answers), _joined(shares) if shares else None
 
     if unreadable:

@@ -13,7 +13,7 @@ from gradloom.cli.answers import Answers, raw_columns, result_columns
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
-from gradloom.cli.saved import before_softmax, output_count, taking_images, wrong_data
+from gradloom.cli.saved import output_count, taking_images, wrong_data
 from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.picture_decoding import describe_unreadable
 from gradloom.data.picture_files import has_pictures, is_picture_file
@@ -102,7 +102,7 @@ class Pictures(Kind):
             results = raw_columns(model, found.answers.astype(np.float32), flags)  # None is NaN
         else:
             _classifier_preprocessing(model, flags)
-            found = predict(before_softmax(model), flags.data, details=True, **flags.running)
+            found = predict(model, flags.data, details=True, **flags.running)
             results = result_columns(found.answers, found.probabilities, found.labels, flags)
         assert found.files is not None
         for row, reason in found.unreadable.items():

@@ -12,6 +12,8 @@ from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.formats.inputs import input_form
+from gradloom.nn.activations import Softmax
+from gradloom.nn.containers import last_layer
 from gradloom.tensors.tensor import Tensor
 
 Model = Callable[..., Any]
@@ -46,6 +48,8 @@ def task_of(model: Model, example: Any) -> Task:
             f"preprocessing is {type(preprocessing).__name__}. {_WITHOUT_IT}"
         )
     task = _TASKS[type(preprocessing)](model, preprocessing)
+    if isinstance(last_layer(model), Softmax):
+        task.description["ends_in_softmax"] = True
     if example is not None:
         given, needed = (
             [batch.shape[1:] for batch in _batches(example)],

@@ -15,6 +15,7 @@ export function likeliest(logits) {
   return best;
 }
 
-export function classAnswer(labels, logits) {
-  return { prediction: labels[likeliest(logits)], probabilities: softmax(logits) };
+export function classAnswer(task, outputs) {
+  const probabilities = task.ends_in_softmax ? Array.from(outputs) : softmax(outputs);
+  return { prediction: task.labels[likeliest(outputs)], probabilities };
 }

@@ -12,8 +12,9 @@ export const numbers = {
     return given.map((values) => flatNumbers(values).map(scaled));
   },
 
-  answer({ labels, target_scaling: scaling }, outputs) {
-    if (labels) return classAnswer(labels, outputs);
+  answer(task, outputs) {
+    if (task.labels) return classAnswer(task, outputs);
+    const scaling = task.target_scaling;
     if (!scaling) return { prediction: outputs };
     const values = Array.from(outputs, (x, at) => x * scaling.std[at] + scaling.mean[at]);
     return { prediction: values.length === 1 ? values[0] : values };

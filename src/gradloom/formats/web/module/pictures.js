@@ -14,7 +14,7 @@ export const pictures = {
     return [Float32Array.from(pixels, (value, at) => scaled(value, at % channels))];
   },
 
-  answer: ({ labels }, outputs) => classAnswer(labels, outputs),
+  answer: classAnswer,
 };
 
 // Bytes [height, width, channels], from a file or from anything that a canvas can draw.

@@ -21,8 +21,9 @@ export const tables = {
     return [features];
   },
 
-  answer({ target }, outputs) {
-    if (target.type === "classes") return classAnswer(target.labels, outputs);
+  answer(task, outputs) {
+    const { target } = task;
+    if (target.type === "classes") return classAnswer(task, outputs);
     return { prediction: outputs[0] * target.deviation + target.mean };
   },
 };

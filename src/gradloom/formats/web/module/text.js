@@ -15,7 +15,7 @@ export const characters = {
     return [tokens, [recent.length - 1]];
   },
 
-  answer: ({ labels }, outputs) => classAnswer(labels, outputs),
+  answer: classAnswer,
 };
 
 function tokenOf(labels, character) {
