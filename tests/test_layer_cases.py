@@ -123,7 +123,7 @@ CASES = ONE_OF_EACH | {
     "LeakyReLU turned round": on_values("LeakyReLU", -0.5),
     "LeakyReLU flat": on_values("LeakyReLU", 0.0),
     "GroupNorm of sequences": on_sequences("GroupNorm", 6, 6, 0.1, False),
-    "GroupNorm of rows": case("GroupNorm", 2, 6, inputs=[normal(3, 6)]),
+    "GroupNorm of rows": case("GroupNorm", 2, 6, bias=False, inputs=[normal(3, 6)]),
     "Upsample doubling": on_images("Upsample", None, 2),
     "Upsample by fractions": on_images("Upsample", None, (1.7, 0.5)),
     "Upsample to a size": on_sequences("Upsample", 30),

@@ -78,10 +78,16 @@ class RMSNorm(_Norm):
 class GroupNorm(Module):
     """Gives each group of an example's channels mean 0 and variance 1, then scales and shifts."""
 
-    _argument_names = ("num_groups", "num_channels", "eps", "affine")
+    _argument_names = ("num_groups", "num_channels", "eps", "affine", "bias")
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
     ) -> None:
         self.num_groups = checked_size(self, "num_groups", num_groups)
         self.num_channels = checked_size(self, "num_channels", num_channels)
@@ -92,7 +98,7 @@ class GroupNorm(Module):
                 f"{num_channels}. Choose a number that does."
             )
         self.weight = initial.constant((self.num_channels,), 1) if affine else None
-        self.bias = initial.constant((self.num_channels,), 0) if affine else None
+        self.bias = initial.constant((self.num_channels,), 0) if affine and bias else None
 
     def forward(self, input: TensorLike) -> Tensor:
         x = as_tensor(input)
