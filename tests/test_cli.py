@@ -208,6 +208,9 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
         ("train rhyme.txt --width 10 --heads 4", "4 heads do not divide width 10"),
         ("train rhyme.txt --dropout 1", "--dropout"),
         ("train rhyme.txt --context 5000", "a context of at most"),
+        ("train rows.json --target a", "Save it as CSV"),
+        ("evaluate weights.pt pictures", "gl.from_torch"),
+        ("evaluate page pictures", "an export for the browser"),
         ("evaluate absent pictures", "absent"),
         ("evaluate rhyme.txt pictures", "rhyme.txt"),
         ("evaluate text.model pictures", "is a model of text"),
@@ -223,7 +226,10 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
 )
 def test_a_mistake_ends_with_code_2_before_any_training(tmp_path, line, message):
     (tmp_path / "table.csv").write_text("a,b\n1,2\n" * 100)
-    (tmp_path / "empty.txt").touch()
+    (tmp_path / "rows.json").write_text('[{"a": 1}, {"a": 2}]')
+    (tmp_path / "page").mkdir()
+    for name in "empty.txt", "weights.pt", "page/gradloom.js":
+        (tmp_path / name).touch()
     classifier = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     gl.save(classifier, "images.model", gl.data.ImagePreprocessing((8, 8, 1), [0, 1]))
     gl.save(gl.models.GPT(2, 4, 1, 1, 4), "text.model", gl.data.CharacterTokenizer("ab"))

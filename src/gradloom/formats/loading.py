@@ -58,6 +58,11 @@ def load(
             f"{weights!r}."
         )
     try:
+        if (source / "gradloom.js").is_file():
+            raise DataError(
+                f"{source} is an export for the browser, which cannot be read back. Give the "
+                "model file that it was made from."
+            )
         library = "Hugging Face" if is_published(source) else library_of(source)
         if library != "tensorloop" and hints != Hints() and source.exists():
             raise UsageError(

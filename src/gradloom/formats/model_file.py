@@ -138,6 +138,13 @@ def read_model(source: Path, into: Module | None) -> Module:
     return model
 
 
+_ADVICE_BY_SUFFIX = {
+    **dict.fromkeys((".pt", ".pth"), " PyTorch's weights come in through gl.from_torch."),
+    ".onnx": " ONNX files are written, but not read.",
+    ".gguf": " For a language model, give its hub name or its Hugging Face folder.",
+}
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     if not os.path.isfile(path):
@@ -152,6 +159,7 @@ def _opened(path: Path) -> Iterator[Any]:
             raise DataError(
                 f"{path} is not a model file: it is {'not safetensors' if start else 'empty'}. "
                 "Give a file that gl.save, neurex or intricate wrote, or a tensorloop folder."
+                + _ADVICE_BY_SUFFIX.get(path.suffix.lower(), "")
             )
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file

@@ -90,6 +90,11 @@ class IndexCheck(NamedTuple):
 
     def error(self, value: int) -> RangeError:
         allowed = f"{self.lowest} to {self.limit - 1}"
+        if self.kind is IndexKind.LABEL and self.limit == 1:
+            return RangeError(
+                f"The model has one output, but got label {value}. Give the last layer an output "
+                "for each class, or for two use F.binary_cross_entropy_with_logits."
+            )
         if self.kind is IndexKind.LABEL:
             return RangeError(
                 f"The model has {self.limit} classes, so labels run from {allowed}, but got label "

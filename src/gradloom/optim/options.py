@@ -14,13 +14,17 @@ class Options(TypedDict, total=False):
     accumulation_steps: int
 
 
+_ADVICE = {
+    **dict.fromkeys(("fused", "foreach", "capturable"), " Under gl.compile every update is fused."),
+    "learning_rate": " The learning rate is lr=.",
+}
+
+
 def checked_options(optimizer: object, options: Options) -> Options:
     """The base class would take an unknown keyword as a setting, which nothing would read."""
     if unknown := [name for name in options if name not in Options.__annotations__]:
-        is_for_speed = unknown[0] in ("fused", "foreach", "capturable")
         raise UsageError(
             f"{type(optimizer).__name__} has no argument {unknown[0]!r}. Beside its own, it takes "
-            f"{', '.join(Options.__annotations__)}."
-            + (" Under gl.compile every update is fused." if is_for_speed else "")
+            f"{', '.join(Options.__annotations__)}.{_ADVICE.get(unknown[0], '')}"
         )
     return options

@@ -13,6 +13,12 @@ def whole_numbers(what: str, given: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, given if is_sequence else [given]))
     except TypeError:
+        if getattr(given, "ndim", 0):  # too long to quote, and likely meant as an operand
+            raise DTypeError(
+                f"{what} must be Python integers, but got {given.dtype} values of shape "
+                f"{given.shape}. Tensors to join go in one list, and gl.maximum and gl.minimum "
+                "compare two."
+            ) from None
         raise DTypeError(f"{what} must be Python integers, but got {given!r}.") from None
 
 

@@ -50,7 +50,10 @@ OF_TENSORS = _spellings(
         "view": "Use reshape().",
         "expand": "Use gl.broadcast_to(tensor, shape).",
         "repeat": "Use gl.tile for PyTorch's repeat, and gl.repeat for NumPy's.",
-        "abs exp log sqrt tanh matmul split": "It is a function here, as in gl.exp(tensor).",
+        **{
+            name: f"It is a function: gl.{name}."
+            for name in ("abs", "exp", "log", "sqrt", "tanh", "matmul", "split")
+        },
         "contiguous": "Leave it out: the compiler chooses layouts.",
         "to": "Use astype() for a type. Tensors follow gl.use_device() by themselves.",
         "cuda device": "Tensors follow gl.use_device() by themselves.",
@@ -66,7 +69,10 @@ OF_MODULES = _spellings(
         "a whole step.",
         "to cuda cpu": "Leave it out: a model follows gl.use_device(name) by itself.",
         "half bfloat16": "Weights are float32. Pass precision= to gl.fit or gl.compile.",
-        "fit evaluate predict save summary": "It is a function, as in gl.fit(model, ...).",
+        **{
+            name: f"It is a function: gl.{name}(model, ...)."
+            for name in ("fit", "evaluate", "predict", "generate", "save", "summary")
+        },
         "register_buffer": "Write self.name = nn.Buffer(array).",
         "register_parameter": "Write self.name = nn.Parameter(array).",
         "register_forward_hook": "Wrap the layer in a module of your own.",

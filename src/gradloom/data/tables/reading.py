@@ -20,6 +20,7 @@ from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 
 _SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+_UNREAD_SUFFIXES = {".json", ".parquet", ".feather", ".arrow"}
 _NO_DELIMITER = "\x1f"  # a control character that text does not have
 
 
@@ -44,6 +45,11 @@ def read_table(source: Any, form: Form, expected: Sequence[str] = ()) -> Table:
         )
     path = Path(source)
     content = read_bytes(path)
+    if path.suffix.lower() in _UNREAD_SUFFIXES:
+        raise DataError(
+            f"{path} is a {path.suffix} file, but tables are read from CSV files and workbooks. "
+            "Save it as CSV, or in Python read it with pandas and pass the data frame."
+        )
     if content.startswith(WORKBOOK_MARKS):
         return _from_workbook(str(path), content, form, expected)
     if form.sheet is not None:
