@@ -13,8 +13,8 @@ _OPENING = """\
 # Reference
 
 Every public name, with the first paragraph of its docstring; `help()` shows the rest. These names
-keep working in later releases. Whatever else can be imported is internal, and may change.
-`make reference` writes this page.
+keep working in later releases, as do the methods and fields that the other pages describe. Whatever
+else can be imported is internal, and may change. `make reference` writes this page.
 """
 
 # Each package, what the docs call it, and the pages that explain it.
