@@ -42,6 +42,13 @@ def test_a_predecessors_file_becomes_ours_onnx_and_a_page(run, tmp_path):
     assert onnxruntime.InferenceSession("square.onnx").get_inputs()[0].shape == ["batch", 4, 4, 1]
 
 
+def test_a_model_replaces_one_of_ours_but_not_published_weights(run):
+    gl.save(gl.models.GPT(2, 4, 1, 1, 4), "ours.safetensors")
+    gl.export_huggingface(gl.load("ours.safetensors"), "theirs")
+    assert "would overwrite" in run("convert theirs theirs/model.safetensors", code=2)
+    run("convert theirs ours.safetensors")
+
+
 def test_a_tensorloop_folder_takes_hints(run, tmp_path):
     network = Tensorloop("1.4", vocab_size=3)
     network.write(tmp_path / "old", tables=["a", "b", "c", "d"])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gradloom.cli.output import tell
-from gradloom.cli.paths import require_writable
+from gradloom.cli.paths import require_no_data_lost, require_writable
 from gradloom.cli.sources import (
     SOURCE_HELP,
     FileOption,
@@ -50,6 +50,8 @@ def convert(
     chosen = to or _format_of(target)
     if chosen not in (Format.WEB, Format.HUGGINGFACE):
         require_writable(target, "TARGET", source, vocabulary)
+    if chosen is Format.SAFETENSORS:
+        require_no_data_lost(target, "TARGET")
     if input_shape is not None and chosen not in (Format.ONNX, Format.WEB):
         raise UsageError("--input-shape is for ONNX and the web. Leave it out.")
     model = open_source(source, version, vocabulary, files)

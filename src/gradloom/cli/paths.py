@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gradloom.errors import UsageError
 from gradloom.formats import atomic
+from gradloom.formats.model_file import begins_as_model_file
 
 
 def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
@@ -20,16 +21,13 @@ def require_writable(path: Path, flag: str, *inputs: str | Path | None) -> None:
         raise UsageError(f"Cannot write {flag} {path}: it is read-only. Name another file.")
 
 
-def require_no_data_lost(out: Path) -> None:
-    """A model may replace another model, but no other file of the user's."""
-    if out.is_file():
-        with out.open("rb") as file:
-            start = file.read(9)
-        if start and start[8:] != b"{":  # safetensors: a length, and then JSON
-            raise UsageError(
-                f"--out would overwrite {out}, which is no model file. Name another file, or "
-                "delete that one."
-            )
+def require_no_data_lost(path: Path, flag: str) -> None:
+    """A model may replace a model file of ours, but no other file, such as published weights."""
+    if path.is_file() and path.stat().st_size and not begins_as_model_file(path):
+        raise UsageError(
+            f"{flag} would overwrite {path}, which is no model file of gradloom's. Name another "
+            "file, or delete that one."
+        )
 
 
 def is_same_file(first: str | Path, second: str | Path) -> bool:

@@ -80,7 +80,7 @@ def _require_writable_outputs(flags: TrainFlags) -> None:
                 f"with .safetensors, and then run: gradloom convert MODEL {flags.out}"
             )
         require_writable(flags.out, "--out", *inputs)
-        require_no_data_lost(flags.out)
+        require_no_data_lost(flags.out, "--out")
         if is_table_path(flags.out):
             raise UsageError(
                 f"--out writes a model file, which {flags.out} would misname. End it with "

@@ -138,6 +138,13 @@ def read_model(source: Path, into: Module | None) -> Module:
     return model
 
 
+def begins_as_model_file(path: Path) -> bool:
+    """Also true of one that is cut short. safetensors writes the metadata first."""
+    opening = f'{{"__metadata__":{{"{METADATA_KEY}":'.encode()
+    with path.open("rb") as file:
+        return file.read(8 + len(opening))[8:] == opening
+
+
 _ADVICE_BY_SUFFIX = {
     **dict.fromkeys((".pt", ".pth"), " PyTorch's weights come in through gl.from_torch."),
     ".onnx": " ONNX files are written, but not read.",
