@@ -102,7 +102,12 @@ def _tokenizer_of(model: Module, path: Path) -> PretrainedTokenizer:
             f"Chats need a published language model with its tokenizer, but {path} is none. Give "
             "a hub name or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    if tokenizer.chat_template is None and "eos_token" in tokenizer.special_tokens:
+    if tokenizer.chat_template is None:
+        if "eos_token" not in tokenizer.special_tokens:
+            raise UsageError(
+                f"{path} has no chat template, and no end token with which to close an answer. "
+                "Train it on plain text, or give a model that has one."
+            )
         tell(f"{path} has no chat template, so it gets a plain one, with 'User:' and 'Assistant:'.")
         tokenizer.chat_template = _PLAIN_TEMPLATE
     return tokenizer
