@@ -4,7 +4,6 @@ import dataclasses
 import io
 import json
 import re
-from pathlib import Path
 
 import hardware
 import numpy as np
@@ -13,6 +12,7 @@ from command_line import assert_refused, results, run, succeed, working_in
 from conftest import require
 from oracle import integers
 from published import END, on_fast_devices, their_logits, theirs, torch, write_tiny
+from sample_data import SHAKESPEARE
 
 import gradloom as gl
 from gradloom import optim
@@ -27,8 +27,6 @@ from gradloom.models.language_model import lora
 from gradloom.nn import functional as F
 from gradloom.nn import initial
 from gradloom.train.memory import fit_into_memory, step_memory
-
-SHAKESPEARE = Path(__file__).parents[2] / "shared/data/shakespeare.txt"
 
 
 def exchange(*contents):

@@ -1,10 +1,10 @@
 """`gradloom devices`."""
 
 import dataclasses
-import json
 
 from gradloom.backends import choice
 from gradloom.cli.options import JsonOption
+from gradloom.cli.output import print_json
 
 
 def devices(as_json: JsonOption = False) -> None:
@@ -12,7 +12,7 @@ def devices(as_json: JsonOption = False) -> None:
     survey = choice.survey()
     if as_json:
         found = [dataclasses.asdict(device) for device in survey.found]
-        print(json.dumps({"devices": found, "chosen": survey.chosen, "problems": survey.problems}))
+        print_json({"devices": found, "chosen": survey.chosen, "problems": survey.problems})
         return
 
     # Late: no other command needs rich, and it is slow to import.
