@@ -42,6 +42,7 @@ def test_a_predecessors_file_becomes_ours_onnx_and_a_page(run, tmp_path):
     assert onnxruntime.InferenceSession("square.onnx").get_inputs()[0].shape == ["batch", 4, 4, 1]
 
 
+@pytest.mark.filterwarnings("ignore:The folder has no tokenizer")
 def test_a_model_replaces_one_of_ours_but_not_published_weights(run):
     gl.save(gl.models.GPT(2, 4, 1, 1, 4), "ours.safetensors")
     gl.export_huggingface(gl.load("ours.safetensors"), "theirs")

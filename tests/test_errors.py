@@ -121,6 +121,11 @@ def test_reading_a_traced_value(read):
         gl.compile(read)(1.0)
 
 
+def test_one_output_for_two_classes():
+    with pytest.raises(IndexError, match=r"one output.*binary_cross_entropy_with_logits"):
+        F.cross_entropy(gl.ones((2, 1)), [0, 1]).item()
+
+
 def test_reading_state_while_tracing():
     count = nn.Buffer(0)
     with pytest.raises(gl.GradloomError, match="no value"):

@@ -145,6 +145,13 @@ def test_only_answers_and_their_end_tokens_are_learnt():
     assert tokenizer.decode(tokens[: places[0] + 1]).endswith("<|start|>assistant\n")
 
 
+def test_chats_need_a_template_or_an_end_token(tmp_path):
+    model = gl.load("gpt2")
+    model.preprocessing.special_tokens.clear()
+    gl.save(model, tmp_path / "m")
+    assert_refused(f"train chats.jsonl --model {tmp_path}/m", "no end token", tmp_path)
+
+
 def test_an_answer_with_the_weight_0_is_not_learnt():
     tokenizer, messages = gl.load("llama").preprocessing, exchange("a", "one", "b", "two")
     messages[1]["weight"], messages[3]["weight"] = 0, 1
