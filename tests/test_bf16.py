@@ -278,6 +278,20 @@ def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options)
     assert max(errors) < ATTENTION_TOLERANCE, errors
 
 
+@pytest.mark.parametrize(("is_added", "kind"), [(True, float), (False, float), (False, np.float32)])
+def test_the_lowest_float_masks_a_whole_row(tensor_cores, is_added, kind):
+    lowest = kind(np.finfo(np.float32).min)  # which bfloat16 rounds to -inf
+
+    def weights(x, bias, is_seen):
+        scores = x @ x.swapaxes(-1, -2) / 16 + bias
+        if is_added:
+            return F.softmax(scores + (1 - is_seen) * lowest, -1)
+        return F.softmax(gl.where(is_seen == 0, lowest, scores * 0.5 + 1), -1)
+
+    arguments = (draw(2, 16, 16), draw(16), np.tri(16, k=-1))
+    assert error(in_bf16(weights, *arguments), on_reference(weights, *arguments)) < 2.0**-8
+
+
 def test_the_largest_of_rounded_values_still_gets_its_gradient(tensor_cores):
     def gradient(a, b):
         scaled = gl.tanh(a @ b / 8)

@@ -5,6 +5,7 @@ are temporaries made element by element from products alone. Whatever mixes with
 its own size stays float32, as a residual stream does, and so do reductions, results and state.
 """
 
+import math
 from collections.abc import Sequence
 
 from gradloom.compiler.attention import attention_shape
@@ -16,13 +17,14 @@ from gradloom.compiler.widening import widen_rows
 from gradloom.dtypes import INT32_MAX, DType
 from gradloom.graph import build
 from gradloom.graph.attributes import TensorCores
-from gradloom.graph.node import Node, topological_order
+from gradloom.graph.node import Node, behind_reshapes, topological_order
 from gradloom.graph.ops import ATTENTIONS, MAPS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import attention_for, tensor_core
 from gradloom.schedules.tensor_core import PIECE
 
 _MOVES = VIEWS | {Op.CONCATENATE}
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2**127
 
 
 def _over_narrowed(x: Node) -> Node:
@@ -93,13 +95,24 @@ def _read_copies(results: Sequence[Node]) -> list[Node]:
     return [originals[node] for node in results]
 
 
+def _may_be_mask(x: Node, user: Node) -> bool:
+    """Masks often hold float32's lowest number. As -inf, a row of it would make a softmax NaN."""
+    if x.op is Op.CONSTANT:
+        return _LARGEST_BFLOAT16 < abs(build.decode(x.attribute, x.dtype)) < math.inf
+    if x.dtype is not DType.FLOAT32 or (x := behind_reshapes(x)).op is not Op.BROADCAST:
+        return False
+    (source,) = x.operands
+    is_matrix = 1 < source.shape[-1] < source.size  # neither a bias, nor one number for each row
+    return (user.op is Op.ADD and is_matrix) or (user.op is Op.WHERE and source.size == 1)
+
+
 def narrow_nodes(results: Sequence[Node]) -> set[Node]:
     """The nodes that are stored as bfloat16 if they are temporaries."""
     narrow: set[Node] = set()
     # Nodes with no say: constants, integers, and what is stretched from something smaller.
     neutral: set[Node] = set()
     for node in topological_order(results):
-        deciding = [x for x in node.operands if x not in neutral]
+        deciding = [x for x in node.operands if x not in neutral or _may_be_mask(x, node)]
         if node.dtype is not DType.FLOAT32 or node.op in (Op.CONSTANT, Op.BROADCAST, Op.RANDOM):
             neutral.add(node)
         elif node.op in ATTENTIONS:
