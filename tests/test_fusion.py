@@ -185,14 +185,17 @@ def test_ragged_channels(gpu):
     assert_matches_reference(gpu, function, *arrays)
 
 
-def largest_buffer_in_bf16(function, *shapes):
+HOPPER = ptx.with_tensor_cores(LARGE_CARD, 227 * 1024, has_warpgroups=True)
+
+
+def largest_buffer(card, function, *shapes):
     """`function` gets tensors of these shapes, which take no memory here."""
 
     def on_stretched(*scalars):
         return function(*map(gl.broadcast_to, scalars, shapes)).sum()
 
     graph = graph_of(on_stretched, *(normal(1) for _ in shapes))
-    plan = make_plan(graph, ptx.with_tensor_cores(LARGE_CARD, 227 * 1024, has_warpgroups=True))
+    plan = make_plan(graph, card)
     parts = (part for kernel in plan.kernels for part in kernel.parts)
     return max(buffer.size for part in parts for buffer in part.routine.arguments)
 
@@ -207,7 +210,11 @@ def largest_buffer_in_bf16(function, *shapes):
     ids=["windows", "gaps", "wide rows"],
 )
 def test_no_copy_outgrows_32_bit_indices(function, shapes):
-    assert largest_buffer_in_bf16(function, *shapes) < 2**31
+    assert largest_buffer(HOPPER, function, *shapes) < 2**31
+
+
+def test_winograd_gives_way_where_its_tiles_would_outgrow_32_bit_indices():
+    assert largest_buffer(LARGE_CARD, F.conv2d, (600, 224, 224, 64), (64, 3, 3, 64)) < 2**31
 
 
 def test_a_temporary_past_32_bit_indices_is_refused():
@@ -216,4 +223,4 @@ def test_a_temporary_past_32_bit_indices_is_refused():
 
     with pytest.raises(gl.GradloomError, match=r"2,400,000,000 elements.*smaller batch"):
         shapes = [(100, 1000, 1000, 8), (17, 1, 1, 8), (16, 1, 1, 17)]
-        largest_buffer_in_bf16(convolutions, *shapes)
+        largest_buffer(HOPPER, convolutions, *shapes)

@@ -18,7 +18,7 @@ import numpy as np
 from gradloom.compiler.evaluate import Evaluator
 from gradloom.compiler.inline import copy_of
 from gradloom.compiler.windows import patches_of
-from gradloom.dtypes import Array, DType, Shape
+from gradloom.dtypes import INT32_MAX, Array, DType, Shape
 from gradloom.graph import build
 from gradloom.graph.attributes import Window
 from gradloom.graph.node import Node
@@ -129,6 +129,8 @@ def _is_worthwhile(window: Window, outputs: Shape, weights: Shape, *, is_fused: 
         return False
     pairs, channels = weights[0] * weights[-1], weights[0] + weights[-1]
     tiles = outputs[0] * math.prod(_tiles(outputs[1:-1]))
+    if _SIDE**2 * tiles * max(weights[0], weights[-1]) > INT32_MAX:
+        return False  # the transformed tiles would be too large for a tensor
     tile = pairs + (_CACHED_ELEMENT_COST if is_fused else _ELEMENT_COST) * channels
     own = _SIDE**2 * (tiles * tile + _ELEMENT_COST * pairs)
     return own < 0.9 * _TAPS**2 * math.prod(outputs[:-1]) * pairs
