@@ -73,6 +73,13 @@ def parse_arguments():
         "but must fit in memory together, and slow each other's start",
     )
     add(
+        "--turns",
+        type=positive(int),
+        default=1,
+        help="time the sides that started together in this many turns of five rounds each, so that "
+        "a change in the machine's speed meets them all",
+    )
+    add(
         "--workloads",
         type=workload_names,
         default="mlp,cnn,gpt-10m",
@@ -210,7 +217,7 @@ def main():
         report.print_start(host)
         for first in range(0, len(entries), arguments.jobs):
             wave = entries[first : first + arguments.jobs]
-            measure_wave(wave, arguments.timeout, save)
+            measure_wave(wave, arguments.timeout, save, arguments.turns)
             for entry in wave:
                 report.print_row(entry.row)
     rows = [entry.row for entry in entries]

@@ -31,7 +31,7 @@ class Entry:
         return Worker(self.job, self.folder, self.variables, timeout)
 
 
-def measure_wave(entries, timeout, save=lambda: None):
+def measure_wave(entries, timeout, save=lambda: None, turns=1):
     """Fills in the rows, and calls `save` whenever they have grown.
 
     An entry's peers come before it, in this wave or an earlier one.
@@ -52,7 +52,7 @@ def measure_wave(entries, timeout, save=lambda: None):
         together("start", running)
         together("warm_up", running)
         # From here on, a worker that has not been asked for anything sleeps.
-        for entry, worker in running:
+        for entry, worker in running * turns:
             together("time", [(entry, worker)])
             if len(entries) > 1 and "milliseconds" in entry.row:
                 note = "{workload}, {precision}, {side}: {milliseconds:.4g} ms, not yet checked"

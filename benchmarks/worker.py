@@ -93,6 +93,7 @@ class Stages:
             for field, value in job.get("changes", {}).items()
         }
         self._job, self._workload = job, replace(find_workload(job["workload"]), **changes)
+        self._rounds = []
 
     def prepare(self):
         job = self._job
@@ -124,12 +125,13 @@ class Stages:
         return {}
 
     def time(self):
+        """Asked again, it gives the median of all its rounds so far."""
         counts = {key: self._job[key] for key in ("rounds", "warm_up_steps") if key in self._job}
-        rounds = milliseconds_a_step(self._training, self._job["round_seconds"], **counts)
-        self._milliseconds = statistics.median(rounds)
+        self._rounds += milliseconds_a_step(self._training, self._job["round_seconds"], **counts)
+        self._milliseconds = statistics.median(self._rounds)
         return {
             "milliseconds": self._milliseconds,
-            "rounds": rounds,
+            "rounds": self._rounds,
             "peak_host_bytes": peak_resident_bytes(),
             **self._training.describe(),
         }
