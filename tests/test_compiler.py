@@ -89,7 +89,7 @@ def test_a_replay_allocates_nothing_and_builds_no_plan(device):
     opened = gl.backends.choice.current_device()
     with (
         mock.patch.object(opened, "allocate", side_effect=AssertionError("allocated")),
-        mock.patch.object(opened, "build", side_effect=AssertionError("compiled")),
+        mock.patch.object(opened, "build_all", side_effect=AssertionError("compiled")),
         mock.patch.object(compiled, "make_plan", side_effect=AssertionError("planned")),
     ):
         losses += [step(*batch).item() for _ in range(20)]

@@ -1,6 +1,7 @@
 """The cpu device's memory and threads."""
 
 import mmap
+from unittest import mock
 
 import hardware
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 from oracle import normal
 
 import gradloom as gl
+from gradloom.backends import optimiser
+from gradloom.backends.cpu import children
+from gradloom.backends.cpu.jit import this_processor
 from gradloom.backends.cpu.memory import Arena
 from gradloom.backends.cpu.workers import task_table
 
@@ -60,3 +64,17 @@ def test_many_short_stages_on_more_threads_than_cores():
             compiled = gl.compile(chain)
             results += [compiled(*arrays).numpy() for _ in range(50)]
     assert all(np.array_equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("child_works", [True, False])
+def test_children_compile_to_the_same_code_or_leave_it_to_us(monkeypatch, child_works):
+    processor = this_processor()
+    sources = [f"define i32 @answer() {{ ret i32 {number} }}" for number in range(100, 112)]
+    expected = {x: optimiser.object_code(x, processor.machine()) for x in sources}
+    assert len(set(expected.values())) == len(sources)
+    monkeypatch.setattr(children, "_START", len(sources[0]))
+    if not child_works:
+        monkeypatch.setattr(optimiser, "__file__", "absent.py")
+    here = mock.Mock(side_effect=expected.__getitem__)
+    assert children.compile_all(sources, processor, 3, here) == expected
+    assert here.call_count == (5 if child_works else 12)

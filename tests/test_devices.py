@@ -19,7 +19,7 @@ from oracle import assert_close, normal
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.backends import choice, compiled, llvm, probe
+from gradloom.backends import choice, compiled, optimiser, probe
 from gradloom.backends.opening import open_device
 from gradloom.errors import DeviceError, OutOfMemoryError
 
@@ -210,7 +210,7 @@ def test_results_are_budgeted_together_against_host_memory(binding_bytes):
 
 def compilations_on_a_new_cpu():
     """How many modules LLVM compiled for a small computation, which must come out right."""
-    with mock.patch.object(llvm, "optimised", wraps=llvm.optimised) as optimised:
+    with mock.patch.object(optimiser, "optimised", wraps=optimiser.optimised) as optimised:
         x = normal(5, 7)
         (got,) = hardware.results_on(hardware.cpu(), lambda x: [gl.tanh(x @ x.T).sum(0)], x)
     assert_close(got, np.tanh(x @ x.T).sum(0), 1e-5)
@@ -242,6 +242,7 @@ def test_a_cache_that_cannot_be_written_is_no_error(device, monkeypatch, tmp_pat
 _FORK = """
 import multiprocessing, sys
 import gradloom as gl
+from gradloom.backends import optimiser
 
 gl.use_device(sys.argv[1])
 total = gl.compile(lambda x: (x @ x).max())
@@ -274,6 +275,7 @@ def test_fork_works_on_the_cpu_and_names_spawn_on_a_gpu(device):
 _FORK_BESIDE_A_THREAD = """
 import os, signal, threading
 import gradloom as gl
+from gradloom.backends import optimiser
 
 gl.use_device("cpu")
 steps = gl.nn.Buffer(gl.zeros((300, 300)))

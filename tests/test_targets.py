@@ -18,7 +18,7 @@ from hardware import assert_matches_reference, with_gradients
 from oracle import normal
 
 import gradloom as gl
-from gradloom.backends import llvm
+from gradloom.backends import optimiser
 from gradloom.backends.cpu.jit import Processor, this_processor
 from gradloom.backends.cpu.workers import runtime_source
 from gradloom.backends.cuda import ptx
@@ -105,7 +105,7 @@ def assembly_of(source, processor):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = processor.machine()
-    return machine.emit_assembly(llvm.optimised(source, machine))
+    return machine.emit_assembly(optimiser.optimised(source, machine))
 
 
 def kernel_assemblies(step, processor):

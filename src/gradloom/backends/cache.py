@@ -6,7 +6,7 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradloom import settings
@@ -81,11 +81,17 @@ def _trim(folder: Path) -> None:
                 path.unlink()
 
 
+def cached_kernels(
+    sources: Sequence[str], target: str, build: Callable[[list[str]], dict[str, bytes]]
+) -> list[bytes]:
+    """`build` gets the sources that are new. `target` names all else that its results depend on."""
+    found = {source: read_entry("kernels", digest(target, source)) for source in sources}
+    missing = [source for source, binary in found.items() if binary is None]
+    built = build(missing) if missing else {}
+    for source, binary in built.items():
+        write_entry("kernels", digest(target, source), binary)
+    return [built[x] if (binary := found[x]) is None else binary for x in sources]
+
+
 def cached_kernel(source: str, target: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` makes of `source`. `target` names everything else that the result depends on."""
-    key = digest(target, source)
-    binary = read_entry("kernels", key)
-    if binary is None:
-        binary = build()
-        write_entry("kernels", key, binary)
-    return binary
+    return cached_kernels([source], target, lambda _: {source: build()})[0]

@@ -104,7 +104,6 @@ class Program(ABC):
 
 class CompiledDevice(Device):
     source_suffix: str
-    compiles_in_parallel = True
     driver_errors: tuple[type[Exception], ...] = ()  # what its library raises when a call fails
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
@@ -304,6 +303,12 @@ class CompiledDevice(Device):
             f"which receives the kernel's source. The driver said: {log}"
         )
 
+    def build_all(self, sources: Sequence[tuple[Kernel, str]]) -> list[Any]:
+        if len(sources) < 2:
+            return [self.build(*job) for job in sources]
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            return list(threads.map(lambda job: self.build(*job), sources))
+
     def compile_kernels(self, kernels: Sequence[Kernel]) -> list[Function]:
         sources = [self.render(kernel) for kernel in kernels]
         keys = [digest(source) for source in sources]
@@ -317,12 +322,7 @@ class CompiledDevice(Device):
             folder.mkdir(parents=True, exist_ok=True)
             for key, (kernel, source) in missing.items():
                 (folder / f"{kernel.name}.{key[:8]}{self.source_suffix}").write_text(source)
-        if self.compiles_in_parallel and len(missing) > 1:
-            with ThreadPoolExecutor(usable_cores()) as threads:
-                handles = list(threads.map(lambda job: self.build(*job), missing.values()))
-        else:
-            handles = [self.build(*job) for job in missing.values()]
-        for key, handle in zip(missing, handles, strict=True):
+        for key, handle in zip(missing, self.build_all([*missing.values()]), strict=True):
             functions[key] = self._functions[key] = Function(handle)
         return [functions[key] for key in keys]
 

@@ -1,7 +1,6 @@
-"""LLVM, through llvmlite: optimises a module for the CPU or for an NVIDIA GPU."""
+"""The version of LLVM, and the lock that every use of it takes."""
 
 import threading
-from typing import Any
 
 import llvmlite
 import llvmlite.binding as binding
@@ -15,16 +14,3 @@ lock = threading.RLock()
 # llvmlite's own lock is also held outside ours, whenever one of its objects is freed.
 hold_while_forking(getattr(binding.ffi.lib, "_lock", lock))
 hold_while_forking(lock)
-
-
-def optimised(source: str, machine: Any) -> Any:
-    module = binding.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    # The schedules have already vectorised and unrolled what should be.
-    options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return module

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -72,7 +73,6 @@ def _thread_count() -> int:
 
 class CpuDevice(CompiledDevice):
     source_suffix = ".ll"
-    compiles_in_parallel = False  # llvmlite lets one thread in at a time
 
     def __init__(self, processor: Processor, threads: int) -> None:
         capabilities = Capabilities(
@@ -126,6 +126,13 @@ class CpuDevice(CompiledDevice):
 
     def build(self, kernel: Kernel, source: str) -> Loaded:
         return self._jit.load(source, kernel.name)
+
+    def build_all(self, sources: Sequence[tuple[Kernel, str]]) -> list[Loaded]:
+        cores = min(self.capabilities.processors, usable_cores())
+        compiled = self._jit.compile([source for _, source in sources], cores)
+        return [
+            self._jit.link(code, x.name) for code, (x, _) in zip(compiled, sources, strict=True)
+        ]
 
     def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:
         return _CpuProgram(self, plan, functions)

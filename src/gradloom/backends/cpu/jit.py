@@ -1,13 +1,15 @@
 """Compiles LLVM assembly for the processor that we run on, and loads it."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as binding
 
 from gradloom import settings
-from gradloom.backends import llvm
-from gradloom.backends.cache import cached_kernel
+from gradloom.backends import llvm, optimiser
+from gradloom.backends.cache import cached_kernels
+from gradloom.backends.cpu.children import compile_all
 from gradloom.errors import UsageError
 
 # A linker keeps some 9 KB for each library that it has had, until it goes itself.
@@ -52,8 +54,7 @@ class Processor(NamedTuple):
         return Processor(self.triple, "x86-64", ",".join(kept))
 
     def machine(self) -> Any:
-        target = binding.Target.from_triple(self.triple)
-        return target.create_target_machine(cpu=self.name, features=self.features, jit=True)
+        return optimiser.host_machine(*self)
 
 
 def this_processor() -> Processor:
@@ -82,15 +83,21 @@ class Jit:
         self._linker: Any = None
         self._numbers = itertools.count()
 
-    def load(self, source: str, function: str) -> Loaded:
-        def build() -> bytes:
-            binary: bytes = self._machine.emit_object(llvm.optimised(source, self._machine))
-            return binary
+    def compile(self, sources: Sequence[str], cores: int = 1) -> list[bytes]:
+        def here(source: str) -> bytes:
+            with llvm.lock:
+                return optimiser.object_code(source, self._machine)
 
+        return cached_kernels(
+            sources, self._target, lambda new: compile_all(new, self._processor, cores, here)
+        )
+
+    def load(self, source: str, function: str) -> Loaded:
+        return self.link(self.compile([source])[0], function)
+
+    def link(self, object_code: bytes, function: str) -> Loaded:
         with llvm.lock:
-            parts = binding.JITLibraryBuilder().add_object_img(
-                cached_kernel(source, self._target, build)
-            )
+            parts = binding.JITLibraryBuilder().add_object_img(object_code)
             # An old processor rounds through the C library.
             parts = parts.add_current_process().export_symbol(function)
             number = next(self._numbers)

@@ -6,7 +6,7 @@ from typing import Any
 
 import llvmlite.binding as binding
 
-from gradloom.backends import llvm
+from gradloom.backends import llvm, optimiser
 from gradloom.kernel.capabilities import Capabilities
 
 # Each target with the oldest PTX version that has it and our instructions: a driver refuses any
@@ -61,4 +61,4 @@ def _machine(target: str) -> Any:
 def to_ptx(source: str, target: str) -> str:
     with llvm.lock:
         machine = _machine(target)
-        return str(machine.emit_assembly(llvm.optimised(source, machine)))
+        return str(machine.emit_assembly(optimiser.optimised(source, machine)))
