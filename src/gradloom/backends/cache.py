@@ -85,12 +85,13 @@ def cached_kernels(
     sources: Sequence[str], target: str, build: Callable[[list[str]], dict[str, bytes]]
 ) -> list[bytes]:
     """`build` gets the sources that are new. `target` names all else that its results depend on."""
-    found = {source: read_entry("kernels", digest(target, source)) for source in sources}
-    missing = [source for source, binary in found.items() if binary is None]
-    built = build(missing) if missing else {}
-    for source, binary in built.items():
-        write_entry("kernels", digest(target, source), binary)
-    return [built[x] if (binary := found[x]) is None else binary for x in sources]
+    entries = {source: read_entry("kernels", digest(target, source)) for source in sources}
+    binaries = {source: entry for source, entry in entries.items() if entry is not None}
+    if missing := [source for source in entries if source not in binaries]:
+        for source, binary in build(missing).items():
+            write_entry("kernels", digest(target, source), binary)
+            binaries[source] = binary
+    return [binaries[source] for source in sources]
 
 
 def cached_kernel(source: str, target: str, build: Callable[[], bytes]) -> bytes:
