@@ -79,8 +79,8 @@ def figures_of(worker, stage):
 
 
 def milliseconds(worker, job):
-    """Of a step, or of an epoch if the job has data."""
-    step = figures_of(worker, "time")["milliseconds"]
+    """Of a step in this turn alone, or of an epoch if the job has data."""
+    step = statistics.median(figures_of(worker, "time")["rounds"][-job["rounds"] :])
     return 1000 * figures_of(worker, "fit")["epoch_seconds"] if job["fit_file"] else step
 
 
