@@ -242,7 +242,6 @@ def test_a_cache_that_cannot_be_written_is_no_error(device, monkeypatch, tmp_pat
 _FORK = """
 import multiprocessing, sys
 import gradloom as gl
-from gradloom.backends import optimiser
 
 gl.use_device(sys.argv[1])
 total = gl.compile(lambda x: (x @ x).max())
@@ -275,7 +274,6 @@ def test_fork_works_on_the_cpu_and_names_spawn_on_a_gpu(device):
 _FORK_BESIDE_A_THREAD = """
 import os, signal, threading
 import gradloom as gl
-from gradloom.backends import optimiser
 
 gl.use_device("cpu")
 steps = gl.nn.Buffer(gl.zeros((300, 300)))

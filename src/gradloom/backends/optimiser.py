@@ -24,6 +24,12 @@ def optimised(source: str, machine: Any) -> Any:
     return module
 
 
+def initialise_host() -> None:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+
+
 def host_machine(triple: str, name: str, features: str) -> Any:
     target = binding.Target.from_triple(triple)
     return target.create_target_machine(cpu=name, features=features, jit=True)
@@ -35,9 +41,7 @@ def object_code(source: str, machine: Any) -> bytes:
 
 def _main() -> None:
     processor, sources = json.load(sys.stdin)
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    binding.initialize_native_asmparser()
+    initialise_host()
     machine = host_machine(*processor)
     json.dump([object_code(source, machine).hex() for source in sources], sys.stdout)
 

@@ -58,9 +58,7 @@ class Processor(NamedTuple):
 
 
 def this_processor() -> Processor:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    binding.initialize_native_asmparser()
+    optimiser.initialise_host()
     try:
         features = binding.get_host_cpu_features().flatten()
     except RuntimeError:
