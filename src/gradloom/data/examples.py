@@ -19,6 +19,8 @@ Batch: TypeAlias = tuple[tuple[Any, ...], Any]
 class Examples(ABC):
     arrays: tuple[Array | Tensor, ...]
     stays_on_host: ClassVar[bool] = False  # True if `pick` works on arrays alone
+    # For each position, the number of the example's row in the user's file, if that is known.
+    row_numbers: Array | None = None
 
     @abstractmethod
     def count(self, batch_size: int, shuffle: bool) -> int:
@@ -50,6 +52,7 @@ class Rows(Examples):
     def __init__(self, inputs: Sequence[Array | Tensor], targets: Array | Tensor | None) -> None:
         self.arrays = (*inputs,) if targets is None else (*inputs, targets)
         self._has_targets = targets is not None
+        self.row_numbers = getattr(inputs[0], "row_numbers", None) if inputs else None
         shapes = [array.shape for array in self.arrays]
         if () in shapes or len({shape[0] for shape in shapes}) > 1:
             raise ShapeError(

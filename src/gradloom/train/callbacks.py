@@ -12,7 +12,7 @@ from gradloom.optim import Optimizer
 from gradloom.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from gradloom.train.arguments import require_optimizer
 from gradloom.train.metrics import better_direction
-from gradloom.train.run import Callback, Run
+from gradloom.train.run import Callback, KeptEpoch, Run
 from gradloom.train.weights import assign_all, states_of
 
 
@@ -59,6 +59,9 @@ class EarlyStopping(Callback):
     def on_end(self, run: Run) -> None:
         kept = {name: x for name, x in states_of(run).items() if name in self._best_weights}
         assign_all(kept, self._best_weights)
+        if kept and self.best_epoch is not None:
+            results = {name: values[self.best_epoch - 1] for name, values in run.history.items()}
+            run.kept = KeptEpoch(self.best_epoch, results)
         self._best_weights = {}
 
     def state_dict(self) -> dict[str, Any]:

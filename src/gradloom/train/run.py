@@ -9,9 +9,17 @@ from gradloom.optim import Optimizer
 from gradloom.train.history import History
 
 
+@dataclass(frozen=True)
+class KeptEpoch:
+    """The epoch whose weights a run ends with, and what was measured of them."""
+
+    number: int  # counted from 1; 0 stands for the weights that the run started from
+    results: Mapping[str, float]
+
+
 @dataclass(eq=False, repr=False)
 class Run:
-    """What is being trained, and how far it has come. Of its fields, only `optimizer` is to set."""
+    """What is being trained, and how far it has come. A callback may set `optimizer` and `kept`."""
 
     model: Callable[..., Any]
     loss: Callable[..., Any]
@@ -28,6 +36,7 @@ class Run:
     history: History = field(default_factory=History)
     stop_reason: str | None = None
     error: BaseException | None = None
+    kept: KeptEpoch | None = None  # set in `on_end` by a callback that puts earlier weights back
 
     def stop(self, reason: str = "A callback has stopped the run.") -> None:
         """Take no further step. An epoch under way is validated and recorded as it stands."""

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 import webbrowser
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +84,19 @@ class Watch(Callback):
         """Stop serving. A tab that is open keeps what it shows."""
         self._stop_serving()
 
+    def conclude(self, notes: Iterable[str], scores: Mapping[str, float] | None = None) -> None:
+        """After `fit`, add lines about the finished model to the page and to the report.
+
+        `scores`, such as {"val_r2": 0.8}, take the place of the run's own of the same names.
+        """
+        if not hasattr(self, "_record"):
+            raise UsageError("There is no run to conclude. Pass this Watch to fit first.")
+        lines = [line for note in notes for line in note.splitlines()]
+        self._board.post(conclusion={"notes": lines, "scores": dict(scores or {})})
+        if self._report is not None:
+            self._write_report(self._report)
+        self._board.wait_until_sent(_SECONDS_FOR_LAST_POST)
+
     def on_start(self, run: Run) -> None:
         self._record = Record(run, self._title)
         self._examples = ExampleSource.for_checking(run)
@@ -92,7 +105,7 @@ class Watch(Callback):
         self._notes: dict[str, str] = {}  # by the section that they explain
         self._has_layers = False
         self._next_look: float | None = None
-        self._board.post(layers=None, findings=None, landscape=None, notes=[])
+        self._board.post(layers=None, findings=None, landscape=None, conclusion=None, notes=[])
         self._post("training")
         if self.url is not None:
             _say(f"Watch it at {self.url}")

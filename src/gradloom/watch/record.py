@@ -77,8 +77,11 @@ class Record:
 
     def _status(self, state: str) -> dict[str, Any]:
         run, is_over = self._run, self._ended is not None
-        results = {name: run.history.get(name, [math.nan])[-1] for name in run.result_names}
+        latest = {name: values[-1] for name, values in run.history.items()}
+        measured = latest if run.kept is None else run.kept.results
+        results = {name: measured.get(name, math.nan) for name in run.result_names}
         recent = run.history.steps["loss"][-20:]
+        is_settled = state in ("measuring", "finished") or run.kept is not None
         steps_taken = run.step - self._first_step
         return {
             "state": state,
@@ -89,7 +92,8 @@ class Record:
             "steps": run.total_steps,
             "epoch": run.epoch if state in ("measuring", "finished") else run.epoch + 1,
             "epochs": run.total_epochs,
-            "loss": results["loss"] if state == "finished" or not len(recent) else recent.mean(),
+            "kept_epoch": None if run.kept is None else run.kept.number,
+            "loss": results["loss"] if is_settled or not len(recent) else recent.mean(),
             "results": results,
             "speed": steps_taken / self.seconds if is_over else self.pace.speed,
             "seconds": self.seconds,
@@ -113,4 +117,6 @@ class Record:
                 lines["validation"] = points(self._by_epoch[f"val_{name}"])
             curves.append({"name": name, "lines": lines})
         curves.append({"name": "learning rate", "lines": {"rate": points(self._by_step["lr"])}})
-        return {"curves": curves, "last_step": self._run.step}
+        kept = self._run.kept
+        kept_step = None if kept is None else [0, *self._epoch_ends, self._run.step][kept.number]
+        return {"curves": curves, "last_step": self._run.step, "kept_step": kept_step}

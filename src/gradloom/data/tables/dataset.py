@@ -234,7 +234,7 @@ def _dataset(
 ) -> TableDataset:
     features, count = Features(preprocessing.columns, values), len(answers.positions)
     training, validating = (
-        features.examples(answers.positions[part], answers.targets[part], count)
+        features.examples(answers.positions[part], answers.targets[part], count, found.rows)
         for part in (train, held_out)
     )
     description = describe(found, preprocessing, answers, len(held_out), decisions)

@@ -18,6 +18,9 @@ _FEWEST_ROWS_AT_ONCE = 512
 class Encoded(np.ndarray):
     """Features, which `gl.predict` must tell from raw numbers lest it scale them again."""
 
+    # Where each row stands in its table. A slice or a copy does not inherit the numbers.
+    row_numbers: Array | None = None
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """What is computed from them is a plain array or a number."""
         return array[()] if return_scalar else np.asarray(array)
@@ -29,7 +32,7 @@ class Features:
         self._columns, self._values = columns, values
         self.width = sum(column.width for column in columns)
 
-    def spread(self, rows: Array) -> Array:
+    def spread(self, rows: Array) -> Encoded:
         """float32 [rows, width]."""
         features = np.zeros((len(rows), self.width), np.float32)
 
@@ -48,11 +51,18 @@ class Features:
             part = self.spread(rows[start : start + step])
             yield from (part[at : at + batch_size] for at in range(0, len(part), batch_size))
 
-    def examples(self, rows: Array, targets: Array, rows_in_all: int) -> Any:
-        """Data for `gl.fit`: a pair of arrays, unless those would be very large."""
+    def examples(self, rows: Array, targets: Array, rows_in_all: int, row_numbers: Array) -> Any:
+        """Data for `gl.fit`: a pair of arrays, unless those would be very large.
+
+        `row_numbers` is the whole table's `rows`, by which a report names its worst mistakes.
+        """
         if rows_in_all * self.width <= _MOST_SPREAD:
-            return self.spread(rows), targets
-        return PackedRows(self, rows, targets)
+            features = self.spread(rows)
+            features.row_numbers = row_numbers[rows]
+            return features, targets
+        packed = PackedRows(self, rows, targets)
+        packed.row_numbers = row_numbers[rows]
+        return packed
 
 
 class PackedRows(Rows):

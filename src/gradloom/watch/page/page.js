@@ -13,6 +13,7 @@ const VIEWS = {
   layers: showLayers,
   findings: showFindings,
   landscape: showLandscape,
+  conclusion: () => {},
   notes: (notes) => byId("notes").replaceChildren(...notes.map((text) => element("p", {}, text))),
 };
 
