@@ -35,7 +35,7 @@ _MONTH_NAMES = (
     "november novembre noviembre novembro",
     "december dezember decembre diciembre dicembre dezembro",
 )
-_MONTHS = {
+MONTHS = {
     name[:length]: month
     for month, names in enumerate(_MONTH_NAMES, 1)
     for name in names.split()
@@ -107,7 +107,7 @@ def _calendar_dates(text: str) -> dict[str, tuple[int, int, int]]:
         return {_ANY_ORDER: (int(parts[2]), int(parts[1]), 1)}
     unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text))
     tokens = re.findall(r"\d+|[^\W\d]+", _FILLER.sub(" ", unaccented))
-    months = [_MONTHS[token] for token in tokens if token in _MONTHS]
+    months = [MONTHS[token] for token in tokens if token in MONTHS]
     digits = [token for token in tokens if token.isdecimal() and len(token) in (1, 2, 4)]
     if len(months) != 1 or len(digits) != len(tokens) - 1:
         return {}

@@ -16,15 +16,15 @@ from gradloom.data.tables.spelling import folded, is_no_quantity
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
-_CURRENCY = (
+CURRENCY = (
     r"[a-z]{0,2}\$|[\u00a2-\u00a5\u0e3f\u20a0-\u20c0]|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|nzd|sek"
     r"|nok|dkk|pln|czk|huf|brl|mxn|zar|kr\.?|fr\.|rs\.?|z\u0142|k\u010d"
 )
-_SAME_CURRENCY = {"usd": "$", "us$": "$", "eur": "\u20ac", "gbp": "\u00a3", "jpy": "\u00a5"}
+SAME_CURRENCY = {"usd": "$", "us$": "$", "eur": "\u20ac", "gbp": "\u00a3", "jpy": "\u00a5"}
 _WRITTEN = re.compile(
-    rf"'?(?P<sign>[+-])? ?(?P<before>{_CURRENCY}|%)? ?(?P<open>\()?(?P<inner_sign>[+-])?"
+    rf"'?(?P<sign>[+-])? ?(?P<before>{CURRENCY}|%)? ?(?P<open>\()?(?P<inner_sign>[+-])?"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?[.,]??)(?P<exponent>e[+-]?\d+)?(?P<last_sign>-)?(?(open)\))"
-    rf" ?(?P<after>{_CURRENCY}|[%\u2030]|(?:/?[^\W\d_]|\u00b0){{1,8}}[23]?)?"
+    rf" ?(?P<after>{CURRENCY}|[%\u2030]|(?:/?[^\W\d_]|\u00b0){{1,8}}[23]?)?"
 )
 _DIGITS = {
     # Groups of three, or in India of two before the last. All have the same separator.
@@ -35,7 +35,7 @@ _DIGITS = {
     for mark, other in (".,", ",.")
 }
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
-_MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "mrd", "million", "billion", "thousand"}
+MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "mrd", "million", "billion", "thousand"}
 _LARGEST = 1e100  # the square of anything larger might overflow
 _LONGEST = 64
 _ROWS_AT_ONCE = 1 << 14
@@ -106,12 +106,12 @@ def parse_number(word: str) -> Written | None:
     return (
         None
         if all(map(math.isnan, values))
-        else Written(values[0], values[1], _SAME_CURRENCY.get(unit, unit))
+        else Written(values[0], values[1], SAME_CURRENCY.get(unit, unit))
     )
 
 
 def is_currency(unit: str) -> bool:
-    return re.fullmatch(_CURRENCY, unit) is not None
+    return re.fullmatch(CURRENCY, unit) is not None
 
 
 def other_words(cells: Cells, values: Array) -> tuple[Array, Words]:
@@ -248,13 +248,13 @@ def _one_unit(
     problem = None
     if others:
         problem = f"{where(others[0][1])} has another"
-    elif unit in _MULTIPLIERS and np.isfinite(values[~has_unit]).any():
+    elif unit in MULTIPLIERS and np.isfinite(values[~has_unit]).any():
         problem = "other numbers there have none"
     elif known and unit != known.unit:
         trained = f"the model was trained on {shown(known.unit) if known.unit else 'bare numbers'}"
         if is_currency(unit) and is_currency(known.unit):
             table.note(f"{where(word)} is not converted, though {trained}.")
-        elif known.unit or unit in _MULTIPLIERS:
+        elif known.unit or unit in MULTIPLIERS:
             problem = trained
     if problem:
         remedy = "" if known else ", or leave it out with --ignore (in Python, ignore=)"

@@ -15,12 +15,12 @@ _PLACEHOLDERS = "na n/a n.a. n.a n/d k.a. nan -nan nat <na> null (null) \\n none
 _SIGNS = "- -- --- \u2013 \u2014 ? . ... (blank)"
 USUAL_MISSING = tuple(f"{_PLACEHOLDERS} {_SIGNS} {_SPREADSHEET_ERRORS}".split())
 # These could be a category's name, but never a number or a date.
-_NO_QUANTITY = frozenset(USUAL_MISSING) | {
+NO_QUANTITY = frozenset(USUAL_MISSING) | {
     *("", "inf", "-inf", "+inf", "infinity", "-infinity", "\u221e", "unknown", "undefined", "tbd"),
     *("nd", "n.d.", "..", "not available", "not applicable", "no data", "0000-00-00"),
 }
-_TRUTHS = dict.fromkeys(["true", "yes", "y", "t", "wahr", "ja", "vrai", "oui", "verdadero"], "1")
-_TRUTHS |= dict.fromkeys(["false", "no", "n", "f", "falsch", "nein", "faux", "non", "falso"], "0")
+TRUTHS = dict.fromkeys(["true", "yes", "y", "t", "wahr", "ja", "vrai", "oui", "verdadero"], "1")
+TRUTHS |= dict.fromkeys(["false", "no", "n", "f", "falsch", "nein", "faux", "non", "falso"], "0")
 _STRAIGHTENED = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # quotes that an editor curled
 _DECIMAL = re.compile(r"\+?(-?)0*(\d+)(?:[.,](\d*?)0*)?")
 
@@ -37,7 +37,7 @@ def name_key(name: str) -> str:
 
 
 def is_no_quantity(word: str) -> bool:
-    return folded(word) in _NO_QUANTITY
+    return folded(word) in NO_QUANTITY
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Spelling:
             loose[meaning] = -1 if meaning in loose else at
         # Letters stand for truths only where there is nothing else: F is not "no" beside M.
         if not {"", "0", "1"} >= set(loose):
-            loose = {key: at for key, at in loose.items() if folded(known[at]) not in _TRUTHS}
+            loose = {key: at for key, at in loose.items() if folded(known[at]) not in TRUTHS}
 
         def position(word: str) -> int:
             key = self.fold(word)
@@ -81,7 +81,7 @@ class Spelling:
                 return exact[key]
             if not self.key(word):
                 return exact.get("", -1)
-            may_differ = key.lower() in _TRUTHS or _DECIMAL.fullmatch(key)
+            may_differ = key.lower() in TRUTHS or _DECIMAL.fullmatch(key)
             return loose.get(_meaning(word), -1) if may_differ else -1
 
         return np.array([position(word) for word in words], np.int32)
@@ -93,4 +93,4 @@ def _meaning(word: str) -> str:
     if number := _DECIMAL.fullmatch(key):
         sign, whole, fraction = number.groups()
         return f"{sign}{whole}.{fraction}" if fraction else f"{sign}{whole}"
-    return _TRUTHS.get(key, key)
+    return TRUTHS.get(key, key)
