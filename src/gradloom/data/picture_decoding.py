@@ -6,14 +6,17 @@ Pillow's shortcuts for shrinking (`draft`, `reducing_gap`), which a browser cann
 
 import functools
 import os
+import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from gradloom.data.picture_depth import Extremes, Ranges, as_bytes, measured_ranges, range_for
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError
 
@@ -39,10 +42,35 @@ _TURNS = {
 _QUARTER_TURNS = (5, 6, 7, 8)
 _MOST_THREADS = 8  # each holds a whole photograph
 _MOST_NAMED = 10
+# Pillow's names for how 16-bit colour lies in a file. The last letter is the byte order.
+_DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")
 
 
-def read_pictures(pictures: Sequence[Picture], shape: Shape) -> tuple[Array, dict[int, str]]:
+def read_pictures(
+    pictures: Sequence[Picture], shape: Shape, ranges: Ranges
+) -> tuple[Array, dict[int, str]]:
     """uint8 pixels [count, *shape], and why each row that was left black could not be read."""
+    pixels, reasons, _ = _read(pictures, shape, ranges)
+    return pixels, reasons
+
+
+def read_and_measure(
+    pictures: Sequence[Picture], shape: Shape
+) -> tuple[Array, dict[int, str], Ranges]:
+    """As `read_pictures`, with the ranges that suit these pictures. Deep ones are decoded twice."""
+    pixels, reasons, deep = _read(pictures, shape, None)
+    if not deep:
+        return pixels, reasons, {}
+    rows, ranges = sorted(deep), measured_ranges(list(deep.values()))
+    pixels[rows], failures = read_pictures([pictures[row] for row in rows], shape, ranges)
+    reasons |= {rows[at]: reason for at, reason in failures.items()}
+    return pixels, dict(sorted(reasons.items())), ranges
+
+
+def _read(
+    pictures: Sequence[Picture], shape: Shape, ranges: Ranges | None
+) -> tuple[Array, dict[int, str], dict[int, Extremes]]:
+    """Without `ranges`, a deep picture is only measured, and its row is left black."""
     from concurrent.futures import ThreadPoolExecutor
 
     if shape[2] not in _MODES:
@@ -50,11 +78,19 @@ def read_pictures(pictures: Sequence[Picture], shape: Shape) -> tuple[Array, dic
             f"Picture files give 1, 3 or 4 channels, but the model takes {shape[2]}. Pass arrays."
         )
     pixels = np.zeros((len(pictures), *shape), np.uint8)
+    deep: dict[int, Extremes] = {}
 
     def read(row: int) -> str | None:
         try:
             with _opened(pictures[row]) as image:
-                pixels[row] = _pixels(image, shape)
+                values = _deep_values(image, is_from_user=image is pictures[row])
+                if values is None:
+                    pixels[row] = _pixels(image, _orientation(image), shape)
+                elif ranges is None:
+                    deep[row] = Extremes.of(values)
+                else:
+                    narrowed = _eight_bit(image, values, ranges)
+                    pixels[row] = _pixels(narrowed, _orientation(image), shape)
         except DataError as error:
             return str(error)
         return None
@@ -62,7 +98,7 @@ def read_pictures(pictures: Sequence[Picture], shape: Shape) -> tuple[Array, dic
     # Pillow decodes and resizes without the interpreter's lock.
     with _quietly(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         reasons = list(pool.map(read, range(len(pictures))))
-    return pixels, {row: reason for row, reason in enumerate(reasons) if reason is not None}
+    return pixels, {row: reason for row, reason in enumerate(reasons) if reason is not None}, deep
 
 
 def upright_sizes(files: Sequence[Path]) -> list[tuple[int, int]]:
@@ -130,13 +166,12 @@ def _opened(picture: Picture) -> Iterator["Image"]:
         raise DataError(getattr(error, "strerror", None) or f"it is damaged ({error})") from None
 
 
-def _pixels(image: "Image", shape: Shape) -> Array:
+def _pixels(image: "Image", orientation: int, shape: Shape) -> Array:
     from PIL.Image import Resampling, Transpose
 
     height, width, channels = shape
-    image.load()
-    turn = _TURNS.get(_orientation(image))
-    image = _in_mode(_on_white(_eight_bit(image)), _MODES[channels])
+    turn = _TURNS.get(orientation)
+    image = _in_mode(_on_white(image), _MODES[channels])
     if turn is not None:
         image = image.transpose(Transpose[turn])
     return np.asarray(image.resize((width, height), Resampling.BILINEAR)).reshape(shape)
@@ -149,28 +184,63 @@ def _orientation(image: "Image") -> int:
         return 1
 
 
-def _eight_bit(image: "Image") -> "Image":
-    """Pillow narrows 16-bit colour by itself, but would clip deep grey to white."""
+def _deep_values(image: "Image", *, is_from_user: bool) -> Array | None:
+    """Loads the image. A deep one gives [height, width] or [height, width, 3], without alpha."""
+    # Loading forgets a file's layout, and the user may have loaded theirs already.
+    may_be_deep = is_from_user or _colour_layout(image) is not None
+    image.load()
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    file = Path(os.fsdecode(getattr(image, "filename", "")))
+    if not (may_be_deep and image.format in ("PNG", "TIFF") and file.is_file()):
+        return None
+    if (low := _low_bytes(file)) is None:
+        return None
+    if is_from_user:
+        with _opened(file) as stored:
+            if not np.array_equal(np.asarray(stored), np.asarray(image)):
+                return None  # the user has changed it, in 8 bits
+    values: Array = np.asarray(image)[..., :3].astype(np.uint16) << 8 | low
+    return values
+
+
+def _colour_layout(image: Any) -> re.Match[str] | None:
+    """Which kind of 16-bit colour an unloaded PNG or TIFF file holds, if any."""
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return None
+    arguments = image.tile[0].args
+    return _DEEP_COLOUR.fullmatch(arguments if isinstance(arguments, str) else arguments[0])
+
+
+def _low_bytes(file: Path) -> Array | None:
+    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
+    image: Any
+    with _opened(file) as image:
+        if (layout := _colour_layout(image)) is None:
+            return None
+        channels, order = layout.groups()
+        is_big_endian = order == "B" or (order == "N" and sys.byteorder == "big")
+        # Grey with alpha has no other order, but its four bytes can be read as they lie.
+        mode = "RGBA" if channels == "LA" else f"{channels};16{'L' if is_big_endian else 'B'}"
+        image.tile = [
+            tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
+            for tile in image.tile
+        ]
+        return np.asarray(image)[..., [1, 1, 1] if channels == "LA" else [0, 1, 2]]
+
+
+def _eight_bit(image: "Image", values: Array, ranges: Ranges) -> "Image":
     from PIL.Image import fromarray
 
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.asarray(image)
-    largest = values.max()
-    if not (values.min() >= 0 and largest < 1 << 16):
-        raise DataError(
-            f"its values run from {values.min():g} to {largest:g}; save it with 8 or 16 bits"
-        )
-    # 32-bit files do not say which value is white. Pillow holds a 16-bit PGM in 32 bits too.
-    if image.mode == "F" and largest <= 1:
-        grey = np.rint(values * 255)
-    elif image.mode in ("I", "F") and image.format != "PPM" and largest <= 255:
-        grey = np.rint(values)
-    else:
-        grey = values.astype(np.uint16) >> 8
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return fromarray(grey.astype(np.uint8))
+    # Pillow holds a 16-bit PGM in 32 bits.
+    has_16_bits = values.itemsize == 2 or (image.format, image.mode) == ("PPM", "I")
+    pixels = as_bytes(values, *range_for(Extremes.of(values), ranges, has_16_bits=has_16_bits))
+    if values.ndim == 2 and "transparency" in image.info:
+        pixels[values == image.info["transparency"]] = 255
+    narrowed = fromarray(pixels)
+    if values.ndim == 3 and image.has_transparency_data:
+        narrowed.putalpha(_in_mode(image, "RGBA").getchannel("A"))
+    return narrowed
 
 
 def _on_white(image: "Image") -> "Image":

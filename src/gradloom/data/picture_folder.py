@@ -14,7 +14,13 @@ import numpy as np
 
 from gradloom.backends.host import free_host_memory
 from gradloom.data.dataset import Dataset
-from gradloom.data.picture_decoding import describe_unreadable, read_pictures, upright_sizes
+from gradloom.data.picture_decoding import (
+    describe_unreadable,
+    read_and_measure,
+    read_pictures,
+    upright_sizes,
+)
+from gradloom.data.picture_depth import Ranges, describe_ranges
 from gradloom.data.picture_examples import Pictures
 from gradloom.data.picture_files import Part, find_parts, find_pictures
 from gradloom.data.pixels import ImagePreprocessing
@@ -50,6 +56,12 @@ class _Decoded(NamedTuple):
 
     def rows(self, positions: Array) -> "_Decoded":
         return _Decoded(*(column[positions] for column in self))
+
+    def originals(self) -> Array:
+        """For each picture, the position of the first one that has the same pixels."""
+        first: dict[bytes, int] = {}
+        digests = _digests(self.pixels)
+        return np.array([first.setdefault(digest, at) for at, digest in enumerate(digests)])
 
 
 def images(
@@ -104,22 +116,35 @@ def read_folder(
     train_part, held_out_part = parts["train"], parts.get("validation") or parts.get("test")
     shape = _shape(train_part, size, channels, preprocessing)
     fingerprint = _fingerprint(train_part)
+    joins_copies = True
     if preprocessing and preprocessing.split and preprocessing.split["files"] == fingerprint:
         # What the model has trained on must not be held out now.
         seed, limit = preprocessing.split["seed"], limit or preprocessing.split["limit"]
+        joins_copies = "copies" in preprocessing.split
 
     unreadable: dict[Path, str] = {}
-    train = _decode(train_part, shape, unreadable, limit, seed)
+    known_ranges = None if preprocessing is None else preprocessing.value_ranges
+    train, ranges = _decode(train_part, shape, known_ranges, unreadable, limit, seed)
     if preprocessing is None:
-        preprocessing = _new_preprocessing(train_part, train, channels, unreadable)
+        preprocessing = _new_preprocessing(train_part, train, channels, ranges, unreadable)
     if held_out_part is None:
-        train, held_out = _hold_out(train_part, train, seed)
+        train, held_out, copies = _hold_out(train_part, train, seed, joins_copies=joins_copies)
         split = {"files": fingerprint, "seed": int(seed), "limit": limit}
         notes = [f"{len(held_out.files):,} more are held out for validation."]
+        if copies:
+            split["copies"] = copies
+            notes.append(f"Copies, each on the same side as its original: {copies:,}.")
     else:
-        held_out = _decode(held_out_part, preprocessing.shape, unreadable, limit, seed)
+        held_out, _ = _decode(held_out_part, preprocessing.shape, ranges, unreadable, limit, seed)
         split = None
         notes = [f"The {len(held_out.files):,} in {held_out_part.folder} are for validation."]
+        if copies := _count_copies(train, held_out):
+            notes.append(
+                f"Warning: Of those, {copies:,} are also among the training pictures, which "
+                "flatters the score. Remove them from one of the two folders."
+            )
+    if ranges:
+        notes.append(describe_ranges(ranges))
     preprocessing = preprocessing._replace(split=split)
     examples = _examples(train, preprocessing, flip=flip, shift=shift)
     lines = [*_describe(examples), *notes, *_note_left_over(files, parts)]
@@ -140,18 +165,18 @@ def pictures_to_evaluate(
     """What a model has not trained on, or `everything`; its description; what was unreadable."""
     parts = find_parts(folder, find_pictures(folder))
     part = parts.get("test") or parts.get("validation") or parts["train"]
-    split, shape = preprocessing.split, preprocessing.shape
+    split, shape, ranges = preprocessing.split, preprocessing.shape, preprocessing.value_ranges
     unreadable: dict[Path, str] = {}
     if everything:
-        each = [_decode(part, shape, unreadable) for part in parts.values()]
+        each = [_decode(part, shape, ranges, unreadable)[0] for part in parts.values()]
         decoded = _Decoded(*map(np.concatenate, zip(*each, strict=True)))
         description = f"all of {folder}"
     elif split is not None and split["files"] == _fingerprint(part):
-        decoded = _decode(part, shape, unreadable, split["limit"], split["seed"])
-        _, decoded = _hold_out(part, decoded, split["seed"])
+        decoded, _ = _decode(part, shape, ranges, unreadable, split["limit"], split["seed"])
+        _, decoded, _ = _hold_out(part, decoded, split["seed"], joins_copies="copies" in split)
         description = f"the part of {part.folder} that was held out of training"
     else:
-        decoded = _decode(part, shape, unreadable)
+        decoded, _ = _decode(part, shape, ranges, unreadable)
         description = f"all of {part.folder}"
     return _examples(decoded, preprocessing), description, unreadable
 
@@ -203,9 +228,17 @@ def _fingerprint(part: Part) -> str:
 
 
 def _decode(
-    part: Part, shape: Shape, unreadable: dict[Path, str], limit: int | None = None, seed: int = 0
-) -> _Decoded:
-    """The part's readable pictures. The others are added to `unreadable`."""
+    part: Part,
+    shape: Shape,
+    ranges: Ranges | None,
+    unreadable: dict[Path, str],
+    limit: int | None = None,
+    seed: int = 0,
+) -> tuple[_Decoded, Ranges]:
+    """The part's readable pictures, and `ranges`, which are measured if they are None.
+
+    The other pictures are added to `unreadable`.
+    """
     chosen = [
         (name, inside[position])
         for name, inside in part.classes.items()
@@ -213,13 +246,18 @@ def _decode(
     ]
     classes, files = np.array(chosen, object).T
     _require_memory(part, len(files), shape)
-    pixels, reasons = read_pictures(list(files), shape)
+    if ranges is None:
+        pixels, reasons, ranges = read_and_measure(list(files), shape)
+    else:
+        pixels, reasons = read_pictures(list(files), shape, ranges)
     unreadable |= {files[row]: reason for row, reason in reasons.items()}
     if len(reasons) == len(files):
         skipped = describe_unreadable(unreadable.items())
         raise DataError(f"{part.folder} has no usable picture. {skipped}")
     decoded = _Decoded(pixels, classes, files)
-    return decoded.rows(np.delete(np.arange(len(files)), list(reasons))) if reasons else decoded
+    if reasons:
+        decoded = decoded.rows(np.delete(np.arange(len(files)), list(reasons)))
+    return decoded, ranges
 
 
 def _require_memory(part: Part, count: int, shape: Shape) -> None:
@@ -234,7 +272,7 @@ def _require_memory(part: Part, count: int, shape: Shape) -> None:
 
 
 def _new_preprocessing(
-    part: Part, decoded: _Decoded, channels: int | None, unreadable: dict[Path, str]
+    part: Part, decoded: _Decoded, channels: int | None, ranges: Ranges, unreadable: dict[Path, str]
 ) -> ImagePreprocessing:
     labels = sorted(set(decoded.classes))
     if len(labels) == 1:
@@ -247,17 +285,41 @@ def _new_preprocessing(
         are_grey = all((picture == picture[..., :1]).all() for picture in decoded.pixels)
         channels = 1 if are_grey else 3
     shape = (*decoded.pixels.shape[1:3], channels)
-    return ImagePreprocessing(shape, labels, MEAN[channels], STD[channels])
+    return ImagePreprocessing(shape, labels, MEAN[channels], STD[channels], value_ranges=ranges)
 
 
-def _hold_out(part: Part, decoded: _Decoded, seed: int) -> tuple[_Decoded, _Decoded]:
-    kept, held_out = stratified_split(decoded.classes, held_out_fraction(len(decoded.files)), seed)
+def _hold_out(
+    part: Part, decoded: _Decoded, seed: int, *, joins_copies: bool
+) -> tuple[_Decoded, _Decoded, int]:
+    """The pictures to train on, those to validate on, and how many copies follow their originals.
+
+    A model's stored split says whether it joined copies, so that the split can be repeated.
+    """
+    everything = np.arange(len(decoded.files))
+    originals = decoded.originals() if joins_copies else everything
+    distinct = np.unique(originals)
+    if len(distinct) == len(set(decoded.classes[distinct])):
+        # Each class is one picture, repeated. Only a copy can be held out.
+        originals = distinct = everything
+    _, chosen = stratified_split(decoded.classes[distinct], held_out_fraction(len(distinct)), seed)
+    is_held_out = np.isin(originals, distinct[chosen])
+    kept, held_out = everything[~is_held_out], everything[is_held_out]
     if len(held_out) == 0:
         raise DataError(
             f"{part.folder} gives one picture of each class, which leaves none to validate on. "
             "Use more pictures."
         )
-    return decoded.rows(kept), decoded.rows(held_out)
+    return decoded.rows(kept), decoded.rows(held_out), len(everything) - len(distinct)
+
+
+def _count_copies(train: _Decoded, held_out: _Decoded) -> int:
+    channels = held_out.pixels.shape[-1]  # grey training pictures are still decoded as colour
+    known = set(_digests(train.pixels[..., :channels]))
+    return sum(digest in known for digest in _digests(held_out.pixels))
+
+
+def _digests(pixels: Array) -> list[bytes]:
+    return [hashlib.sha256(picture.tobytes()).digest() for picture in pixels]
 
 
 def _examples(

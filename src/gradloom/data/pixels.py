@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from gradloom.data.picture_decoding import Picture, describe_unreadable, read_pictures
+from gradloom.data.picture_depth import Extremes, Ranges, as_bytes, checked_ranges, range_for
 from gradloom.data.picture_files import find_pictures
 from gradloom.data.preprocessing import Preprocessing, holds_only, likeliest, softmax
 from gradloom.dtypes import INT32_MAX, Array, as_array
@@ -23,13 +24,14 @@ _UNSCALED_PIXEL = 16
 class ImagePreprocessing(Preprocessing):
     """Pictures of one shape (height, width, channels) in, and one of `labels` out.
 
-    The model gets (pixel - mean) / std for each channel, with pixels from 0 to 1. `split` is what
-    `gl.data.images` needs to recognise its folder and hold out the same pictures again.
+    The model gets (pixel - mean) / std for each channel, with pixels from 0 to 1. `value_ranges`
+    gives black and white for pictures of more than 8 bits, as in {"integer": (0, 4095)}. `split` is
+    what `gl.data.images` needs to recognise its folder and hold out the same pictures again.
     """
 
     kind = "images"
     fields = ("shape", "labels")
-    optional_fields = ("mean", "std", "split")
+    optional_fields = ("mean", "std", "value_ranges", "split")
 
     def __init__(
         self,
@@ -38,6 +40,7 @@ class ImagePreprocessing(Preprocessing):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         *,
+        value_ranges: Ranges | None = None,
         split: dict[str, Any] | None = None,
     ) -> None:
         is_shape = holds_only(shape, int) and len(shape) == 3 and min(shape) > 0
@@ -56,6 +59,7 @@ class ImagePreprocessing(Preprocessing):
         self.labels = tuple(labels)
         self.mean = _for_each_channel("mean", mean, shape[2], above=-math.inf)
         self.std = _for_each_channel("std", std, shape[2], above=0)
+        self.value_ranges = checked_ranges(value_ranges)
         self.split = _checked_split(split)
 
     def to_config(self) -> dict[str, Any]:
@@ -65,6 +69,7 @@ class ImagePreprocessing(Preprocessing):
             "labels": list(self.labels),
             "mean": self.mean and list(self.mean),
             "std": self.std and list(self.std),
+            "value_ranges": {kind: list(x) for kind, x in self.value_ranges.items()} or None,
             "split": self.split,
         }
         return {name: value for name, value in config.items() if value is not None}
@@ -80,10 +85,14 @@ class ImagePreprocessing(Preprocessing):
         )
 
     def inputs(self, raw: Any) -> Array:
-        """What it `reads`, integer pixels from 0 to 255, or float ones from 0 to 1, as float32."""
+        """What it `reads`, or an array of pixels, as float32.
+
+        Integers run from 0 to 255 and floats from 0 to 1, unless `value_ranges` has their kind.
+        uint8 always runs to 255.
+        """
         if self.reads(raw):
             pictures = list_pictures(raw)
-            raw, reasons = read_pictures(pictures, self.shape)
+            raw, reasons = read_pictures(pictures, self.shape, self.value_ranges)
             if reasons:
                 named = [(pictures[row], reason) for row, reason in reasons.items()]
                 raise DataError(describe_unreadable(named))
@@ -103,12 +112,25 @@ class ImagePreprocessing(Preprocessing):
         images = images.reshape(len(images), *self.shape)
         is_integer = images.dtype.kind in "iu"
         largest = images.max(initial=0)
+        if self.value_ranges and images.size and images.dtype not in (np.uint8, np.bool_):
+            are_fractions = not is_integer and largest <= _UNSCALED_PIXEL
+            if "float" in self.value_ranges or not are_fractions:
+                return scaled_pixels(self._as_bytes(images))
         if largest > (255 if is_integer else _UNSCALED_PIXEL):
             raise DataError(
                 f"Pixels are integers from 0 to 255 or floats from 0 to 1, but these are "
                 f"{images.dtype} and reach {largest:g}. Divide them by the value of white."
             )
         return scaled_pixels(images) if is_integer else images.astype(np.float32, copy=False)
+
+    def _as_bytes(self, images: Array) -> Array:
+        """Deep pixels get the very bytes that their files would."""
+        try:
+            extremes = Extremes.of(images)
+            black, white = range_for(extremes, self.value_ranges, has_16_bits=images.itemsize == 2)
+        except DataError as error:
+            raise DataError(f"Cannot use the array of pixels: {error}.") from None
+        return as_bytes(images, black, white)
 
     def _standardized(self, images: Any) -> Any:
         """For an array or a tensor, so that training and prediction share it."""
@@ -128,6 +150,8 @@ class ImagePreprocessing(Preprocessing):
     def __repr__(self) -> str:
         given = {name: getattr(self, name) for name in ("shape", "labels", "mean", "std")}
         arguments = [f"{name}={value}" for name, value in given.items() if value is not None]
+        if self.value_ranges:
+            arguments.append(f"value_ranges={self.value_ranges}")
         return f"ImagePreprocessing({', '.join(arguments)})"
 
 

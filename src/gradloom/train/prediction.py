@@ -143,7 +143,8 @@ def _picture_batches(
 ) -> Iterator[tuple[Any, ...]]:
     """Adds to `unreadable`. Such a picture goes through as a black one, so the shapes repeat."""
     for start in range(0, len(pictures), batch_size):
-        pixels, reasons = read_pictures(pictures[start : start + batch_size], preprocessing.shape)
+        batch = pictures[start : start + batch_size]
+        pixels, reasons = read_pictures(batch, preprocessing.shape, preprocessing.value_ranges)
         unreadable |= {start + row: reason for row, reason in reasons.items()}
         yield (preprocessing.inputs(pixels),)
 

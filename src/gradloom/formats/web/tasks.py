@@ -93,7 +93,9 @@ def _arrays(model: Model, preprocessing: ArrayPreprocessing) -> Task:
 
 def _pictures(model: Model, preprocessing: ImagePreprocessing) -> Task:
     config = _known(
-        preprocessing.to_config(), ["kind", "split"], ["shape", "labels", "mean", "std"]
+        preprocessing.to_config(),
+        ["kind", "split"],
+        ["shape", "labels", "mean", "std", "value_ranges"],
     )
     if config["shape"][-1] not in (1, 3, 4):
         raise UsageError(

@@ -1,13 +1,14 @@
 // A picture as the model takes it. Each step gives the very pixels that Pillow gives in training.
 
 import { classAnswer } from "./answers.js";
+import { eightBit } from "./deep_pictures.js";
 
 // Pillow's resizing weights are fixed-point numbers with this many bits after the point.
 const WEIGHT_BITS = 22;
 
 export const pictures = {
-  async inputs({ shape, mean, std }, source) {
-    const pixels = await pixelsOf(source, shape);
+  async inputs({ shape, mean, std, value_ranges }, source) {
+    const pixels = await pixelsOf(source, shape, value_ranges);
     const channels = shape[2];
     const scaled = (value, channel) =>
       (value / 255 - (mean?.[channel] ?? 0)) / (std?.[channel] ?? 1);
@@ -18,8 +19,8 @@ export const pictures = {
 };
 
 // Bytes [height, width, channels], from a file or from anything that a canvas can draw.
-export async function pixelsOf(source, [height, width, channels]) {
-  const picture = await overWhite(source);
+export async function pixelsOf(source, [height, width, channels], ranges) {
+  const picture = await overWhite(await eightBit(source, ranges));
   const count = picture.width * picture.height;
   let pixels = new Uint8Array(count * channels);
   for (let at = 0; at < count; at++) {
