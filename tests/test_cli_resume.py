@@ -125,7 +125,7 @@ def test_forgetting_resume_loses_nothing():
     assert "An earlier run left" in interrupted(f"{TRAIN} --out m --seed 1").err
     assert Path("m.earlier-checkpoint").read_bytes() == before
     succeed(f"{TRAIN} --out m --seed 1 --resume")
-    assert files() == ["m", "t.csv"]
+    assert files() == ["m", "m.earlier-checkpoint", "t.csv"]
 
 
 def test_a_checkpoint_that_cannot_be_written_is_found_before_training():

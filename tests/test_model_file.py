@@ -21,11 +21,11 @@ from gradloom import nn
 from gradloom.data import CharacterTokenizer, ImagePreprocessing
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError
 from gradloom.formats import architecture
-from gradloom.formats.atomic import replacing
 from gradloom.formats.loading import load
-from gradloom.formats.model_file import save
+from gradloom.formats.model_file import MODEL_FILE, save
 from gradloom.models import GPT
 from gradloom.nn import initial
+from gradloom.outputs import writing
 
 FILES = Path(__file__).parent / "files"
 
@@ -281,14 +281,15 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(path, monkeypat
 
 def test_saving_clears_away_what_a_killed_process_left(path):
     script = (
-        "import os, pathlib, sys; from gradloom.formats.atomic import replacing\n"
-        "with replacing(pathlib.Path(sys.argv[1])): os._exit(0)"
+        "import os, pathlib, sys; from gradloom.outputs import Kind, writing\n"
+        "with writing(pathlib.Path(sys.argv[1]), Kind(name='note')): os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True)
-    (left,) = path.parent.iterdir()
-    with replacing(path.with_name("other")) as in_use:
-        save(nn.ReLU(), path)
-        assert in_use.exists() and not left.exists()
+    left = list(path.parent.iterdir())
+    with writing(path.with_name("other"), MODEL_FILE) as in_use:
+        in_use.touch()
+        save(nn.ReLU(), path.with_name("third"))
+        assert in_use.exists() and left and not any(x.exists() for x in left)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="only there can a folder be synced")
@@ -464,6 +465,6 @@ def test_saving_waits_for_a_file_that_windows_has_in_use(tmp_path, monkeypatch):
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", reluctant)
-    monkeypatch.setattr("gradloom.formats.atomic._PAUSES_WHILE_IN_USE", (0, 0))
+    monkeypatch.setattr("gradloom.outputs.atomic._PAUSES_WHILE_IN_USE", (0, 0))
     gl.save(nn.Linear(2, 3), tmp_path / "model")
     assert gl.load(tmp_path / "model").out_features == 3

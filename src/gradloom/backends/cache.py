@@ -5,11 +5,11 @@ import hashlib
 import os
 import random
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradloom import settings
+from gradloom.outputs import replacing
 
 MOST_BYTES = 512 * 2**20
 _CHECKSUM_BYTES = 32
@@ -53,13 +53,8 @@ def write_entry(kind: str, key: str, contents: bytes) -> None:
     """Other processes see the whole entry or none of it."""
     if (folder := _own_folder(kind)) is None:
         return
-    partial = folder / f"{key}.{os.getpid()}.{threading.get_ident()}"
-    try:
-        partial.write_bytes(hashlib.sha256(contents).digest() + contents)
-        partial.replace(folder / key)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with contextlib.suppress(OSError), replacing(folder / key) as temporary:
+        temporary.write_bytes(hashlib.sha256(contents).digest() + contents)
     # By chance rather than by count, so that it also happens among many short processes.
     if _chance.random() * _BYTES_BETWEEN_TRIMS < max(len(contents), _DISK_BLOCK):
         _trim(folder)

@@ -16,6 +16,7 @@ import typer
 from gradloom.cli.options import (
     DataArgument,
     DeviceOption,
+    ForceOption,
     JsonOption,
     ModelArgument,
     Precision,
@@ -80,6 +81,7 @@ class DataFlags:
 @dataclass(frozen=True, kw_only=True)
 class TrainFlags(DataFlags):
     out: Annotated[Path | None, _option("--out MODEL", "Where to save the model.")] = None
+    force: ForceOption = False
     target: Annotated[
         str | None, _option("--target COLUMN", "What to predict; for X.npy, the file Y.npy.")
     ] = None
@@ -87,6 +89,9 @@ class TrainFlags(DataFlags):
         str | None,
         _option("--model NAME", "mlp, cnn, resnet18, gpt, or a model file or hub name to tune."),
     ] = None
+    keep_trained: Annotated[
+        bool, _option("--keep-trained", "Save the trained weights even if --model's score better.")
+    ] = False
     epochs: Annotated[int | None, count_option("Passes over the data.")] = None
     steps: Annotated[int | None, count_option("Optimizer steps, instead of --epochs.")] = None
     lr: Annotated[float | None, _option("--lr X", "The highest learning rate.")] = None
@@ -193,6 +198,7 @@ class PredictFlags(DataFlags):
     model: ModelArgument
     data: DataArgument
     out: Annotated[Path | None, _option("--out FILE", "Write a .csv, .tsv or .xlsx file.")] = None
+    force: ForceOption = False
     probabilities: Annotated[
         bool, _option("--probabilities", "Add the probability of every class.")
     ] = False

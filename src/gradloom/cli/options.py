@@ -38,6 +38,9 @@ TrainingPrecisionOption = Annotated[
     typer.Option("--precision", help="The number format. Default: bf16 where it is faster."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+ForceOption = Annotated[
+    bool, typer.Option("--force", help="Replace a file that is no earlier output of gradloom's.")
+]
 SeedOption = Annotated[
     int, typer.Option("--seed", min=0, metavar="N", help="For weights, shuffling and dropout.")
 ]

@@ -1,11 +1,16 @@
 """The checkpoint of `gradloom train`, which lies beside the model until the model is saved."""
 
+import itertools
 import os
+import re
 from pathlib import Path
+from typing import Any
 
 from gradloom.cli.flags import TrainFlags, flag_name
 from gradloom.cli.output import tell
-from gradloom.cli.paths import is_same_file
+from gradloom.errors import DataError
+from gradloom.outputs import Kind
+from gradloom.train.checkpoint_file import read_outline
 from gradloom.train.checkpoints import Checkpoint
 from gradloom.train.processes import is_first_process
 
@@ -13,47 +18,95 @@ from gradloom.train.processes import is_first_process
 _FREE_TO_CHANGE = (
     *("data", "out", "resume", "checkpoint_seconds", "device", "epochs", "steps"),
     *("watch", "port", "report", "profile", "tune", "json", "micro_batch"),
+    *("force", "keep_trained"),
 )
+# The checkpoint of a run whose model has been saved gets a receipt, and a later run may replace it.
+_FINISHED = Kind(name="finished checkpoint")
+
+
+class _BestEffortCheckpoint(Checkpoint):
+    """A disk may have room for the model, but not for a checkpoint of three times its size."""
+
+    _has_warned = False
+
+    def _on_failure(self, error: DataError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            tell(f"Warning: {error} The run goes on, and will try again.")
 
 
 def checkpoint_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.checkpoint")
 
 
-def _set_aside_path(out: Path) -> Path:
-    return out.with_name(f"{out.name}.earlier-checkpoint")
-
-
 def begin_checkpoint(flags: TrainFlags, precision: str) -> Checkpoint | None:
     if flags.out is None:
         return None
-    path = checkpoint_path(flags.out)
-    if flags.resume and not path.exists():
-        tell(f"There is no {path} to resume from, so this run starts afresh.")
-    if not flags.resume and path.exists() and is_first_process():
-        # Whoever forgot --resume must not lose a night's work to this run's first checkpoint.
-        aside = path.replace(_set_aside_path(flags.out))
-        tell(
-            f"Warning: An earlier run left {path}. This one starts afresh, and keeps that file as "
-            f"{aside} until it is done. To go on with the earlier run, press Ctrl-C, rename the "
-            "file back, and add --resume."
-        )
+    if is_first_process():
+        (_choose_for_resuming if flags.resume else _keep_unfinished)(flags.out)
     given = flags.given()
     settings = {flag_name(name): given[name] for name in given if name not in _FREE_TO_CHANGE}
     settings["--precision"] = precision
     pace = {} if flags.checkpoint_seconds is None else {"seconds": flags.checkpoint_seconds}
-    return Checkpoint(path, resume=flags.resume, settings=settings, **pace)
+    path = checkpoint_path(flags.out)
+    return _BestEffortCheckpoint(path, resume=flags.resume, settings=settings, **pace)
 
 
-def end_checkpoint(flags: TrainFlags) -> None:
-    """A run's last act. Killed before it, a resumed run finds nothing left to do but save.
+def end_checkpoint(out: Path, *, stays: bool) -> None:
+    """A run's last act. Killed before it, a resumed run finds nothing left to do but save."""
+    if stays:
+        _FINISHED.leave_receipt(checkpoint_path(out))
+    else:
+        checkpoint_path(out).unlink(missing_ok=True)
 
-    Killed after it, the same command starts afresh and ends with the same weights. That fails
-    only if the model has replaced the one it started from, so then the checkpoint stays.
-    """
-    if flags.out is None:
+
+def _keep_unfinished(out: Path) -> None:
+    """Whoever forgot --resume must not lose a night's work to this run's first checkpoint."""
+    path = checkpoint_path(out)
+    if not path.exists():
         return
-    _set_aside_path(flags.out).unlink(missing_ok=True)
-    starts_from_file = flags.model is not None and os.path.isfile(flags.model)
-    if not (starts_from_file and is_same_file(flags.out, str(flags.model))):
-        checkpoint_path(flags.out).unlink(missing_ok=True)
+    if _FINISHED.has_receipt(path):
+        path.unlink()
+        return
+    aside = _set_aside(out)
+    tell(
+        f"Warning: An earlier run left {path}{_progress(aside)}. This one starts afresh, and keeps "
+        f"that file as {aside} until you delete it. To go on with the earlier run, press Ctrl-C, "
+        "and run its command with --resume."
+    )
+
+
+def _set_aside(out: Path) -> Path:
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (out.with_name(f"{out.name}.earlier-checkpoint{ending}") for ending in endings)
+    return checkpoint_path(out).rename(next(x for x in names if not os.path.lexists(x)))
+
+
+def _choose_for_resuming(out: Path) -> None:
+    """Of the checkpoints with the same data and settings, take the one that has come furthest."""
+    path = checkpoint_path(out)
+    pattern = re.compile(re.escape(out.name) + r"\.earlier-checkpoint(-\d+)?")
+    earlier = sorted(x for x in out.parent.iterdir() if pattern.fullmatch(x.name))
+    current = read_outline(path)
+    steps = {x: _steps_if_same_run(read_outline(x), current) for x in earlier}
+    furthest = max(steps, key=steps.__getitem__, default=None)
+    if furthest is not None and steps[furthest] > _steps_if_same_run(current, current):
+        tell(f"{furthest} is further than {path}, which is now {_set_aside(out)}.")
+        furthest.rename(path)
+        return
+    if not path.exists():
+        tell(f"There is no {path} to resume from, so this run starts afresh.")
+    for other in earlier:
+        tell(f"There is also {other}{_progress(other)}. To resume that, rename it {path.name}.")
+
+
+def _steps_if_same_run(outline: Any, other: Any) -> int:
+    if outline is None or other is None:
+        return -1
+    is_same = all(outline.get(name) == other.get(name) for name in ("settings", "own_settings"))
+    return int(outline.get("step", -1)) if is_same else -1
+
+
+def _progress(path: Path) -> str:
+    outline = read_outline(path)
+    return "" if outline is None else f", at step {outline['step']:,}"

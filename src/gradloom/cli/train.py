@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +13,36 @@ from gradloom import settings
 from gradloom.backends.profiling import profile
 from gradloom.cli.flags import TrainFlags
 from gradloom.cli.kinds import kind_of
-from gradloom.cli.kinds.kind import Job
+from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.options import start_device, training_precision
 from gradloom.cli.output import print_results, tell, tell_start
-from gradloom.cli.paths import require_no_data_lost, require_writable
+from gradloom.cli.paths import claim_output, is_same_file
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
 from gradloom.cli.saved import before_softmax
 from gradloom.data.tables.reading import is_table_path
-from gradloom.errors import GradloomError, UsageError
-from gradloom.formats.model_file import save
+from gradloom.errors import DataError, GradloomError, UsageError
+from gradloom.formats.huggingface.sources import is_hub_name
+from gradloom.formats.model_file import MODEL_FILE, save
 from gradloom.tensors import randomness
 from gradloom.train.callbacks import EarlyStopping
+from gradloom.train.checkpoint_file import CHECKPOINT
 from gradloom.train.fitting import evaluate, fit
 from gradloom.train.processes import is_first_process
 from gradloom.train.run import Callback
+from gradloom.train.starting_weights import KeepStartIfBest
 
 
 def train(flags: TrainFlags) -> None:
     """Train a model on a table, pictures, text or arrays."""
-    began = time.perf_counter()
     kind = kind_of(flags)
-    if is_first_process():
-        _require_writable_outputs(flags)
+    with ExitStack() as claims:
+        if is_first_process():
+            _claim_outputs(flags, claims)
+        _train(flags, kind)
+
+
+def _train(flags: TrainFlags, kind: Kind) -> None:
+    began = time.perf_counter()
     watchers = _watchers(flags)
     device = start_device(flags.device)
     if flags.tune:
@@ -47,8 +56,9 @@ def train(flags: TrainFlags) -> None:
     precision = training_precision(flags.precision, device, suits_bf16=job.suits_bf16)
     if flags.out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
+    contest, is_in_place = _contest(job, flags), _is_in_place(flags)
     try:
-        results = _fit(job, flags, precision, watchers)
+        results = _fit(job, flags, precision, watchers, contest)
     except (KeyboardInterrupt, SystemExit):
         if flags.out is not None and checkpoint_path(flags.out).exists():
             tell("To go on from there, run the same command with --resume.")
@@ -60,16 +70,40 @@ def train(flags: TrainFlags) -> None:
             f"The validation loss is {results['val_loss']}, so the model is not saved. Check the "
             "data for NaN, or start again with a lower --lr."
         )
-    if flags.out is not None:
-        save(job.model, flags.out)
-        tell(f"Saved the model to {flags.out}.")
+    keeps_start = contest is not None and contest.has_won
+    if keeps_start and is_in_place:
+        tell(f"{flags.out} stays as it was.")
+    elif flags.out is not None:
+        _save(job, flags.out)
     seconds = time.perf_counter() - began
     print_results({"device": device.name, **results, "seconds": seconds}, as_json=flags.json)
     tell(job.baseline.verdict(job.metric, results[f"val_{job.metric}"]))
-    end_checkpoint(flags)
+    if flags.out is not None:
+        # After a run in place, the checkpoint keeps --resume from training the model twice.
+        # After one that the starting weights won, it is the only copy of the trained ones.
+        end_checkpoint(flags.out, stays=is_in_place or keeps_start)
 
 
-def _require_writable_outputs(flags: TrainFlags) -> None:
+def _is_in_place(flags: TrainFlags) -> bool:
+    """Whether the model will replace the file that it started from."""
+    starts_from_file = flags.model is not None and os.path.isfile(flags.model)
+    return starts_from_file and flags.out is not None and is_same_file(flags.out, str(flags.model))
+
+
+def _save(job: Job, out: Path) -> None:
+    try:
+        save(job.model, out)
+    except (DataError, UsageError) as error:
+        if not checkpoint_path(out).exists():
+            raise
+        raise type(error)(
+            f"{error} The run is kept in {checkpoint_path(out)}: once that is mended, run the "
+            "same command with --resume."
+        ) from None
+    tell(f"Saved the model to {out}.")
+
+
+def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
     inputs: list[str | Path] = [flags.data]
     if flags.target is not None and os.path.isfile(flags.target):
         inputs.append(flags.target)
@@ -79,18 +113,27 @@ def _require_writable_outputs(flags: TrainFlags) -> None:
                 f"--out writes a model file of gradloom's, which {flags.out} would misname. End it "
                 f"with .safetensors, and then run: gradloom convert MODEL {flags.out}"
             )
-        require_writable(flags.out, "--out", *inputs)
-        require_no_data_lost(flags.out, "--out")
+        claims.enter_context(
+            claim_output(flags.out, MODEL_FILE, "--out", *inputs, force=flags.force)
+        )
         if is_table_path(flags.out):
             raise UsageError(
                 f"--out writes a model file, which {flags.out} would misname. End it with "
                 f".safetensors, and then run: gradloom predict MODEL DATA --out {flags.out}"
             )
         checkpoint = checkpoint_path(flags.out)
-        require_writable(checkpoint, "the checkpoint", *inputs, flags.model)
+        claims.enter_context(
+            claim_output(
+                checkpoint, CHECKPOINT, "the checkpoint", *inputs, flags.model, force=flags.force
+            )
+        )
         inputs += [flags.out, checkpoint]
     if flags.report is not None:
-        require_writable(flags.report, "--report", *inputs, flags.model)
+        from gradloom.watch.report_file import REPORT  # late: its package brings a web server
+
+        claims.enter_context(
+            claim_output(flags.report, REPORT, "--report", *inputs, flags.model, force=flags.force)
+        )
 
 
 def _watchers(flags: TrainFlags) -> list[Callback]:
@@ -103,8 +146,33 @@ def _watchers(flags: TrainFlags) -> list[Callback]:
     return [Watch(title=title, live=flags.watch, report=flags.report, port=flags.port or 0)]
 
 
+def _contest(job: Job, flags: TrainFlags) -> KeepStartIfBest | None:
+    """The weights of a trained --model compete with those that the run makes of them."""
+    if flags.model is None or not (os.path.exists(flags.model) or is_hub_name(flags.model)):
+        flags.refuse(["keep_trained"], "is for a trained model, which --model would name")
+        return None
+    monitors = (x.monitor for x in job.callbacks if isinstance(x, EarlyStopping) and x.monitor)
+    return None if flags.keep_trained else KeepStartIfBest(job.metric, next(monitors, "val_loss"))
+
+
+def _tell_start_won(contest: KeepStartIfBest, job: Job, flags: TrainFlags) -> None:
+    start, trained = (
+        ", ".join(f"{name} {scores[name]:.4g}" for name in ("val_loss", f"val_{job.metric}"))
+        for scores in (contest.start, contest.trained)
+    )
+    tell(
+        f"Warning: Keeping the weights of {flags.model} ({start}), since training made them worse "
+        f"({trained}). Try a lower --lr. To have the trained weights all the same, run the same "
+        f"command with {'--resume ' if flags.out else ''}--keep-trained."
+    )
+
+
 def _fit(
-    job: Job, flags: TrainFlags, precision: str, watchers: Sequence[Callback]
+    job: Job,
+    flags: TrainFlags,
+    precision: str,
+    watchers: Sequence[Callback],
+    contest: KeepStartIfBest | None,
 ) -> dict[str, float]:
     """Train, and return what was measured of the weights that the model ends with."""
     model, validation = before_softmax(job.model), job.dataset.validation
@@ -114,7 +182,7 @@ def _fit(
         "batch_size": job.batch_size,
         "precision": precision,
     }
-    callbacks = [*job.callbacks, *watchers]
+    callbacks = [*job.callbacks, *([contest] if contest else []), *watchers]
     run = functools.partial(
         fit,
         model,
@@ -133,6 +201,9 @@ def _fit(
     else:
         history = run(validation=validation)
 
+    if contest is not None and contest.has_won:
+        _tell_start_won(contest, job, flags)
+        return dict(contest.start)
     epoch = len(history["loss"])
     for callback in job.callbacks:
         if isinstance(callback, EarlyStopping) and callback.best_epoch is not None:

@@ -2,14 +2,13 @@
 
 import hashlib
 import http.client
-import os
 import sys
 import urllib.request
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from gradloom.errors import DataError
+from gradloom.outputs import replacing
 
 _TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 1 << 20
@@ -18,35 +17,30 @@ _CHUNK_BYTES = 1 << 20
 def fetch(path: Path, mirrors: Sequence[str], size: int, sha256: str) -> None:
     """Make sure that `path` has these contents, from the first mirror that has them."""
     failures = []
-    # Not named by process id, which containers that share a cache may have in common.
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
         if path.is_file() and _checksum(path) == sha256:
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
+        with replacing(path) as temporary:
+            temporary.touch()
+            for url in (f"{mirror}/{path.name}" for mirror in mirrors):
+                print(f"Downloading {url} ({size / 1e6:.1f} MB)", file=sys.stderr)
+                try:
+                    _receive(url, temporary, size)
+                    if _checksum(temporary) == sha256:
+                        return
+                    failures.append(f"{url}: the checksum is wrong")
+                except (OSError, http.client.HTTPException) as error:
+                    failures.append(f"{url}: {error}")
+            raise DataError(
+                f"Cannot download {path.name} ({'; '.join(failures)}). Check the connection, or "
+                f"fetch the file some other way and put it in {path.parent}."
+            )
     except OSError as error:
         raise DataError(
             f"Cannot keep downloads in {path.parent}: {error.strerror}. "
             "Set GRADLOOM_CACHE to a folder that you can write to."
         ) from None
-    try:
-        for url in (f"{mirror}/{path.name}" for mirror in mirrors):
-            print(f"Downloading {url} ({size / 1e6:.1f} MB)", file=sys.stderr)
-            try:
-                _receive(url, partial, size)
-                if _checksum(partial) == sha256:
-                    os.replace(partial, path)
-                    return
-                failures.append(f"{url}: the checksum is wrong")
-            except (OSError, http.client.HTTPException) as error:
-                failures.append(f"{url}: {error}")
-    finally:
-        partial.unlink(missing_ok=True)
-    raise DataError(
-        f"Cannot download {path.name} ({'; '.join(failures)}). Check the connection, or fetch the "
-        f"file some other way and put it in {path.parent}."
-    )
 
 
 def _receive(url: str, path: Path, size: int) -> None:

@@ -7,20 +7,30 @@ from typing import Any
 
 from gradloom.dtypes import as_array, as_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
-from gradloom.formats.atomic import writing
 from gradloom.formats.inputs import InputForm, input_form
 from gradloom.formats.onnx.sizes import SizeDependenceError
 from gradloom.formats.paths import PathLike, as_path
+from gradloom.outputs import Kind, writing
+from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.tensor import Tensor
+
+# After two bytes for the IR version comes `producer_name`: its field's tag, its length and itself.
+ONNX_FILE = Kind(name="ONNX file", resembles=lambda path: begins_with(path, b"\x12\x08gradloom", 2))
 
 
 def export_onnx(
-    model: Callable[..., Any], path: PathLike, example: Any = None, *, free_length: bool = False
+    model: Callable[..., Any],
+    path: PathLike,
+    example: Any = None,
+    *,
+    free_length: bool = False,
+    force: bool = False,
 ) -> None:
     """Write a model in eval mode, or any function that `gl.compile` can trace, as ONNX.
 
     `example` is a batch of its input, or a tuple of batches; a built-in model rarely needs one. The
-    file takes any batch size, and with `free_length` any length of the second axis too.
+    file takes any batch size, and with `free_length` any length of the second axis too. Only an
+    unchanged earlier export is replaced, unless `force` is given.
     """
     if not callable(model):
         raise DTypeError(
@@ -39,7 +49,7 @@ def export_onnx(
             f"{str(error).rstrip('.')}. Check the example's shape, and that the model treats every "
             f"{free} alike."
         ) from None
-    with writing(target) as temporary:
+    with writing(target, ONNX_FILE, force=force) as temporary:
         temporary.write_bytes(serialized)
 
 

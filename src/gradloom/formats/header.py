@@ -36,6 +36,7 @@ class Header(NamedTuple):
     preprocessing: dict[str, Any] | None
     frozen_statistics: Sequence[str] = ()  # the BatchNorm layers that keep theirs in train mode
     metadata: Any = None
+    checksum: str | None = None  # It must stay the last field; see checksum.py.
 
     def to_text(self) -> str:
         # Fields with a default are notes, which are written only if they say something.
@@ -89,6 +90,8 @@ def parse_header(text: str, stored_names: Collection[str]) -> Header:
     require_shallow(header.metadata)
     if not holds_only(header.frozen_statistics, str):
         raise DataError(f"its frozen statistics are {reprlib.repr(header.frozen_statistics)}")
+    if not (header.checksum is None or (isinstance(header.checksum, str) and header.checksum)):
+        raise DataError(f"its checksum is {reprlib.repr(header.checksum)}")
     for name in [*header.ties.values(), *header.frozen]:
         if not isinstance(name, str) or name not in stored_names:
             raise DataError(f"it refers to a tensor {reprlib.repr(name)} that it does not hold")

@@ -4,26 +4,26 @@ import json
 import os
 import reprlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.numpy
 
 from gradloom.data.preprocessing import Preprocessing, preprocessing_from_config
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError, printable
-from gradloom.formats import architecture
-from gradloom.formats.atomic import writing
+from gradloom.formats import architecture, checksum
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
 from gradloom.formats.paths import PathLike, as_path
-from gradloom.formats.tensor_file import tensors_in
+from gradloom.formats.tensor_file import tensors_in, write_arrays
 from gradloom.formats.untrusted import require_shallow, require_within
 from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
 from gradloom.nn.module import Module, named_states, walk
 from gradloom.nn.norms import BatchNorm
+from gradloom.outputs import Kind, writing
+from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.state import Parameter, State
 
 MOST_TENSORS = 100_000
@@ -37,10 +37,17 @@ class CustomModelError(UsageError):
     shapes: dict[str, Shape]
 
 
-def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = None) -> None:
+def save(
+    model: Module,
+    path: PathLike,
+    preprocessing: Preprocessing | None = None,
+    *,
+    force: bool = False,
+) -> None:
     """Write the weights, the architecture and the preprocessing (by default the model's own).
 
-    An earlier file at `path` is replaced only once the new one is complete.
+    An earlier model file at `path` is replaced once the new one is complete. Any other file is
+    replaced only with `force`.
     """
     if not isinstance(model, Module):
         raise DTypeError(
@@ -76,11 +83,12 @@ def save(model: Module, path: PathLike, preprocessing: Preprocessing | None = No
         config,
         frozen_statistics,
         stored_metadata(model),
+        checksum=checksum.BLANK,
     )
     text = header.to_text()
     arrays = {name: state.numpy() for name, state in stored.items()}
-    with writing(target) as temporary:
-        safetensors.numpy.save_file(arrays, temporary, {METADATA_KEY: text})
+    with writing(target, MODEL_FILE, force=force) as temporary:
+        write_arrays(temporary, arrays, {METADATA_KEY: checksum.with_checksum(text, arrays)})
 
 
 def _batch_norms(model: Module) -> dict[str, BatchNorm]:
@@ -138,12 +146,36 @@ def read_model(source: Path, into: Module | None) -> Module:
     return model
 
 
-def begins_as_model_file(path: Path) -> bool:
-    """Also true of one that is cut short. safetensors writes the metadata first."""
-    opening = f'{{"__metadata__":{{"{METADATA_KEY}":'.encode()
-    with path.open("rb") as file:
-        return file.read(8 + len(opening))[8:] == opening
+def _require_checksum(path: Path, file: Any, header: Header, digests: Mapping[str, bytes]) -> None:
+    """Files of the first release have no checksum."""
+    text = file.metadata()[METADATA_KEY]
+    if header.checksum is not None and not checksum.matches(text, header.checksum, digests):
+        raise DataError(
+            f"{path} is damaged, or another program has changed it: its contents do not match its "
+            "checksum. Copy it again from where it came from, or save the model again."
+        )
 
+
+def _is_unchanged(path: Path) -> bool:
+    """Whether `save` wrote this file. A program that edits one copies its metadata along."""
+    # The library writes the metadata first, after eight bytes of length.
+    if not begins_with(path, f'{{"__metadata__":{{"{METADATA_KEY}":'.encode(), offset=8):
+        return False
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            header = _read_header(path, file)
+            if header.checksum is not None:
+                stored = tensors_in(path).items()
+                digests = {name: checksum.tensor_digest(x.read()) for name, x in stored}
+                _require_checksum(path, file, header, digests)
+            return len(file.metadata()) == 1
+    except safetensors.SafetensorError:
+        return True  # It was cut short, and no program can open it.
+    except DataError:
+        return False
+
+
+MODEL_FILE = Kind(name="model file", is_intact=_is_unchanged)
 
 _ADVICE_BY_SUFFIX = {
     **dict.fromkeys((".pt", ".pth"), " PyTorch's weights come in through gl.from_torch."),
@@ -256,17 +288,21 @@ def _build(path: Path, file: Any, header: Header) -> Module:
     # The file's ties decide which layers share a parameter, whatever their constructors did.
     modules = {name: member for name, member in walk(model) if isinstance(member, Module)}
     states: dict[str, State] = {}
+    digests: dict[str, bytes] = {}
     tensors = tensors_in(path)
     # The largest come first: reading one briefly takes twice its size.
     places = sorted(_stored_names(file, header).items(), key=lambda x: -placeholders[x[0]].size)
     for name, stored_name in places:
         kind = type(placeholders[name])  # Parameter or Buffer
         if stored_name not in states:
-            states[stored_name] = kind(tensors[stored_name].read())
+            array = tensors[stored_name].read()
+            digests[stored_name], states[stored_name] = checksum.tensor_digest(array), kind(array)
+            del array
         elif type(states[stored_name]) is not kind:
             raise _unreadable(path, f"it ties a parameter and a buffer, at {name!r}")
         owner, _, attribute = name.rpartition(".")
         setattr(modules[owner], attribute, states[stored_name])
+    _require_checksum(path, file, header, digests)
     return model
 
 
@@ -285,5 +321,7 @@ def _fill(path: Path, file: Any, header: Header, model: Module) -> Module:
         )
     stored_names = _stored_names(file, header)
     arrays: dict[str, Array] = {name: file.get_tensor(name) for name in set(stored_names.values())}
+    digests = {name: checksum.tensor_digest(array) for name, array in arrays.items()}
+    _require_checksum(path, file, header, digests)
     model.load_state_dict({name: arrays[stored] for name, stored in stored_names.items()})
     return model

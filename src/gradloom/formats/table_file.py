@@ -1,8 +1,10 @@
 """Writes columns to CSV or xlsx, so that a spreadsheet shows text as text and runs none of it."""
 
+import hashlib
 import math
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,7 +13,8 @@ import numpy as np
 
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
-from gradloom.formats.atomic import writing
+from gradloom.outputs import Kind, writing
+from gradloom.outputs.kinds import begins_with, file_digest
 
 _DELIMITERS = {".csv": ",", ".txt": ",", "": ",", ".tsv": "\t", ".tab": "\t"}
 _ROWS_IN_SHEET, _COLUMNS_IN_SHEET, _CHARACTERS_IN_CELL = 1_048_576, 16_384, 32_767
@@ -20,6 +23,30 @@ _EXACT_IN_SHEET = 10**15
 _FORMULA = re.compile(r"[\t\r]|\s*([=@\uff1d\uff20]|[-+\uff0b\uff0d].)", re.DOTALL)
 _SIGNED_NUMBER = re.compile(r"[-+][0-9.,]*[0-9]([eE][-+]?[0-9]+)?%?")
 _NEEDS_QUOTES = re.compile('[,;\t"\r\n]')
+_ZIP = b"PK\x03\x04"
+_LONGEST_FIRST_LINE = 2**20
+
+
+def _has_answers(path: Path) -> bool:
+    """Whether the file is a workbook, or has our column among the names in its first line."""
+    with path.open("rb") as file:
+        return begins_with(path, _ZIP) or b"prediction" in file.readline(_LONGEST_FIRST_LINE)
+
+
+def _contents_digest(path: Path) -> str:
+    """A workbook's digest leaves out the part that says when it was written."""
+    if not begins_with(path, _ZIP):
+        return file_digest(path)
+    try:
+        with zipfile.ZipFile(path) as workbook:
+            parts = [x for x in workbook.infolist() if x.filename != "docProps/core.xml"]
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return file_digest(path)
+    listing = [(part.filename, part.file_size, part.CRC) for part in parts]
+    return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
+PREDICTIONS = Kind(name="table of predictions", resembles=_has_answers, digest=_contents_digest)
 
 
 def write_table(
@@ -31,7 +58,7 @@ def write_table(
         return
     path = Path(out)
     require_writable_table(path, max(map(len, columns.values()), default=0))
-    with writing(path) as temporary:
+    with writing(path, PREDICTIONS) as temporary:
         if path.suffix.lower() == ".xlsx":
             _write_workbook(columns, temporary)
         else:

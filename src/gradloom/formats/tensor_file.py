@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from gradloom.dtypes import Array, Shape
 
@@ -45,6 +46,14 @@ def tensors_in(path: Path) -> dict[str, Stored]:
         name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }
+
+
+def write_arrays(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    """The library's writer, which reports a full disk as an error of its own, not an OSError."""
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
 
 
 class Promised(NamedTuple):

@@ -15,12 +15,16 @@ import numpy as np
 
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, DTypeError, printable
-from gradloom.formats.atomic import writing
+from gradloom.outputs import Kind, writing
+from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.tensor import Tensor
 
 METADATA_KEY = "gradloom.checkpoint"
 FORMAT_VERSION = 1
 ROLE = "the checkpoint"  # what messages call it
+# The library writes the metadata first, after eight bytes of length.
+_OPENING = f'{{"__metadata__":{{"{METADATA_KEY}":'.encode()
+CHECKPOINT = Kind(name="checkpoint", is_intact=lambda path: begins_with(path, _OPENING, offset=8))
 
 
 class Snapshot(NamedTuple):
@@ -82,15 +86,16 @@ def _decode(tree: Any, arrays: Mapping[str, Array]) -> Any:
 
 
 def write(path: Path, snapshot: Snapshot) -> None:
-    import safetensors.numpy  # late, as a program that keeps no checkpoints need not wait for it
+    # It imports safetensors, which a program that keeps no checkpoints need not wait for.
+    from gradloom.formats.tensor_file import write_arrays
 
     fields = {
         "format_version": FORMAT_VERSION,
         "crc32": snapshot.checksum(),
         "state": snapshot.tree,
     }
-    with writing(path, ROLE) as temporary:
-        safetensors.numpy.save_file(snapshot.arrays, temporary, {METADATA_KEY: json.dumps(fields)})
+    with writing(path, CHECKPOINT, role=ROLE) as temporary:
+        write_arrays(temporary, snapshot.arrays, {METADATA_KEY: json.dumps(fields)})
 
 
 def read(path: Path) -> Any:
@@ -117,6 +122,18 @@ def read(path: Path) -> Any:
         raise DataError(f"Cannot read the checkpoint {path}: {error.strerror or error}.") from None
     except (safetensors.SafetensorError, *MALFORMED) as error:
         raise damaged(path, error) from None
+
+
+def read_outline(path: Path) -> Any:
+    """The state with None for each array, from the header alone. None if the file is unsound."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            tree = json.loads(file.metadata()[METADATA_KEY])["state"]
+            return _decode(tree, dict.fromkeys(file.keys()))  # type: ignore[arg-type]
+    except (OSError, safetensors.SafetensorError, *MALFORMED):
+        return None
 
 
 # What code raises when a state lacks a field, or has one of another kind.

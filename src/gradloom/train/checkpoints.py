@@ -6,14 +6,14 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from gradloom.errors import DTypeError, GradloomError, UsageError
-from gradloom.formats.atomic import require_writable
+from gradloom.errors import DataError, DTypeError, GradloomError, UsageError
 from gradloom.nn.module import Module
 from gradloom.optim import Optimizer
+from gradloom.outputs import claiming
 from gradloom.tensors.randomness import last_seed, random_state, set_random_state
 from gradloom.tensors.state import Parameter
 from gradloom.train import checkpoint_file, fingerprint
@@ -53,6 +53,10 @@ class Checkpoint:
         with _reading(self.path):
             weights = {name: x for name, x in state["weights"].items() if is_of_model(name)}
         model.load_state_dict(weights)
+
+    def _on_failure(self, error: DataError) -> None:
+        """A save in the middle of a run has failed. If this returns, the run goes on."""
+        raise error
 
 
 @contextmanager
@@ -98,7 +102,9 @@ class Keeper:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
-        self.saved_step: int | None = None
+        self.saved_step: int | None = None  # Of the file that is on the disk or on its way there.
+        self._step_on_disk: int | None = None
+        self._claim = ExitStack()
 
     def _changing_settings(self) -> Settings:
         return fingerprint.changing_settings(self._run, self._first_optimizer, self._callbacks)
@@ -116,7 +122,7 @@ class Keeper:
             run.stop_reason = state["stop_reason"]
             run.history.update(state["history"])
             run.history._add_steps(state["steps"]["loss"], state["steps"]["lr"])
-        self.saved_step = run.step
+        self.saved_step = self._step_on_disk = run.step
 
     def resume_state(self) -> None:
         """Set all else, once callbacks have started and chosen the optimizer."""
@@ -139,12 +145,17 @@ class Keeper:
             set_random_state(state["random"])
 
     def _open(self) -> Any:
-        require_writable(self._path, checkpoint_file.ROLE)
-        if not self._checkpoint.resume or not self._path.exists():
-            return None
-        state = checkpoint_file.read(self._path)
-        with _reading(self._path):
-            self._compare(state["own_settings"], state["settings"])
+        state = None
+        with ExitStack() as claim:
+            kind, role = checkpoint_file.CHECKPOINT, checkpoint_file.ROLE
+            # Reading a file for resuming is the stricter test of it, and says more when it fails.
+            resumes = self._checkpoint.resume and self._path.exists()
+            claim.enter_context(claiming(self._path, kind, force=resumes, role=role))
+            if resumes:
+                state = checkpoint_file.read(self._path)
+                with _reading(self._path):
+                    self._compare(state["own_settings"], state["settings"])
+            self._claim = claim.pop_all()
         return state
 
     def _compare(self, saved_own: Settings, saved: Settings) -> None:
@@ -172,7 +183,7 @@ class Keeper:
 
     def save_if_due(self) -> None:
         if self._writing is None or self._writing.done():
-            self.wait()
+            self._wait_for_earlier_save()
             if time.monotonic() - self._saved_at >= self._checkpoint.seconds:
                 self.save()
 
@@ -181,7 +192,7 @@ class Keeper:
         run = self._run
         if self._processes.rank or (self.saved_step == run.step and stop_reason is None):
             return
-        self.wait()
+        self._wait_for_earlier_save()
         state = {
             "settings": self._settings,
             "own_settings": self._checkpoint.settings,
@@ -209,8 +220,25 @@ class Keeper:
         """Until the file is on the disk. This raises what the writing has raised."""
         writing, self._writing = self._writing, None
         if writing is not None:
+            if writing.exception() is not None:
+                self.saved_step = self._step_on_disk
             writing.result()
+            self._step_on_disk = self.saved_step
+
+    def _wait_for_earlier_save(self) -> None:
+        try:
+            self.wait()
+        except DataError as error:
+            self._checkpoint._on_failure(error)
+
+    def finish(self) -> None:
+        """Wait for the last save. Its failure must not keep the caller from saving the model."""
+        try:
+            self.wait()
+        except DataError as error:
+            warnings.warn(f"The run has ended without its last checkpoint. {error}", stacklevel=1)
 
     def close(self) -> None:
         self._writer.shutdown()
+        self._claim.close()
         _last_runs[self._first_optimizer] = self._changing, self._changing_settings()

@@ -1,8 +1,22 @@
-"""Holds back Ctrl-C and SIGTERM until the run is between two steps, where it can be saved."""
+"""Holds back Ctrl-C, SIGTERM and SIGHUP until the run is between two steps, and can be saved."""
 
 import signal
 import threading
 from typing import Any, NoReturn, Self
+
+# SIGHUP comes when the terminal is closed or its connection drops. Windows has none.
+_HANG_UP = getattr(signal, "SIGHUP", None)
+
+
+def stop_signals() -> list[int]:
+    """Those that ask this process to end, and that this thread may handle."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if _HANG_UP is not None and signal.getsignal(_HANG_UP) != signal.SIG_IGN:  # nohup ignores it.
+        numbers.append(_HANG_UP)
+    # A handler of None was set outside Python, and could not be put back.
+    return [number for number in numbers if signal.getsignal(number) is not None]
 
 
 class Interruption:
@@ -13,16 +27,13 @@ class Interruption:
         self._usual: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other gets signals
-            for number in signal.SIGINT, signal.SIGTERM:
-                if (usual := signal.getsignal(number)) is not None:  # None could not be put back
-                    self._usual[number] = usual
-                    signal.signal(number, self._note)
+        self._usual = {number: signal.signal(number, self._note) for number in stop_signals()}
         return self
 
     def _note(self, number: int, frame: object) -> None:
         self.number = number
-        signal.signal(number, self._usual[number])
+        if number != _HANG_UP:  # One hang-up may come twice: from the shell and from the system.
+            signal.signal(number, self._usual[number])
 
     def __exit__(self, error_type: object, *_: object) -> None:
         for number, usual in self._usual.items():

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from gradloom.data.subwords import SubwordTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats import architecture
-from gradloom.formats.atomic import writing
 from gradloom.formats.huggingface.families import FAMILIES, HEAD, Family, Part, write_config
 from gradloom.formats.huggingface.reading import FORMAT_OF_TYPE, WEIGHTS, bias_of, shapes
 from gradloom.formats.huggingface.sources import CONFIG, Folder
@@ -21,6 +19,8 @@ from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.tensor_file import Promised, write_tensors
 from gradloom.models import matrices
 from gradloom.models.language_model import LanguageModel
+from gradloom.outputs import FolderKind, writing
+from gradloom.outputs.kinds import begins_with
 
 _MARK = {"exported_by": "gradloom"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -28,11 +28,41 @@ _TORCH_NAMES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _TYPE_OF_FORMAT = {format: type for type, format in FORMAT_OF_TYPE.items()}
 
 
-def export_huggingface(model: nn.Module, folder: PathLike) -> None:
+def _is_marked(file: Path) -> bool:
+    """transformers copies the mark when it saves a model again, so this alone is no proof."""
+    try:
+        config = Folder(file.parent).json(CONFIG)
+    except DataError:
+        return False
+    # An export that was killed while its files moved one by one has no config.
+    return not config or _MARK.items() <= config.items()
+
+
+def _is_own_weights(file: Path) -> bool:
+    """`write_tensors` puts spaces in the header, which the safetensors library never does."""
+    opening = b'{"__metadata__": {"format": "pt"}, '
+    return file.name == WEIGHTS and _is_marked(file) and begins_with(file, opening, offset=8)
+
+
+HUGGING_FACE_EXPORT = FolderKind(
+    name="Hugging Face export",
+    # Any of these that was left from another model would be read along with the new one.
+    members=(
+        r"(generation_|adapter_|tokenizer_)?config\.json|tokenizer\.(json|model)|vocab\.json"
+        r"|merges\.txt|special_tokens_map\.json|added_tokens\.json|chat_template\.(jinja|json)"
+        r"|(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    ),
+    index=CONFIG,
+    is_intact=_is_own_weights,
+    resembles=_is_marked,
+)
+
+
+def export_huggingface(model: nn.Module, folder: PathLike, *, force: bool = False) -> None:
     """Write the weights, the config and the tokenizer. `folder` is new, empty or an earlier export.
 
     Adapters are merged into the matrices, which are then float32: 16 bits would round away much
-    of what the adapters have learnt.
+    of what the adapters have learnt. With `force`, another model in the folder is replaced too.
     """
     family = next((x for x in FAMILIES if type(model) is x.kind), None)
     if family is None or "custom" in architecture.describe(model):
@@ -43,36 +73,16 @@ def export_huggingface(model: nn.Module, folder: PathLike) -> None:
         )
     assert isinstance(model, LanguageModel)
     target = as_path(folder)
-    _make_folder(target)
     is_exact = model.weights in _TORCH_NAMES and model.lora_rank is None
     format = model.weights if is_exact else "f32"
-    with writing(target / WEIGHTS) as temporary:
-        write_tensors(temporary, _tensors(family, model, format), {"format": "pt"})
-
     files, token_ids = _tokenizer_files(model)
     config = write_config(family, model) | token_ids | {"torch_dtype": _TORCH_NAMES[format]}
-    for name in set(_TOKENIZER_FILES) - set(files):
-        (target / name).unlink(missing_ok=True)
-    for name, fields in (
-        files | {"generation_config.json": token_ids, CONFIG: config | _MARK}
-    ).items():
-        with writing(target / name) as temporary:
-            temporary.write_text(json.dumps(fields, indent=None if name == "tokenizer.json" else 2))
-
-
-def _make_folder(target: Path) -> None:
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        is_empty = all(name.startswith(".") for name in os.listdir(target))
-        is_ours = is_empty or _MARK.items() <= Folder(target).json(CONFIG).items()
-    except DataError:
-        is_ours = False
-    except OSError as error:
-        raise DataError(
-            f"Cannot make the folder {target}: {error.strerror}. Name another."
-        ) from None
-    if not is_ours:
-        raise UsageError(f"{target} holds other files than an earlier export. Name a new folder.")
+    files |= {"generation_config.json": token_ids, CONFIG: config | _MARK}
+    with writing(target, HUGGING_FACE_EXPORT, force=force) as temporary:
+        write_tensors(temporary / WEIGHTS, _tensors(family, model, format), {"format": "pt"})
+        for name, fields in files.items():
+            text = json.dumps(fields, indent=None if name == "tokenizer.json" else 2)
+            (temporary / name).write_text(text)
 
 
 def _tensors(family: Family, model: LanguageModel, format: str) -> dict[str, Promised]:
