@@ -29,7 +29,7 @@ GUARANTEED_BY_WEBGPU = {
     "threads": 256,
 }
 SMALLEST_WEBGPU = Capabilities(
-    has_workgroups=True, processors=16, has_bytes=False, **GUARANTEED_BY_WEBGPU
+    has_workgroups=True, processors=16, has_bytes=False, has_fast_maths=True, **GUARANTEED_BY_WEBGPU
 )
 
 

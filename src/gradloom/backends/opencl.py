@@ -81,6 +81,7 @@ def _capabilities(device: Any) -> Capabilities:
         bindings=min(device.max_parameter_size // _POINTER_BYTES, 64),
         binding_bytes=device.max_mem_alloc_size,
         is_emulated=_kind_of(device) == "software",
+        has_fast_maths=True,  # a driver's own settings can turn it on
     )
 
 

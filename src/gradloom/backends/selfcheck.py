@@ -12,7 +12,7 @@ from gradloom.graph.attributes import Attending
 from gradloom.graph.node import Graph, capture
 from gradloom.graph.ops import Op
 
-_VERSION = "1"  # of the check: raise it to have every device checked again
+_VERSION = "2"  # of the check: raise it to have every device checked again
 _PASSED = b"passed"
 _TOLERANCES = {"f32": 1e-4, "bf16": 2e-2}  # of the largest element of each result
 
@@ -32,6 +32,24 @@ def _problem() -> tuple[Graph, list[Array]]:
     return graph, [values[node].astype(node.dtype.numpy) for node in inputs]
 
 
+def _extremes_problem() -> tuple[Graph, list[Array]]:
+    """Large and infinite values whose results are finite, which fast maths is apt to spoil."""
+    sizes = np.array([0, 1, 10.5, 45, 88, 89, 104, 1e10, 1e30, 3e38, np.inf], np.float32)
+    values = np.concatenate([-sizes, sizes, [np.nan, 2]]).astype(np.float32)
+    x = build.leaf(values.shape, DType.FLOAT32)
+    zero, one = (build.constant(number, x.shape, x.dtype) for number in (0, 1))
+    is_nan = build.apply(Op.IS_NAN, x)
+    number = build.apply(Op.WHERE, is_nan, zero, x)
+    results = [
+        build.cast(is_nan, DType.FLOAT32),
+        build.apply(Op.DIVIDE, one, build.apply(Op.ADD, one, build.apply(Op.EXP, number))),
+        build.apply(Op.TANH, number),
+        build.apply(Op.ERF, number),
+        build.apply(Op.MINIMUM, build.apply(Op.SQRT, build.apply(Op.ABS, number)), one),
+    ]
+    return capture([build.concatenate(results, 0)])[0], [values]
+
+
 def _tensor_core_problem(info: DeviceInfo) -> tuple[Graph, list[Array]]:
     """Products in both layouts, large enough for a real card's large tiles, and an attention."""
     rows = 72 if info.kind == "software" else 1536
@@ -49,9 +67,9 @@ def _tensor_core_problem(info: DeviceInfo) -> tuple[Graph, list[Array]]:
     return graph, [generator.standard_normal(node.shape, np.float32) for node in inputs]
 
 
-def _largest_error(device: Device, precision: Precision) -> float:
-    graph, arrays = _problem() if precision == "f32" else _tensor_core_problem(device.info)
-
+def _largest_error(
+    device: Device, precision: Precision, graph: Graph, arrays: list[Array]
+) -> float:
     def results(where: Device) -> list[Array]:
         executable = where.prepare(graph, replayed=True, precision=precision)
         return [where.download(x) for x in executable.run([where.upload(x) for x in arrays])]
@@ -78,7 +96,11 @@ def check_once(device: Device, precision: Precision = "f32") -> None:
     info = device.info
     if has_passed(info, precision):
         return
-    error = _largest_error(device, precision)
+    problems = (
+        [_problem(), _extremes_problem()] if precision == "f32" else [_tensor_core_problem(info)]
+    )
+    # np.max keeps a NaN, which then fails the comparison.
+    error = np.max([_largest_error(device, precision, *problem) for problem in problems])
     if error <= _TOLERANCES[precision]:
         write_entry("checks", _key(info, precision), _PASSED)
         return

@@ -94,6 +94,7 @@ def _capabilities(info: DeviceInfo, limits: dict[str, int]) -> Capabilities:
         has_bytes=False,
         loop_turns=_LAVAPIPE_LOOP_TURNS if is_software else UNLIMITED,
         is_emulated=is_software,
+        has_fast_maths=True,
     )
 
 

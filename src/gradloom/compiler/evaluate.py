@@ -85,7 +85,9 @@ class Evaluator:
                 return self._check(self.value(x, at), node.attribute)
             case Op.LESS | Op.EQUAL if (answer := self._compare_position(node, at)) is not None:
                 return answer
-        return apply_map(op, node.dtype, *(self.value(operand, at) for operand in node.operands))
+        operands = [self.value(operand, at) for operand in node.operands]
+        # Each map rounds by itself, so that fusing maps changes no result. A choice rounds nothing.
+        return apply_map(op, node.dtype, *(x if op is Op.WHERE else x.fenced() for x in operands))
 
     def _compare_position(self, node: Node, at: Coordinates) -> Value | None:
         """A short cut for masks and one-hot rows, which would take much of a softmax's time."""

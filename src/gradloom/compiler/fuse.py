@@ -117,6 +117,7 @@ class _Fusion:
     def __init__(self, inlining: Inlining, results: set[Node], capabilities: Capabilities) -> None:
         self._capabilities = capabilities
         self._results = results
+        self._stored = inlining.stored
         self._positions = {root: position for position, root in enumerate(inlining.roots)}
         self._readers: dict[Node, set[Node]] = defaultdict(set)
         for root in inlining.roots:
@@ -178,6 +179,8 @@ class _Fusion:
         if len(roots) > _MOST_ROOTS or not _walk_same_elements(walking):
             return False
         if any(None in consumer.reads.get(root, ()) for root in producer.roots):
+            return False
+        if any(root in self._stored and root in consumer.reads for root in producer.roots):
             return False
         if any(other.ancestors & producer.bit for other in consumer.needs):
             return False  # a third kernel has to run between the two

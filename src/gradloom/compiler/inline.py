@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gradloom.compiler.compared import compared_with_themselves
 from gradloom.compiler.limits import bindings_needed
 from gradloom.dtypes import Shape
 from gradloom.graph.node import Node, behind_reshapes, topological_order
@@ -159,12 +160,13 @@ class Inlining(NamedTuple):
     roots: list[Node]  # operands first
     reads: dict[Node, dict[Node, set[int | None]]]  # root -> root or input -> the repeats
     checkers: set[Node]  # the roots that may report a bad index
+    stored: set[Node]  # the roots that their readers must load, and so cannot share a kernel with
 
 
-def _inline(order: Sequence[Node], forced: set[Node]) -> Inlining:
+def _inline(order: Sequence[Node], forced: set[Node], stored: set[Node]) -> Inlining:
     cheap = _cheap_nodes(order, forced)
     uses: dict[Node, set[Use]] = defaultdict(set)
-    result = Inlining([], defaultdict(dict), set())
+    result = Inlining([], defaultdict(dict), set(), stored)
     for node in reversed(order):
         own = uses.pop(node, set())
         if node.op is Op.INPUT or node in forced or not _can_inline(node, own, cheap.get(node)):
@@ -280,9 +282,10 @@ def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabiliti
 
 def find_roots(results: Sequence[Node], capabilities: Capabilities) -> Inlining:
     order = topological_order(results)
-    forced = _always_roots(order) | set(results)
+    stored = compared_with_themselves(order) if capabilities.has_fast_maths else set()
+    forced = _always_roots(order) | stored | set(results)
     while True:
-        inlining = _inline(order, forced)
+        inlining = _inline(order, forced, stored)
         cut = _oversized(order, set(inlining.roots), capabilities)
         if not cut:
             return inlining

@@ -23,6 +23,9 @@ class Capabilities:
     unpacks: bool = False  # one instruction widens a vector of 16-bit or 8-bit numbers
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
+    # The driver's compiler may regroup arithmetic and assume that values are finite, as shader
+    # compilers do. See `Value.fenced` and compiler/compared.py.
+    has_fast_maths: bool = False
     poisons: bool = False  # for tests: memory is filled with NaN whenever it is handed on
 
     # The rest is for bf16 plans.

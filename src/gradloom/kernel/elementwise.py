@@ -69,14 +69,18 @@ def _float_division(a: Value, b: Value) -> tuple[Value, Value]:
     # Long division. Each turn takes off at least 11 of the quotient's 128 bits.
     for _ in builder.loop(14):
         now = left.get()
-        digits = _high_half((now / size).at_most(2.0**127) * (1 - 2.0**-20)).floor().at_least(1.0)
-        less = (now - digits * high) - digits * (size - high)
+        digits = (
+            _high_half(maths.divide(now, size).at_most(2.0**127) * (1 - 2.0**-20))
+            .floor()
+            .at_least(1.0)
+        )
+        less = (now - digits * high).fenced() - digits * (size - high).fenced()
         left.set((now >= size).select(less, now))
     truncated = (a < 0.0).select(-left.get(), left.get())
     is_undefined = (left.get() >= size) | a.is_nan() | b.is_nan() | left.get().is_nan()
     overshot = (left.get() > 0.0) & ((a < 0.0) ^ (b < 0.0))
-    quotient = ((a - truncated) / b).round()
-    quotient = b.equals(0.0).select(a / b, is_undefined.select(float("nan"), quotient))
+    quotient = maths.divide(a - truncated, b).round()
+    quotient = b.equals(0.0).select(maths.divide(a, b), is_undefined.select(float("nan"), quotient))
     remainder = is_undefined.select(float("nan"), overshot.select(truncated + b, truncated))
     return (overshot & ~is_undefined).select(quotient - 1.0, quotient), remainder
 
@@ -106,7 +110,7 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.EXPM1: maths.expm1,
     Op.LOG: maths.log,
     Op.LOG1P: maths.log1p,
-    Op.SQRT: Value.sqrt,
+    Op.SQRT: maths.sqrt,
     Op.SIN: maths.sin,
     Op.COS: maths.cos,
     Op.TANH: maths.tanh,

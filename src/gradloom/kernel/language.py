@@ -64,6 +64,7 @@ class Instruction(enum.Enum):
     SELECT = enum.auto()
     CONVERT = enum.auto()  # int to or from float or index; any value for a float out of range
     BITCAST = enum.auto()
+    FENCE = enum.auto()  # the same float, which the driver's compiler cannot see through
     NARROW = enum.auto()  # the nearest bfloat16
     ASSEMBLY = enum.auto()  # attribute: an Assembly
 
@@ -191,6 +192,13 @@ class Value:
     def narrow(self) -> Value:
         is_narrow = self.instruction is Instruction.NARROW
         return self if is_narrow else self.builder.apply(Instruction.NARROW, self)
+
+    def fenced(self) -> Value:
+        """The same value, rounded here: fast maths cannot regroup its making with its use."""
+        is_opaque = self.instruction in (Instruction.CONSTANT, Instruction.LOAD, Instruction.FENCE)
+        if is_opaque or self.type is not Type.FLOAT or not self.builder.capabilities.has_fast_maths:
+            return self
+        return self.builder.apply(Instruction.FENCE, self)
 
     def is_nan(self) -> Value:
         return self.builder.apply(Instruction.IS_NAN, self)

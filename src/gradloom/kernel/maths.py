@@ -15,6 +15,7 @@ _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 _EXPONENT_BIAS = 127
 _SIGN_BIT = 1 << 31
+_INFINITY_BITS = 0x7F800000
 _SMALLEST_NORMAL = 2.0**-126
 _LARGEST = (2 - 2.0**-23) * 2.0**127
 _SQRT_HALF_BITS = 0x3F3504F3
@@ -61,12 +62,30 @@ def _scaled_exp(reduced: Value, twos: Value) -> Value:
     first, second = (
         (x << _MANTISSA_BITS).bitcast(Type.FLOAT) for x in (both >> 1, both - (both >> 1))
     )
-    return _polynomial(reduced, [1.0, *_EXPM1_SERIES]) * first * second
+    return (_polynomial(reduced, [1.0, *_EXPM1_SERIES]) * first).fenced() * second
 
 
 def divide(a: Value, b: Value) -> Value:
-    is_exact = b.instruction is Instruction.CONSTANT or not a.builder.capabilities.approximates
-    return a / b if is_exact else a * ptx.reciprocal(b)
+    capabilities = a.builder.capabilities
+    if b.instruction is Instruction.CONSTANT:
+        return a / b
+    if capabilities.approximates:
+        return a * ptx.reciprocal(b)
+    quotient = a / b
+    if not capabilities.has_fast_maths:
+        return quotient
+    # Fast maths refines an estimate by Newton's method, which makes NaN of 1 / inf and of 1 / 0.
+    # The rough reciprocal swaps 0 and infinity, keeps NaN, and is otherwise about 2 / b. A product
+    # with it is right wherever the quotient is 0, infinite or NaN.
+    rough_reciprocal = (_INFINITY_BITS - b.bitcast(Type.INT)).bitcast(Type.FLOAT)
+    return quotient.is_nan().select(a * rough_reciprocal, quotient)
+
+
+def sqrt(x: Value) -> Value:
+    if not x.builder.capabilities.has_fast_maths:
+        return x.sqrt()
+    # Fast maths computes x * rsqrt(x), which is NaN for an infinity.
+    return x.bitcast(Type.INT).equals(_INFINITY_BITS).select(x, x.sqrt())
 
 
 def exp(x: Value) -> Value:
@@ -74,8 +93,7 @@ def exp(x: Value) -> Value:
         return ptx.exp2(x * math.log2(math.e))
     bounded = x.at_least(-105.0).at_most(89.0)
     twos = (bounded * math.log2(math.e)).round()
-    # The bound never applies. It keeps a shader compiler from adding the two parts of ln 2 first.
-    roughly = twos.multiply_add(-_LN2_HIGH, bounded).at_most(1.0)
+    roughly = twos.multiply_add(-_LN2_HIGH, bounded).fenced()
     reduced = twos.multiply_add(-_LN2_LOW, roughly)
     return _keeping_nan(x, _scaled_exp(reduced, twos))
 
@@ -118,12 +136,13 @@ def power(base: Value, exponent: Value) -> Value:
     size = abs(base)
     twos, rest = _log_parts(size)
     is_extreme = (size < _SMALLEST_NORMAL) | (size > _LARGEST)
-    twos = is_extreme.select((size < 1.0).select(-_LARGEST, _LARGEST), twos)
     # In base 2, and with the whole part taken out before it can round the rest away.
     fraction = rest * math.log2(math.e)
-    estimate = exponent * (twos + fraction)
+    estimate = exponent.at_least(-1e30).at_most(1e30) * (twos + fraction)  # which stays finite
+    estimate = is_extreme.select(((size < 1.0) ^ (exponent < 0.0)).select(-1e3, 1e3), estimate)
     whole = estimate.at_least(-151.0).at_most(128.0).round()
-    reduced = exponent.multiply_add(fraction, exponent.multiply_add(twos, -whole)) * math.log(2)
+    rest_of_twos = exponent.multiply_add(twos, -whole).fenced()
+    reduced = exponent.multiply_add(fraction, rest_of_twos) * math.log(2)
     result = _scaled_exp(reduced, whole)
     result = (estimate > 128.4).select(math.inf, (estimate < -151.0).select(0.0, result))
     result = size.equals(1.0).select(1.0, result)
@@ -147,7 +166,7 @@ _ERF_TAIL = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405
 
 
 def erf(x: Value) -> Value:
-    size = abs(x)
+    size = abs(x).at_most(10.0)  # erf is 1 long before, and the quotient below stays ordinary
     tail = _polynomial(1.0 / size.multiply_add(_ERF_TAIL_SCALE, 1.0), _ERF_TAIL) * exp(-(x * x))
     return (size < 0.5).select(x * _polynomial(x * x, _ERF_SERIES), _with_sign_of(x, 1.0 - tail))
 

@@ -16,12 +16,21 @@ _SPELLINGS = COMMON_SPELLINGS | {
     (Instruction.ROUND, None): "rint({0})",
     (Instruction.MINIMUM, Type.FLOAT): "fmin({0}, {1})",
     (Instruction.MAXIMUM, Type.FLOAT): "fmax({0}, {1})",
-    (Instruction.IS_NAN, None): "isnan({0})",
+    # Fast maths takes isnan() to be false, so the test reads the bits.
+    (Instruction.IS_NAN, None): "((as_uint({0}) | OPAQUE_ZERO) & 0x7fffffffu) > 0x7f800000u",
+    (Instruction.FENCE, None): "as_float(as_uint({0}) | OPAQUE_ZERO)",
     (Instruction.SHIFT_LEFT, None): "as_int(as_uint({0}) << {1})",
     (Instruction.SHIFT_RIGHT, None): "as_int(as_uint({0}) >> {1})",
     (Instruction.SELECT, None): "{0} ? {1} : {2}",
 }
 _TYPE_NAMES = {Type.FLOAT: "float", Type.INT: "int", Type.INDEX: "int", Type.BOOL: "bool"}
+# A zero that the compiler cannot know under fast maths. Otherwise it folds away, at no cost.
+_OPAQUE_ZERO = """\
+#ifdef __FAST_RELAXED_MATH__
+#define OPAQUE_ZERO ((uint)get_group_id(2))
+#else
+#define OPAQUE_ZERO 0u
+#endif"""
 _ELEMENTS = {DType.FLOAT32: "float", DType.INT32: "int", DType.UINT8: "uchar", DType.BOOL: "uchar"}
 
 
@@ -41,10 +50,13 @@ class _Renderer(BraceRenderer):
     def constant(self, bits: int, type: Type) -> str:
         if type is Type.BOOL:
             return "true" if bits else "false"
-        if type is Type.FLOAT:
-            literal = finite_float(bits) or f"as_float({bits % 2**32:#x}u)"
-        else:
+        if type is not Type.FLOAT:
             literal = "INT_MIN" if bits == INT32_MIN else str(bits)
+        elif bits and (finite := finite_float(bits)):
+            literal = finite
+        else:
+            # Fast maths would fold away an infinity or a NaN, and the NaN in NaN * 0.
+            return f"as_float({bits % 2**32:#x}u | OPAQUE_ZERO)"
         return f"({literal})" if bits < 0 else literal
 
     def conversion(self, instruction: Instruction, text: str, target: Type) -> str:
@@ -65,6 +77,7 @@ def render(kernel: Kernel) -> str:
     out = _Renderer(kernel)
     # Products and sums round apart unless we ask, so that fusing kernels changes no result.
     out.line("#pragma OPENCL FP_CONTRACT OFF")
+    out.line(_OPAQUE_ZERO)
     out.line(f"__attribute__((reqd_work_group_size({kernel.threads}, 1, 1)))")
     parameters = ", ".join(
         f"global {'' if parameter.is_written else 'const '}{_ELEMENTS[parameter.dtype]}* "

@@ -15,6 +15,7 @@ _SPELLINGS = COMMON_SPELLINGS | {
     (Instruction.ROUND, None): "round({0})",
     # By its bits: a shader compiler may assume that x == x.
     (Instruction.IS_NAN, None): "(bitcast<u32>({0}) & 0x7fffffffu) > 0x7f800000u",
+    (Instruction.FENCE, None): "bitcast<f32>(bitcast<u32>({0}) | opaque_zero)",
     (Instruction.SHIFT_LEFT, None): "bitcast<i32>(bitcast<u32>({0}) << u32({1}))",
     (Instruction.SHIFT_RIGHT, None): "bitcast<i32>(bitcast<u32>({0}) >> u32({1}))",
     (Instruction.SELECT, None): "select({2}, {1}, {0})",

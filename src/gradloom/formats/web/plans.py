@@ -26,6 +26,7 @@ BROWSER = Capabilities(
     has_bytes=False,
     loop_turns=65535,  # the browser may sit on lavapipe, which ends a thread's loops there
     is_emulated=True,  # short kernels: a visitor waits while the browser compiles them
+    has_fast_maths=True,
 )
 _WORK_A_SUBMISSION = 2 * 10**9  # short enough for a phone's watchdog
 _VECTOR_BYTES = 16
