@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from gradloom.dtypes import Shape
+from gradloom.dtypes import INT32_MAX, Shape
 from gradloom.errors import RangeError
 
 
@@ -78,6 +78,7 @@ class IndexKind(enum.IntEnum):
     POSITION = 1  # may count from the end, as in NumPy
     TOKEN = 2
     LABEL = 3
+    OVERFLOW = 4  # 0 where an integer result fits its type, and otherwise that type's bits
 
 
 class IndexCheck(NamedTuple):
@@ -90,6 +91,12 @@ class IndexCheck(NamedTuple):
 
     def error(self, value: int) -> RangeError:
         allowed = f"{self.lowest} to {self.limit - 1}"
+        if self.kind is IndexKind.OVERFLOW:
+            name, largest = ("uint8", 255) if value == 8 else ("int32", INT32_MAX)
+            return RangeError(
+                f"A sum or product of integers does not fit {name}, which holds up to {largest:,}. "
+                "Convert the operands with .astype('float32') first."
+            )
         if self.kind is IndexKind.LABEL and self.limit == 1:
             return RangeError(
                 f"The model has one output, but got label {value}. Give the last layer an output "

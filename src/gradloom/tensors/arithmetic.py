@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and casts, with NumPy's broadcasting, and their gradient rules."""
 
 import builtins
+import math
 import operator
 from collections.abc import Sequence
 
@@ -230,13 +231,16 @@ def minimum(a: TensorLike, b: TensorLike) -> Tensor:
     return _extreme(Op.MINIMUM, a, b)
 
 
+@fused
 def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
-    """Limit `x` to a range. An element on a limit keeps its whole gradient."""
+    """Limit `x` to a range. An element on a limit keeps its whole gradient. NaN gives NaN."""
     result = as_tensor(x)
-    if min is not None:
-        result = where(result < min, min, result)
-    if max is not None:
-        result = where(result > max, max, result)
+    for limit, is_beyond in (min, less), (max, greater):
+        if limit is not None:
+            takes_limit = is_beyond(result, limit)
+            if type(limit) not in _PYTHON_TYPES or math.isnan(limit):
+                takes_limit |= apply(Op.IS_NAN, promote(limit, at_least=DType.FLOAT32))
+            result = where(takes_limit, limit, result)
     return result
 
 

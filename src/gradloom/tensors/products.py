@@ -8,6 +8,7 @@ from gradloom.graph import build
 from gradloom.graph.attributes import Window
 from gradloom.graph.ops import Op
 from gradloom.tensors.arithmetic import common_shape, multiply, promote
+from gradloom.tensors.overflow import checked_int32, checked_uint8
 from gradloom.tensors.record import TensorLike, fused, record
 from gradloom.tensors.shapes import broadcast_to
 from gradloom.tensors.tensor import Tensor
@@ -35,13 +36,24 @@ def matmul(a: TensorLike, b: TensorLike) -> Tensor:
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
     batch = common_shape("matmul, in the axes before the matrices,", [a.shape[:-2], b.shape[:-2]])
     if a._node.dtype is not DType.FLOAT32:
-        return multiply(a[..., None], b[..., None, :, :]).sum(-2).astype(a.dtype)
+        return _integer_matmul(a, b)
     a, b = broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
     return record(
         build.matmul(a._node, b._node),
         (a, lambda gradient, _: gradient @ b.swapaxes(-1, -2)),
         (b, lambda gradient, _: a.swapaxes(-1, -2) @ gradient),
     )
+
+
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    def product(dtype: str) -> Tensor:
+        terms = multiply(a.astype(dtype)[..., None], b.astype(dtype)[..., None, :, :])
+        return record(build.reduce(Op.SUM, terms._node, [terms.ndim - 2]))
+
+    if a._node.dtype is DType.BOOL:
+        return product("int32") > 0
+    total = checked_int32(product("int32"), product("float32"))
+    return checked_uint8(total) if a._node.dtype is DType.UINT8 else total
 
 
 # A convolution and its two gradients are the three sides of one trilinear form, so the gradients

@@ -3,7 +3,7 @@
 import builtins
 import math
 
-from gradloom.dtypes import DType, Shape
+from gradloom.dtypes import INT32_MAX, DType, Shape
 from gradloom.errors import ShapeError
 from gradloom.graph import build
 from gradloom.graph.ops import Op
@@ -11,9 +11,12 @@ from gradloom.tensors.arithmetic import promote, where
 from gradloom.tensors.axes import resolve_axes, resolve_axis
 from gradloom.tensors.habits import numpy_keywords
 from gradloom.tensors.maths import as_float, isnan, sqrt
+from gradloom.tensors.overflow import checked_int32
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
-from gradloom.tensors.shapes import broadcast_to
+from gradloom.tensors.shapes import broadcast_to, strided_slice
 from gradloom.tensors.tensor import Axes, Tensor
+
+_LARGEST_TERMS = {DType.UINT8: 255, DType.INT32: INT32_MAX}
 
 
 def _kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -26,9 +29,22 @@ def _count(name: str, x: Tensor, axis: Axes) -> int:
 
 @numpy_keywords
 def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum; of bool or uint8, as int32."""
-    (x,) = promote(x, at_least=DType.INT32)
+    """The sum; of integers or bool, as int32, or an error if it does not fit."""
+    x = as_tensor(x)
     axes = resolve_axes("sum", axis, x.shape)
+    largest = _LARGEST_TERMS.get(x._node.dtype)
+    if largest is not None and largest * _count("sum", x, axes) > INT32_MAX:
+        return _checked_sum(x, axes, keepdims)
+    return _sum(x, axes, keepdims)
+
+
+@fused
+def _checked_sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return checked_int32(_sum(x, axes, keepdims), _sum(as_float(x), axes, keepdims))
+
+
+def _sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    (x,) = promote(x, at_least=DType.INT32)
     kept = _kept_shape(x.shape, axes)
     node = build.reduce(Op.SUM, x._node, axes)
     return record(
@@ -75,13 +91,25 @@ def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return sum(x, axis, keepdims=keepdims) / count
 
 
+def first_along(x: Tensor, axes: Axes) -> Tensor:
+    """The first element along `axes`, which are kept, without a gradient.
+
+    Statistics are taken of the differences from it. Those are exact where the elements are close,
+    whereas a mean of the elements themselves is off by a few roundings of their common size.
+    """
+    along = resolve_axes("first_along", axes, x.shape)
+    ranges = [range(n)[:1] if axis in along else range(n) for axis, n in enumerate(x.shape)]
+    return strided_slice(x.detach(), ranges)
+
+
 @numpy_keywords
 @fused
 def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The variance along `axis`: the sum of squared deviations over their count less `ddof`."""
     x = as_float(x)
     count = builtins.max(_count("var", x, axis) - ddof, 0)
-    centred = x - mean(x, axis, keepdims=True)
+    shifted = x - first_along(x, axis)
+    centred = shifted - mean(shifted, axis, keepdims=True)
     return sum(centred * centred, axis, keepdims=keepdims) / count
 
 

@@ -17,6 +17,7 @@ from gradloom.tensors.tensor import Tensor
 # GELU's tanh form is x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(u) = 2 sigmoid(2u).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
+_GELU_SATURATED = 1e4  # the gate is 0 or 1 long before this, and the cube of this is finite
 
 
 @fused
@@ -58,8 +59,10 @@ def tanh(input: TensorLike) -> Tensor:
 def sigmoid(input: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     x = as_float(input)
+    decay = exp(-abs(x))  # at most 1, whereas exp(-x) would overflow below -88
     return with_gradient(
-        1 / (1 + exp(-x)), (x, lambda gradient, result: gradient * result * (1 - result))
+        where(x < 0, decay, 1) / (1 + decay),
+        (x, lambda gradient, result: gradient * result * (1 - result)),
     )
 
 
@@ -83,13 +86,16 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
         raise UsageError(f"GELU's approximate is 'none' or 'tanh', but got {approximate!r}.")
     x = as_float(input)
 
+    def bounded(x: Tensor) -> Tensor:
+        return x.clip(-_GELU_SATURATED, _GELU_SATURATED)
+
     def gate(x: Tensor) -> Tensor:
         if approximate == "tanh":
             return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
         return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
-        again = recomputed(x)  # cheaper than writing the gate to memory and reading it back
+        again = bounded(recomputed(x))  # cheaper than storing the gate and reading it back
         opened = gate(again)
         if approximate == "tanh":
             slope = opened * (1 - opened) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (again * again))
@@ -97,7 +103,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
             slope = exp(-0.5 * (again * again)) * (1 / math.sqrt(2 * math.pi))
         return gradient * (opened + again * slope)
 
-    return with_gradient(x * gate(x), (x, rule))
+    return with_gradient(x * gate(bounded(x)), (x, rule))
 
 
 @fused

@@ -1,19 +1,23 @@
 """Normalisation over the last axes, over groups of channels, and over the batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.affine import affine
+from gradloom.tensors.arithmetic import where
 from gradloom.tensors.axes import as_shape
 from gradloom.tensors.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, fused, with_gradient
+from gradloom.tensors.reductions import first_along
 from gradloom.tensors.shapes import recomputed
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
 _FLOAT32_EPSILON = 2.0**-23
+
+Centring = Callable[[Tensor, tuple[int, ...]], tuple[Tensor, Tensor]]
 
 
 def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -26,12 +30,32 @@ def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> t
     return tuple(range(-len(shape), 0))
 
 
-def _normalise(x: Tensor, axes: tuple[int, ...], eps: float, *, centre: bool) -> Tensor:
+def _centred_rows(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`x` less its mean, and its variance, by the corrected two-pass algorithm.
+
+    The first mean is off by a few roundings, which matters where the elements are large and close.
+    The second pass over a row measures that error beside the squares, so it needs no third.
+    """
+    rough_mean = x.mean(axes, keepdims=True)
+    rough = x - rough_mean
+    error, squares = rough.mean(axes, keepdims=True), (rough * rough).mean(axes, keepdims=True)
+    variance, noise = squares - error * error, squares * (8 * _FLOAT32_EPSILON)
+    return x - (rough_mean + error), where(variance > noise, variance, noise)
+
+
+def _centred_groups(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """`x` less its mean, and its variance, along axes where each sum may be a kernel of its own."""
+    shifted = x - first_along(x, axes)
+    centred = shifted - shifted.mean(axes, keepdims=True)
+    return centred, (centred * centred).mean(axes, keepdims=True)
+
+
+def _normalise(x: Tensor, axes: tuple[int, ...], eps: float, centre: Centring | None) -> Tensor:
     def mean(values: Tensor) -> Tensor:
         return values.mean(axes, keepdims=True)
 
-    centred = x - mean(x) if centre else x
-    scale = 1 / sqrt(mean(centred * centred) + eps)
+    centred, variance = centre(x, axes) if centre else (x, mean(x * x))
+    scale = 1 / sqrt(variance + eps)
 
     def rule(gradient: Tensor, result: Tensor) -> Tensor:
         # Take out the parts of the gradient that would only shift or stretch the row.
@@ -51,7 +75,7 @@ def layer_norm(
 ) -> Tensor:
     """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
     x = as_float(input)
-    result = _normalise(x, _last_axes("layer_norm", x, normalized_shape), eps, centre=True)
+    result = _normalise(x, _last_axes("layer_norm", x, normalized_shape), eps, _centred_rows)
     return affine("layer_norm", result, as_shape(normalized_shape), weight=weight, bias=bias)
 
 
@@ -65,7 +89,7 @@ def rms_norm(
     """Divides the last axes by their root mean square, then scales them."""
     eps = _FLOAT32_EPSILON if eps is None else eps
     x = as_float(input)
-    result = _normalise(x, _last_axes("rms_norm", x, normalized_shape), eps, centre=False)
+    result = _normalise(x, _last_axes("rms_norm", x, normalized_shape), eps, None)
     return affine("rms_norm", result, as_shape(normalized_shape), weight=weight)
 
 
@@ -87,7 +111,7 @@ def group_norm(
             "Put the channels last."
         )
     by_group = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
-    result = _normalise(by_group, (1, 3), eps, centre=True).reshape(x.shape)
+    result = _normalise(by_group, (1, 3), eps, _centred_groups).reshape(x.shape)
     return affine("group_norm", result, x.shape[-1:], weight=weight, bias=bias)
 
 
@@ -166,7 +190,8 @@ def _by_batch_statistics(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. The gradients need only `x`, and two sums over it."""
     axes, count = range(x.ndim - 1), math.prod(x.shape[:-1])
-    mean = x.mean(axes)
+    first = first_along(x, axes).flatten()
+    mean = first + (x - first).mean(axes)
     centred = x - mean
     # Of the centred values, since mean(x²) - mean² loses the variance where the mean is large.
     variance = (centred * centred).mean(axes)
