@@ -8,6 +8,7 @@ import numpy as np
 
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, ShapeError
+from gradloom.tensors.arithmetic import where
 from gradloom.tensors.creation import arange
 from gradloom.tensors.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
@@ -84,13 +85,15 @@ class TokenWindows(Examples):
     """Runs of `context` tokens, each with the same run one token later as its target.
 
     In order, the windows follow one another. Shuffled, they start anywhere, and an epoch has
-    about as many. Only the tokens are stored, never the windows.
+    about as many. Only the tokens are stored, never the windows. Each window opens with
+    `first_ids`, because a model that gets them before every prompt relies on them.
     """
 
-    def __init__(self, tokens: Array, context: int) -> None:
+    def __init__(self, tokens: Array, context: int, first_ids: Sequence[int] = ()) -> None:
         self.arrays = (tokens,)
         self.tokens = tokens
         self.context = context
+        self.first_ids = tuple(first_ids)
 
     def __len__(self) -> int:
         return (len(self.tokens) - 1) // self.context
@@ -111,4 +114,17 @@ class TokenWindows(Examples):
         (tokens,) = arrays
         offsets = arange(self.context) if isinstance(tokens, Tensor) else np.arange(self.context)
         places = positions[:, None] + offsets  # [batch, context]
-        return (tokens[places],), tokens[places + 1]
+        if not self.first_ids:
+            return (tokens[places],), tokens[places + 1]
+        places = places - len(self.first_ids)
+        return (self._opened(tokens, places, offsets),), self._opened(
+            tokens, places + 1, offsets + 1
+        )
+
+    def _opened(self, tokens: Any, places: Any, offsets: Any) -> Any:
+        """`tokens[places]`, with `first_ids` at the first `offsets` of each window."""
+        choose: Any = where if isinstance(tokens, Tensor) else np.where
+        window = tokens[choose(places < 0, 0, places)]
+        for offset, token in enumerate(self.first_ids):
+            window = choose(offsets == offset, token, window)
+        return window

@@ -1,5 +1,6 @@
 """A published model's tokenizer, with the tokens that end its texts and its chat template."""
 
+import itertools
 import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,11 +58,20 @@ class PretrainedTokenizer(SubwordTokenizer):
         """Never split these texts. Each is the arguments of the library's AddedToken."""
         from tokenizers import AddedToken
 
-        known = {token.content for token in self._engine.get_added_tokens_decoder().values()}
-        if new := [token for token in tokens if token["content"] not in known]:
+        known = self._engine.get_added_tokens_decoder().values()
+        flags = {token.content: token.__getstate__().items() for token in known}
+        if new := [x for x in tokens if not x.items() <= flags.get(x["content"], {}.items())]:
             _require_characters("".join(token["content"] for token in new))
             self._engine.add_tokens([AddedToken(**token) for token in new])
             super().__init__(json.loads(self._engine.to_str()))
+
+    @property
+    def first_ids(self) -> tuple[int, ...]:
+        encoding = self._engine.encode("a")
+        added = itertools.takewhile(
+            lambda x: x[1] is None, zip(encoding.ids, encoding.sequence_ids, strict=True)
+        )
+        return tuple(token for token, _ in added)
 
     def encode_prompt(self, text: str) -> Array:
         """As `encode`, but with the marks that this model expects around a text."""
@@ -69,24 +79,36 @@ class PretrainedTokenizer(SubwordTokenizer):
         return np.array(self._engine.encode(text).ids, np.int32)
 
     def encode_with_ends(self, text: str) -> tuple[Array, Array]:
-        """Each token's id, and the position in `text` at which it ends."""
+        """Each token's id, and the position in `text` at which it ends, in rising order."""
         _require_characters(text)
         encoding = self._engine.encode(text, add_special_tokens=False)
-        return np.array(encoding.ids, np.int32), np.array([end for _, end in encoding.offsets])
+        ends = np.array([end for _, end in encoding.offsets], np.int64)
+        return np.array(encoding.ids, np.int32), np.maximum.accumulate(ends)
 
     def chat_text(self, messages: Sequence[Mapping[str, str]], *, opens_reply: bool) -> str:
         """The messages as the model was trained to see them."""
-        from gradloom.data.chat_template import render  # late: it brings jinja2
-
-        assert self.chat_template is not None
         if problem := problem_with(messages):
             raise UsageError(
                 f"The messages cannot be used: {problem}. Give a list such as "
                 '[{"role": "user", "content": "Hello"}].'
             )
+        turns = [{**message, "content": message.get("content") or ""} for message in messages]
+        return self.rendered(turns, opens_reply=opens_reply)
+
+    def rendered(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        opens_reply: bool,
+        tools: list[Any] | None = None,
+    ) -> str:
+        """As `chat_text`, for messages that are checked already."""
+        from gradloom.data.chat_template import render  # late: it brings jinja2
+
+        assert self.chat_template is not None
         variables = {"messages": list(map(dict, messages)), "add_generation_prompt": opens_reply}
-        unused = {"tools": None, "documents": None}
-        return render(self.chat_template, {**self.special_tokens, **unused, **variables})
+        given = {"tools": tools, "documents": None}
+        return render(self.chat_template, {**self.special_tokens, **given, **variables})
 
     def to_config(self) -> dict[str, Any]:
         return super().to_config() | {
@@ -103,7 +125,8 @@ def problem_with(messages: object) -> str | None:
     if not isinstance(messages, list | tuple) or not messages:
         return f"{reprlib.repr(messages)} is not a list of one message or more"
     for number, message in enumerate(messages, 1):
-        for field in "role", "content":
+        is_call = isinstance(message, Mapping) and message.get("tool_calls")
+        for field in ["role"] if is_call else ["role", "content"]:
             if not isinstance(message, Mapping) or not isinstance(message.get(field), str):
                 return f'message {number} has no text under "{field}"'
     return None

@@ -21,6 +21,11 @@ class Tokenizer(Preprocessing):
     def vocab_size(self) -> int:
         """Ids run from 0 up to this."""
 
+    @property
+    def first_ids(self) -> tuple[int, ...]:
+        """What the model expects before every text, in training and in use. `encode` omits it."""
+        return ()
+
     @abstractmethod
     def _encode(self, text: str) -> Array: ...
 
@@ -50,7 +55,8 @@ class Tokenizer(Preprocessing):
         texts = [raw] if isinstance(raw, str) else raw
         if not (len(texts) and isinstance(texts[0], str)):
             return as_array(raw)
-        return self._stacked([self.encode(text) for text in texts])
+        first = np.array(self.first_ids, np.int32)
+        return self._stacked([np.concatenate([first, self.encode(text)]) for text in texts])
 
     def _stacked(self, rows: list[Array]) -> Array:
         if len(lengths := {len(row) for row in rows}) > 1:

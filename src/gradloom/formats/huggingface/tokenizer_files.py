@@ -7,37 +7,80 @@ from typing import Any
 from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.errors import DataError
 from gradloom.formats.huggingface.sources import Folder
+from gradloom.formats.huggingface.tokenizer_classes import GPT2, Fields, class_of, rebuilt
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# In the order in which transformers numbers those that the vocabulary lacks.
+_SPECIAL_TOKENS = tuple(f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _LISTS_OF_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# What transformers' class for GPT-2 supplies where the files say nothing.
-_GPT2_MARK = "<|endoftext|>"
-
-Fields = dict[str, Any]
 
 
 def read_tokenizer(folder: Folder, config: Fields) -> PretrainedTokenizer | None:
-    settings = folder.json("special_tokens_map.json") | folder.json("tokenizer_config.json")
-    definition = folder.json("tokenizer.json") or _from_merges(folder, settings)
-    if not definition:
+    """Where the files disagree, the one wins that wins in transformers 5."""
+    settings = _settings(folder)
+    if definition := folder.json("tokenizer.json"):
+        kind = class_of(definition, settings, config)
+    elif definition := _from_merges(folder, GPT2.defaults | settings):
+        kind = GPT2
+    else:
         return None
-    special = {name: text for name in _SPECIAL_TOKENS if (text := _text_of(settings.get(name)))}
+    numbered = list(_numbered_tokens(folder, settings, definition))
+    if kind is not None:
+        settings = kind.defaults | settings
+        definition = rebuilt(definition, kind, settings) | {"added_tokens": []}
+    named = _named_tokens(settings)
+    special = {name: _text_of(token) for name, token in named.items()}
     stop_ids = folder.json("generation_config.json").get("eos_token_id")
     stop_ids = config.get("eos_token_id") if stop_ids is None else stop_ids
     stop_ids = [] if stop_ids is None else stop_ids if isinstance(stop_ids, list) else [stop_ids]
     tokenizer = PretrainedTokenizer(definition, special, stop_ids, _template(folder, settings))
-    if tokenizer.id_of(_GPT2_MARK) is not None and config["model_type"] == "gpt2":
-        tokenizer.special_tokens = dict.fromkeys(_SPECIAL_TOKENS[:3], _GPT2_MARK) | special
-    tokenizer.keep_whole(_numbered_tokens(folder, settings))
-    # One that has no id is left out: the model would have no embedding for it.
-    named = _named_tokens(settings)
-    tokenizer.keep_whole(x for x in named if tokenizer.id_of(x["content"]) is not None)
+    tokenizer.keep_whole(numbered)
+    listed = [
+        x for name in _LISTS_OF_TOKENS if type(settings.get(name)) is list for x in settings[name]
+    ]
+    tokenizer.keep_whole(_still_to_add(tokenizer, [*named.values(), *listed], config))
     # A chat model's config often keeps the base model's end token, which ends no turn.
     end = tokenizer.id_of(tokenizer.special_tokens.get("eos_token", ""))
     if end is not None and end not in tokenizer.stop_ids:
         tokenizer.stop_ids += (end,)
     return tokenizer
+
+
+def _settings(folder: Folder) -> Fields:
+    """A config that lists the added tokens stands alone. An older one yields to the token map."""
+    settings = folder.json("tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    token_map = folder.json("special_tokens_map.json")
+    return token_map | settings | {x: token_map[x] for x in _SPECIAL_TOKENS if x in token_map}
+
+
+def _named_tokens(settings: Fields) -> Fields:
+    """The special tokens that a chat template can use by name, such as "sep_token"."""
+    extra = settings.get("extra_special_tokens")
+    fields = dict.fromkeys(_SPECIAL_TOKENS) | settings | (extra if isinstance(extra, dict) else {})
+    return {
+        name: token
+        for name, token in fields.items()
+        if name.endswith("_token") and isinstance(_text_of(token), str) and _text_of(token)
+    }
+
+
+def _still_to_add(
+    tokenizer: PretrainedTokenizer, tokens: list[Any], config: Fields
+) -> list[Fields]:
+    """A token that the vocabulary lacks gets a new id, if the model has an embedding for it."""
+    embeddings = config.get("vocab_size")
+    room = embeddings - tokenizer.vocab_size if isinstance(embeddings, int) else 0
+    known = {token["content"] for token in tokenizer.definition.get("added_tokens", ())}
+    chosen = []
+    for token in _as_added(tokens):
+        is_new = tokenizer.id_of(token["content"]) is None
+        if token["content"] not in known and (room > 0 or not is_new):
+            known.add(token["content"])
+            chosen.append(token)
+            room -= is_new
+    return chosen
 
 
 def _text_of(token: Any) -> Any:
@@ -53,37 +96,43 @@ def _as_added(tokens: list[Any]) -> Iterator[Fields]:
             yield {"content": text, "special": True} | flags
 
 
-def _named_tokens(settings: Fields) -> Iterator[Fields]:
-    yield from _as_added([_GPT2_MARK, *map(settings.get, _SPECIAL_TOKENS)])
-    for tokens in map(settings.get, _LISTS_OF_TOKENS):
-        if isinstance(tokens, list | dict):
-            yield from _as_added([*tokens.values()] if isinstance(tokens, dict) else tokens)
-
-
-def _numbered_tokens(folder: Folder, settings: Fields) -> Iterator[Fields]:
+def _numbered_tokens(folder: Folder, settings: Fields, definition: Fields) -> Iterator[Fields]:
     """In the order of their ids, since each new one gets the next."""
     by_id = settings.get("added_tokens_decoder")
     if not isinstance(by_id, dict):
-        by_id = {str(at): text for text, at in folder.json("added_tokens.json").items()}
+        special = set(map(_text_of, _named_tokens(settings).values()))
+        by_id = {
+            str(at): {"content": text, "special": text in special}
+            for text, at in folder.json("added_tokens.json").items()
+        }
+        if isinstance(in_definition := definition.get("added_tokens"), list):
+            by_id |= {str(x.get("id")): x for x in in_definition if isinstance(x, dict)}
     return _as_added([by_id[at] for at in sorted(by_id, key=lambda at: (len(at), at))])
 
 
 def _from_merges(folder: Folder, settings: Fields) -> Fields:
-    """GPT-2's tokenizer, from the two files that were published before there was tokenizer.json."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+    """GPT-2's vocabulary, from the two files that were published before there was tokenizer.json.
+
+    Only here do `add_bos_token` and `add_eos_token` count: a tokenizer.json has the last word.
+    """
+    from tokenizers import Tokenizer, models, processors
 
     vocabulary, merges = folder.find("vocab.json"), folder.find("merges.txt")
     if vocabulary is None or merges is None:
         return {}
+    first, last = (
+        [_text_of(settings[name])] if settings.get(f"add_{name}") and settings[name] else []
+        for name in ("bos_token", "eos_token")
+    )
     try:
         engine = Tokenizer(models.BPE.from_file(str(vocabulary), str(merges)))
-        adds_space = bool(settings.get("add_prefix_space"))
-        engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
-        engine.decoder = decoders.ByteLevel()
-        if settings.get("add_bos_token"):
-            first = _text_of(settings.get("bos_token")) or _GPT2_MARK
+        if marks := first + last:
+            added = [token["content"] for token in _numbered_tokens(folder, settings, {})]
+            numbering = Tokenizer.from_str(engine.to_str())
+            numbering.add_tokens([*added, *marks])
             engine.post_processor = processors.TemplateProcessing(
-                single=[first, "$A"], special_tokens=[(first, engine.token_to_id(first))]
+                single=[*first, "$A", *last],
+                special_tokens=[(mark, numbering.token_to_id(mark)) for mark in marks],
             )
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"its vocab.json and merges.txt cannot be read ({error})") from None
