@@ -20,7 +20,8 @@ from gradloom.backends.choice import current_device
 from gradloom.backends.cuda.ptx import with_tensor_cores
 from gradloom.backends.pool import block_size
 from gradloom.compiler.pipeline import make_plan
-from gradloom.data.chat_file import IGNORED, chats, encode_chat, read_chats
+from gradloom.data.chat_encoding import IGNORED, encode_chat
+from gradloom.data.chat_file import chats, read_chats
 from gradloom.errors import DataError, OutOfMemoryError, UsageError
 from gradloom.models import GPT, Llama
 from gradloom.models.language_model import lora
@@ -157,13 +158,6 @@ def test_an_answer_with_the_weight_0_is_not_learnt():
     messages[1]["weight"], messages[3]["weight"] = 0, 1
     _, targets = encode_chat(messages, tokenizer)
     assert tokenizer.decode(targets[targets != IGNORED]) == "two<|end|>"
-
-
-def test_a_json_file_is_chats_only_if_it_has_messages(folder):
-    records = [json.loads(line) for line in (folder / "chats.jsonl").read_text().splitlines()]
-    for content, expected in (records, "is chats"), ({"notes": "a"}, "for a trained model"):
-        (folder / "some.json").write_text(json.dumps(content, indent=2))
-        assert_refused("train some.json --lora 2", expected, folder)
 
 
 def test_a_folder_without_a_tokenizer_says_how_to_add_one(tmp_path):

@@ -1,29 +1,25 @@
-"""A JSON Lines file of chats as data for a language model. Only the answers are learnt."""
+"""A JSON or JSON Lines file of chats as data for a language model. Only the answers are learnt."""
 
 import json
 import os
 import re
-import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradloom.data.chat_encoding import IGNORED, Chat, encode_counting
+from gradloom.data.chat_records import EXAMPLE, read_record
 from gradloom.data.dataset import Dataset
 from gradloom.data.decoding import read_text
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer, problem_with
+from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.tensors.randomness import host_generator
 
-IGNORED = -100  # the target that cross_entropy leaves out
 DEFAULT_CONTEXT = 1024
 
-_ROLES = ("system", "user", "assistant", "tool")
-_EXAMPLE = (
-    '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
-)
 # What may stand between two chats: an array's punctuation, a code fence as a language model writes
 # it, and the byte order marks of files that were joined.
 _GAP = re.compile(r"(?:[\s\ufeff,\[\]]+|```\w*)*")
@@ -32,11 +28,6 @@ _QUOTED = 40  # characters of the file in an error
 # Each length is compiled once, so chats are padded to one of a few.
 _BUCKETS = 3
 _LENGTH_STEP = 32
-
-
-class Chat(NamedTuple):
-    tokens: Array
-    targets: Array  # the next token at each position, or IGNORED
 
 
 class ChatBatches:
@@ -100,6 +91,8 @@ def chats(
 ) -> Dataset:
     """Batches from a file with one {"messages": [...]} a line. Every tenth chat is held out.
 
+    The file may also be a JSON array, and hold ShareGPT, Alpaca or prompt and completion records.
+
     `tokenizer` is a chat model's `preprocessing`. The targets are the assistant's tokens and the
     token that ends each of its turns; all others are -100, which `cross_entropy` leaves out.
     """
@@ -116,13 +109,20 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
         )
     if not isinstance(context, int) or context < 1:
         raise UsageError(f"context is a whole number of tokens from 1 up, but got {context!r}.")
-    whole = _encoded_chats(path, tokenizer)
+    encoded, left_out = _encoded_chats(path, tokenizer)
+    whole = [chat for chat in encoded if (chat.targets != IGNORED).any()]
+    note = (
+        "Answers left out because they are empty, or are tool calls that the chat template does "
+        f"not write: {left_out:,}."
+    )
     cut = [Chat(chat.tokens[:context], chat.targets[:context]) for chat in whole]
     kept = [chat for chat in cut if (chat.targets != IGNORED).any()]
     if len(kept) < 2:
         raise DataError(
             f"{path} has {len(kept)} chats with an answer in their first {context} tokens, and at "
             "least 2 are needed: one is for validation. Give more chats, or a longer context."
+            + f" {note}"
+            * bool(left_out)
         )
     # From all over the file, which may be sorted.
     held = set(range(9, len(kept), 10)) or {len(kept) - 1}
@@ -132,6 +132,8 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
         f"{len(train):,} chats to train on, with {learnt:,} tokens of answers, and {len(held):,} "
         "for validation."
     )
+    if left_out:
+        description += f"\n{note}"
     if truncated := sum(len(chat.tokens) > context for chat in whole):
         description += f"\nChats truncated to the context of {context:,} tokens: {truncated:,}."
         if lost := len(whole) - len(kept):
@@ -142,17 +144,22 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
     return ChatFile(train, [kept[at] for at in sorted(held)], lengths, description)
 
 
-def _encoded_chats(path: Path, tokenizer: PretrainedTokenizer) -> list[Chat]:
-    """A chat may take several lines, as in an indented array. An error names its first."""
-    text, end, found = read_text(path), 0, []
+def _encoded_chats(path: Path, tokenizer: PretrainedTokenizer) -> tuple[list[Chat], int]:
+    """The chats, and how many of their answers are left out.
+
+    A chat may take several lines, as in an indented array. An error names its first.
+    """
+    text, end, found, left_out = read_text(path), 0, [], 0
     while (start := _past_gap(text, end)) < len(text):
         try:
             record, end = _record_at(text, start)
-            found.append(encode_chat(_messages_in(record), tokenizer))
+            chat, count = encode_counting(*read_record(record), tokenizer)
         except DataError as error:
             line = text.count("\n", 0, start) + 1
             raise DataError(f"Line {line} of {path}: {error}") from None
-    return found
+        found.append(chat)
+        left_out += count
+    return found, left_out
 
 
 def _past_gap(text: str, position: int) -> int:
@@ -170,49 +177,4 @@ def _record_at(text: str, start: int) -> tuple[Any, int]:
         cause = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'the end'}"
     except (ValueError, RecursionError):
         cause = "it is nested too deeply, or a number is too long"
-    raise DataError(f"It is not JSON ({cause}). Write one chat a line: {_EXAMPLE}")
-
-
-def _messages_in(record: Any) -> list[dict[str, str]]:
-    messages: Any = record.get("messages") if isinstance(record, dict) else None
-    problem = 'it has no "messages"' if messages is None else problem_with(messages)
-    if problem is None:
-        messages = [message | {"role": message["role"].strip().lower()} for message in messages]
-        roles = [message["role"] for message in messages]
-        if unknown := [role for role in roles if role not in _ROLES]:
-            problem = f"the role {unknown[0][:_QUOTED]!r} is none of {', '.join(_ROLES)}"
-        elif odd := [x["weight"] for x in messages if x.get("weight") not in (None, 0, 1)]:
-            problem = f'a message\'s "weight" is 0 or 1, not {reprlib.repr(odd[0])}'
-        elif not any(map(_is_to_learn, messages[1:])):
-            problem = "it has no answer of the assistant to learn"
-    if problem is not None:
-        raise DataError(f"{problem[0].upper()}{problem[1:]}. Write one chat a line: {_EXAMPLE}")
-    return list(messages)
-
-
-def _is_to_learn(message: dict[str, Any]) -> bool:
-    """As in OpenAI's format, an answer with the weight 0 is only context for later ones."""
-    return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def encode_chat(messages: Sequence[dict[str, str]], tokenizer: PretrainedTokenizer) -> Chat:
-    """An answer runs from the end of the prompt that asks for it to its stop token."""
-    text = tokenizer.chat_text(messages, opens_reply=False)
-    tokens, ends = tokenizer.encode_with_ends(text)
-    is_learnt = np.zeros(len(tokens), bool)
-    for at, message in enumerate(messages):
-        if at == 0 or not _is_to_learn(message):
-            continue
-        prompt = tokenizer.chat_text(messages[:at], opens_reply=True)
-        if not text.startswith(prompt):
-            raise DataError(
-                "The chat template changes earlier turns as a chat goes on, so the answers cannot "
-                "be told from the rest. Train on the chats as plain text."
-            )
-        answered = tokenizer.chat_text(messages[: at + 1], opens_reply=False)
-        end = len(os.path.commonprefix([text, answered]))  # noqa: RUF071 (texts, not paths)
-        # A token that reaches over the end belongs to the next turn.
-        (places,) = np.nonzero((ends > len(prompt)) & (ends <= end))
-        stops = places[np.isin(tokens[places], tokenizer.stop_ids)]
-        is_learnt[places[places <= stops[-1]] if stops.size else places] = True
-    return Chat(tokens[:-1], np.where(is_learnt, tokens, IGNORED)[1:].astype(np.int32))
+    raise DataError(f"It is not JSON ({cause}). Write one chat a line: {EXAMPLE}")

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from gradloom.checks import checked_count
 from gradloom.data.characters import CharacterTokenizer
+from gradloom.data.chat_records import EXAMPLE
 from gradloom.data.dataset import Dataset
 from gradloom.data.decoding import read_text
 from gradloom.data.examples import TokenWindows
+from gradloom.data.json_sniffing import is_json
 from gradloom.data.subwords import SubwordTokenizer
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.data.words import WordTokenizer
@@ -33,7 +35,17 @@ def text(
     `tokenizer` is a Tokenizer, or the kind to make from the file: "characters" (the default),
     "words" or "bpe". The last two have at most `vocab_size` tokens.
     """
-    return text_dataset(read_text(Path(path)), str(path), context, tokenizer, vocab_size)
+    return text_dataset(read_prose(Path(path)), str(path), context, tokenizer, vocab_size)
+
+
+def read_prose(path: Path) -> str:
+    content = read_text(path)
+    if is_json(path, content):
+        raise DataError(
+            f"{path} is JSON, and as plain text it would teach a model brackets and field names. "
+            f"Write the texts themselves into a .txt file, or give chats, one a line: {EXAMPLE}"
+        )
+    return content
 
 
 def make_tokenizer(kind: str, content: str, vocab_size: int | None = None) -> Tokenizer:
@@ -70,7 +82,8 @@ def text_dataset(
             f"{name} has {len(train)} {tokenizer.unit} to train on, too few for a context of "
             f"{context}. Use a longer text, or a context of at most {len(train) - 1}."
         )
-    return Dataset(TokenWindows(train, context), windows_up_to(held_out, context), tokenizer)
+    windows = TokenWindows(train, context, tokenizer.first_ids)
+    return Dataset(windows, windows_up_to(held_out, context, tokenizer), tokenizer)
 
 
 def split_tokens(tokens: Array, name: str, unit: str = "tokens") -> tuple[Array, Array]:
@@ -84,6 +97,6 @@ def split_tokens(tokens: Array, name: str, unit: str = "tokens") -> tuple[Array,
     return tokens[:boundary], tokens[boundary:]
 
 
-def windows_up_to(tokens: Array, context: int) -> TokenWindows:
+def windows_up_to(tokens: Array, context: int, tokenizer: Tokenizer) -> TokenWindows:
     """Windows of `context` tokens, or one shorter window if there are too few."""
-    return TokenWindows(tokens, min(context, len(tokens) - 1))
+    return TokenWindows(tokens, min(context, len(tokens) - 1), tokenizer.first_ids)

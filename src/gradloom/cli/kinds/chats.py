@@ -1,6 +1,6 @@
-"""A JSON Lines file of chats, for a published language model."""
+"""A JSON or JSON Lines file of chats, for a published language model."""
 
-import re
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,19 +13,20 @@ from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlag
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
 from gradloom.cli.scoring import Baseline, Evaluation
-from gradloom.data.chat_file import DEFAULT_CONTEXT, IGNORED, Chat, ChatBatches, read_chats
-from gradloom.data.decoding import read_text
+from gradloom.data.chat_encoding import IGNORED, Chat
+from gradloom.data.chat_file import DEFAULT_CONTEXT, ChatBatches, read_chats
+from gradloom.data.chat_records import has_chat_fields
+from gradloom.data.json_sniffing import ascii_start, is_json
 from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
+from gradloom.formats.huggingface.sources import is_published
 from gradloom.formats.loading import load
 from gradloom.nn import Module
 from gradloom.nn.functional import cross_entropy
 from gradloom.tensors.tensor import Tensor
 from gradloom.train.fitting import evaluate
 
-_SUFFIXES = (".jsonl", ".ndjson")
-_FIRST_CHAT = re.compile(r'.{0,4096}?"messages"\s*:\s*\[', re.DOTALL)
 _TOKENS_IN_BATCH = 1024
 # For a model that was never tuned for chat.
 _PLAIN_TEMPLATE = (
@@ -46,16 +47,23 @@ class Chats(Kind):
     own_flags = ("context", "lora", "micro_batch")
 
     def recognises(self, flags: DataFlags, model: Module | None) -> bool:
+        """JSON for a language model, or JSON with a chat's fields. Other JSON is a table."""
         path = Path(flags.data)
-        if path.suffix.lower() == ".json":  # any other JSON is text
-            return _FIRST_CHAT.match(read_text(path)) is not None
-        return path.suffix.lower() in _SUFFIXES
+        start = ascii_start(path)
+        if not is_json(path, start) or flags.given(["target"]):
+            return False
+        if model is not None:
+            return hasattr(model, "context")
+        name = flags.model if isinstance(flags, TrainFlags) else None
+        is_for_published = name is not None and is_published(name)
+        return is_for_published or bool(flags.given(self.own_flags)) or has_chat_fields(start)
 
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         if flags.model in (None, "gpt"):
             raise UsageError(
                 f"{flags.data} is chats, which only a published model can learn from. Add --model "
-                "with its hub name or folder, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+                "with its hub name or folder, such as HuggingFaceTB/SmolLM2-135M-Instruct. If it "
+                "is a table, name the column to predict with --target."
             )
         path = Path(flags.model)
         model = load(path)
@@ -109,7 +117,9 @@ def _tokenizer_of(model: Module, path: Path) -> PretrainedTokenizer:
                 "Train it on plain text, or give a model that has one."
             )
         tell(f"{path} has no chat template, so it gets a plain one, with 'User:' and 'Assistant:'.")
-        tokenizer.chat_template = _PLAIN_TEMPLATE
+        # A template writes all of a chat's tokens, so it must write the first one too.
+        first = json.dumps(tokenizer.decode(tokenizer.first_ids), ensure_ascii=False)
+        tokenizer.chat_template = f"{{{{ {first} }}}}" * bool(tokenizer.first_ids) + _PLAIN_TEMPLATE
     return tokenizer
 
 

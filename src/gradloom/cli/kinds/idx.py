@@ -51,6 +51,10 @@ class Idx(Kind):
             if classes == 1:
                 raise DataError(f"Every label in {flags.data} is 0, so there is nothing to learn.")
             preprocessing = ImagePreprocessing(train[0].shape[1:], range(classes))
+            # Pixels that evaluate and predict would refuse are refused before the training.
+            train, test = (
+                (preprocessing.inputs(images), labels) for images, labels in (train, test)
+            )
             model = recipes.IMAGE_NETWORKS[flags.model or "cnn"](preprocessing.shape, classes)
         else:
             model = taking_images(load(file))

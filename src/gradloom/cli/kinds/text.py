@@ -13,10 +13,15 @@ from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.saved import text_parts, wrong_data
 from gradloom.cli.scoring import Baseline, Evaluation
 from gradloom.data.dataset import Dataset
-from gradloom.data.decoding import read_text
 from gradloom.data.examples import TokenWindows
 from gradloom.data.tables.form import counted
-from gradloom.data.text_file import make_tokenizer, split_tokens, text_dataset, windows_up_to
+from gradloom.data.text_file import (
+    make_tokenizer,
+    read_prose,
+    split_tokens,
+    text_dataset,
+    windows_up_to,
+)
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.errors import UsageError
 from gradloom.formats.huggingface.sources import is_hub_name
@@ -45,7 +50,7 @@ class Text(Kind):
             file: Path | None = Path(flags.model)
         else:
             file = self.model_file(flags, ["gpt"])
-        content = read_text(Path(flags.data))
+        content = read_prose(Path(flags.data))
         if file is None:
             flags.refuse(_TUNING, "is for a trained model, which --model would name")
             saved = None
@@ -95,9 +100,9 @@ class Text(Kind):
         in_batch = _TOKENS_IN_BATCH
         if is_pretrained(model):
             context, in_batch = context_for(model, TEXT_CONTEXT), _TOKENS_IN_PRETRAINED_BATCH
-        tokens = tokenizer.encode(read_text(Path(flags.data)))
+        tokens = tokenizer.encode(read_prose(Path(flags.data)))
         _, held_out = split_tokens(tokens, flags.data, tokenizer.unit)
-        windows = windows_up_to(tokens if flags.all else held_out, context)
+        windows = windows_up_to(tokens if flags.all else held_out, context, tokenizer)
         running = {"batch_size": max(in_batch // context, 1), **flags.running}
         scores = evaluate(model, windows, loss=cross_entropy, metrics=["accuracy"], **running)
         amount = f"{len(windows.tokens):,} {tokenizer.unit}"
@@ -146,5 +151,5 @@ def _described(dataset: Dataset, tokenizer: Tokenizer) -> Dataset:
 
 def _commonest_token(train: TokenWindows, held_out: TokenWindows, tokenizer: Tokenizer) -> Baseline:
     token = int(np.bincount(train.tokens).argmax())
-    targets = held_out.tokens[1 : len(held_out) * held_out.context + 1]
+    targets = np.concatenate([batch.ravel() for _, batch in held_out.batches(len(held_out))])
     return Baseline(float(np.mean(targets == token)), repr(tokenizer.decode([token])), len(targets))
