@@ -160,3 +160,12 @@ def test_the_plain_chat_template_opens_with_the_first_token(llama, tmp_path):
     succeed("train c.jsonl --model llama --steps 1 --out m")
     for inputs, _ in gl.data.chats("c.jsonl", gl.load("m").preprocessing).validation:
         assert inputs[0, 0] == 1 and (inputs[0, 1:] != 1).all()
+
+
+def test_an_export_adds_no_first_token_that_training_did_not(tmp_path):
+    file = write_sentencepiece(tmp_path) / "tokenizer.json"
+    model = gl.models.Llama(283, context=8, layers=1, heads=2, width=8)
+    model.preprocessing = gl.data.SubwordTokenizer.from_file(file)
+    gl.export_huggingface(model, tmp_path / "out")
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("hello").input_ids
+    assert ids == model.preprocessing.encode("hello").tolist()

@@ -27,7 +27,10 @@ def read_tokenizer(folder: Folder, config: Fields) -> PretrainedTokenizer | None
     numbered = list(_numbered_tokens(folder, settings, definition))
     if kind is not None:
         settings = kind.defaults | settings
-        definition = rebuilt(definition, kind, settings) | {"added_tokens": []}
+        # A class forgets the added tokens that only tokenizer.json has, if the config lists any.
+        texts = {token["content"] for token in numbered}
+        kept = [token for token in _added_in(definition) if str(token.get("content")) in texts]
+        definition = rebuilt(definition, kind, settings) | {"added_tokens": kept}
     named = _named_tokens(settings)
     special = {name: _text_of(token) for name, token in named.items()}
     stop_ids = folder.json("generation_config.json").get("eos_token_id")
@@ -72,7 +75,7 @@ def _still_to_add(
     """A token that the vocabulary lacks gets a new id, if the model has an embedding for it."""
     embeddings = config.get("vocab_size")
     room = embeddings - tokenizer.vocab_size if isinstance(embeddings, int) else 0
-    known = {token["content"] for token in tokenizer.definition.get("added_tokens", ())}
+    known = {token["content"] for token in _added_in(tokenizer.definition)}
     chosen = []
     for token in _as_added(tokens):
         is_new = tokenizer.id_of(token["content"]) is None
@@ -96,6 +99,11 @@ def _as_added(tokens: list[Any]) -> Iterator[Fields]:
             yield {"content": text, "special": True} | flags
 
 
+def _added_in(definition: Fields) -> list[Fields]:
+    tokens = definition.get("added_tokens")
+    return [token for token in tokens if isinstance(token, dict)] if type(tokens) is list else []
+
+
 def _numbered_tokens(folder: Folder, settings: Fields, definition: Fields) -> Iterator[Fields]:
     """In the order of their ids, since each new one gets the next."""
     by_id = settings.get("added_tokens_decoder")
@@ -105,8 +113,7 @@ def _numbered_tokens(folder: Folder, settings: Fields, definition: Fields) -> It
             str(at): {"content": text, "special": text in special}
             for text, at in folder.json("added_tokens.json").items()
         }
-        if isinstance(in_definition := definition.get("added_tokens"), list):
-            by_id |= {str(x.get("id")): x for x in in_definition if isinstance(x, dict)}
+        by_id |= {str(token.get("id")): token for token in _added_in(definition)}
     return _as_added([by_id[at] for at in sorted(by_id, key=lambda at: (len(at), at))])
 
 

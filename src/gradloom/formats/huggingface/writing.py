@@ -137,11 +137,14 @@ def _tokenizer_files(model: LanguageModel) -> tuple[dict[str, Any], dict[str, An
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
+    # Training added no first or last token, whatever the tokenizer's own file asked for.
+    definition = tokenizer.definition | {"post_processor": None}
     if isinstance(tokenizer, PretrainedTokenizer):
+        definition = tokenizer.definition
         settings |= tokenizer.special_tokens
         if tokenizer.chat_template is not None:
             settings["chat_template"] = tokenizer.chat_template
         stops = list(tokenizer.stop_ids)
         token_ids["bos_token_id"] = tokenizer.id_of(tokenizer.special_tokens.get("bos_token", ""))
         token_ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
-    return dict(zip(_TOKENIZER_FILES, (tokenizer.definition, settings), strict=True)), token_ids
+    return dict(zip(_TOKENIZER_FILES, (definition, settings), strict=True)), token_ids
