@@ -9,6 +9,8 @@ SCRIPT = "<script>alert(1)</script>"
 # Generous, because the machine may be busy. Nothing waits this long when all is well.
 PATIENCE_MS = 300_000
 
+PHONE = {"width": 360, "height": 700}
+
 FLAGS = [
     "--enable-unsafe-webgpu",
     "--use-webgpu-adapter=swiftshader",

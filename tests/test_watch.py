@@ -132,7 +132,11 @@ def test_a_browser_sees_the_curves_grow_and_then_the_whole_run(page, report):
         page.set_viewport_size({"width": 360, "height": 700})
         page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
         page.goto(report.as_uri())
-    assert {*page.requested} == {watch.url, f"{watch.url}events", report.as_uri()}
+    assert {*page.requested} - {f"{watch.url}worker.js"} == {
+        watch.url,
+        f"{watch.url}events",
+        report.as_uri(),
+    }
 
 
 def test_a_browser_shows_text_samples_regression_and_a_failure(page, report):
@@ -179,11 +183,17 @@ def test_the_figures_are_those_of_the_final_weights(report):
     logits, true = model(VALIDATION[0]).numpy(), VALIDATION[1]
     predicted, confidence = logits.argmax(1), np.exp(logits).max(1) / np.exp(logits).sum(1)
     counts = [[sum((true == a) & (predicted == b)) for b in range(3)] for a in range(3)]
-    assert sections["findings"]["confusion"] == {"labels": LABELS, "counts": counts}
+    assert sections["findings"]["confusion"] == {
+        "labels": LABELS,
+        "counts": counts,
+        "has_others": False,
+    }
     worst, row = sections["findings"]["mistakes"][0], (confidence * (true != predicted)).argmax()
     assert (worst["truth"], worst["predicted"]) == (LABELS[true[row]], LABELS[predicted[row]])
     pixels = np.frombuffer(base64.b64decode(worst["picture"]), np.uint8)
-    np.testing.assert_array_equal(pixels, np.rint(VALIDATION[0][worst["example"]].ravel() * 255))
+    np.testing.assert_array_equal(
+        pixels, np.rint(VALIDATION[0][int(worst["origin"])].ravel() * 255)
+    )
     assert worst["size"] == pytest.approx(confidence[row])
 
 
@@ -312,7 +322,7 @@ def test_watching_changes_no_number(name):
     assert min(message["findings"]["step"] for message in messages if message.get("findings")) < 9
 
 
-def test_the_model_is_not_run_for_a_closed_tab(monkeypatch):
+def test_the_model_is_not_run_for_a_closed_tab_until_the_end(monkeypatch):
     monkeypatch.setattr(callback, "_SECONDS_BETWEEN_UNREAD_POSTS", 0)
 
     class Counting(nn.Linear):
@@ -328,10 +338,11 @@ def test_the_model_is_not_run_for_a_closed_tab(monkeypatch):
     while watch._board.has_readers:  # the server finds out when it next writes
         watch._board.post()
         time.sleep(0.01)
-    fit(watched, watch)
-    fit(alone)
-    assert watched.traces == alone.traces
-    assert b"No tab was open" in get(watch, "/events").readline()
+    traces = []
+    for model, callbacks in (watched, [watch]), (alone, []):
+        fit(model, *callbacks, AfterEachEpoch(lambda run: traces.append(run.model.traces)))
+    assert traces[:2] == traces[2:]
+    assert json.loads(get(watch, "/events").readline()[5:])["findings"]["count"] == 30
 
 
 # The server.

@@ -105,8 +105,8 @@ def test_a_table_model_reads_a_row_as_python_does(page, tmp_path, target):
         assert_same(page.evaluate(PREDICT, [row]), expected)
     for row, message in [
         ({}, "The row lacks"),
-        (rows[1] | {"income": "1,5"}, '"income" is a number'),
-        (rows[1] | {"when": "2023-02-30"}, '"when" is a date'),
+        (rows[1] | {"income": "1;5"}, "column 'income' is not a number"),
+        (rows[1] | {"when": "2023-02-30"}, "column 'when' is not a date"),
     ]:
         with pytest.raises(Exception, match=message):
             page.evaluate(PREDICT, [row])
@@ -176,7 +176,7 @@ def test_a_picture_model_sees_the_pixels_that_it_sees_in_python(page, tmp_path, 
         outputs = page.evaluate(f"({PREDICT})(document.querySelector('input').files)")
         assert_same(outputs, raw_outputs(model, model.preprocessing.inputs(file)))
         assert page.text_content("#prediction") == gl.predict(model, file)[0]
-    assert SCRIPT in page.locator(".classes .clipped").all_text_contents()
+    assert SCRIPT in page.locator(".classes .label").all_text_contents()
 
     page.evaluate("""() => {
         const dataTransfer = new DataTransfer();

@@ -167,7 +167,9 @@ def with_split(preprocessing: Known, split: Split) -> Known:
 def encoded(part: Part, targets: Array, preprocessing: Known) -> Rows:
     """`targets` are as the model learns them, for all rows of `part.x`."""
     if len(part.rows) * math.prod(part.x.shape[1:]) <= _VALUES_IN_MEMORY:
-        return Rows([preprocessing.inputs(part.x[part.rows])], targets[part.rows])
+        examples = Rows([preprocessing.inputs(part.x[part.rows])], targets[part.rows])
+        examples.row_numbers = part.rows
+        return examples
     return _ScaledLate(part, targets, preprocessing)
 
 

@@ -18,6 +18,7 @@ _SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian's dataset-* package
 class Source:
     mirrors: tuple[str, ...]
     files: tuple[tuple[int, str], ...]  # bytes and SHA-256, in the order of _FILE_NAMES
+    class_names: tuple[str, ...] | None = None  # None where the numbers are the names
 
 
 SOURCES = {
@@ -31,6 +32,10 @@ SOURCES = {
             (29_515, "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845"),
             (4_422_102, "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073"),
             (5_148, "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5"),
+        ),
+        (
+            *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+            *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
         ),
     ),
     "mnist": Source(

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gradloom.errors import UsageError
-from gradloom.formats.atomic import replacing, require_writable
+from gradloom import outputs
+from gradloom.errors import GradloomError, UsageError
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.randomness import preserved
 from gradloom.train.arguments import in_mode
 from gradloom.train.processes import is_first_process
 from gradloom.train.run import Callback, Run, Steps
+from gradloom.watch import recent
 from gradloom.watch.board import Board
 from gradloom.watch.document import document
 from gradloom.watch.examples import ExampleSource
@@ -25,6 +26,7 @@ from gradloom.watch.findings import Findings
 from gradloom.watch.landscape import landscape_of
 from gradloom.watch.layers import layers_of
 from gradloom.watch.record import Record
+from gradloom.watch.report_file import REPORT, write_report
 from gradloom.watch.samples import Samples, is_language_model
 from gradloom.watch.server import Server
 
@@ -48,7 +50,10 @@ class Watch(Callback):
     """Shows a run on a live page at `url`, writes it to the file `report`, or both.
 
     The page is served to this machine alone, for as long as this object lives or until `close()`.
-    By default it opens in a browser if the program runs in a terminal on a desktop.
+    Without `report`, the finished page is kept in the cache folder. `force` lets the report
+    replace a file that is no unchanged earlier report.
+
+    By default the page opens in a browser if the program runs in a terminal on a desktop.
     """
 
     first_process_only = True
@@ -61,6 +66,7 @@ class Watch(Callback):
         report: str | os.PathLike[str] | None = None,
         port: int = 0,
         open_browser: bool | None = None,
+        force: bool = False,
     ) -> None:
         if not live and report is None:
             raise UsageError("Watch(live=False) would show nothing. Add report='FILE.html'.")
@@ -68,7 +74,9 @@ class Watch(Callback):
             raise UsageError(f"port is a number up to 65535, or 0 for any, but got {port!r}.")
         self.url: str | None = None
         self._title = title
-        self._report = None if report is None else _writable(Path(report))
+        self._report = None if report is None else _report_path(report)
+        self._force = force
+        self._claim_report().close()  # a refusal comes now, and not after hours of training
         self._board = Board()
         self._board.post(run={"state": "starting"})
         self._opens_browser = live and (_is_on_desktop() if open_browser is None else open_browser)
@@ -89,13 +97,13 @@ class Watch(Callback):
 
         `scores`, such as {"val_r2": 0.8}, take the place of the run's own of the same names.
         """
+        if not is_first_process():
+            return
         if not hasattr(self, "_record"):
             raise UsageError("There is no run to conclude. Pass this Watch to fit first.")
         lines = [line for note in notes for line in note.splitlines()]
         self._board.post(conclusion={"notes": lines, "scores": dict(scores or {})})
-        if self._report is not None:
-            self._write_report(self._report)
-        self._board.wait_until_sent(_SECONDS_FOR_LAST_POST)
+        self._publish()
 
     def on_start(self, run: Run) -> None:
         self._record = Record(run, self._title)
@@ -104,9 +112,11 @@ class Watch(Callback):
         self._keeps_samples = self._report is not None and is_language_model(run)
         self._notes: dict[str, str] = {}  # by the section that they explain
         self._has_layers = False
+        self._written: Path | None = None
         self._next_look: float | None = None
         self._board.post(layers=None, findings=None, landscape=None, conclusion=None, notes=[])
         self._post("training")
+        self._claim = self._claim_report()
         if self.url is not None:
             _say(f"Watch it at {self.url}")
             if self._opens_browser:
@@ -138,14 +148,22 @@ class Watch(Callback):
         self._record.stop_clock()
         # Ctrl-C while the end is examined skips the rest of that. The training is done, and must
         # not be lost for a picture of it.
-        with contextlib.suppress(KeyboardInterrupt):
-            if run.error is None:
-                self._look_at_the_end(run)
-        was_interrupted = isinstance(run.error, KeyboardInterrupt | SystemExit)
-        self._post("interrupted" if was_interrupted else "failed" if run.error else "finished")
-        if self._report is not None:
-            self._write_report(self._report)
-        self._board.wait_until_sent(_SECONDS_FOR_LAST_POST)  # the program may be about to exit
+        with self._claim:
+            with contextlib.suppress(KeyboardInterrupt):
+                if run.error is None:
+                    self._look_at_the_end(run)
+            was_interrupted = isinstance(run.error, KeyboardInterrupt | SystemExit)
+            self._post("interrupted" if was_interrupted else "failed" if run.error else "finished")
+            self._publish()
+
+    def _claim_report(self) -> contextlib.ExitStack:
+        """Keeps other runs from the report's path until the result is closed."""
+        claim = contextlib.ExitStack()
+        if self._report is not None and is_first_process():
+            claim.enter_context(
+                outputs.claiming(self._report, REPORT, force=self._force, role="the report")
+            )
+        return claim
 
     def _post(self, state: str) -> None:
         self._board.post(**self._record.sections(state))
@@ -155,9 +173,6 @@ class Watch(Callback):
         if self._awaits_browser:  # a short run is over before the browser has started
             self._board.wait_for_reader(_SECONDS_FOR_BROWSER_TO_START)
             self._awaits_browser = False
-        if self._report is None and not self._board.has_readers:
-            self._note("end", "No tab was open when the run ended, so the end was not examined.")
-            return
         self._post("measuring")
         seconds = max(_SECONDS_AT_THE_END, _SHARE_AT_THE_END * self._record.seconds)
         self._look(run, seconds, is_final=True)
@@ -165,7 +180,10 @@ class Watch(Callback):
         self._examine(run, "landscape", lambda: landscape_of(run, rows, seconds))
 
     def _look(self, run: Run, seconds: float, *, is_final: bool = False) -> None:
-        examples, rows = self._examples, self._record.rows_in(seconds)
+        examples = self._examples
+        # The final figures must be those of `evaluate`, and cost one more validation at most.
+        is_whole = is_final and run.validation is not None
+        rows = None if is_whole else self._record.rows_in(seconds)
         if not self._has_layers:
             self._has_layers = True
             self._examine(run, "layers", lambda: layers_of(run.model, examples))
@@ -188,22 +206,29 @@ class Watch(Callback):
         self._notes[section] = text
         self._board.post(notes=list(self._notes.values()))
 
-    def _write_report(self, path: Path) -> None:
+    def _publish(self) -> None:
+        """The server ends with the program, so a finished page always goes to a file too."""
+        path = self._report or self._written or recent.new_path()
         try:
-            with replacing(path) as temporary:
-                temporary.write_bytes(document(self._record.title, self._board.as_json()))
-        except OSError as error:  # raising it would lose the trained model too
-            _say(f"Could not write the report to {path}: {error.strerror}.")
+            if self._report is None:
+                recent.make_room_for(path)
+            page = document(self._record.title, self._board.as_json())
+            write_report(path, page, force=self._force)
+        except (GradloomError, OSError) as error:  # raising it would lose the trained model too
+            _say(f"The finished page was not saved. {error}")
         else:
-            _say(f"Wrote the report to {path}.")
+            if self._written is None and self._report is None:
+                _say(f"The finished page stays at {path.as_uri()}")
+            elif self._written is None:
+                _say(f"Wrote the report to {path}.")
+            self._written = path
+        self._board.wait_until_sent(_SECONDS_FOR_LAST_POST)  # the program may be about to exit
 
 
-def _writable(path: Path) -> Path:
-    """Found out now, and not after hours of training."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"A report is a web page, so its name ends in .html, but got {path}.")
-    require_writable(path, "the report")
-    return path.absolute()
+def _report_path(report: str | os.PathLike[str]) -> Path:
+    if Path(report).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"A report is a web page, so its name ends in .html, but got {report}.")
+    return Path(report).absolute()
 
 
 def _is_on_desktop() -> bool:

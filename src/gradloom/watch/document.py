@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gradloom.formats.web.pages import assemble, bundle, read_source
+from gradloom.formats.web.pages import as_json, assemble, bundle, read_source
 
 _PAGE = Path(__file__).parent / "page"
 _CHARTS = _PAGE / "uplot"  # uPlot 1.6.32, as the npm registry has it
@@ -20,3 +20,13 @@ def document(title: str, sections: str | None = None) -> bytes:
         data={} if sections is None else {"sections": sections},
         may_connect=sections is None,
     )
+
+
+def live_document() -> bytes:
+    return document("Training")
+
+
+def service_worker() -> bytes:
+    """The script that gives a tab the live page, without any data, once the server has gone."""
+    page = as_json(live_document().decode())
+    return f"const PAGE = {page};\n\n{read_source(_PAGE / 'worker.js')}".encode()

@@ -1,12 +1,15 @@
 """Examples of a run's data, taken without disturbing it."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from gradloom.data.array_files import SomeRows
 from gradloom.data.examples import Batch, Examples, Rows
+from gradloom.data.picture_examples import Pictures
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 from gradloom.train.forms import as_rows
@@ -27,9 +30,12 @@ class ExampleSource:
             return cls(run.data, "training")
         return cls(run.validation, "validation")
 
+    def __len__(self) -> int:
+        return len(self._positions)
+
     def spread(self, most: int) -> Array:
         """The numbers of up to `most` examples from all over the data, which may be sorted."""
-        count = len(self._positions)
+        count = len(self)
         if count <= most:
             return np.arange(count)
         # Not evenly spaced, which could fall in step with classes that take turns.
@@ -38,6 +44,27 @@ class ExampleSource:
     def pick(self, numbers: Array) -> Batch:
         """These examples, as arrays."""
         return self._examples.pick(self._arrays, self._positions[numbers])
+
+    def targets(self) -> Array | None:
+        """Those of all examples, if they are at hand without making the inputs."""
+        examples = self._examples
+        if isinstance(examples, SomeRows):
+            return np.asarray(examples.arrays[1])[examples.rows]
+        targets = examples.split(examples.arrays)[1] if isinstance(examples, Rows) else None
+        return None if targets is None else np.asarray(targets)
+
+    def origins(self, numbers: Array) -> tuple[str, list[str]]:
+        """Where the user finds these examples: the word for such a place, and each one's."""
+        examples, positions = self._examples, self._positions[numbers]
+        if isinstance(examples, Pictures):
+            # A report gets passed on, so it names no folder above those of the classes.
+            folder = os.path.commonpath({file.absolute().parent for file in examples.files})
+            files = (examples.files[at].absolute().relative_to(folder) for at in positions)
+            return "File", [file.as_posix() for file in files]
+        rows = examples.rows if isinstance(examples, SomeRows) else examples.row_numbers
+        if rows is None:
+            return "Example", [str(number) for number in numbers]
+        return "Row", [str(row) for row in rows[positions]]
 
     @cached_property
     def _examples(self) -> Examples:

@@ -1,6 +1,8 @@
 """What a model makes of examples: a confusion matrix or predicted against true, and mistakes."""
 
 import base64
+import contextlib
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,12 +38,17 @@ class Findings:
 
         self._forward = compile(forward, precision=run.precision)
 
-    def look(self, examples: ExampleSource, affordable_rows: int) -> dict[str, Any]:
+    def look(self, examples: ExampleSource, affordable_rows: int | None) -> dict[str, Any]:
+        """The findings on about `affordable_rows` examples, or with None on all of them."""
         inputs, first_target = examples.pick(examples.spread(1))
         if first_target is None:
             raise UsageError("The data has no targets.")
-        wanted = min(max(affordable_rows, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-        numbers, targets, outputs = self._run_on(examples, examples.spread(wanted))
+        wanted = len(examples)
+        if affordable_rows is not None:
+            wanted = min(max(affordable_rows, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+        _, first_output = self._run_on(examples, examples.spread(1))
+        numbers = examples.spread(min(wanted, max(_MOST_OUTPUTS // first_output.size, 1)))
+        targets, outputs = self._run_on(examples, numbers)
 
         shape = picture_shape(inputs[0], self._preprocessing)
         most = _MISTAKES_AS_PICTURES if shape else _MISTAKES_AS_ROWS
@@ -55,19 +62,25 @@ class Findings:
                 f"targets of shape {targets.shape[1:]}."
             )
         chosen = numbers[[mistake.pop("row") for mistake in mistakes]]
-        for mistake, number in zip(mistakes, chosen, strict=True):
-            mistake["example"] = number
+        found["origin_kind"], origins = examples.origins(chosen.astype(np.intp))
+        for mistake, origin in zip(mistakes, origins, strict=True):
+            mistake["origin"] = origin
         if shape and mistakes:
             batch = examples.pick(chosen)[0][0].reshape(-1, *shape)
             pictures = thumbnails(batch, self._preprocessing)
             found["picture_shape"] = pictures.shape[1:]
             for mistake, picture in zip(mistakes, pictures, strict=True):
                 mistake["picture"] = base64.b64encode(picture.tobytes()).decode()
-        basis = {"count": len(numbers), "source": examples.name, "step": self._run.step}
+        basis = {
+            "count": len(numbers),
+            "total": len(examples),
+            "source": examples.name,
+            "step": self._run.step,
+        }
         return {**basis, **found, "mistakes": mistakes}
 
-    def _run_on(self, examples: ExampleSource, numbers: Array) -> tuple[Array, Array, Array]:
-        """The numbers of the examples that were run, their targets, and the outputs."""
+    def _run_on(self, examples: ExampleSource, numbers: Array) -> tuple[Array, Array]:
+        """The targets of these examples, and the model's outputs for them."""
         size = self._run.batch_size
         targets: list[Array] = []
         outputs: list[Array] = []
@@ -80,19 +93,24 @@ class Findings:
                 raise UsageError("The model's output is not one tensor with a row an example.")
             targets.append(batch_targets[: len(own)])
             outputs.append(output.numpy()[: len(own)])
-            if output.size * len(outputs) >= _MOST_OUTPUTS:
-                break
         joined = np.concatenate(outputs)
         if not np.isfinite(joined).all():
             raise UsageError("The model's outputs are not finite.")
-        return numbers[: len(joined)], np.concatenate(targets), joined
+        return np.concatenate(targets), joined
+
+    @cached_property
+    def _training_targets(self) -> Array | None:
+        """The trivial answer comes from these, and is scored on the same examples as the model."""
+        with contextlib.suppress(UsageError):  # data that is a stream cannot be read
+            return ExampleSource(self._run.data, "training").targets()
+        return None
 
     def _classes(
         self, targets: Array, outputs: Array, most: int
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         run = self._run
-        if targets.dtype.kind in "iu" and (ignored := ignored_by(run.loss)) >= 0:
-            targets = np.where(targets == ignored, -1, targets.astype(np.int32))
+        is_one_hot = targets.shape == outputs.shape and targets.ndim > 1 and targets.shape[-1] > 1
+        targets = self._with_padding_marked(targets)
         labels = getattr(self._preprocessing, "labels", None)
         report = classification_report(
             targets, outputs, labels, threshold=threshold_of(run.model, run.loss)
@@ -109,7 +127,19 @@ class Findings:
             }
             for at in report.misclassified[:most]
         ]
-        return {"confusion": _confusion(report, names), "accuracy": report.accuracy}, mistakes
+        found = {"confusion": _confusion(report, names), "accuracy": report.accuracy}
+        if (training := self._training_targets) is not None:
+            ids = training.argmax(-1) if is_one_hot else self._with_padding_marked(training).round()
+            commonest = np.bincount(ids[ids >= 0].astype(np.intp), minlength=1).argmax()
+            share = report.support[commonest] / report.support.sum()
+            found["baseline"] = {"score": share, "answer": names[commonest]}
+        return found, mistakes
+
+    def _with_padding_marked(self, targets: Array) -> Array:
+        """The class that the loss ignores becomes -1."""
+        if targets.dtype.kind in "iu" and (ignored := ignored_by(self._run.loss)) >= 0:
+            return np.where(targets == ignored, -1, targets.astype(np.int32))
+        return targets
 
     def _numbers(
         self, targets: Array, outputs: Array, most: int
@@ -131,14 +161,22 @@ class Findings:
             truths.size, min(truths.size, _MOST_POINTS), replace=False
         )
         shown = shown[truths.flat[shown].argsort()]  # the chart takes its points from left to right
+        target = getattr(self._preprocessing, "target", None)
         scatter = {
-            "name": getattr(getattr(self._preprocessing, "target", None), "name", "value"),
+            "name": getattr(target, "name", "value"),
+            "unit": getattr(target, "unit", ""),
             "truths": truths.flat[shown],
             "predictions": predictions.flat[shown],
             "r2": report.r2,
             "mae": report.mae,
         }
-        return {"scatter": scatter}, mistakes
+        found: dict[str, Any] = {"scatter": scatter}
+        training = self._training_targets
+        if training is not None and training.shape[1:] == targets.shape[1:]:
+            mean = self._in_own_units(training.mean(0, dtype=np.float64, keepdims=True))
+            trivial = regression_report(truths, np.broadcast_to(mean, truths.shape))
+            found["baseline"] = {"score": trivial.r2, "mae": trivial.mae}
+        return found, mistakes
 
     def _in_own_units(self, values: Array) -> Array:
         rows = values.reshape(len(values), -1)
@@ -159,7 +197,11 @@ def _is_classifier(targets: Array, outputs: Array, preprocessing: object) -> boo
 
 
 def _confusion(report: ClassificationReport, names: list[str]) -> dict[str, Any]:
-    """Of many classes, those with the most mistakes get a row each, and the others share one."""
+    """Of many classes, those with the most mistakes get a row each, and the others share one.
+
+    The diagonal counts right answers alone. Where one of the others is taken for another of
+    them, the count goes to one more column, which has no row.
+    """
     counted = report.true >= 0
     true, predicted = report.true[counted], report.predicted[counted]
     places = np.arange(len(names))
@@ -170,6 +212,8 @@ def _confusion(report: ClassificationReport, names: list[str]) -> dict[str, Any]
         places = np.full(len(names), len(kept))
         places[kept] = np.arange(len(kept))
         names = [*(names[at] for at in kept), f"{len(names) - len(kept):,} others"]
-    counts = np.zeros((len(names), len(names)), int)
-    np.add.at(counts, (places[true], places[predicted]), 1)
-    return {"labels": names, "counts": counts}
+    rows, columns = places[true], places[predicted]
+    is_mixed_up = (rows == columns) & (true != predicted)
+    counts = np.zeros((len(names), len(names) + is_mixed_up.any()), int)
+    np.add.at(counts, (rows, columns + is_mixed_up), 1)
+    return {"labels": names, "counts": counts, "has_others": len(names) < len(places)}

@@ -28,7 +28,7 @@ class Samples:
         self._run = run
         self._samples: dict[int, str] = {}  # by step
 
-    def look(self, examples: ExampleSource, affordable_rows: int) -> dict[str, Any]:
+    def look(self, examples: ExampleSource, affordable_rows: int | None) -> dict[str, Any]:
         """It seeds the random numbers, which the caller puts back."""
         model: Any = self._run.model
         (tokens, *_), _ = examples.pick(np.array([0]))

@@ -11,7 +11,7 @@ from typing import Any
 
 from gradloom.errors import UsageError
 from gradloom.watch.board import Board
-from gradloom.watch.document import document
+from gradloom.watch.document import live_document, service_worker
 
 # A web site can point its own name at 127.0.0.1, but its requests then carry that name. The port
 # may be any, because an SSH tunnel can change it.
@@ -66,9 +66,12 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
             self.send_error(HTTPStatus.FORBIDDEN, explain=f"Open {self.server.url} instead")
-        elif path == "/":
+        elif path in ("/", "/gradloom"):  # page/reloading.js moves a tab to the second
             self._begin("text/html; charset=utf-8")
-            self.wfile.write(document("Training"))
+            self.wfile.write(live_document())
+        elif path == "/worker.js":
+            self._begin("text/javascript; charset=utf-8")
+            self.wfile.write(service_worker())
         elif path == "/events":
             self._begin("text/event-stream")
             with contextlib.closing(self.server.board.follow()) as changes:

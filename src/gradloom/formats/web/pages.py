@@ -66,7 +66,7 @@ def assemble(
         f"script-src {_hash_of(script)}",
         f"style-src {_hash_of(style)}",
         "img-src data: blob:",
-        *(["connect-src 'self'"] if may_connect else []),
+        *(["connect-src 'self'", "worker-src 'self'"] if may_connect else []),
         "base-uri 'none'",
         "form-action 'none'",
     ]

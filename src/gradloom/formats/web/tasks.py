@@ -12,6 +12,7 @@ from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.formats.inputs import input_form
+from gradloom.formats.web.vocabulary import vocabulary
 from gradloom.nn.activations import Softmax
 from gradloom.nn.containers import last_layer
 from gradloom.tensors.tensor import Tensor
@@ -28,8 +29,6 @@ _COLUMN_FIELDS = {
     "category": {"values"},
     "text": {"terms", "weights"},
 }
-# A column of "yes" and "no" also takes these, JavaScript's own true and false among them.
-_TRUTHS = ("true", "false", "yes", "no", "y", "n", "t", "f", "1", "0")
 
 
 class Task(NamedTuple):
@@ -116,11 +115,13 @@ def _tables(model: Model, preprocessing: TablePreprocessing) -> Task:
                 f"{column['type']}. Train without it."
             )
         _known(column, ["type", "name"], _COLUMN_FIELDS[column["type"]])
-        if column["type"] == "category":
-            places = preprocessing.spelling.positions(_TRUTHS, column["values"]).tolist()
-            column["truths"] = dict(zip(_TRUTHS, places, strict=True))
     row = np.zeros((1, preprocessing.features), np.float32)
-    description = {"kind": "tables", **config, "labels": preprocessing.labels}
+    description = {
+        "kind": "tables",
+        **config,
+        "labels": preprocessing.labels,
+        "vocabulary": vocabulary(),
+    }
     return Task(description, _giving(preprocessing.outputs, model), [row])
 
 

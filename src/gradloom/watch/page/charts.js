@@ -33,3 +33,13 @@ export function makeChart(holder, options, data) {
   keepDrawn(holder, () => chart.setSize(size()));
   return chart;
 }
+
+// `path` is SVG path data, in the canvas's own pixels.
+export function drawDashed({ ctx: context }, path, colourName) {
+  context.save();
+  context.strokeStyle = themeColour(colourName);
+  context.lineWidth = 1.5 * devicePixelRatio;
+  context.setLineDash([5 * devicePixelRatio, 5 * devicePixelRatio]);
+  context.stroke(new Path2D(path));
+  context.restore();
+}

@@ -2,7 +2,7 @@
 
 import { byId, element, formatNumber } from "../../formats/web/page/elements.js";
 import { heading, themeColour } from "./cards.js";
-import { axis, formatTick, makeChart } from "./charts.js";
+import { axis, drawDashed, formatTick, makeChart } from "./charts.js";
 import { formatMeasure, measureTitle } from "./run.js";
 
 const COLOUR_NAMES = { training: "accent", validation: "second", rate: "good" };
@@ -14,7 +14,7 @@ const WIDEST_LINEAR_SPAN = 30;
 const curveCards = new Map();
 
 // Each curve is { name, lines: { training: [steps, values], validation: [steps, values] } }.
-export function showCurves({ curves, last_step: lastStep }) {
+export function showCurves({ curves, last_step: lastStep, kept_step: keptStep }) {
   const kept = new Map(curveCards);
   curveCards.clear();
   for (const curve of curves) {
@@ -25,7 +25,7 @@ export function showCurves({ curves, last_step: lastStep }) {
   if (cards.length !== kept.size || cards.some((card) => !card.root.isConnected)) {
     byId("curves").replaceChildren(...cards.map((card) => card.root));
   }
-  cards.forEach((card, at) => card.update(curves[at].lines, lastStep));
+  cards.forEach((card, at) => card.update(curves[at].lines, lastStep, keptStep));
 }
 
 function isLogarithmic({ name, lines }) {
@@ -59,9 +59,10 @@ class CurveCard {
     );
   }
 
-  update(lines, lastStep) {
+  update(lines, lastStep, keptStep) {
     this.lines = Object.values(lines);
     this.lastStep = lastStep;
+    this.keptStep = keptStep;
     const data = uPlot.join(this.lines);
     this.chart ??= makeChart(this.holder, this.options(), data);
     this.chart.setData(data);
@@ -69,17 +70,24 @@ class CurveCard {
     this.read();
   }
 
-  // Shows the values nearest to the pointer, or else the latest.
+  // Shows the values nearest to the pointer, or else those of the kept epoch, or else the latest.
   read() {
     const left = this.chart?.cursor.left ?? -1;
-    const step = left >= 0 ? this.chart.posToVal(left, "x") : this.lastStep;
+    const step = left >= 0 ? this.chart.posToVal(left, "x") : (this.keptStep ?? this.lastStep);
     const scaleName = this.isLogarithmic ? "log scale, by step" : "by step";
-    this.position.textContent = left >= 0 ? `step ${formatNumber(Math.round(step))}` : scaleName;
+    const resting = this.keptStep === null ? scaleName : `${scaleName}; dashed: kept`;
+    this.position.textContent = left >= 0 ? `step ${formatNumber(Math.round(step))}` : resting;
     this.lines.forEach(([steps, values], at) => {
       const distances = steps.map((own) => Math.abs(own - step));
       const value = values[distances.indexOf(Math.min(...distances))];
       this.readings[at].textContent = formatMeasure(this.name, value ?? null);
     });
+  }
+
+  markKeptStep(chart) {
+    if (this.keptStep === null) return;
+    const { top, height } = chart.bbox;
+    drawDashed(chart, `M${chart.valToPos(this.keptStep, "x", true)} ${top} v${height}`, "quiet");
   }
 
   options() {
@@ -105,7 +113,7 @@ class CurveCard {
         axis({ space: 36, ...ticks }, this.name.endsWith("accuracy") ? asPercent : formatTick),
       ],
       cursor: { y: false, drag: { x: false }, points: { show: false }, sync: { key: "steps" } },
-      hooks: { setCursor: [() => this.read()] },
+      hooks: { setCursor: [() => this.read()], draw: [(chart) => this.markKeptStep(chart)] },
     };
   }
 }

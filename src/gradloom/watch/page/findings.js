@@ -2,14 +2,16 @@
 
 import {
   bytesOfBase64,
-  clipped,
   element,
   formatNumber,
   formatShare,
   pictureCanvas,
+  withUnit,
 } from "../../formats/web/page/elements.js";
+import { sharedEndsOf } from "../../formats/web/page/labels.js";
 import { fillCard, heading, table, tableRow, themeColour } from "./cards.js";
-import { axis, makeChart } from "./charts.js";
+import { axis, drawDashed, makeChart } from "./charts.js";
+import { confusionElements } from "./confusion.js";
 
 export function showFindings(findings) {
   for (const id of ["confusion", "scatter", "mistakes", "samples"]) fillCard(id);
@@ -19,52 +21,22 @@ export function showFindings(findings) {
   if (findings?.samples) showSamples(findings);
 }
 
-function basisOf({ count, source, step, is_final: isFinal }) {
-  const moment = isFinal ? "with the final weights" : `at step ${formatNumber(step)}`;
-  return `${formatNumber(count)} ${source} examples, ${moment}`;
+function basisOf({ count, total, source, step, is_final: isFinal }) {
+  const moment = isFinal ? "with the kept weights" : `at step ${formatNumber(step)}`;
+  const amount = formatNumber(count) + (count < total ? ` of ${formatNumber(total)}` : "");
+  return `${amount} ${source} examples, ${moment}`;
 }
 
 function showConfusion(findings) {
-  const { labels, counts } = findings.confusion;
-  const grid = element("div", { className: "matrix" }, element("span"));
-  grid.style.setProperty("--classes", labels.length);
-  grid.classList.toggle(
-    "slanted",
-    labels.some((label) => label.length > 36 / labels.length),
-  );
-  grid.append(
-    ...labels.map((label) => element("div", { className: "across" }, clipped("span", label))),
-  );
-  counts.forEach((row, truth) => {
-    const total = row.reduce((a, b) => a + b);
-    const cells = row.map((count, guess) => {
-      const title = `${labels[truth]} taken for ${labels[guess]}: ${count} of ${total}`;
-      const cell = element(
-        "span",
-        { title, className: truth === guess ? "cell right" : "cell wrong" },
-        count || "",
-      );
-      // The root lets rare mistakes show beside the diagonal.
-      const strength = Math.sqrt(count / (total || 1));
-      cell.style.setProperty("--strength", `${100 * strength}%`);
-      cell.classList.toggle("strong", strength > 0.7);
-      return cell;
-    });
-    grid.append(clipped("span", labels[truth], "down"), ...cells);
-  });
-  const caption = `Rows are true classes, and columns predicted. ${formatShare(findings.accuracy)} are right.`;
-  fillCard(
-    "confusion",
-    heading("Confusion matrix", basisOf(findings)),
-    element("div", { className: "scrolls" }, grid),
-    element("p", { className: "quiet caption" }, caption),
-  );
+  const title = heading("Confusion matrix", basisOf(findings));
+  fillCard("confusion", title, ...confusionElements(findings));
 }
 
 function showScatter(findings) {
-  const { name, truths, predictions, r2, mae } = findings.scatter;
+  const { name, unit, truths, predictions, r2, mae } = findings.scatter;
   const holder = element("div", { className: "chart tall", role: "img", ariaLabel: "scatter" });
-  const caption = `R² is ${formatNumber(r2, 3)}, and the mean absolute error ${formatNumber(mae)}.`;
+  const error = withUnit(formatNumber(mae), unit);
+  const caption = `R² is ${formatNumber(r2, 3)}, and the mean absolute error ${error}.`;
   fillCard(
     "scatter",
     heading("Predicted against true", basisOf(findings)),
@@ -88,59 +60,65 @@ function showScatter(findings) {
   makeChart(holder, options, [truths, predictions]);
 }
 
-function drawDiagonal({ ctx: context, bbox: box }) {
-  context.save();
-  context.strokeStyle = themeColour("second");
-  context.lineWidth = 1.5 * devicePixelRatio;
-  context.setLineDash([5 * devicePixelRatio, 5 * devicePixelRatio]);
-  context.stroke(new Path2D(`M${box.left} ${box.top + box.height} l${box.width} ${-box.height}`));
-  context.restore();
+function drawDiagonal(chart) {
+  const { left, top, width, height } = chart.bbox;
+  drawDashed(chart, `M${left} ${top + height} l${width} ${-height}`, "second");
 }
 
-function showMistakes({ mistakes, picture_shape: shape, confusion }) {
+// `originKind` says what an example's `origin` is: "Row", "File" or "Example".
+function showMistakes({ mistakes, picture_shape: shape, origin_kind: originKind, confusion }) {
   const title = heading(
     "Worst mistakes",
     confusion ? "the most confident first" : "the largest first",
   );
-  const named = (value) => (confusion ? value : formatNumber(value, 5));
-  const sizeOf = ({ size }) => (confusion ? formatShare(size) : formatNumber(size));
   if (mistakes.length === 0) {
-    fillCard(
-      "mistakes",
-      title,
-      element("p", { className: "quiet nothing" }, "None of these examples is wrong."),
-    );
-  } else if (shape) {
-    const figures = mistakes.map((mistake) =>
-      element(
+    const text = element("p", { className: "quiet nothing" }, "None of these examples is wrong.");
+    return fillCard("mistakes", title, text);
+  }
+  const labels = confusion ? mistakes.flatMap(({ truth, predicted }) => [truth, predicted]) : [];
+  const { shorten, explanation } = sharedEndsOf(labels);
+  const named = (tag, value, className) => {
+    const text = confusion ? shorten(value) : formatNumber(value, 5);
+    return element(tag, { className, title: value }, text);
+  };
+  const sizeOf = ({ size }) => (confusion ? formatShare(size) : formatNumber(size));
+  const caption = explanation ? [element("p", { className: "quiet caption" }, explanation)] : [];
+  if (shape) {
+    const figures = mistakes.map((mistake) => {
+      const place = originKind === "File" ? mistake.origin : `${originKind} ${mistake.origin}`;
+      return element(
         "figure",
-        { title: `Example ${mistake.example}: ${sizeOf(mistake)}` },
+        { title: `${place}: ${sizeOf(mistake)}` },
         pictureCanvas(bytesOfBase64(mistake.picture), shape),
-        clipped("p", named(mistake.predicted), "predicted"),
-        clipped("p", named(mistake.truth), "truth"),
-      ),
-    );
-    fillCard("mistakes", title, element("div", { className: "gallery" }, ...figures));
+        named("p", mistake.predicted, "predicted"),
+        named("p", mistake.truth, "truth"),
+        element("figcaption", { className: "quiet" }, place),
+      );
+    });
+    fillCard("mistakes", title, element("div", { className: "gallery" }, ...figures), ...caption);
   } else {
     const rows = mistakes.map((mistake) =>
       tableRow("td", [
-        String(mistake.example),
-        clipped("td", named(mistake.truth)),
-        clipped("td", named(mistake.predicted)),
+        mistake.origin,
+        named("td", mistake.truth, confusion ? "label" : ""),
+        named("td", mistake.predicted, confusion ? "label" : ""),
         sizeOf(mistake),
       ]),
     );
-    const titles = ["Example", "True", "Predicted", confusion ? "Confidence" : "Error"];
-    fillCard("mistakes", title, table(confusion ? "wrong-classes" : "wrong-numbers", titles, rows));
+    const titles = [originKind, "True", "Predicted", confusion ? "Confidence" : "Error"];
+    const className = confusion ? "wrong-classes" : "wrong-numbers";
+    fillCard("mistakes", title, table(className, titles, rows), ...caption);
   }
 }
 
-function showSamples({ prompt, samples }) {
-  const figures = samples.map(({ step, text }) =>
+function showSamples({ prompt, samples, is_final: isFinal }) {
+  // The newest comes first. At the end, the weights may be those of an earlier step.
+  const moment = (step, at) => (isFinal && at === 0 ? "Kept weights" : `Step ${formatNumber(step)}`);
+  const figures = samples.map(({ step, text }, at) =>
     element(
       "figure",
       {},
-      element("figcaption", { className: "quiet" }, `Step ${formatNumber(step)}`),
+      element("figcaption", { className: "quiet" }, moment(step, at)),
       element("pre", { className: "prose" }, element("b", {}, prompt), text),
     ),
   );

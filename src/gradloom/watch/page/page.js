@@ -5,42 +5,54 @@ import { showCurves } from "./curves.js";
 import { showFindings } from "./findings.js";
 import { showLandscape } from "./landscape.js";
 import { showLayers } from "./layers.js";
+import { sectionsBeforeReload, surviveReloads } from "./reloading.js";
 import { showRun, showState } from "./run.js";
 
 const VIEWS = {
-  run: showRun,
   curves: showCurves,
   layers: showLayers,
   findings: showFindings,
   landscape: showLandscape,
-  conclusion: () => {},
   notes: (notes) => byId("notes").replaceChildren(...notes.map((text) => element("p", {}, text))),
 };
 
-function show(sections) {
-  for (const [name, section] of Object.entries(sections)) VIEWS[name](section);
+// The headline draws on several sections, and every other view on its own alone.
+function show(sections, changedNames) {
+  if (sections.run) showRun(sections);
+  for (const name of changedNames) VIEWS[name]?.(sections[name]);
 }
 
 function listen() {
   const events = new EventSource("events");
-  let unseen = {};
-  let isOver = false;
+  const sections = {};
+  const unseen = new Set();
+  let isConnected = false;
   // A tab in the background gets no frames, so it draws nothing until it is looked at.
   const draw = () => {
-    show(unseen);
-    unseen = {};
+    show(sections, unseen);
+    unseen.clear();
+    if (!isConnected && !sections.run?.is_over) showState("disconnected");
+  };
+  const take = (changed) => {
+    Object.assign(sections, changed);
+    if (unseen.size === 0) requestAnimationFrame(draw);
+    Object.keys(changed).forEach((name) => unseen.add(name));
   };
   events.onmessage = ({ data }) => {
-    if (Object.keys(unseen).length === 0) requestAnimationFrame(draw);
-    const sections = JSON.parse(data);
-    Object.assign(unseen, sections);
-    isOver = sections.run?.is_over ?? isOver;
+    isConnected = true;
+    take(JSON.parse(data));
   };
   events.onerror = () => {
-    if (isOver) events.close();
-    else requestAnimationFrame(() => showState("disconnected"));
+    isConnected = false;
+    take(sections.run ? {} : sectionsBeforeReload());
+    if (sections.run?.is_over) events.close();
   };
+  surviveReloads(() => (sections.run ? sections : sectionsBeforeReload()));
 }
 
-if (byId("sections")) show(JSON.parse(byId("sections").textContent));
-else listen();
+if (byId("sections")) {
+  const sections = JSON.parse(byId("sections").textContent);
+  show(sections, Object.keys(sections));
+} else {
+  listen();
+}

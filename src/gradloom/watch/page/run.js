@@ -1,12 +1,13 @@
-// The top of the page: how far the run has come, and its latest figures.
+// The top of the page: how far the run has come, and its latest figures. Once it is over, the
+// figures are those of the weights that it ended with.
 
 import {
   byId,
-  clipped,
   element,
   formatNumber,
   formatShare,
   meter,
+  withUnit,
 } from "../../formats/web/page/elements.js";
 import { fillCard } from "./cards.js";
 
@@ -25,7 +26,7 @@ export function showState(state) {
   Object.assign(byId("state"), { className: `state ${state}`, textContent: STATE_NAMES[state] });
 }
 
-export function showRun(run) {
+export function showRun({ run, findings, conclusion }) {
   showState(run.state);
   if (run.state === "starting") return;
   const share = run.steps ? Math.min(run.step / run.steps, 1) : null;
@@ -41,29 +42,81 @@ export function showRun(run) {
     `step ${partOf(run.step, run.steps)}`,
   ];
   if (run.stop_reason) position.push(run.stop_reason);
+  const final = findings?.is_final ? findings : {};
+  const scores = conclusion?.scores ?? {};
+  const figures = [...scoreFigures(run, final, scores), ...runFigures(run, scores)];
+  const remarks = [...keptRemarks(run), ...(conclusion?.notes ?? [])];
   fillCard(
     "run",
-    element("dl", { className: "figures" }, ...figuresOf(run).map(figure)),
+    element("dl", { className: "figures" }, ...figures.map(figure)),
+    ...remarks.map(remark),
     ...(share === null ? [] : [meter(share)]),
     element("p", { className: "quiet" }, position.join(" · ")),
   );
 }
 
-function figuresOf(run) {
-  const names = Object.keys(run.results).filter((name) => name !== "loss");
+// How good the model is. Each figure is a title, a value, and perhaps a line of small print.
+function scoreFigures(run, final, scores) {
+  const results = { ...run.results, ...scores };
+  const { scatter, baseline } = final;
+  const isValidated = final.source === "validation";
+  const mainName = scatter ? "r2" : "accuracy";
+  const sample = final.count < final.total ? `on ${formatNumber(final.count)} examples` : "";
+  const names = Object.keys(results).filter((name) => !/^((val_)?loss|baseline)$/.test(name));
   const validated = names.filter((name) => name.startsWith("val_"));
-  const measures = (validated.length ? validated : names).slice(0, MOST_MEASURES_SHOWN);
+  const figures = (validated.length ? validated : names)
+    .slice(0, MOST_MEASURES_SHOWN)
+    .map((name) => [measureTitle(name), formatMeasure(name, results[name])]);
+  if (!isValidated || !(scatter || final.confusion)) return figures;
+
+  if (!validated.includes(`val_${mainName}`)) {
+    const score = formatMeasure(mainName, scatter ? scatter.r2 : final.accuracy);
+    figures.push([measureTitle(`val_${mainName}`), score, sample]);
+  }
+  if (baseline) {
+    figures.push([
+      measureTitle(`baseline_${mainName}`),
+      formatMeasure(mainName, scores.baseline ?? baseline.score),
+      `always answering ${scatter ? "the mean" : `“${baseline.answer}”`}`,
+    ]);
+  }
+  if (scatter) {
+    figures.push([
+      `Mean error in ${scatter.name}`,
+      withUnit(formatNumber(scatter.mae), scatter.unit),
+      baseline ? `baseline ${withUnit(formatNumber(baseline.mae), scatter.unit)} ${sample}` : sample,
+    ]);
+  }
+  return figures;
+}
+
+function runFigures(run, scores) {
+  const validationLoss = scores.val_loss ?? run.results.val_loss;
   const figures = [
+    ...(run.kept_epoch === null ? [] : [["Kept epoch", formatNumber(run.kept_epoch)]]),
     ["Training loss", formatNumber(run.loss)],
-    ...measures.map((name) => [measureTitle(name), formatMeasure(name, run.results[name])]),
+    ...(validationLoss === undefined ? [] : [["Validation loss", formatNumber(validationLoss)]]),
     ["Steps a second", formatNumber(run.speed, 3)],
     ["Time taken", clock(run.seconds)],
   ];
   return run.is_over ? figures : [...figures, ["Time left", clock(run.seconds_left)]];
 }
 
-function figure([title, value]) {
-  return element("div", {}, clipped("dt", title, "quiet"), element("dd", {}, value));
+function keptRemarks({ kept_epoch: kept }) {
+  if (kept === null) return [];
+  return kept === 0
+    ? ["No epoch did better than the weights that the run started from. The scores are theirs."]
+    : [`The scores are those of the weights of epoch ${formatNumber(kept)}, the best.`];
+}
+
+function figure([title, value, smallPrint]) {
+  const details = smallPrint ? [element("dd", { className: "quiet small-print" }, smallPrint)] : [];
+  const term = element("dt", { className: "quiet" }, title);
+  return element("div", {}, term, element("dd", {}, value), ...details);
+}
+
+function remark(text) {
+  return element("p", { className: text.startsWith("Warning") ? "remark warning" : "remark" }, text);
 }
 
 export function measureTitle(name) {

@@ -23,12 +23,15 @@ class Model {
     this.#runtime = runtime;
   }
 
-  // The answer for one example: { prediction, outputs }, and for classes also the probabilities,
-  // in the order of task.labels.
+  // The answer for one example: { prediction, outputs, notes }, and for classes also the
+  // probabilities, in the order of task.labels.
   async predict(...example) {
     const steps = STEPS_BY_KIND[this.task.kind];
-    const outputs = await this.#runtime.run(await steps.inputs(this.task, ...example));
-    return { ...steps.answer(this.task, outputs), outputs };
+    const { inputs, notes = [] } = steps.inputsAndNotes?.(this.task, ...example) ?? {
+      inputs: await steps.inputs(this.task, ...example),
+    };
+    const outputs = await this.#runtime.run(inputs);
+    return { ...steps.answer(this.task, outputs), outputs, notes };
   }
 
   // The characters that follow the prompt, one at a time. A temperature of 0 takes the likeliest.

@@ -10,15 +10,7 @@ export class Runtime {
   #submissions;
 
   static async start(plan, weights) {
-    const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
-    if (!adapter) {
-      throw new Error(
-        "This browser offers no WebGPU here. It needs a recent Chrome, Edge, Firefox or Safari, " +
-          "and a page from https://, localhost or a file.",
-      );
-    }
-    // No limits are requested, because the plan keeps to those that every device guarantees.
-    const device = await adapter.requestDevice();
+    const device = await openDevice();
     device.pushErrorScope("validation");
     device.pushErrorScope("out-of-memory");
     const runtime = new Runtime(device, plan, weights, await compileKernels(device, plan.kernels));
@@ -115,6 +107,37 @@ export class Runtime {
       copy.destroy();
     }
   }
+}
+
+// Each way to fail has another remedy, so each has its own message.
+async function openDevice() {
+  if (!navigator.gpu && globalThis.isSecureContext === false) {
+    throw new Error(
+      "Browsers keep WebGPU from pages that come over plain http://. Open this one from " +
+        "https://, from localhost or as a file.",
+    );
+  }
+  if (!navigator.gpu) {
+    throw new Error(
+      "This browser has no WebGPU, or has it turned off. Use a recent Chrome, Edge, Firefox or " +
+        "Safari.",
+    );
+  }
+  const remedy =
+    "Turn on hardware acceleration in the browser's settings, or update the graphics driver. " +
+    "The page chrome://gpu, or about:support in Firefox, tells what the browser found.";
+  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) {
+    throw new Error(
+      "This browser has WebGPU, but found no graphics adapter that it may use. Hardware " +
+        "acceleration may be off, the driver may be on the browser's blocklist, or this may be " +
+        `a virtual machine or a remote desktop without a GPU. ${remedy}`,
+    );
+  }
+  // No limits are requested, because the plan keeps to those that every device guarantees.
+  return adapter.requestDevice().catch((error) => {
+    throw new Error(`The graphics adapter could not be opened (${error.message}). ${remedy}`);
+  });
 }
 
 function compileKernels(device, kernels) {

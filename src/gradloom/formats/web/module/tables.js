@@ -1,24 +1,33 @@
 // A table's row as the model takes it: the features of each column, side by side.
 
 import { classAnswer } from "./answers.js";
+import { readDate } from "./dates.js";
+import { readNumber } from "./quantities.js";
+import { folded, isMissing, positionAmong, shown } from "./spelling.js";
 
-const DAY = 86_400_000; // milliseconds
 const MOST_WORDS = 256;
-const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
-const ISO_DATE = /^(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d(?:\.\d+)?)?)Z?)?$/i;
 // One CJK character, a run of other letters and digits, or any other single character.
 const WORD = /[\u3040-\u30ff\u3400-\u9fff]|(?:(?![\u3040-\u30ff\u3400-\u9fff])[\p{L}\p{N}_])+|\S/gu;
 
 export const tables = {
   // `row` has a value under each column's name. null and "" mean that it is not known.
-  inputs(task, row) {
-    const features = task.columns.flatMap((column) => {
-      if (!Object.hasOwn(Object(row), column.name)) {
-        throw new Error(`The row lacks "${column.name}". Give null where a value is not known.`);
+  //
+  // `notes` say what was assumed or is doubtful, each as { column, text }. A row that cannot be
+  // read throws an Error whose own `notes` has those, and each refusal marked `isRefusal`.
+  inputsAndNotes(task, row) {
+    const notes = [];
+    const cells = cellsOf(task, row, notes);
+    const features = task.columns.flatMap((column, at) => {
+      try {
+        return FEATURES_BY_TYPE[column.type](task, column, cells[at]);
+      } catch (error) {
+        notes.push({ column: column.name, text: error.message, isRefusal: true });
+        return [];
       }
-      return FEATURES_BY_TYPE[column.type](column, keyOf(task, row[column.name]), task);
     });
-    return [features];
+    const refusals = notes.filter((note) => note.isRefusal).map((note) => note.text);
+    if (refusals.length) throw Object.assign(new Error(refusals.join("\n")), { notes });
+    return { inputs: [features], notes };
   },
 
   answer(task, outputs) {
@@ -28,55 +37,67 @@ export const tables = {
   },
 };
 
-// A cell in the one spelling under which it is looked up, or "" if it has no value.
-function keyOf(task, cell) {
-  if (cell === null || cell === undefined || Number.isNaN(cell)) return "";
-  const text = cell instanceof Date ? cell.toISOString() : String(cell);
-  const key = text.normalize("NFKC").trim().replace(/\s+/g, " ");
-  if (task.missing.includes(key.toLowerCase())) return "";
-  return task.keep_case ? key : key.toLowerCase();
+// For each column: the `word` in its cell, the `number` if the value was one, all words of the
+// row, which may settle how this one is written, and ways to remark on the cell or refuse it.
+function cellsOf(task, row, notes) {
+  const values = task.columns.map(({ name }) => {
+    if (Object.hasOwn(Object(row), name)) return row[name];
+    throw new Error(`The row lacks "${name}". Give null where a value is not known.`);
+  });
+  const rowWords = values.filter((value) => typeof value === "string").map(wordOf);
+  return task.columns.map(({ name }, at) => {
+    const word = wordOf(values[at]);
+    const quoted = `${word ? shown(word) : "an empty cell"} in column ${shown(name)}`;
+    return {
+      word,
+      number: Number.isFinite(values[at]) ? values[at] : undefined,
+      rowWords,
+      quoted,
+      note: (text) => notes.push({ column: name, text }),
+      refuseAs(kind) {
+        throw new Error(
+          `${quoted} is not a ${kind}, but the model was trained on ${kind}s there. Correct it, ` +
+            "or leave the cell empty.",
+        );
+      },
+    };
+  });
 }
 
-// Editors and phones curl quotes, which makes no other category.
-function straightened(key) {
-  return key.replace(/[\u2018\u2019]/g, "'").replace(/[\u201c\u201d]/g, '"');
+function wordOf(value) {
+  if (value === null || value === undefined || Number.isNaN(value)) return "";
+  return value instanceof Date ? (value.toJSON() ?? "Invalid Date") : String(value).trim();
 }
 
 const FEATURES_BY_TYPE = {
-  number(column, key) {
-    const digits = key.toLowerCase().replace(column.unit.toLowerCase(), "").trim();
-    if (key !== "" && !DECIMAL.test(digits)) {
-      throw new Error(`"${column.name}" is a number such as 1234.5, but got "${key}".`);
-    }
-    return scaledFeatures(column.scale, key === "" ? null : Number(digits));
-  },
+  number: (task, column, cell) => scaledFeatures(column, cell, readNumber(task, column, cell)),
 
-  date(column, key) {
-    const days = key === "" ? null : daysOf(column, key);
+  date(task, column, cell) {
+    const days = readDate(task, column, cell);
     const turns = column.periods.flatMap((period) => {
       const angle = (2 * Math.PI * days) / period;
       return days === null ? [0, 0] : [Math.sin(angle), Math.cos(angle)];
     });
-    return [...scaledFeatures(column.scale, days), ...turns];
+    return [...scaledFeatures(column, cell, days), ...turns];
   },
 
   // A value that training never saw sets no feature.
-  category(column, given, task) {
-    const key = straightened(given);
-    const keys = column.values.map((value) => straightened(keyOf(task, value)));
-    const isSameNumber = (own) => DECIMAL.test(own) && DECIMAL.test(key) && +own === +key;
-    const place = keys.includes(key)
-      ? keys.indexOf(key)
-      : (column.truths[key.toLowerCase()] ?? keys.findIndex(isSameNumber));
-    return keys.map((_, at) => Number(at === place));
+  category(task, { values }, cell) {
+    const place = positionAmong(task, cell.word, values);
+    if (place < 0) {
+      cell.note(`The model does not know ${cell.quoted}, and predicts from the other columns there.`);
+    }
+    return values.map((_, at) => Number(at === place));
   },
 
-  text(column, key) {
-    const words = (key.toLowerCase().match(WORD) ?? []).slice(0, MOST_WORDS);
+  text(task, column, cell) {
+    const text = isMissing(task, cell.word) ? "" : folded(cell.word);
+    const words = (text.match(WORD) ?? []).slice(0, MOST_WORDS);
     const pairs = words.slice(1).map((word, at) => `${words[at]} ${word}`);
     const terms = new Set([...words, ...pairs, ...words.flatMap(piecesOf)]);
     const weights = column.terms.map((term, at) => (terms.has(term) ? column.weights[at] : 0));
     const length = Math.sqrt(weights.reduce((sum, weight) => sum + weight * weight, 0));
+    if (length === 0) cell.note(`The model knows no word of ${cell.quoted}.`);
     return weights.map((weight) => weight / (length || 1));
   },
 };
@@ -88,22 +109,20 @@ function piecesOf(word) {
   return marked.slice(3).map((_, at) => `~${marked.slice(at, at + 4).join("")}`);
 }
 
-function scaledFeatures({ fill, low, high, mean, deviation, tail, flags_missing }, value) {
-  const x = Math.min(Math.max(value ?? fill, low), high);
+function scaledFeatures({ name, scale }, cell, value) {
+  const { fill, low, high, mean, deviation, tail } = scale;
+  if (value === null) {
+    cell.note(`The column ${shown(name)} is empty, so typical values fill it.`);
+  } else if (value < low || value > high) {
+    cell.note(
+      `${cell.quoted} is far outside what the model was trained on, so the prediction there is ` +
+        "doubtful.",
+    );
+  }
+  const x = value === null ? fill : Math.min(Math.max(value, low), high);
   const features = [(x - mean) / deviation];
   if (tail)
     features.push((Math.asinh((x - tail.centre) / tail.width) - tail.mean) / tail.deviation);
-  if (flags_missing) features.push(Number(value === null));
+  if (scale.flags_missing) features.push(Number(value === null));
   return features;
-}
-
-// Days since 1970, by the clock as it is written. That of a Date is UTC.
-function daysOf(column, key) {
-  const [, day, clock] = ISO_DATE.exec(key) ?? [];
-  const moment = new Date(`${day}T${clock ?? "00:00"}Z`);
-  // Date would turn 30 February into a day in March.
-  if (!day || !moment.toJSON()?.startsWith(day)) {
-    throw new Error(`"${column.name}" is a date such as 2024-12-31, but got "${key}".`);
-  }
-  return moment.getTime() / DAY;
 }

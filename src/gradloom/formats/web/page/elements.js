@@ -10,9 +10,8 @@ export function byId(id) {
   return document.getElementById(id);
 }
 
-// One line of a user's text. What does not fit shows on hovering.
-export function clipped(tag, text, className = "") {
-  return element(tag, { className: `clipped ${className}`, title: text }, String(text));
+export function labelled(text, control, className = "") {
+  return element("label", { className }, element("span", {}, text), control);
 }
 
 export function meter(share) {
@@ -30,6 +29,10 @@ export function formatNumber(value, digits = 4) {
   const isLong = size >= 10 ** digits;
   const rounding = isLong ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
   return value.toLocaleString("en", rounding);
+}
+
+export function withUnit(number, unit) {
+  return unit ? `${number} ${unit}` : number;
 }
 
 export function formatShare(share) {

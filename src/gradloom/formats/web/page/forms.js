@@ -1,58 +1,8 @@
-// One form for each kind of model. Each fills `form`, and answers as soon as it can.
+// The forms for pictures, text and numbers. Each fills `form`, and answers as soon as it can.
 
 import { pixelsOf } from "../module/pictures.js";
-import { byId, element, formatNumber, pictureCanvas } from "./elements.js";
+import { byId, element, formatNumber, labelled, pictureCanvas } from "./elements.js";
 import { showAnswerOf, showHint, showProblem } from "./results.js";
-
-const MILLISECONDS_A_DAY = 86_400_000;
-
-function labelled(text, control, className = "") {
-  return element("label", { className }, element("span", {}, text), control);
-}
-
-export function tableForm(model, form) {
-  const { columns, target } = model.task;
-  const controls = columns.map((column) => CONTROLS_BY_TYPE[column.type](column));
-  const fields = columns.map(({ name, type, unit }, at) =>
-    labelled(unit ? `${name} (${unit})` : name, controls[at], type === "text" ? "whole" : ""),
-  );
-  form.append(
-    element("h2", {}, "A row"),
-    element("div", { className: "fields" }, ...fields),
-    element("p", { className: "quiet" }, "Leave a field empty if its value is not known."),
-  );
-  byId("answer-title").textContent = `Predicted ${target.name}`;
-
-  const valueOf = (control, name) => {
-    // Such a control's value is "", which would pass for one that is not known.
-    if (control.validity.badInput) throw new Error(`"${name}" is not a complete value yet.`);
-    return control.value;
-  };
-  const row = () =>
-    Object.fromEntries(columns.map(({ name }, at) => [name, valueOf(controls[at], name)]));
-  form.oninput = () => showAnswerOf(model.task, () => model.predict(row()));
-  form.oninput();
-}
-
-// Each starts at a typical value.
-const CONTROLS_BY_TYPE = {
-  number: ({ scale }) =>
-    element("input", { type: "number", step: "any", value: +scale.fill.toPrecision(6) }),
-
-  date({ scale, periods }) {
-    const typical = new Date(scale.fill * MILLISECONDS_A_DAY).toISOString();
-    return periods.some((days) => days <= 1)
-      ? element("input", { type: "datetime-local", value: typical.slice(0, 16) })
-      : element("input", { type: "date", value: typical.slice(0, 10) });
-  },
-
-  category({ values }) {
-    const options = values.filter((value) => value !== "").map((value) => new Option(value, value));
-    return element("select", {}, ...options, new Option("(not known)", ""));
-  },
-
-  text: () => element("textarea", { rows: 4 }),
-};
 
 export function pictureForm(model, form) {
   const [height, width] = model.task.shape;
@@ -74,7 +24,7 @@ export function pictureForm(model, form) {
       preview.replaceChildren();
       const [answer, pixels] = await Promise.all([
         model.predict(file),
-        pixelsOf(file, model.task.shape),
+        pixelsOf(file, model.task.shape, model.task.value_ranges),
       ]);
       const original = element("img", { src: URL.createObjectURL(file), alt: file.name });
       original.onload = () => URL.revokeObjectURL(original.src);

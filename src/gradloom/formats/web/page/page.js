@@ -2,8 +2,9 @@
 
 import { load } from "../module/gradloom.js";
 import { byId, bytesOfBase64, formatNumber } from "./elements.js";
-import { numbersForm, pictureForm, promptForm, tableForm } from "./forms.js";
+import { numbersForm, pictureForm, promptForm } from "./forms.js";
 import { showProblem } from "./results.js";
+import { tableForm } from "./table_form.js";
 
 const FORMS_BY_KIND = {
   numbers: numbersForm,

@@ -1,6 +1,7 @@
 // Shows an answer, or why there is none.
 
-import { byId, clipped, element, formatNumber, formatShare, meter } from "./elements.js";
+import { byId, element, formatNumber, formatShare, meter, withUnit } from "./elements.js";
+import { sharedEndsOf } from "./labels.js";
 
 const MOST_CLASSES_SHOWN = 8;
 const MOST_NUMBERS_SHOWN = 1000;
@@ -17,38 +18,65 @@ export function showHint(text) {
   byId("timing").textContent = "";
 }
 
-// Runs `ask` and shows its answer, unless a newer question has come meanwhile.
-export async function showAnswerOf(task, ask) {
+// Runs `ask` and shows its answer, unless a newer question has come meanwhile. `showOutcome` then
+// gets the answer, or null, and the notes on the question.
+export async function showAnswerOf(task, ask, showOutcome = () => {}) {
   const question = ++latestQuestion;
   const began = performance.now();
   try {
     const answer = await ask();
     if (question !== latestQuestion) return;
     showProblem(null);
-    byId("answer").replaceChildren(...answerElements(task, answer));
+    byId("answer").replaceChildren(...answerElements(task, answer), ...cautions(task, answer));
     byId("timing").textContent = `${Math.ceil(performance.now() - began)} ms`;
+    showOutcome(answer, answer.notes);
   } catch (error) {
     if (question !== latestQuestion) return;
-    showProblem(error);
-    showHint("No answer.");
+    // A refusal stands beside its field. Above the form, it would shift the field as one types.
+    showProblem(error.notes ? null : error);
+    showHint(error.notes ? `No answer. ${error.message}` : "No answer.");
+    showOutcome(null, error.notes ?? []);
   }
+}
+
+// The answer in one line.
+export function briefAnswer(task, { prediction, probabilities, notes }) {
+  const share = probabilities && formatShare(probabilities.reduce((a, b) => Math.max(a, b)));
+  const caution = notes.length && (notes.length > 1 ? `see ${notes.length} notes` : "see the note");
+  return [predictionText(task, prediction, probabilities), share, caution].filter(Boolean).join(" · ");
+}
+
+function predictionText(task, prediction, isClass) {
+  return isClass ? String(prediction) : withUnit(formatNumber(prediction, 6), task.target?.unit);
+}
+
+// A probability says nothing of what was filled in or held back, so the answer points to the notes.
+function cautions(task, { notes }) {
+  const names = [...new Set(notes.map((note) => note.column))];
+  if (names.length === 0) return [];
+  const isAll = names.length > 1 && names.length === task.columns.length;
+  const where = isAll ? "every field" : names.join(", ");
+  const text = `Before you rely on this, see the note${notes.length > 1 ? "s" : ""} on ${where}.`;
+  return [element("p", { className: "note caution" }, text)];
 }
 
 function answerElements(task, { prediction, probabilities }) {
   if (typeof prediction === "object") {
-    const shown = Array.from(prediction.slice(0, MOST_NUMBERS_SHOWN), (x) => +x.toPrecision(7));
-    if (prediction.length > shown.length) shown.push("…");
-    return [element("pre", { className: "prose" }, shown.join(", "))];
+    const some = Array.from(prediction.slice(0, MOST_NUMBERS_SHOWN), (x) => +x.toPrecision(7));
+    if (prediction.length > some.length) some.push("…");
+    return [element("pre", { className: "prose" }, some.join(", "))];
   }
-  const headline = (text) => element("p", { id: "prediction" }, text);
-  if (!probabilities)
-    return [headline(`${formatNumber(prediction, 6)} ${task.target?.unit ?? ""}`.trim())];
+  const text = predictionText(task, prediction, probabilities);
+  const headline = element("p", { id: "prediction" }, text);
+  if (!probabilities) return [headline];
   const ranked = probabilities
     .map((share, at) => ({ share, label: task.labels[at] }))
     .sort((a, b) => b.share - a.share);
+  const { shorten } = sharedEndsOf(task.labels);
   const rows = ranked.slice(0, MOST_CLASSES_SHOWN).map(({ share, label }) => {
+    const name = element("span", { className: "label", title: label }, shorten(label));
     const figure = element("span", { className: "quiet" }, formatShare(share));
-    return element("li", {}, clipped("span", label), figure, meter(share));
+    return element("li", {}, name, figure, meter(share));
   });
-  return [headline(String(prediction)), element("ol", { className: "classes" }, ...rows)];
+  return [headline, element("ol", { className: "classes" }, ...rows)];
 }
