@@ -168,7 +168,6 @@ def test_shares_cover_each_row_once_and_none_is_a_single_row(count):
             shares.append(processes.share(total))
         assert [row for x in shares if not x.is_spare for row in x.rows] == list(range(total))
         assert min(len(x.rows) for x in shares) >= min(total, 2)
-        assert sum(x.weight for x in shares) == pytest.approx(1)
 
 
 def test_a_share_draws_what_the_whole_batch_has_for_its_rows(device):

@@ -1,18 +1,17 @@
 """Gradient clipping: by value, by each tensor's norm, and by the joint norm."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from gradloom.checks import checked_number
 from gradloom.errors import UsageError
+from gradloom.optim.groups import Revision
 from gradloom.tensors.gradients import Unreached
 from gradloom.tensors.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.state import Parameter
 from gradloom.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    from gradloom.optim.optimizer import Optimizer
+from gradloom.tensors.weighting import gradients_with_weight, weight_of
 
 
 def clip_grad_norm(
@@ -66,7 +65,7 @@ def _clip_reached(
     clipped = clip(list(reached.values()), as_tensor(limit)) if reached else []
     for position, gradient in zip(reached, clipped, strict=True):
         given[position] = gradient
-    return given
+    return gradients_with_weight(given, weight_of(gradients))
 
 
 @fused
@@ -96,16 +95,20 @@ def checked_limit(name: str, limit: object) -> float | None:
     return number
 
 
+class _Revised(Protocol):
+    _revision: Revision
+
+
 class Limit:
     """An optimizer's attribute that holds a limit or None. Compiled steps follow its changes."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, optimizer: "Optimizer | None", owner: type | None = None) -> float | None:
+    def __get__(self, optimizer: _Revised | None, owner: type | None = None) -> float | None:
         return None if optimizer is None else vars(optimizer).get(self._name)
 
-    def __set__(self, optimizer: "Optimizer", limit: float | None) -> None:
+    def __set__(self, optimizer: _Revised, limit: float | None) -> None:
         limit = checked_limit(self._name, limit)
         if limit != self.__get__(optimizer):
             optimizer._revision.advance()

@@ -10,7 +10,8 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.optim.accumulation import Accumulator
 from gradloom.optim.clipping import Limit, clip_all
 from gradloom.optim.groups import ParameterGroup, Revision
-from gradloom.optim.saving import restore, snapshot
+from gradloom.optim.options import Options
+from gradloom.optim.saving import checked_state_dict, group_dicts
 from gradloom.optim.schedules import Schedule
 from gradloom.optim.state import STEP, StateTable
 from gradloom.tensors.arithmetic import where
@@ -21,6 +22,7 @@ from gradloom.tensors.maths import as_float
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.weighting import gradients_with_weight, weight_of
 
 Parameters: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 Settings: TypeAlias = Mapping[str, Any]
@@ -163,7 +165,8 @@ class Optimizer:
                 stacklevel=2,
             )
         remaining = iter(gradients)
-        self.step([next(remaining) if x.requires_grad else None for x in parameters])
+        aligned = [next(remaining) if x.requires_grad else None for x in parameters]
+        self.step(gradients_with_weight(aligned, weight_of(loss)))
 
     def step(self, gradients: Iterable[TensorLike] | None = None) -> None:
         """Take one step with one gradient a parameter, in the order given. None skips one."""
@@ -173,14 +176,38 @@ class Optimizer:
             )
         self._revision.follow()
         with no_grad():
-            parameters = self.parameters()
-            moving = _gradients_that_move(parameters, gradients)
-            if self.accumulation_steps == 1:
+            trained = self._trained()
+            reached = _reached_gradients(self.parameters(), gradients)
+            moving = {position: x for position, x in reached.items() if position in trained}
+            weight = weight_of(gradients)
+            if self.accumulation_steps > 1:
+                self._move_by_accumulated(self._accumulator.add(trained, moving, weight))
+            elif weight is not None and weight.may_be_zero:
+                # Momentum and weight decay would move the parameters in a batch without labels.
+                counts = as_float(weight.value) != 0
+                self._move(moving, dict.fromkeys(moving, counts))
+                self._steps_taken += counts
+            else:
                 self._move(moving, {})
                 self._steps_taken += 1
-            else:
-                self._move(*self._accumulator.add(parameters, moving))
-                self._accumulator.count_call()
+
+    def finish_accumulation(self) -> None:
+        """Make an update now of the gradients that have accumulated, if there are any."""
+        self._revision.follow()
+        if self.accumulation_steps > 1:
+            with no_grad():
+                self._move_by_accumulated(self._accumulator.calls > 0)
+
+    def _trained(self) -> dict[int, Parameter]:
+        """By position, the parameters that are not frozen. One that was given twice moves once."""
+        first: dict[int, tuple[int, Parameter]] = {}
+        for position, parameter in enumerate(self.parameters()):
+            first.setdefault(id(parameter), (position, parameter))
+        return {position: x for position, x in first.values() if x.requires_grad}
+
+    def _move_by_accumulated(self, is_due: Tensor) -> None:
+        self._move(*self._accumulator.means(self._trained(), is_due))
+        self._accumulator.restart(is_due)
 
     def _move(self, gradients: dict[int, Tensor], conditions: dict[int, Tensor]) -> None:
         """Update the parameter at each position; one with a condition, only if that holds."""
@@ -232,11 +259,33 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot, laid out as PyTorch's. A schedule is code, so only its place is kept."""
-        return snapshot(self)
+        return {
+            "state": self._state.snapshot(),
+            "param_groups": group_dicts(self._groups),
+            "options": {name: getattr(self, name) for name in Options.__annotations__},
+            "steps": self._steps_taken.item(),
+            "accumulated": self._accumulator.calls.item(),
+            "accumulated_divisor": self._accumulator.divisor.item(),
+            "accumulated_unit": self._accumulator.unit.item(),
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore the state, the settings and the rates; or nothing, if one does not fit."""
-        restore(self, state_dict)
+        saved, accumulator = checked_state_dict(self, state_dict), self._accumulator
+        for group, settings, lr in zip(self._groups, saved.settings, saved.rates, strict=True):
+            group.replace_settings(settings)
+            if lr is not None:
+                group["lr"] = lr
+        for name, limit in saved.limits.items():
+            setattr(self, name, limit)
+        if saved.accumulation_steps != accumulator.length:
+            self._revision.advance()
+            accumulator.length = saved.accumulation_steps
+        accumulator.calls.assign(saved.calls)
+        accumulator.divisor.assign(saved.divisor)
+        accumulator.unit.assign(saved.unit)
+        self._steps_taken.assign(saved.steps)
+        self._state.restore(self.parameters(), saved.state)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
@@ -266,10 +315,10 @@ def _as_list(params: Any) -> list[Any]:
     return list(params)
 
 
-def _gradients_that_move(
+def _reached_gradients(
     parameters: list[Parameter], gradients: Iterable[TensorLike]
 ) -> dict[int, Tensor]:
-    """By position, the gradients of the parameters that are reached and not frozen."""
+    """By position, the gradients of the parameters that the loss depends on."""
     is_one_array = hasattr(gradients, "shape")
     given = [] if is_one_array else list(gradients)
     if len(given) != len(parameters):
@@ -277,11 +326,8 @@ def _gradients_that_move(
             f"step takes a list of {len(parameters)} gradients, one a parameter, but got "
             f"{'one array' if is_one_array else len(given)}. {_WHOLE_STEP}"
         )
-    moving: dict[int, Tensor] = {}
-    seen: set[int] = set()  # a tied parameter that was given twice moves once
+    reached: dict[int, Tensor] = {}
     for position, (parameter, gradient) in enumerate(zip(parameters, given, strict=True)):
-        is_first = id(parameter) not in seen
-        seen.add(id(parameter))
         if gradient is None or isinstance(gradient, Unreached):
             continue
         tensor = as_float(gradient)
@@ -290,6 +336,5 @@ def _gradients_that_move(
                 f"Parameter {position} has shape {parameter.shape}, but its gradient has "
                 f"{tensor.shape}. Give the gradients in the order of the optimizer's parameters."
             )
-        if is_first and parameter.requires_grad:
-            moving[position] = tensor
-    return moving
+        reached[position] = tensor
+    return reached

@@ -1,36 +1,55 @@
-"""An optimizer's state dict: making one, and checking all of one before any of it is loaded."""
+"""An optimizer's state dict: its groups' layout, and a check of all of it before any is loaded."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from gradloom.checks import checked_count, checked_number
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.optim.clipping import checked_limit
+from gradloom.optim.groups import ParameterGroup
 from gradloom.optim.options import Options
 from gradloom.optim.state import GRADIENT_SUM, STEP, SUMMED_FOR, state_dtype, state_shape
 from gradloom.tensors.record import TensorLike
 
-if TYPE_CHECKING:
-    from gradloom.optim.optimizer import Optimizer
+
+class Recipient(Protocol):
+    """What the checks ask of the optimizer that is to load a state dict."""
+
+    @property
+    def param_groups(self) -> Sequence[ParameterGroup]: ...
+
+    def check_settings(self, settings: Mapping[str, Any]) -> None: ...
+
+    def state_names(self, settings: Mapping[str, Any]) -> Sequence[str]: ...
 
 
-def snapshot(optimizer: "Optimizer") -> dict[str, Any]:
-    groups, first = [], 0
-    for group in optimizer.param_groups:
+class Saved(NamedTuple):
+    """A state dict that fits its optimizer, with defaults in place of what it lacks."""
+
+    settings: list[dict[str, Any]]  # of each group
+    rates: list[float | None]  # of each group; None where a schedule gives the rate
+    limits: dict[str, float | None]
+    state: dict[int, dict[str, Array]]
+    steps: int
+    # The accumulation under way, as `Accumulator` describes it.
+    accumulation_steps: int
+    calls: int
+    divisor: float
+    unit: float
+
+
+def group_dicts(groups: Sequence[ParameterGroup]) -> list[dict[str, Any]]:
+    """As in PyTorch, "params" holds the positions of a group's parameters."""
+    dicts, first = [], 0
+    for group in groups:
         positions = list(range(first, first + len(group.parameters)))
         first += len(positions)
-        groups.append({**group, "params": positions, "scheduled": group.schedule is not None})
-    return {
-        "state": optimizer._state.snapshot(),
-        "param_groups": groups,
-        "options": {name: getattr(optimizer, name) for name in Options.__annotations__},
-        "steps": optimizer._steps_taken.item(),
-        "accumulated": optimizer._accumulator.calls.item(),
-    }
+        dicts.append({**group, "params": positions, "scheduled": group.schedule is not None})
+    return dicts
 
 
-def restore(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
+def checked_state_dict(optimizer: Recipient, state_dict: Mapping[str, Any]) -> Saved:
     if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
         raise UsageError(
             "An optimizer's state dict has 'state' and 'param_groups', and this one does not. "
@@ -50,23 +69,18 @@ def restore(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     steps = checked_count("steps", state_dict.get("steps", updates), lowest=0)
     calls = checked_count("accumulated", state_dict.get("accumulated", 0), lowest=0)
     checked_number("accumulated", calls, below=length)
-
-    for group, saved, own in zip(optimizer.param_groups, saved_groups, settings, strict=True):
-        group.replace_settings(own)
-        if not saved.get("scheduled", group.schedule is not None):
-            group["lr"] = saved["lr"]
-    for name, limit in limits.items():
-        setattr(optimizer, name, limit)
-    if length != optimizer.accumulation_steps:
-        optimizer._revision.advance()
-        optimizer._accumulator.length = length
-    optimizer._accumulator.calls.assign(calls)
-    optimizer._steps_taken.assign(steps)
-    optimizer._state.restore(optimizer.parameters(), state)
+    # In the first layout of a state dict, the accumulated calls all have the same weight.
+    divisor = checked_number("accumulated_divisor", state_dict.get("accumulated_divisor", calls))
+    unit = checked_number("accumulated_unit", state_dict.get("accumulated_unit", 0))
+    rates = [
+        None if saved.get("scheduled", group.schedule is not None) else saved["lr"]
+        for group, saved in zip(optimizer.param_groups, saved_groups, strict=True)
+    ]
+    return Saved(settings, rates, limits, state, steps, length, calls, divisor, unit)
 
 
 def _checked_settings(
-    optimizer: "Optimizer", saved_groups: Sequence[Mapping[str, Any]]
+    optimizer: Recipient, saved_groups: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
     sizes = [len(group.parameters) for group in optimizer.param_groups]
     saved_sizes = [len(saved.get("params", ())) for saved in saved_groups]
@@ -94,7 +108,7 @@ def _checked_settings(
 
 
 def _checked_state(
-    optimizer: "Optimizer",
+    optimizer: Recipient,
     saved: Mapping[int, Mapping[str, TensorLike]],
     settings: list[dict[str, Any]],
 ) -> dict[int, dict[str, Array]]:

@@ -7,6 +7,7 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.tensors.record import fused
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.weighting import gradients_with_weight, weight_of
 
 
 class Unreached(Tensor):
@@ -77,10 +78,11 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
 
     one = Tensor._of(build.constant(1, loss.shape, DType.FLOAT32))
     gradients = pull_back([(loss, one)], history_of([loss]), wanted)
-    return [
+    complete = [
         Unreached._of(build.constant(0, tensor.shape, DType.FLOAT32)) if found is None else found
         for tensor, found in zip(wanted, gradients, strict=True)
     ]
+    return gradients_with_weight(complete, weight_of(loss))
 
 
 def made_from(sources: Iterable[Tensor], history: Sequence[Tensor]) -> set[int]:

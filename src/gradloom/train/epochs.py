@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,12 +12,13 @@ from gradloom.data.examples import Examples
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.optim import Optimizer
+from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.randomness import host_generator
 from gradloom.train.arguments import in_mode
 from gradloom.train.feeds import Batching, make_feed
 from gradloom.train.forms import Source
-from gradloom.train.metrics import ratio
+from gradloom.train.metrics import step_values, upgraded_sums, whole_value
 from gradloom.train.processes import Processes
 from gradloom.train.replicas import SharedStep
 from gradloom.train.run import Steps
@@ -77,6 +79,8 @@ class Epochs:
                 measures[at] = rows
                 # Strictly in order, so that the sums do not depend on when the reads happened.
                 earlier = self._sums.get(name, np.zeros(rows.shape[1]))
+                if len(earlier) < rows.shape[1]:
+                    earlier = upgraded_sums(earlier, self.position - len(rows), rows[0])
                 self._sums[name] = np.vstack([earlier, rows]).cumsum(axis=0)[-1]
         return measures
 
@@ -88,8 +92,14 @@ class Epochs:
                 "a list, or an object whose __iter__ starts afresh."
             )
         metrics, sums = self._objective.metrics, self._sums
+        if "loss" in sums and sums["loss"][1] == 0 and sums["loss"][-1]:
+            warnings.warn(
+                "The loss is undefined, because every label that it was measured on is ignored or "
+                "has the class weight 0. Check the labels against the loss's ignore_index.",
+                stacklevel=1,
+            )
         return {
-            name: metrics[name].result(sums[name]) if name in metrics else ratio(sums[name])
+            name: (metrics[name].result if name in metrics else whole_value)(sums[name])
             for name in self._objective.names
         }
 
@@ -126,6 +136,7 @@ class Training(Epochs):
     def use(self, optimizer: Optimizer) -> None:
         """A change of optimizer compiles the step anew."""
         if optimizer is not self._optimizer:
+            self.finish_accumulation()
             self._optimizer = optimizer
             parts = self._objective, self._log, optimizer, self._augment
             is_alone = self._processes.count == 1
@@ -133,10 +144,19 @@ class Training(Epochs):
                 TrainingStep(*parts) if is_alone else SharedStep(*parts, self._processes)
             )
 
+    def finish_accumulation(self) -> bool:
+        """Apply the gradients that are still waiting for an update, and say if there were any."""
+        optimizer = self._optimizer
+        if optimizer is None or optimizer.accumulation_steps == 1:
+            return False
+        if is_waiting := bool(optimizer._accumulator.calls):
+            compile(optimizer.finish_accumulation, precision=self._objective.precision)()
+        return is_waiting
+
     def reads(self, most_steps: int | None) -> Iterator[Steps]:
         """Go on with the epoch. Between two items the device is idle, and all sums are current."""
         for (losses, *_, rates), seconds in self._reads(most_steps):
-            yield Steps(losses[:, 0] / losses[:, 1], rates[:, 0], seconds)
+            yield Steps(step_values(losses), rates[:, 0], seconds)
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "origin": self._feed.origin, "sums": dict(self._sums)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.backends.choice import current_device
-from gradloom.data.examples import Examples, Rows
+from gradloom.data.examples import Batch, Examples, Rows
 from gradloom.dtypes import INT32_MAX, as_dtype
 from gradloom.errors import DataError
 from gradloom.nn import Buffer
@@ -19,7 +19,7 @@ from gradloom.tensors.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
 from gradloom.train.finite import require_no_nan
 from gradloom.train.forms import Source, as_rows, is_memory_mapped
-from gradloom.train.processes import Processes
+from gradloom.train.processes import Processes, Share
 from gradloom.train.steps import Step
 
 
@@ -58,7 +58,12 @@ class Feed(ABC):
 
     def attach(self, step: Step) -> None:
         """Run this step from now on."""
-        self._compiled = step.compile(step)
+        self._step, self._compiled = step, step.compile(step)
+
+    def _run(self, batch: Batch, share: Share | None) -> Any:
+        if share is None:  # several processes learn from their sum whether a batch has labels
+            self._step.expect(batch[1], are_one_batch=True)
+        return self._compiled(*batch, share)
 
     def arrange(self, position: int = 0) -> None:
         """Draw an epoch's order. The epoch will be entered after `position` steps."""
@@ -91,13 +96,13 @@ class _Batches(Feed):
             self._is_unchecked, batches = False, itertools.chain([first], batches)
         if self._processes.count == 1:
             for batch in batches:
-                yield self._compiled(*batch.split(batch.arrays), None)
+                yield self._run(batch.split(batch.arrays), None)
             return
         for batch in batches:
             share = self._processes.share(self._agreed(len(batch)))
             assert share is not None
             own = [array[share.rows.start : share.rows.stop] for array in batch.arrays]
-            yield self._compiled(*batch.split(own), share)
+            yield self._run(batch.split(own), share)
         self._agreed(0)
 
     def _agreed(self, rows: int) -> int:
@@ -129,7 +134,7 @@ class _Uploaded(Feed):
             positions = self._order[number * size : end]
             if share := self._processes.share(len(positions)):
                 positions = positions[share.rows.start : share.rows.stop]
-            yield self._compiled(*self._examples.pick(self._arrays, positions), share)
+            yield self._run(self._examples.pick(self._arrays, positions), share)
 
 
 class _Resident(Feed):
@@ -147,6 +152,8 @@ class _Resident(Feed):
         self.length = batching.steps_in_epoch(examples)
 
     def attach(self, step: Step) -> None:
+        if isinstance(self._examples, Rows):
+            step.expect(self._examples.split(self._examples.arrays)[1], are_one_batch=False)
         self._whole_step = self._compile_for(step, self._batching.size)
         self._last_step = self._compile_for(step, self._rows_left)
 

@@ -81,6 +81,5 @@ def _likely_cause(run: Run, losses: Array, rate: float) -> str:
     unseen = "" if arrays_at_hand(run.data) else "NaN in a batch, "
     return (
         f"The loss had not been growing, so the likely cause is {unseen}a logarithm, root or "
-        "quotient of 0, or a batch whose labels are all ignored; GRADLOOM_FIND_NAN=1 finds the "
-        f"operation. {lower if len(losses) else ''}"
+        f"quotient of 0; GRADLOOM_FIND_NAN=1 finds the operation. {lower if len(losses) else ''}"
     ).strip()

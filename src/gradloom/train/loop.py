@@ -118,9 +118,19 @@ class Loop:
                 self._keeper.save()
             elif is_last:
                 require_finite_weights(run)
+            if is_last:
+                self._finish_accumulation()
             self._end_epoch(results | self._validate(), is_last=is_last)
+        self._finish_accumulation()  # of a run that a callback has stopped at an epoch's end
         if run.stop_reason is not None:
             self._progress.say(run.stop_reason)
+
+    def _finish_accumulation(self) -> None:
+        """The last checkpoint comes before this, so that a longer run can complete the update."""
+        if self._training.finish_accumulation():
+            if self._replicas is not None:
+                self._replicas.align_weights()
+            require_finite_weights(self._run)
 
     @property
     def _steps_left(self) -> int | None:

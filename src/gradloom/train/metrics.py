@@ -17,11 +17,13 @@ from gradloom.dtypes import Array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.nn.containers import last_layer
+from gradloom.nn.functional.reduction import batch_of_many
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices
 from gradloom.tensors.maths import as_float, floor
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.weighting import Weight, weight_of, with_weight
 from gradloom.train import scores
 from gradloom.train.arguments import accepts
 
@@ -232,7 +234,7 @@ def resolve_metrics(metrics: Iterable[str | MeanFunction] | None) -> dict[str, M
     resolved: dict[str, Metric] = {}
     for entry in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ():
         if callable(entry):
-            name, metric = name_of(entry), Metric(functools.partial(_mean_times_rows, entry))
+            name, metric = name_of(entry), of_function(entry)
         elif isinstance(entry, str) and (found := _named(entry)):
             name, metric = entry, found
         else:
@@ -288,18 +290,50 @@ def _ending(model: object, loss: object) -> tuple[str, str]:
 
 
 def ignored_by(loss: object) -> int:
-    """The loss's `ignore_index`, where it shows one."""
+    """The `ignore_index` that a user's own loss shows, if it shows one."""
     if isinstance(loss, functools.partial):
         return int(loss.keywords.get("ignore_index", -1))
     return int(getattr(loss, "ignore_index", -1))
 
 
-# A user's functions.
+# The loss, and metrics that are functions.
 
 
-def _mean_times_rows(function: MeanFunction, answers: Answers) -> Measure:
-    mean = batch_mean("A metric", function, answers.output, answers.target)
-    return mean * answers.rows, answers.rows
+def of_function(function: MeanFunction) -> Metric:
+    def measure(answers: Answers) -> Measure:
+        value = batch_mean("A metric", function, answers.output, answers.target)
+        return weighted_measure(value, weight_of(value) or Weight(answers.rows), answers.rows)
+
+    return Metric(measure, whole_value)
+
+
+def weighted_measure(value: Tensor, weight: Weight, rows: int) -> Measure:
+    """The batch's total, its weight, and the rows that it averages over. A sum has only a total."""
+    return (value, 0, 0) if weight.is_sum else (value * weight.value, weight.value, rows)
+
+
+def whole_value(sums: Array) -> float:
+    """Of the batches whose weighted measures add up to `sums`."""
+    is_sum = not sums[1:].any()
+    return float(sums[0]) if is_sum else ratio(sums[:2])
+
+
+def step_values(measures: Array) -> Array:
+    """Each step's own value. That of a batch without labels is 0."""
+    totals, weights, _ = measures.T
+    return np.asarray(totals / np.where(weights == 0, 1, weights))
+
+
+def upgraded_sums(sums: Array, steps: int, next_measure: Array) -> Array:
+    """Early checkpoints have (total, rows) for an epoch's `steps`, all weighted by their rows.
+
+    Those rows get the weight of a row in the step that follows them.
+    """
+    (total, rows), (_, next_weight, next_rows) = sums, next_measure
+    if not next_rows:
+        return np.array([total / rows * steps, 0, 0])
+    scale = next_weight / next_rows or 1
+    return np.array([total * scale, rows * scale, rows])
 
 
 def require_loss(loss: object) -> None:
@@ -312,11 +346,12 @@ def require_loss(loss: object) -> None:
 def batch_mean(role: str, function: MeanFunction, output: Any, target: Tensor | None) -> Tensor:
     """Call a loss or a metric. Without targets it may take (output) or (output, None)."""
     takes_output_alone = target is None and accepts(function, 1)
-    value = function(output) if takes_output_alone else function(output, target)
+    with batch_of_many():
+        value = function(output) if takes_output_alone else function(output, target)
     if not isinstance(value, Tensor) or value.size != 1:
         found = f"shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise ShapeError(
             f"{role} must return a tensor with one number for the whole batch, but returned "
             f"{found}. End it with .mean()."
         )
-    return value.reshape(())
+    return with_weight(value.reshape(()), weight_of(value))

@@ -26,10 +26,6 @@ class Share:
     total: int
     is_spare: bool  # there were too few rows, so it repeats another's, and they count for nothing
 
-    @property
-    def weight(self) -> float:
-        return 0.0 if self.is_spare else len(self.rows) / self.total
-
 
 class Processes:
     """One process alone. With several, all must make the same calls in the same order."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,11 @@ from gradloom.optim import Optimizer
 from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.gradients import Unreached, grad
+from gradloom.tensors.maths import as_float
 from gradloom.tensors.randomness import random_state, set_random_state
 from gradloom.tensors.shapes import concatenate
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.weighting import Weight, gradients_with_weight, weight_of
 from gradloom.train import fingerprint
 from gradloom.train.checkpoint_file import take_snapshot
 from gradloom.train.processes import Processes, Share
@@ -25,6 +28,7 @@ from gradloom.train.weights import assign_all, states_of
 # A read-back and a message each have a fixed cost, so small gradients travel together.
 _BUCKET_SIZE = 2**18  # elements
 _STEPS_BETWEEN_ALIGNMENTS = 100
+_WEIGHT = -1  # stands for the position of the loss's weight, which ends the last bucket
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,15 @@ class _Layout:
     """For each bucket, the positions among the optimizer's parameters of the gradients in it."""
 
     buckets: tuple[tuple[int, ...], ...]
+    is_sum: bool  # whether the loss is a sum, and not a mean
 
 
 class SharedStep(TrainingStep):
-    """Two compiled functions, between which the host adds up the processes' gradients."""
+    """Two compiled functions, between which the host adds up the processes' gradients.
+
+    The first gives the gradients of a process's total loss, and the weight of that loss. The second
+    divides the sum of the gradients by the sum of the weights, and takes the step.
+    """
 
     def __init__(
         self,
@@ -54,7 +63,8 @@ class SharedStep(TrainingStep):
 
         def step(*arguments: Any) -> None:
             buckets, layout = find_gradients(*arguments)
-            self._move(self._processes.add_up(bucket.numpy() for bucket in buckets), layout)
+            sums = self._processes.add_up(bucket.numpy() for bucket in buckets)
+            self._move(sums, layout, is_unlabelled=bool(sums[-1][-1] == 0))
 
         return step
 
@@ -62,17 +72,21 @@ class SharedStep(TrainingStep):
         assert share is not None
         loss, measures = self._measure_for_training(inputs, targets, share)
         trained = {at: x for at, x in enumerate(self.optimizer.parameters()) if x.requires_grad}
-        weighted = loss * share.weight  # so that the sum over the processes is the batch's mean
+        weight = weight_of(loss)
+        assert weight is not None
+        own_weight = as_float(0 if share.is_spare else weight.value)
+        total = loss * (own_weight != 0 if weight.is_sum else own_weight)
         with no_grad():
-            found = zip(trained, grad(weighted, trained.values()) if trained else (), strict=True)
+            found = zip(trained, grad(total, trained.values()) if trained else (), strict=True)
             gradients = {at: x.flatten() for at, x in found if not isinstance(x, Unreached)}
-            layout = _lay_out(gradients)
+            gradients[_WEIGHT] = own_weight.flatten()
+            layout = _Layout(_in_buckets(gradients), weight.is_sum)
             buckets = [concatenate([gradients[at] for at in bucket]) for bucket in layout.buckets]
         self._write(measures, share)
         return buckets, layout
 
 
-def _lay_out(gradients: dict[int, Tensor]) -> _Layout:
+def _in_buckets(gradients: dict[int, Tensor]) -> tuple[tuple[int, ...], ...]:
     """A large gradient is a bucket by itself, and so is never copied."""
     buckets: list[tuple[int, ...]] = []
     small, size = [], 0
@@ -85,17 +99,23 @@ def _lay_out(gradients: dict[int, Tensor]) -> _Layout:
         if size >= _BUCKET_SIZE:
             buckets.append(tuple(small))
             small, size = [], 0
-    return _Layout((*buckets, tuple(small)) if small else tuple(buckets))
+    return (*buckets, tuple(small)) if small else tuple(buckets)
 
 
-def _move(optimizer: Optimizer, buckets: Sequence[Tensor], layout: _Layout) -> None:
+def _move(
+    optimizer: Optimizer, buckets: Sequence[Tensor], layout: _Layout, *, is_unlabelled: bool
+) -> None:
     parameters = optimizer.parameters()
-    gradients: list[Tensor | None] = [None] * len(parameters)
+    shapes = {at: parameter.shape for at, parameter in enumerate(parameters)} | {_WEIGHT: ()}
+    sums: dict[int, Tensor] = {}
     for bucket, positions in zip(buckets, layout.buckets, strict=True):
-        ends = itertools.accumulate(parameters[at].size for at in positions)
-        for at, end in zip(positions, ends, strict=True):
-            gradients[at] = bucket[end - parameters[at].size : end].reshape(parameters[at].shape)
-    optimizer.step(gradients)
+        ends = list(itertools.accumulate(math.prod(shapes[at]) for at in positions))
+        for at, start, end in zip(positions, [0, *ends], ends, strict=False):
+            sums[at] = bucket[start:end].reshape(shapes[at])
+    weight = sums.pop(_WEIGHT)
+    divisor = 1 if layout.is_sum or is_unlabelled else weight
+    gradients = [sums[at] / divisor if at in sums else None for at in range(len(parameters))]
+    optimizer.step(gradients_with_weight(gradients, Weight(weight, layout.is_sum, is_unlabelled)))
 
 
 class Replicas:

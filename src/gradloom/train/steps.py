@@ -5,10 +5,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from gradloom.nn.functional.reduction import batch_of_many
 from gradloom.optim import Optimizer
 from gradloom.tensors.compile import compile
+from gradloom.tensors.context import Flag
 from gradloom.tensors.randomness import drawing_for
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.weighting import Weight, weight_of, with_weight
 from gradloom.train.metrics import (
     Answers,
     MeanFunction,
@@ -17,6 +22,7 @@ from gradloom.train.metrics import (
     batch_mean,
     ignored_by,
     threshold_of,
+    weighted_measure,
 )
 from gradloom.train.processes import Share
 from gradloom.train.step_log import StepLog
@@ -43,6 +49,10 @@ class Step:
 
     def __init__(self, objective: Objective, log: StepLog) -> None:
         self._objective, self._log = objective, log
+        self._ignore_index = ignored_by(objective.loss)  # until a trace shows the one in use
+
+    def expect(self, targets: Any, *, are_one_batch: bool) -> None:
+        """The feed shows the targets that the coming calls get, or take their batches from."""
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` fetches a batch, and returns what this step returns for it."""
@@ -54,19 +64,20 @@ class Step:
         self._write(measures, share)
 
     def _measure(self, inputs: Inputs, targets: Any) -> tuple[Tensor | None, list[Measure]]:
-        """The loss, and a measure for each of the objective's names."""
+        """The loss, which has a weight, and a measure for each of the objective's names."""
         objective, rows = self._objective, len(inputs[0])
         output = objective.model(*inputs)
-        threshold, ignored = (
-            threshold_of(objective.model, objective.loss),
-            ignored_by(objective.loss),
-        )
-        answers = Answers(output, targets, rows, objective.loss is not None, threshold, ignored)
-        measures = [metric.measure(answers) for metric in objective.metrics.values()]
-        if objective.loss is None:
-            return None, measures
-        loss = batch_mean("The loss", objective.loss, output, targets)
-        return loss, [(loss * rows, rows), *measures]
+        loss, measures = None, []
+        with batch_of_many() as batch:
+            if objective.loss is not None:
+                loss = batch_mean("The loss", objective.loss, output, targets)
+                weight = weight_of(loss) or Weight(rows)  # a user's own loss is a mean over rows
+                loss, measures = with_weight(loss, weight), [weighted_measure(loss, weight, rows)]
+        if batch.ignore_index is not None:
+            self._ignore_index = batch.ignore_index
+        threshold = threshold_of(objective.model, objective.loss)
+        answers = Answers(output, targets, rows, loss is not None, threshold, self._ignore_index)
+        return loss, [*measures, *(x.measure(answers) for x in objective.metrics.values())]
 
     def _write(self, measures: list[Measure], share: Share | None) -> None:
         if share is not None and share.is_spare:
@@ -87,9 +98,37 @@ class TrainingStep(Step):
     ) -> None:
         super().__init__(objective, log)
         self.optimizer, self._augment = optimizer, augment
+        self._expected: tuple[Any, bool] = (None, True)
+        self._skips_unlabelled = Flag(False)
+
+    def expect(self, targets: Any, *, are_one_batch: bool) -> None:
+        self._expected = (targets, are_one_batch)
+        self._skips_unlabelled.set(self._may_be_unlabelled())
+
+    def _may_be_unlabelled(self) -> bool:
+        """Whether a coming batch may have only ignored labels, and so must not move the weights."""
+        targets, are_one_batch = self._expected
+        if self.optimizer.accumulation_steps > 1:
+            return False  # an accumulation tests each weight anyway
+        if targets is None or targets.dtype.kind not in "iu" or not targets.size:
+            return False
+        if are_one_batch and isinstance(targets, Tensor):
+            return True  # reading the labels would wait for the device
+        labels = np.asarray(targets)
+        if are_one_batch and (first := labels.flat[0]) >= 0 and first != self._ignore_index:
+            return False  # the usual case, which costs a step next to nothing
+        is_ignored = (labels < 0) | (labels == self._ignore_index)
+        return bool(is_ignored.reshape(1 if are_one_batch else len(labels), -1).all(1).any())
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
         loss, measures = self._measure_for_training(inputs, targets, share)
+        weight = weight_of(loss)
+        assert weight is not None
+        # The flag was set before this trace, which may have been the first to show ignore_index.
+        if isinstance(weight.value, Tensor) and (
+            self._skips_unlabelled.get() or self._may_be_unlabelled()
+        ):
+            loss = with_weight(loss, weight._replace(may_be_zero=True))
         self.optimizer.minimize(loss)
         self._write(measures, share)
 

@@ -5,12 +5,13 @@ import math
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.nn.functional.activations import log_softmax
-from gradloom.nn.functional.losses import reduce
+from gradloom.nn.functional.losses import checked_target
+from gradloom.nn.functional.reduction import reduce, reduce_labelled
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices, gather_rows
 from gradloom.tensors.maths import as_float, exp, log
-from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
+from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.shapes import recomputed
 from gradloom.tensors.tensor import Tensor
 
@@ -33,6 +34,7 @@ class _Labels:
                 "with .astype('int32'), or use mse_loss to predict numbers."
             )
         classes = scores.shape[-1]
+        self._ignore_index = ignore_index
         self.counts = given != ignore_index
         ids = checked_indices(where(self.counts, given, 0), IndexKind.LABEL, classes)
         self.is_target = arange(classes) == ids[..., None]
@@ -47,7 +49,7 @@ class _Labels:
 
     def reduce(self, losses: Tensor, reduction: str) -> Tensor:
         losses = where(self.counts, losses, 0)
-        return reduce(losses, reduction, self.weighted(self.counts).sum())
+        return reduce_labelled(losses, reduction, self.weighted(self.counts), self._ignore_index)
 
 
 def _class_weights(name: str, weight: TensorLike, classes: int) -> Tensor | None:
@@ -97,7 +99,7 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing is a number from 0 to 1, but got {label_smoothing!r}.")
-    logits, target = as_float(input), as_tensor(target)
+    logits, target = as_float(input), checked_target("cross_entropy", target)
     if logits.ndim and target.shape == logits.shape and target.dtype.kind == "f":
         if ignore_index >= 0:
             raise UsageError(
@@ -128,6 +130,6 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """The loss of log probabilities [..., classes] against class ids [...]."""
-    logs = as_float(input)
-    labels = _Labels("nll_loss", logs, as_tensor(target), weight, ignore_index)
+    logs, target = as_float(input), checked_target("nll_loss", target)
+    labels = _Labels("nll_loss", logs, target, weight, ignore_index)
     return labels.reduce(labels.weighted(-labels.picked(logs)), reduction)

@@ -2,9 +2,10 @@
 
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.activations import sigmoid
+from gradloom.nn.functional.reduction import reduce
 from gradloom.tensors.arithmetic import clip, common_shape, maximum
 from gradloom.tensors.maths import as_float, exp, log, log1p
-from gradloom.tensors.record import TensorLike, fused, with_gradient
+from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 # PyTorch's limits, which keep binary cross-entropy and its gradient finite at 0 and 1.
@@ -12,20 +13,15 @@ _LOWEST_LOG = -100.0
 _SMALLEST_VARIANCE = 1e-12
 
 
-def reduce(losses: Tensor, reduction: str, count: Tensor | int | None = None) -> Tensor:
-    """The mean divides by `count`, which by default is the number of losses."""
-    if reduction not in ("mean", "sum", "none"):
-        raise UsageError(f"reduction is 'mean', 'sum' or 'none', but got {reduction!r}.")
-    if reduction == "none":
-        return losses
-    if reduction == "sum":
-        return losses.sum()
-    return losses.sum() / (losses.size if count is None else count)
+def checked_target(name: str, target: TensorLike) -> Tensor:
+    if target is None:
+        raise UsageError(f"{name} needs targets, but got None. Give the data as (x, y).")
+    return as_tensor(target)
 
 
 def _paired(name: str, input: TensorLike, target: TensorLike) -> tuple[Tensor, Tensor]:
     """Both in one shape. Shapes never broadcast, but a last axis of length 1 may be left out."""
-    prediction, target = as_float(input), as_float(target)
+    prediction, target = as_float(input), as_float(checked_target(name, target))
     if prediction.shape not in (target.shape, (*target.shape, 1)) and target.shape != (
         *prediction.shape,
         1,
