@@ -340,8 +340,10 @@ def test_a_state_comes_back_as_it_was(path):
         np.testing.assert_array_equal(arrays_again[key], array, strict=True)
 
 
-def test_a_checkpoint_of_format_version_1_resumes(path):
+def test_a_checkpoint_of_format_version_1_resumes(path, monkeypatch):
     """The file is of `rich_run` after step 8, and is never written again."""
+    # The stored results are of accumulated batches that count the same, whatever their rows.
+    monkeypatch.setattr("gradloom.optim.optimizer.weight_of", lambda _: None)
     shutil.copy(FILES / "checkpoint-v1.safetensors", path)
     data = json.loads((FILES / "checkpoint-v1.json").read_text())
     history, by_step, states, best_epoch, _ = rich_run(callbacks=[at := At()], checkpoint=path)

@@ -187,6 +187,24 @@ def test_batches_without_labels_move_nothing(form, ignored, accumulation_steps, 
     assert run(np.insert(X, places, 1, axis=0), np.insert(Y, places, ignored)) == run(X, Y)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.cross_entropy(x, y, gl.tensor([1, 0, 2])),
+        lambda x, y: F.nll_loss(x, y, [1, 0, 2], reduction="sum"),
+        nn.CrossEntropyLoss([1, 0, 2]),
+    ],
+)
+def test_a_batch_whose_classes_have_the_weight_zero_moves_nothing(loss):
+    def run(*batches):
+        model = network()
+        fit(model, list(batches), loss=loss, optimizer=optim.AdamW(model.parameters()))
+        return weights(model).tolist()
+
+    weightless = (X, np.ones_like(Y))
+    assert run(weightless, DATA, weightless, DATA) == run(DATA, DATA)
+
+
 def test_a_batch_without_labels_does_not_spoil_a_loss_with_more_terms():
     def loss(logits, labels):
         return F.cross_entropy(logits, labels) + 0.01 * (logits**2).mean()

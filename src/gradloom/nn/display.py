@@ -1,23 +1,35 @@
 """How a model shows itself in a notebook."""
 
 import html
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from gradloom.nn.module import Module
+from gradloom.tensors.state import Parameter
 
 _LINE = "display: inline-flex; gap: 1em; width: calc(100% - 1.5em)"
 _HANGING = "padding-left: 2em; text-indent: -2em"  # long arguments wrap under their layer
 
 
-def module_html(model: "Module") -> str:
+class Shown(Protocol):
+    """What the tree needs of a module."""
+
+    def modules(self) -> object: ...
+
+    def named_children(self) -> Sequence[tuple[str, "Shown"]]: ...
+
+    def parameters(self) -> Sequence[Parameter]: ...
+
+    def _arguments(self) -> dict[str, Any]: ...
+
+
+def module_html(model: Shown) -> str:
     """A tree of layers that folds, with the parameters of each. It takes the page's own colours."""
     model.modules()  # refuses a module that holds itself
     tree = _branch("", model, is_open=True)
     return f'<div style="max-width: 60em; font-family: monospace; line-height: 1.7">{tree}</div>'
 
 
-def _branch(name: str, module: "Module", *, is_open: bool) -> str:
+def _branch(name: str, module: Shown, *, is_open: bool) -> str:
     parameters = module.parameters()
     count = sum(x.size for x in parameters)
     is_frozen = bool(parameters) and not any(x.requires_grad for x in parameters)

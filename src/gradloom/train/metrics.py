@@ -17,7 +17,6 @@ from gradloom.dtypes import Array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.nn.containers import last_layer
-from gradloom.nn.functional.reduction import batch_of_many
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices
@@ -346,8 +345,7 @@ def require_loss(loss: object) -> None:
 def batch_mean(role: str, function: MeanFunction, output: Any, target: Tensor | None) -> Tensor:
     """Call a loss or a metric. Without targets it may take (output) or (output, None)."""
     takes_output_alone = target is None and accepts(function, 1)
-    with batch_of_many():
-        value = function(output) if takes_output_alone else function(output, target)
+    value = function(output) if takes_output_alone else function(output, target)
     if not isinstance(value, Tensor) or value.size != 1:
         found = f"shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__
         raise ShapeError(

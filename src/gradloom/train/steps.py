@@ -5,12 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from gradloom.nn.functional.reduction import batch_of_many
+from gradloom.nn.functional.reduction import BatchOfMany, batch_of_many
 from gradloom.optim import Optimizer
 from gradloom.tensors.compile import compile
-from gradloom.tensors.context import Flag
 from gradloom.tensors.randomness import drawing_for
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.weighting import Weight, weight_of, with_weight
@@ -26,6 +23,7 @@ from gradloom.train.metrics import (
 )
 from gradloom.train.processes import Share
 from gradloom.train.step_log import StepLog
+from gradloom.train.unlabelled import UnlabelledBatches
 
 Inputs = tuple[Any, ...]
 
@@ -49,7 +47,6 @@ class Step:
 
     def __init__(self, objective: Objective, log: StepLog) -> None:
         self._objective, self._log = objective, log
-        self._ignore_index = ignored_by(objective.loss)  # until a trace shows the one in use
 
     def expect(self, targets: Any, *, are_one_batch: bool) -> None:
         """The feed shows the targets that the coming calls get, or take their batches from."""
@@ -59,25 +56,26 @@ class Step:
         return compile(function, precision=self._objective.precision)
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
-        with _drawing_for(share):
-            _, measures = self._measure(inputs, targets)
+        with _drawing_for(share), batch_of_many() as batch:
+            _, measures = self._measure(inputs, targets, batch)
         self._write(measures, share)
 
-    def _measure(self, inputs: Inputs, targets: Any) -> tuple[Tensor | None, list[Measure]]:
+    def _measure(
+        self, inputs: Inputs, targets: Any, batch: BatchOfMany
+    ) -> tuple[Tensor | None, list[Measure]]:
         """The loss, which has a weight, and a measure for each of the objective's names."""
         objective, rows = self._objective, len(inputs[0])
         output = objective.model(*inputs)
         loss, measures = None, []
-        with batch_of_many() as batch:
-            if objective.loss is not None:
-                loss = batch_mean("The loss", objective.loss, output, targets)
-                weight = weight_of(loss) or Weight(rows)  # a user's own loss is a mean over rows
-                loss, measures = with_weight(loss, weight), [weighted_measure(loss, weight, rows)]
-        if batch.ignore_index is not None:
-            self._ignore_index = batch.ignore_index
+        if objective.loss is not None:
+            loss = batch_mean("The loss", objective.loss, output, targets)
+            weight = weight_of(loss) or Weight(rows)  # a user's own loss is a mean over rows
+            loss, measures = with_weight(loss, weight), [weighted_measure(loss, weight, rows)]
+        ignored = ignored_by(objective.loss) if batch.ignore_index is None else batch.ignore_index
         threshold = threshold_of(objective.model, objective.loss)
-        answers = Answers(output, targets, rows, loss is not None, threshold, self._ignore_index)
-        return loss, [*measures, *(x.measure(answers) for x in objective.metrics.values())]
+        answers = Answers(output, targets, rows, loss is not None, threshold, ignored)
+        with batch_of_many():  # a metric may be a loss too, with other labels to ignore
+            return loss, [*measures, *(x.measure(answers) for x in objective.metrics.values())]
 
     def _write(self, measures: list[Measure], share: Share | None) -> None:
         if share is not None and share.is_spare:
@@ -98,47 +96,27 @@ class TrainingStep(Step):
     ) -> None:
         super().__init__(objective, log)
         self.optimizer, self._augment = optimizer, augment
-        self._expected: tuple[Any, bool] = (None, True)
-        self._skips_unlabelled = Flag(False)
+        self._unlabelled = UnlabelledBatches()
 
     def expect(self, targets: Any, *, are_one_batch: bool) -> None:
-        self._expected = (targets, are_one_batch)
-        self._skips_unlabelled.set(self._may_be_unlabelled())
-
-    def _may_be_unlabelled(self) -> bool:
-        """Whether a coming batch may have only ignored labels, and so must not move the weights."""
-        targets, are_one_batch = self._expected
-        if self.optimizer.accumulation_steps > 1:
-            return False  # an accumulation tests each weight anyway
-        if targets is None or targets.dtype.kind not in "iu" or not targets.size:
-            return False
-        if are_one_batch and isinstance(targets, Tensor):
-            return True  # reading the labels would wait for the device
-        labels = np.asarray(targets)
-        if are_one_batch and (first := labels.flat[0]) >= 0 and first != self._ignore_index:
-            return False  # the usual case, which costs a step next to nothing
-        is_ignored = (labels < 0) | (labels == self._ignore_index)
-        return bool(is_ignored.reshape(1 if are_one_batch else len(labels), -1).all(1).any())
+        if self.optimizer.accumulation_steps == 1:  # an accumulation tests each weight anyway
+            self._unlabelled.expect(targets, are_one_batch=are_one_batch)
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
         loss, measures = self._measure_for_training(inputs, targets, share)
-        weight = weight_of(loss)
-        assert weight is not None
-        # The flag was set before this trace, which may have been the first to show ignore_index.
-        if isinstance(weight.value, Tensor) and (
-            self._skips_unlabelled.get() or self._may_be_unlabelled()
-        ):
-            loss = with_weight(loss, weight._replace(may_be_zero=True))
         self.optimizer.minimize(loss)
         self._write(measures, share)
 
     def _measure_for_training(
         self, inputs: Inputs, targets: Any, share: Share | None
     ) -> tuple[Tensor, list[Measure]]:
-        with _drawing_for(share):
+        with _drawing_for(share), batch_of_many() as batch:
             inputs = self._augment(inputs) if self._augment else inputs
-            loss, measures = self._measure(inputs, targets)
-        assert loss is not None
+            loss, measures = self._measure(inputs, targets, batch)
+        weight = weight_of(loss)
+        assert loss is not None and weight is not None
+        if isinstance(weight.value, Tensor) and self._unlabelled.are_possible(batch):
+            loss = with_weight(loss, weight._replace(may_be_zero=True))
         return loss, [*measures, [self.optimizer.lr]]
 
 

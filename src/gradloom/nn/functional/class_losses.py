@@ -6,7 +6,7 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.nn.functional.activations import log_softmax
 from gradloom.nn.functional.losses import checked_target
-from gradloom.nn.functional.reduction import reduce, reduce_labelled
+from gradloom.nn.functional.reduction import note_labels, reduce, reduce_labelled
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices, gather_rows
@@ -34,7 +34,7 @@ class _Labels:
                 "with .astype('int32'), or use mse_loss to predict numbers."
             )
         classes = scores.shape[-1]
-        self._ignore_index = ignore_index
+        note_labels(ignore_index, weight)
         self.counts = given != ignore_index
         ids = checked_indices(where(self.counts, given, 0), IndexKind.LABEL, classes)
         self.is_target = arange(classes) == ids[..., None]
@@ -49,7 +49,7 @@ class _Labels:
 
     def reduce(self, losses: Tensor, reduction: str) -> Tensor:
         losses = where(self.counts, losses, 0)
-        return reduce_labelled(losses, reduction, self.weighted(self.counts), self._ignore_index)
+        return reduce_labelled(losses, reduction, self.weighted(self.counts))
 
 
 def _class_weights(name: str, weight: TensorLike, classes: int) -> Tensor | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gradloom.errors import UsageError
 from gradloom.tensors.arithmetic import where
 from gradloom.tensors.maths import as_float
-from gradloom.tensors.record import with_gradient
+from gradloom.tensors.record import TensorLike, with_gradient
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.weighting import Weight, with_weight
 
@@ -17,7 +17,9 @@ from gradloom.tensors.weighting import Weight, with_weight
 class BatchOfMany:
     """What the built-in losses tell about a batch that is measured as a part of a whole."""
 
-    ignore_index: int | None = None  # that of the last loss over class ids
+    # The arguments of the last loss over class ids.
+    ignore_index: int | None = None
+    class_weights: TensorLike = None
 
 
 _batch: ContextVar[BatchOfMany | None] = ContextVar("batch", default=None)
@@ -29,7 +31,7 @@ def batch_of_many() -> Iterator[BatchOfMany]:
 
     A NaN would spoil the whole, also from inside a user's loss that adds other terms to the mean.
     """
-    token = _batch.set(batch := _batch.get() or BatchOfMany())
+    token = _batch.set(batch := BatchOfMany())
     try:
         yield batch
     finally:
@@ -50,10 +52,14 @@ def reduce(losses: Tensor, reduction: str) -> Tensor:
     return with_weight(total if is_sum else total / losses.size, Weight(losses.size, is_sum))
 
 
-def reduce_labelled(losses: Tensor, reduction: str, weights: Tensor, ignore_index: int) -> Tensor:
-    """The mean divides by the sum of `weights`, which are 0 where a label is ignored."""
+def note_labels(ignore_index: int, class_weights: TensorLike) -> None:
+    """Tell the batch that is being measured, if there is one, which labels count for what."""
     if (batch := _batch.get()) is not None:
-        batch.ignore_index = ignore_index
+        batch.ignore_index, batch.class_weights = ignore_index, class_weights
+
+
+def reduce_labelled(losses: Tensor, reduction: str, weights: Tensor) -> Tensor:
+    """The mean divides by the sum of `weights`, which are 0 where a label is ignored."""
     if _checked(reduction) == "none":
         return losses
     total, weight = losses.sum(), as_float(weights.sum())
@@ -61,6 +67,6 @@ def reduce_labelled(losses: Tensor, reduction: str, weights: Tensor, ignore_inde
         return with_weight(total, Weight(weight.detach(), is_sum=True))
     # The divisor is never 0, so the gradient of a batch without labels is 0 and not 0 * inf.
     mean = total / where(weight == 0, 1, weight)
-    if batch is None:
+    if _batch.get() is None:
         mean = with_gradient(total / weight, (mean, lambda gradient, _: gradient))
     return with_weight(mean, Weight(weight.detach()))
