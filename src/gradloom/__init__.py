@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from gradloom import startup as startup
+
+# isort: split
 from gradloom import callbacks, data, metrics, models, nn, optim, random
 from gradloom.backends.choice import devices, use_device
 from gradloom.backends.profiling import profile

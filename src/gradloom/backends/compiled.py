@@ -34,6 +34,7 @@ from gradloom.graph.collector import collector_paused_for
 from gradloom.graph.node import Graph, Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
+from gradloom.outputs import replacing
 
 # Smaller requests are not worth asking the system how much memory is free.
 _SMALLEST_BUDGETED_BLOCK = 16 * 2**20
@@ -321,7 +322,8 @@ class CompiledDevice(Device):
         if folder := settings.kernel_folder():
             folder.mkdir(parents=True, exist_ok=True)
             for key, (kernel, source) in missing.items():
-                (folder / f"{kernel.name}.{key[:8]}{self.source_suffix}").write_text(source)
+                with replacing(folder / f"{kernel.name}.{key[:8]}{self.source_suffix}") as file:
+                    file.write_text(source)
         for key, handle in zip(missing, self.build_all([*missing.values()]), strict=True):
             functions[key] = self._functions[key] = Function(handle)
         return [functions[key] for key in keys]

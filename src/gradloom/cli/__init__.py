@@ -1,15 +1,18 @@
 """The `gradloom` command. Results go to standard output, and all else to standard error."""
 
+import errno
 import io
 import os
+import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, NoReturn
 
 import typer
 
-from gradloom import __version__, settings
+from gradloom import __version__, settings, startup
 from gradloom.cli.chat import chat
 from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
@@ -22,6 +25,7 @@ from gradloom.cli.output import tell, tell_always
 from gradloom.cli.predict import predict
 from gradloom.cli.train import train
 from gradloom.errors import GradloomError
+from gradloom.train.interruption import leave, stop_signals
 
 __all__ = ["main"]
 
@@ -79,12 +83,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(arguments: Sequence[str] | None) -> None:
     _set_up_streams()
     try:
-        with warnings.catch_warnings():
+        startup.end()
+        with warnings.catch_warnings(), _unwinding_on_signals():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
             try:
                 _app(arguments, prog_name="gradloom")
             finally:
                 sys.stdout.flush()  # here, where a failure can still be explained
+    except KeyboardInterrupt:
+        sys.exit(startup.INTERRUPTED)
     except GradloomError as error:
         _fail(str(error))
     except MemoryError:
@@ -93,14 +100,46 @@ def _run(arguments: Sequence[str] | None) -> None:
         _drop_unwritten_output()
         if isinstance(error, BrokenPipeError):  # as under `head`, which has had all it wants
             sys.exit(1)
+        if error.errno == errno.EBADF:
+            _fail("Standard output is closed. Redirect it to a file, or to /dev/null.")
         _fail(
             f"Cannot use {error.filename or 'the output'}: {error.strerror or error}. Check the "
             "path, its permissions and the room on its disk."
         )
 
 
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP end a command as Ctrl-C does, so that it removes its temporary files."""
+
+    def unwind(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        leave(number)
+
+    # A process that waits inside MPI runs no handler, and mpiexec must be able to end it.
+    numbers = [] if settings.trains_together() else stop_signals()
+    deadly = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in deadly:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in deadly:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _set_up_streams() -> None:
     """Pipes and files carry UTF-8 with plain line ends, whatever the system's own habits."""
+    # Python has None for a stream that was closed. Its stand-in takes the free descriptor, which
+    # an output file would otherwise get. That of standard output refuses writes, since results
+    # must not vanish unnoticed.
+    for name, access, mode in (
+        ("stdin", os.O_RDONLY, "r"),
+        ("stdout", os.O_RDONLY, "w"),
+        ("stderr", os.O_WRONLY, "w"),
+    ):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, access), mode, errors="replace"))
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8", errors="replace")
     if isinstance(sys.stdout, io.TextIOWrapper):

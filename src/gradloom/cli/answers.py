@@ -12,12 +12,13 @@ from gradloom.cli.saved import ends_in
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
 from gradloom.nn import Module, Softmax
-from gradloom.train.prediction import predict
+from gradloom.train.prediction import Predictions, find_answers, predict
 
 # Columns by name, each with a value for each input. None and NaN are empty cells.
 Columns = dict[str, Any]
 
 _DECIMALS = 6  # float32 holds about seven digits, and more would only be noise
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,16 @@ def answer(model: Module, data: Any, flags: PredictFlags, sources: Columns) -> A
     """`data` is anything that `gl.predict` takes for this model."""
     if model.preprocessing is None:
         return Answers(sources, raw_columns(model, predict(model, data, **flags.running), flags))
-    found = predict(model, data, details=True, **flags.running)
+    found = predictions(model, data, flags)
     answers = found.answers
     if answers.dtype == np.float64:
         answers = _rounded(answers, model.preprocessing)
     return Answers(sources, result_columns(answers, found.probabilities, found.labels, flags))
+
+
+def predictions(model: Module, data: Any, flags: PredictFlags) -> Predictions:
+    """Every class's probability is kept only if it will be written: classes may be thousands."""
+    return find_answers(model, data, "all" if flags.probabilities else "largest", **flags.running)
 
 
 def _rounded(answers: Array, preprocessing: Preprocessing) -> Array:
@@ -60,7 +66,11 @@ def result_columns(
         flags.refuse(["probabilities"], f"is for a classifier, but {flags.model} gives numbers")
         values = answers.reshape(len(answers), -1)
         return {"prediction": values[:, 0]} if values.shape[1] == 1 else _each("prediction", values)
-    shares = probabilities.astype(np.float64).round(_DECIMALS)
+    # Rounding is exact only in float64, so it goes a few rows at a time to spare memory.
+    shares = probabilities
+    for start in range(0, len(shares), _ROWS_AT_ONCE):
+        rows = shares[start : start + _ROWS_AT_ONCE]
+        rows[:] = rows.astype(np.float64).round(_DECIMALS)
     columns = {"prediction": answers, "probability": shares.max(1)}
     return columns | _each("probability", shares, labels) if flags.probabilities else columns
 

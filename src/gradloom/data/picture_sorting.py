@@ -10,11 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradloom.errors import DataError, UsageError
+from gradloom.outputs import FolderKind, claiming, replacing
 
 # What some system refuses in a name or reads as a path, and dots and spaces at either end.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|\A[. ]|[. ]\Z')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\.|\Z)", re.IGNORECASE)
 _LONGEST_NAME = 240  # bytes; file systems allow 255, and a copy may need a number
+# Sorting only adds files, so the folder has no members that it would replace.
+SORTED_PICTURES = FolderKind(name="place for pictures", members="", index="", shares_folder=True)
 
 
 def sort_images(
@@ -31,18 +34,25 @@ def sort_images(
         raise UsageError(
             f"Each file needs one label, but got {len(files)} files and {len(labels)} labels."
         )
+    with claiming(Path(folder), SORTED_PICTURES) as claim, claim.scratch(str(folder)) as scratch:
+        return _sort(files, labels, Path(folder), scratch)
+
+
+def _sort(
+    files: Sequence[str | os.PathLike[str]], labels: Sequence[object], folder: Path, scratch: Path
+) -> list[Path | None]:
     taken: set[Path] = set()
     copies: list[Path | None] = []
     for file, label in zip(files, labels, strict=True):
         if label is None:
             copies.append(None)
             continue
-        target = Path(folder, _folder_name(str(label)))
+        target = folder / _folder_name(str(label))
         try:
             if target.is_symlink():
                 raise DataError(f"{target} is a link to somewhere else. Sort into another folder.")
             target.mkdir(parents=True, exist_ok=True)
-            copies.append(_copy(Path(file), target, taken))
+            copies.append(_copy(Path(file), target, taken, scratch))
         except OSError as error:
             raise DataError(
                 f"Cannot copy {file} into {target}: {error.strerror}. Sort into a folder that can "
@@ -67,31 +77,30 @@ def _folder_name(label: str) -> str:
         name = f"_{name}"
     if len(name.encode()) > _LONGEST_NAME:
         name = f"{name[:50]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:  # The locale lacks these letters, so the name is stored as UTF-8.
+        return os.fsdecode(name.encode())
     return name
 
 
-def _copy(file: Path, folder: Path, taken: set[Path]) -> Path:
+def _copy(file: Path, folder: Path, taken: set[Path], scratch: Path) -> Path:
     stem = file.stem if len(os.fsencode(file.name)) <= _LONGEST_NAME else file.stem[:50]
     numbered = (f"{stem} ({number}){file.suffix}" for number in itertools.count(2))
     for name in itertools.chain([file.name], numbered):
         copy = folder / name
-        if copy not in taken and (_create(file, copy) or _are_equal(file, copy)):
+        if copy not in taken and (_create(file, copy, scratch) or _are_equal(file, copy)):
             break
     taken.add(copy)
     return copy
 
 
-def _create(file: Path, copy: Path) -> bool:
-    """False if the name is taken. Claiming it first is safe beside another writer too."""
-    try:
-        copy.touch(exist_ok=False)
-    except FileExistsError:
+def _create(file: Path, copy: Path, scratch: Path) -> bool:
+    """False if the name is taken. A copy gets its name only once it is whole."""
+    if os.path.lexists(copy):
         return False
-    try:
-        shutil.copyfile(file, copy)
-    except BaseException:
-        copy.unlink()
-        raise
+    with replacing(copy, scratch) as temporary:
+        shutil.copyfile(file, temporary)
     return True
 
 

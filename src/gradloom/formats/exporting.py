@@ -3,6 +3,7 @@
 import importlib.util
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from gradloom.dtypes import as_array, as_dtype
@@ -10,10 +11,12 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.formats.inputs import InputForm, input_form
 from gradloom.formats.onnx.sizes import SizeDependenceError
 from gradloom.formats.paths import PathLike, as_path
+from gradloom.formats.trained_inputs import trained_inputs
 from gradloom.outputs import Kind, writing
 from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.tensor import Tensor
 
+_AMPLE_LENGTH = 32
 # After two bytes for the IR version comes `producer_name`: its field's tag, its length and itself.
 ONNX_FILE = Kind(name="ONNX file", resembles=lambda path: begins_with(path, b"\x12\x08gradloom", 2))
 
@@ -39,7 +42,7 @@ def export_onnx(
     target = as_path(path)
     if importlib.util.find_spec("onnx") is None:
         raise UsageError("ONNX export needs the onnx package: pip install onnx.")
-    forms = [_found_form(model)] if example is None else _forms_of(example)
+    forms = _found_forms(model) if example is None else _forms_of(example)
     try:
         serialized = _serialized(model, forms, free_length)
     except SizeDependenceError as error:
@@ -57,10 +60,12 @@ def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: 
     from gradloom.formats.onnx.model import as_onnx  # imports onnx, which is optional
 
     if forms[0].is_sequence and not free_length:
-        try:
-            return as_onnx(model, forms, free_length=True)
-        except SizeDependenceError:
-            pass  # the model needs the length that was found
+        # The sequences that a model was trained on may be too short to find a free length from.
+        first, *others = forms
+        for length in dict.fromkeys([first.shape[0], max(first.shape[0], _AMPLE_LENGTH)]):
+            example = first._replace(shape=(length, *first.shape[1:]))
+            with suppress(SizeDependenceError):  # The model needs the length that was found.
+                return as_onnx(model, [example, *others], free_length=True)
     if forms[0].is_guess and not free_length:
         warnings.warn(
             f"The model does not record the size of its input. The file takes {forms[0].shape} for "
@@ -71,14 +76,16 @@ def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: 
     return as_onnx(model, forms, free_length)
 
 
-def _found_form(model: object) -> InputForm:
+def _found_forms(model: object) -> list[InputForm]:
+    if len(trained := trained_inputs(model)) > 1:
+        return [InputForm(*entry) for entry in trained]
     form = input_form(model, may_guess=True)
     if form is None:
         raise UsageError(
             "The shape of this model's input is unknown. Pass example=, a batch of its input, or "
             "--input-shape to gradloom convert."
         )
-    return form
+    return [form]
 
 
 def _forms_of(example: Any) -> list[InputForm]:

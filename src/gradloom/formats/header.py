@@ -36,6 +36,7 @@ class Header(NamedTuple):
     preprocessing: dict[str, Any] | None
     frozen_statistics: Sequence[str] = ()  # the BatchNorm layers that keep theirs in train mode
     metadata: Any = None
+    inputs: Any = None  # See trained_inputs.py.
     checksum: str | None = None  # It must stay the last field; see checksum.py.
 
     def to_text(self) -> str:

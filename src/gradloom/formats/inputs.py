@@ -1,4 +1,4 @@
-"""What a model takes, found from its preprocessing or its first layers."""
+"""What a model takes, found from its preprocessing, its training or its first layers."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from gradloom import models, nn
 from gradloom.data import ImagePreprocessing, TablePreprocessing
+from gradloom.data.array_scaling import ArrayPreprocessing
 from gradloom.dtypes import DType, Shape
 from gradloom.errors import GradloomError
 from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
 from gradloom.formats.tracing import trace
+from gradloom.formats.trained_inputs import trained_inputs
 
 # A network rarely says how large its pictures are. Of the sizes that it accepts, the first counts.
 _SIDES = (32, 28, 64, 96, 128, 224, 256, *range(1, 300))
@@ -54,15 +56,24 @@ def _candidates(model: nn.Module) -> Iterator[InputForm]:
         yield InputForm(model.preprocessing.shape)
     if isinstance(model.preprocessing, TablePreprocessing):
         yield InputForm((model.preprocessing.features,))
+    if isinstance(model.preprocessing, ArrayPreprocessing):
+        yield InputForm(tuple(model.preprocessing.shape))
     if isinstance(context := getattr(model, "context", None), int):
         yield InputForm((context,), DType.INT32, is_sequence=True)
+    of_layers = _of_first_layer(model)
+    if len(trained := trained_inputs(model)) == 1:
+        yield InputForm(*trained[0], is_sequence=any(form.is_sequence for form in of_layers))
+    yield from of_layers
+
+
+def _of_first_layer(model: nn.Module) -> list[InputForm]:
     for module in model.modules():
         # In a class of the user's, the first layer that was made need not be the first that runs.
         if not type(module).__module__.startswith("gradloom."):
-            return
+            break
         if forms := _taken_by(module):
-            yield from forms
-            return
+            return forms
+    return []
 
 
 def _taken_by(module: nn.Module) -> list[InputForm]:

@@ -14,7 +14,7 @@ import safetensors
 from gradloom.data.preprocessing import Preprocessing, preprocessing_from_config
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError, printable
-from gradloom.formats import architecture, checksum
+from gradloom.formats import architecture, checksum, trained_inputs
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.tensor_file import tensors_in, write_arrays
@@ -83,6 +83,7 @@ def save(
         config,
         frozen_statistics,
         stored_metadata(model),
+        inputs=trained_inputs.to_json(trained_inputs.trained_inputs(model)),
         checksum=checksum.BLANK,
     )
     text = header.to_text()
@@ -134,6 +135,8 @@ def read_model(source: Path, into: Module | None) -> Module:
         model = _build(source, file, header) if into is None else _fill(source, file, header, into)
     if preprocessing is not None:
         model.preprocessing = preprocessing
+    if inputs := trained_inputs.from_json(header.inputs):
+        trained_inputs.set_trained_inputs(model, inputs)
     if header.metadata is not None:
         model.metadata = header.metadata
     frozen, frozen_statistics = set(header.frozen), set(header.frozen_statistics)

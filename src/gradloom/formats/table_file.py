@@ -1,11 +1,13 @@
 """Writes columns to CSV or xlsx, so that a spreadsheet shows text as text and runs none of it."""
 
 import hashlib
+import io
 import math
 import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -88,8 +90,13 @@ def _plain(value: Any) -> Any:
         return None if math.isnan(value) else str(value) if math.isinf(value) else float(str(value))
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
-    # The name of a file may hold bytes that are no text.
-    return None if value is None else str(value).encode("utf-8", "replace").decode()
+    if value is None:
+        return None
+    # The name of a file may hold bytes that the locale could not decode.
+    try:
+        return str(value).encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+    except UnicodeEncodeError:
+        return str(value).encode("utf-8", "replace").decode()
 
 
 def _write_delimited(
@@ -116,7 +123,11 @@ def _write_workbook(columns: Mapping[str, Sequence[Any] | Array], path: Path) ->
             f"A sheet holds {_COLUMNS_IN_SHEET:,} columns, but there are {len(columns):,}. Write a "
             ".csv file instead."
         )
-    with path.open("wb") as file, xlsxwriter.Workbook(file, {"constant_memory": True}) as workbook:
+    # The archive is built in memory, because the library leaves it open when a write fails. Rows
+    # wait in the output's own temporary folder, which is removed whatever happens.
+    archive = _Archive()
+    workbook = xlsxwriter.Workbook(archive, {"constant_memory": True, "tmpdir": str(path.parent)})
+    try:
         sheet = workbook.add_worksheet()
         as_text = workbook.add_format({"num_format": "@"})  # also after the cell is edited
         sheet.freeze_panes(1, 0)
@@ -131,6 +142,19 @@ def _write_workbook(columns: Mapping[str, Sequence[Any] | Array], path: Path) ->
                     _write_text(sheet, row, column, str(value), as_text)
                 elif value is not None:
                     sheet.write_number(row, column, value)
+        workbook.close()
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None  # The OSError itself.
+    finally:
+        for sheet in workbook.worksheets():
+            with suppress(OSError):
+                sheet.row_data_fh.close()
+    path.write_bytes(archive.getbuffer())
+
+
+class _Archive(io.BytesIO):
+    def close(self) -> None:
+        """It stays open for an abandoned ZipFile, which writes once more when it is collected."""
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:

@@ -17,13 +17,14 @@ _AT_FDCWD = -100
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """A temporary file to write, which takes the place of `path` if the block ends well.
 
     It does not wait for the disk, so a reader must check the file, and make it again if need be.
+    The temporary file lies in the folder `scratch`, or else beside `path`.
     """
     # A process id would not do as the name, since containers that share a cache may share one.
-    temporary = path.with_name(f".{secrets.token_hex(16)}.partial")
+    temporary = (scratch or path.parent) / f".{secrets.token_hex(16)}.partial"
     try:
         yield temporary
         _rename(temporary, path)
@@ -57,12 +58,11 @@ def install_folder(new: Path, target: Path, replaced: Sequence[str], index: str)
     elif not (_may_swap(target, replaced) and _swap(new, target)):
         old = new.with_name(f"{new.name}.old")
         old.mkdir()
-        leaving = sorted(replaced, key=lambda name: name != index)
-        arriving = sorted(names, key=lambda name: name == index)
-        _move_all(
-            [(target / name, old / name) for name in leaving]
-            + [(new / name, target / name) for name in arriving]
-        )
+        moves = [(target / index, old / index)] if index in replaced else []
+        for name in sorted({*names, *replaced} - {index}):
+            moves += [(target / name, old / name)] if name in replaced else []
+            moves += [(new / name, target / name)] if name in names else []
+        _move_all([*moves, (new / index, target / index)])
         _sync_folder(target)
     _sync_folder(target.parent)
 

@@ -31,6 +31,15 @@ class Claim:
     # The state of a file that was found replaceable, which spares reading it a second time.
     approved: tuple[int, int, int] | None = None
 
+    @contextmanager
+    def scratch(self, label: str) -> Iterator[Path]:
+        """A temporary folder near the target, which the next claim removes if this one cannot.
+
+        An OSError inside the block becomes a message about `label`.
+        """
+        with _explained(label), locks.scratch_folder(self.lock) as folder:
+            yield folder
+
 
 _claims: dict[Path, Claim] = {}
 _claims_in_use = threading.RLock()
@@ -42,8 +51,9 @@ def claiming(path: Path, kind: Kind, *, force: bool = False, role: str = "") -> 
 
     `force` also holds for `writing` inside the block. `role` is what messages call the path.
     """
-    with _holding(path, kind, force, role, _SECONDS_FOR_A_RUN) as claim:
-        with _explained(path, role), locks.scratch_folder(claim.lock) as scratch:
+    label = _label(path, role)
+    with _holding(path, kind, force, label, _SECONDS_FOR_A_RUN) as claim:
+        with claim.scratch(label) as scratch:
             (scratch / claim.target.name).write_bytes(b"\0")  # The name itself may be too long.
         yield claim
 
@@ -54,10 +64,10 @@ def writing(path: Path, kind: Kind, *, force: bool = False, role: str = "") -> I
 
     Unless `force` is given, only an unchanged earlier output of this `kind` is replaced.
     """
+    label = _label(path, role)
     with (
-        _holding(path, kind, force, role, _SECONDS_FOR_A_WRITE) as claim,
-        _explained(path, role),
-        locks.scratch_folder(claim.lock) as scratch,
+        _holding(path, kind, force, label, _SECONDS_FOR_A_WRITE) as claim,
+        claim.scratch(label) as scratch,
     ):
         new, target = scratch / "new", claim.target
         if isinstance(kind, FolderKind):
@@ -66,7 +76,7 @@ def writing(path: Path, kind: Kind, *, force: bool = False, role: str = "") -> I
             (scratch / "mode").touch()
         yield new
         if not (force or claim.force):
-            _require_replaceable(claim, kind, new, _label(path, role))
+            _require_replaceable(claim, kind, new, label)
         # Receipts come first, or a kill just after the rename would leave an output without one.
         if kind.resembles is not None:
             for file in new.iterdir() if new.is_dir() else [new]:
@@ -80,20 +90,20 @@ def writing(path: Path, kind: Kind, *, force: bool = False, role: str = "") -> I
 
 
 @contextmanager
-def _holding(path: Path, kind: Kind, force: bool, role: str, seconds: float) -> Iterator[Claim]:
-    label, target = _label(path, role), Path(os.path.realpath(path))
+def _holding(path: Path, kind: Kind, force: bool, label: str, seconds: float) -> Iterator[Claim]:
+    target = Path(os.path.realpath(path))
     if isinstance(kind, FolderKind):
         if os.path.exists(target) and not os.path.isdir(target):
             raise UsageError(f"A {kind.name} is a folder, but {label} is a file. Name a folder.")
     elif os.path.exists(target) and not os.path.isfile(target):
         raise DataError(f"Cannot write {label}: it is a folder or a device. Name a file.")
-    with _claims_in_use, _explained(path, role):
+    with _claims_in_use, _explained(label):
         claim = _claims.get(target) or _new_claim(target, kind, force, label, seconds)
         claim.holders += 1
         _claims[target] = claim
     try:
         if not (force or claim.force):
-            with _explained(path, role):
+            with _explained(label):
                 _require_replaceable(claim, kind, None, label)
         yield claim
     finally:
@@ -170,12 +180,12 @@ def _label(path: Path, role: str) -> str:
 
 
 @contextmanager
-def _explained(path: Path, role: str) -> Iterator[None]:
+def _explained(label: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise DataError(
-            f"Cannot write {_label(path, role)}: {error.strerror or error}. Check that its folder "
+            f"Cannot write {label}: {error.strerror or error}. Check that its folder "
             "exists, can be written and has room, and that no other program has it open. What "
             "was there before is unchanged."
         ) from None

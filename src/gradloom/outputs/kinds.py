@@ -22,7 +22,7 @@ def file_digest(path: Path) -> str:
     import xxhash  # It is imported late, since a program that writes nothing need not wait.
 
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def begins_with(path: Path, opening: bytes, offset: int = 0) -> bool:

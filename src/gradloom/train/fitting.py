@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradloom.checks import checked_count
+from gradloom.data.examples import Examples
 from gradloom.errors import UsageError
+from gradloom.formats.trained_inputs import remember_batch
 from gradloom.nn.module import Module
 from gradloom.nn.norms import BatchNorm
 from gradloom.optim import Optimizer
@@ -16,7 +18,7 @@ from gradloom.train.checkpoints import Checkpoint
 from gradloom.train.epochs import Evaluation
 from gradloom.train.feeds import Batching
 from gradloom.train.finite import require_no_nan
-from gradloom.train.forms import Source, as_source, is_single_use
+from gradloom.train.forms import Source, as_source, is_single_use, some_inputs
 from gradloom.train.history import History
 from gradloom.train.loop import Loop, Options
 from gradloom.train.metrics import (
@@ -88,6 +90,8 @@ def fit(
     options = Options(
         objective, batching, as_callbacks(callbacks), checkpoint, steps is not None, progress
     )
+    if isinstance(source, Examples):
+        remember_batch(model, some_inputs(source))
     with processes_for_a_run() as processes:
         Loop(run, options, processes).train()
     return run.history

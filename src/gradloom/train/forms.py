@@ -110,6 +110,13 @@ def arrays_at_hand(source: Source) -> dict[str, Array | Tensor]:
     return {f"array {number}": array for number, array in enumerate(arrays)}
 
 
+def some_inputs(examples: Examples) -> tuple[Any, ...]:
+    """The model's arguments for one or more of the examples."""
+    if type(examples) is Rows:  # Its arrays may be tensors, which need not come to the host.
+        return examples.split(examples.arrays)[0]
+    return examples.pick([np.asarray(array) for array in examples.arrays], np.zeros(1, np.int32))[0]
+
+
 def in_pieces(values: Array | Tensor) -> Iterator[tuple[int, Array]]:
     """Runs of rows, each with its first row's number. Of a huge array, a sample from all over."""
     array = np.atleast_1d(np.asarray(values))

@@ -25,6 +25,8 @@ from gradloom.tensors.tensor import Tensor
 from gradloom.train.arguments import accepts, in_mode, require_model
 from gradloom.train.forms import as_source, as_values, is_array, is_batch, is_pair, split_pair
 
+Shares = Literal["none", "largest", "all"]  # Which of each row's probabilities are kept.
+
 
 @dataclass(frozen=True)
 class Predictions:
@@ -69,6 +71,20 @@ def predict(
     with stored preprocessing takes raw input, such as a table or a folder of pictures, and gives
     answers, such as labels. With `details`, they come with their probabilities and files.
     """
+    kept: Shares = "all" if details else "none"
+    found = find_answers(model, data, kept, batch_size=batch_size, precision=precision)
+    return found if details else found.answers
+
+
+def find_answers(
+    model: Callable[..., Any],
+    data: Any,
+    kept: Shares,
+    *,
+    batch_size: int = 128,
+    precision: str = "f32",
+) -> Predictions:
+    """`predict`. With "largest", the probabilities are [rows, 1], whatever the classes number."""
     require_model(model)
     batch_size = checked_count("batch_size", batch_size)
     preprocessing: Preprocessing | None = getattr(model, "preprocessing", None)
@@ -81,28 +97,27 @@ def predict(
         batches = _batches(model, data, batch_size, preprocessing)
 
     forward = compile(lambda *inputs: model(*inputs), precision=precision)
-    answers, shares = [], []
+    answers, shares, has_shares = [], [], kept != "none"
     with in_mode(model, training=False), no_grad():
         for inputs in batches:
             outputs = _read(forward(*inputs))
             answers.append(outputs if preprocessing is None else preprocessing.answers(outputs))
-            share = preprocessing.probabilities(outputs) if preprocessing and details else None
+            share = preprocessing.probabilities(outputs) if preprocessing and has_shares else None
             if share is not None:
-                shares.append(outputs if isinstance(last_layer(model), Softmax) else share)
+                share = outputs if isinstance(last_layer(model), Softmax) else share
+                shares.append(share.max(-1, keepdims=True) if kept == "largest" else share)
     result, probabilities = _joined(answers), _joined(shares) if shares else None
 
     if unreadable:
         message = describe_unreadable((pictures[row], why) for row, why in unreadable.items())
         if len(unreadable) == len(pictures):
             raise DataError(message)
+        if kept == "none":  # The caller will not look at the reasons.
+            warnings.warn(message, stacklevel=3)
         result = result.astype(object)
         result[list(unreadable)] = None
         if probabilities is not None:
             probabilities[list(unreadable)] = np.nan
-        if not details:
-            warnings.warn(message, stacklevel=2)
-    if not details:
-        return result
     labels = getattr(preprocessing, "labels", None)
     files = [picture for picture in pictures if isinstance(picture, Path)]
     return Predictions(
@@ -115,6 +130,7 @@ def predict(
 
 
 def _joined(results: list[Array]) -> Array:
+    """It empties `results`, so that the batches and the whole are never all in memory at once."""
     if not results:
         raise DataError("The data gave no batches, so there is nothing to predict.")
     if len(shapes := {result.shape[1:] for result in results}) > 1:
@@ -122,7 +138,13 @@ def _joined(results: list[Array]) -> Array:
             f"The batches give rows of different shapes, {sorted(shapes)}, which do not make one "
             "array. Call gl.predict on each batch."
         )
-    return np.concatenate(results)
+    end = sum(map(len, results))
+    joined = np.empty((end, *shapes.pop()), np.result_type(*{x.dtype for x in results}))
+    while results:
+        batch = results.pop()
+        joined[end - len(batch) : end] = batch
+        end -= len(batch)
+    return joined
 
 
 def _read(output: object) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from gradloom import nn
 from gradloom.backends.device import DeviceKind
 from gradloom.cli import recipes
-from gradloom.cli.answers import Answers, raw_columns, result_columns
+from gradloom.cli.answers import Answers, predictions, raw_columns, result_columns
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
@@ -18,15 +18,16 @@ from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.picture_decoding import describe_unreadable
 from gradloom.data.picture_files import has_pictures, is_picture_file
 from gradloom.data.picture_folder import pictures_to_evaluate, read_folder
-from gradloom.data.picture_sorting import require_outside, sort_images
+from gradloom.data.picture_sorting import SORTED_PICTURES, require_outside, sort_images
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.tables.form import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.loading import load
+from gradloom.formats.trained_inputs import trained_inputs
+from gradloom.outputs import claiming
 from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.image_recipe import image_recipe
-from gradloom.train.prediction import predict
 
 
 class Pictures(Kind):
@@ -90,19 +91,24 @@ class Pictures(Kind):
         return score_classifier(subject, model, pictures, preprocessing.labels, flags)
 
     def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
-        if flags.sort_into is not None:
-            _require_sortable(Path(flags.data), flags.sort_into)
+        if flags.sort_into is None:
+            return self._answers(flags, model)
+        _require_sortable(Path(flags.data), flags.sort_into)
+        with claiming(flags.sort_into, SORTED_PICTURES, role="--sort-into"):
+            return self._answers(flags, model)
+
+    def _answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
         if model.preprocessing is None:
             model = taking_images(model)
             shape = _given_shape(model, flags)
             if output_count(model, shape) == 1:
                 flags.refuse(["sort_into"], f"needs classes, but {flags.model} gives one number")
             model.preprocessing = _RawOutputs(shape, [0])
-            found = predict(model, flags.data, details=True, **flags.running)
+            found = predictions(model, flags.data, flags)
             results = raw_columns(model, found.answers.astype(np.float32), flags)  # None is NaN
         else:
             _classifier_preprocessing(model, flags)
-            found = predict(model, flags.data, details=True, **flags.running)
+            found = predictions(model, flags.data, flags)
             results = result_columns(found.answers, found.probabilities, found.labels, flags)
         assert found.files is not None
         for row, reason in found.unreadable.items():
@@ -165,6 +171,9 @@ def _given_shape(model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFl
     opening = model[0] if isinstance(model, nn.Sequential) else None
     if size is None and isinstance(opening, nn.Reshape) and len(opening.shape) == 3:
         return tuple(opening.shape)  # an imported model starts by saying its input's shape
+    match trained_inputs(model):
+        case [((_, _, 1 | 3) as shape, _)] if size is None:
+            return tuple(shape)
     if size is None:
         raise UsageError(
             f"{flags.model} does not say what size of picture it takes. Add --image-size N, or "
