@@ -20,10 +20,9 @@ def predict(flags: PredictFlags) -> None:
     with ExitStack() as claims:
         if out is not None:
             inputs = flags.data, flags.model
-            claims.enter_context(
-                claim_output(out, PREDICTIONS, "--out", *inputs, force=flags.force)
-            )
+            claim = claim_output(out, PREDICTIONS, "--out", *inputs, force=flags.force)
             require_writable_table(out)
+            claims.enter_context(claim)
         _predict(flags, out)
 
 
