@@ -15,10 +15,12 @@ from gradloom.cli.output import tell
 from gradloom.cli.saved import class_ids, image_preprocessing, taking_images
 from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.dataset import Dataset
+from gradloom.data.examples import Rows
 from gradloom.data.idx_files import LabelledImages, find_parts, idx, read_part
 from gradloom.data.named import SOURCES, named_part
 from gradloom.data.picture_files import has_pictures
 from gradloom.data.pixels import ImagePreprocessing
+from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.formats.loading import load
 from gradloom.nn import Module
@@ -50,7 +52,8 @@ class Idx(Kind):
             classes = max(int(train[1].max()), int(test[1].max())) + 1
             if classes == 1:
                 raise DataError(f"Every label in {flags.data} is 0, so there is nothing to learn.")
-            preprocessing = ImagePreprocessing(train[0].shape[1:], range(classes))
+            names = _class_names(flags.data) or range(classes)
+            preprocessing = ImagePreprocessing(train[0].shape[1:], names)
             # Pixels that evaluate and predict would refuse are refused before the training.
             train, test = (
                 (preprocessing.inputs(images), labels) for images, labels in (train, test)
@@ -59,7 +62,9 @@ class Idx(Kind):
         else:
             model = taking_images(load(file))
             preprocessing = image_preprocessing(model, file, flags.data, train[0].shape[1:])
-            train, test = (_encoded(part, preprocessing, file) for part in (train, test))
+            train, test = (
+                _encoded(part, preprocessing, file, flags.data) for part in (train, test)
+            )
         batch_size = flags.batch_size or recipes.IMAGE_BATCH_SIZE
         steps_in_epoch = -(-len(train[0]) // batch_size)
         steps = flags.length(steps_in_epoch, recipes.IMAGE_EPOCHS * steps_in_epoch)
@@ -67,10 +72,12 @@ class Idx(Kind):
             f"{len(train[0]):,} images of shape {preprocessing.shape} to train on, and "
             f"{len(test[0]):,} for validation, in {len(preprocessing.labels):,} classes."
         )
+        validation = Rows([test[0]], test[1])
+        validation.row_numbers = _held_out_rows(flags.data, len(train[0]), len(test[0]))
         return Job(
             flags.model or "cnn",
             model,
-            Dataset(train, test, preprocessing, description),
+            Dataset(train, validation, preprocessing, description),
             recipes.image_optimizer(model, flags.lr or recipes.LEARNING_RATE, steps),
             batch_size,
             steps,
@@ -82,7 +89,7 @@ class Idx(Kind):
         part = _everything(flags.data) if flags.all else _held_out(flags.data)
         preprocessing = image_preprocessing(model, flags.model, flags.data, part[0].shape[1:])
         subject = flags.describe_part(f"{len(part[0]):,} images", is_held_out=not flags.all)
-        examples = _encoded(part, preprocessing, flags.model)
+        examples = _encoded(part, preprocessing, flags.model, flags.data)
         return score_classifier(subject, model, examples, preprocessing.labels, flags)
 
     def answers(self, flags: PredictFlags, model: Module) -> Answers:
@@ -133,12 +140,33 @@ def _hold_out_tenth(part: LabelledImages, data: str) -> tuple[LabelledImages, La
     images, labels = part
     if len(images) < 2:
         raise DataError(f"{data} has one image, which leaves none to validate on. Add more.")
-    # Files are often sorted by class. The draw ignores --seed, so that `evaluate` can repeat it.
-    order = np.random.RandomState(0).permutation(len(images))
-    held_out, kept = np.split(order, [max(len(images) // 10, 1)])
+    held_out, kept = np.split(_drawn_order(len(images)), [max(len(images) // 10, 1)])
     return (images[kept], labels[kept]), (images[held_out], labels[held_out])
 
 
-def _encoded(part: LabelledImages, preprocessing: ImagePreprocessing, file: Path) -> LabelledImages:
+def _drawn_order(count: int) -> Array:
+    """Files are often sorted by class. The draw ignores --seed, so `evaluate` can repeat it."""
+    return np.random.RandomState(0).permutation(count)
+
+
+def _held_out_rows(data: str, trained: int, held_out: int) -> Array:
+    """The number of each validation image in its file, as `predict` counts them."""
+    if data in SOURCES or "test" in find_parts(Path(data)):
+        return np.arange(held_out)
+    return _drawn_order(trained + held_out)[:held_out]
+
+
+def _class_names(data: str) -> tuple[str, ...] | None:
+    return SOURCES[data].class_names if data in SOURCES else None
+
+
+def _encoded(
+    part: LabelledImages, preprocessing: ImagePreprocessing, file: Path, data: str
+) -> LabelledImages:
     """`part` as the saved model takes it, which may have been trained on other kinds of data."""
-    return preprocessing.inputs(part[0]), class_ids(part[1], preprocessing.labels, file)
+    (images, numbers), labels, names = part, preprocessing.labels, _class_names(data)
+    if names is not None and set(names) <= set(labels):
+        ids = np.array([labels.index(name) for name in names], np.int32)[numbers]
+    else:
+        ids = class_ids(numbers, labels, file)
+    return preprocessing.inputs(images), ids
