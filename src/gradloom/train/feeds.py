@@ -17,7 +17,6 @@ from gradloom.nn import Buffer
 from gradloom.tensors.creation import arange, tensor
 from gradloom.tensors.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.finite import require_no_nan
 from gradloom.train.forms import Source, as_rows, is_memory_mapped
 from gradloom.train.processes import Processes, Share
 from gradloom.train.steps import Step
@@ -30,7 +29,8 @@ class Batching:
     size: int
     shuffle: bool = False
     joins_single_row: bool = False  # whether a last row that would be alone joins those before it
-    refuses_nan: bool = False  # in an iterable's first batch, which nobody could look at before
+    # It is called with an iterable's first batch, which nobody could look at before.
+    on_first_batch: Callable[[Rows], None] | None = None
 
     def cut(self, examples: Examples) -> tuple[int, int]:
         """The number of batches of the usual size, and the rows of a last one that differs."""
@@ -81,9 +81,9 @@ class Feed(ABC):
 class _Batches(Feed):
     """A user's own batches. Uploads do not wait for the device, so each overlaps a step."""
 
-    def __init__(self, batches: Iterable[Any], processes: Processes, refuses_nan: bool) -> None:
+    def __init__(self, batches: Iterable[Any], processes: Processes, batching: Batching) -> None:
         self._batches, self._processes = batches, processes
-        self._is_unchecked = refuses_nan
+        self._on_first_batch = batching.on_first_batch
 
     def _arrange(self, position: int) -> None:
         self._rest = iter(self._batches)
@@ -91,9 +91,9 @@ class _Batches(Feed):
 
     def steps(self, position: int) -> Iterator[None]:
         batches: Iterator[Rows] = map(as_rows, self._rest)
-        if self._is_unchecked and (first := next(batches, None)) is not None:
-            require_no_nan(first, "first batch")
-            self._is_unchecked, batches = False, itertools.chain([first], batches)
+        if self._on_first_batch and (first := next(batches, None)) is not None:
+            self._on_first_batch(first)
+            self._on_first_batch, batches = None, itertools.chain([first], batches)
         if self._processes.count == 1:
             for batch in batches:
                 yield self._run(batch.split(batch.arrays), None)
@@ -188,7 +188,7 @@ def make_feed(
 ) -> Feed:
     """Each step must advance `step_number`, which counts within the epoch."""
     if not isinstance(source, Examples):
-        return _Batches(source, processes, batching.refuses_nan)
+        return _Batches(source, processes, batching)
     if fits_on_device(source):
         return _Resident(source, batching, processes, step_number)
     return _Uploaded(source, batching, processes)

@@ -1,11 +1,12 @@
 """`gl.fit` and `gl.evaluate`."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradloom.checks import checked_count
-from gradloom.data.examples import Examples
+from gradloom.data.examples import Examples, Rows
 from gradloom.errors import UsageError
 from gradloom.formats.trained_inputs import remember_batch
 from gradloom.nn.module import Module
@@ -64,7 +65,8 @@ def fit(
     batch_size = checked_count("batch_size", batch_size)
     source = as_source(data)
     held_out = None if validation is None else as_source(validation)
-    batching = Batching(batch_size, bool(shuffle), _has_batch_norm(model), refuses_nan=True)
+    on_first_batch = functools.partial(_look_at_first_batch, model)
+    batching = Batching(batch_size, bool(shuffle), _has_batch_norm(model), on_first_batch)
     total_steps, total_epochs = _totals(epochs, steps, batching.steps_in_epoch(source))
     _require_reusable(source, "data", epochs)
     _require_reusable(held_out, "validation", total_epochs)
@@ -115,6 +117,11 @@ def evaluate(
         raise UsageError("There is nothing to measure. Pass loss=, metrics= or both.")
     batch_size = checked_count("batch_size", batch_size)
     return Evaluation(objective, as_source(data), batch_size, Processes()).measure()
+
+
+def _look_at_first_batch(model: object, batch: Rows) -> None:
+    require_no_nan(batch, "first batch")
+    remember_batch(model, some_inputs(batch))
 
 
 def _has_batch_norm(model: object) -> bool:

@@ -94,12 +94,12 @@ class Loop:
             try:
                 self._run_epochs()
             except DivergenceError as error:
-                keeper.wait()
+                keeper.finish()
                 if keeper.saved_step is None:
                     raise
                 note = f"The checkpoint {keeper.name}, from step {keeper.saved_step}, is intact."
                 raise DivergenceError(f"{error} {note}") from None
-            keeper.wait()
+            keeper.finish()
 
     def _run_epochs(self) -> None:
         run = self._run
