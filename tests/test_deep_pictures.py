@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 import gradloom as gl
 from gradloom import nn
 from gradloom.data import ImagePreprocessing
+from gradloom.data.picture_folder import _Decoded
 from gradloom.errors import DataError
 
 # ruff: noqa: F811 (a fixture's name is repeated by the tests that take it)
@@ -202,6 +204,35 @@ def test_the_web_page_sees_the_same_pixels(page, tmp_path, black_and_white):
             "model.predict(document.querySelector('input').files[0]).then((x) => [...x.outputs])"
         )
         np.testing.assert_allclose(outputs, model(model.preprocessing.inputs(file))[0], atol=1e-4)
+
+
+def test_a_model_without_a_range_gets_one_from_a_new_folder(tmp_path):
+    for name, pixels in scenes().items():
+        write(tmp_path / f"bytes/{name}.png", pixels.astype("u1"))
+        write(tmp_path / f"deep/{name}.tif", (pixels * 16).astype("u2"))
+    with working_in(tmp_path):
+        results("train bytes --model mlp --steps 1 --out m")
+        results("train deep --model m --steps 1 --out further --keep-trained")
+    assert gl.load(tmp_path / "further").preprocessing.value_ranges == {"integer": (0, 4095)}
+
+
+def test_a_checkpoint_resumes_with_the_first_releases_scale_and_split(tmp_path, monkeypatch):
+    for name, pixels in scenes().items():
+        for ending in "", "-copy":
+            write(tmp_path / f"in/{name}{ending}.png", (pixels * 16).astype("u2"))
+    line = "train in --model mlp --steps 4 --out m"
+    with working_in(tmp_path):
+        with monkeypatch.context() as patch:
+            # The first release measured no range and knew no copies. Its checkpoint is left behind.
+            patch.setattr("gradloom.data.picture_decoding.measured_ranges", lambda _: {})
+            patch.setattr(_Decoded, "originals", lambda self: np.arange(len(self.files)))
+            patch.setattr(
+                sys.modules["gradloom.cli.train"], "end_checkpoint", lambda *_, **__: None
+            )
+            first = results(line)
+        (tmp_path / "m").unlink()
+        assert results(f"{line} --resume")["val_loss"] == first["val_loss"]
+        assert results("evaluate m in")["loss"] == pytest.approx(first["val_loss"], abs=1e-5)
 
 
 def contents(part):

@@ -107,8 +107,12 @@ def read_folder(
     limit: int | None = None,
     seed: int = 0,
     preprocessing: ImagePreprocessing | None = None,
+    may_add_ranges: bool = False,
 ) -> PictureDataset:
-    """`images`, for a caller that reports the unreadable pictures itself."""
+    """`images`, for a caller that reports the unreadable pictures itself.
+
+    With `may_add_ranges`, a model that has no range for deep pictures gets that of a new folder.
+    """
     if limit is not None and (type(limit) is not int or limit < 1):
         raise UsageError(f"limit is a number of pictures from 1 up, or None, but got {limit!r}.")
     files = find_pictures(folder)
@@ -121,12 +125,15 @@ def read_folder(
         # What the model has trained on must not be held out now.
         seed, limit = preprocessing.split["seed"], limit or preprocessing.split["limit"]
         joins_copies = "copies" in preprocessing.split
+        may_add_ranges = False
 
     unreadable: dict[Path, str] = {}
     known_ranges = None if preprocessing is None else preprocessing.value_ranges
+    if may_add_ranges and not known_ranges:
+        known_ranges = None
     train, ranges = _decode(train_part, shape, known_ranges, unreadable, limit, seed)
     if preprocessing is None:
-        preprocessing = _new_preprocessing(train_part, train, channels, ranges, unreadable)
+        preprocessing = _new_preprocessing(train_part, train, channels, unreadable)
     if held_out_part is None:
         train, held_out, copies = _hold_out(train_part, train, seed, joins_copies=joins_copies)
         split = {"files": fingerprint, "seed": int(seed), "limit": limit}
@@ -145,7 +152,7 @@ def read_folder(
             )
     if ranges:
         notes.append(describe_ranges(ranges))
-    preprocessing = preprocessing._replace(split=split)
+    preprocessing = preprocessing._replace(split=split, value_ranges=ranges)
     examples = _examples(train, preprocessing, flip=flip, shift=shift)
     lines = [*_describe(examples), *notes, *_note_left_over(files, parts)]
     if unreadable:
@@ -157,6 +164,12 @@ def read_folder(
         description="\n".join(lines),
         unreadable=unreadable,
     )
+
+
+def as_first_released(preprocessing: ImagePreprocessing) -> ImagePreprocessing:
+    """With the scale and the split of the first release, whose checkpoints need them to resume."""
+    split = preprocessing.split and {x: y for x, y in preprocessing.split.items() if x != "copies"}
+    return preprocessing._replace(split=split, value_ranges=None)
 
 
 def pictures_to_evaluate(
@@ -272,7 +285,7 @@ def _require_memory(part: Part, count: int, shape: Shape) -> None:
 
 
 def _new_preprocessing(
-    part: Part, decoded: _Decoded, channels: int | None, ranges: Ranges, unreadable: dict[Path, str]
+    part: Part, decoded: _Decoded, channels: int | None, unreadable: dict[Path, str]
 ) -> ImagePreprocessing:
     labels = sorted(set(decoded.classes))
     if len(labels) == 1:
@@ -285,7 +298,7 @@ def _new_preprocessing(
         are_grey = all((picture == picture[..., :1]).all() for picture in decoded.pixels)
         channels = 1 if are_grey else 3
     shape = (*decoded.pixels.shape[1:3], channels)
-    return ImagePreprocessing(shape, labels, MEAN[channels], STD[channels], value_ranges=ranges)
+    return ImagePreprocessing(shape, labels, MEAN[channels], STD[channels])
 
 
 def _hold_out(

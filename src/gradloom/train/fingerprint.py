@@ -90,6 +90,11 @@ def with_state(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     return named
 
 
+def is_same_data(stored: Settings, data: Source) -> bool:
+    """Whether a checkpoint with these settings was trained on `data`."""
+    return not differences(stored, _of_data("data", data))
+
+
 def _of_data(role: str, source: Source | None) -> Settings:
     arrays = [] if source is None else list(arrays_at_hand(source).values())
     checksum = 0

@@ -1,5 +1,6 @@
 """A folder with a subfolder of pictures for each class; to predict, any pictures."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -13,11 +14,17 @@ from gradloom.cli.answers import Answers, predictions, raw_columns, result_colum
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
+from gradloom.cli.resuming import checkpoint_path
 from gradloom.cli.saved import output_count, taking_images, wrong_data
 from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.picture_decoding import describe_unreadable
 from gradloom.data.picture_files import has_pictures, is_picture_file
-from gradloom.data.picture_folder import pictures_to_evaluate, read_folder
+from gradloom.data.picture_folder import (
+    PictureDataset,
+    as_first_released,
+    pictures_to_evaluate,
+    read_folder,
+)
 from gradloom.data.picture_sorting import SORTED_PICTURES, require_outside, sort_images
 from gradloom.data.pixels import ImagePreprocessing
 from gradloom.data.tables.form import counted
@@ -27,6 +34,8 @@ from gradloom.formats.loading import load
 from gradloom.formats.trained_inputs import trained_inputs
 from gradloom.outputs import claiming
 from gradloom.train.callbacks import EarlyStopping
+from gradloom.train.checkpoint_file import read_outline
+from gradloom.train.fingerprint import is_same_data
 from gradloom.train.image_recipe import image_recipe
 
 
@@ -46,7 +55,8 @@ class Pictures(Kind):
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         file = self.model_file(flags, ["resnet18", "cnn", "mlp"])
         saved = None if file is None else taking_images(load(file))
-        dataset = read_folder(
+        read = functools.partial(
+            read_folder,
             _folder_of_classes(flags.data),
             size=_size(flags.image_size),
             channels=flags.channels,
@@ -54,14 +64,21 @@ class Pictures(Kind):
             shift=not flags.no_shift,
             limit=flags.limit,
             seed=flags.seed,
-            preprocessing=None if saved is None else _classifier_preprocessing(saved, flags),
         )
+        known = None if saved is None else _classifier_preprocessing(saved, flags)
+        dataset = read(preprocessing=known, may_add_ranges=True)
         preprocessing = dataset.preprocessing
         if flags.model == "mlp":
             saved = recipes.mlp(preprocessing.shape, len(preprocessing.labels))
         elif saved is not None:
             saved.preprocessing = preprocessing
-        recipe = image_recipe(dataset, flags.model if saved is None else saved)
+        network = flags.model if saved is None else saved
+        recipe = image_recipe(dataset, network)
+        earlier = as_first_released(preprocessing)
+        if earlier != preprocessing and _resumes_other_data(flags, recipe.dataset):
+            if known is None and saved is not None:
+                saved.preprocessing = None  # the recipe would take the new mlp for a trained one
+            recipe = image_recipe(read(preprocessing=earlier), network)
         dataset = recipe.dataset
         batch_size = flags.batch_size or recipe.batch_size
         steps_in_epoch = -(-len(dataset.train) // batch_size)
@@ -127,6 +144,14 @@ class _RawOutputs(ImagePreprocessing):
 
     def probabilities(self, outputs: Array) -> None:  # type: ignore[override]
         return None
+
+
+def _resumes_other_data(flags: TrainFlags, dataset: PictureDataset) -> bool:
+    outline = read_outline(checkpoint_path(flags.out)) if flags.resume and flags.out else None
+    match outline:
+        case {"settings": dict(settings)}:
+            return not is_same_data(settings, dataset.train)
+    return False
 
 
 def _folder_of_classes(data: str) -> Path:
