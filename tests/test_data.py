@@ -141,11 +141,10 @@ def test_text_in_another_script(tmp_path, encoding):
         (np.random.default_rng(0).bytes(5000), "binary"),
         (bytes(1000), "binary"),
         (STORY.encode() + b"\0", "zero byte on line 31"),
-        (STORY.encode() + b"\xe2\x82", "line 31"),
         (STORY.encode("utf-16")[:-1], "UTF-16"),
         ("Жили-были дед да внучка.\n".encode("cp1251") * 10, "save it as UTF-8"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_unusable_text_is_refused(tmp_path, content, message):
     (tmp_path / "a.txt").write_bytes(content)

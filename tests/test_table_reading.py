@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import math
+import re
 import warnings
 import zipfile
 
@@ -11,7 +12,8 @@ import numpy as np
 import pytest
 
 import gradloom as gl
-from gradloom.data.tables import Form, delimited, numbers, plain_numbers, spans
+from gradloom.data.tables import Form, csv_repair, plain_numbers
+from gradloom.data.tables.csv_grid import CsvGrid
 from gradloom.data.tables.dates import parse_date, read_dates
 from gradloom.data.tables.numbers import read_numbers
 from gradloom.data.tables.reading import read_table
@@ -201,7 +203,7 @@ def test_an_opendocument_sheet_is_like_the_file(tmp_path):
 
 def test_short_numbers_are_those_of_float():
     for words in ["7", "-3", "42"], ["1e3", "-.5", "2.5", "1234", "0"]:
-        cells = delimited.DelimitedGrid("", "\n".join(words).encode(), ",")
+        cells = CsvGrid("", "\n".join(words).encode(), ",")
         found = cells.column(0, np.arange(len(words))).plain_numbers(".")
         assert found.tolist() == list(map(float, words))
 
@@ -218,32 +220,35 @@ def test_another_encoding_is_asked_for(tmp_path):
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_cells_are_those_that_the_csv_module_wrote(monkeypatch, quoting):
-    monkeypatch.setenv("GRADLOOM_THREADS", "2")
-    monkeypatch.setattr(delimited, "_BYTES_IN_CACHE", 61)
-    monkeypatch.setattr(spans, "_ROWS_GROUPED", 50)
+    monkeypatch.setattr(csv_repair, "_BLOCK_BYTES", 61)
+    monkeypatch.setattr(csv_repair, "_FEWEST_ROWS_IN_BLOCK", 0)
     random = np.random.default_rng(1)
     for alphabet in (list('ab,"\n é'), list("ab "), list("a")):
         lengths = random.choice([0, 1, 2, 3, 9, 17, 70], (300, 3), p=[0.166] * 6 + [0.004])
         rows = [["".join(random.choice(alphabet, n)) for n in row] for row in lengths]
         text = as_text(rows[1:], rows[0], quoting=quoting)
-        grid = delimited.DelimitedGrid("", text.encode(), ",")
+        grid = CsvGrid("", text.encode(), ",")
         assert grid.widths.tolist() == [3] * 300
         for column in range(3):
             assert grid.column(column, np.arange(300)).texts() == [r[column].strip() for r in rows]
 
 
-def test_cells_that_share_a_hash_stay_apart(monkeypatch):
-    monkeypatch.setattr(spans, "_HASH_FACTOR", np.uint64(0))
-    words = ["first one ends alike", "other one ends alike", "first one ends apart"]
-    words += ["12345678same", "87654321same"]
-    monkeypatch.setattr(spans, "_ROWS_GROUPED", 3)
-    grid = delimited.DelimitedGrid("", "\n".join(words).encode(), ",")
-    assert grid.column(0, np.arange(5)).texts() == words
+@pytest.mark.parametrize("delimiter", [",", " ", "\t", "^", "\\"])
+def test_uneven_rows_and_empty_lines_keep_their_places(monkeypatch, delimiter):
+    monkeypatch.setattr(csv_repair, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr(csv_repair, "_FEWEST_ROWS_IN_BLOCK", 0)
+    random = np.random.default_rng(3)
+    words = ["", "1.5", "a b", "x\n\ny", 'say "hi"', "a,b^c"]
+    rows = [random.choice(words, random.integers(5)).tolist() for _ in range(200)]
+    for stray in [], [['5"nails']]:
+        text = as_text(rows[1:], rows[0], delimiter=delimiter) + '5"nails' * len(stray)
+        grid = CsvGrid("", text.encode(), delimiter)
+        assert [grid.row(at) for at in range(len(grid.widths))] == [r or [""] for r in rows + stray]
 
 
 def test_a_quote_that_encloses_no_cell_is_text_and_swallows_no_rows():
     text = b'"Great" film\tgood\n"Never closed\tbad\n5" nails\tgood\n"a\tb"\tbad\n'
-    grid = delimited.DelimitedGrid("", text, "\t")
+    grid = CsvGrid("", text, "\t")
     assert [grid.row(row)[0] for row in range(4)] == [
         '"Great" film',
         '"Never closed',
@@ -253,34 +258,25 @@ def test_a_quote_that_encloses_no_cell_is_text_and_swallows_no_rows():
 
 
 def column_of(words, delimiter=";", **form):
-    grid = delimited.DelimitedGrid("t.csv", "\n".join(words).encode(), "\x1f")
+    grid = CsvGrid("t.csv", "\n".join(words).encode(), "\x1f")
     rows = np.arange(len(words))
     return gl.data.tables.Table(
         "t.csv", ["x"], rows + 2, lambda _: grid.column(0, rows), Form(**form), delimiter
     )
 
 
-def test_numbers_are_those_of_float(monkeypatch):
-    monkeypatch.setenv("GRADLOOM_THREADS", "2")
-    monkeypatch.setattr(numbers, "_ROWS_AT_ONCE", 64)
+@pytest.mark.parametrize("mark", [".", ","])
+def test_numbers_are_those_of_float(mark):
     random = np.random.default_rng(2)
     values = (random.normal(size=600) * 10.0 ** random.integers(-8, 12, 600)).tolist()
-    for pattern, error in (
-        ("{:.0f}", 0),
-        ("{:.2f}", 0),
-        ("{:.9g}", 0),
-        ("{:.18e}", 0),
-        ("{!r}", 1e-15),
-    ):
+    for pattern in ("{:.0f}", "{:.2f}", "{:.9g}", "{:.18e}", "{!r}"):
         words = [pattern.format(value) for value in values] + [".5", "5.", "-0", "1" + "0" * 40]
-        table = column_of(words)
-        numbers.read_ahead(table, [0])
-        found = read_numbers(table, 0, ())
-        np.testing.assert_allclose(found.values, [float(word) for word in words], rtol=error)
+        found = read_numbers(column_of([word.replace(".", mark) for word in words]), 0, ())
+        assert found.values.tolist() == [float(word) for word in words]
 
 
 @pytest.mark.parametrize(
-    "word", ["1.2.3", "1-2", "--1", "e5", "1_000", "12,34,5", "1 2", "-(3)", "0x1F", "1/2"]
+    "word", ["1.2.3", "1-2", "--1", "e5", "1_000", "12,34,5", "1 2", "+-1", "-(3)", "0x1F", "1/2"]
 )
 def test_what_is_no_number_is_not_read_as_one(word):
     found = read_numbers(column_of(["1.5", word]), 0, ())
@@ -377,16 +373,28 @@ def test_training_settles_what_one_new_row_cannot(tmp_path):
         ),
         (with_line(CLEAN, 6, "a,1,2,small"), "Row 7 .* 4 cells, but the header has 6"),
         (with_line(CLEAN, 6, "a,1,5,2,3,2021-01-01,"), "Row 7 .* 7 cells"),
-        (CLEAN + "a,1,2", "Row 42 .* 3 cells"),
+        ("size,weight, kg,kind\n1,5,a\n2,5,b\n", "Row 2 .* 3 cells .*the header has 4"),
+        ("size,kind\n" + "1,a\n" * 9000 + "," * 9000, "Row 9002 .* 9,001 cells"),
         ("size,kind\n1,5,a\n2,5,b\n", "Row 2 .* 3 cells .*the header has 2"),
         ("kind,size,kind\na,1,a\n", "more than one column named 'kind'"),
         (bytes(range(256)) * 9, "binary"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_broken_file_is_refused_with_its_cause(tmp_path, content, message):
     with pytest.raises(gl.GradloomError, match=message):
         gl.data.table(saved(tmp_path, content), "kind")
+
+
+@pytest.mark.parametrize("short_rows", [[5], [0, 39], range(1, 35)])
+def test_the_cells_that_a_short_row_lacks_are_gaps_and_counted(tmp_path, short_rows):
+    short, padded = clean_rows(), clean_rows()
+    for row in short_rows:
+        short[row], padded[row][4:] = short[row][:4], [None, None]
+    data = gl.data.table(saved(tmp_path, as_text(short)), "price")
+    assert_same(data, gl.data.table(saved(tmp_path, as_text(padded)), "price"))
+    count, first = len(short_rows), short_rows[0] + 2
+    assert re.search(f"{count} rows? had fewer than 6 cells, from row {first}", data.description)
 
 
 @pytest.mark.parametrize(

@@ -41,11 +41,12 @@ def table_in(grid: Grid, form: Form, expected: Sequence[str]) -> Table:
             )
         rows = rows[rows > header_row]
     if len(rows):
-        width = _usual_width(grid.widths[rows], len(header))
+        width = _usual_width(grid.widths[rows], header)
         rows = _without_remarks(grid, rows, width, notes)
         rows = _without_summaries(grid, rows, width, notes)
-        _require_even(grid, rows, width, header)
-        rows = _without_second_headers(grid, rows, header, notes)
+        _require_aligned(grid, rows, width, header)
+        rows = _without_second_headers(grid, rows, header[:width], notes)
+        _note_short_rows(grid, rows, _named_width(header) or width, notes)
     if not len(rows):
         raise DataError(f"{grid.name} has a header but no rows of data. Add some below it.")
 
@@ -55,7 +56,7 @@ def table_in(grid: Grid, form: Form, expected: Sequence[str]) -> Table:
         grid.name,
         [header[at] for at in columns],
         rows + 1,
-        lambda column: grid.column(columns[column], rows),
+        functools.cache(lambda column: grid.column(columns[column], rows)),
         form,
         grid.delimiter,
     )
@@ -70,7 +71,7 @@ def _filled_rows(grid: Grid) -> Array:
     while len(undecided):
         undecided = undecided[grid.column(column, undecided).equal_to("")]
         column += 1
-        is_blank[undecided[grid.widths[undecided] == column]] = True
+        is_blank[undecided[grid.widths[undecided] <= column]] = True
         undecided = undecided[grid.widths[undecided] > column]
     return np.flatnonzero(~is_blank)
 
@@ -106,9 +107,17 @@ def _header_row(grid: Grid, rows: Array, form: Form, expected: Sequence[str]) ->
     return None if is_data and first == rows[0] else first
 
 
-def _usual_width(widths: Array, header_width: int) -> int:
-    counts = np.bincount(widths, minlength=header_width + 1)
-    return header_width if counts[header_width] == counts.max() else int(counts.argmax())
+def _usual_width(widths: Array, header: list[str]) -> int:
+    """The commonest width, or the header's if any row fills it and the others stop short."""
+    counts = np.bincount(widths, minlength=len(header) + 1)
+    usual = len(header) if counts[len(header)] == counts.max() else int(counts.argmax())
+    if usual < _named_width(header) <= widths.max():
+        return len(header)
+    return usual
+
+
+def _named_width(header: list[str]) -> int:
+    return max((at + 1 for at, name in enumerate(header) if name), default=0)
 
 
 def _without_remarks(grid: Grid, rows: Array, width: int, notes: list[str]) -> Array:
@@ -145,7 +154,7 @@ def _without_summaries(grid: Grid, rows: Array, width: int, notes: list[str]) ->
     ):
         labelled += 1
     for count in range(max(labelled, 1), 0, -1):
-        body = rows[:-count][grid.widths[rows[:-count]] == width]
+        body = rows[:-count][grid.widths[rows[:-count]] <= width]
         if len(body) and all(_sums_up(grid, row, body, width) for row in rows[-count:]):
             notes += [f"Skipped row {row + 1}, which sums up those above." for row in rows[-count:]]
             return rows[:-count]
@@ -195,27 +204,54 @@ def _is_sum(
     return False
 
 
-def _require_even(grid: Grid, rows: Array, width: int, header: list[str]) -> None:
-    """A cell too many or too few shifts all after it, so nothing is padded or cut."""
-    named = max((at + 1 for at, name in enumerate(header) if name), default=0)
-    odd = rows[grid.widths[rows] != width]
-    expected = f"the other rows have {width}"
+def _require_aligned(grid: Grid, rows: Array, width: int, header: list[str]) -> None:
+    """A row may stop early. A cell too many, or one left out, shifts all those after it."""
+    widths = grid.widths[rows]
+    odd = rows[widths > width]
     if not len(odd) and header:
         has_unnamed = any(not _is_empty(grid, at, rows) for at in range(len(header), width))
-        odd = rows if width < named or has_unnamed else odd
+        if width < _named_width(header) or has_unnamed:
+            odd = rows[widths != len(header)]
+    if not len(odd):
+        odd = _shifted_rows(grid, rows[widths < width], rows[widths == width])
     if not len(odd):
         return
-    if header and (wrong := rows[grid.widths[rows] != len(header)]).size:
-        odd = wrong if len(odd) == len(rows) or width == len(header) else odd
+    expected = f"the other rows have {width}"
     if header and grid.widths[odd[0]] != len(header):
         expected = f"the header has {len(header)}"
     others = f" ({counted(len(odd), 'row')} in all)" if len(odd) > 1 else ""
+    remedy = "Give it one value for each column."
+    if grid.delimiter is not None:
+        remedy = (
+            f"Mend the row: put quotes around a cell with {grid.delimiter!r} or a line end in it, "
+            "and keep a place for each empty cell. If that is not what separates the cells, pass "
+            f"{option('delimiter', ',' if grid.delimiter == ';' else ';')}."
+        )
     raise DataError(
         f"Row {odd[0] + 1} of {grid.name} has {counted(grid.widths[odd[0]], 'cell')}{others}, but "
-        f"{expected}. Mend the row: put quotes around a cell with {grid.delimiter!r} in it, and "
-        f"keep a place for each empty cell. If that is not what separates the cells, pass "
-        f"{option('delimiter', ',' if grid.delimiter == ';' else ';')}."
+        f"{expected}. {remedy}"
     )
+
+
+def _shifted_rows(grid: Grid, short: Array, full: Array) -> Array:
+    """The short rows whose last cell is a word where the full rows have numbers."""
+    shifted = [short[:0]]
+    for width in sorted(set(grid.widths[short].tolist())):
+        if _holds_numbers(grid, width - 1, full):
+            rows = short[grid.widths[short] == width]
+            cells = grid.column(width - 1, rows)
+            positions, (distinct, codes) = other_words(cells, cells.plain_numbers("."))
+            is_word = [not (parse_number(word) or is_no_quantity(word)) for word in distinct]
+            shifted.append(rows[positions[np.array(is_word, bool)[codes]]])
+    return np.sort(np.concatenate(shifted))
+
+
+def _note_short_rows(grid: Grid, rows: Array, width: int, notes: list[str]) -> None:
+    if len(short := rows[grid.widths[rows] < width]):
+        notes.append(
+            f"{counted(len(short), 'row')} had fewer than {width} cells, from row {short[0] + 1}. "
+            "The cells missing at the end count as gaps."
+        )
 
 
 def _without_second_headers(grid: Grid, rows: Array, header: list[str], notes: list[str]) -> Array:
@@ -223,7 +259,7 @@ def _without_second_headers(grid: Grid, rows: Array, header: list[str], notes: l
     if not (header and len(rows)):
         return rows
     repeats = rows
-    for column, name in enumerate(header[: grid.widths[rows[0]]]):
+    for column, name in enumerate(header):
         repeats = repeats[grid.column(column, repeats).equal_to(name)]
     if len(repeats) and not all(map(parse_number, filter(None, header))):
         notes.append(f"Skipped {counted(len(repeats), 'repeat')} of the header.")
@@ -238,9 +274,9 @@ def _without_second_headers(grid: Grid, rows: Array, header: list[str], notes: l
 
 
 def _is_unit(grid: Grid, column: int, below: Array, word: str) -> bool:
-    if parse_number(word):
-        return False
-    words = [
-        w for w in grid.column(column, below[:_ROWS_SEARCHED]).texts() if not is_no_quantity(w)
-    ]
+    return not parse_number(word) and _holds_numbers(grid, column, below)
+
+
+def _holds_numbers(grid: Grid, column: int, rows: Array) -> bool:
+    words = [w for w in grid.column(column, rows[:_ROWS_SEARCHED]).texts() if not is_no_quantity(w)]
     return bool(words) and all(map(parse_number, words))

@@ -1,16 +1,19 @@
 """Opens a table in any of the forms that it may come in."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gradloom.data.decoding import read_bytes, utf8_lines
-from gradloom.data.tables.delimited import DelimitedGrid, find_delimiter
+from gradloom.data.decoding import decode, read_bytes
+from gradloom.data.tables.compression import inner_suffix, unpacked
+from gradloom.data.tables.csv_repair import find_delimiter
 from gradloom.data.tables.form import Form, option
 from gradloom.data.tables.frames import frame_table, is_frame
+from gradloom.data.tables.json_records import json_table
 from gradloom.data.tables.layout import table_in
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import read_numbers
@@ -19,13 +22,18 @@ from gradloom.data.tables.workbooks import WORKBOOK_MARKS, sheets
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 
-_SUFFIXES = {".csv", ".tsv", ".tab", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-_UNREAD_SUFFIXES = {".json", ".parquet", ".feather", ".arrow"}
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+_SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq", *_JSON_SUFFIXES, *_WORKBOOK_SUFFIXES}
+_UNREAD_SUFFIXES = {".feather", ".arrow"}
+_PARQUET_MARK = b"PAR1"
+_JSON_START = re.compile(r'\s*+\[?\s*+\{\s*+"')
+_NAME_THE_ENCODING = ", or name its encoding with --encoding (in Python, encoding=)"
 _NO_DELIMITER = "\x1f"  # a control character that text does not have
 
 
 def is_table_path(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in _SUFFIXES
+    return inner_suffix(Path(path)) in _SUFFIXES
 
 
 def is_table_source(source: Any) -> bool:
@@ -43,23 +51,43 @@ def read_table(source: Any, form: Form, expected: Sequence[str] = ()) -> Table:
             "A table is the path of a file, a pandas or polars data frame, a dict of columns or a "
             f"list of dicts, but got {type(source).__name__}. Columns are known by their names."
         )
-    path = Path(source)
-    content = read_bytes(path)
+    return _from_file(Path(source), form, expected)
+
+
+def _from_file(path: Path, form: Form, expected: Sequence[str]) -> Table:
+    """The content decides the format where it can, because files are often misnamed."""
+    content = unpacked(path, read_bytes(path))
     if path.suffix.lower() in _UNREAD_SUFFIXES:
         raise DataError(
-            f"{path} is a {path.suffix} file, but tables are read from CSV files and workbooks. "
-            "Save it as CSV, or in Python read it with pandas and pass the data frame."
+            f"{path} is a {path.suffix} file, which is not read. Save it as Parquet or CSV, or in "
+            "Python read it with pandas and pass the data frame."
         )
     if content.startswith(WORKBOOK_MARKS):
         return _from_workbook(str(path), content, form, expected)
     if form.sheet is not None:
-        raise UsageError(f"{path} is plain text and has no sheets. Leave --sheet (sheet=) out.")
-    content = utf8_lines(path, content, form.encoding)
+        raise UsageError(f"{path} is no workbook and has no sheets. Leave --sheet (sheet=) out.")
+    if content.startswith(_PARQUET_MARK) and 0 in content:  # A CSV header may begin so too.
+        from gradloom.data.tables.parquet import parquet_table  # This loads Arrow.
+
+        return parquet_table(str(path), content, form)
+    text = decode(path, content, form.encoding, _NAME_THE_ENCODING)
+    if inner_suffix(path) in _JSON_SUFFIXES or _JSON_START.match(text):
+        return json_table(str(path), text, form, expected)
+    # A large file must not be in memory three times: as it came, as text, and as UTF-8.
+    del content
+    content = text.encode("utf-8", "replace")
+    del text
+    return _from_csv(str(path), content, form, expected)
+
+
+def _from_csv(name: str, content: bytes, form: Form, expected: Sequence[str]) -> Table:
+    from gradloom.data.tables.csv_grid import CsvGrid  # This loads Arrow.
+
     delimiter = form.separator or find_delimiter(content)
     first_line = content[: max(content.find(b"\n"), 0)].decode().strip('"')
     if form.separator is None and list(map(name_key, expected)) == [name_key(first_line)] != [""]:
         delimiter = _NO_DELIMITER  # one column, so a comma belongs to its cell
-    return table_in(DelimitedGrid(str(path), content, delimiter), form, expected)
+    return table_in(CsvGrid(name, content, delimiter), form, expected)
 
 
 def _from_workbook(name: str, content: bytes, form: Form, expected: Sequence[str]) -> Table:

@@ -2,31 +2,14 @@
 
 import io
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from gradloom.data.tables.cells import Cells, ValueCells, spelled
 from gradloom.data.tables.form import listed, option, shown
-from gradloom.data.tables.grid import Grid
+from gradloom.data.tables.grid import Grid, ListGrid
 from gradloom.data.tables.spelling import name_key
-from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
 # How a zip archive and an old Office file begin. Programs also save plain text as ".xls".
 WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-class SheetGrid(Grid):
-    def __init__(self, name: str, rows: list[list[Any]]) -> None:
-        self.name, self._rows = name, rows
-        self.widths = np.array([len(row) for row in rows])
-
-    def row(self, row: int) -> list[str]:
-        return [spelled(value) for value in self._rows[row]]
-
-    def column(self, column: int, rows: Array) -> Cells:
-        return ValueCells([self._rows[row][column] for row in rows.tolist()])
 
 
 def sheets(name: str, content: bytes, sheet: str | int | None) -> Iterator[Grid]:
@@ -46,7 +29,7 @@ def sheets(name: str, content: bytes, sheet: str | int | None) -> Iterator[Grid]
         for title in titles:
             if rows := workbook.get_sheet_by_name(title).to_python(skip_empty_area=False):
                 is_alone = len(workbook.sheet_names) == 1
-                yield SheetGrid(name if is_alone else f"sheet {shown(title)} of {name}", rows)
+                yield ListGrid(name if is_alone else f"sheet {shown(title)} of {name}", rows)
     except calamine.PasswordError:
         raise DataError(f"{name} has a password. Save a copy without one.") from None
     except calamine.CalamineError as error:
