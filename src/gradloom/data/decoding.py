@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text. charset-normalizer finds the encoding unless the user names it."""
+"""Turns a file's bytes into text. charset-normalizer finds the encoding if none is given."""
 
 import math
 import re

@@ -44,7 +44,7 @@ def _split(blocks: Sequence[Block], delimiter: str, width: int) -> list[arrow.Ar
     chunks: list[list[arrow.Array]] = [[] for _ in range(width)]
     for block in blocks:
         for batch in read_csv(
-            block.padded(width, delimiter),
+            arrow.Buffer(block.padded(width, delimiter).data),
             schema,
             has_header=False,
             delimiter=delimiter,

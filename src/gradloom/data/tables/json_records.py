@@ -114,7 +114,7 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     """Each field of an inner object is a column, named like `address.town`."""
     if dict not in map(type, record.values()):
         return record
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict):
             flat |= {f"{key}.{inner}": cell for inner, cell in _flattened(value).items()}
