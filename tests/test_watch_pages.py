@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 from browser import PHONE, chromium, page  # noqa: F401
-from command_line import predictions, python, results, succeed, working_in
+from command_line import column, predictions, python, results, succeed, working_in
 from PIL import Image
-from sample_data import FASHION_MNIST, require
+from sample_data import FASHION_MNIST, require, stripes, write_part
 
 import gradloom as gl
 from gradloom import nn, optim
@@ -99,11 +99,24 @@ def test_the_report_has_the_saved_model_s_scores_and_the_spreadsheet_s_rows(
     else:
         assert number_in(figures["Validation R²"][0]) == pytest.approx(saved["r2"], abs=1e-4)
         assert number_in(figures["Baseline R²"][0]) == pytest.approx(baseline, abs=1e-4)
-        assert figures["Mean error in mass"][0] == f"{saved['mae']:.4g} kg"
+        assert figures["Mean error"][0] == f"{saved['mae']:.4g} kg"
         for row, *shown, _ in mistakes(page):
             expected = number_in(lines[int(row)][-2]), float(answers[int(row)])
             np.testing.assert_allclose([number_in(x) for x in shown], expected, rtol=1e-4)
     assert_fits_a_phone(page)
+
+
+def test_the_report_describes_the_starting_weights_where_those_are_saved(page, folder):
+    write_noisy_table(folder)
+    succeed("train table.csv --target mass --ignore kind --epochs 5 --out m")
+    before = results("evaluate m table.csv")
+    succeed("train table.csv --model m --out m --lr 10 --epochs 2 --report run.html")
+    assert results("evaluate m table.csv")["r2"] == before["r2"]
+    open_report(page, folder)
+    figures = headline(page)
+    assert figures["Kept epoch"] == ["0"] and "started from" in page.inner_text("#run")
+    assert number_in(figures["Validation R²"][0]) == pytest.approx(before["r2"], abs=1e-4)
+    assert figures["Mean error"][0] == f"{before['mae']:.4g} kg"
 
 
 def test_fit_with_early_stopping_reports_the_kept_weights_and_what_is_concluded(page, folder):
@@ -161,6 +174,21 @@ def test_a_mistake_among_arrays_names_its_row_in_the_file(page, folder):
     assert len(mistakes(page)) == 10
     for row, truth, *_ in mistakes(page):
         assert number_in(truth) == pytest.approx(y[int(row)], rel=1e-4)
+
+
+def test_a_mistake_among_idx_images_names_its_row_in_the_file(page, folder):
+    images, _ = stripes(200)
+    labels = np.random.default_rng(0).integers(3, size=200).astype(np.uint8)
+    write_part(folder / "idx", "train", images, labels)
+    succeed("train idx --model mlp --steps 2 --out m --report run.html")
+    answers = column(predictions("m idx"), "prediction")
+    open_report(page, folder)
+    figures = page.locator(".gallery figure").all()
+    assert len(figures) > 5
+    for figure in figures:
+        predicted, truth, place = figure.locator("p, figcaption").all_text_contents()
+        row = int(place.removeprefix("Row "))
+        assert (predicted, truth) == (answers[row], str(labels[row]))
 
 
 def test_fashion_mnist_has_its_names_on_both_pages(page, folder):
@@ -238,7 +266,6 @@ def fit_briefly(*callbacks):
 def test_a_tab_survives_reloads_after_its_server_has_gone(page):
     watch = gl.Watch("Short", open_browser=False)
     page.goto(watch.url)
-    page.evaluate("navigator.serviceWorker.getRegistration('/gradloom')")
     page.wait_for_url("**/gradloom")
     fit_briefly(watch)
     page.wait_for_selector("#state.finished")

@@ -33,6 +33,13 @@ class ExampleSource:
     def __len__(self) -> int:
         return len(self._positions)
 
+    @cached_property
+    def total(self) -> int:
+        """How many examples the data has. Of a long list of batches, not all can be picked."""
+        if isinstance(self._data, Sequence):
+            return sum(len(as_rows(batch)) for batch in self._data)
+        return len(self)
+
     def spread(self, most: int) -> Array:
         """The numbers of up to `most` examples from all over the data, which may be sorted."""
         count = len(self)

@@ -73,7 +73,7 @@ class Findings:
                 mistake["picture"] = base64.b64encode(picture.tobytes()).decode()
         basis = {
             "count": len(numbers),
-            "total": len(examples),
+            "total": examples.total,
             "source": examples.name,
             "step": self._run.step,
         }

@@ -5,6 +5,7 @@ import { sharedEndsOf } from "../../formats/web/page/labels.js";
 
 // A column's heading has room for this many characters. Longer labels get numbers instead.
 const LONGEST_HEADING = 14;
+const MOST_COLUMNS_IN_HALF_A_ROW = 10;
 
 // With `has_others`, the last label stands for many classes. The last row may then have one more
 // count, of those that were taken for one another.
@@ -22,6 +23,7 @@ export function confusionElements({ confusion, accuracy }) {
 
   const grid = element("div", { className: "matrix" }, element("span"));
   grid.style.setProperty("--classes", columnNames.length);
+  grid.classList.toggle("wide", columnNames.length > MOST_COLUMNS_IN_HALF_A_ROW);
   const isCrowded = (name) => name.length > Math.max(36 / columnNames.length, 2);
   columnNames.forEach((name, at) => {
     const isSlanted = (isNumbered ? [name] : columnNames).some(isCrowded);

@@ -12,6 +12,7 @@ import { sharedEndsOf } from "../../formats/web/page/labels.js";
 import { fillCard, heading, table, tableRow, themeColour } from "./cards.js";
 import { axis, drawDashed, makeChart } from "./charts.js";
 import { confusionElements } from "./confusion.js";
+import { formatMeasure } from "./run.js";
 
 export function showFindings(findings) {
   for (const id of ["confusion", "scatter", "mistakes", "samples"]) fillCard(id);
@@ -36,7 +37,7 @@ function showScatter(findings) {
   const { name, unit, truths, predictions, r2, mae } = findings.scatter;
   const holder = element("div", { className: "chart tall", role: "img", ariaLabel: "scatter" });
   const error = withUnit(formatNumber(mae), unit);
-  const caption = `R² is ${formatNumber(r2, 3)}, and the mean absolute error ${error}.`;
+  const caption = `R² is ${formatMeasure("r2", r2)}, and the mean absolute error ${error}.`;
   fillCard(
     "scatter",
     heading("Predicted against true", basisOf(findings)),

@@ -41,6 +41,8 @@ export function showRun({ run, findings, conclusion }) {
     `Epoch ${partOf(run.epoch, run.epochs)}`,
     `step ${partOf(run.step, run.steps)}`,
   ];
+  const speed = formatNumber(run.speed, 3);
+  if (run.is_over) position.push(`${clock(run.seconds)} at ${speed} steps a second`);
   if (run.stop_reason) position.push(run.stop_reason);
   const final = findings?.is_final ? findings : {};
   const scores = conclusion?.scores ?? {};
@@ -81,11 +83,9 @@ function scoreFigures(run, final, scores) {
     ]);
   }
   if (scatter) {
-    figures.push([
-      `Mean error in ${scatter.name}`,
-      withUnit(formatNumber(scatter.mae), scatter.unit),
-      baseline ? `baseline ${withUnit(formatNumber(baseline.mae), scatter.unit)} ${sample}` : sample,
-    ]);
+    const error = ({ mae }) => withUnit(formatNumber(mae), scatter.unit);
+    const details = [`in ${scatter.name}`, baseline && `baseline ${error(baseline)}`, sample];
+    figures.push(["Mean error", error(scatter), details.filter(Boolean).join("; ")]);
   }
   return figures;
 }
@@ -96,10 +96,13 @@ function runFigures(run, scores) {
     ...(run.kept_epoch === null ? [] : [["Kept epoch", formatNumber(run.kept_epoch)]]),
     ["Training loss", formatNumber(run.loss)],
     ...(validationLoss === undefined ? [] : [["Validation loss", formatNumber(validationLoss)]]),
+  ];
+  const pace = [
     ["Steps a second", formatNumber(run.speed, 3)],
     ["Time taken", clock(run.seconds)],
+    ["Time left", clock(run.seconds_left)],
   ];
-  return run.is_over ? figures : [...figures, ["Time left", clock(run.seconds_left)]];
+  return run.is_over ? figures : [...figures, ...pace];
 }
 
 function keptRemarks({ kept_epoch: kept }) {
@@ -129,6 +132,8 @@ export function measureTitle(name) {
 }
 
 export function formatMeasure(name, value) {
+  // R² has the command line's four decimals, so that the baseline's -0.000003 reads as 0.
+  if (/(^|_)r2$/.test(name) && value !== null) return formatNumber(+value.toFixed(4) + 0, 5);
   const isShare = name.endsWith("accuracy") && value !== null && value <= 1;
   return isShare ? formatShare(value) : formatNumber(value);
 }
