@@ -152,7 +152,9 @@ def test_flags_override_what_is_inferred():
     rows = [[n % 4, f"{n % 7}.{n:03}", f"0{n % 9 + 1}/02/2024", n % 3] for n in range(1, 61)]
     write("t.csv", rows, ["zip", "amount", "day", "stars"], delimiter=";")
     line = "train t.csv --target stars --steps 1 --out m --task regression --type zip=category"
-    assert "val_r2" in results(f"{line} --decimal point --date-order dmy --validation 0.5")
+    assert "val_r2" in results(
+        f"{line} --decimal point --date-order dmy --validation 0.5 --split random"
+    )
     types = {column.name: column.type for column in gl.load("m").preprocessing.columns}
     assert types == {"zip": "category", "amount": "number", "day": "date"}
     assert "30 rows held out" in succeed("evaluate m t.csv --decimal point --date-order dmy").err

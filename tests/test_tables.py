@@ -87,7 +87,7 @@ def test_column_types(random, monkeypatch):
         "nothing": [None] * COUNT,
         "y": topics,
     }
-    data = gl.data.table(columns, "y")
+    data = gl.data.table(columns, "y", split="random")
     assert types_of(data) == {
         **dict.fromkeys(["year", "number of rooms", "weight"], "number"),
         **dict.fromkeys(["shop_id", "area", "children", "doors", "class", "is new"], "category"),
@@ -99,7 +99,9 @@ def test_column_types(random, monkeypatch):
         assert line in lines
     assert "'heavy' in column 'weight', row 0 of the data frame is not a number" in data.description
 
-    chosen = gl.data.table(columns, "y", ignore=["year, review", "DAY"], types={"line": "number"})
+    chosen = gl.data.table(
+        columns, "y", ignore=["year, review", "DAY"], types={"line": "number"}, split="random"
+    )
     assert set(types_of(chosen)) == set(types_of(data)) - {"year", "review", "day"} | {"line"}
 
 

@@ -120,7 +120,7 @@ from gradloom.train.fitting import evaluate, fit
 from gradloom.train.image_recipe import image_recipe
 from gradloom.train.prediction import predict
 from gradloom.train.processes import is_first_process
-from gradloom.train.table_recipe import table_recipe
+from gradloom.train.table_model import table_recipe
 
 __version__ = "0.1.0"
 

@@ -99,6 +99,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             # A pipeline has chosen the numbers already, so none is taken for an identifier.
             types=None if self._takes_words else dict.fromkeys(columns, "number"),
             validation=self.validation,
+            split="random",  # scikit-learn's own splitters measure the estimator
             seed=seed,
         )
         recipe = TableRecipe.for_data(data, **self._schedule())

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from gradloom.cli.options import ForceOption
-from gradloom.cli.output import tell
+from gradloom.cli.output import tell, tell_held_text
 from gradloom.cli.paths import claim_output
 from gradloom.cli.sources import (
     SOURCE_HELP,
@@ -61,6 +61,7 @@ def convert(
         _write(model, chosen, target, example_of(model, input_shape), source.stem)
     origin = f" ({model.metadata['imported_from']})" if _was_imported(source) else ""
     tell(f"Converted {source}{origin} to {target}.")
+    tell_held_text(model)
     if chosen is Format.WEB:
         tell(f"Open {target / 'index.html'} in a browser.")
 

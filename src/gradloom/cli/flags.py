@@ -152,6 +152,13 @@ class TrainFlags(DataFlags):
     validation: Annotated[
         float | None, _option("--validation X", "Table: the share of rows to hold out.")
     ] = None
+    split: Annotated[
+        str | None,
+        _option("--split RULE", "Table: validate by random, time:COLUMN or group:COLUMN."),
+    ] = None
+    validation_data: Annotated[
+        str | None, _option("--validation-data FILE", "Table: validate on this file's rows.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:

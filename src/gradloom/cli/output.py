@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradloom.backends.device import DeviceInfo
+from gradloom.data.held_text import held_text
 from gradloom.models.language_model import packed_count
 from gradloom.nn import Module
 from gradloom.train.processes import is_first_process
@@ -33,6 +34,11 @@ def tell_start(name: str, model: Module, data: str, device: DeviceInfo) -> None:
         count = f"{sum(x.size for x in model.parameters() if x.requires_grad):,} of {count}"
     tell(f"Training {name} ({count}) on {data}.")
     tell(f"Device: {device.name} ({device.description})")
+
+
+def tell_held_text(model: Module) -> None:
+    """Said of every file that is saved or exported, since such files get passed on."""
+    tell(held_text(model.preprocessing, writes_text=hasattr(model, "context")))
 
 
 def print_json(value: object) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,22 @@ def checkpoint_path(out: Path) -> Path:
     return out.with_name(f"{out.name}.checkpoint")
 
 
-def begin_checkpoint(flags: TrainFlags, precision: str) -> Checkpoint | None:
+def resumed_settings(flags: TrainFlags) -> Mapping[str, Any] | None:
+    """Those of the checkpoint that --resume will take up, if there is one."""
+    outline = read_outline(checkpoint_path(flags.out)) if flags.resume and flags.out else None
+    return None if outline is None else dict(outline.get("own_settings", {}))
+
+
+def begin_checkpoint(
+    flags: TrainFlags, precision: str, own: Mapping[str, Any]
+) -> Checkpoint | None:
     if flags.out is None:
         return None
     if is_first_process():
         (_choose_for_resuming if flags.resume else _keep_unfinished)(flags.out)
     given = flags.given()
     settings = {flag_name(name): given[name] for name in given if name not in _FREE_TO_CHANGE}
-    settings["--precision"] = precision
+    settings |= {"--precision": precision, **own}
     pace = {} if flags.checkpoint_seconds is None else {"seconds": flags.checkpoint_seconds}
     path = checkpoint_path(flags.out)
     return _BestEffortCheckpoint(path, resume=flags.resume, settings=settings, **pace)

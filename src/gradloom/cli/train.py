@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradloom import settings
 from gradloom.backends.profiling import profile
@@ -15,7 +15,7 @@ from gradloom.cli.flags import TrainFlags
 from gradloom.cli.kinds import kind_of
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.options import start_device, training_precision
-from gradloom.cli.output import print_results, tell, tell_start
+from gradloom.cli.output import print_results, tell, tell_held_text, tell_start
 from gradloom.cli.paths import claim_output, is_same_file
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
 from gradloom.cli.saved import before_softmax
@@ -30,6 +30,10 @@ from gradloom.train.fitting import evaluate, fit
 from gradloom.train.processes import is_first_process
 from gradloom.train.run import Callback
 from gradloom.train.starting_weights import KeepStartIfBest
+from gradloom.train.table_conclusion import Conclusion
+
+if TYPE_CHECKING:
+    from gradloom.watch import Watch
 
 
 def train(flags: TrainFlags) -> None:
@@ -58,7 +62,10 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
     contest, is_in_place = _contest(job, flags), _is_in_place(flags)
     try:
-        results = _fit(job, flags, precision, watchers, contest)
+        results, kept_epoch = _fit(job, flags, precision, watchers, contest)
+        conclusion = (
+            job.conclude(kept_epoch, precision) if job.conclude else Conclusion([], {}, None)
+        )
     except (KeyboardInterrupt, SystemExit):
         if flags.out is not None and checkpoint_path(flags.out).exists():
             tell("To go on from there, run the same command with --resume.")
@@ -71,13 +78,23 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
             "data for NaN, or start again with a lower --lr."
         )
     keeps_start = contest is not None and contest.has_won
-    if keeps_start and is_in_place:
+    if conclusion.refitted is not None:
+        job.model.preprocessing = conclusion.refitted
+    if keeps_start and is_in_place and conclusion.refitted is None:
         tell(f"{flags.out} stays as it was.")
     elif flags.out is not None:
         _save(job, flags.out)
     seconds = time.perf_counter() - began
-    print_results({"device": device.name, **results, "seconds": seconds}, as_json=flags.json)
-    tell(job.baseline.verdict(job.metric, results[f"val_{job.metric}"]))
+    scores = results | conclusion.other_scores
+    print_results({"device": device.name, **scores, "seconds": seconds}, as_json=flags.json)
+    verdict = job.baseline.verdict(job.metric, results[f"val_{job.metric}"])
+    # The warnings were printed before the run too, but have scrolled away by now.
+    warnings = [note for note in job.notes if note.startswith("Warning")]
+    tell("\n".join([*warnings, *conclusion.notes, verdict]))
+    for watcher in watchers:
+        watcher.conclude(
+            [*job.notes, *conclusion.notes, verdict], results | {"baseline": job.baseline.score}
+        )
     if flags.out is not None:
         # After a run in place, the checkpoint keeps --resume from training the model twice.
         # After one that the starting weights won, it is the only copy of the trained ones.
@@ -101,12 +118,15 @@ def _save(job: Job, out: Path) -> None:
             "same command with --resume."
         ) from None
     tell(f"Saved the model to {out}.")
+    tell_held_text(job.model)
 
 
 def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
     inputs: list[str | Path] = [flags.data]
     if flags.target is not None and os.path.isfile(flags.target):
         inputs.append(flags.target)
+    if flags.validation_data is not None:
+        inputs.append(flags.validation_data)
     if flags.out is not None:  # it may be --model, which is then trained in place
         if flags.out.suffix.lower() == ".onnx":
             raise UsageError(
@@ -136,7 +156,7 @@ def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
         )
 
 
-def _watchers(flags: TrainFlags) -> list[Callback]:
+def _watchers(flags: TrainFlags) -> "list[Watch]":
     """Made early, since a port may be taken."""
     if not (flags.watch or flags.report) or not is_first_process():
         return []
@@ -173,8 +193,8 @@ def _fit(
     precision: str,
     watchers: Sequence[Callback],
     contest: KeepStartIfBest | None,
-) -> dict[str, float]:
-    """Train, and return what was measured of the weights that the model ends with."""
+) -> tuple[dict[str, float], int]:
+    """Train. Returns what was measured of the weights that the model ends with, and their epoch."""
     model, validation = before_softmax(job.model), job.dataset.validation
     shared: dict[str, Any] = {
         "loss": job.loss,
@@ -190,7 +210,7 @@ def _fit(
         optimizer=job.optimizer,
         steps=job.steps,
         callbacks=callbacks,
-        checkpoint=begin_checkpoint(flags, precision),
+        checkpoint=begin_checkpoint(flags, precision, job.settings),
         **shared,
     )
     if flags.profile:
@@ -203,7 +223,7 @@ def _fit(
 
     if contest is not None and contest.has_won:
         _tell_start_won(contest, job, flags)
-        return dict(contest.start)
+        return dict(contest.start), 0
     epoch = len(history["loss"])
     for callback in job.callbacks:
         if isinstance(callback, EarlyStopping) and callback.best_epoch is not None:
@@ -212,4 +232,4 @@ def _fit(
     results = {name: values[epoch - 1] for name, values in history.items()}
     if "val_loss" not in results:
         results |= {f"val_{x}": score for x, score in evaluate(model, validation, **shared).items()}
-    return {name: results[name] for name in ("loss", "val_loss", f"val_{job.metric}")}
+    return {name: results[name] for name in ("loss", "val_loss", f"val_{job.metric}")}, epoch

@@ -11,10 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gradloom import nn, optim
-from gradloom.checks import checked_count
-from gradloom.data.tables.dataset import TableDataset
+from gradloom.data.tables.assembly import TableDataset
 from gradloom.data.tables.features import targets_of
-from gradloom.errors import UsageError
 from gradloom.models.small import dense_layers
 from gradloom.nn.functional import cross_entropy, mse_loss
 from gradloom.train.callbacks import EarlyStopping
@@ -171,35 +169,6 @@ class TableRecipe:
             "callbacks": [*self.callbacks(), *callbacks],
         }
         return fit(model, dataset.train, **defaults | options)
-
-
-@dataclass(frozen=True)
-class TableModel:
-    """A new model for a table, and how to train it."""
-
-    model: nn.Module
-    dataset: TableDataset
-    description: str
-
-    def fit(
-        self, *, epochs: int | None = None, batch_size: int | None = None, **options: Any
-    ) -> History:
-        """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
-        given = {"epochs": epochs, "steps": options.pop("steps", None), "batch_size": batch_size}
-        counts = {name: checked_count(name, x) for name, x in given.items() if x is not None}
-        return TableRecipe.for_data(self.dataset, **counts).fit(self.model, self.dataset, **options)
-
-
-def table_recipe(dataset: TableDataset) -> TableModel:
-    """What `gradloom train` does for a table. The model gets the dataset's preprocessing."""
-    if not isinstance(dataset, TableDataset):
-        raise UsageError(
-            f"table_recipe takes what gl.data.table returns, but got {type(dataset).__name__}."
-        )
-    recipe = TableRecipe.for_data(dataset)
-    model = recipe.model()
-    model.preprocessing = dataset.preprocessing
-    return TableModel(model, dataset, f"The model is {recipe.name}.")
 
 
 class _LastMostAccurate(EarlyStopping):

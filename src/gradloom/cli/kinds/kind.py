@@ -2,10 +2,10 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from gradloom.backends.device import DeviceKind
 from gradloom.cli.answers import Answers
@@ -18,6 +18,7 @@ from gradloom.nn.functional import cross_entropy
 from gradloom.optim import Optimizer
 from gradloom.train.metrics import MeanFunction
 from gradloom.train.run import Callback
+from gradloom.train.table_conclusion import Conclusion
 from gradloom.train.table_recipe import TableRecipe
 
 
@@ -36,6 +37,10 @@ class Job:
     metric: str = "accuracy"
     callbacks: Sequence[Callback] = ()
     suits_bf16: bool = True
+    # What follows the run, given the epoch that was kept and the precision. It may train on.
+    conclude: Callable[[int, str], Conclusion] | None = None
+    notes: Sequence[str] = ()  # what the score must be read with, as far as it is known beforehand
+    settings: Mapping[str, Any] = field(default_factory=dict)  # that a resumed run must share
 
     @classmethod
     def of_recipe(

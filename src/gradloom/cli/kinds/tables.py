@@ -1,6 +1,7 @@
 """A CSV file or a workbook."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlag
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.kinds.plain import plain_job
 from gradloom.cli.output import tell
+from gradloom.cli.resuming import resumed_settings
 from gradloom.cli.saved import before_softmax, wrong_data
 from gradloom.cli.scoring import (
     Evaluation,
@@ -33,16 +35,29 @@ from gradloom.data.tables import (
 )
 from gradloom.data.tables.features import targets_of
 from gradloom.data.tables.form import counted
+from gradloom.data.tables.learning import AS_OLDER_RUN
 from gradloom.data.tables.numbers import read_numbers
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
 from gradloom.formats.loading import load
 from gradloom.train.prediction import predict
+from gradloom.train.table_conclusion import BEFORE_REFIT, conclude
 from gradloom.train.table_recipe import TableRecipe
 
 _FORM = tuple(field.name for field in dataclasses.fields(Form))
-_CHOICES = ("target", "task", "ignore", "missing", "keep_case", "validation")
+_CHOICES = (
+    "target",
+    "task",
+    "ignore",
+    "missing",
+    "keep_case",
+    "validation",
+    "split",
+    "validation_data",
+)
+# A checkpoint without this setting is from before a table's rows were examined for their split.
+_SPLIT_SETTING = "the split"
 _BATCH_SIZE = 128
 
 
@@ -61,12 +76,16 @@ class Tables(Kind):
         if saved is not None and saved.preprocessing is None:
             x, y = _plain_examples(flags, saved, flags.ignore or [])
             return plain_job(flags, saved, {"train": Part(x, y[:, None], np.arange(len(x)))})
+        choices, resumed = flags.given([*_CHOICES, *_FORM]), resumed_settings(flags)
+        is_older_run = resumed is not None and _SPLIT_SETTING not in resumed
+        if is_older_run and flags.validation_data is None:
+            choices["split"] = AS_OLDER_RUN
         dataset = table(
             flags.data,
             types=_types(flags.type),
             seed=flags.seed,
             preprocessing=None if saved is None else _preprocessing(saved, flags),
-            **flags.given([*_CHOICES, *_FORM]),
+            **choices,
         )
         recipe = TableRecipe.for_data(
             dataset, **flags.given(["epochs", "steps", "batch_size", "lr"])
@@ -75,7 +94,13 @@ class Tables(Kind):
         labels = dataset.preprocessing.labels
         targets = targets_of(dataset.train), targets_of(dataset.validation)
         baseline = training_mean(*targets) if labels is None else commonest_class(*targets, labels)
-        return Job.of_recipe(recipe, str(file or recipe.name), model, dataset, baseline)
+        split = dataset.preprocessing.split
+        return dataclasses.replace(
+            Job.of_recipe(recipe, str(file or recipe.name), model, dataset, baseline),
+            conclude=functools.partial(conclude, recipe, before_softmax(model), dataset),
+            notes=dataset.notes,
+            settings={} if is_older_run or split is None else {_SPLIT_SETTING: split.rule},
+        )
 
     def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:
         if model.preprocessing is None:
@@ -98,6 +123,14 @@ class Tables(Kind):
         part = truth.held_out if is_held_out else slice(None)
         values, targets, outputs = truth.values[part], truth.targets[part], outputs[part]
         subject = flags.describe_part(counted(len(values), "row"), is_held_out=is_held_out)
+        if is_held_out and preprocessing.split and preprocessing.split.scores:
+            tell(BEFORE_REFIT)
+            return Evaluation(subject, {x.name: x.value for x in preprocessing.split.scores})
+        if truth.trained and not flags.all:
+            tell(
+                f"Warning: The model was trained on about {truth.trained:,} of these rows, so the "
+                "scores flatter it."
+            )
         if preprocessing.labels is None:
             return score_numbers(subject, values, preprocessing.answers(outputs), targets, outputs)
         unseen = list(dict.fromkeys(values[targets < 0]))

@@ -2,7 +2,9 @@
 
 reading      delimited or workbooks give a grid, in which layout finds the table; or frames
 cells        one column, which numbers, dates, spelling and terms interpret
-dataset      task and inference decide, and columns and targets keep what they learnt
+dataset      `gl.data.table`, which calls learning for a new model and further for a saved one
+inference    with task and personal, decides; columns and targets keep what they learnt
+splits       divides the rows by what time_order, groups and row_keys find in a survey
 """
 
 from gradloom.data.tables.dataset import table

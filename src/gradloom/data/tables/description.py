@@ -17,9 +17,10 @@ def describe(
     table: Table,
     preprocessing: TablePreprocessing,
     answers: Answers,
-    held_out: int,
+    sizes: tuple[int, int],
     decisions: dict[str, Decision],
 ) -> str:
+    """`sizes` are the numbers of rows that train and that validate."""
     lines = [
         f"Read {counted(len(table), 'row')} and {len(table.names):,} columns from {table.name}.",
         _task(preprocessing, answers),
@@ -29,7 +30,7 @@ def describe(
     if len(answers.positions) < len(table):
         lines.append(_left_out(table, preprocessing.target.name, answers))
     lines.append(
-        f"{len(answers.positions) - held_out:,} rows train and {held_out:,} validate, with "
+        f"{sizes[0]:,} rows train and {sizes[1]:,} validate, with "
         f"{counted(preprocessing.features, 'feature')} each."
     )
     return "\n".join(lines)

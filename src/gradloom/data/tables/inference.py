@@ -30,8 +30,9 @@ from gradloom.data.tables.numbers import (
     typical_size,
 )
 from gradloom.data.tables.parts import in_parts
+from gradloom.data.tables.personal import People, is_personal, redacted
 from gradloom.data.tables.scale import Scale
-from gradloom.data.tables.spelling import Spelling, is_no_quantity
+from gradloom.data.tables.spelling import Spelling, is_no_quantity, name_words
 from gradloom.data.tables.targets import is_code
 from gradloom.data.tables.terms import bags_of, choose_terms, words_in
 from gradloom.dtypes import Array
@@ -63,6 +64,7 @@ class Source(NamedTuple):
     train: Array  # the positions of the training rows
     spelling: Spelling
     is_forced: bool  # whether the user chose the type
+    people: People | None  # None if what identifies people is to be kept
 
     @property
     def name(self) -> str:
@@ -70,17 +72,27 @@ class Source(NamedTuple):
 
 
 def decide(
-    table: Table, chosen: dict[int, str | None], train: Array, spelling: Spelling
+    table: Table,
+    chosen: dict[int, str | None],
+    train: Array,
+    spelling: Spelling,
+    people: People | None,
 ) -> dict[int, Decision]:
     """For each column in `chosen`, which has the type that the user gave it, if any."""
-    kinds = {at: kind or apparent_type(table.cells(at), spelling) for at, kind in chosen.items()}
+    personal = people.columns if people else {}
+    kinds = {
+        at: kind or ("identifier" if at in personal else apparent_type(table.cells(at), spelling))
+        for at, kind in chosen.items()
+    }
     read_ahead(table, [column for column, kind in kinds.items() if kind == "number"])
     columns = list(kinds)
 
     def fit(part: slice) -> tuple[list[Decision], list[str]]:
         own = copy.copy(table)
         own.notes = []  # so that their order does not depend on the threads
-        sources = [Source(own, at, train, spelling, chosen[at] is not None) for at in columns[part]]
+        sources = [
+            Source(own, at, train, spelling, chosen[at] is not None, people) for at in columns[part]
+        ]
         return [FITTERS.get(kinds[s.column], _ignore)(s) for s in sources], own.notes
 
     fitted = in_parts(fit, len(columns), 1) if len(table) > _LONG else [fit(slice(None))]
@@ -128,13 +140,8 @@ def _is_mark(unit: str) -> bool:
     return unit in ("st", "nd", "rd", "th") or (len(unit) == 1 and unit in "abcdefhij")
 
 
-def name_words(name: str) -> str:
-    """`customerID` as "customer id"."""
-    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-
-
 def _fit_number(source: Source) -> Decision:
-    table, column, train, spelling, is_forced = source
+    table, column, train, spelling, is_forced, _ = source
     found = read_numbers(table, column, spelling.missing)
     values = found.values.take(train)
     if not is_forced:
@@ -210,7 +217,7 @@ def _fit_date(source: Source) -> Decision:
 
 
 def _fit_category(source: Source) -> Decision:
-    table, column, train, spelling, is_forced = source
+    table, column, train, spelling, is_forced, people = source
     if not is_forced and (kind := _type_of_words(source)):
         return FITTERS[kind](source)
     words = table.cells(column).words()
@@ -225,11 +232,18 @@ def _fit_category(source: Source) -> Decision:
     kept = sorted(key for key in common if counts[key] >= least)
     if not kept:
         return Decision("identifier", "not used: no value comes twice")
+    rare = len(groups) - len(kept)
+    if people and not is_forced:
+        kept = [key for key in kept if not is_personal(next(iter(groups[key])), people.name_parts)]
+    if not kept:
+        return _skip_personal(source, "values that identify people")
     fitted = CategoryColumn(source.name, tuple(key and next(iter(groups[key])) for key in kept))
     note_merged(table, column, groups)
     details = listed([shown(value) for value in fitted.values if value], 3)
-    if rare := len(groups) - len(kept):
+    if rare:
         details += f"; {counted(rare, 'rare value')} pooled"
+    if personal := len(groups) - rare - len(kept):
+        details += f"; {personal:,} that may identify people pooled"
     if missing := spelling.groups(words).get(""):
         details += f"; {sum(missing.values()):,} missing"
     return Decision("category", details, fitted, fitted.ids(words, spelling))
@@ -276,7 +290,10 @@ def _type_of_words(source: Source) -> str | None:
 def _fit_text(source: Source) -> Decision:
     texts = texts_in(source.table, source.column, source.spelling)
     in_training = texts.codes[source.train[:: len(source.train) // 100_000 + 1]]
-    weights = choose_terms((texts.distinct[code] for code in in_training.tolist()), _MOST_TERMS)
+    sample = [texts.distinct[code] for code in in_training.tolist()]
+    if source.people and source.column not in source.people.columns:
+        sample = redacted(sample, source.people.name_parts)
+    weights = choose_terms(sample, _MOST_TERMS)
     if not weights:
         return Decision("identifier", "not used: no word comes twice")
     fitted = TextColumn(source.name, tuple(weights), tuple(weights.values()))
@@ -289,7 +306,14 @@ def _ignore(source: Source) -> Decision:
 
 
 def _skip_identifier(source: Source) -> Decision:
+    if source.people and not source.is_forced and source.column in source.people.columns:
+        return _skip_personal(source, source.people.columns[source.column])
     return Decision("identifier", "not used")
+
+
+def _skip_personal(source: Source, content: str) -> Decision:
+    remedy = option("types", {source.name: "category"})
+    return Decision("identifier", f"not used: {content}. To use them, pass {remedy}")
 
 
 FITTERS: dict[str, Callable[[Source], Decision]] = {

@@ -1,43 +1,26 @@
 """All that a model file stores about a table."""
 
-import hashlib
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.data.preprocessing import Preprocessing, softmax
-from gradloom.data.splitting import stratified_split
 from gradloom.data.tables.columns import Column
 from gradloom.data.tables.features import Encoded, Features
 from gradloom.data.tables.form import Form, listed, shown
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import read_ahead
 from gradloom.data.tables.reading import is_table_source, read_table
+from gradloom.data.tables.row_keys import RowKeys, is_beyond_chance, trained_on
 from gradloom.data.tables.spelling import Spelling
+from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.stored import damaged, from_json, to_json
 from gradloom.data.tables.targets import Answers, ClassTarget, Target
-from gradloom.data.tables.terms import Bags
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.tensors.tensor import Tensor
-
-_STRATA = 10  # of a numeric target
-_ROWS_FINGERPRINTED = 2000
-
-
-@dataclass(frozen=True)
-class Split:
-    """How training divided its rows, and a way to know those rows again."""
-
-    fraction: float
-    seed: int
-    fingerprint: str
-
-    def __post_init__(self) -> None:
-        if not 0 < self.fraction < 1 or self.seed < 0:
-            raise damaged(self)
 
 
 class Truth(NamedTuple):
@@ -47,6 +30,7 @@ class Truth(NamedTuple):
     values: Array
     targets: Array
     held_out: Array | None
+    trained: int  # in any other table, about how many of the rows the model was trained on
 
 
 class TablePreprocessing(Preprocessing):
@@ -146,34 +130,22 @@ class TablePreprocessing(Preprocessing):
         return answers
 
     def truth(self, table: Table) -> Truth:
-        answers, held_out = self.answers_in(table), None
-        if self.split and self.split.fingerprint == fingerprint(self.values_in(table), answers):
-            strata = answers.values if self.labels is None else answers.targets
-            _, held_out = split_rows(strata, self.split.fraction, self.split.seed)
-        return Truth(*answers, held_out)
+        answers, split = self.answers_in(table), self.split
+        if split is None:
+            return Truth(*answers, None, 0)
+        values = self.values_in(table)
+        if split.rule != "file" and split.fingerprint == fingerprint(values, answers):
+            return Truth(*answers, split.held_out_rows(answers), 0)
+        keys = RowKeys(values, answers)
+        is_trained = trained_on(split.trained, keys)
+        is_sure = keys.rows_are_unique and is_beyond_chance(split.trained, keys, is_trained)
+        return Truth(*answers, None, int(is_trained.sum()) if is_sure else 0)
+
+    def with_split(self, split: Split | None) -> "TablePreprocessing":
+        renewed = copy.copy(self)
+        renewed.split = split
+        return renewed
 
     def __repr__(self) -> str:
         names = listed([repr(column.name) for column in self.columns])
         return f"<TablePreprocessing of {names} for {self.target.name!r}>"
-
-
-def split_rows(targets: Array, fraction: float, seed: int) -> tuple[Array, Array]:
-    """Each class, or each tenth of the range of numbers by rank, gives its share."""
-    if targets.dtype.kind == "f":
-        strata = min(_STRATA, max(len(targets) // _STRATA, 1))
-        edges = np.sort(targets)[np.arange(1, strata) * len(targets) // strata]
-        targets = np.searchsorted(edges, targets)
-    return stratified_split(targets.astype(np.int16), fraction, seed)
-
-
-def fingerprint(values: list[Any], answers: Answers) -> str:
-    """Of what was read, not of the file: saving a table in another form does not change it."""
-    digest = hashlib.sha256(answers.targets.tobytes())
-    rows = answers.positions[:: len(answers.positions) // _ROWS_FINGERPRINTED + 1]
-    for column in values:
-        some = (
-            np.diff(column.starts)[column.codes[rows]] if isinstance(column, Bags) else column[rows]
-        )
-        with np.errstate(over="ignore"):
-            digest.update((np.nan_to_num(some.astype("<f4")) + 0).tobytes())
-    return digest.hexdigest()[:16]

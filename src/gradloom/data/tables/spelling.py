@@ -36,6 +36,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[ _.\-\u200b\ufeff]", "", folded(name).translate(_STRAIGHTENED))
 
 
+def name_words(name: str) -> str:
+    """`customerID` as "customer id"."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
 def is_no_quantity(word: str) -> bool:
     return folded(word) in NO_QUANTITY
 

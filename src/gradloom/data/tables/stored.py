@@ -16,7 +16,9 @@ def to_json(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value
     stored = {"type": value.type} if hasattr(value, "type") else {}
-    return stored | {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    # A field with a default was added later, so older files lack it. Such a value is left out.
+    given = [f.name for f in dataclasses.fields(value) if getattr(value, f.name) != f.default]
+    return stored | {name: to_json(getattr(value, name)) for name in given}
 
 
 def from_json(kind: Any, value: Any) -> Any:
@@ -31,9 +33,13 @@ def from_json(kind: Any, value: Any) -> Any:
         if isinstance(value, dict) and dataclasses.is_dataclass(option):
             fields = {field.name: field.type for field in dataclasses.fields(option)}
             is_this_type = value.get("type") == getattr(option, "type", None)
-            if is_this_type and set(value) - {"type"} == set(fields):
+            given = set(value) - {"type"}
+            needed = {
+                f.name for f in dataclasses.fields(option) if f.default is dataclasses.MISSING
+            }
+            if is_this_type and needed <= given <= set(fields):
                 build = typing.cast(type, option)
-                return build(**{name: from_json(fields[name], value[name]) for name in fields})
+                return build(**{name: from_json(fields[name], value[name]) for name in given})
     raise damaged(value)
 
 

@@ -24,6 +24,11 @@ class Answers(NamedTuple):
     values: Array  # in the user's terms
     targets: Array  # as `gl.fit` takes them; -1 for a label that the model does not have
 
+    @property
+    def strata(self) -> Array:
+        """What a split is stratified by: class ids, or the numbers in the table's own units."""
+        return self.values if self.targets.dtype.kind == "f" else self.targets
+
 
 @dataclass(frozen=True)
 class ClassTarget:

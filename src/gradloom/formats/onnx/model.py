@@ -188,8 +188,11 @@ def _output_names(traced: Traced, taken: Sequence[str]) -> list[str]:
 def _properties(model: object) -> dict[str, str]:
     preprocessing = getattr(model, "preprocessing", None)
     labels = getattr(preprocessing, "labels", None)
+    config = stored_preprocessing(preprocessing)
+    if config and config["kind"] == "table":
+        config["split"] = None  # only training needs its hashes of the user's rows
     properties = {
-        "preprocessing": stored_preprocessing(preprocessing),
+        "preprocessing": config,
         "labels": None if labels is None else list(labels),
         "metadata": stored_metadata(model),
     }

@@ -1,0 +1,198 @@
+"""Makes the data set for a new model: infers the columns, divides the rows and fits the scales."""
+
+import copy
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradloom.data.tables.assembly import (
+    Encoding,
+    OtherUse,
+    TableDataset,
+    assemble,
+    giveaway_warning,
+)
+from gradloom.data.tables.form import counted, listed, option, shown
+from gradloom.data.tables.giveaways import find_giveaways
+from gradloom.data.tables.inference import Decision, decide
+from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.numbers import typical_size
+from gradloom.data.tables.personal import People
+from gradloom.data.tables.preprocessing import TablePreprocessing
+from gradloom.data.tables.row_keys import RowKeys
+from gradloom.data.tables.side_texts import thinned
+from gradloom.data.tables.spelling import Spelling
+from gradloom.data.tables.splits import (
+    RANDOM,
+    Division,
+    Rule,
+    at_random,
+    divide,
+    inferred_rules,
+    requested_rule,
+)
+from gradloom.data.tables.stored import to_json
+from gradloom.data.tables.survey import Input, Survey
+from gradloom.data.tables.targets import Answers, NumberTarget, Target
+from gradloom.data.tables.task import Classes, read_target
+from gradloom.data.tables.time_order import in_time_order
+from gradloom.data.tables.trends import without_idle_clocks
+from gradloom.dtypes import Array
+from gradloom.errors import DataError
+
+# The split with which a checkpoint from before tables were examined resumes. Its run drew rows at
+# random and took every column as it came, and it can go on only with the same features.
+AS_OLDER_RUN = "as an older run"
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """What the user said about validation."""
+
+    split: str | Rule | None
+    fraction: float | None
+    seed: int
+    validation_data: Any
+
+    @property
+    def as_older_run(self) -> bool:
+        return self.split == AS_OLDER_RUN
+
+    def rule(self, survey: Survey) -> Rule | None:
+        if self.split is None or isinstance(self.split, Rule):
+            return self.split
+        return requested_rule(self.split, survey)
+
+
+def learn(
+    found: Table,
+    target_column: int,
+    chosen: dict[int, str],
+    spelling: Spelling,
+    task: str | None,
+    options: SplitOptions,
+) -> TableDataset:
+    """`chosen` has the types that the user gave to columns, "ignored" among them."""
+    read = read_target(found, target_column, spelling, task)
+    if isinstance(read, Classes):
+        answers = read.answers
+    else:
+        answers = NumberTarget("", 0.0, 1.0, "", 1.0).among(read.values)
+    types = {at: chosen.get(at) for at in range(len(found.names)) if at != target_column}
+    people = None if options.as_older_run else People.of(found, types, spelling)
+
+    def decide_on(rows: Array) -> tuple[dict[int, Decision], list[str]]:
+        own = copy.copy(found)
+        own.notes = list(found.notes)
+        return decide(own, types, answers.positions[rows], spelling, people), own.notes
+
+    # The split depends on what the columns are, so they are first fitted to a random one.
+    first = at_random(answers.strata, options.fraction, options.seed)
+    decisions, notes = decide_on(first.train)
+    inputs = {at: Input(d.type, d.values) for at, d in _used(found, decisions).items()}
+    survey = Survey(found, target_column, answers.positions, answers.strata, inputs, spelling)
+    keys = RowKeys([one.values for one in inputs.values()], answers)
+    rule, other, division = _divide(survey, keys, options, first)
+
+    is_in_time = rule.kind == "time"
+    early = in_time_order(survey, rule.columns)[: len(division.train)] if is_in_time else None
+    clock = rule.columns
+    if options.validation_data is not None:
+        rule, other, division = Rule("file"), None, Division.of_everything(len(survey))
+    # After a split by time the model learns the latest rows too, so it keeps their categories.
+    if rule.kind != "time" and not np.array_equal(division.train, first.train):
+        decisions, notes = decide_on(division.train)
+    if early is not None:
+        decisions = without_idle_clocks(survey, decisions, clock, early, set(chosen))
+    if rule.kind == "group" and len(rule.columns) == 1 and len(_used(found, decisions)) > 1:
+        for column in set(rule.columns) & set(inputs) - set(chosen):
+            decisions[column] = Decision("identifier", "not used: new rows will have new values")
+    found.notes = notes
+
+    target: Target
+    if isinstance(read, Classes):
+        target = read.target
+    else:
+        values, name = answers.values[division.train], found.names[target_column]
+        mean, deviation = float(values.mean()), float(values.std()) or 1.0
+        target = NumberTarget(name, mean, deviation, read.style, typical_size(values))
+        answers = target.among(read.values)
+    decisions = _with_thinned_texts(decisions, chosen, answers, division.train)
+    used = _used(found, decisions)
+    columns, read_values = tuple(d.column for d in used.values()), [d.values for d in used.values()]
+    stored = to_json((columns, target, spelling.missing, spelling.keep_case, None))
+    if list(map(id, read_values)) != [id(one.values) for one in inputs.values()]:
+        keys = RowKeys(read_values, answers)
+    giveaways = find_giveaways(survey, set(used) - set(rule.columns))
+    dataset = assemble(
+        Encoding(found, read_values, answers, keys),
+        TablePreprocessing(*stored),
+        {found.names[column]: decision for column, decision in decisions.items()},
+        rule,
+        division,
+        options.seed,
+        validation_data=options.validation_data,
+        warnings=[giveaway_warning(found.names[column]) for column in giveaways[:3]],
+    )
+    if other is None:
+        return dataset
+    other_options = dataclasses.replace(options, split=other, fraction=None)
+    again = functools.partial(learn, found, target_column, chosen, spelling, task, other_options)
+    name, (column,) = ("known", rule.columns) if other == RANDOM else ("unseen", other.columns)
+    return dataclasses.replace(dataset, other_use=OtherUse(name, found.names[column], again))
+
+
+def _divide(
+    survey: Survey, keys: RowKeys, options: SplitOptions, first: Division
+) -> tuple[Rule, Rule | None, Division]:
+    """The rule, the rule for another plausible use, and the rows. `first` is a random split."""
+    originals = None if options.as_older_run else keys.originals()
+    requested = RANDOM if options.as_older_run else options.rule(survey)
+    rule, other = (requested, None) if requested else inferred_rules(survey, originals)
+    division = first
+    if rule != RANDOM or originals is not None:
+        nothing = np.zeros(len(survey), bool)
+        division = divide(survey, rule, options.fraction, options.seed, originals, nothing)
+    if len(division.held_out) and len(division.train):
+        return rule, other, division
+    if options.validation_data is not None:
+        return RANDOM, None, first
+    if rule == RANDOM:
+        classes = " and no class twice" if survey.has_classes else ""
+        cause, remedy = (
+            f"only {counted(len(survey), 'row')} with a target{classes}",
+            "Add more rows",
+        )
+    else:
+        cause = f"too few different {'groups' if rule.kind == 'group' else 'rows'}"
+        remedy = f"Add more, or pass {option('split', 'random')}"
+    raise DataError(
+        f"{survey.table.name} has {cause}, so none can be held out to validate on. {remedy}."
+    )
+
+
+def _with_thinned_texts(
+    decisions: dict[int, Decision], chosen: dict[int, str], answers: Answers, train: Array
+) -> dict[int, Decision]:
+    others = [d for d in decisions.values() if d.column and d.type != "text"]
+    texts = [at for at, d in decisions.items() if others and d.type == "text" and at not in chosen]
+    rows, targets = answers.positions[train], answers.targets[train]
+    return decisions | {at: thinned(decisions[at], others, rows, targets) for at in texts}
+
+
+def _used(found: Table, decisions: dict[int, Decision]) -> dict[int, Decision]:
+    if used := {column: decision for column, decision in decisions.items() if decision.column}:
+        return used
+    if not decisions:
+        raise DataError(
+            f"{found.name} has only the one column {shown(found.names[0])}, and none to predict it "
+            f"from. If it has more, say what separates them, as in {option('delimiter', ';')}."
+        )
+    reasons = [f"{shown(found.names[at])} ({d.details or d.type})" for at, d in decisions.items()]
+    raise DataError(
+        f"{found.name} has no column to learn from: {listed(reasons)}. Add one, or insist on a "
+        f"type, as in {option('types', {found.names[next(iter(decisions))]: 'text'})}."
+    )

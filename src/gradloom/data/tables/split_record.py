@@ -1,0 +1,72 @@
+"""What a model file stores about the rows that the model was trained and validated on."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradloom.data.tables.row_keys import RowFilter, unpacked
+from gradloom.data.tables.splits import random_rows
+from gradloom.data.tables.stored import damaged
+from gradloom.data.tables.targets import Answers
+from gradloom.data.tables.terms import Bags
+from gradloom.dtypes import Array
+
+_ROWS_FINGERPRINTED = 2000
+_VALUES_SEARCHED = 10_000_000  # in looking for an older table at the start of a longer one
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Split:
+    """The first three fields are all that older files have. Their split was always random."""
+
+    fraction: float
+    seed: int
+    fingerprint: str
+    rule: str = "random"
+    columns: tuple[str, ...] = ()
+    held_out: str | None = None  # one bit for each row with a target, as `packed` writes them
+    trained: tuple[RowFilter, ...] = ()  # one for each run so far
+    # If the model went on to learn the held-out rows, these are its scores on them from before.
+    scores: tuple[Score, ...] = ()
+
+    def __post_init__(self) -> None:
+        is_known = self.rule in ("random", "time", "group", "file")
+        if not 0 < self.fraction < 1 or self.seed < 0 or not is_known:
+            raise damaged(self)
+
+    def held_out_rows(self, answers: Answers) -> Array:
+        """For the table that `fingerprint` is of."""
+        if self.held_out is None:
+            return random_rows(answers.strata, self.fraction, self.seed)[1]
+        return np.flatnonzero(unpacked(self.held_out, len(answers.positions)))
+
+    def start_trained_on(self, values: list[Any], answers: Answers) -> Array | None:
+        """For an older file: the trained rows, if this is its table with rows added at the end."""
+        count = len(answers.positions)
+        tries = _VALUES_SEARCHED // (count + min(count, _ROWS_FINGERPRINTED) * len(values))
+        for length in range(count, max(count - tries - 2, 1), -1):
+            start = Answers(*(array[:length] for array in answers))
+            if fingerprint(values, start) == self.fingerprint:
+                return random_rows(start.strata, self.fraction, self.seed)[0]
+        return None
+
+
+def fingerprint(values: list[Any], answers: Answers) -> str:
+    """Of what was read, not of the file: saving a table in another form does not change it."""
+    digest = hashlib.sha256(answers.targets.tobytes())
+    rows = answers.positions[:: len(answers.positions) // _ROWS_FINGERPRINTED + 1]
+    for column in values:
+        some = (
+            np.diff(column.starts)[column.codes[rows]] if isinstance(column, Bags) else column[rows]
+        )
+        with np.errstate(over="ignore"):
+            digest.update((np.nan_to_num(some.astype("<f4")) + 0).tobytes())
+    return digest.hexdigest()[:16]
