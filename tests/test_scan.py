@@ -260,3 +260,34 @@ def test_a_second_derivative_is_refused():
     (gradient,) = gl.grad(gl.scan(lambda c, item: (gl.sin(c * item), None), 1.0, x)[0], [x])
     with pytest.raises(gl.GradloomError, match="no second derivative"):
         gl.grad(gradient.sum(), [x])
+
+
+def test_a_gradient_with_many_paths_takes_linear_time():
+    """A walk that followed each of the 2^40 paths would never end."""
+    gl.use_device("reference")
+    weight = gl.tensor(np.ones((2, 2)))
+
+    def step(total, x):
+        h = x + weight
+        for _ in range(40):
+            h = h + h.T
+        return total + h, None
+
+    total, _ = gl.scan(step, gl.zeros((2, 2)), gl.ones((3, 2, 2)))
+    assert_close(gl.grad(total.sum(), [weight])[0], np.full((2, 2), 3 * 2.0**40))
+
+
+@pytest.mark.parametrize("views", [False, True])
+def test_a_step_may_be_deeper_than_pythons_stack(views):
+    gl.use_device("reference")
+    weight, rows = gl.tensor(np.ones((2, 3))), gl.ones((4, 2, 3))
+
+    def step(total, x):
+        for _ in range(1200):
+            x = x.T.reshape(2, 3) if views else x + weight
+        return total + x * weight, None
+
+    total, _ = gl.scan(step, gl.zeros((2, 3)), rows)
+    of_weight, of_rows = gl.grad(total.sum(), [weight, rows])
+    assert_close(of_weight, np.full((2, 3), 4 if views else 4 * (1 + 2 * 1200)))
+    assert_close(of_rows, np.ones((4, 2, 3)))

@@ -5,22 +5,25 @@ step computes the cheap ones again. Whatever no gradient reads is pruned by the 
 """
 
 import functools
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from gradloom.dtypes import DType
 from gradloom.errors import UsageError
 from gradloom.graph import build
-from gradloom.graph.node import Node
+from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import MAPS, VIEWS, Op
 from gradloom.graph.scan import Carry, make_scan, varying_nodes
 from gradloom.tensors.context import context, tracing_step
 from gradloom.tensors.eager import require_addressable
-from gradloom.tensors.gradients import JointGradient, Unreached, history_of, made_from, pull_back
+from gradloom.tensors.gradients import JointGradient, Unreached, history_of, pull_back
 from gradloom.tensors.record import record
 from gradloom.tensors.tensor import Tensor
 
 _RECOMPUTED = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER}
+_LINEAR = (Op.ADD, Op.RESHAPE, Op.TRANSPOSE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +93,19 @@ def _zeros_like(x: Node) -> Node:
     return build.constant(0, x.shape, DType.FLOAT32)
 
 
+def _reached(starts: Iterable[int], edges: Iterable[tuple[int, int]]) -> set[int]:
+    """`starts`, and every vertex that a path of `edges` leads to from them."""
+    following = defaultdict(list)
+    for source, target in edges:
+        following[source].append(target)
+    found, pending = set(), list(starts)
+    while pending:
+        if (vertex := pending.pop()) not in found:
+            found.add(vertex)
+            pending += following[vertex]
+    return found
+
+
 class _Scan:
     def __init__(self, step: TracedStep) -> None:
         self._step = step
@@ -122,17 +138,16 @@ class _Scan:
         The rules behind the others must not run: one may refuse, or multiply zero by an infinity.
         """
         carries = range(len(self._step.carries))
-        paths = []  # (a carry, a result that is made from it within one step)
-        for n in carries:
-            made = made_from([self._sources[n]], self._history)
-            paths += [(n, m) for m, x in enumerate(self._returned) if id(x) in made]
-        made = made_from((self._sources[n] for n in wanted), self._history)
-        fed = {n for n in carries if n in wanted or id(self._returned[n]) in made}
-        felt = set(given)
-        for _ in carries:
-            fed |= {result for carry, result in paths if carry in fed}
-            felt |= {carry for carry, result in paths if result in felt}
-        return fed & felt & set(carries)
+        # Edges from each tensor to those made from it, and from a next carry to that carry.
+        edges = [(id(x), id(tensor)) for tensor in self._history for x, _ in tensor._links]
+        edges += [(id(self._returned[n]), id(self._sources[n])) for n in carries]
+        fed = _reached((id(self._sources[n]) for n in wanted), edges)
+        felt = _reached((id(self._returned[n]) for n in given), ((b, a) for a, b in edges))
+        return {
+            n
+            for n in carries
+            if id(self._sources[n]) in fed and (n in given or id(self._sources[n]) in felt)
+        }
 
     def backward(self, given: dict[int, Tensor], wanted: set[int]) -> dict[int, Node]:
         """The gradients of those `wanted` operands that reach a result whose gradient is `given`.
@@ -177,23 +192,43 @@ class _BackwardLoop:
         self._sequences, self._length = sequences, length
         self._carries: dict[Carry, Node] = {}
         self._stacked: dict[Node, Node] = {}
+        # What is known for each node of the body, so that one with many users is visited once.
+        self._stacks = dict(sequences)
+        self._sums: dict[Node, Node] = {}
 
     def last(self, carry: Carry) -> Node:
         return self._carries.setdefault(carry, build.leaf(carry.initial.shape, DType.FLOAT32))
 
     def stacked(self, x: Node) -> Node:
-        if x in self._sequences:
-            return self._sequences[x]
-        if x.op is Op.RESHAPE:
-            return build.reshape(self.stacked(x.operands[0]), (self._length, *x.shape))
-        if x.op is Op.TRANSPOSE:
-            return build.transpose(self.stacked(x.operands[0]), [0, *(n + 1 for n in x.attribute)])
-        return self._stacked.setdefault(x, build.leaf((self._length, *x.shape), x.dtype))
+        """Every step's `x`. Views are taken of the stack, after the loop."""
+        views = []
+        while x not in self._stacks and x.op in (Op.RESHAPE, Op.TRANSPOSE):
+            views.append(x)
+            x = x.operands[0]
+        if x not in self._stacks:
+            self._stacks[x] = self._stacked[x] = build.leaf((self._length, *x.shape), x.dtype)
+        stack = self._stacks[x]
+        for view in reversed(views):
+            if view.op is Op.RESHAPE:
+                stack = build.reshape(stack, (self._length, *view.shape))
+            else:
+                stack = build.transpose(stack, [0, *(n + 1 for n in view.attribute)])
+            self._stacks[view] = stack
+        return stack
 
     def summed(self, x: Node) -> Node:
-        """The sum of every step's `x`."""
-        if x.op in (Op.ADD, Op.RESHAPE, Op.TRANSPOSE):
-            return x.with_operands(map(self.summed, x.operands))
+        """The sum of every step's `x`. Additions and views are applied to sums, after the loop."""
+        sums = self._sums
+        for node in topological_order([x], lambda node: node in sums or node.op not in _LINEAR):
+            if node in sums:
+                continue
+            if node.op in _LINEAR:
+                sums[node] = node.with_operands(sums[operand] for operand in node.operands)
+            else:
+                sums[node] = self._sum_of_term(node)
+        return sums[x]
+
+    def _sum_of_term(self, x: Node) -> Node:
         if x.op is Op.MATMUL and len(x.shape) == 2:
             # A weight's gradient: one deep product after the loop, not a shallow one in each step.
             a, b = map(self.stacked, x.operands)
