@@ -20,7 +20,11 @@ def optimised(source: str, machine: Any) -> Any:
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite never frees a pass manager, because `ObjectRef._dispose` hides the manager's own.
+    binding.ffi.lib.LLVMPY_DisposeNewModulePassManger(manager)
+    manager.detach()
     return module
 
 
