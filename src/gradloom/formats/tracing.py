@@ -5,14 +5,11 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from gradloom.dtypes import DType, Shape
-from gradloom.errors import UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
 from gradloom.graph.scan import without_unused_results
-from gradloom.models.tracing import tensors_in
 from gradloom.nn.module import Module, evaluating
-from gradloom.tensors.context import Trace, deferring
-from gradloom.tensors.eager import Data
+from gradloom.tensors.recording import record_function
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
@@ -26,23 +23,10 @@ class Traced(NamedTuple):
 
 def trace(model: Callable[..., Any], arguments: Sequence[tuple[Shape, DType]]) -> Traced:
     """The model in eval mode, on arguments of these shapes and types."""
-    leaves = [build.leaf(shape, dtype) for shape, dtype in arguments]
-    watcher = Trace("f32", is_portable=True)
-    with evaluating(model) if isinstance(model, Module) else nullcontext(), deferring(watcher):
-        returned = model(*map(Tensor._of, leaves))
-        nodes = [result._node for result in tensors_in(returned)]
-    graph, inputs = capture(without_unused_results(nodes))
-    sources: list[int | Tensor] = []
-    for node in inputs:
-        if node in leaves:
-            sources.append(leaves.index(node))
-        elif isinstance(node.attribute, State):
-            sources.append(node.attribute)
-        elif isinstance(node.attribute, Data):
-            sources.append(Tensor._of(node))
-        else:
-            raise UsageError(
-                "The model keeps a tensor from one call to the next, which has no value in a "
-                "trace. Make it anew in each call, or keep it in an nn.Buffer."
-            )
-    return Traced(graph, sources, returned, list(watcher.assigned))
+    placeholders = [Tensor._of(build.leaf(shape, dtype)) for shape, dtype in arguments]
+    with evaluating(model) if isinstance(model, Module) else nullcontext():
+        recording = record_function(lambda x: model(*x), placeholders, "f32", is_portable=True)
+    recording.attributes.undo(only_traced=True)
+    graph, inputs = capture(without_unused_results([x._node for x in recording.results]))
+    sources = [recording.source_of(node) for node in inputs]
+    return Traced(graph, sources, recording.returned, list(recording.trace.assigned))

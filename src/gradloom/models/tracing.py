@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from gradloom.errors import DTypeError
 from gradloom.nn.module import Module, evaluating, observing
-from gradloom.tensors.context import Trace, deferring, no_grad
+from gradloom.tensors.attributes import AttributeLog
+from gradloom.tensors.context import Trace, deferring, no_grad, reporting_attributes
+from gradloom.tensors.host_randomness import HostGenerators
 from gradloom.tensors.nesting import take_apart
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
@@ -46,6 +48,16 @@ def trace_calls(model: Module, inputs: tuple[Any, ...]) -> list[Call]:
         calls.append(Call(module, tensors_in(given), tensors_in(output)))
 
     trace = Trace("f32", is_portable=True)
-    with evaluating(model), observing(note), no_grad(), deferring(trace):
-        note(model, inputs, model.forward(*inputs))
+    log = AttributeLog(HostGenerators())
+    try:
+        with (
+            evaluating(model),
+            observing(note),
+            no_grad(),
+            deferring(trace),
+            reporting_attributes(log),
+        ):
+            note(model, inputs, model.forward(*inputs))
+    finally:
+        log.undo(only_traced=True)
     return calls

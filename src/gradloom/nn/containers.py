@@ -5,6 +5,8 @@ from typing import Any, Self, overload
 
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.nn.module import Module
+from gradloom.tensors.attributes import PARTS, follow
+from gradloom.tensors.watched import attributes_of
 
 _UNPACK = " After an RNN, LSTM or GRU, put nn.LastStep() or nn.EveryStep()."
 
@@ -13,7 +15,9 @@ class Container(Module):
     """Its layers are its attributes, named "0", "1" and so on unless they were given names."""
 
     def _layers(self) -> dict[str, Module]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+        follow(self, PARTS)
+        attributes = attributes_of(self).items()
+        return {name: value for name, value in attributes if isinstance(value, Module)}
 
     def _put(self, name: str, layer: Module) -> None:
         container = type(self).__name__
@@ -45,7 +49,7 @@ class Container(Module):
     def append(self, module: Module) -> Self:
         """Add a layer at the end."""
         number = len(self)
-        while str(number) in vars(self):  # a slice of a Sequential keeps its names
+        while str(number) in attributes_of(self):  # a slice of a Sequential keeps its names
             number += 1
         self._put(str(number), module)
         return self

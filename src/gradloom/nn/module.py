@@ -11,11 +11,14 @@ from gradloom.errors import UsageError
 from gradloom.nn.display import module_html
 from gradloom.nn.initial import announce_part
 from gradloom.nn.loading import UnmatchedKeys, load_states
-from gradloom.tensors.context import Flag
+from gradloom.tensors.attributes import PARTS, follow
+from gradloom.tensors.context import Flag, context
 from gradloom.tensors.habits import OF_MODULES, ForeignHabit
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import Buffer, Parameter, State
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.views import refuse_stale_reads
+from gradloom.tensors.watched import Watched, attributes_of
 
 Member: TypeAlias = "Module | State"
 Kind = TypeVar("Kind")
@@ -31,7 +34,7 @@ class _Watching(threading.local):
 _watching = _Watching()
 
 
-class Module:
+class Module(Watched):
     """A layer or a model. Keep its parts in attributes, and write `forward`.
 
     Modules, parameters and buffers are found in its attributes, and in lists, tuples and dicts
@@ -67,13 +70,21 @@ class Module:
         )
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        output = self.forward(*inputs, **keywords)
+        if context.stored_reads is not None:  # another module is calling this one
+            output = self.forward(*inputs, **keywords)
+        else:
+            reads = context.stored_reads = {}
+            try:
+                output = self.forward(*inputs, **keywords)
+            finally:
+                context.stored_reads = None
+            refuse_stale_reads(reads)
         if _watching.observer is not None:
             _watching.observer(self, inputs, output)
         return output
 
     def __setattr__(self, name: str, value: Any) -> None:
-        held = vars(self).get(name)
+        held = attributes_of(self).get(name)
         if isinstance(held, State) and not isinstance(value, State | None):
             kind = type(held).__name__
             raise UsageError(
@@ -92,6 +103,10 @@ class Module:
             return object.__getattribute__(self, name)
 
     # Its parts. Something that is held under several names is listed once, under the first.
+
+    def _parts(self) -> tuple[tuple[str, Any], ...]:
+        attributes = attributes_of(self).items()
+        return tuple((name, value) for name, value in attributes if any(_found_in(name, value)))
 
     def named_children(self) -> list[tuple[str, "Module"]]:
         """The modules that it holds itself, each with its name."""
@@ -212,7 +227,8 @@ class Module:
 
 def members(module: Module) -> Iterator[tuple[str, Member]]:
     """The modules, parameters and buffers that `module` holds itself, under each of their names."""
-    for name, value in vars(module).items():
+    follow(module, PARTS)
+    for name, value in attributes_of(module).items():
         yield from _found_in(name, value)
 
 

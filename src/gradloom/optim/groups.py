@@ -8,6 +8,7 @@ import numpy as np
 from gradloom.checks import checked_number
 from gradloom.errors import ShapeError, UsageError
 from gradloom.optim.schedules import Schedule
+from gradloom.tensors.attributes import follow
 from gradloom.tensors.context import Flag, context, no_grad
 from gradloom.tensors.maths import as_float
 from gradloom.tensors.record import fused
@@ -53,7 +54,7 @@ class ParameterGroup(Mapping[str, Any]):
     ) -> None:
         check_settings(settings)
         self.parameters = tuple(parameters)
-        self.settings = settings
+        self.settings, self._values = settings, tuple(settings.values())
         self.revision = Revision()
         self.schedule = lr if callable(lr) else None
         # The host keeps the rate too: reading it then waits for nothing, and a scheduler that
@@ -69,6 +70,9 @@ class ParameterGroup(Mapping[str, Any]):
     def rate(self) -> Tensor:
         """The learning rate of the next step."""
         self.revision.follow()
+        # The revision tells of a new schedule or setting, but not of one that changes in place.
+        follow(self, "schedule")
+        follow(self, "_values")
         if self.schedule is None:
             return self._constant_rate.detach()
         with no_grad():
@@ -120,7 +124,7 @@ class ParameterGroup(Mapping[str, Any]):
         self._check_settings(settings)
         if settings != self.settings:
             self.revision.advance()
-            self.settings = settings
+            self.settings, self._values = settings, tuple(settings.values())
 
     def __iter__(self) -> Iterator[str]:
         return iter(["params", "lr", *self.settings])

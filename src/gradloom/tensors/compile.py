@@ -7,18 +7,22 @@ from typing import Any, NamedTuple, TypeAlias, overload
 
 from gradloom import settings
 from gradloom.backends.choice import current_device
-from gradloom.backends.device import Device
+from gradloom.backends.device import Device, Executable
 from gradloom.backends.forking import TakingTurns
 from gradloom.backends.selfcheck import check_once
 from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
+from gradloom.graph.node import Graph
 from gradloom.tensors.context import context
+from gradloom.tensors.guards import Guards
 from gradloom.tensors.nesting import Structure, first_difference, put_together, take_apart
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.replay import Replay, describe_argument
 from gradloom.tensors.tensor import Tensor
 
 _TRACES_KEPT = 32
+# Of those, the ones for earlier values of attributes. Each may hold replaced weights.
+_OUTDATED_KEPT = 3
 _TRACES_BEFORE_WARNING = 9
 
 # The arguments, the device, and whether history is kept.
@@ -30,6 +34,7 @@ class _Entry(NamedTuple):
 
     key: _Key
     replay: Replay
+    guards: Guards
 
 
 class _Traces(TakingTurns):
@@ -53,20 +58,20 @@ class _Traces(TakingTurns):
         plain_call = (types, device, recording) if is_plain else None
         with self._lock:
             if is_plain and plain_call == self._last_plain_call:
-                replay = self._entries[0].replay
-                if replay.still_holds():
+                _, replay, guards = self._entries[0]
+                if guards.hold():
                     return replay.run(arguments)
             self._last_plain_call = None
             leaves: list[Any] = []
             structure = take_apart((arguments, keywords), describe_argument, leaves)
             replay = self._find_or_trace((structure, device, recording), leaves)
-            self._last_plain_call = plain_call
+            self._last_plain_call = plain_call if replay.guards else None
             return replay.run(leaves)
 
     def _find_or_trace(self, key: _Key, leaves: list[Any]) -> Replay:
-        """The replay for this call, which becomes the first entry."""
+        """The replay for this call, which becomes the first entry if it can serve again."""
         for place, entry in enumerate(self._entries):
-            if entry.key == key and entry.replay.still_holds():
+            if entry.key == key and entry.guards.hold():
                 self._entries.insert(0, self._entries.pop(place))
                 return entry.replay
         structure, device, _ = key
@@ -74,12 +79,27 @@ class _Traces(TakingTurns):
         self._count += 1
         if self._count == _TRACES_BEFORE_WARNING:
             self._explain(*key)
-        del self._entries[_TRACES_KEPT - 1 :]  # first, to free its memory for the new one
-        replay = Replay(
-            self._function, structure, leaves, device, _offered(device, self._precision)
-        )
-        self._entries.insert(0, _Entry(key, replay))
+        self._make_room()
+        precision = _offered(device, self._precision)
+        prepare = functools.partial(self._executable_for, device, precision)
+        replay = Replay(self._function, structure, leaves, device, precision, prepare)
+        if replay.guards is not None:
+            self._entries.insert(0, _Entry(key, replay, replay.guards))
         return replay
+
+    def _make_room(self) -> None:
+        """Drop the least recently used traces, which frees their memory for a new one."""
+        outdated = [entry for entry in self._entries if entry.guards.changed]
+        dropped = {id(entry) for entry in outdated[_OUTDATED_KEPT:]}
+        kept = [entry for entry in self._entries if id(entry) not in dropped]
+        self._entries = kept[: _TRACES_KEPT - 1]
+
+    def _executable_for(self, device: Device, precision: Precision, graph: Graph) -> Executable:
+        """A replaced weight or layer gives the same graph again, which is not compiled anew."""
+        for (_, old_device, _), replay, _ in self._entries:
+            if old_device is device and replay.graph == graph:
+                return replay.executable
+        return device.prepare(graph, replayed=True, precision=precision)
 
     def _explain(self, structure: Structure, device: Device, recording: bool) -> None:
         if not self._entries:
@@ -91,12 +111,14 @@ class _Traces(TakingTurns):
             or first_difference(old_keywords, keywords, "keywords")
             or (device is not old_device and "the device changed")
             or (recording != was_recording and "gl.no_grad() was entered or left")
+            or ((attribute := self._entries[0].guards.changed) and f"{attribute} changed")
             or "a train or eval mode or a frozen parameter changed"
         )
         name = getattr(self._function, "__name__", type(self._function).__name__)
         warnings.warn(
             f"gl.compile has traced {name} {self._count} times, now because {cause}. Each trace "
-            "compiles anew: pad inputs to a few shapes, and pass integers that change as tensors.",
+            "compiles anew: pad inputs to a few shapes, pass integers that change as tensors, and "
+            "keep a module's numbers that change in an nn.Buffer.",
             stacklevel=5,
         )
 
@@ -142,7 +164,8 @@ def compile(function: Callable[..., Any] | None = None, *, precision: str = "f32
     """Fuse everything that `function` does into one plan, and replay that on each call.
 
     Tensors, arrays and floats among the arguments are inputs; other arguments, and Python values
-    that the function captures, are constants. Parameters and buffers are found by themselves.
+    that the function captures, are constants. Parameters and buffers are found by themselves,
+    and a change to a module or an optimizer that the function uses traces it again.
     """
     checked = _checked_precision(precision)
     if function is None:

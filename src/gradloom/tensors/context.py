@@ -9,7 +9,9 @@ from gradloom.dtypes import Precision
 from gradloom.graph.node import Node
 
 if TYPE_CHECKING:
+    from gradloom.tensors.attributes import AttributeLog
     from gradloom.tensors.state import State
+    from gradloom.tensors.views import StoredReads
 
 
 class Trace:
@@ -22,6 +24,7 @@ class Trace:
         self.assigned: dict[State, Node] = {}  # and its latest, if it was assigned
         self.flags_read: dict[Flag, bool] = {}  # the trace holds only while these keep their values
         self.flags_set: dict[Flag, bool] = {}  # and each replay leaves these so
+        self.flags_before: dict[Flag, bool] = {}  # what they were before it set them
 
 
 class _Context(threading.local):
@@ -29,6 +32,8 @@ class _Context(threading.local):
     deferred = False  # operations only build nodes; someone further up will run them
     recording = True  # results remember how they were made
     is_scanning = False  # operations build the one step that `gl.scan` repeats
+    attributes: "AttributeLog | None" = None  # is told of each attribute of a module that is used
+    stored_reads: "StoredReads | None" = None  # of the eager forward pass that is running
 
 
 context = _Context()
@@ -54,6 +59,7 @@ class Flag:
     def set(self, value: bool) -> None:
         if context.trace is not None:
             context.trace.flags_set[self] = value
+            context.trace.flags_before.setdefault(self, self._value)
         if value != self._value:
             self._value = value
             Flag.changes += 1
@@ -80,6 +86,15 @@ def deferring(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         context.deferred, context.trace = before
+
+
+@contextmanager
+def reporting_attributes(log: "AttributeLog") -> Iterator[None]:
+    before, context.attributes = context.attributes, log
+    try:
+        yield
+    finally:
+        context.attributes = before
 
 
 @contextmanager

@@ -67,7 +67,8 @@ def compute(nodes: Sequence[Node], name: str | None = None) -> list[Node]:
                 "This tensor has no value: it was made while gl.compile traced a function, or "
                 "gl.scan a step, and a trace only records operations. Choose between values with "
                 "gl.where(condition, a, b) instead of `if`, return the tensor from the function to "
-                "read it, or set GRADLOOM_EAGER=1 to debug a compiled function with real values."
+                "read it, assign it to an nn.Buffer to keep it, or set GRADLOOM_EAGER=1 to debug a "
+                "compiled function with real values."
             )
         device = current_device()
         storages = [node.attribute.on(device) for node in inputs]

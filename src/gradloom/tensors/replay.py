@@ -1,21 +1,19 @@
-"""One trace of a function: how it is recorded, and how it is run again."""
+"""One trace of a function: how it is compiled, and how it is run again."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.backends.device import Device, Storage
+from gradloom.backends.device import Device, Executable, Storage
 from gradloom.dtypes import DType, Precision, Shape, as_array, as_dtype
 from gradloom.errors import UsageError
 from gradloom.graph import build
-from gradloom.graph.collector import collector_paused
-from gradloom.graph.node import Node, capture
-from gradloom.tensors.context import Flag, Trace, deferring
+from gradloom.graph.node import Graph
 from gradloom.tensors.eager import Data, require_addressable, stored
 from gradloom.tensors.gradients import Unreached, history_of
-from gradloom.tensors.nesting import Structure, put_together, take_apart
-from gradloom.tensors.record import as_tensor
+from gradloom.tensors.nesting import Structure, put_together
+from gradloom.tensors.recording import record_function
 from gradloom.tensors.state import Parameter, State
 from gradloom.tensors.tensor import Link, Tensor
 
@@ -45,10 +43,6 @@ def describe_argument(value: Any) -> Input | None:
     return None
 
 
-def _describe_result(value: Any) -> bool | None:
-    return True if isinstance(value, Tensor) else None
-
-
 def _placeholder(leaf: Any) -> Tensor:
     described = describe_argument(leaf)
     assert described is not None
@@ -64,7 +58,7 @@ def _refuse_gradient(gradient: Tensor, result: Tensor) -> Tensor:
     )
 
 
-class _Guard:
+class _GradientBarrier:
     """Gives results a history that refuses a gradient, which would otherwise silently be zero."""
 
     def __init__(self, results: list[Tensor], arguments: list[Tensor]) -> None:
@@ -105,56 +99,29 @@ class Replay:
         leaves: list[Any],
         device: Device,
         precision: Precision,
+        prepare: Callable[[Graph], Executable],
     ) -> None:
-        trace = Trace(precision)
-        arguments = [_placeholder(leaf) for leaf in leaves]
-        results: list[Tensor] = []
-        with deferring(trace), collector_paused():
+        def call(arguments: list[Tensor]) -> Any:
             positional, keywords = put_together(structure, iter(arguments))
-            returned = function(*positional, **keywords)
-            self._returned = take_apart(returned, _describe_result, results)
-            results = [as_tensor(result) for result in results]
-        updates = [(trace.initial[state], value) for state, value in trace.assigned.items()]
-        graph, inputs = capture([result._node for result in results], updates)
+            return function(*positional, **keywords)
 
+        recording = record_function(call, [_placeholder(leaf) for leaf in leaves], precision)
+        trace, results, sources = recording.trace, recording.results, recording.sources
+
+        self.graph, self.guards = recording.graph, recording.guards
         self._device = device
-        self._flags_read, self._flags_set = trace.flags_read, trace.flags_set
-        self._held_at = -1  # the count of flag changes when the trace was last known to hold
+        self._returned = recording.structure
+        self._flags_set = trace.flags_set
         self._overwritten = list(trace.assigned)
-        self._find_sources(inputs, arguments, trace)
+        # The graph's inputs: arguments, as (place among the inputs, which leaf), and the tensors
+        # and state that the function holds.
+        self._arguments = [(place, x) for place, x in enumerate(sources) if isinstance(x, int)]
+        self._held = [source for source in sources if isinstance(source, Tensor)]
         self._outputs = [(type(result), result.shape, result._node.dtype) for result in results]
         # A training step's results have no history, so that keeping its losses keeps no batches.
         trains = any(isinstance(state, Parameter) for state in trace.assigned)
-        self._guard = None if trains else _Guard(results, arguments)
-        self._executable = device.prepare(graph, replayed=True, precision=precision)
-
-    def _find_sources(self, inputs: list[Node], arguments: list[Tensor], trace: Trace) -> None:
-        """Sort the graph's inputs into arguments, and tensors or state that the function holds."""
-        numbers = {argument._node: number for number, argument in enumerate(arguments)}
-        self._arguments: list[tuple[int, int]] = []  # (place among the inputs, which leaf)
-        self._held: list[Tensor] = []
-        for place, node in enumerate(inputs):
-            origin = node.attribute
-            if node in numbers:
-                self._arguments.append((place, numbers[node]))
-            elif isinstance(origin, Data):
-                self._held.append(Tensor._of(node))
-            elif isinstance(origin, State) and trace.initial.get(origin) is node:
-                self._held.append(origin)
-            else:
-                raise UsageError(
-                    "The function uses a tensor left over from an earlier trace, which has no "
-                    "value. Keep values between calls in an nn.Buffer, or return them."
-                )
-
-    def still_holds(self) -> bool:
-        """Whether every mode that the function looked at is as it was."""
-        changes = Flag.changes
-        if self._held_at != changes:
-            if any(flag.get() != value for flag, value in self._flags_read.items()):
-                return False
-            self._held_at = changes
-        return True
+        self._barrier = None if trains else _GradientBarrier(results, recording.arguments)
+        self.executable = prepare(self.graph)
 
     def _storages(self, leaves: Sequence[Any]) -> list[Storage]:
         # These loops run for each parameter on every step, so their usual path calls nothing.
@@ -177,13 +144,13 @@ class Replay:
         return storages
 
     def run(self, leaves: Sequence[Any]) -> Any:
-        storages = self._executable.run(self._storages(leaves))
+        storages = self.executable.run(self._storages(leaves))
         for flag, value in self._flags_set.items():
             flag.set(value)
         results = [
             kind._of(build.leaf(shape, dtype, Data(storage)))
             for (kind, shape, dtype), storage in zip(self._outputs, storages, strict=True)
         ]
-        if self._guard is not None:
-            self._guard.attach(results, leaves)
+        if self._barrier is not None:
+            self._barrier.attach(results, leaves)
         return put_together(self._returned, iter(results))

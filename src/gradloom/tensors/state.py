@@ -18,6 +18,17 @@ from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 
 
+def _to_state(gradient: Tensor, value: Tensor) -> Tensor:
+    """The gradient rule of reading a parameter or buffer."""
+    if context.trace is not None and isinstance(value._node.attribute, Data):
+        raise UsageError(
+            "The compiled function takes a gradient through a tensor that was computed from an "
+            "nn.Parameter outside it. That tensor keeps its values while the parameter moves. "
+            "Compute it inside the function, or detach() it."
+        )
+    return gradient
+
+
 class State(Tensor):
     """A named place for a value. Using it in an operation reads the value that it holds then."""
 
@@ -43,7 +54,7 @@ class State(Tensor):
             self._is_shared = True
         value = Tensor._of(self._current_node())
         if context.recording and self._takes_gradients():
-            value._links = ((self, lambda gradient, _: gradient),)
+            value._links = ((self, _to_state),)
         return value
 
     def _takes_gradients(self) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
+from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.tensors.eager import data_node, download
 from gradloom.tensors.habits import OF_TENSORS, ForeignHabit, numpy_keywords
@@ -106,7 +107,10 @@ class Tensor:
         return f"{name}({values}, dtype={self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.numpy(),)
+        try:
+            return _restore, (self.numpy(),)
+        except UsageError:  # a trace left it in a module, which can be copied all the same
+            return Tensor._of, (build.leaf(self.shape, self._node.dtype),)
 
     def __len__(self) -> int:
         if not self.shape:
