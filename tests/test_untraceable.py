@@ -66,6 +66,17 @@ def test_an_iterator_is_state_too():
         gl.compile(model)(X)
 
 
+def test_a_counter_that_training_advances_and_evaluation_uses_is_state():
+    model = module("if not self.training: return x / self.n; self.n += 1; return x", n=0)
+    compiled = gl.compile(model)
+    compiled(X), compiled(X), compiled(X[:1])
+    model.eval()
+    with pytest.raises(gl.GradloomError, match=r"Model\.n .*nn\.Buffer"):
+        compiled(X)
+    model.n = 2
+    assert compiled(X).tolist() == (X / 2).tolist()
+
+
 def test_a_summary_and_an_export_leave_state_as_it_was(tmp_path):
     model = module("self.h = self.h + x; return self.h", h=gl.zeros(2))
     gl.summary(model, X)
@@ -137,6 +148,11 @@ def test_a_loss_of_fit_that_draws_on_the_host_is_refused():
 
     with pytest.raises(gl.GradloomError, match=r"gl\.random"):
         gl.fit(model, (X, X), loss=loss, optimizer=optim.SGD(model.parameters()), epochs=1)
+
+
+def test_a_step_of_a_scan_that_draws_on_the_host_is_refused():
+    with pytest.raises(gl.GradloomError, match=r"gl\.random"):
+        gl.scan(lambda total, x: (total + x * np.random.rand(), None), gl.zeros(2), X)
 
 
 def test_another_thread_may_draw_during_a_trace():

@@ -104,12 +104,13 @@ class Limit:
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
+        self._stored_as = f"_{name}"
 
     def __get__(self, optimizer: _Revised | None, owner: type | None = None) -> float | None:
-        return None if optimizer is None else vars(optimizer).get(self._name)
+        return None if optimizer is None else getattr(optimizer, self._stored_as, None)
 
     def __set__(self, optimizer: _Revised, limit: float | None) -> None:
         limit = checked_limit(self._name, limit)
         if limit != self.__get__(optimizer):
             optimizer._revision.advance()
-            vars(optimizer)[self._name] = limit
+            setattr(optimizer, self._stored_as, limit)

@@ -11,9 +11,16 @@ from gradloom.tensors.context import Flag, context
 from gradloom.tensors.host_randomness import HostGenerators
 from gradloom.tensors.snapshots import Snapshot, is_users, package_of
 from gradloom.tensors.state import State
-from gradloom.tensors.watched import MISSING, PLAIN, Changes, Watched, attributes_of
-
-PARTS = "<parts>"  # stands for `Watched._parts()` where an attribute's name would
+from gradloom.tensors.watched import (
+    MISSING,
+    PARTS,
+    PLAIN,
+    Changes,
+    Watched,
+    attributes_of,
+    calling_frame,
+    followed,
+)
 
 
 def look_up(owner: Any, name: str) -> tuple[Any, type | None]:
@@ -114,7 +121,7 @@ class AttributeLog:
             if isinstance(attributes_of(owner).get(name), Flag):
                 return  # the trace follows a flag's value
             read = self.reads[key] = Read(owner, name)
-            Changes.followed.add(name)
+            followed(owner).names.add(name)
             if not isinstance(read.value, FunctionType) or is_users(read.value):
                 self._generators.search(read.value)
         read.sites.add(_Site(frame.f_code, frame.f_lineno, frame.f_lasti))
@@ -123,9 +130,7 @@ class AttributeLog:
         key = id(owner), name
         self._overwritten.setdefault(key, (owner, before))
         if read := self.reads.get(key):
-            frame = sys._getframe(1)
-            while frame.f_code.co_name in ("__setattr__", "__delattr__") and frame.f_back:
-                frame = frame.f_back
+            frame = calling_frame()
             read.written_at.add((frame.f_code, frame.f_lineno))
 
     def changed(self) -> list[Read]:

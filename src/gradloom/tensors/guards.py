@@ -12,13 +12,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from gradloom.dtypes import Array
-from gradloom.tensors.attributes import PARTS, Read, look_up
+from gradloom.tensors.attributes import Read, look_up
 from gradloom.tensors.context import Flag
 from gradloom.tensors.eager import Data
 from gradloom.tensors.snapshots import Snapshot, is_users
 from gradloom.tensors.state import State
 from gradloom.tensors.views import is_stale
-from gradloom.tensors.watched import Changes
+from gradloom.tensors.watched import PARTS, Changes, followed
 
 
 class _Guard(NamedTuple):
@@ -54,7 +54,7 @@ class _Copies:
         self._state_reads += snapshot.state_reads
         self.is_empty = not (self._views or self._arrays or self._state_reads)
         if snapshot.is_large:
-            Changes.large.add(name)
+            followed(owner).large.add(name)
         return snapshot.key
 
     def _add_views(self, source: object, *views: Collection[Any]) -> None:

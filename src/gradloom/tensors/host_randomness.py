@@ -7,14 +7,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from gradloom.errors import UsageError
 from gradloom.tensors.randomness import host_generator
 from gradloom.tensors.snapshots import is_users, is_users_object, package_of
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.watched import PLAIN, Watched
+
+Result = TypeVar("Result")
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _METHODS = (MethodType, BuiltinMethodType)
@@ -23,6 +26,13 @@ _DEEPEST = 7
 _MOST_ITEMS = 64
 
 _spying = threading.RLock()  # the modules' functions are wrapped for one thread's trace at a time
+
+
+def _owner_of(method: Any) -> Any:
+    return method.__self__
+
+
+_GLOBAL_GENERATORS = _owner_of(random.getstate), _owner_of(np.random.get_state)
 
 
 def _state_of(generator: Any) -> object:
@@ -73,7 +83,7 @@ class HostGenerators:
 
     def __init__(self) -> None:
         # Any thread may draw from the shared ones, so a change of their state proves nothing.
-        shared = [_owner_of(random.random), _owner_of(np.random.rand), host_generator()]
+        shared = [*_GLOBAL_GENERATORS, host_generator()]
         self._shared = [(generator, _state_of(generator)) for generator in shared]
         self._own: list[tuple[Any, object]] = []
         self._seen: dict[int, object] = {id(generator): generator for generator in shared}
@@ -130,9 +140,29 @@ class HostGenerators:
                     setattr(module, name, function)
 
 
-def _owner_of(method: Any) -> Any:
-    return method.__self__
-
-
 def _any_moved(states: list[tuple[Any, object]]) -> bool:
     return any(_state_of(generator) != state for generator, state in states)
+
+
+def without_host_draws(function: Callable[[], Result]) -> Result:
+    """What `function` returns, unless it draws on the host each time that it is called."""
+    first = HostGenerators()
+    first.search(function)
+    result = function()
+    if first.have_moved():
+        second = HostGenerators()
+        second.search(function)
+        with second.spying():
+            function()
+        if second.have_moved_here():
+            raise host_draw()
+    return result
+
+
+def host_draw() -> UsageError:
+    return UsageError(
+        "The function draws from Python's or NumPy's random numbers, as new weights do too. Its "
+        "Python runs only while it is traced, so every call would get the same draw. Draw with "
+        "gl.random.uniform or gl.random.normal, and choose with gl.where; or draw outside, and "
+        "pass the numbers in."
+    )

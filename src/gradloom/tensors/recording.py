@@ -15,16 +15,17 @@ from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
 from gradloom.graph.collector import collector_paused
 from gradloom.graph.node import Node, capture
-from gradloom.tensors.attributes import PARTS, AttributeLog, Read
+from gradloom.tensors.attributes import AttributeLog, Read
 from gradloom.tensors.context import Trace, deferring, reporting_attributes
 from gradloom.tensors.eager import Data, download
 from gradloom.tensors.guards import Guards
-from gradloom.tensors.host_randomness import HostGenerators
+from gradloom.tensors.host_randomness import HostGenerators, host_draw
 from gradloom.tensors.nesting import take_apart
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.views import refuse_stale_views, with_history
+from gradloom.tensors.watched import PARTS, followed
 
 # It takes a placeholder for each argument, and returns what the user's function does.
 Traceable = Callable[[list[Tensor]], Any]
@@ -107,6 +108,8 @@ def record_function(
         for read in first.attributes.reads.values():
             if read.name != PARTS and read not in changed:
                 refuse_stale_views(read.owner, read.name, with_history(read.value))
+                if read.name in followed(read.owner).tallies:
+                    raise _state_in([read])
         if all(read.is_log() for read in changed) and not first.generators.have_moved():
             first.guards = _guards(first, changed)
         else:
@@ -131,12 +134,12 @@ def _judge(
         try:
             trial.run(function, is_trial=True)
         except Exception as error:
-            raise _state_in(changed) if changed else _host_randomness() from error
+            raise _state_in(changed) if changed else host_draw() from error
         is_same = trial.computes_the_same(first)
         changing = trial.attributes.changed()
         is_random = trial.generators.have_moved() and not is_same and not changed
         if is_random or trial.generators.have_moved_here():
-            raise _host_randomness()
+            raise host_draw()
         state = [read for read in changing if not (read.is_log() or read.is_tally())]
         if state or (changing and not is_same):
             raise _state_in(state or changing)
@@ -144,6 +147,9 @@ def _judge(
         trial.attributes.undo()
         for flag, value in trial.trace.flags_before.items():
             flag.set(value)
+    for read in changing:
+        if read.written_at:
+            followed(read.owner).tallies.add(read.name)
     if not is_same:
         return None  # the first call sets something up, and the second is traced anew
     # Both runs decided the graph: the first may have filled a cache that the trial only read.
@@ -155,17 +161,8 @@ def _judge(
 
 def _state_in(reads: list[Read]) -> UsageError:
     return UsageError(
-        f"The function changes {' and '.join(map(str, reads[:3]))} and reads it in its next call, "
+        f"One call changes {' and '.join(map(str, reads[:3]))} and a later call reads it, "
         "but a compiled function's Python runs only while it is traced. Keep what changes in an "
         "nn.Buffer: write self.total = nn.Buffer(zeros) in __init__, and "
         "self.total.assign(self.total + x) in forward. Choose by its value with gl.where."
-    )
-
-
-def _host_randomness() -> UsageError:
-    return UsageError(
-        "The function draws from Python's or NumPy's random numbers, as new weights do too. A "
-        "compiled function's Python runs only while it is traced, so every call would get the "
-        "same draw. Draw with gl.random.uniform or gl.random.normal, and choose with gl.where; "
-        "or draw outside, and pass the numbers in."
     )

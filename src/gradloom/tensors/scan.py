@@ -7,6 +7,7 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.tensors.context import context, tracing_step
 from gradloom.tensors.eager import require_addressable
+from gradloom.tensors.host_randomness import without_host_draws
 from gradloom.tensors.nesting import Structure, first_difference, put_together, take_apart
 from gradloom.tensors.record import as_tensor, fused
 from gradloom.tensors.replay import Input
@@ -35,10 +36,15 @@ def scan(
     length = _common_length(rows)
     carries = [Tensor._of(build.leaf(x.shape, x._node.dtype)) for x in starts]
     items = [Tensor._of(build.leaf(x.shape[1:], x._node.dtype)) for x in rows]
-    with tracing_step():
-        returned = step(
+
+    def call_step() -> Any:
+        return step(
             put_together(carry_layout, iter(carries)), put_together(items_layout, iter(items))
         )
+
+    with tracing_step():
+        # A compiled function looks for the host's random numbers itself.
+        returned = call_step() if context.trace else without_host_draws(call_step)
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise UsageError(
                 f"A step of gl.scan returns (carry, outputs), but got {type(returned).__name__}. "
