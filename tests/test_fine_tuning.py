@@ -241,6 +241,14 @@ def test_chats_are_learnt_and_the_command_answers(source, tmp_path, monkeypatch)
     assert succeed(f"chat {tmp_path}/m --temperature 0 --weights int8").out == "hello\n"
 
 
+@pytest.mark.parametrize("data", ["chats.jsonl", "notes.txt --context 32 --lora 4"])
+def test_a_tuned_model_is_kept_if_further_tuning_ruins_it(data, tmp_path):
+    good, kept = tmp_path / "good", tmp_path / "kept"
+    succeed(f"train {data} --model llama --steps 12 --lr 0.01 --out {good}")
+    result = succeed(f"train {data} --model {good} --steps 2 --lr 10 --out {kept}")
+    assert "training made them worse" in result.err and kept.read_bytes() == good.read_bytes()
+
+
 def test_a_16_bit_llama_converts_to_onnx(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     succeed(f"convert llama {tmp_path}/m.onnx")

@@ -59,11 +59,14 @@ def test_forgetting_resume_twice_loses_nothing_and_resume_takes_the_furthest():
     assert steps_kept() == [2, 4]
 
 
-def test_resume_leaves_a_further_checkpoint_of_other_settings_alone():
+def test_resume_takes_the_checkpoint_that_its_own_command_left():
     interrupted(f"{TRAIN} --epochs 12 --out m", 8)
     interrupted(f"{TRAIN} --epochs 12 --out m --seed 1", 1)
     told = succeed(f"{TRAIN} --epochs 12 --out m --seed 1 --resume").err
     assert "after step 2" in told and "m.earlier-checkpoint, at step 9" in told
+    interrupted(f"{TRAIN} --epochs 12 --out m --lr 0.5", 1)
+    assert "after step 9" in succeed(f"{TRAIN} --epochs 12 --out m --resume").err
+    assert steps_kept() == [2]
 
 
 def test_training_in_place_again_and_again_piles_up_no_checkpoints():
@@ -151,3 +154,21 @@ def test_predict_keeps_no_probability_that_it_does_not_write():
     finally:
         tracemalloc.stop()
     assert peak < 4 * rows * classes / 3
+
+
+def test_guessing_does_not_beat_an_accurate_but_overconfident_start():
+    y = np.arange(200) % 2
+    x = np.where(np.arange(200) % 10 < 2, 1 - y, y)[:, None] * 2.0 - 1  # It is right 80% of times.
+    np.savez("a.npz", x_train=x, y_train=y, x_val=x, y_val=y)
+    model = nn.Linear(1, 2, bias=False)
+    model.weight.assign(np.float32([[-5], [5]]))  # Its loss is 2, and that of guessing is 0.69.
+    gl.save(model, "m")
+
+    def forget(self, loss):
+        self.parameters()[0].assign(np.zeros((2, 1), np.float32))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gl.optim.AdamW, "minimize", forget)
+        assert results("train a.npz --model m --steps 1")["val_accuracy"] == pytest.approx(0.8)
+        trained = results("train a.npz --model m --steps 1 --keep-trained")
+    assert trained["val_loss"] == pytest.approx(np.log(2))

@@ -13,6 +13,7 @@ from gradloom.errors import DataError
 from gradloom.outputs import Kind
 from gradloom.train.checkpoint_file import read_outline
 from gradloom.train.checkpoints import Checkpoint
+from gradloom.train.fingerprint import Settings
 from gradloom.train.processes import is_first_process
 
 # These leave the weights as they are, except the length, of which `fit` warns.
@@ -51,14 +52,17 @@ def begin_checkpoint(
 ) -> Checkpoint | None:
     if flags.out is None:
         return None
-    if is_first_process():
-        (_choose_for_resuming if flags.resume else _keep_unfinished)(flags.out)
     given = flags.given()
     settings = {flag_name(name): given[name] for name in given if name not in _FREE_TO_CHANGE}
     settings |= {"--precision": precision, **own}
     pace = {} if flags.checkpoint_seconds is None else {"seconds": flags.checkpoint_seconds}
     path = checkpoint_path(flags.out)
-    return _BestEffortCheckpoint(path, resume=flags.resume, settings=settings, **pace)
+    checkpoint = _BestEffortCheckpoint(path, resume=flags.resume, settings=settings, **pace)
+    if is_first_process() and flags.resume:
+        _choose_for_resuming(flags.out, checkpoint.settings)
+    elif is_first_process():
+        _keep_unfinished(flags.out)
+    return checkpoint
 
 
 def end_checkpoint(out: Path, *, stays: bool) -> None:
@@ -91,29 +95,26 @@ def _set_aside(out: Path) -> Path:
     return checkpoint_path(out).rename(next(x for x in names if not os.path.lexists(x)))
 
 
-def _choose_for_resuming(out: Path) -> None:
-    """Of the checkpoints with the same data and settings, take the one that has come furthest."""
+def _choose_for_resuming(out: Path, flags: Settings) -> None:
+    """Of the checkpoints that this command has left, put the furthest in place."""
     path = checkpoint_path(out)
     pattern = re.compile(re.escape(out.name) + r"\.earlier-checkpoint(-\d+)?")
     earlier = sorted(x for x in out.parent.iterdir() if pattern.fullmatch(x.name))
-    current = read_outline(path)
-    steps = {x: _steps_if_same_run(read_outline(x), current) for x in earlier}
-    furthest = max(steps, key=steps.__getitem__, default=None)
-    if furthest is not None and steps[furthest] > _steps_if_same_run(current, current):
-        tell(f"{furthest} is further than {path}, which is now {_set_aside(out)}.")
+    outlines = {x: read_outline(x) for x in [path, *earlier]}
+    fitting = {x: run for x, run in outlines.items() if run and run["own_settings"] == flags}
+    if path in fitting:  # An earlier run on other data is not the one that the user means.
+        settings = fitting[path]["settings"]
+        fitting = {x: run for x, run in fitting.items() if run["settings"] == settings}
+    furthest = max(fitting, key=lambda x: fitting[x]["step"], default=path)
+    if furthest != path:
+        replaced = f" The checkpoint there is now {_set_aside(out)}." if path.exists() else ""
         furthest.rename(path)
+        tell(f"{furthest} is this command's furthest checkpoint, and becomes {path}.{replaced}")
         return
     if not path.exists():
         tell(f"There is no {path} to resume from, so this run starts afresh.")
     for other in earlier:
         tell(f"There is also {other}{_progress(other)}. To resume that, rename it {path.name}.")
-
-
-def _steps_if_same_run(outline: Any, other: Any) -> int:
-    if outline is None or other is None:
-        return -1
-    is_same = all(outline.get(name) == other.get(name) for name in ("settings", "own_settings"))
-    return int(outline.get("step", -1)) if is_same else -1
 
 
 def _progress(path: Path) -> str:

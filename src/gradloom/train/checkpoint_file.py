@@ -125,13 +125,15 @@ def read(path: Path) -> Any:
 
 
 def read_outline(path: Path) -> Any:
-    """The state with None for each array, from the header alone. None if the file is unsound."""
+    """A run's step and settings, from the header alone. None if the file is unsound."""
     import safetensors
 
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             tree = json.loads(file.metadata()[METADATA_KEY])["state"]
-            return _decode(tree, dict.fromkeys(file.keys()))  # type: ignore[arg-type]
+            state = _decode(tree, dict.fromkeys(file.keys()))  # type: ignore[arg-type]
+        fields = {name: state[name] for name in ("settings", "own_settings")}
+        return fields | {"step": int(state["step"])}
     except (OSError, safetensors.SafetensorError, *MALFORMED):
         return None
 

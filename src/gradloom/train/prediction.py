@@ -84,7 +84,7 @@ def find_answers(
     batch_size: int = 128,
     precision: str = "f32",
 ) -> Predictions:
-    """`predict`. With "largest", the probabilities are [rows, 1], whatever the classes number."""
+    """`predict`. With "largest", the probabilities are [rows, 1] for any number of classes."""
     require_model(model)
     batch_size = checked_count("batch_size", batch_size)
     preprocessing: Preprocessing | None = getattr(model, "preprocessing", None)
@@ -97,7 +97,10 @@ def find_answers(
         batches = _batches(model, data, batch_size, preprocessing)
 
     forward = compile(lambda *inputs: model(*inputs), precision=precision)
-    answers, shares, has_shares = [], [], kept != "none"
+    answers, share, has_shares = [], None, kept != "none"
+    # Probabilities may fill much of the memory. This grows in place, where a list of batches
+    # would have to be copied whole.
+    shares = bytearray()
     with in_mode(model, training=False), no_grad():
         for inputs in batches:
             outputs = _read(forward(*inputs))
@@ -105,8 +108,11 @@ def find_answers(
             share = preprocessing.probabilities(outputs) if preprocessing and has_shares else None
             if share is not None:
                 share = outputs if isinstance(last_layer(model), Softmax) else share
-                shares.append(share.max(-1, keepdims=True) if kept == "largest" else share)
-    result, probabilities = _joined(answers), _joined(shares) if shares else None
+                share = share.max(-1, keepdims=True) if kept == "largest" else share
+                shares += share.tobytes()
+    result, probabilities = _joined(answers), None
+    if share is not None:
+        probabilities = np.frombuffer(shares, share.dtype).reshape(-1, *share.shape[1:])
 
     if unreadable:
         message = describe_unreadable((pictures[row], why) for row, why in unreadable.items())
@@ -130,7 +136,6 @@ def find_answers(
 
 
 def _joined(results: list[Array]) -> Array:
-    """It empties `results`, so that the batches and the whole are never all in memory at once."""
     if not results:
         raise DataError("The data gave no batches, so there is nothing to predict.")
     if len(shapes := {result.shape[1:] for result in results}) > 1:
@@ -138,13 +143,7 @@ def _joined(results: list[Array]) -> Array:
             f"The batches give rows of different shapes, {sorted(shapes)}, which do not make one "
             "array. Call gl.predict on each batch."
         )
-    end = sum(map(len, results))
-    joined = np.empty((end, *shapes.pop()), np.result_type(*{x.dtype for x in results}))
-    while results:
-        batch = results.pop()
-        joined[end - len(batch) : end] = batch
-        end -= len(batch)
-    return joined
+    return np.concatenate(results)
 
 
 def _read(output: object) -> Array:

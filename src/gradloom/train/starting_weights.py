@@ -11,7 +11,7 @@ from gradloom.train.run import Callback, KeptEpoch, Run
 from gradloom.train.weights import assign_all, states_of
 
 # A model that has collapsed to guessing can have a lower loss than a good but overconfident one,
-# so a gap in accuracy or R² as wide as this overrules the loss.
+# so trained weights also lose if their accuracy or R² has fallen by more than this.
 _CLEAR_GAP = 0.05
 
 
@@ -66,6 +66,6 @@ class KeepStartIfBest(Callback):
         if not math.isfinite(start["val_loss"] + trained["val_loss"]):
             return math.isfinite(start["val_loss"])
         gap = start[metric] - trained[metric]
-        if abs(gap) > _CLEAR_GAP or (self._monitor == metric and gap):
+        if gap > _CLEAR_GAP or (self._monitor == metric and gap):
             return gap > 0
         return start["val_loss"] < trained["val_loss"]
