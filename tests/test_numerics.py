@@ -45,6 +45,15 @@ def test_the_extreme_of_computed_values_is_found(device):
     assert matches.tolist() == [1] * 64
 
 
+def test_an_element_picked_by_a_mask_equals_itself(device):
+    def matches(x, labels):
+        scores = gl.tanh(x * 0.1) * x / 7
+        own = gl.where(gl.arange(5001) == labels[:, None], scores, 0).sum(-1, keepdims=True)
+        return [(scores == own).any(-1)]
+
+    assert compiled(matches, normal(64, 5001), np.arange(64) * 79)[0].all()
+
+
 def test_the_gradient_of_a_computed_maximum_reaches_the_winner(device):
     x = normal(16, 5001)
     images = normal(2, 14, 14, 5)

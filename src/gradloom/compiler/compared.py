@@ -13,9 +13,10 @@ from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import MAPS, VIEWS, Op
 
 _COMPARISONS = frozenset({Op.EQUAL, Op.LESS, Op.LESS_EQUAL})
-# Each element of their result is an element of an operand, give or take its sign.
+# Each element of their result is an element of an operand, give or take its sign. A sum counts,
+# because a sum under a one-hot mask picks an element.
 _SELECTIONS = VIEWS | {
-    *(Op.MAX, Op.MIN, Op.MAXIMUM, Op.MINIMUM, Op.WHERE),
+    *(Op.SUM, Op.MAX, Op.MIN, Op.MAXIMUM, Op.MINIMUM, Op.WHERE),
     *(Op.GATHER, Op.CONCATENATE, Op.NEGATE, Op.ABS),
 }
 
