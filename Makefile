@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 4
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint reference oracles peers
+.PHONY: demo test fast-maths lint reference oracles peers
 
 demo: $(VENV)/gradloom.stamp
 	$(BIN)/gradloom demo
@@ -15,6 +15,12 @@ demo: $(VENV)/gradloom.stamp
 # The workers fill the cores, so NumPy's and PyTorch's own threads would only spin.
 test: $(VENV)/group-test.stamp
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# PoCL with fast maths stands in for shader compilers. Its cache is keyed by these flags too.
+fast-maths: $(VENV)/group-test.stamp
+	POCL_EXTRA_BUILD_FLAGS=-cl-fast-relaxed-math GRADLOOM_TEST_DEVICES=opencl $(BIN)/python -m pytest \
+		tests/test_numerics.py tests/test_operations.py tests/test_pitfalls.py \
+		-k "opencl or fast_maths" $(PYTEST_FLAGS)
 
 lint: $(VENV)/group-lint.stamp
 	$(BIN)/ruff check .

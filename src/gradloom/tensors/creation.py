@@ -85,6 +85,11 @@ def arange(
     if step == 0:
         raise UsageError("arange needs a step other than 0.")
     if not all(isinstance(number, int | np.integer) for number in (start, stop, step)):
+        if dtype is not None and as_dtype(dtype).numpy.kind in "iu" and (start % 1 or step % 1):
+            raise DTypeError(
+                f"arange cannot count in integers from {start} in steps of {step}. Leave out the "
+                "dtype, and round the result."
+            )
         return tensor(np.arange(start, stop, step), dtype)
     numbers = range(int(start), int(stop), int(step))
     require_fit(numbers[-1] if numbers else 0, DType.INT32)
