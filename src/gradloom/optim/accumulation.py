@@ -32,28 +32,32 @@ class Accumulator:
         self._state = state
         self._steps_taken = steps_taken
 
-    def add(
-        self, parameters: dict[int, Parameter], gradients: dict[int, Tensor], weight: Weight | None
-    ) -> Tensor:
-        """Add one call's gradients, by position. The result says whether an update is due."""
+    def count_call(self, weight: Weight | None) -> Tensor:
+        """The result is the call's share."""
         share, *counters = self._counted(weight)
         for buffer, value in zip((self.calls, self.divisor, self.unit), counters, strict=True):
             buffer.assign(value)
-        for position, gradient in gradients.items():
-            total, summed_for = self._sum_of(position, parameters[position])
-            new_total, new_summed_for = self._with_gradient(total, summed_for, gradient, share)
-            total.assign(new_total)
-            summed_for.assign(new_summed_for)
-        return self.calls == self.length
+        return share
 
-    def means(
-        self, parameters: dict[int, Parameter], is_due: Tensor
+    def add(
+        self,
+        parameters: dict[int, Parameter],
+        gradients: dict[int, Tensor],
+        share: Tensor | None,
+        is_due: Tensor,
     ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         """By position, each parameter's mean gradient, and whether it is to move by that now."""
         means, conditions = {}, {}
+        divisor, moves = self._divisor_and_condition(is_due)
+        # Also those without a gradient, which an earlier call may have reached.
         for position, parameter in parameters.items():
-            total, summed_for = self._sum_of(position, parameter)
-            means[position], conditions[position] = self._mean(total, summed_for, is_due)
+            total = self._state.buffer(position, parameter, GRADIENT_SUM)
+            summed_for = self._state.buffer(position, parameter, SUMMED_FOR)
+            new_total, new_summed_for, means[position], conditions[position] = self._with_gradient(
+                total.detach(), summed_for.detach(), gradients.get(position), share, divisor, moves
+            )
+            total.assign(new_total)
+            summed_for.assign(new_summed_for)
         return means, conditions
 
     def restart(self, is_due: Tensor) -> None:
@@ -61,10 +65,6 @@ class Accumulator:
         self._steps_taken += is_due & (self.divisor != 0)
         for buffer in self.calls, self.divisor, self.unit:
             buffer.assign(where(is_due, 0, buffer))
-
-    def _sum_of(self, position: int, parameter: Parameter) -> list[Buffer]:
-        """A sum is never cleared. It is void once the update that it was summed for is past."""
-        return [self._state.buffer(position, parameter, x) for x in (GRADIENT_SUM, SUMMED_FOR)]
 
     @fused
     def _counted(self, weight: Weight | None) -> list[Tensor]:
@@ -80,18 +80,23 @@ class Accumulator:
         return [share, self.calls + 1, divisor, unit]
 
     @fused
-    def _with_gradient(
-        self, total: Buffer, summed_for: Buffer, gradient: Tensor, share: Tensor
-    ) -> list[Tensor]:
-        coming_update = self._steps_taken + 1
-        earlier = where(summed_for == coming_update, total, 0)
-        return [
-            earlier + where(share == 0, 0, gradient * share),
-            where(share == 0, summed_for, coming_update),
-        ]
+    def _divisor_and_condition(self, is_due: Tensor) -> list[Tensor]:
+        counts = self.divisor != 0
+        return [where(counts, self.divisor, 1), is_due & counts]
 
     @fused
-    def _mean(self, total: Buffer, summed_for: Buffer, is_due: Tensor) -> list[Tensor]:
-        is_current = summed_for == self._steps_taken + 1
-        mean = where(is_current, total, 0) / where(self.divisor == 0, 1, self.divisor)
-        return [mean, is_current & is_due]
+    def _with_gradient(
+        self,
+        total: Tensor,
+        summed_for: Tensor,
+        gradient: Tensor | None,
+        share: Tensor | None,
+        divisor: Tensor,
+        moves: Tensor,
+    ) -> list[Tensor]:
+        """A sum is not cleared by its update. It is void once that update's number is past."""
+        coming_update = self._steps_taken + 1
+        total = where(summed_for == coming_update, total, 0)
+        if gradient is not None:
+            total, summed_for = total + where(share == 0, 0, gradient * share), coming_update
+        return [total, summed_for, total / divisor, (summed_for == coming_update) & moves]

@@ -181,7 +181,8 @@ class Optimizer:
             moving = {position: x for position, x in reached.items() if position in trained}
             weight = weight_of(gradients)
             if self.accumulation_steps > 1:
-                self._move_by_accumulated(self._accumulator.add(trained, moving, weight))
+                share = self._accumulator.count_call(weight)
+                self._accumulate(moving, share, self._accumulator.calls == self.accumulation_steps)
             elif weight is not None and weight.may_be_zero:
                 # Momentum and weight decay would move the parameters in a batch without labels.
                 counts = as_float(weight.value) != 0
@@ -196,7 +197,7 @@ class Optimizer:
         self._revision.follow()
         if self.accumulation_steps > 1:
             with no_grad():
-                self._move_by_accumulated(self._accumulator.calls > 0)
+                self._accumulate({}, None, self._accumulator.calls > 0)
 
     def _trained(self) -> dict[int, Parameter]:
         """By position, the parameters that are not frozen. One that was given twice moves once."""
@@ -205,8 +206,10 @@ class Optimizer:
             first.setdefault(id(parameter), (position, parameter))
         return {position: x for position, x in first.values() if x.requires_grad}
 
-    def _move_by_accumulated(self, is_due: Tensor) -> None:
-        self._move(*self._accumulator.means(self._trained(), is_due))
+    def _accumulate(
+        self, gradients: dict[int, Tensor], share: Tensor | None, is_due: Tensor
+    ) -> None:
+        self._move(*self._accumulator.add(self._trained(), gradients, share, is_due))
         self._accumulator.restart(is_due)
 
     def _move(self, gradients: dict[int, Tensor], conditions: dict[int, Tensor]) -> None:
