@@ -119,6 +119,22 @@ def test_the_report_describes_the_starting_weights_where_those_are_saved(page, f
     assert figures["Mean error"][0] == f"{before['mae']:.4g} kg"
 
 
+def test_after_a_split_by_time_the_report_has_the_score_from_before_the_latest_rows(page, folder):
+    random = np.random.default_rng(0)
+    days, prices = np.datetime64("2022-01-01") + np.arange(200), random.normal(size=200).cumsum()
+    lines = [f"{day},{100 + price:.2f}" for day, price in zip(days, prices, strict=True)]
+    (folder / "prices.csv").write_text("\n".join(["date,price", *lines]))
+    printed = results("train prices.csv --target price --epochs 5 --out m --report run.html")
+    saved = results("evaluate m prices.csv")
+    open_report(page, folder)
+    figures = headline(page)
+    assert number_in(figures["Validation R²"][0]) == pytest.approx(printed["val_r2"], abs=1e-4)
+    assert number_in(figures["Mean error"][0]) == pytest.approx(saved["mae"], rel=1e-3)
+    assert "from before the model went on to learn" in page.inner_text("#run")
+    assert all(int(row) > 150 for row, *_ in mistakes(page))
+    assert_fits_a_phone(page)
+
+
 def test_fit_with_early_stopping_reports_the_kept_weights_and_what_is_concluded(page, folder):
     random = np.random.default_rng(0)
     x = random.normal(size=(700, 12)).astype(np.float32)
