@@ -153,9 +153,10 @@ def test_repeated_measurements_are_grouped_with_or_without_a_name(random):
     visits = frame.assign(day=np.tile(np.arange(6), 50))
     fixed = {name: random.normal(50, 15, 50).round(1)[frame.who] for name in ("a", "b", "c")}
     unnamed = frame.assign(**fixed).drop(columns="patient")
-    for table in (visits, unnamed, shuffled(unnamed)):
-        _, train, held_out = parts(table, ignore="who")
-        assert not set(train.who) & set(held_out.who)
+    chicks = visits.assign(chick=visits.who).drop(columns="patient")
+    for table in (visits, unnamed, shuffled(unnamed), shuffled(chicks), chicks.drop(columns="day")):
+        _, train, held_out = parts(table.drop(columns="who"))
+        assert not set(frame.who[train.index]) & set(frame.who[held_out.index])
 
 
 def test_duplicates_stay_on_one_side(random):
@@ -184,6 +185,9 @@ def test_independent_rows_are_drawn_at_random_however_they_are_sorted(random):
         "a curve": pd.DataFrame({"x": np.arange(COUNT), "y": np.sin(np.arange(COUNT) / 30)}),
         "by a category": by_kind.sort_values("kind"),
         "by a category and the target": by_kind.sort_values(["kind", "y"]),
+        "by a dose": frame.assign(dose=kinds, y=frame.y + 3 * kinds).sort_values("dose"),
+        "by age": frame.assign(age=towns, y=frame.y + towns).sort_values("age", kind="stable"),
+        "a count that ends like a thing": frame.assign(years_with_manager=towns, y=frame.y + towns),
         "towns": by_town,
         "by town": by_town.sort_values("town"),
         "dates in no order": dated,

@@ -7,7 +7,7 @@ has left. The score is then perfect, and the model useless.
 import numpy as np
 
 from gradloom.data.splitting import shuffled
-from gradloom.data.tables.survey import Survey
+from gradloom.data.tables.survey import Survey, direction
 from gradloom.dtypes import Array
 
 _FEWEST_ROWS, _MOST_ROWS = 30, 5000
@@ -15,8 +15,12 @@ _FEWEST_ROWS, _MOST_ROWS = 30, 5000
 _LEFT_OF_CLASSES, _LEFT_OF_NUMBERS = 0.04, 0.01
 
 
-def find_giveaways(survey: Survey, columns: set[int]) -> list[int]:
-    """Those among `columns`. A row's target is guessed from its neighbour in the column's order."""
+def find_giveaways(survey: Survey, columns: set[int], in_time: Array | None) -> list[int]:
+    """Those among `columns`. A row's target is guessed from its neighbour in the column's order.
+
+    `in_time` has rows in order of time, if they have one. In a column that grows with time, a row's
+    neighbour is just the day before, so such a column is passed over.
+    """
     if len(survey) < _FEWEST_ROWS:
         return []
     rows = shuffled(min(len(survey), _MOST_ROWS), 0) * len(survey) // min(len(survey), _MOST_ROWS)
@@ -26,6 +30,8 @@ def find_giveaways(survey: Survey, columns: set[int]) -> list[int]:
     )
     found = []
     for column, values in survey.inputs_of("number", "date", "category", "text").items():
+        if in_time is not None and abs(direction(values[in_time])) > 0.9:
+            continue
         order = np.argsort(values[rows], kind="stable")
         errors = _errors(targets[order])
         if survey.type(column) in ("category", "text"):

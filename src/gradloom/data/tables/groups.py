@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gradloom.data.tables.numbers import parse_number
 from gradloom.data.tables.personal import KEY_WORDS, identifying_content, names_a_person
 from gradloom.data.tables.row_keys import chance_of_equality
 from gradloom.data.tables.survey import Survey, joint_codes, run_count
@@ -40,6 +41,7 @@ _KIND_NAME = _named(
     "department|occupation|job|industry|sector|language|currency|genre|species|diagnosis|"
     "age group|year|quarter|month|week|day|hour"
 )
+_ENDS_AS_A_KEY = re.compile(rf" ({KEY_WORDS}|nbr)$")
 _ID_NAME = re.compile(r"(^| )(id|uid|uuid|guid)$|^id ")
 _NUMBERED_LABEL = re.compile(r"\D{1,12}\d+|[\da-f-]{8,}")
 _FEWEST: dict[Subject, int] = {"person": 5, "thing": 10, "fixture": 4}
@@ -81,13 +83,17 @@ def _groups_by(survey: Survey, column: int) -> Groups | None:
         return None
     likeness = _likeness(survey.goals, ids)
     are_together = run_count(ids) <= 1.1 * len(sizes) and len(sizes) <= len(ids) / 2
+    words = survey.some_words(column)
     if is_plain:
         is_group = likeness > 0 or (are_together and subject != "fixture")
-    elif all(map(_NUMBERED_LABEL.fullmatch, _some_words(survey, column))):
+    elif survey.type(column) == "number":
+        is_group = are_together and likeness >= 0.1 and _is_erratic(survey.goals, ids)
+    elif all(map(_NUMBERED_LABEL.fullmatch, words)):
         is_group = likeness >= (0.1 if are_together else 0.3)
     else:  # unknown words are a category, unless they are many and each has a few like rows
         is_many = len(sizes) >= 20 and len(sizes) >= len(ids) / 30
-        is_group = is_many and likeness >= (0.3 if are_together else 0.6)
+        are_words = sum(parse_number(word) is None for word in words) > len(words) / 2
+        is_group = is_many and are_words and likeness >= (0.3 if are_together else 0.6)
         subject = "thing" if are_together else "fixture"
     return Groups((column,), subject, likeness) if is_group else None
 
@@ -99,19 +105,37 @@ def _subject_of(survey: Survey, column: int) -> tuple[Subject | None, bool]:
         return None, False
     if column not in survey.inputs and identifying_content(survey.table, column, survey.spelling):
         return "person", True
-    if kind == "number" and not all(map(str.isdecimal, _some_words(survey, column))):
+    if kind == "number" and not survey.holds_whole_numbers(column):
         return None, False
-    if names_a_person(name):
-        return "person", True
-    if _FIXTURE_NAME.search(name):
-        return "fixture", True
-    if _THING_NAME.search(name) or _ID_NAME.search(name):
-        return "thing", True
-    return (None if kind == "number" else "thing"), False
+    # Numbers under `patient` or `store no` are names. Under `miles to store` they are not.
+    if kind != "number" or " " not in name or _ENDS_AS_A_KEY.search(name):
+        if names_a_person(name):
+            return "person", True
+        if _FIXTURE_NAME.search(name):
+            return "fixture", True
+        if _THING_NAME.search(name) or _ID_NAME.search(name):
+            return "thing", True
+    if kind == "number":
+        values = survey.quantities(column)
+        return (
+            "thing" if values is not None and run_count(values) <= len(values) / 2 else None
+        ), False
+    return "thing", False
 
 
-def _some_words(survey: Survey, column: int) -> list[str]:
-    return [x for x in survey.table.cells(column).sample(100).texts() if survey.spelling.key(x)]
+def _is_erratic(goals: Array, ids: Array) -> bool:
+    """Whether the targets of consecutive numbers are unrelated, as they are not for an `age`."""
+    means = np.stack([np.bincount(ids, goal) / np.bincount(ids) for goal in goals.T], 1)
+    means -= means.mean(0)
+    return bool((means[1:] * means[:-1]).sum() < 0.3 * np.square(means).sum())
+
+
+def groups_of_panel(survey: Survey, column: int) -> Groups | None:
+    """A column that has a row for each of its values at each time, whatever it is called."""
+    ids = group_ids(survey, [column])
+    subject: Subject = "fixture" if _KIND_NAME.search(survey.name(column)) else "thing"
+    likeness = _likeness(survey.goals, ids)
+    return Groups((column,), subject, likeness) if likeness and ids.max() >= 9 else None
 
 
 def _may_repeat(survey: Survey, column: int, fewest: int) -> bool:

@@ -126,7 +126,7 @@ def learn(
     stored = to_json((columns, target, spelling.missing, spelling.keep_case, None))
     if list(map(id, read_values)) != [id(one.values) for one in inputs.values()]:
         keys = RowKeys(read_values, answers)
-    giveaways = find_giveaways(survey, set(used) - set(rule.columns))
+    giveaways = find_giveaways(survey, set(used) - set(rule.columns), early)
     dataset = assemble(
         Encoding(found, read_values, answers, keys),
         TablePreprocessing(*stored),

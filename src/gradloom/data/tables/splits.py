@@ -7,13 +7,14 @@ import numpy as np
 
 from gradloom.data.splitting import held_out_fraction, stratified_split
 from gradloom.data.tables.form import listed, option, shown
-from gradloom.data.tables.groups import find_groups, find_unnamed_groups, group_ids
+from gradloom.data.tables.groups import find_groups, find_unnamed_groups, group_ids, groups_of_panel
 from gradloom.data.tables.survey import Survey
 from gradloom.data.tables.time_order import (
     find_time_column,
     follows_row_order,
     in_time_order,
     latest_count,
+    panel_column,
     times_in,
     with_finer_parts,
 )
@@ -88,6 +89,8 @@ def inferred_rules(survey: Survey, originals: Array | None) -> tuple[Rule, Rule 
         return RANDOM, None
     time = find_time_column(survey)
     groups = find_groups(survey, time.columns if time else ())
+    if groups is None and time and (column := panel_column(survey, time.columns)) is not None:
+        groups = groups_of_panel(survey, column)
     if groups is not None and set(survey.inputs) <= set(groups.columns):
         groups = None  # nothing else could tell a new group's target
     if groups is None:

@@ -72,6 +72,14 @@ class Survey:
         standardised: Array = (goals - goals.mean(0)) / np.where(deviations, deviations, 1)
         return standardised
 
+    def some_words(self, column: int) -> list[str]:
+        return [
+            word for word in self.table.cells(column).sample(100).texts() if self.spelling.key(word)
+        ]
+
+    def holds_whole_numbers(self, column: int) -> bool:
+        return all(word.removesuffix(".0").isdecimal() for word in self.some_words(column))
+
     def inputs_of(self, *types: str) -> dict[int, Array]:
         """What the model's columns of these types read. A text is the number of its spelling."""
         chosen = {at: one.values for at, one in self.inputs.items() if one.type in types}

@@ -30,6 +30,7 @@ _PARTS_OF_A_YEAR = (
     "hour",
 )
 _YEAR_IN_A_LABEL = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
+_SAMPLE = 50_000
 _SORTED = 0.8  # as `direction` measures it: nine changes in ten go the same way
 _FOLLOWS = 0.4  # the correlation of neighbours' targets from which they give each other away
 
@@ -68,9 +69,12 @@ def _order_by(survey: Survey, column: int) -> TimeOrder | None:
     is_sorted = abs(direction(present)) >= _SORTED
     if (is_sorted and trend >= 0.7) or (trend >= 0.95 and not _is_sorted_by_target(survey)):
         return TimeOrder(columns, True, is_calendar)
-    is_series = (is_sorted and is_calendar) or _is_panel(survey, columns)
+    is_series = (is_sorted and is_calendar) or panel_column(survey, columns) is not None
     if not is_series and survey.type(column) == "date":  # a series may have been shuffled
-        is_series = _follows_neighbours(survey.goals[np.argsort(times, kind="stable")], 0.6)
+        some = slice(None, None, len(times) // _SAMPLE + 1)
+        is_series = _follows_neighbours(
+            survey.goals[some][np.argsort(times[some], kind="stable")], 0.6
+        )
     return TimeOrder(columns, False, is_calendar) if is_series else None
 
 
@@ -78,7 +82,7 @@ def _is_calendar(survey: Survey, column: int) -> bool:
     kind = survey.type(column)
     if kind == "text":
         return False
-    words = [word for word in survey.table.cells(column).sample(50).texts() if word]
+    words = survey.some_words(column)
     if kind == "date":  # but not a time of day alone
         return not all(re.match(r"\d\d?:", word) for word in words)
     if kind == "category":  # periods such as 2021-Q3, or dates in a spelling that is not read
@@ -109,23 +113,33 @@ def with_finer_parts(survey: Survey, column: int) -> tuple[int, ...]:
     return (column, *finer)
 
 
-def _is_panel(survey: Survey, columns: Sequence[int]) -> bool:
-    """Whether each value of another column, such as a shop, has one row at nearly every time."""
-    times = joint_codes([survey.codes(column) for column in columns])
-    moments = int(times.max()) + 1
+def panel_column(survey: Survey, columns: Sequence[int]) -> int | None:
+    """A column each of whose values, such as a shop, has one row at nearly every time."""
+    # Labels such as 2021-Q3 tell moments apart more finely than their years do.
+    clocks = [survey.codes(at) if (x := survey.quantities(at)) is None else x for at in columns]
+    moments = len(np.unique(clocks[0])) if len(clocks) == 1 else int(_moments(clocks).max()) + 1
     if moments < 3 or 2 * moments > len(survey):
-        return False
+        return None
+    values = len(survey) / moments  # that the column would have
     for column in survey.columns:
         if column in columns or survey.type(column) in ("date", "text"):
             continue
-        if len(survey.table.cells(column).sample().words().distinct) * moments > 2 * len(survey):
+        in_sample = len(survey.table.cells(column).sample(1000).words().distinct)
+        if not min(values, 1000) / 2 <= in_sample <= 2 * values:
+            continue
+        if survey.type(column) == "number" and not survey.holds_whole_numbers(column):
             continue
         codes = survey.codes(column) + 1
         cells = np.count_nonzero(np.bincount(codes)) * moments
         is_filled = 0.7 * cells <= len(survey) <= 1.02 * cells
-        if is_filled and len(np.unique(codes * moments + times)) >= 0.97 * len(survey):
-            return True
-    return False
+        if is_filled and len(np.unique(codes * moments + _moments(clocks))) >= 0.97 * len(survey):
+            return column
+    return None
+
+
+def _moments(clocks: Sequence[Array]) -> Array:
+    """A number from 0 for each moment."""
+    return joint_codes([np.unique(times, return_inverse=True)[1] for times in clocks])
 
 
 def follows_row_order(survey: Survey, originals: Array | None) -> bool:
@@ -143,11 +157,14 @@ def follows_row_order(survey: Survey, originals: Array | None) -> bool:
     ]
     if any(is_sorted) and not any(drifts) and not _wanders(goals):
         return False
-    for codes in survey.inputs_of("category").values():
-        if run_count(codes) <= min(3 * (codes.max() + 2), len(codes) / 4):
-            runs = np.append(0, np.cumsum(codes[1:] != codes[:-1]))
+    # A table that is sorted by a column of few values has blocks of like rows.
+    for values in survey.inputs_of("category", "number").values():
+        if run_count(values) <= len(values) / 4 and run_count(values) <= 3 * len(np.unique(values)):
+            runs = np.append(0, np.cumsum(values[1:] != values[:-1]))
             means = np.stack([np.bincount(runs, x) / np.bincount(runs) for x in goals.T], 1)
             goals = goals - means[runs]
+    if survey.has_classes and np.square(goals).mean() < 0.2:
+        return False
     if originals is not None:  # a copy beside its original is no sign of time
         goals = goals[originals == np.arange(len(goals))]
     return _follows_neighbours(goals, _FOLLOWS)
