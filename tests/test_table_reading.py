@@ -220,8 +220,7 @@ def test_another_encoding_is_asked_for(tmp_path):
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_cells_are_those_that_the_csv_module_wrote(monkeypatch, quoting):
-    monkeypatch.setattr(csv_repair, "_BLOCK_BYTES", 61)
-    monkeypatch.setattr(csv_repair, "_FEWEST_ROWS_IN_BLOCK", 0)
+    monkeypatch.setattr(csv_repair, "_BLOCK_BYTES", (61, 61))
     random = np.random.default_rng(1)
     for alphabet in (list('ab,"\n é'), list("ab "), list("a")):
         lengths = random.choice([0, 1, 2, 3, 9, 17, 70], (300, 3), p=[0.166] * 6 + [0.004])
@@ -235,8 +234,7 @@ def test_cells_are_those_that_the_csv_module_wrote(monkeypatch, quoting):
 
 @pytest.mark.parametrize("delimiter", [",", " ", "\t", "^", "\\"])
 def test_uneven_rows_and_empty_lines_keep_their_places(monkeypatch, delimiter):
-    monkeypatch.setattr(csv_repair, "_BLOCK_BYTES", 40)
-    monkeypatch.setattr(csv_repair, "_FEWEST_ROWS_IN_BLOCK", 0)
+    monkeypatch.setattr(csv_repair, "_BLOCK_BYTES", (40, 40))
     random = np.random.default_rng(3)
     words = ["", "1.5", "a b", "x\n\ny", 'say "hi"', "a,b^c"]
     rows = [random.choice(words, random.integers(5)).tolist() for _ in range(200)]
@@ -244,6 +242,16 @@ def test_uneven_rows_and_empty_lines_keep_their_places(monkeypatch, delimiter):
         text = as_text(rows[1:], rows[0], delimiter=delimiter) + '5"nails' * len(stray)
         grid = CsvGrid("", text.encode(), delimiter)
         assert [grid.row(at) for at in range(len(grid.widths))] == [r or [""] for r in rows + stray]
+
+
+def test_commas_and_points_stay_as_written_whichever_is_commoner():
+    for words in ["1,5", "2,5", "3.5", "a, b.", ""], ["1.5", "2.5", "3,5", "a, b.", ""]:
+        grid = CsvGrid("", "".join(f"{word};x\n" for word in words).encode(), ";")
+        cells = grid.column(0, np.arange(5))
+        assert cells.texts() == [grid.row(row)[0] for row in range(5)] == words
+        assert [cells.equal_to(word).tolist() for word in words] == [[0], [1], [2], [3], [4]]
+        np.testing.assert_array_equal(cells.plain_numbers(words[0][1])[:3], [1.5, 2.5, np.nan])
+        np.testing.assert_array_equal(cells.plain_numbers(words[2][1])[:3], [np.nan, np.nan, 3.5])
 
 
 def test_a_quote_that_encloses_no_cell_is_text_and_swallows_no_rows():

@@ -10,15 +10,19 @@ from arro3.io import read_csv, write_csv
 from gradloom.data.tables.cells import Cells, Words, words_of
 from gradloom.dtypes import Array
 
-_SWAP_MARKS = bytes.maketrans(b",.", b".,")
+SWAP_MARKS = bytes.maketrans(b",.", b".,")
 _MOST_SHORT_OFFSET = 2**31 - 1
 
 
 class ArrowCells(Cells):
-    """An Arrow array of strings, in which an empty cell may be null."""
+    """An Arrow array of strings, in which an empty cell may be null.
 
-    def __init__(self, strings: arrow.Array) -> None:
-        self._strings = strings
+    Arrow parses only decimal points. If `mark` is a comma, the strings are stored with their commas
+    and points swapped, so that numbers with a decimal comma are the ones that parse at full speed.
+    """
+
+    def __init__(self, strings: arrow.Array, mark: str = ".") -> None:
+        self._strings, self._mark = strings, mark
 
     def __len__(self) -> int:
         return len(self._strings)
@@ -29,14 +33,16 @@ class ArrowCells(Cells):
             positions[-1] - first == len(positions) - 1 and (positions[1:] > positions[:-1]).all()
         )
         if is_run:  # Nearly every table's rows are one run, and a slice copies nothing.
-            return ArrowCells(self._strings.slice(first, len(positions)))
-        return ArrowCells(self._strings.take(arrow.Array.from_numpy(positions.astype(np.int64))))
+            return ArrowCells(self._strings.slice(first, len(positions)), self._mark)
+        indices = arrow.Array.from_numpy(positions.astype(np.int64))
+        return ArrowCells(self._strings.take(indices), self._mark)
 
     def words(self) -> Words:
         if not len(self):
             return words_of([])
         encoded = compute.dictionary_encode(self._strings)
         spellings = arrow.dictionary_dictionary(encoded).to_pylist()
+        spellings = as_written(spellings, self._mark)
         codes = to_numpy(arrow.dictionary_indices(encoded), len(spellings), np.intp)
         distinct = list(map(str.strip, spellings))
         if self._strings.null_count:
@@ -49,7 +55,7 @@ class ArrowCells(Cells):
     def plain_numbers(self, mark: str | None) -> Array:
         if not len(self):
             return np.empty(0)
-        strings = _with_marks_swapped(self._strings) if mark == "," else self._strings
+        strings = self._strings if mark in (None, self._mark) else _swapped(self._strings)
         kind = arrow.DataType.int64() if mark is None else arrow.DataType.float64()
         # The cast gives null for what is no number. It also knows "inf", which is a gap here.
         numbers = to_numpy(strings.cast(kind), np.nan, np.float64)
@@ -57,12 +63,17 @@ class ArrowCells(Cells):
         return numbers
 
     def equal_to(self, word: str) -> Array:
-        if word.strip("0123456789+-.eE") or not word:
+        if word.strip("0123456789+-.,eE") or not word:
             # Only the cells that are no numbers can hold this word, and the others are many.
-            others = np.flatnonzero(np.isnan(self.plain_numbers(".")))
+            others = np.flatnonzero(np.isnan(self.plain_numbers(self._mark)))
             found: Array = others[Cells.equal_to(self.take(others), word)]
             return found
         return super().equal_to(word)
+
+
+def as_written(stored: list[str], mark: str) -> list[str]:
+    """Undoes the swap of commas and points that `ArrowCells` describes."""
+    return stored if mark == "." else [s.encode().translate(SWAP_MARKS).decode() for s in stored]
 
 
 def to_numpy(values: arrow.Array, null: float, dtype: type) -> Array:
@@ -86,9 +97,9 @@ def joined(chunks: arrow.ChunkedArray) -> arrow.Array:
     return chunks.combine_chunks()
 
 
-def _with_marks_swapped(strings: arrow.Array) -> arrow.Array:
-    """Arrow parses only decimal points, and arro3 cannot edit strings. So they go through bytes."""
+def _swapped(strings: arrow.Array) -> arrow.Array:
+    """With commas for points and points for commas. arro3 can edit strings only as bytes."""
     lines = io.BytesIO()
     write_csv(arrow.Table.from_arrays([strings], names=[""]), lines, header=False, delimiter="\t")
-    swapped = io.BytesIO(lines.getvalue().translate(_SWAP_MARKS))
+    swapped = io.BytesIO(lines.getvalue().translate(SWAP_MARKS))
     return joined(read_csv(swapped, text_schema(1), has_header=False, delimiter="\t").read_all()[0])

@@ -1,22 +1,25 @@
 """CSV and its relatives, split into columns by Apache Arrow's reader."""
 
-from collections.abc import Sequence
+import functools
+import re
 
 import numpy as np
 from arro3 import core as arrow
 from arro3.io import read_csv
 
-from gradloom.data.tables.arrow_cells import ArrowCells, joined, text_schema
+from gradloom.data.tables.arrow_cells import SWAP_MARKS, ArrowCells, as_written, joined, text_schema
 from gradloom.data.tables.cells import Cells
 from gradloom.data.tables.csv_repair import Block, tidy_blocks
 from gradloom.data.tables.grid import Grid, most_cells
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
-_ROWS_AT_ONCE = 4096
+_SAMPLE_BYTES = 1 << 16
 
 
 class CsvGrid(Grid):
+    delimiter: str
+
     def __init__(self, name: str, text: bytes, delimiter: str) -> None:
         """`text` is UTF-8, and its lines end with \\n."""
         self.name, self.delimiter = name, delimiter
@@ -29,28 +32,38 @@ class CsvGrid(Grid):
                 f"Row {self.widths.argmax() + 1} of {name} has {width:,} cells, far more than the "
                 "other rows. Mend the row, or remove it."
             )
-        self._columns = _split(blocks, delimiter, width)
+        self._mark = _commoner_mark(text, delimiter)
+        schema = text_schema(width)
+        self._batches = [self._split(block, schema) for block in blocks]
+
+    @functools.cached_property
+    def _columns(self) -> list[arrow.Array]:
+        """Joining copies the cells, so it waits until the caller has let go of the text."""
+        table, self._batches = arrow.Table.from_batches(self._batches), []
+        return [joined(chunks) for chunks in table.columns]
 
     def row(self, row: int) -> list[str]:
         cells = (column[int(row)].as_py() for column in self._columns[: self.widths[row]])
-        return [cell.strip() if cell else "" for cell in cells]
+        return as_written([cell.strip() if cell else "" for cell in cells], self._mark)
 
     def column(self, column: int, rows: Array) -> Cells:
-        return ArrowCells(self._columns[column]).take(rows)
+        return ArrowCells(self._columns[column], self._mark).take(rows)
 
-
-def _split(blocks: Sequence[Block], delimiter: str, width: int) -> list[arrow.Array]:
-    schema = text_schema(width)
-    chunks: list[list[arrow.Array]] = [[] for _ in range(width)]
-    for block in blocks:
-        for batch in read_csv(
-            arrow.Buffer(block.padded(width, delimiter).data),
+    def _split(self, block: Block, schema: arrow.Schema) -> arrow.RecordBatch:
+        text = block.padded(len(schema), self.delimiter).tobytes()
+        (batch,) = read_csv(
+            text if self._mark == "." else text.translate(SWAP_MARKS),
             schema,
             has_header=False,
-            delimiter=delimiter,
-            batch_size=min(len(block.widths), _ROWS_AT_ONCE),
-        ):
-            for column, chunk in zip(chunks, batch.columns, strict=True):
-                column.append(chunk)
-    # Each column's chunks are freed as soon as they are joined.
-    return [joined(arrow.ChunkedArray(chunks.pop())) for _ in range(width)][::-1]
+            delimiter=self.delimiter,
+            batch_size=len(block.widths),
+        )
+        return batch
+
+
+def _commoner_mark(text: bytes, delimiter: str) -> str:
+    """This only chooses which numbers parse faster. numbers.py decides what a column means."""
+    if delimiter in ".,":
+        return "."
+    marks = re.findall(rb"\d([.,])\d", text[:_SAMPLE_BYTES])
+    return "," if marks.count(b",") > marks.count(b".") else "."

@@ -17,8 +17,10 @@ from gradloom.dtypes import Array
 _DELIMITERS = "\t;|,"
 _EXCEL_HINT = re.compile(rb'"?sep=([ -~\t])"?[,;\t]*\n', re.IGNORECASE)
 _SAMPLE_BYTES = 1 << 18
-_BLOCK_BYTES = 1 << 19  # so that a block's masks stay in the processor's cache
-_FEWEST_ROWS_IN_BLOCK = 256  # Each block costs an Arrow array for each column, however short.
+# A small block's masks stay in the processor's cache. But each block costs an Arrow array for each
+# column, so the blocks of a wide table are larger.
+_ROWS_IN_BLOCK = 4096
+_BLOCK_BYTES = (1 << 19, 1 << 24)  # the least and the most
 _NEWLINE, _QUOTE, _SPACE = b'\n" '
 
 
@@ -54,7 +56,7 @@ def tidy_blocks(text: bytes, delimiter: str) -> Iterator[Block]:
     if has_quotes and not _is_strictly_quoted(text, ord(delimiter)):
         text = _requoted(text, delimiter)
     row_bytes = _SAMPLE_BYTES // max(text.count(b"\n", 0, _SAMPLE_BYTES), 1)
-    size, start = max(_BLOCK_BYTES, _FEWEST_ROWS_IN_BLOCK * row_bytes), 0
+    size, start = int(np.clip(_ROWS_IN_BLOCK * row_bytes, *_BLOCK_BYTES)), 0
     while start < len(text):
         end = text.find(b"\n", start + size) + 1 or len(text)
         quotes = text.count(b'"', start, end) if has_quotes else 0

@@ -13,6 +13,7 @@ from gradloom.data.tables.compression import inner_suffix, unpacked
 from gradloom.data.tables.csv_repair import find_delimiter
 from gradloom.data.tables.form import Form, option
 from gradloom.data.tables.frames import frame_table, is_frame
+from gradloom.data.tables.grid import Grid
 from gradloom.data.tables.json_records import json_table
 from gradloom.data.tables.layout import table_in
 from gradloom.data.tables.named_columns import Table
@@ -73,21 +74,23 @@ def _from_file(path: Path, form: Form, expected: Sequence[str]) -> Table:
     text = decode(path, content, form.encoding, _NAME_THE_ENCODING)
     if inner_suffix(path) in _JSON_SUFFIXES or _JSON_START.match(text):
         return json_table(str(path), text, form, expected)
-    # A large file must not be in memory three times: as it came, as text, and as UTF-8.
+    # Each form of a large file is freed as soon as the next one exists.
     del content
     content = text.encode("utf-8", "replace")
     del text
-    return _from_csv(str(path), content, form, expected)
+    grid = _csv_grid(str(path), content, form, expected)
+    del content
+    return table_in(grid, form, expected)
 
 
-def _from_csv(name: str, content: bytes, form: Form, expected: Sequence[str]) -> Table:
+def _csv_grid(name: str, content: bytes, form: Form, expected: Sequence[str]) -> Grid:
     from gradloom.data.tables.csv_grid import CsvGrid  # This loads Arrow.
 
     delimiter = form.separator or find_delimiter(content)
     first_line = content[: max(content.find(b"\n"), 0)].decode().strip('"')
     if form.separator is None and list(map(name_key, expected)) == [name_key(first_line)] != [""]:
         delimiter = _NO_DELIMITER  # one column, so a comma belongs to its cell
-    return table_in(CsvGrid(name, content, delimiter), form, expected)
+    return CsvGrid(name, content, delimiter)
 
 
 def _from_workbook(name: str, content: bytes, form: Form, expected: Sequence[str]) -> Table:
