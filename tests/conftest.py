@@ -1,7 +1,9 @@
 """The `device` fixture, which runs a test once on each device, and a cache for the tests alone."""
 
+import collections
 import gc
 import os
+import textwrap
 
 import pytest
 
@@ -11,6 +13,7 @@ import gradloom as gl
 # a device that this machine lacks is skipped.
 NAMED = os.environ.get("GRADLOOM_TEST_DEVICES")
 DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "webgpu", "opencl", "cuda"]
+SKIP_REASONS_SHOWN = 5
 
 
 # PoCL takes half a second for each kernel. OpenCL differs from WebGPU only in its renderer and its
@@ -38,6 +41,19 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """The oracles' modules stay for good, and walking them would add 0.4 s to each collection."""
     gc.freeze()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The commonest reasons for skipping, one line each. `pytest -rs` lists every place."""
+    reasons = collections.Counter(
+        report.longrepr[2].removeprefix("Skipped: ").partition("\n")[0]
+        for report in terminalreporter.stats.get("skipped", ())
+    )
+    commonest = reasons.most_common(SKIP_REASONS_SHOWN)
+    for reason, count in commonest:
+        terminalreporter.write_line(f"{count:5} skipped: {textwrap.shorten(reason, 85)}")
+    if rest := reasons.total() - sum(count for _, count in commonest):
+        terminalreporter.write_line(f"{rest:5} skipped for other reasons, which -rs lists")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -32,8 +32,9 @@ from gradloom.errors import DataError, RangeError, UsageError
 from gradloom.formats.predecessors.tensorloop_tokenizer import TensorloopTokenizer
 from gradloom.nn import functional as F
 
-FIXTURES = Path(__file__).parents[2] / "shared" / "fixtures"
-needs_fixtures = pytest.mark.skipif(not FIXTURES.exists(), reason="needs the predecessors' files")
+FIXTURES = Path(__file__).parent / "files" / "predecessors"
+# The vocabulary is tensorloop's own data, so the repository has no copy of it.
+VOCABULARY = Path(__file__).parents[2] / "shared/fixtures/tensorloop/v154_vocabulary.json"
 
 
 @pytest.fixture
@@ -71,7 +72,6 @@ def assert_ordinary(model, inputs, expected, folder):
     assert F.mse_loss(again(inputs), target).item() < before.item()
 
 
-@needs_fixtures
 def test_files_that_neurex_and_intricate_wrote_give_their_outputs(device):
     records = sorted([*FIXTURES.glob("neurex/*.json"), *FIXTURES.glob("intricate/*.json")])
     assert len(records) >= 10
@@ -81,7 +81,6 @@ def test_files_that_neurex_and_intricate_wrote_give_their_outputs(device):
         assert_close(gl.predict(model, np.array(record["inputs"])), record["outputs"])
 
 
-@needs_fixtures
 def test_a_folder_that_tensorloop_wrote_gives_its_outputs(device):
     folder = FIXTURES / "tensorloop" / "v153_transformer"
     model = gl.load(folder)
@@ -93,10 +92,10 @@ def test_a_folder_that_tensorloop_wrote_gives_its_outputs(device):
         assert_close(ACTIVATIONS["softmax"](logits), case["probs"])
 
 
-@needs_fixtures
+@pytest.mark.skipif(not VOCABULARY.exists(), reason="It needs tensorloop's vocabulary.")
 def test_the_tokenizer_repeats_tensorloops():
     record = json.loads((FIXTURES / "tensorloop" / "v154_tokenizer_cases.json").read_bytes())
-    vocabulary = json.loads((FIXTURES / "tensorloop" / record["vocab"]).read_bytes())
+    vocabulary = json.loads(VOCABULARY.read_bytes())
     tokenizer = TensorloopTokenizer(vocabulary, 1)
     for case in record["cases"]:
         assert tokenizer.encode(case["text"]).tolist() == case["tokenIDs"]
