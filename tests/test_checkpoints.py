@@ -344,6 +344,11 @@ def test_a_checkpoint_of_format_version_1_resumes(path, monkeypatch):
     """The file is of `rich_run` after step 8, and is never written again."""
     # The stored results are of accumulated batches that count the same, whatever their rows.
     monkeypatch.setattr("gradloom.optim.optimizer.weight_of", lambda _: None)
+    # They also depend on how a batch's mean is rounded: the gradient of the bias before the batch
+    # norm is only rounding noise, which Adam scales up. The mean was then summed without a shift.
+    monkeypatch.setattr(
+        "gradloom.nn.functional.norms.first_along", lambda x, _: gl.zeros_like(x[0])
+    )
     shutil.copy(FILES / "checkpoint-v1.safetensors", path)
     data = json.loads((FILES / "checkpoint-v1.json").read_text())
     history, by_step, states, best_epoch, _ = rich_run(callbacks=[at := At()], checkpoint=path)
