@@ -15,6 +15,12 @@ from gradloom.nn import functional as F
 X = np.array([[1.0, -2.0], [3.0, 4.0]], np.float32)
 
 
+@pytest.fixture(autouse=True)
+def _on_reference():
+    """What is traced does not depend on the device, and this one compiles nothing."""
+    gl.use_device("reference")
+
+
 @dataclasses.dataclass
 class Config:
     scale: float = 1.0
@@ -131,7 +137,7 @@ def test_switching_back_and_forth_reuses_the_traces():
     assert len(traces) == 3
 
 
-def test_replaced_weights_are_freed_and_the_warning_names_the_attribute():
+def test_replaced_weights_are_freed_and_the_warning_names_the_attribute(device):
     layer, old = nn.Linear(2, 2, bias=False), []
     compiled = gl.compile(layer)
     with pytest.warns(UserWarning, match=r"Linear\.weight changed"):
@@ -152,7 +158,7 @@ def test_layers_that_the_function_builds_are_no_change():
     assert len(traces) == 1
 
 
-def test_a_callback_changes_the_model_for_training_and_validation():
+def test_a_callback_changes_the_model_for_training_and_validation(device):
     class Change(gl.callbacks.Callback):
         def on_epoch_end(self, run, results):
             run.model[0].weight, run.model[1].p = nn.Parameter(2 * np.eye(2)), 0

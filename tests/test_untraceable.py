@@ -18,6 +18,12 @@ imported_random, imported_rand = random.random, np.random.rand
 GENERATOR = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def _on_reference():
+    """What is traced does not depend on the device, and this one compiles nothing."""
+    gl.use_device("reference")
+
+
 def module(code, **attributes):
     """A module whose forward(self, x) has these lines."""
     names = dict(globals())
