@@ -21,7 +21,7 @@ def _on_reference():
     gl.use_device("reference")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Config:
     scale: float = 1.0
 

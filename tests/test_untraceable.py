@@ -176,6 +176,9 @@ def test_another_thread_may_draw_during_a_trace():
 class Tied(nn.Module):
     def __init__(self, store=lambda w: None):
         self.w = nn.Parameter([[1.0, 2.0], [3.0, 4.0]])
+        self.tie(store)
+
+    def tie(self, store):
         self.back = store(self.w)
 
     def forward(self, x):
@@ -213,7 +216,9 @@ def test_a_function_of_a_buffer_serves_until_the_buffer_changes(wrap):
     model.inverse = 1 / model.deviation
     forward = wrap(model)
     assert results(forward) == [(X / 2).tolist()] * 5
-    model.deviation.assign(4)
+    model.load_state_dict({"deviation": np.float32(2)})
+    assert results(forward) == [(X / 2).tolist()] * 5
+    gl.compile(lambda: model.deviation.assign(4))()
     with pytest.raises(gl.GradloomError, match=r"Model\.inverse"):
         forward(gl.tensor(X))
 

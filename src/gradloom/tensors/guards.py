@@ -7,16 +7,16 @@ plain lists, dicts and arrays among them, which report to nobody, differs from i
 
 import operator
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
 from gradloom.dtypes import Array
 from gradloom.tensors.attributes import Read, look_up
 from gradloom.tensors.context import Flag
-from gradloom.tensors.eager import Data
 from gradloom.tensors.snapshots import Snapshot, is_users
 from gradloom.tensors.state import State
+from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.views import is_stale
 from gradloom.tensors.watched import PARTS, Changes, followed
 
@@ -35,7 +35,7 @@ class _Copies:
         self._lengths: list[int] = []
         self._items: list[Any] = []
         self._arrays: list[tuple[Array, bytes]] = []
-        self._state_reads: list[tuple[State, Data]] = []
+        self._state_reads: list[tuple[State, Tensor]] = []
         self._seen: set[int] = set()
         self.is_empty = True
 
@@ -46,7 +46,7 @@ class _Copies:
             self._add_views(kind, vars(kind).values())  # a setting that the class holds
         snapshot = Snapshot(value)
         for container, _ in snapshot.containers:
-            if isinstance(container, dict):
+            if isinstance(container, Mapping):
                 self._add_views(container, container, container.values())
             else:
                 self._add_views(container, container)

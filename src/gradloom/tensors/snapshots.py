@@ -6,7 +6,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,10 @@ class Snapshot:
     def __init__(self, value: object) -> None:
         self.containers: list[tuple[Any, Any]] = []  # lists, dicts and so on, each with a copy
         self.arrays: list[tuple[Array, Array]] = []  # each with a copy
-        self.state_reads: list[tuple[State, Data]] = []  # what its tensors were computed from
+        self.state_reads: list[tuple[State, Tensor]] = []  # what its tensors were computed from
         self.is_large = False  # some parts are too large for those lists
         self.is_traced = False  # it holds a tensor that a trace made, which has no value
-        self._seen: set[int] = set()
+        self._seen: dict[int, object] = {}  # holding each keeps its id from being used again
         self._room = _MOST_ITEMS
         self.key = self._key(value, depth=0)
 
@@ -88,8 +88,8 @@ class Snapshot:
         if kind is types.MethodType:
             return _Same(value.__func__), self._key(value.__self__, depth)
         if depth < _DEEPEST_OBJECT and is_users_object(value):
-            self._seen.add(id(value))
-            return kind, self._key(vars(value), depth + 1)
+            self._seen[id(value)] = value
+            return kind, self._container_key(fields_of(value), depth + 1)
         return _Same(value)
 
     def _tensor_key(self, tensor: Tensor) -> object:
@@ -97,8 +97,10 @@ class Snapshot:
             self.is_traced = True
             return Tensor  # what one trace stashes must not make the function's others stale
         reads = states_read_by(tensor)
-        self.state_reads += [read for read in reads if not is_stale(*read)]
-        return _Same(tensor), any(is_stale(*read) for read in reads)
+        is_current = not any(is_stale(*read) for read in reads)
+        if is_current:
+            self.state_reads += reads
+        return _Same(tensor), is_current
 
     def _array_key(self, array: Array, depth: int) -> object:
         if self._has_room_for(array.nbytes // _BYTES_AN_ITEM):
@@ -111,14 +113,15 @@ class Snapshot:
 
     def _container_key(self, container: Collection[Any], depth: int) -> object:
         if not isinstance(container, tuple | frozenset):
-            self._seen.add(id(container))
+            self._seen[id(container)] = container
             if self._has_room_for(len(container)):
                 self.containers.append((container, _shallow_copy(container)))
             elif depth:
                 return _Same(container)
             else:
                 self.is_large = True
-        items = [*container, *container.values()] if isinstance(container, dict) else [*container]
+        is_mapping = isinstance(container, Mapping)
+        items = [*container, *container.values()] if is_mapping else [*container]
         return type(container), [self._key(item, depth) for item in items]
 
     def _has_room_for(self, items: int) -> bool:
@@ -129,7 +132,7 @@ class Snapshot:
 
 
 def _shallow_copy(container: Collection[Any]) -> Collection[Any]:
-    return dict(container) if isinstance(container, dict) else list(container)
+    return dict(container) if isinstance(container, Mapping) else list(container)
 
 
 def package_of(value: Any) -> str:
@@ -148,5 +151,39 @@ def is_users_object(value: object) -> bool:
     kind = type(value)
     if kind in (types.SimpleNamespace, argparse.Namespace):
         return True
-    is_definition = issubclass(kind, type | types.ModuleType)
-    return is_users(kind) and not is_definition and type(getattr(value, "__dict__", None)) is dict
+    if not is_users(kind) or issubclass(kind, type | types.ModuleType):
+        return False
+    return hasattr(kind, "__slots__") or type(getattr(value, "__dict__", None)) is dict
+
+
+def fields_of(value: object) -> MutableMapping[str, Any]:
+    """The attributes of a user's object, as a mapping that follows it."""
+    return vars(value) if hasattr(value, "__dict__") else _Slots(value)
+
+
+class _Slots(MutableMapping[str, Any]):
+    """What `vars` would give for an object with `__slots__`."""
+
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
+        self._names = [
+            name
+            for kind in type(holder).__mro__
+            for name, member in vars(kind).items()
+            if isinstance(member, types.MemberDescriptorType)
+        ]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if hasattr(self._holder, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._holder, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._holder, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._holder, name)

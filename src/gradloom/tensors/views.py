@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from gradloom.errors import UsageError
-from gradloom.tensors.eager import Data
+from gradloom.tensors.eager import Data, download
 from gradloom.tensors.gradients import history_of
 from gradloom.tensors.state import Parameter, State
 from gradloom.tensors.tensor import Tensor
@@ -19,22 +19,26 @@ StoredReads: TypeAlias = dict[tuple[int, str], tuple[object, str, list[Tensor]]]
 _LONGEST_SEARCHED = 256  # a longer container, such as a vocabulary, would slow each forward pass
 
 
-def states_read_by(tensor: Tensor) -> list[tuple[State, Data]]:
-    """Each parameter or buffer in the tensor's history, with the data that it had then."""
+def states_read_by(tensor: Tensor) -> list[tuple[State, Tensor]]:
+    """Each parameter or buffer in the tensor's history, with the value that was read of it."""
     return [
-        (operand, made._node.attribute)
-        for made in history_of([tensor])
-        for operand, _ in made._links
-        if isinstance(operand, State) and isinstance(made._node.attribute, Data)
+        (operand, value)
+        for value in history_of([tensor])
+        for operand, _ in value._links
+        if isinstance(operand, State) and isinstance(value._node.attribute, Data)
     ]
 
 
-def is_stale(state: State, data: Data) -> bool:
-    """Whether `state` has been assigned since it held `data`.
-
-    A compiled function writes in place, but first moves a state that was read to new data.
-    """
-    return state._node.attribute is not data
+def is_stale(state: State, value: Tensor) -> bool:
+    """Whether `state` no longer holds the `value` that was read of it."""
+    # A compiled function writes in place, but first moves a shared state to new data.
+    if state._node.attribute is value._node.attribute:
+        return False
+    if download(state._node).tobytes() != download(value._node).tobytes():
+        return True
+    # Loading a model assigns its constants too. Sharing the data again spares the next comparison.
+    value._node, state._is_shared = state._node, True
+    return False
 
 
 def with_history(value: Any) -> list[Tensor]:

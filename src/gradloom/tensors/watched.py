@@ -1,6 +1,7 @@
 """Objects whose attributes a trace follows: modules and optimizers."""
 
 import sys
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -78,7 +79,7 @@ class Watched:
     def __setattr__(self, name: str, value: Any) -> None:
         attributes = attributes_of(self)
         before = attributes.get(name, MISSING)
-        if not isinstance(value, PLAIN) and calling_frame().f_code.co_name == "__init__":
+        if with_history(value) and _is_being_built(self):
             refuse_views(self, name, value)
         super().__setattr__(name, value)
         if name in attributes or name == "__class__":  # otherwise a property has taken it
@@ -103,6 +104,17 @@ def _note_change(owner: Watched, name: str, before: object, after: object) -> No
 
 def _may_be_part(value: object) -> bool:
     return isinstance(value, Watched | State | list | tuple | deque | Mapping)
+
+
+def _is_being_built(owner: Watched) -> bool:
+    """Whether its constructor is running, and not a forward pass that the constructor tries."""
+    for frame, _ in traceback.walk_stack(calling_frame()):
+        code = frame.f_code
+        if code.co_name == "forward":
+            return False
+        if code.co_name == "__init__" and code.co_argcount:
+            return frame.f_locals.get(code.co_varnames[0]) is owner
+    return False
 
 
 def calling_frame() -> FrameType:
