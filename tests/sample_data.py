@@ -39,3 +39,9 @@ def write_part(folder, prefix, images, labels, suffix=""):
     (folder / f"{prefix}-images-idx3-ubyte{suffix}").write_bytes(pack(idx_bytes(images)))
     (folder / f"{prefix}-labels-idx1-ubyte{suffix}").write_bytes(pack(idx_bytes(labels)))
     return folder
+
+
+def write_sums(path):
+    """A table of 40 rows, whose column y is a + b."""
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    np.savetxt(path, np.column_stack([x, x.sum(1)]), "%.4f", ",", header="a,b,y", comments="")

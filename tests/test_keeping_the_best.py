@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from command_line import results, run, succeed, working_in
 from PIL import Image
-from sample_data import stripes
+from sample_data import stripes, write_sums
 
 import gradloom as gl
 from gradloom import nn
@@ -24,9 +24,7 @@ TRAIN = "train t.csv --target y --validation 0.2 --batch-size 32"  # One step is
 @pytest.fixture(autouse=True)
 def workplace(tmp_path):
     with working_in(tmp_path):
-        x = np.random.default_rng(0).normal(size=(40, 2))
-        table = np.column_stack([x, x.sum(1)])
-        np.savetxt("t.csv", table, "%.4f", ",", header="a,b,y", comments="")
+        write_sums("t.csv")
         yield
 
 

@@ -16,6 +16,7 @@ import safetensors
 import safetensors.numpy
 from command_line import assert_refused, python, run, start, succeed, working_in
 from PIL import Image
+from sample_data import write_sums
 
 import gradloom as gl
 from gradloom import nn
@@ -35,9 +36,7 @@ TRAIN = "train t.csv --target y --validation 0.2 --steps 2"
 @pytest.fixture(autouse=True)
 def workplace(tmp_path):
     with working_in(tmp_path):
-        x = np.random.default_rng(0).normal(size=(40, 2))
-        table = np.column_stack([x, x.sum(1)])
-        np.savetxt("t.csv", table, "%.4f", ",", header="a,b,y", comments="")
+        write_sums("t.csv")
         yield
 
 
