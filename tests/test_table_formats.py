@@ -14,7 +14,7 @@ from arro3.io import write_parquet
 from test_table_reading import CLEAN, HEADER, as_text, assert_same, clean_rows, saved
 
 import gradloom as gl
-from gradloom.data.tables import Form, compression
+from gradloom.data.tables import ReadOptions, compression
 from gradloom.data.tables.reading import read_table
 
 ROWS = [[*row[:4], str(row[4]), row[5]] for row in clean_rows()]
@@ -95,7 +95,7 @@ def test_inner_objects_become_columns_and_lists_are_named(tmp_path):
     rows = [{"at": {"town": "Ayr", "floor": 2}, "tags": ["a"]}, {"at": None, "tags": []}]
     pl.DataFrame(rows).write_parquet(tmp_path / "a.parquet")
     for path in tmp_path / "a.parquet", saved(tmp_path, json.dumps(rows), "a.json"):
-        table = read_table(path, Form())
+        table = read_table(path, ReadOptions())
         assert (table.texts("at.town"), table.texts("at.floor")) == (["Ayr", ""], ["2", ""])
         assert table.notes == ["The column 'tags' holds lists, which are read as text."]
 
@@ -105,7 +105,7 @@ def test_rows_keep_their_numbers_and_long_integers_their_digits(tmp_path):
     lines = saved(tmp_path, "".join(f"\n{json.dumps({'id': id})}\n" for id in ids), "a.jsonl")
     stored = saved(tmp_path, parquet({"id": ids, "__index_level_0__": [7, 9]}), "a.parquet")
     for path, rows in (lines, [2, 4]), (stored, [1, 2]):
-        table = read_table(path, Form())
+        table = read_table(path, ReadOptions())
         assert (table.names, table.rows.tolist()) == (["id"], rows)
         assert table.texts("id") == [str(ids[0]), ""]
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gradloom as gl
-from gradloom.data.tables import Form, csv_repair, plain_numbers
+from gradloom.data.tables import ReadOptions, csv_repair, plain_numbers
 from gradloom.data.tables.csv_grid import CsvGrid
 from gradloom.data.tables.dates import parse_date, read_dates
 from gradloom.data.tables.numbers import read_numbers
@@ -175,7 +175,7 @@ def test_a_workbook_is_like_the_file_and_its_sheet_is_found(tmp_path):
     assert "sheet 'All shops'" in data.description
     assert data.preprocessing.read(path).rows.tolist() == list(range(4, 44))
     for sheet in ("some", 3, "3"):
-        assert len(read_table(path, Form(sheet=sheet), ["kind"])) == 30
+        assert len(read_table(path, ReadOptions(sheet=sheet), ["kind"])) == 30
     with pytest.raises(gl.GradloomError, match=r"no sheet 'Other'.*'All shops', 'Some'"):
         gl.data.table(path, "kind", sheet="Other")
     with pytest.raises(gl.GradloomError, match="damaged"):
@@ -265,11 +265,11 @@ def test_a_quote_that_encloses_no_cell_is_text_and_swallows_no_rows():
     ]
 
 
-def column_of(words, delimiter=";", **form):
+def column_of(words, delimiter=";", **options):
     grid = CsvGrid("t.csv", "\n".join(words).encode(), "\x1f")
     rows = np.arange(len(words))
     return gl.data.tables.Table(
-        "t.csv", ["x"], rows + 2, lambda _: grid.column(0, rows), Form(**form), delimiter
+        "t.csv", ["x"], rows + 2, lambda _: grid.column(0, rows), ReadOptions(**options), delimiter
     )
 
 
@@ -410,16 +410,18 @@ def test_the_cells_that_a_short_row_lacks_are_gaps_and_counted(tmp_path, short_r
 )
 def test_a_last_row_that_sums_nothing_up_is_data(tmp_path, last):
     path = saved(tmp_path, f"name,a,b\nEsso,1,2\nBP,3,9\nAral,2,5\nAgip,4,4\n{last}\n")
-    assert len(read_table(path, Form(), ["a"])) == 5
+    assert len(read_table(path, ReadOptions(), ["a"])) == 5
 
 
 def test_a_last_row_near_the_sum_by_chance_is_data(tmp_path):
     path = saved(tmp_path, "a,b\n1000,\n2000,5\n3000,6\n4000,7\n10004,\n")
-    assert len(read_table(path, Form(), ["a"])) == 5
+    assert len(read_table(path, ReadOptions(), ["a"])) == 5
 
 
 def test_rows_keep_their_numbers_and_cells_their_text(tmp_path):
-    table = read_table(saved(tmp_path, 'Title\n\nid,n\n007,1.5\n\n"a\nb",\n9,2\n'), Form(), ["n"])
+    table = read_table(
+        saved(tmp_path, 'Title\n\nid,n\n007,1.5\n\n"a\nb",\n9,2\n'), ReadOptions(), ["n"]
+    )
     assert table.rows.tolist() == [4, 6, 7]
     assert table.texts("ID") == ["007", "a\nb", "9"] and table.numbers("id") is None
     np.testing.assert_array_equal(table.numbers("n"), [1.5, np.nan, 2])
@@ -427,15 +429,15 @@ def test_rows_keep_their_numbers_and_cells_their_text(tmp_path):
 
 def test_the_last_bytes_of_a_file_are_read(tmp_path):
     for last in ("7", "1.25", "12345678", "123456789.5"):
-        assert plain_numbers(saved(tmp_path, f"x\n{last}"), Form())[0] == np.float32(last)
+        assert plain_numbers(saved(tmp_path, f"x\n{last}"), ReadOptions())[0] == np.float32(last)
 
 
 def test_plain_numbers_come_with_or_without_a_header(tmp_path):
     for text in ("1;2,5\n3;4\n", "a,b\n1,2.5\n3,4\n"):
-        assert plain_numbers(saved(tmp_path, text), Form())[0].tolist() == [[1, 2.5], [3, 4]]
-    assert plain_numbers(tmp_path / "table.csv", Form(), ["a"])[0].tolist() == [[2.5], [4]]
+        assert plain_numbers(saved(tmp_path, text), ReadOptions())[0].tolist() == [[1, 2.5], [3, 4]]
+    assert plain_numbers(tmp_path / "table.csv", ReadOptions(), ["a"])[0].tolist() == [[2.5], [4]]
     with pytest.raises(gl.GradloomError, match="'x' in column 'b', row 3"):
-        plain_numbers(saved(tmp_path, "a,b\n1,2\n3,x\n"), Form())
+        plain_numbers(saved(tmp_path, "a,b\n1,2\n3,x\n"), ReadOptions())
 
 
 @pytest.mark.parametrize(
@@ -450,4 +452,4 @@ def test_plain_numbers_come_with_or_without_a_header(tmp_path):
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(gl.GradloomError, match=f"{next(iter(option))}="):
-        Form(**option)
+        ReadOptions(**option)

@@ -12,7 +12,7 @@ import pytest
 
 import gradloom as gl
 from gradloom.data.preprocessing import preprocessing_from_config
-from gradloom.data.tables import Form, features, inference
+from gradloom.data.tables import ReadOptions, features, inference
 from gradloom.data.tables.reading import read_table
 from gradloom.formats.table_file import require_writable_table, write_table
 from gradloom.train.table_recipe import TableRecipe
@@ -193,11 +193,11 @@ def test_text_that_says_nothing_beside_telling_numbers_is_left_out(random):
     assert types_of(gl.data.table(columns | {"y": x}, "y")) == {"x": "number"}
     for weight in (0.7, 3):
         assert "note" in types_of(gl.data.table(columns | {"y": x + weight * topics}, "y"))
-    thinned = gl.data.table(columns | {"y": x + 0.7 * topics}, "y")
-    known = thinned.preprocessing
+    pruned = gl.data.table(columns | {"y": x + 0.7 * topics}, "y")
+    known = pruned.preprocessing
     held_out = known.truth(known.read(columns | {"y": x + 0.7 * topics})).held_out
     inputs = known.inputs(known.read(columns))
-    np.testing.assert_array_equal(inputs[held_out], thinned.validation[0])
+    np.testing.assert_array_equal(inputs[held_out], pruned.validation[0])
 
 
 # What a model file stores. This config and its features may never change.
@@ -389,7 +389,7 @@ def test_text_stays_text_in_a_workbook(tmp_path):
 def test_a_file_name_that_is_no_text_is_written(tmp_path):
     for name in ("a.csv", "a.xlsx"):
         write_table({"file": ["caf\udce9.jpg"], "row": [1]}, tmp_path / name)
-        assert read_table(tmp_path / name, Form(), ["file"]).texts("file") == ["caf?.jpg"]
+        assert read_table(tmp_path / name, ReadOptions(), ["file"]).texts("file") == ["caf?.jpg"]
 
 
 def test_a_table_that_cannot_be_written_leaves_the_old_file(tmp_path):

@@ -10,7 +10,7 @@ from gradloom.cli.options import start_device
 from gradloom.cli.output import tell
 from gradloom.cli.paths import claim_output
 from gradloom.cli.saved import load_model
-from gradloom.data.tables.form import counted
+from gradloom.data.tables.wording import counted
 from gradloom.formats.table_file import PREDICTIONS, require_writable_table, write_table
 
 

@@ -3,8 +3,8 @@
 from gradloom.data.characters import CharacterTokenizer
 from gradloom.data.subwords import SubwordTokenizer
 from gradloom.data.tables.columns import CategoryColumn, TextColumn
-from gradloom.data.tables.form import counted, listed, shown
 from gradloom.data.tables.preprocessing import TablePreprocessing
+from gradloom.data.tables.wording import counted, listed, shown
 from gradloom.data.tokenizer import Tokenizer
 from gradloom.data.words import WordTokenizer
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from gradloom import nn
 from gradloom.data.tables.assembly import OtherUse, Refit, TableDataset
 from gradloom.data.tables.features import targets_of
-from gradloom.data.tables.form import option, shown
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.split_record import Score
+from gradloom.data.tables.wording import option, shown
 from gradloom.tensors import randomness
 from gradloom.train.finite import DivergenceError
 from gradloom.train.fitting import evaluate, fit

@@ -27,7 +27,7 @@ from gradloom.data.picture_folder import (
 )
 from gradloom.data.picture_sorting import SORTED_PICTURES, require_outside, sort_images
 from gradloom.data.pixels import ImagePreprocessing
-from gradloom.data.tables.form import counted
+from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.loading import load

@@ -26,7 +26,7 @@ from gradloom.cli.scoring import (
 )
 from gradloom.data.array_examples import Part
 from gradloom.data.tables import (
-    Form,
+    ReadOptions,
     Table,
     TablePreprocessing,
     is_table_path,
@@ -34,9 +34,9 @@ from gradloom.data.tables import (
     table,
 )
 from gradloom.data.tables.features import targets_of
-from gradloom.data.tables.form import counted
 from gradloom.data.tables.learning import AS_OLDER_RUN
 from gradloom.data.tables.numbers import read_numbers
+from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
@@ -45,7 +45,7 @@ from gradloom.train.prediction import predict
 from gradloom.train.table_conclusion import BEFORE_REFIT, conclude
 from gradloom.train.table_recipe import TableRecipe
 
-_FORM = tuple(field.name for field in dataclasses.fields(Form))
+_READ_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadOptions))
 _CHOICES = (
     "target",
     "task",
@@ -63,12 +63,16 @@ _BATCH_SIZE = 128
 
 class Tables(Kind):
     name = "a table"
-    own_flags = (*_FORM, *_CHOICES, "type", "keep")
+    own_flags = (*_READ_OPTIONS, *_CHOICES, "type", "keep")
 
     def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
         """By its suffix, or else by what is asked of it."""
         is_for_tables = model is not None and isinstance(model.preprocessing, TablePreprocessing)
-        return is_table_path(flags.data) or is_for_tables or bool(flags.given(["target", *_FORM]))
+        return (
+            is_table_path(flags.data)
+            or is_for_tables
+            or bool(flags.given(["target", *_READ_OPTIONS]))
+        )
 
     def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
         file = self.model_file(flags, ["mlp"])
@@ -76,7 +80,7 @@ class Tables(Kind):
         if saved is not None and saved.preprocessing is None:
             x, y = _plain_examples(flags, saved, flags.ignore or [])
             return plain_job(flags, saved, {"train": Part(x, y[:, None], np.arange(len(x)))})
-        choices, resumed = flags.given([*_CHOICES, *_FORM]), resumed_settings(flags)
+        choices, resumed = flags.given([*_CHOICES, *_READ_OPTIONS]), resumed_settings(flags)
         is_older_run = resumed is not None and _SPLIT_SETTING not in resumed
         if is_older_run and flags.validation_data is None:
             choices["split"] = AS_OLDER_RUN
@@ -108,7 +112,7 @@ class Tables(Kind):
             subject = flags.describe_part(counted(len(x), "row"), is_held_out=False)
             return score_raw(subject, model, x, y, flags)
         preprocessing = _preprocessing(model, flags)
-        found = preprocessing.read(flags.data, _form(flags))
+        found = preprocessing.read(flags.data, _read_options(flags))
         if flags.target is not None and (
             found.require(flags.target) != found.find(preprocessing.target.name)
         ):
@@ -147,14 +151,14 @@ class Tables(Kind):
         if model.preprocessing is None:
             inputs, found = _plain_inputs(flags, model, leave_out=flags.keep or [])
         else:
-            inputs = found = _preprocessing(model, flags).read(flags.data, _form(flags))
+            inputs = found = _preprocessing(model, flags).read(flags.data, _read_options(flags))
         answers = answer(model, inputs, flags, {"row": found.rows, **_kept(found, flags)})
         _tell_notes(found)
         return answers
 
 
-def _form(flags: DataFlags) -> Form:
-    return Form(**flags.given(_FORM))
+def _read_options(flags: DataFlags) -> ReadOptions:
+    return ReadOptions(**flags.given(_READ_OPTIONS))
 
 
 def _types(entries: list[str] | None) -> dict[str, str]:
@@ -201,7 +205,7 @@ def _kept(found: Table, flags: PredictFlags) -> Columns:
 
 def _plain_inputs(flags: DataFlags, model: nn.Module, leave_out: list[str]) -> tuple[Array, Table]:
     """For a model without preprocessing, every other column is an input, in order."""
-    numbers, found = plain_numbers(flags.data, _form(flags), leave_out)
+    numbers, found = plain_numbers(flags.data, _read_options(flags), leave_out)
     form = input_form(model)
     if form is not None and not form.is_sequence:
         if numbers.shape[1] != math.prod(form.shape):

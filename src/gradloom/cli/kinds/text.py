@@ -14,7 +14,7 @@ from gradloom.cli.saved import text_parts, wrong_data
 from gradloom.cli.scoring import Baseline, Evaluation
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import TokenWindows
-from gradloom.data.tables.form import counted
+from gradloom.data.tables.wording import counted
 from gradloom.data.text_file import (
     make_tokenizer,
     read_prose,

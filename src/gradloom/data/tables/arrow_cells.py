@@ -1,6 +1,7 @@
 """A column of text in Apache Arrow's format, whose kernels parse and group the cells."""
 
 import io
+from typing import cast
 
 import numpy as np
 from arro3 import compute
@@ -41,8 +42,8 @@ class ArrowCells(Cells):
         if not len(self):
             return words_of([])
         encoded = compute.dictionary_encode(self._strings)
-        spellings = arrow.dictionary_dictionary(encoded).to_pylist()
-        spellings = as_written(spellings, self._mark)
+        stored = cast("list[str]", arrow.dictionary_dictionary(encoded).to_pylist())
+        spellings = as_written(stored, self._mark)
         codes = to_numpy(arrow.dictionary_indices(encoded), len(spellings), np.intp)
         distinct = list(map(str.strip, spellings))
         if self._strings.null_count:

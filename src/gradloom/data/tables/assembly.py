@@ -10,7 +10,6 @@ import numpy as np
 from gradloom.data.dataset import Dataset
 from gradloom.data.tables.description import describe
 from gradloom.data.tables.features import Features
-from gradloom.data.tables.form import counted, option, shown
 from gradloom.data.tables.inference import Decision
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.preprocessing import TablePreprocessing
@@ -18,6 +17,7 @@ from gradloom.data.tables.row_keys import RowFilter, RowKeys, is_beyond_chance, 
 from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.splits import Division, Rule, describe_rule
 from gradloom.data.tables.targets import Answers
+from gradloom.data.tables.wording import counted, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
@@ -99,7 +99,7 @@ def assemble(
         if rule.kind != "random":
             line += f" For rows drawn at random, pass {option('split', 'random')}."
     else:
-        source = encode(preprocessing.read(validation_data, found.form), preprocessing)
+        source = encode(preprocessing.read(validation_data, found.options), preprocessing)
         rows = clusters = _untrained_rows(source, own, earlier)
         found.notes += source.table.notes
         line = f"Validating on {source.table.name}."

@@ -1,7 +1,7 @@
 """One column's cells, as a file or a data frame holds them.
 
 Everything above works on a column's *distinct* words, or on the few cells that are not plain
-numbers. So Python looks at each spelling once, and NumPy does what is done for each row.
+numbers. So Python looks at each spelling once, and NumPy or Arrow does the work for each row.
 """
 
 import datetime

@@ -12,13 +12,13 @@ import numpy as np
 
 from gradloom.data.tables.cells import Words
 from gradloom.data.tables.dates import read_dates
-from gradloom.data.tables.form import counted, shown
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import Known, Quantities, read_numbers
 from gradloom.data.tables.scale import Scale
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.stored import damaged
 from gradloom.data.tables.terms import Bags, bags_of
+from gradloom.data.tables.wording import counted, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 

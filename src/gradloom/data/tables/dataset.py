@@ -4,15 +4,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradloom.data.tables.assembly import TableDataset
-from gradloom.data.tables.form import Form, option, shown
 from gradloom.data.tables.further import encode_again
 from gradloom.data.tables.inference import FITTERS
 from gradloom.data.tables.learning import SplitOptions, learn
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.preprocessing import TablePreprocessing
+from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.reading import read_table
 from gradloom.data.tables.spelling import USUAL_MISSING, Spelling, folded
 from gradloom.data.tables.task import TASKS
+from gradloom.data.tables.wording import option, shown
 from gradloom.errors import DataError, UsageError
 
 
@@ -42,7 +43,7 @@ def table(
     The result's `description` says what was inferred, and the arguments override it. With a
     model's `preprocessing`, the table is encoded as that model needs. docs/tables.md has the rest.
     """
-    form = Form(sheet, header_row, delimiter, encoding, decimal, date_order)
+    read_options = ReadOptions(sheet, header_row, delimiter, encoding, decimal, date_order)
     if task not in (None, *TASKS):
         raise UsageError(f"--task (task=) is {' or '.join(TASKS)}, but got {task!r}.")
     if validation is not None and not (isinstance(validation, float) and 0 < validation < 1):
@@ -59,11 +60,11 @@ def table(
     ignored = [str(name) for name in _several(ignore)]
     if preprocessing is not None:
         _require_unchanged(preprocessing, target, task, bool(ignored or types or missing))
-        return encode_again(preprocessing.read(source, form), preprocessing, options)
+        return encode_again(preprocessing.read(source, read_options), preprocessing, options)
 
     types = {str(name): kind for name, kind in (types or {}).items()}
     named = [] if target is None else [str(target), *ignored, *types]
-    found = read_table(source, form, named)
+    found = read_table(source, read_options, named)
     if target is None:
         raise UsageError(
             f"Say which column of {found.name} to predict, such as "

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gradloom.data.tables.form import DATE_ORDERS, option
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import Quantities
+from gradloom.data.tables.read_options import DATE_ORDERS
 from gradloom.data.tables.spelling import folded, is_no_quantity
+from gradloom.data.tables.wording import option
 from gradloom.errors import DataError
 
 _EPOCH = datetime.datetime(1970, 1, 1)
@@ -144,7 +145,7 @@ def read_dates(
     order = _ANY_ORDER
     if unsettled:
         by_word = {words.distinct[code]: readings for code, readings in unsettled.items()}
-        order = table.form.date_order or _choose_order(table, column, by_word, trained_order)
+        order = table.options.date_order or _choose_order(table, column, by_word, trained_order)
         for code, readings in unsettled.items():
             days[code] = readings.get(order or "dmy", math.nan)
             is_stray[code] = math.isnan(days[code])

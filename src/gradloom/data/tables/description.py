@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gradloom.data.tables.form import counted, escaped, listed, option, shown
 from gradloom.data.tables.inference import FEW_VALUES, Decision
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import spelled_number
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.targets import Answers
+from gradloom.data.tables.wording import counted, escaped, listed, option, shown
 
 _MOST_COLUMNS = 40  # of more, those that are plain numbers are only counted
 _WIDEST_NAME = 32

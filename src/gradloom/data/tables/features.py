@@ -7,7 +7,7 @@ import numpy as np
 
 from gradloom.data.examples import Batch, Rows
 from gradloom.data.tables.columns import Column
-from gradloom.data.tables.parts import in_parts
+from gradloom.data.tables.threads import map_slices
 from gradloom.dtypes import Array
 
 _MOST_SPREAD = 1 << 26  # features of all the rows together, which take 256 MB
@@ -42,7 +42,7 @@ class Features:
                 column.write(features[part, left : left + column.width], values, rows[part])
                 left += column.width
 
-        in_parts(write, len(rows), max(_SPREAD_AT_ONCE // self.width, _FEWEST_ROWS_AT_ONCE))
+        map_slices(write, len(rows), max(_SPREAD_AT_ONCE // self.width, _FEWEST_ROWS_AT_ONCE))
         return features.view(Encoded)
 
     def batches(self, rows: Array, batch_size: int) -> Iterator[Array]:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from gradloom.data.tables.cells import Cells, NumberCells, ValueCells, spelled
-from gradloom.data.tables.form import Form, shown
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.read_options import ReadOptions
+from gradloom.data.tables.wording import shown
 from gradloom.errors import DataError
 
 _NAME = "the data frame"
@@ -20,7 +21,7 @@ def is_frame(source: Any) -> bool:
     return isinstance(source, Mapping) or hasattr(type(source), "columns")
 
 
-def frame_table(frame: Any, form: Form) -> Table:
+def frame_table(frame: Any, options: ReadOptions) -> Table:
     if hasattr(type(frame), "collect"):  # a lazy frame of polars
         frame = frame.collect()
     if isinstance(frame, list):
@@ -40,7 +41,7 @@ def frame_table(frame: Any, form: Form) -> Table:
     if not (columns and len(columns[0])):
         raise DataError("The data frame is empty. Give one with rows in it.")
     header = [spelled(name) for name, _ in named]
-    return Table(_NAME, header, np.arange(len(columns[0])), columns.__getitem__, form)
+    return Table(_NAME, header, np.arange(len(columns[0])), columns.__getitem__, options)
 
 
 def _cells(name: Any, values: Any) -> Cells:

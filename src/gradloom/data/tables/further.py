@@ -5,7 +5,6 @@ from typing import Literal, cast
 import numpy as np
 
 from gradloom.data.tables.assembly import Encoding, TableDataset, assemble, encode
-from gradloom.data.tables.form import counted
 from gradloom.data.tables.inference import Decision
 from gradloom.data.tables.learning import SplitOptions
 from gradloom.data.tables.named_columns import Table
@@ -14,6 +13,7 @@ from gradloom.data.tables.row_keys import RowFilter, trained_on
 from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.splits import RANDOM, Division, Rule, at_random, divide, inferred_rules
 from gradloom.data.tables.survey import Input, Survey
+from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 

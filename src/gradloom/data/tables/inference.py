@@ -19,22 +19,21 @@ from gradloom.data.tables.columns import (
     texts_in,
 )
 from gradloom.data.tables.dates import parse_date, read_dates, spelled_day
-from gradloom.data.tables.form import counted, escaped, listed, option, shown
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import (
     other_words,
     parse_number,
-    read_ahead,
     read_numbers,
     spelled_number,
     typical_size,
 )
-from gradloom.data.tables.parts import in_parts
 from gradloom.data.tables.personal import People, is_personal, redacted
 from gradloom.data.tables.scale import Scale
 from gradloom.data.tables.spelling import Spelling, is_no_quantity, name_words
 from gradloom.data.tables.targets import is_code
 from gradloom.data.tables.terms import bags_of, choose_terms, words_in
+from gradloom.data.tables.threads import map_slices
+from gradloom.data.tables.wording import counted, escaped, listed, option, shown
 from gradloom.dtypes import Array
 
 FEW_VALUES = 12  # so few that each can be learnt by itself
@@ -84,7 +83,6 @@ def decide(
         at: kind or ("identifier" if at in personal else apparent_type(table.cells(at), spelling))
         for at, kind in chosen.items()
     }
-    read_ahead(table, [column for column, kind in kinds.items() if kind == "number"])
     columns = list(kinds)
 
     def fit(part: slice) -> tuple[list[Decision], list[str]]:
@@ -95,7 +93,7 @@ def decide(
         ]
         return [FITTERS.get(kinds[s.column], _ignore)(s) for s in sources], own.notes
 
-    fitted = in_parts(fit, len(columns), 1) if len(table) > _LONG else [fit(slice(None))]
+    fitted = map_slices(fit, len(columns), 1) if len(table) > _LONG else [fit(slice(None))]
     table.notes += [note for _, notes in fitted for note in notes]
     decisions = [decision for some, _ in fitted for decision in some]
     return dict(zip(columns, decisions, strict=True))

@@ -8,24 +8,25 @@ from typing import Any
 import numpy as np
 
 from gradloom.data.tables.cells import Cells, ValueCells
-from gradloom.data.tables.form import Form, listed, shown
 from gradloom.data.tables.grid import ListGrid, most_cells
 from gradloom.data.tables.layout import table_in
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.spelling import name_key
+from gradloom.data.tables.wording import listed, shown
 from gradloom.errors import DataError
 
 _SPACE = re.compile(r"\s*")
 _MOST_DIGITS = 300  # An integer with more would overflow a float.
 
 
-def json_table(name: str, text: str, form: Form, expected: Sequence[str]) -> Table:
+def json_table(name: str, text: str, options: ReadOptions, expected: Sequence[str]) -> Table:
     """Rows are numbered from 1 in their list, and by their line in JSON Lines."""
     try:
         lines, documents = zip(*_documents(text), strict=True)
         rows = _rows_in(name, documents[0], expected) if len(documents) == 1 else list(documents)
         if rows and all(isinstance(row, list) for row in rows):
-            return table_in(ListGrid(name, rows), form, expected)
+            return table_in(ListGrid(name, rows), options, expected)
         numbers = np.arange(1, len(rows) + 1) if len(documents) == 1 else np.array(lines)
         for number, row in zip(numbers, rows, strict=True):
             if not isinstance(row, dict):
@@ -52,7 +53,7 @@ def json_table(name: str, text: str, form: Form, expected: Sequence[str]) -> Tab
         )
     columns = [[record.get(key) for record in records] for key in header]
     cells: list[Cells] = [ValueCells(values) for values in columns]
-    table = Table(name, header, numbers, cells.__getitem__, form)
+    table = Table(name, header, numbers, cells.__getitem__, options)
     for key, values in zip(header, columns, strict=True):
         if list in map(type, values):
             table.note(f"The column {shown(key)} holds lists, which are read as text.")

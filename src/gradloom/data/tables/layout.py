@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradloom.data.tables.form import Form, counted, option, shown
 from gradloom.data.tables.grid import Grid
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import other_words, parse_number
+from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.spelling import folded, is_no_quantity, name_key
+from gradloom.data.tables.wording import counted, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
@@ -25,16 +26,16 @@ _AVERAGE = re.compile(r"(average|avg\.?|mean|mittelwert|durchschnitt|moyenne|pro
 _REMARK = re.compile(r"[#*]|(sources?|notes?|quelle) ?:")
 
 
-def table_in(grid: Grid, form: Form, expected: Sequence[str]) -> Table:
+def table_in(grid: Grid, options: ReadOptions, expected: Sequence[str]) -> Table:
     """`expected` are names that the header should have, which tells it from a title."""
     rows = _filled_rows(grid)
     if not len(rows):
         raise DataError(f"{grid.name} is empty. Give a table with a header and rows of data.")
     notes: list[str] = []
-    header_row = _header_row(grid, rows, form, expected)
+    header_row = _header_row(grid, rows, options, expected)
     header = [] if header_row is None else grid.row(header_row)
     if header_row is not None:
-        if (above := int(np.searchsorted(rows, header_row))) and form.header_row is None:
+        if (above := int(np.searchsorted(rows, header_row))) and options.header_row is None:
             notes.append(
                 f"Took row {header_row + 1} as the header, and skipped {counted(above, 'row')} "
                 f"above it. To choose another, pass {option('header_row', int(rows[0]) + 1)}."
@@ -57,7 +58,7 @@ def table_in(grid: Grid, form: Form, expected: Sequence[str]) -> Table:
         [header[at] for at in columns],
         rows + 1,
         functools.cache(lambda column: grid.column(columns[column], rows)),
-        form,
+        options,
         grid.delimiter,
     )
     table.notes += notes
@@ -80,14 +81,16 @@ def _is_empty(grid: Grid, column: int, rows: Array) -> bool:
     return len(grid.column(column, rows).equal_to("")) == len(rows)
 
 
-def _header_row(grid: Grid, rows: Array, form: Form, expected: Sequence[str]) -> int | None:
-    if form.header_row is not None:
-        if form.header_row and form.header_row - 1 not in rows:
+def _header_row(
+    grid: Grid, rows: Array, options: ReadOptions, expected: Sequence[str]
+) -> int | None:
+    if options.header_row is not None:
+        if options.header_row and options.header_row - 1 not in rows:
             raise DataError(
-                f"Row {form.header_row} of {grid.name} is empty, so it is not the header. The "
+                f"Row {options.header_row} of {grid.name} is empty, so it is not the header. The "
                 f"first row with something in it is {option('header_row', int(rows[0]) + 1)}."
             )
-        return form.header_row - 1 if form.header_row else None
+        return options.header_row - 1 if options.header_row else None
     top: dict[int, list[str]] = {row: grid.row(row) for row in rows[:_ROWS_SEARCHED].tolist()}
     key = functools.cache(name_key)
     wanted = {name_key(name) for name in expected} - {""}

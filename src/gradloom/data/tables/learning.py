@@ -15,7 +15,6 @@ from gradloom.data.tables.assembly import (
     assemble,
     giveaway_warning,
 )
-from gradloom.data.tables.form import counted, listed, option, shown
 from gradloom.data.tables.giveaways import find_giveaways
 from gradloom.data.tables.inference import Decision, decide
 from gradloom.data.tables.named_columns import Table
@@ -23,7 +22,6 @@ from gradloom.data.tables.numbers import typical_size
 from gradloom.data.tables.personal import People
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.row_keys import RowKeys
-from gradloom.data.tables.side_texts import thinned
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.splits import (
     RANDOM,
@@ -38,8 +36,10 @@ from gradloom.data.tables.stored import to_json
 from gradloom.data.tables.survey import Input, Survey
 from gradloom.data.tables.targets import Answers, NumberTarget, Target
 from gradloom.data.tables.task import Classes, read_target
+from gradloom.data.tables.text_pruning import pruned
 from gradloom.data.tables.time_order import in_time_order
 from gradloom.data.tables.trends import without_idle_clocks
+from gradloom.data.tables.wording import counted, listed, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
@@ -120,7 +120,7 @@ def learn(
         mean, deviation = float(values.mean()), float(values.std()) or 1.0
         target = NumberTarget(name, mean, deviation, read.style, typical_size(values))
         answers = target.among(read.values)
-    decisions = _with_thinned_texts(decisions, chosen, answers, division.train)
+    decisions = _with_pruned_texts(decisions, chosen, answers, division.train)
     used = _used(found, decisions)
     columns, read_values = tuple(d.column for d in used.values()), [d.values for d in used.values()]
     stored = to_json((columns, target, spelling.missing, spelling.keep_case, None))
@@ -174,13 +174,13 @@ def _divide(
     )
 
 
-def _with_thinned_texts(
+def _with_pruned_texts(
     decisions: dict[int, Decision], chosen: dict[int, str], answers: Answers, train: Array
 ) -> dict[int, Decision]:
     others = [d for d in decisions.values() if d.column and d.type != "text"]
     texts = [at for at, d in decisions.items() if others and d.type == "text" and at not in chosen]
     rows, targets = answers.positions[train], answers.targets[train]
-    return decisions | {at: thinned(decisions[at], others, rows, targets) for at in texts}
+    return decisions | {at: pruned(decisions[at], others, rows, targets) for at in texts}
 
 
 def _used(found: Table, decisions: dict[int, Decision]) -> dict[int, Decision]:

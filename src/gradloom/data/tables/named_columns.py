@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gradloom.data.tables.cells import Cells
-from gradloom.data.tables.form import Form, listed, shown
+from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.spelling import folded, name_key
+from gradloom.data.tables.wording import listed, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
@@ -20,17 +21,16 @@ class Table:
         header: Sequence[str],
         rows: Array,
         cells: Callable[[int], Cells],
-        form: Form,
+        options: ReadOptions,
         delimiter: str | None = None,
     ) -> None:
         """`rows` has each row's number: as a spreadsheet shows it, or in a frame from 0."""
-        self.name, self.rows, self.form, self.delimiter = name, rows, form, delimiter
+        self.name, self.rows, self.options, self.delimiter = name, rows, options, delimiter
         self.header = [" ".join(title.split()) for title in header]
         self.names = _distinct_names(self.header)
         self.cells = cells
         self.notes: list[str] = []  # what was skipped or assumed, for the user to read
         self.decimal_marks: set[str] | None = None  # those that any column proves, once needed
-        self.parsed_ahead: dict[tuple[int, str | None], Array] = {}  # by column and mark
         self._warns = False
 
     def __len__(self) -> int:

@@ -3,16 +3,15 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from gradloom.data.tables.cells import Cells, Words
-from gradloom.data.tables.form import option, shown
 from gradloom.data.tables.named_columns import Table
-from gradloom.data.tables.parts import in_parts
 from gradloom.data.tables.spelling import folded, is_no_quantity
+from gradloom.data.tables.wording import option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
@@ -38,7 +37,6 @@ _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
 MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "mrd", "million", "billion", "thousand"}
 _LARGEST = 1e100  # the square of anything larger might overflow
 _LONGEST = 64
-_ROWS_AT_ONCE = 1 << 14
 _ENOUGH_FOR_MARK = 40  # cells
 
 
@@ -120,27 +118,12 @@ def other_words(cells: Cells, values: Array) -> tuple[Array, Words]:
     return positions, cells.take(positions).words()
 
 
-def read_ahead(table: Table, columns: Sequence[int]) -> None:
-    """Parse the plain cells of several columns in one pass over a large file, not in one each."""
-    if len(table) <= _ROWS_AT_ONCE:
-        return
-    cells = {(at, _likely_mark(table, at)[0]): table.cells(at) for at in columns}
-    table.parsed_ahead = {key: np.empty(len(table)) for key in cells}
-
-    def parse(part: slice) -> None:
-        positions = np.arange(part.start, part.stop)
-        for (column, mark), values in table.parsed_ahead.items():
-            values[part] = cells[column, mark].take(positions).plain_numbers(mark)
-
-    in_parts(parse, len(table), _ROWS_AT_ONCE)
-
-
 def _likely_mark(table: Table, column: int) -> tuple[str | None, dict[str, Written]]:
-    """A sample nearly always shows the mark, and then NumPy can read the plain cells."""
+    """A sample nearly always shows the mark, and then Arrow can parse the plain cells."""
     written = _written_in(table.cells(column).sample(_ENOUGH_FOR_MARK))
     usual = "." if table.delimiter == "," else None
     proven = next((number.mark for number in written.values() if number.mark), usual)
-    return table.form.mark or proven, written
+    return table.options.mark or proven, written
 
 
 def read_numbers(
@@ -150,12 +133,11 @@ def read_numbers(
     mark, written = _likely_mark(table, column)
     for _ in range(2):  # again if a cell outside the sample proves the other mark
         guess = mark
-        ahead = table.parsed_ahead.pop((column, guess), None)
-        values = cells.plain_numbers(guess) if ahead is None else ahead
+        values = cells.plain_numbers(guess)
         positions, (distinct, codes) = other_words(cells, values)
         parsed = [parse_number(word) for word in distinct]
         written |= {word: number for word, number in zip(distinct, parsed, strict=True) if number}
-        mark = table.form.mark or _choose_mark(table, written, known, where) or guess
+        mark = table.options.mark or _choose_mark(table, written, known, where) or guess
         if guess in (mark, None):
             break
     values[positions] = np.array([n.value(mark) if n else math.nan for n in parsed])[codes]

@@ -10,15 +10,16 @@ from arro3.io import read_parquet
 from gradloom.data.tables.arrow_cells import ArrowCells, joined, to_numpy
 from gradloom.data.tables.cells import Cells, NumberCells, ValueCells
 from gradloom.data.tables.compression import unpacked_limit
-from gradloom.data.tables.form import Form, shown
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.read_options import ReadOptions
+from gradloom.data.tables.wording import shown
 from gradloom.errors import DataError
 
 _Type = arrow.DataType
 _UNNAMED_INDEX = "__index_level_"  # pandas stores a frame's row labels under this prefix.
 
 
-def parquet_table(name: str, content: bytes, form: Form) -> Table:
+def parquet_table(name: str, content: bytes, options: ReadOptions) -> Table:
     try:
         stored = _read(name, content)
         columns = [
@@ -36,7 +37,7 @@ def parquet_table(name: str, content: bytes, form: Form) -> Table:
             "again, or save the table as CSV."
         ) from None
     header, rows = [title for title, _ in columns], np.arange(1, stored.num_rows + 1)
-    table = Table(name, header, rows, cells.__getitem__, form)
+    table = Table(name, header, rows, cells.__getitem__, options)
     for title, values in columns:
         if _Type.is_nested(values.type):
             table.note(f"The column {shown(title)} holds lists, which are read as text.")

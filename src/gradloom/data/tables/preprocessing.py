@@ -9,15 +9,15 @@ import numpy as np
 from gradloom.data.preprocessing import Preprocessing, softmax
 from gradloom.data.tables.columns import Column
 from gradloom.data.tables.features import Encoded, Features
-from gradloom.data.tables.form import Form, listed, shown
 from gradloom.data.tables.named_columns import Table
-from gradloom.data.tables.numbers import read_ahead
+from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.reading import is_table_source, read_table
 from gradloom.data.tables.row_keys import RowKeys, is_beyond_chance, trained_on
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.stored import damaged, from_json, to_json
 from gradloom.data.tables.targets import Answers, ClassTarget, Target
+from gradloom.data.tables.wording import listed, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.tensors.tensor import Tensor
@@ -69,8 +69,10 @@ class TablePreprocessing(Preprocessing):
     def reads(self, raw: Any) -> bool:
         return is_table_source(raw)
 
-    def read(self, source: Any, form: Form | None = None) -> Table:
-        return read_table(source, form or Form(), [column.name for column in self.columns])
+    def read(self, source: Any, options: ReadOptions | None = None) -> Table:
+        return read_table(
+            source, options or ReadOptions(), [column.name for column in self.columns]
+        )
 
     def inputs(self, raw: Any) -> Array:
         """A table as float32 [rows, features]. What `gl.data.table` encoded stays as it is."""
@@ -116,7 +118,6 @@ class TablePreprocessing(Preprocessing):
                 f"model needs.{guess} {table.listing()} Add or rename columns; cells may be empty."
             )
         pairs = [(column, table.require(column.name)) for column in self.columns]
-        read_ahead(table, [place for column, place in pairs if column.type == "number"])
         return [column.read(table, place, self.spelling) for column, place in pairs]
 
     def answers_in(self, table: Table) -> Answers:

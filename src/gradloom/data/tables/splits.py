@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradloom.data.splitting import held_out_fraction, stratified_split
-from gradloom.data.tables.form import listed, option, shown
 from gradloom.data.tables.groups import find_groups, find_unnamed_groups, group_ids, groups_of_panel
 from gradloom.data.tables.survey import Survey
 from gradloom.data.tables.time_order import (
@@ -18,6 +17,7 @@ from gradloom.data.tables.time_order import (
     times_in,
     with_finer_parts,
 )
+from gradloom.data.tables.wording import listed, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from gradloom.data.preprocessing import likeliest
 from gradloom.data.tables.cells import Words
-from gradloom.data.tables.form import option
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import Known, Quantities, parse_number, read_numbers
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.stored import damaged
+from gradloom.data.tables.wording import option
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, ShapeError
 

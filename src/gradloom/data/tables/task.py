@@ -8,12 +8,12 @@ import numpy as np
 
 from gradloom.data.classes import is_numbering, may_be_classes
 from gradloom.data.tables.cells import Words
-from gradloom.data.tables.form import counted, listed, option, shown
 from gradloom.data.tables.inference import FEW_VALUES, apparent_type, note_merged
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import Quantities, read_numbers
 from gradloom.data.tables.spelling import USUAL_MISSING, Spelling, folded, name_words
 from gradloom.data.tables.targets import Answers, ClassTarget, require_numbers, whole_number
+from gradloom.data.tables.wording import counted, listed, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 

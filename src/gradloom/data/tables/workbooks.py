@@ -3,9 +3,9 @@
 import io
 from collections.abc import Iterator
 
-from gradloom.data.tables.form import listed, option, shown
 from gradloom.data.tables.grid import Grid, ListGrid
 from gradloom.data.tables.spelling import name_key
+from gradloom.data.tables.wording import listed, option, shown
 from gradloom.errors import DataError
 
 # How a zip archive and an old Office file begin. Programs also save plain text as ".xls".

@@ -1,4 +1,4 @@
-"""Thins out a text column that adds little to what the other columns say.
+"""Prunes the terms of a text column that adds little to what the other columns say.
 
 Thousands of terms let a model learn the rows by heart before it has learnt the numbers. Random
 remarks beside the nine columns of a table on concrete took its R² from 0.92 to 0.77.
@@ -10,9 +10,9 @@ import numpy as np
 
 from gradloom.data.tables.columns import TextColumn
 from gradloom.data.tables.features import Features
-from gradloom.data.tables.form import counted
 from gradloom.data.tables.inference import Decision
 from gradloom.data.tables.terms import Bags
+from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array
 
 _MOST_ROWS = 5000
@@ -22,7 +22,7 @@ _WORTHWHILE = 0.15  # of what the other columns explain
 _FEWEST_TEXTS = 5  # that a term needs to count as evidence
 
 
-def thinned(text: Decision, others: list[Decision], rows: Array, targets: Array) -> Decision:
+def pruned(text: Decision, others: list[Decision], rows: Array, targets: Array) -> Decision:
     """`others` are the columns that are not text; `targets` are those of the training `rows`."""
     assert isinstance(text.column, TextColumn)
     some = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).astype(np.intp)
@@ -42,7 +42,7 @@ def thinned(text: Decision, others: list[Decision], rows: Array, targets: Array)
     column = TextColumn(
         text.column.name, tuple(terms[at] for at in telling), tuple(weights[at] for at in telling)
     )
-    details = f"thinned to {counted(len(telling), 'telling term')}"
+    details = f"pruned to {counted(len(telling), 'telling term')}"
     return Decision("text", details, column, bags.only(telling, column.weights))
 
 

@@ -1,7 +1,6 @@
-"""What a user may say about how a table is written, and how messages ask for it."""
+"""What a user may say about how a table is written."""
 
 import codecs
-import shlex
 from dataclasses import dataclass
 
 from gradloom.errors import UsageError
@@ -9,11 +8,10 @@ from gradloom.errors import UsageError
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 _MARKS = {"point": ".", ".": ".", "comma": ",", ",": ","}
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
-_LONGEST_SHOWN = 40
 
 
 @dataclass(frozen=True)
-class Form:
+class ReadOptions:
     """Whatever is None is worked out from the file."""
 
     sheet: str | int | None = None
@@ -53,38 +51,6 @@ class Form:
     def separator(self) -> str | None:
         """The character between cells."""
         return None if self.delimiter is None else _DELIMITERS.get(self.delimiter, self.delimiter)
-
-
-def option(name: str, value: object) -> str:
-    """An option as the command line and Python each spell it."""
-    flag, typed = name.replace("_", "-"), value
-    if isinstance(value, dict):
-        flag, typed = flag.removesuffix("s"), "=".join(*value.items())
-    elif isinstance(value, list):
-        (typed,) = value
-    argument = "" if value is True else f" {shlex.quote(escaped(str(typed)))}"
-    return f"--{flag}{argument} (in Python, {name}={value!r})"
-
-
-def shown(word: object) -> str:
-    """A user's word in a message: quoted, short, and with no control characters."""
-    if isinstance(word, str) and len(word) > _LONGEST_SHOWN:
-        return repr(word[: _LONGEST_SHOWN - 3] + "...")
-    return repr(word)
-
-
-def escaped(word: str) -> str:
-    """With control characters spelt out, since they may be all that tells two names apart."""
-    return word if word.isprintable() else repr(word)[1:-1]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(words: list[str], most: int = 8) -> str:
-    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
 
 
 def _refuse(name: str, expected: str, value: object) -> None:
