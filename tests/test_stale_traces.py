@@ -192,6 +192,7 @@ class Constant:
 @pytest.mark.parametrize(
     "change",
     [
+        "optimizer.scale = 0.5",
         "optimizer.param_groups[0]['gains'] = [0.5]",
         "optimizer.param_groups[0]['gains'][0] = 0.5",
         "optimizer.max_grad_value = 0.5",

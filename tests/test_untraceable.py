@@ -83,6 +83,21 @@ def test_a_counter_that_training_advances_and_evaluation_uses_is_state():
     assert compiled(X).tolist() == (X / 2).tolist()
 
 
+def test_an_optimizer_that_counts_in_a_plain_attribute_is_refused():
+    class Slowing(optim.Optimizer):
+        count = 0
+
+        def update(self, value, gradient, state, lr, settings):
+            self.count += 1
+            return value - lr / self.count * gradient
+
+    weight = nn.Parameter([0.0])
+    optimizer = Slowing([weight], lr=1)
+    with pytest.raises(gl.GradloomError, match=r"Slowing\.count .*nn\.Buffer"):
+        gl.compile(lambda: optimizer.minimize(weight.sum()))()
+    assert (optimizer.count, weight.item()) == (0, 0)
+
+
 def test_a_summary_and_an_export_leave_state_as_it_was(tmp_path):
     model = module("self.h = self.h + x; return self.h", h=gl.zeros(2))
     gl.summary(model, X)

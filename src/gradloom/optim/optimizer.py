@@ -22,6 +22,7 @@ from gradloom.tensors.maths import as_float
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.watched import Watched
 from gradloom.tensors.weighting import gradients_with_weight, weight_of
 
 Parameters: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
@@ -30,7 +31,7 @@ Settings: TypeAlias = Mapping[str, Any]
 _WHOLE_STEP = "optimizer.minimize(loss) computes the gradients and takes the step."
 
 
-class Optimizer:
+class Optimizer(Watched):
     """Moves parameters against their gradients. A subclass writes `update`."""
 
     max_grad_value = Limit()  # on each element of each gradient
@@ -49,7 +50,7 @@ class Optimizer:
         **settings: Any,
     ) -> None:
         self._defaults = {"lr": lr, **settings}
-        self._groups: list[ParameterGroup] = []
+        self._groups: tuple[ParameterGroup, ...] = ()
         self._state = StateTable()
         self._steps_taken = Buffer(np.int32(0))
         self._accumulator = Accumulator(accumulation_steps, self._state, self._steps_taken)
@@ -61,7 +62,7 @@ class Optimizer:
         are_groups = bool(given) and all(isinstance(item, Mapping) for item in given)
         for group in given if are_groups else [{"params": given}]:
             self.add_param_group(group)
-        if not any(group.parameters for group in self._groups):
+        if not any(group.parameters for group in self.param_groups):
             raise UsageError(
                 f"{type(self).__name__} got no parameters. Pass model.parameters(), of a model "
                 "that holds layers or nn.Parameter attributes."
@@ -97,7 +98,7 @@ class Optimizer:
 
     @property
     def param_groups(self) -> tuple[ParameterGroup, ...]:
-        return tuple(self._groups)
+        return self._groups
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add {"params": parameters}, with any settings that differ from the optimizer's own."""
@@ -125,7 +126,7 @@ class Optimizer:
         group = ParameterGroup(parameters, lr, settings, self.check_settings, self._steps_taken)
         if self._groups:
             self._revision.advance()
-        self._groups.append(group)
+        self._groups += (group,)
 
     def _positions(self) -> list[tuple[Parameter, ParameterGroup]]:
         """Each parameter with its group, in the order given."""

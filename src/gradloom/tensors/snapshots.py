@@ -120,8 +120,7 @@ class Snapshot:
                 return _Same(container)
             else:
                 self.is_large = True
-        is_mapping = isinstance(container, Mapping)
-        items = [*container, *container.values()] if is_mapping else [*container]
+        items = [*container, *(container.values() if isinstance(container, Mapping) else ())]
         return type(container), [self._key(item, depth) for item in items]
 
     def _has_room_for(self, items: int) -> bool:
