@@ -11,6 +11,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from gradloom.data.tables.dates import parse_date
 from gradloom.data.tables.given_names import GIVEN_NAMES
 from gradloom.data.tables.named_columns import Table
@@ -68,6 +70,7 @@ _TITLES = frozenset(["mr", "mrs", "ms", "miss", "dr", "prof", "herr", "frau", "m
 _SAINTS = frozenset(["st", "saint", "san", "santa", "sao"])  # begin the names of places
 _BEFORE_A_NAME = _TITLES | {"dear", "regards", "named", "signed", *PERSON.split("|")}
 _MOST_NAMES = 100_000
+_LEAST_ID = 1e5  # seven digits, of which the first may be zero
 _FEW = 12  # a column of so few codes holds kinds, and no people
 
 
@@ -93,7 +96,13 @@ def names_a_person(name: str) -> bool:
 def identifying_content(table: Table, column: int, spelling: Spelling) -> str | None:
     """What the column holds, in a few words, if its cells identify people."""
     name = name_words(table.header[column])
-    sample = table.cells(column).sample().words()
+    cells = table.cells(column).sample()
+    numbers = cells.plain_numbers(".")
+    # Most columns are measurements, and need no look at each cell.
+    are_measurements = (np.abs(numbers) < _LEAST_ID) | (numbers > np.floor(numbers))
+    if are_measurements.mean() > 0.5 and not _NAMES_A_PERSON.search(name):
+        return None
+    sample = cells.words()
     counts = dict(zip(sample.distinct, sample.counts().tolist(), strict=True))
     words = [word for word, count in counts.items() if count and spelling.key(word)]
     if not words:
