@@ -12,9 +12,16 @@ import pytest
 pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[1]
-MOST_BYTES = 400 * 10**6
+MOST_BYTES = 500 * 10**6
 # They use every library that the command line, the readers and the writers depend on.
-TESTS_OF_LIBRARIES = ["cli_tables", "convert", "model_file", "pictures", "tokenizers"]
+TESTS_OF_LIBRARIES = [
+    "cli_tables",
+    "convert",
+    "model_file",
+    "pictures",
+    "table_formats",
+    "tokenizers",
+]
 TYPED_PROGRAM = """
 import gradloom as gl
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from arro3 import core as arrow
 from arro3.io import write_parquet
+from command_line import predictions, run, succeed, working_in
 from test_table_reading import CLEAN, HEADER, as_text, assert_same, clean_rows, saved
 
 import gradloom as gl
@@ -72,6 +73,19 @@ def test_a_format_trains_and_predicts_like_csv(tmp_path, name):
     assert_same(gl.data.table(path, "kind"), clean)
     inputs = clean.preprocessing.inputs
     np.testing.assert_array_equal(inputs(path), inputs(clean_path))
+
+
+def test_the_command_line_takes_each_format_for_a_table(tmp_path):
+    names = ["records.json", "lines.jsonl", "lines.ndjson.gz", "table.csv.gz", "table.parquet"]
+    with working_in(tmp_path):
+        saved(tmp_path, CLEAN)
+        for name in names:
+            saved(tmp_path, FILES[name], name)
+            assert "Say which column" in run(f"train {name}").err
+        succeed("train lines.jsonl --target kind --epochs 1 --out model")
+        expected = [row | {"row": ""} for row in predictions("model table.csv")]
+        for name in names:
+            assert [row | {"row": ""} for row in predictions(f"model {name}")] == expected
 
 
 def test_parquet_that_polars_wrote_is_like_its_frame(tmp_path):

@@ -1,4 +1,4 @@
-"""A CSV file or a workbook."""
+"""A table: CSV, Parquet, JSON or a workbook."""
 
 import dataclasses
 import functools

@@ -38,7 +38,7 @@ def table(
     decimal: str | None = None,
     date_order: str | None = None,
 ) -> TableDataset:
-    """A CSV file, a workbook or a data frame as data to predict the column `target` from.
+    """A table's file or a data frame, as data to predict the column `target` from.
 
     The result's `description` says what was inferred, and the arguments override it. With a
     model's `preprocessing`, the table is encoded as that model needs. docs/tables.md has the rest.

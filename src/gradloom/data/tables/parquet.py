@@ -20,6 +20,8 @@ _UNNAMED_INDEX = "__index_level_"  # pandas stores a frame's row labels under th
 
 
 def parquet_table(name: str, content: bytes, options: ReadOptions) -> Table:
+    if not content.endswith(b"PAR1"):  # arro3 would print a Rust panic before it raised.
+        raise DataError(f"{name} is Parquet that is cut short or damaged. Copy it again.")
     try:
         stored = _read(name, content)
         columns = [
