@@ -123,6 +123,25 @@ def test_time_is_an_input_only_where_its_trend_lasts(random):
     np.testing.assert_allclose(mondays[0], mondays[1], atol=1e-5)
 
 
+def test_later_rows_get_the_latest_level_or_go_on_with_a_trend(random):
+    frame, day = independent(random, 360).assign(date=days(360)), np.arange(360)
+    for change in (6.0 * (day >= 255), day / 30):
+        table = frame.assign(y=frame.y + change)
+        recipe = gl.table_recipe(gl.data.table(table[:COUNT], "y"))
+        recipe.fit(epochs=50, progress=False)
+        later = recipe.model.preprocessing.read(table[COUNT:])
+        assert abs((gl.predict(recipe.model, later) - table.y[COUNT:]).mean()) < 0.8
+
+
+def test_a_refit_that_does_harm_is_undone(random):
+    independent(random).assign(week=np.arange(COUNT)).to_csv("t.csv", index=False)
+    pd.read_csv("t.csv")[:250].to_csv("early.csv", index=False)
+    succeed("train early.csv --target y --epochs 10 --out m")
+    before = Path("m").read_bytes()
+    assert "undone" in succeed("train t.csv --model m --out m --epochs 2 --lr 10").err
+    assert Path("m").read_bytes() == before
+
+
 # Groups and duplicates.
 
 

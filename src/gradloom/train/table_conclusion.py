@@ -6,11 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 from gradloom import nn
-from gradloom.data.tables.assembly import OtherUse, Refit, TableDataset
+from gradloom.data.tables.assembly import OtherUse, TableDataset
 from gradloom.data.tables.features import targets_of
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.split_record import Score
-from gradloom.data.tables.wording import option, shown
+from gradloom.data.tables.wording import listed, option, shown
 from gradloom.tensors import randomness
 from gradloom.train.finite import DivergenceError
 from gradloom.train.fitting import evaluate, fit
@@ -19,7 +19,7 @@ from gradloom.train.table_recipe import TableRecipe
 from gradloom.train.table_scores import Measurement, measure
 
 _NAMES = {"accuracy": "accuracy", "r2": "R²"}
-_FEWEST_REFIT_STEPS = 300
+_FEWEST_REFIT_STEPS = 500
 BEFORE_REFIT = "These scores are from before the model went on to learn from the latest rows too."
 
 
@@ -56,15 +56,15 @@ def conclude(
                 "batch_size": recipe.batch_size,
                 "precision": precision,
             }
-            if _refit(recipe, model, dataset, dataset.refit, kept_epoch, shared):
+            if _refit(recipe, model, dataset.refit.examples(), kept_epoch, shared):
                 scores = tuple(Score(*pair) for pair in measured.scores.items())
-                trained = (*split.trained, dataset.refit.latest)
-                split = dataclasses.replace(split, trained=trained, scores=scores)
-                refitted = dataset.preprocessing.with_split(split)
+                final = dataset.refit.preprocessing
+                assert final.split is not None
+                refitted = final.with_split(dataclasses.replace(final.split, scores=scores))
                 notes.append(BEFORE_REFIT)
             else:
                 notes.append(
-                    "Training on the latest rows too did the model no good, so it is undone."
+                    "Training on the latest rows too made the model worse, so that is undone."
                 )
     return Conclusion(notes, other_scores, refitted)
 
@@ -94,22 +94,22 @@ def _score_for(use: OtherUse, recipe: TableRecipe, precision: str) -> float:
 
 
 def _other_use(use: OtherUse, score: str) -> str:
+    columns = listed([shown(name) for name in use.columns])
     if use.name == "known":
         return (
-            f"The validation score is for unseen values of {shown(use.column)}. For more rows of "
+            f"The validation score is for unseen values of {columns}. For more rows of "
             f"known ones, {score} with {option('split', 'random')}."
         )
     return (
-        f"The validation score is for known values of {shown(use.column)}. For unseen ones, "
-        f"{score} with {option('split', f'group:{use.column}')}."
+        f"The validation score is for known values of {columns}. For unseen ones, "
+        f"{score} with {option('split', f'group:{use.columns[0]}')}."
     )
 
 
 def _refit(
     recipe: TableRecipe,
     model: nn.Module,
-    dataset: TableDataset,
-    refit: Refit,
+    everything: Any,
     kept_epoch: int,
     shared: dict[str, Any],
 ) -> bool:
@@ -118,21 +118,16 @@ def _refit(
     No rows are left to stop it early, so it lasts half as long as validation found best. `shared`
     are the arguments of both `fit` and `evaluate`.
     """
-    everything = refit.examples()
     epoch = -(-len(targets_of(everything)) // recipe.batch_size)
     steps = min(max(kept_epoch * epoch // 2, _FEWEST_REFIT_STEPS), recipe.steps)
     gentler = dataclasses.replace(recipe, steps=max(steps, epoch), lr=recipe.lr / 2)
 
-    def losses() -> list[float]:
-        return [evaluate(model, x, **shared)["loss"] for x in (dataset.validation, everything)]
-
-    weights = model.state_dict()
-    latest_before, all_before = losses()
+    weights, before = model.state_dict(), evaluate(model, everything, **shared)["loss"]
     with contextlib.suppress(DivergenceError):
         optimizer = gentler.optimizer(model)
         fit(model, everything, optimizer=optimizer, steps=gentler.steps, progress=False, **shared)
-        latest_after, all_after = losses()
-        if latest_after < latest_before and all_after < 2 * all_before:
+        # Dropout and the last batches move the loss a little, whatever is learnt.
+        if evaluate(model, everything, **shared)["loss"] < 1.25 * before + 0.01:
             return True
     model.load_state_dict(weights)
     return False

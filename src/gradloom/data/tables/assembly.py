@@ -1,13 +1,15 @@
 """Puts a table's data set together, once its columns are read and its rows divided."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.data.dataset import Dataset
+from gradloom.data.tables.columns import Column
 from gradloom.data.tables.description import describe
 from gradloom.data.tables.features import Features
 from gradloom.data.tables.inference import Decision
@@ -26,14 +28,14 @@ class Refit(NamedTuple):
     """After a split by time, what the model needs in order to learn the latest rows too."""
 
     examples: Callable[[], Any]  # makes data for `gl.fit` of all the rows
-    latest: RowFilter
+    preprocessing: TablePreprocessing  # that encodes those, and records that all are learnt
 
 
 class OtherUse(NamedTuple):
     """Another plausible use of the model, which another split measures."""
 
     name: str  # "known" or "unseen"
-    column: str  # whose values are known or unseen
+    columns: tuple[str, ...]  # whose values are known or unseen
     dataset: Callable[[], "TableDataset"]
 
 
@@ -76,9 +78,13 @@ def assemble(
     *,
     earlier: tuple[RowFilter, ...] = (),
     validation_data: Any = None,
+    refit_columns: Iterable[Column] = (),
     warnings: Sequence[str] = (),
 ) -> TableDataset:
-    """`earlier` has the rows of earlier runs. `preprocessing` gets a record of this split."""
+    """`preprocessing` gets a record of this split, in which `earlier` are the earlier runs' rows.
+
+    `refit_columns` replace those of the same names once the model learns the latest rows too.
+    """
     found, answers, count = own.table, own.answers, len(own.answers.positions)
     is_held_out = np.zeros(count, bool)
     is_held_out[division.held_out] = True
@@ -104,16 +110,22 @@ def assemble(
         found.notes += source.table.notes
         line = f"Validating on {source.table.name}."
 
-    def examples(encoding: Encoding, part: Array) -> Callable[[], Any]:
+    def examples(
+        encoding: Encoding, part: Array, known: TablePreprocessing = preprocessing
+    ) -> Callable[[], Any]:
         positions, targets = encoding.answers.positions[part], encoding.answers.targets[part]
-        features = Features(preprocessing.columns, encoding.values)
+        features = Features(known.columns, encoding.values)
         return functools.partial(features.examples, positions, targets, count, encoding.table.rows)
 
     refit = None
     if rule.kind == "time":
         # A filter that numbers equal rows must count the earlier ones too.
         latest = division.held_out if own.keys.inputs_are_unique else np.arange(count)
-        refit = Refit(examples(own, np.arange(count)), RowFilter.of(own.keys, latest))
+        trained = (*split.trained, RowFilter.of(own.keys, latest))
+        final = preprocessing.with_split(dataclasses.replace(split, trained=trained))
+        changed = {column.name: column for column in refit_columns}
+        final.columns = tuple(changed.get(column.name, column) for column in final.columns)
+        refit = Refit(examples(own, np.arange(count), final), final)
     notes = (line, *warnings)
     sizes = len(division.train), len(rows)
     description = "\n".join([describe(found, preprocessing, answers, sizes, decisions), *notes])

@@ -15,6 +15,7 @@ from gradloom.data.tables.assembly import (
     assemble,
     giveaway_warning,
 )
+from gradloom.data.tables.columns import Column
 from gradloom.data.tables.giveaways import find_giveaways
 from gradloom.data.tables.inference import Decision, decide
 from gradloom.data.tables.named_columns import Table
@@ -38,7 +39,7 @@ from gradloom.data.tables.targets import Answers, NumberTarget, Target
 from gradloom.data.tables.task import Classes, read_target
 from gradloom.data.tables.text_pruning import pruned
 from gradloom.data.tables.time_order import in_time_order
-from gradloom.data.tables.trends import without_idle_clocks
+from gradloom.data.tables.trends import treat_clocks
 from gradloom.data.tables.wording import counted, listed, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
@@ -97,16 +98,18 @@ def learn(
     keys = RowKeys([one.values for one in inputs.values()], answers)
     rule, other, division = _divide(survey, keys, options, first)
 
-    is_in_time = rule.kind == "time"
-    early = in_time_order(survey, rule.columns)[: len(division.train)] if is_in_time else None
-    clock = rule.columns
+    sorted_by = rule.columns
+    order = in_time_order(survey, sorted_by) if rule.kind == "time" else None
     if options.validation_data is not None:
         rule, other, division = Rule("file"), None, Division.of_everything(len(survey))
     # After a split by time the model learns the latest rows too, so it keeps their categories.
     if rule.kind != "time" and not np.array_equal(division.train, first.train):
         decisions, notes = decide_on(division.train)
-    if early is not None:
-        decisions = without_idle_clocks(survey, decisions, clock, early, set(chosen))
+    at_the_end: dict[int, Column] = {}
+    if order is not None and len(division.train) > 2:
+        decisions, at_the_end = treat_clocks(
+            survey, decisions, sorted_by, order, len(division.train), set(chosen)
+        )
     if rule.kind == "group" and len(rule.columns) == 1 and len(_used(found, decisions)) > 1:
         for column in set(rule.columns) & set(inputs) - set(chosen):
             decisions[column] = Decision("identifier", "not used: new rows will have new values")
@@ -126,7 +129,7 @@ def learn(
     stored = to_json((columns, target, spelling.missing, spelling.keep_case, None))
     if list(map(id, read_values)) != [id(one.values) for one in inputs.values()]:
         keys = RowKeys(read_values, answers)
-    giveaways = find_giveaways(survey, set(used) - set(rule.columns), early)
+    giveaways = find_giveaways(survey, set(used) - set(rule.columns), order)
     dataset = assemble(
         Encoding(found, read_values, answers, keys),
         TablePreprocessing(*stored),
@@ -135,14 +138,16 @@ def learn(
         division,
         options.seed,
         validation_data=options.validation_data,
+        refit_columns=at_the_end.values(),
         warnings=[giveaway_warning(found.names[column]) for column in giveaways[:3]],
     )
     if other is None:
         return dataset
     other_options = dataclasses.replace(options, split=other, fraction=None)
     again = functools.partial(learn, found, target_column, chosen, spelling, task, other_options)
-    name, (column,) = ("known", rule.columns) if other == RANDOM else ("unseen", other.columns)
-    return dataclasses.replace(dataset, other_use=OtherUse(name, found.names[column], again))
+    name, groups = ("known", rule.columns) if other == RANDOM else ("unseen", other.columns)
+    use = OtherUse(name, tuple(found.names[column] for column in groups), again)
+    return dataclasses.replace(dataset, other_use=use)
 
 
 def _divide(

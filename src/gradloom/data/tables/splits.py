@@ -97,7 +97,7 @@ def inferred_rules(survey: Survey, originals: Array | None) -> tuple[Rule, Rule 
         if time is not None:
             return Rule("time", time.columns), None
         if unnamed := find_unnamed_groups(survey, originals):
-            return Rule("group", unnamed.columns), None
+            return Rule("group", unnamed.columns), RANDOM
         return (Rule("time") if follows_row_order(survey, originals) else RANDOM), None
 
     by_group = Rule("group", groups.columns)
