@@ -126,7 +126,8 @@ def test_operations_on_other_types(dtype, path):
         results += [a.sum(1), a.max(0), a.min(), a.argmax(1), a.astype("float32"), a[:, [2, -1]]]
         results += [gl.concatenate([a, b]), gl.broadcast_to(a[:, :1], a.shape), a.astype("uint8")]
         if dtype is not np.bool_:
-            results += [a - b, a // b, a % b, -a, abs(a), a ** (b % 3), a // (b * 0), a @ b.T]
+            results += [a - b, a // b, a % b, -a, abs(a), a ** (b % 3), a // (b * 0)]
+            results.append((a % 5) @ (b % 5).T)  # small enough for uint8
         return results
 
     low, high = {np.int32: (-9, 9), np.uint8: (0, 256), np.bool_: (0, 2)}[dtype]
