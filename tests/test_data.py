@@ -118,6 +118,14 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     assert text_of(tmp_path / "a.txt") == STORY
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("line", ["{}\xa0€", "£{}", "{} °C ±½", "Þórður {} ação"])
+def test_text_that_is_no_prose_keeps_its_letters(tmp_path, encoding, line):
+    text = "".join(line.format(number) + "\n" for number in range(60))
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert text_of(tmp_path / "a.txt") == text
+
+
 def test_accents_stored_apart_join_their_letters(tmp_path):
     (tmp_path / "a.txt").write_bytes(unicodedata.normalize("NFD", STORY).encode())
     assert text_of(tmp_path / "a.txt") == STORY
@@ -141,10 +149,11 @@ def test_text_in_another_script(tmp_path, encoding):
         (np.random.default_rng(0).bytes(5000), "binary"),
         (bytes(1000), "binary"),
         (STORY.encode() + b"\0", "zero byte on line 31"),
+        (STORY.encode() + b"\xe2\x82", "damaged"),
         (STORY.encode("utf-16")[:-1], "UTF-16"),
         ("Жили-были дед да внучка.\n".encode("cp1251") * 10, "save it as UTF-8"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_unusable_text_is_refused(tmp_path, content, message):
     (tmp_path / "a.txt").write_bytes(content)

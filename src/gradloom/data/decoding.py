@@ -11,7 +11,8 @@ from gradloom.errors import DataError
 # nearly any even number of bytes is valid UTF-16. `utf_16` and `utf_32` need a byte order mark.
 _NARROW_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-_MOST_CHAOS = 0.2  # charset-normalizer's own limit on how garbled a decoded text may look
+# Western text has neither four accented letters or signs in a row nor UTF-8's sequences.
+_NOT_WESTERN = re.compile(rb"[^\0-\x7f\xa0]{4,}|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x82][\x80-\xbf]")
 _CHARACTERS_CHECKED = 1 << 16
 _CONTROL_CHARACTER = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f]")  # not tabs, line ends or escapes
 _DOS_END_OF_FILE = "\x1a"
@@ -62,15 +63,20 @@ def _detect_encoding(raw: bytes) -> str | None:
     from charset_normalizer import from_bytes
 
     candidates = _WIDE_ENCODINGS if 0 in raw else _NARROW_ENCODINGS
-    # The library judges text by how much it looks like prose, which a table need not. So only
-    # Windows-1252, in which nearly any bytes are valid, is held to the library's limit.
+    # The threshold is off because it asks for prose: a column of prices in euros fails it.
     matches = from_bytes(
         raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
     best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-    if best is None or (best.encoding == "cp1252" and best.chaos >= _MOST_CHAOS):
+    if best is None or (best.encoding == "cp1252" and _is_garbled_as_cp1252(raw)):
         return None
     return best.encoding
+
+
+def _is_garbled_as_cp1252(raw: bytes) -> bool:
+    """Nearly any bytes are valid Windows-1252, and another script must not pass as nonsense."""
+    non_ascii = len(raw.translate(None, bytes(range(128))))
+    return 2 * sum(map(len, _NOT_WESTERN.findall(raw))) > non_ascii
 
 
 def _require_text(path: Path, text: str) -> None:
