@@ -310,7 +310,8 @@ def test_the_model_learns_the_latest_rows_after_they_have_given_the_score(random
         errors = gl.predict(recipe.model, frame[COUNT:]) - frame.y[COUNT:]
         assert errors.abs().mean() < 0.7 and "from before" in recipe.notes[-1]
     known = stored(recipe.model.preprocessing)
-    assert parts(frame, preprocessing=known)[2].index.min() >= COUNT
+    assert list(parts(frame, preprocessing=known)[2].index) == list(range(COUNT, 340))
+    assert parts(frame[100:], preprocessing=known)[2].index.min() >= COUNT
     with pytest.raises(gl.GradloomError, match="none is left to validate on"):
         gl.data.table(frame[:COUNT], preprocessing=known)
 

@@ -88,14 +88,16 @@ def assemble(
     found, answers, count = own.table, own.answers, len(own.answers.positions)
     is_held_out = np.zeros(count, bool)
     is_held_out[division.held_out] = True
+    before, mark = preprocessing.split, fingerprint(own.values, answers)
     split = Split(
         division.fraction,
         int(seed),
-        fingerprint(own.values, answers),
+        mark,
         rule.kind,
         tuple(found.names[column] for column in rule.columns),
         packed(is_held_out),
         _with_rows(earlier, own.keys, division.train),
+        has_one_table=before is None or (before.has_one_table and before.fingerprint == mark),
     )
     preprocessing = preprocessing.with_split(split)
     source, rows, clusters = own, division.held_out, division.clusters

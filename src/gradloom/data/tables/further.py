@@ -10,7 +10,7 @@ from gradloom.data.tables.learning import SplitOptions
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.row_keys import RowFilter, trained_on
-from gradloom.data.tables.split_record import Split, fingerprint
+from gradloom.data.tables.split_record import Split
 from gradloom.data.tables.splits import RANDOM, Division, Rule, at_random, divide, inferred_rules
 from gradloom.data.tables.survey import Input, Survey
 from gradloom.data.tables.wording import counted
@@ -35,21 +35,13 @@ def encode_again(
         found, target, answers.positions, answers.strata, inputs, preprocessing.spelling
     )
 
-    filters, is_trained = _trained_rows(own, earlier)
+    start = earlier.trained_at_start(own.values, answers) if earlier else np.zeros(0, bool)
+    filters, is_trained = _trained_rows(own, earlier, start)
     warnings = [] if filters or options.validation_data is not None else [_UNKNOWN_ROWS]
     fraction, seed = options.fraction, options.seed
     stored = _stored_rule(found, earlier) if earlier and earlier.held_out else None
-    if (
-        earlier
-        and earlier.rule != "file"
-        and earlier.fingerprint == fingerprint(own.values, answers)
-    ):
-        # In the same table, the held-out rows are known exactly, which a filter cannot promise.
-        is_trained = np.ones(count, bool)
-        is_trained[earlier.held_out_rows(answers)] = bool(earlier.scores)
+    if earlier and len(start) == count:  # the same table holds out the same rows again
         fraction, seed, stored = earlier.fraction, earlier.seed, stored or RANDOM
-    elif is_trained.mean() > 0.95 and not own.keys.rows_are_unique:
-        is_trained[:] = False  # a few coarse columns cannot tell new rows from old ones
 
     if options.validation_data is not None:
         rule, division = Rule("file"), Division.of_everything(count)
@@ -74,16 +66,24 @@ def encode_again(
     )
 
 
-def _trained_rows(own: Encoding, earlier: Split | None) -> tuple[tuple[RowFilter, ...], Array]:
-    """Filters of all that the model has learnt, and whether each row of this table is among it."""
-    if earlier and earlier.trained:
-        return earlier.trained, trained_on(earlier.trained, own.keys)
-    is_trained = np.zeros(len(own.answers.positions), bool)
-    rows = earlier.start_trained_on(own.values, own.answers) if earlier else None
-    if rows is None:
-        return (), is_trained
-    is_trained[rows] = True
-    return (RowFilter.of(own.keys, rows),), is_trained
+def _trained_rows(
+    own: Encoding, earlier: Split | None, start: Array
+) -> tuple[tuple[RowFilter, ...], Array]:
+    """Filters of all that the model has learnt, and whether each row of this table is among it.
+
+    `start` says that exactly for the first rows, whereas a filter also claims a few new ones.
+    """
+    filters = earlier.trained if earlier else ()
+    is_trained = trained_on(filters, own.keys)
+    if len(start):
+        assert earlier is not None
+        if earlier.has_one_table:  # so the rows that were added to it are new
+            is_trained[:] = False
+        is_trained[: len(start)] = start
+        filters = filters or (RowFilter.of(own.keys, np.flatnonzero(start)),)
+    elif is_trained.mean() > 0.95 and not own.keys.rows_are_unique:
+        is_trained[:] = False  # a few coarse columns cannot tell new rows from old ones
+    return filters, is_trained
 
 
 def _stored_rule(found: Table, earlier: Split) -> Rule | None:

@@ -147,7 +147,9 @@ def learn(
     again = functools.partial(learn, found, target_column, chosen, spelling, task, other_options)
     name, groups = ("known", rule.columns) if other == RANDOM else ("unseen", other.columns)
     use = OtherUse(name, tuple(found.names[column] for column in groups), again)
-    return dataclasses.replace(dataset, other_use=use)
+    groups_of = listed([shown(column) for column in use.columns])
+    line = f"A second model will give the score for {name} values of {groups_of}."
+    return dataclasses.replace(dataset, other_use=use, description=f"{dataset.description}\n{line}")
 
 
 def _divide(

@@ -14,7 +14,7 @@ from gradloom.data.tables.terms import Bags
 from gradloom.dtypes import Array
 
 _ROWS_FINGERPRINTED = 2000
-_VALUES_SEARCHED = 10_000_000  # in looking for an older table at the start of a longer one
+_VALUES_SEARCHED = 10_000_000  # in looking for the training table at the start of a longer one
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Split:
     rule: str = "random"
     columns: tuple[str, ...] = ()
     held_out: str | None = None  # one bit for each row with a target, as `packed` writes them
-    trained: tuple[RowFilter, ...] = ()  # one for each run so far
+    trained: tuple[RowFilter, ...] = ()  # of all the rows that any run has learnt
+    has_one_table: bool = False  # whether every run so far was on the table of `fingerprint`
     # If the model went on to learn the held-out rows, these are its scores on them from before.
     scores: tuple[Score, ...] = ()
 
@@ -48,15 +49,20 @@ class Split:
             return random_rows(answers.strata, self.fraction, self.seed)[1]
         return np.flatnonzero(unpacked(self.held_out, len(answers.positions)))
 
-    def start_trained_on(self, values: list[Any], answers: Answers) -> Array | None:
-        """For an older file: the trained rows, if this is its table with rows added at the end."""
+    def trained_at_start(self, values: list[Any], answers: Answers) -> Array:
+        """Whether each row of the training table was learnt, if this table begins with that one.
+
+        The result is empty for any other table.
+        """
         count = len(answers.positions)
         tries = _VALUES_SEARCHED // (count + min(count, _ROWS_FINGERPRINTED) * len(values))
         for length in range(count, max(count - tries - 2, 1), -1):
             start = Answers(*(array[:length] for array in answers))
             if fingerprint(values, start) == self.fingerprint:
-                return random_rows(start.strata, self.fraction, self.seed)[0]
-        return None
+                is_trained = np.ones(length, bool)
+                is_trained[self.held_out_rows(start)] = bool(self.scores)
+                return is_trained
+        return np.zeros(0, bool)
 
 
 def fingerprint(values: list[Any], answers: Answers) -> str:
