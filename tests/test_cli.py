@@ -208,7 +208,7 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
         ("train rhyme.txt --width 10 --heads 4", "4 heads do not divide width 10"),
         ("train rhyme.txt --dropout 1", "--dropout"),
         ("train rhyme.txt --context 5000", "a context of at most"),
-        ("train rows.json --target a", "Save it as CSV"),
+        ("train rows.json --target b", "has no column 'b'"),
         ("evaluate weights.pt pictures", "gl.from_torch"),
         ("evaluate page pictures", "an export for the browser"),
         ("evaluate absent pictures", "absent"),

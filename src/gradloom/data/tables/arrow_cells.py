@@ -80,7 +80,7 @@ def as_written(stored: list[str], mark: str) -> list[str]:
 def to_numpy(values: arrow.Array, null: float, dtype: type) -> Array:
     """A new NumPy array, with `null` where the Arrow array has none."""
     if not values.null_count:
-        return values.to_numpy().astype(dtype)
+        return np.require(values.to_numpy(), dtype, "W")
     is_present = compute.is_not_null(values)
     result: Array = np.full(len(values), null, dtype)
     result[is_present.to_numpy()] = compute.filter(values, is_present).to_numpy()

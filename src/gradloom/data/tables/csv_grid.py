@@ -15,6 +15,7 @@ from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
 _SAMPLE_BYTES = 1 << 16
+_BLOCKS_JOINED = 16
 
 
 class CsvGrid(Grid):
@@ -34,13 +35,23 @@ class CsvGrid(Grid):
             )
         self._mark = _commoner_mark(text, delimiter)
         schema = text_schema(width)
-        self._batches = [self._split(block, schema) for block in blocks]
+        # Joining copies the cells. Done a few batches at a time, it frees their many small buffers
+        # for the next batches to reuse.
+        self._chunks: list[list[arrow.Array]] = [[] for _ in range(width)]
+        for start in range(0, len(blocks), _BLOCKS_JOINED):
+            batches = [self._split(b, schema) for b in blocks[start : start + _BLOCKS_JOINED]]
+            columns = arrow.Table.from_batches(batches).columns
+            for chunks, column in zip(self._chunks, columns, strict=True):
+                chunks.append(column.combine_chunks())
 
     @functools.cached_property
     def _columns(self) -> list[arrow.Array]:
-        """Joining copies the cells, so it waits until the caller has let go of the text."""
-        table, self._batches = arrow.Table.from_batches(self._batches), []
-        return [joined(chunks) for chunks in table.columns]
+        """The last join waits until the caller has let go of the text."""
+        columns = []
+        for chunks in self._chunks:
+            columns.append(joined(arrow.ChunkedArray(chunks)))
+            chunks.clear()
+        return columns
 
     def row(self, row: int) -> list[str]:
         cells = (column[int(row)].as_py() for column in self._columns[: self.widths[row]])
