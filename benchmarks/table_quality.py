@@ -80,7 +80,9 @@ def ours(case: Case, train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
         train.to_csv(Path(folder, "train.csv"), index=False)
         test.to_csv(Path(folder, "test.csv"), index=False)
         gl.seed(0)
-        recipe = gl.table_recipe(gl.data.table(Path(folder, "train.csv"), case.target))
+        # The folds are drawn at random, so the rows to come are like those of a random split.
+        data = gl.data.table(Path(folder, "train.csv"), case.target, split="random")
+        recipe = gl.table_recipe(data)
         recipe.fit(progress=False)
         return gl.predict(recipe.model, Path(folder, "test.csv"))
 

@@ -5,7 +5,7 @@ benchmarks/table_quality.py holds them against scikit-learn on tables of many ki
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -60,6 +60,7 @@ class TableRecipe:
     steps: int
     patience: int  # in epochs
     baseline: float = math.nan  # the validation score of the commonest class, or of the mean
+    has_related_rows: bool = False  # whether whole groups or periods are held out
 
     @classmethod
     def for_data(
@@ -81,9 +82,11 @@ class TableRecipe:
         terms = sum(column.width for column in known.columns if column.type == "text")
         is_text = terms == known.features or terms > 1000
         shape = len(train), known.features, known.outputs, known.task
-        return cls.for_rows(
+        recipe = cls.for_rows(
             *shape, epochs, steps, batch_size, lr, baseline=baseline, is_text=is_text
         )
+        are_related = known.split is not None and known.split.rule in ("time", "group")
+        return replace(recipe, has_related_rows=are_related)
 
     @classmethod
     def for_rows(
@@ -147,7 +150,8 @@ class TableRecipe:
         return optim.AdamW(model.parameters(), lr=schedule, weight_decay=_WEIGHT_DECAY)
 
     def callbacks(self) -> list[Callback]:
-        if self.task == "classification" and self.rows <= _FEW_ROWS:
+        # On a dozen groups, the most accurate of many epochs is merely the luckiest.
+        if self.task == "classification" and self.rows <= _FEW_ROWS and not self.has_related_rows:
             return [_LastMostAccurate("val_accuracy", patience=self.patience)]
         return [EarlyStopping(patience=self.patience)]
 

@@ -46,7 +46,7 @@ from gradloom.errors import DataError
 
 # The split with which a checkpoint from before tables were examined resumes. Its run drew rows at
 # random and took every column as it came, and it can go on only with the same features.
-AS_OLDER_RUN = "as an older run"
+AS_OLDER_RUN = "as in 0.1.0"
 
 
 @dataclass(frozen=True)
