@@ -9,6 +9,8 @@ import pytest
 
 import gradloom as gl
 
+os.environ["GRADLOOM_VERIFY"] = "1"  # the compiler checks each graph before and after every pass
+
 # GRADLOOM_TEST_DEVICES names the devices to test. One that is named there must work; without it,
 # a device that this machine lacks is skipped.
 NAMED = os.environ.get("GRADLOOM_TEST_DEVICES")

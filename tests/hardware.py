@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from unittest import mock
 
 import numpy as np
@@ -21,7 +22,9 @@ from gradloom.nn import functional as F
 AVX2 = Capabilities(
     has_workgroups=False, processors=8, lanes=8, vector_registers=16, group_memory=4 * 2**20
 )
-LARGE_CARD = ptx.capabilities_for(132)
+LARGE_CARD = ptx.capabilities_for("sm_90a", 132, 227 * 1024)
+# The same card without Hopper's own instructions.
+AMPERE = ptx.capabilities_for("sm_80", 132, 227 * 1024)
 GUARANTEED_BY_WEBGPU = {
     "bindings": 8,
     "binding_bytes": 128 * 2**20,
@@ -74,7 +77,7 @@ class _Traced(Exception):
     pass
 
 
-def graph_of(function, *arrays):
+def graph_of(function, *arrays, precision="f32"):
     """The graph that gl.compile hands to a device. Nothing of it runs."""
     prepare, graphs = HOST.prepare, []
 
@@ -84,8 +87,13 @@ def graph_of(function, *arrays):
         graphs.append(graph)
         raise _Traced
 
-    with using(HOST), mock.patch.object(HOST, "prepare", intercept), contextlib.suppress(_Traced):
-        gl.compile(function)(*arrays)
+    offering = dataclasses.replace(HOST.info, features=(precision,))
+    patched = mock.patch.multiple(HOST, prepare=intercept, info=offering)
+    # Each device is asked for a precision only once, so this one must look new.
+    sys.modules[gl.compile.__module__]._offered.cache_clear()
+    with using(HOST), patched, contextlib.suppress(_Traced):
+        gl.compile(function, precision=precision)(*arrays)
+    sys.modules[gl.compile.__module__]._offered.cache_clear()
     return graphs[0]
 
 
@@ -114,11 +122,13 @@ def cnn():
 
 
 @functools.cache
-def workload(name):
+def workload(name, precision="f32"):
     """The graph of a training step of one of the benchmark's workloads."""
     labels, tokens = np.zeros(128, np.int32), np.zeros((64, 256), np.int32)
     with using(HOST):
         if name == "gpt-10m":
-            return graph_of(training_step(gl.models.GPT(65, 256, 6, 6, 384)), tokens, tokens)
-        model, shape = {"mlp": (mlp, (784,)), "cnn": (cnn, (28, 28, 1))}[name]
-        return graph_of(training_step(model()), np.zeros((128, *shape), np.float32), labels)
+            model, batch = gl.models.GPT(65, 256, 6, 6, 384), (tokens, tokens)
+        else:
+            make, shape = {"mlp": (mlp, (784,)), "cnn": (cnn, (28, 28, 1))}[name]
+            model, batch = make(), (np.zeros((128, *shape), np.float32), labels)
+        return graph_of(training_step(model), *batch, precision=precision)

@@ -14,7 +14,6 @@ import numpy as np
 from gradloom.backends.compiled import CompiledDevice, Program
 from gradloom.backends.cuda import ptx
 from gradloom.backends.device import DeviceInfo
-from gradloom.dtypes import DType
 from gradloom.kernel.language import Address, Assign, If, Local, Loop, Prefetch, Store, Type, Value
 from gradloom.kernel.language import Instruction as Do
 
@@ -67,7 +66,9 @@ ELEMENTWISE = {
     Do.SHIFT_RIGHT: lambda a, b: a.astype(np.uint32) >> b.astype(np.uint32),
     Do.SELECT: np.where,
     Do.CONVERT: lambda x: x,
-    Do.NARROW: lambda x: widen(narrow(x)),
+    Do.APPROXIMATE_EXP2: np.exp2,
+    Do.APPROXIMATE_RECIPROCAL: np.reciprocal,
+    Do.MAXIMUM_OR_NAN: np.maximum,
     Do.PACK: lambda *scalars: np.hstack(scalars),
 }
 
@@ -190,10 +191,7 @@ class Team:
         return (self.get(address.base)[:, 0] + address.offset) * address.unit
 
     def elements(self, address, lanes, active):
-        dtype = address.buffer.dtype
-        memory = self.memories[address.buffer].view(
-            np.uint16 if dtype is DType.BFLOAT16 else dtype.numpy
-        )
+        memory = self.memories[address.buffer].view(address.buffer.dtype.numpy)
         places = self.element(address)[active, None] + np.arange(lanes)
         assert places.size == 0 or 0 <= places.min() <= places.max() < address.buffer.size
         return memory, places
@@ -217,9 +215,7 @@ class Team:
                     self.values[local] = np.where(active[:, None], self.get(value), old)
                 case Store(address, value):
                     memory, places = self.elements(address, value.lanes, active)
-                    stored = self.get(value)[active]
-                    is_narrow = address.buffer.dtype is DType.BFLOAT16
-                    memory[places] = narrow(stored) if is_narrow else stored
+                    memory[places] = self.get(value)[active]
                 case Loop(counter, start, stop, body):
                     self.values[counter] = self.get(start)
                     while (going := active & (self.values[counter] < self.get(stop))[:, 0]).any():
@@ -240,7 +236,9 @@ class Team:
                 memory, places = self.elements(value.attribute, value.lanes, active)
                 loaded = np.zeros((self.threads, value.lanes), memory.dtype)
                 loaded[active] = memory[places]
-                return widen(loaded) if memory.dtype == np.uint16 else loaded
+                return loaded
+            case Do.ROUND_TO:
+                return operands[0].astype(value.attribute.numpy)
             case Do.BITCAST:
                 return np.ascontiguousarray(operands[0]).view(TYPES[value.type])
             case Do.PICK:
@@ -262,14 +260,8 @@ class Team:
         if "mbarrier" in text:
             return self.use_mailbox(text, assembly.operands, given, active)
         match re.match(r"[\w.]*", text)[0]:
-            case "ex2.approx.ftz.f32":
-                return np.exp2(given["x"])
-            case "rcp.approx.ftz.f32":
-                return 1 / given["x"]
             case "max.f32":
                 return np.fmax(given["a"], given["b"])
-            case "max.NaN.f32":
-                return np.maximum(given["a"], given["b"])
             case "cvt.rn.bf16x2.f32":
                 return narrow(np.hstack([given["first"], given["second"]])).view(np.int32)
             case "mov.b32":
@@ -385,12 +377,8 @@ class Simulator(CompiledDevice):
 
     def __init__(self, has_warpgroups):
         info = DeviceInfo("simulator", "NumPy", "software", features=("bf16",))
-        super().__init__(info, ptx.capabilities_for(2))
-        self.has_warpgroups = has_warpgroups
-
-    def capabilities_at(self, precision):
-        narrow = ptx.with_tensor_cores(self.capabilities, 227 * 1024, self.has_warpgroups)
-        return narrow if precision == "bf16" else self.capabilities
+        target = "sm_90a" if has_warpgroups else "sm_80"
+        super().__init__(info, ptx.capabilities_for(target, 2, 227 * 1024))
 
     def allocate(self, size):
         return np.full(size, 255, np.uint8)

@@ -1,6 +1,7 @@
 """Attention over long contexts, which GPUs compute without storing the scores."""
 
 import dataclasses
+from unittest import mock
 
 import hardware
 import numpy as np
@@ -8,13 +9,9 @@ import pytest
 
 import gradloom as gl
 from gradloom.backends.choice import current_device
-from gradloom.backends.cuda.ptx import capabilities_for, with_tensor_cores
 from gradloom.backends.reference import HOST
-from gradloom.compiler.attention import should_fuse
 from gradloom.compiler.pipeline import make_plan
-from gradloom.graph.attributes import NO_KEYS_LOG_TOTAL
-from gradloom.graph.meaning import evaluate
-from gradloom.graph.ops import ATTENTIONS, Op
+from gradloom.graph.ops import ATTENTIONS
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.nn import functional as F
 from gradloom.schedules import MOST_UNFUSED_KEYS, attention_for
@@ -26,8 +23,7 @@ TOLERANCE = 4e-6
 
 # What WebGPU guarantees.
 SMALLEST_GPU = Capabilities(has_workgroups=True, processors=8, bindings=8, binding_bytes=2**27)
-PLAIN_GPU = capabilities_for(132)
-TENSOR_CORES = with_tensor_cores(PLAIN_GPU, 227 * 1024, has_warpgroups=True)
+PLAIN_GPU = hardware.LARGE_CARD
 
 
 def draw(*shape, seed=0):
@@ -42,7 +38,7 @@ def operands(queries, keys, size, heads=2, shared_heads=2):
 
 
 def oracle(query, key, value, gradient, bias=0.0, keep=1.0, is_causal=False, scale=None):
-    """The result, the gradients of query, key and value, and the log totals, in float64."""
+    """The result, and the gradients of query, key and value, in float64."""
     query, key, value, gradient = (x.astype(np.float64) for x in (query, key, value, gradient))
     scale = scale or query.shape[-1] ** -0.5
     sharers = query.shape[1] // key.shape[1]
@@ -65,7 +61,6 @@ def oracle(query, key, value, gradient, bias=0.0, keep=1.0, is_causal=False, sca
         scale * by_score @ key,
         summed_over_sharers(scale * by_score.mT @ query),
         summed_over_sharers((weights * keep).mT @ gradient),
-        np.where(totals == 0, NO_KEYS_LOG_TOTAL, np.log(divisors))[..., 0],
     ]
 
 
@@ -91,7 +86,7 @@ def assert_close(results, expected):
 def test_causal_result_and_gradients(device, queries, keys, size):
     arrays = operands(queries, keys, size)
     results = gl.compile(attention(is_causal=True))(*arrays)
-    assert_close(results, oracle(*arrays, is_causal=True)[:4])
+    assert_close(results, oracle(*arrays, is_causal=True))
 
 
 def test_grouped_queries_and_a_bias_eagerly(device):
@@ -99,7 +94,7 @@ def test_grouped_queries_and_a_bias_eagerly(device):
     bias = draw(4, 1, LONG)
     bias[..., :70] = -np.inf  # the first queries see nothing, and the rest nothing at first
     results = attention(attn_mask=bias, is_causal=True, enable_gqa=True, scale=-0.3)(*arrays)
-    assert_close(results, oracle(*arrays, bias=bias, is_causal=True, scale=-0.3)[:4])
+    assert_close(results, oracle(*arrays, bias=bias, is_causal=True, scale=-0.3))
     assert not results[0].numpy()[:, :, :70].any()
 
 
@@ -171,13 +166,30 @@ def run_fused_on_cpu(vectors, function, *arrays):
 def test_a_cpu_fuses_many_heads(vectors, queries, keys, size, is_causal):
     arrays = operands(queries, keys, size, heads=8, shared_heads=4)
     results = run_fused_on_cpu(vectors, attention(is_causal=is_causal, enable_gqa=True), *arrays)
-    assert_close(results, oracle(*arrays, is_causal=is_causal)[:4])
+    assert_close(results, oracle(*arrays, is_causal=is_causal))
 
 
-def test_one_huge_bias_for_all_scores_changes_nothing():
-    arrays = operands(32, 32, 8, heads=8, shared_heads=8)
-    results = run_fused_on_cpu("avx2", attention(attn_mask=np.float32(-1e9)), *arrays)
-    assert_close(results, oracle(*arrays)[:4])
+def test_one_huge_bias_swallows_all_scores():
+    query, key, value, _ = operands(32, 32, 8, heads=8, shared_heads=8)
+    function = attention(attn_mask=np.float32(-1e9))
+    result, *_ = run_fused_on_cpu("avx2", function, query, key, value, value)
+    assert_close([result], [np.broadcast_to(value.mean(2, keepdims=True), value.shape)])
+
+
+@pytest.mark.parametrize("lowest", [-1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize(("batch", "keys"), [(2, 32), (1, 32), (1, LONG)])
+def test_a_wholly_masked_row_is_pytorchs_whether_fused_or_not(device, batch, keys, lowest):
+    """A CPU fuses the first shape, a GPU the last, and neither the second."""
+    torch = pytest.importorskip("torch")
+    arrays = [draw(batch, 4, count, 8, seed=n) for n, count in enumerate([32, keys, keys, 32])]
+    mask = np.zeros((32, keys), np.float32)
+    mask[5], mask[9, 3:] = lowest, lowest
+    theirs = [torch.tensor(x, requires_grad=True) for x in arrays[:3]]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        result = torch.nn.functional.scaled_dot_product_attention(*theirs, torch.tensor(mask))
+    expected = [result.detach(), *torch.autograd.grad(result, theirs, torch.tensor(arrays[3]))]
+    results = gl.compile(attention(attn_mask=mask))(*arrays)
+    assert_close(results, [x.numpy() for x in expected])
 
 
 def test_a_cpu_fuses_masks_and_dropout():
@@ -199,9 +211,9 @@ def test_the_longest_attention_that_a_cpu_fuses_fits_its_scratch(vectors, size):
     cpu = dataclasses.replace(hardware.AVX2, lanes=lanes, vector_registers=registers)
     shapes = (AttentionShape(8, 64, keys, size) for keys in range(10_000, 0, -1))
     keys = next(shape.keys for shape in shapes if attention_for(cpu, shape))
-    graph = traced(cpu, attention(is_causal=True), *operands(64, keys, size, 8, 8))
-    assert is_fused(graph)
-    assert_plans_within_limits(graph, cpu)
+    plan = traced(cpu, attention(is_causal=True), *operands(64, keys, size, 8, 8))
+    assert is_fused(plan)
+    assert_plans_within_limits(plan, cpu)
 
 
 def test_the_second_derivative_of_fused_attention():
@@ -215,44 +227,37 @@ def test_the_second_derivative_of_fused_attention():
     assert_close(run_fused_on_cpu("avx2", gradients_of_a_penalty, *arrays), unfused)
 
 
-class TracedError(Exception):
-    """Ends a call once its graph is known, before anything is compiled or run."""
+def traced(capabilities, function, *arguments, precision="f32"):
+    return make_plan(
+        hardware.graph_of(function, *arguments, precision=precision), capabilities, precision
+    )
 
 
-def traced(capabilities, function, *arguments):
-    """The graph that `function` has on a device with these capabilities."""
-
-    def stop(graph, **_):
-        raise TracedError(graph)
-
-    gl.use_device("reference")
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(TracedError) as caught:
-        patch.setattr(current_device(), "prepare", stop)
-        patch.setattr(
-            current_device(), "fuses_attention", lambda _, *rest: should_fuse(capabilities, *rest)
-        )
-        gl.compile(function)(*arguments)
-    return caught.value.args[0]
+def is_fused(plan):
+    return any(part.routine.name.startswith("attention") for x in plan.kernels for part in x.parts)
 
 
-def is_fused(graph):
-    return any(node.op in ATTENTIONS for node in graph.nodes())
-
-
-def assert_plans_within_limits(graph, capabilities):
-    for kernel in make_plan(graph, capabilities).kernels:
-        assert len(kernel.parameters) <= capabilities.bindings
+def assert_plans_within_limits(plan, capabilities):
+    for kernel in plan.kernels:
+        assert kernel.bindings <= capabilities.bindings
         assert kernel.threads <= capabilities.threads
         assert 4 * sum(kernel.array_sizes().values()) <= capabilities.group_memory
 
 
 @pytest.mark.parametrize(
-    "capabilities", [SMALLEST_GPU, PLAIN_GPU, TENSOR_CORES], ids=["smallest", "plain", "tensor"]
+    ("capabilities", "precision"),
+    [(SMALLEST_GPU, "f32"), (PLAIN_GPU, "f32"), (PLAIN_GPU, "bf16")],
+    ids=["smallest", "plain", "tensor"],
 )
-def test_temporaries_grow_linearly_with_the_context(capabilities):
+def test_temporaries_grow_linearly_with_the_context(capabilities, precision):
     def temporary_bytes(context):
-        graph = traced(capabilities, attention(is_causal=True), *operands(context, context, 64))
-        return sum(make_plan(graph, capabilities).temporaries)
+        plan = traced(
+            capabilities,
+            attention(is_causal=True),
+            *operands(context, context, 64),
+            precision=precision,
+        )
+        return sum(plan.temporaries)
 
     assert 0 < temporary_bytes(10_240) <= 10 * temporary_bytes(1_024)
 
@@ -264,18 +269,18 @@ def test_a_gpt_with_dropout_is_fused_within_eight_bindings():
     def gradients(tokens):
         return gl.grad(F.cross_entropy(model(tokens), tokens), list(model.parameters()))
 
-    graph = traced(SMALLEST_GPU, gradients, np.zeros((2, 1024), np.int32))
-    assert is_fused(graph)
-    assert_plans_within_limits(graph, SMALLEST_GPU)
+    plan = traced(SMALLEST_GPU, gradients, np.zeros((2, 1024), np.int32))
+    assert is_fused(plan)
+    assert_plans_within_limits(plan, SMALLEST_GPU)
 
 
 @pytest.mark.parametrize(("bindings", "fuses"), [(8, False), (10, False), (11, True)])
 def test_too_many_operands_to_bind_leave_it_unfused(bindings, fuses):
     capabilities = dataclasses.replace(SMALLEST_GPU, bindings=bindings)
     function = attention(attn_mask=draw(LONG, LONG) > 0, dropout_p=0.1)
-    graph = traced(capabilities, function, *operands(LONG, LONG, 16))
-    assert is_fused(graph) == fuses
-    assert_plans_within_limits(graph, capabilities)
+    plan = traced(capabilities, function, *operands(LONG, LONG, 16))
+    assert is_fused(plan) == fuses
+    assert_plans_within_limits(plan, capabilities)
 
 
 def test_what_stays_unfused():
@@ -287,19 +292,12 @@ def test_what_stays_unfused():
     assert attention_for(SMALLEST_GPU, shape._replace(size=129)) is None
 
 
-def test_the_meaning_of_the_fused_operations():
-    query, key, value, gradient = operands(9, LONG, 5)
-    bias, keep = draw(1, 2, 9, LONG), np.float32(2) * (draw(1, 2, 9, LONG, seed=1) > 0)
-    bias[:, :, 4] = -np.inf
-    result, *gradients, log_totals = oracle(query, key, value, gradient, bias, keep, is_causal=True)
-    graph = traced(PLAIN_GPU, attention(is_causal=True), query, key, value, gradient)
-    nodes = {node.op: node for node in graph.nodes()}
-    forward = (query, key, value, bias, keep)
-    backward = (*forward, gradient, log_totals, (gradient * result).sum(-1))
-
-    got = [evaluate(nodes[Op.ATTENTION], *forward)]
-    for name in ("QUERY", "KEY", "VALUE"):
-        got.append(evaluate(nodes[Op[f"ATTENTION_{name}_GRADIENT"]], *backward))
-    assert_close([x.swapaxes(1, 2) for x in got], [result, *gradients])
-    got_totals = evaluate(nodes[Op.ATTENTION_LOG_TOTALS], *forward)
-    np.testing.assert_allclose(got_totals, log_totals, rtol=2.0**-23)
+def test_a_graph_is_the_same_whichever_device_traced_it():
+    arrays, graphs = operands(32, 32, 8, heads=8, shared_heads=8), []
+    for device in (hardware.cpu(), HOST):
+        spy = mock.patch.object(device, "prepare", wraps=device.prepare)
+        with spy as prepare:
+            hardware.results_on(device, attention(is_causal=True), *arrays)
+        graphs.append(prepare.call_args.args[0])
+    assert graphs[0] == graphs[1]
+    assert {step.op for step in graphs[0].steps} >= ATTENTIONS

@@ -1,6 +1,8 @@
 """bf16 on tensor cores, with Hopper's instructions and without. Other devices compute in f32."""
 
+import functools
 import math
+import os
 import warnings
 from unittest import mock
 
@@ -12,16 +14,23 @@ from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn, optim
-from gradloom.backends import choice
+from gradloom.backends import choice, cuda
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
-from gradloom.compiler import pitch
+from gradloom.compiler.memory import row_padding
 from gradloom.nn import functional as F
-from gradloom.schedules.tensor_core import matmul, product, tiling
+from gradloom.schedules.nvidia import matmul, product, tiling
+from gradloom.schedules.nvidia.ptx import has_wgmma
 
 # A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
 # average. Attention rounds its weights, its result and their gradients.
 ATTENTION_TOLERANCE = 3 * 2.0**-9
+
+
+@functools.cache
+def card_without_wgmma():
+    with mock.patch.dict(os.environ, GRADLOOM_HOPPER="0"):
+        return cuda.open_device(0)
 
 
 @pytest.fixture(params=["cuda-wgmma", "cuda-mma.sync", "simulated-wgmma", "simulated-mma.sync"])
@@ -34,7 +43,8 @@ def tensor_cores(request, monkeypatch):
     require("cuda")
     if "bf16" not in current_device().info.features:
         pytest.skip("this card has no bfloat16 tensor cores")
-    monkeypatch.setenv("GRADLOOM_HOPPER", "1" if instruction == "wgmma" else "0")
+    if instruction == "mma.sync":
+        monkeypatch.setattr(choice, "_current", card_without_wgmma())
     return True
 
 
@@ -130,7 +140,7 @@ def test_crews_give_the_epilogue_a_rounded_product(tensor_cores, monkeypatch, ro
         return stream[::-1] + stream  # it is read twice, so it is stored, but it is no result
 
     sums = x @ weight.T
-    has_crews = current_device().capabilities_at("bf16").has_warpgroups
+    has_crews = has_wgmma(current_device().capabilities)
     stream = (simulator.widen(simulator.narrow(sums)) if has_crews else sums) + residual
     np.testing.assert_array_equal(in_bf16(layer, x, weight, residual), stream[::-1] + stream)
     tiling.depth_of_one_kernel.cache_clear()
@@ -166,7 +176,7 @@ def test_rows_that_are_stored_with_gaps(tensor_cores, width):
 
     arguments = (draw(70, width), draw(width, width + 8), draw(width + 8, 24))
     got = in_bf16(network, *arguments)
-    with mock.patch.object(pitch, "_SHORTEST_ROW", 1000):
+    with mock.patch.object(row_padding, "_SHORTEST_ROW", 1000):
         for with_gaps, without in zip(got, in_bf16(network, *arguments), strict=True):
             np.testing.assert_array_equal(with_gaps, without)
     errors = [error(*pair) for pair in zip(got, on_reference(network, *arguments), strict=True)]
@@ -402,3 +412,24 @@ def test_wrong_tensor_cores_are_refused(monkeypatch, tmp_path, has_warpgroups):
     monkeypatch.setattr(simulator, "as_fragments", lambda sums: right(sums[:, ::-1]))
     with pytest.raises(gl.GradloomError, match=r"wrong numbers.*bf16 is not used.*choose f32"):
         in_bf16(lambda a: a @ a, draw(16, 16))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("mask_shape", [(16,), (16, 16), (1, 1)])
+def test_a_mask_of_any_shape_stays_float32(tensor_cores, batch, mask_shape):
+    def weights(x, lowest, large):
+        scores = x @ x.swapaxes(-1, -2) / 16
+        return [F.softmax(scores + lowest, -1), F.softmax(scores + large, -1)]
+
+    masks = (np.full(mask_shape, x, np.float32) for x in (np.finfo(np.float32).min, -1000))
+    arguments = (draw(batch, 16, 16), *masks)
+    errors = map(error, in_bf16(weights, *arguments), on_reference(weights, *arguments))
+    assert max(errors) < 2.0**-8
+
+
+def test_precision_does_not_depend_on_a_products_shape(tensor_cores):
+    x, weight = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
+    rounded = [simulator.widen(simulator.narrow(a)).astype(np.float64) for a in (x, weight)]
+    for rows, columns in [(32, 32), (32, 3), (1, 32), (5, 1)]:
+        product = in_bf16(lambda a, b: a @ b, x[:rows], weight[:, :columns])
+        assert error(product, (rounded[0] @ rounded[1])[:rows, :columns]) < 1e-6

@@ -9,7 +9,7 @@ from unittest import mock
 import hardware
 import numpy as np
 import pytest
-from hardware import AVX2, LARGE_CARD, SMALLEST_WEBGPU, graph_of, training_step, using
+from hardware import AMPERE, AVX2, LARGE_CARD, SMALLEST_WEBGPU, graph_of, training_step, using
 from oracle import assert_close, normal
 
 import gradloom as gl
@@ -24,14 +24,15 @@ TARGETS = {"cpu": AVX2, "cuda": LARGE_CARD, "webgpu": SMALLEST_WEBGPU}
 MOST = {
     ("mlp", "cpu"): (21, 15),
     ("mlp", "cuda"): (7, 7),
-    ("mlp", "webgpu"): (17, 16),
+    ("mlp", "webgpu"): (15, 15),
     ("cnn", "cpu"): (39, 32),
     ("cnn", "cuda"): (16, 16),
-    ("cnn", "webgpu"): (29, 29),
-    ("gpt-10m", "cpu"): (297, 45),
-    ("gpt-10m", "cuda"): (192, 43),
-    ("gpt-10m", "webgpu"): (305, 59),
+    ("cnn", "webgpu"): (26, 26),
+    ("gpt-10m", "cpu"): (267, 40),
+    ("gpt-10m", "cuda"): (192, 42),
+    ("gpt-10m", "webgpu"): (274, 59),
 }
+MOST_IN_BF16 = {"mlp": (8, 8), "cnn": (16, 16), "gpt-10m": (143, 35)}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,15 @@ def test_workloads_need_no_more_launches_and_kernels(name, target):
     plan = make_plan(hardware.workload(name), TARGETS[target])
     launches, kernels = MOST[name, target]
     assert len(plan.launches) <= launches and len(plan.kernels) <= kernels, str(plan)
-    assert max(len(launch.slots) for launch in plan.launches) <= TARGETS[target].bindings
+    assert max(kernel.bindings for kernel in plan.kernels) <= TARGETS[target].bindings
+
+
+@pytest.mark.parametrize("card", [LARGE_CARD, AMPERE], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("name", MOST_IN_BF16)
+def test_workloads_in_bf16_need_no_more_launches_and_kernels(name, card):
+    plan = make_plan(hardware.workload(name, "bf16"), card, "bf16")
+    launches, kernels = MOST_IN_BF16[name]
+    assert len(plan.launches) <= launches and len(plan.kernels) <= kernels, str(plan)
 
 
 def small_gpt(layers, dropout=0.0):
@@ -196,7 +205,7 @@ def test_very_deep_and_very_wide_graphs(cpu, function):
     (got,) = hardware.results_on(cpu, lambda *inputs: [function(gl, *inputs)], *arrays)
     assert_close(got, function(np, *arrays))
     plan = make_plan(graph_of(lambda *inputs: function(gl, *inputs), *arrays), SMALLEST_WEBGPU)
-    assert max(len(launch.slots) for launch in plan.launches) <= SMALLEST_WEBGPU.bindings
+    assert max(kernel.bindings for kernel in plan.kernels) <= SMALLEST_WEBGPU.bindings
 
 
 _PRINT_PLANS = """

@@ -17,7 +17,6 @@ from sample_data import SHAKESPEARE
 import gradloom as gl
 from gradloom import optim
 from gradloom.backends.choice import current_device
-from gradloom.backends.cuda.ptx import with_tensor_cores
 from gradloom.backends.pool import block_size
 from gradloom.compiler.pipeline import make_plan
 from gradloom.data.chat_encoding import IGNORED, encode_chat
@@ -324,7 +323,7 @@ def test_adapters_for_1_7_billion_weights_train_within_7_gb(card):
     """SmolLM2-1.7B's shape, at context 1,024. The step is planned, and not run."""
     capabilities = {
         "f32": hardware.LARGE_CARD,
-        "bf16": with_tensor_cores(hardware.LARGE_CARD, 99 * 1024, has_warpgroups=False),
+        "bf16": hardware.AMPERE,
         "smallest WebGPU": hardware.SMALLEST_WEBGPU,
     }[card]
     with initial.shapes_only():
@@ -332,9 +331,11 @@ def test_adapters_for_1_7_billion_weights_train_within_7_gb(card):
     model.recomputes = True
     optimizer = optim.AdamW(model.parameters(), max_grad_norm=1.0, accumulation_steps=8)
     ids = integers(0, 9, 1, 1024)
-    # Attention in parts, which takes more memory than a device's fused kernels.
-    graph = hardware.graph_of(hardware.training_step(model, optimizer), ids, ids)
-    held = sum(4 * node.size for node in graph.nodes() if node.op.name == "INPUT")
-    temporaries = sum(map(block_size, make_plan(graph, capabilities).temporaries))
+    precision = "bf16" if card == "bf16" else "f32"
+    graph = hardware.graph_of(
+        hardware.training_step(model, optimizer), ids, ids, precision=precision
+    )
+    held = sum(node.dtype.size * node.size for node in graph.nodes() if node.op.name == "INPUT")
+    temporaries = sum(map(block_size, make_plan(graph, capabilities, precision).temporaries))
     print(f"{card}: {held / 1e9:.2f} GB of state and {temporaries / 1e9:.2f} GB of temporaries")
     assert 3.4e9 < held + temporaries < 7e9

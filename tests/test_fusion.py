@@ -12,10 +12,10 @@ from simulator import Simulator
 
 import gradloom as gl
 from gradloom.backends.choice import current_device
-from gradloom.backends.cuda import ptx
 from gradloom.backends.reference import HOST
-from gradloom.compiler import joins
+from gradloom.compiler.memory import concatenation
 from gradloom.compiler.pipeline import make_plan
+from gradloom.dtypes import HALVES
 from gradloom.nn import functional as F
 
 
@@ -29,7 +29,7 @@ def gpu(request):
 
 def routines(function, *arrays, capabilities=LARGE_CARD):
     plan = make_plan(graph_of(function, *arrays), capabilities)
-    assert max(len(launch.slots) for launch in plan.launches) <= capabilities.bindings
+    assert max(kernel.bindings for kernel in plan.kernels) <= capabilities.bindings
     return [part.routine for x in plan.launches for part in plan.kernels[x.kernel].parts]
 
 
@@ -96,7 +96,7 @@ def test_parts_are_stored_where_they_are_joined():
 
 @pytest.mark.parametrize("function", [joined_products, joined_heads, sliced_gradient])
 def test_joined_parts(gpu, function, monkeypatch):
-    monkeypatch.setattr(joins, "_SMALLEST_JOIN", 1)
+    monkeypatch.setattr(concatenation, "_SMALLEST_IN_PLACE", 1)
     arrays = normal(37, 20) / 8, normal(20, 48) / 8
     is_copied = any("concatenate" in routine.name for routine in routines(function, *arrays))
     assert is_copied == (function is sliced_gradient)  # whose parts are computed by the copy
@@ -139,14 +139,17 @@ def copies_in_bf16(function, arrays, has_warpgroups):
     """The kernels that only make a bfloat16 copy. It also checks the results."""
     device = Simulator(has_warpgroups)
     with hardware.using(device), mock.patch.object(device, "build", wraps=device.build) as build:
-        gl.compile(gl.sin, precision="bf16")(arrays[0])  # a first use checks the device
+        gl.compile(lambda x: x @ x, precision="bf16")(
+            normal(16, 16)
+        )  # a first use checks the device
         build.reset_mock()
         results = [x.numpy() for x in gl.compile(function, precision="bf16")(*arrays)]
     for got, wanted in zip(results, hardware.results_on(HOST, function, *arrays), strict=True):
         # Some ten roundings to bfloat16 lie on the way, each of up to 2**-9.
         assert np.linalg.norm(got - wanted) < 10 * 2.0**-9 * np.linalg.norm(wanted)
-    names = (part.routine.name for call in build.call_args_list for part in call.args[0].parts)
-    return [name for name in names if name.startswith("map") and "narrow" in name]
+    made = (part.routine for call in build.call_args_list for part in call.args[0].parts)
+    maps = (x for x in made if x.name.startswith("map"))
+    return [x.name for x in maps if any(a.is_written and a.dtype in HALVES for a in x.arguments)]
 
 
 @pytest.mark.parametrize("has_warpgroups", [True, False])
@@ -164,7 +167,7 @@ def test_ragged_heads_need_no_copies(width, size, monkeypatch):
         mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
         return F.linear(mixed.swapaxes(1, 2).reshape(2, 19, 4 * size), output)
 
-    monkeypatch.setattr(joins, "_SMALLEST_JOIN", 1)
+    monkeypatch.setattr(concatenation, "_SMALLEST_IN_PLACE", 1)
     weights = [normal(12 * size, width) / 5, normal(12 * size), normal(16, 4 * size) / 8]
     arrays = [normal(2, 19, width), *weights]
     copies = copies_in_bf16(hardware.with_gradients(attention), arrays, has_warpgroups=True)
@@ -185,17 +188,14 @@ def test_ragged_channels(gpu):
     assert_matches_reference(gpu, function, *arrays)
 
 
-HOPPER = ptx.with_tensor_cores(LARGE_CARD, 227 * 1024, has_warpgroups=True)
-
-
-def largest_buffer(card, function, *shapes):
+def largest_buffer(precision, function, *shapes):
     """`function` gets tensors of these shapes, which take no memory here."""
 
     def on_stretched(*scalars):
         return function(*map(gl.broadcast_to, scalars, shapes)).sum()
 
     graph = graph_of(on_stretched, *(normal(1) for _ in shapes))
-    plan = make_plan(graph, card)
+    plan = make_plan(graph, LARGE_CARD, precision)
     parts = (part for kernel in plan.kernels for part in kernel.parts)
     return max(buffer.size for part in parts for buffer in part.routine.arguments)
 
@@ -206,21 +206,22 @@ def largest_buffer(card, function, *shapes):
         (F.conv2d, [(512, 224, 224, 12), (16, 3, 3, 12)]),
         (lambda x, a, b: gl.tanh(x @ a) @ b, [(12_000_000, 16), (16, 136), (136, 16)]),
         (lambda x, a, b: gl.tanh(x @ a) @ b, [(100_000_000, 16), (16, 17), (17, 16)]),
+        (
+            lambda x, a, b: F.conv2d(F.conv2d(x, a), b),
+            [(100, 1000, 1000, 8), (17, 1, 1, 8), (16, 1, 1, 17)],
+        ),
     ],
-    ids=["windows", "gaps", "wide rows"],
+    ids=["windows", "gaps", "wide rows", "wide channels"],
 )
 def test_no_copy_outgrows_32_bit_indices(function, shapes):
-    assert largest_buffer(HOPPER, function, *shapes) < 2**31
+    assert largest_buffer("bf16", function, *shapes) < 2**31
 
 
 def test_winograd_gives_way_where_its_tiles_would_outgrow_32_bit_indices():
-    assert largest_buffer(LARGE_CARD, F.conv2d, (600, 224, 224, 64), (64, 3, 3, 64)) < 2**31
+    assert largest_buffer("f32", F.conv2d, (600, 224, 224, 64), (64, 3, 3, 64)) < 2**31
 
 
 def test_a_temporary_past_32_bit_indices_is_refused():
-    def convolutions(images, first, second):
-        return F.conv2d(F.conv2d(images, first), second)
-
-    with pytest.raises(gl.GradloomError, match=r"2,400,000,000 elements.*smaller batch"):
-        shapes = [(100, 1000, 1000, 8), (17, 1, 1, 8), (16, 1, 1, 17)]
-        largest_buffer(HOPPER, convolutions, *shapes)
+    """Heads this large are not fused, so their scores are stored."""
+    with pytest.raises(gl.GradloomError, match=r"2,500,000,000 elements.*smaller batch"):
+        largest_buffer("f32", F.scaled_dot_product_attention, *[(50_000, 512)] * 3)

@@ -25,7 +25,7 @@ from gradloom.backends.reference import HOST
 from gradloom.compiler.pipeline import make_plan
 from gradloom.nn import functional as F
 from gradloom.schedules.cpu import maps as cpu_maps
-from gradloom.schedules.workgroup import matmul, tiling
+from gradloom.schedules.gpu import matmul, tiling
 
 PAGE = 4096  # floats
 

@@ -96,7 +96,7 @@ def test_poison_shows_a_kernel_that_skips_a_row(monkeypatch):
 
     monkeypatch.setenv("GRADLOOM_POISON", "1")
     family = cpu_schedules.FAMILY._replace(map=skipping)
-    monkeypatch.setattr("gradloom.compiler.lower.family_for", lambda _: family)
+    monkeypatch.setattr("gradloom.compiler.lowering.lower.family_for", lambda _: family)
     (result,) = hardware.results_on(hardware.cpu(), lambda x: [x.T + 1], normal(4, 3))
     assert np.isnan(result).tolist() == [[False] * 4, [False] * 4, [True] * 4]
 

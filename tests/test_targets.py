@@ -22,7 +22,6 @@ from gradloom.backends import optimiser
 from gradloom.backends.cpu.jit import Processor, this_processor
 from gradloom.backends.cpu.workers import runtime_source
 from gradloom.backends.cuda import ptx
-from gradloom.backends.reference import ReferenceDevice
 from gradloom.compiler.pipeline import make_plan
 from gradloom.errors import UsageError
 from gradloom.nn import functional as F
@@ -33,18 +32,12 @@ WORKLOADS = ["mlp", "cnn", "gpt-10m"]
 PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.3", "sm_80": "7.0", "sm_90a": "8.3"}
 
 
-@functools.cache
-def cuda_sources():
-    plans = [make_plan(hardware.workload(name), hardware.LARGE_CARD) for name in WORKLOADS]
-    return {nvptx.render(kernel): kernel.name for plan in plans for kernel in plan.kernels}
-
-
-def tensor_core_sources(target):
-    if target not in ("sm_80", "sm_90a"):
-        return {}
-    card = ptx.with_tensor_cores(hardware.LARGE_CARD, 99 * 1024, has_warpgroups=target == "sm_90a")
-    with mock.patch.object(ReferenceDevice, "fuses_attention", return_value=True):
-        plans = [make_plan(hardware.workload.__wrapped__(name), card) for name in WORKLOADS]
+def cuda_sources(target):
+    card = ptx.capabilities_for(target, 132, 99 * 1024)
+    precisions = ["f32", "bf16"] if card.matrices else ["f32"]
+    plans = [
+        make_plan(hardware.workload(x, own), card, own) for x in WORKLOADS for own in precisions
+    ]
     return {nvptx.render(kernel): kernel.name for plan in plans for kernel in plan.kernels}
 
 
@@ -52,7 +45,7 @@ def tensor_core_sources(target):
 def test_workloads_become_ptx(target, tmp_path):
     """And machine code, where ptxas is installed. The newest starts at sm_75."""
     ptxas, card = shutil.which("ptxas"), max(target, "sm_75")
-    for source, name in (cuda_sources() | tensor_core_sources(target)).items():
+    for source, name in cuda_sources(target).items():
         text = ptx.to_ptx(source, target)
         assert f".version {PTX_TARGETS[target]}\n.target {target}\n" in text
         assert f".entry {name}(" in text
@@ -97,8 +90,7 @@ def small_step(name):
     tokens = np.zeros((4, 64), np.int32)
     with hardware.using(hardware.HOST):
         step = hardware.training_step(gl.models.GPT(65, 64, 1, 2, 64))
-    with mock.patch.object(ReferenceDevice, "fuses_attention", return_value=True):
-        return hardware.graph_of(step, tokens, tokens)
+    return hardware.graph_of(step, tokens, tokens)
 
 
 def assembly_of(source, processor):

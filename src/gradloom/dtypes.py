@@ -1,6 +1,7 @@
-"""Element types, and how the host's values become them."""
+"""Element types, their promotion, and how the host's values become them."""
 
 import enum
+import functools
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,56 +18,109 @@ INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
 
 
-class DType(enum.IntEnum):
-    """Ordered by promotion: an operation on two types gives the greater."""
+class DType(enum.Enum):
+    """The type of a tensor's elements. Each value is NumPy's name for it."""
 
-    BOOL = 0
-    UINT8 = 1
-    INT32 = 2
-    FLOAT32 = 3
-    BFLOAT16 = 4  # no tensor has this type; it is how a bf16 plan stores some floats
+    BOOL = "bool"
+    UINT8 = "uint8"
+    INT8 = "int8"
+    INT32 = "int32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
 
-    @property
+    # Members are singletons, and graphs are hashed on every eager operation.
+    __hash__ = object.__hash__
+
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY_TYPES[self]
+        if self is DType.BFLOAT16:
+            import ml_dtypes  # late: most programs never need a bfloat16 on the host
+
+            return np.dtype[Any](ml_dtypes.bfloat16)
+        return np.dtype[Any](self.value)
 
     @property
     def size(self) -> int:
         """In bytes."""
-        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
+        return 2 if self in HALVES else self.numpy.itemsize
 
     def __str__(self) -> str:
-        return self.name.lower()
-
-    def __format__(self, specification: str) -> str:
-        return format(str(self), specification)
+        return self.value
 
 
-_NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
-    dtype: np.dtype(str(dtype)) for dtype in DType if dtype is not DType.BFLOAT16
-}
-_INTEGERS = (DType.UINT8, DType.INT32)
-_OUR_TYPES = {numpy_type: dtype for dtype, numpy_type in _NUMPY_TYPES.items()}
+HALVES = frozenset({DType.FLOAT16, DType.BFLOAT16})
+FLOATS = HALVES | {DType.FLOAT32}
+INTEGERS = frozenset({DType.UINT8, DType.INT8, DType.INT32})
+# The largest finite value of each 16-bit float.
+LARGEST_HALF = {DType.FLOAT16: 65504.0, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
+# The type in which each precision multiplies matrices.
+OPERAND_TYPES: dict[Precision, DType] = {"f32": DType.FLOAT32, "bf16": DType.BFLOAT16}
+
+# The type of an operation on two tensors. It is NumPy's, with every wider type cut to 32 bits.
+_PROMOTION_TABLE = """
+             bool      uint8     int8      int32     float16   bfloat16  float32
+    bool     bool      uint8     int8      int32     float16   bfloat16  float32
+    uint8    uint8     uint8     int32     int32     float16   bfloat16  float32
+    int8     int8      int32     int8      int32     float16   bfloat16  float32
+    int32    int32     int32     int32     int32     float32   float32   float32
+    float16  float16   float16   float16   float32   float16   float32   float32
+    bfloat16 bfloat16  bfloat16  bfloat16  float32   float32   bfloat16  float32
+    float32  float32   float32   float32   float32   float32   float32   float32
+"""
+_COLUMNS, *_ROWS = ([*map(DType, line.split())] for line in _PROMOTION_TABLE.strip().splitlines())
+_PROMOTIONS = {first: dict(zip(_COLUMNS, row, strict=True)) for first, *row in _ROWS}
+_BY_NUMPY_TYPE = {dtype.numpy: dtype for dtype in DType if dtype is not DType.BFLOAT16}
 
 
-def as_dtype(requested: DTypeLike) -> DType:
-    """The type that holds values of a NumPy type: every float is float32, wide integers int32."""
+def promoted(first: DType, *others: DType) -> DType:
+    """The type in which values of all these types meet."""
+    for other in others:
+        first = _PROMOTIONS[first][other]
+    return first
+
+
+def dtype_of(array: Array) -> DType:
+    """The type of an array whose elements already are of one of ours."""
+    return _BY_NUMPY_TYPE.get(array.dtype) or DType(array.dtype.name)
+
+
+def _numpy_type(given: DTypeLike) -> np.dtype[Any]:
     try:
-        numpy_type = np.dtype(requested)
+        numpy_type = DType.BFLOAT16.numpy if given == "bfloat16" else np.dtype(given)
+        if numpy_type.kind in "biuf" or numpy_type.name == "bfloat16":
+            return numpy_type
     except TypeError:
-        numpy_type = None
-    if numpy_type is not None:
-        if numpy_type in _OUR_TYPES:
-            return _OUR_TYPES[numpy_type]
-        if numpy_type.kind == "f" or numpy_type.name == "bfloat16":
-            return DType.FLOAT32
-        if numpy_type.kind in "iu":
-            return DType.INT32
+        pass
     remedy = "Convert the values to numbers first."
-    if isinstance(requested, int):
+    if isinstance(given, int):
         remedy = "A shape is one argument, as in gl.zeros((2, 3))."
+    raise DTypeError(f"Tensors hold {_ALL_TYPES}, but got the type {given}. {remedy}")
+
+
+_ALL_TYPES = "float32, float16, bfloat16, int32, int8, uint8 or bool"
+
+
+def as_dtype(given: DTypeLike) -> DType:
+    """The type in which an array of a NumPy type arrives: floats as float32, integers as int32.
+
+    Only bool and uint8, which pictures come in, stay as they are.
+    """
+    numpy_type = _numpy_type(given)
+    if (own := _BY_NUMPY_TYPE.get(numpy_type)) in (DType.BOOL, DType.UINT8):
+        return own
+    return DType.INT32 if numpy_type.kind in "iu" else DType.FLOAT32
+
+
+def requested_dtype(requested: DTypeLike) -> DType:
+    """The type that `dtype=` or `astype` names. Python's `float` and `int` mean 32 bits."""
+    numpy_type, nearest = _numpy_type(requested), as_dtype(requested)
+    if numpy_type in _BY_NUMPY_TYPE or numpy_type.name == "bfloat16":
+        return DType(numpy_type.name)
+    if requested is float or requested is int:
+        return nearest
     raise DTypeError(
-        f"Tensors hold float32, int32, uint8 or bool, but got the type {requested}. {remedy}"
+        f"Tensors hold {_ALL_TYPES}, but {numpy_type.name} was asked for. Use '{nearest}'."
     )
 
 
@@ -85,15 +139,18 @@ def as_array(values: object, dtype: DType | None = None) -> Array:
     dtype = own if dtype is None else dtype
     if array.dtype == dtype.numpy:
         return array
-    if dtype in _INTEGERS and array.size:
+    if dtype in INTEGERS and array.size:
         for extreme in array.min(), array.max():
             require_fit(extreme.item(), dtype)
-    return array.astype(dtype.numpy)
+    if dtype not in HALVES:
+        return array.astype(dtype.numpy)
+    with np.errstate(over="ignore"):  # an infinity, as from a cast on a device
+        return array.astype(dtype.numpy)
 
 
 def require_fit(value: float, dtype: DType) -> None:
     """Refuse a number that `dtype`, if it is an integer type, would wrap or cannot hold."""
-    if dtype not in _INTEGERS:
+    if dtype not in INTEGERS:
         return
     if isinstance(value, float | np.floating) and not np.isfinite(value):
         raise DTypeError(f"{dtype} cannot hold {value}. Convert with .astype('float32') first.")

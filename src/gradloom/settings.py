@@ -83,9 +83,14 @@ def trains_together() -> bool:
     return launch().size > 1 and _is_on_by_default("GRADLOOM_MPI")
 
 
-def verbose() -> bool:
-    """Whether each new plan is printed to standard error."""
-    return _is_on("GRADLOOM_VERBOSE")
+def verbosity() -> int:
+    """At 1, each new plan is printed to standard error. At 2, so is the graph after each pass."""
+    return 2 if os.environ.get("GRADLOOM_VERBOSE") == "2" else int(_is_on("GRADLOOM_VERBOSE"))
+
+
+def verifies() -> bool:
+    """For tests: whether the compiler checks the graph before and after each pass."""
+    return _is_on("GRADLOOM_VERIFY")
 
 
 def kernel_folder() -> Path | None:

@@ -23,15 +23,15 @@ from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
+from gradloom.backends.selfcheck import check_once
 from gradloom.backends.tuning import Tuner
-from gradloom.compiler.attention import should_fuse
-from gradloom.compiler.jobs import first_variant
+from gradloom.compiler.launch.jobs import first_variant
 from gradloom.compiler.pipeline import make_plan
-from gradloom.dtypes import Array, DType, Precision, Shape, as_dtype
+from gradloom.dtypes import Array, DType, Precision, dtype_of
 from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.graph.collector import collector_paused_for
-from gradloom.graph.node import Graph, Node
+from gradloom.graph.node import Graph
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
 from gradloom.outputs import replacing
@@ -116,6 +116,7 @@ class CompiledDevice(Device):
         self._process = os.getpid()
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
         self._errors: Block | None = None
+        self._trusts_matrix_units = False
 
     # What a back end supplies.
 
@@ -247,7 +248,7 @@ class CompiledDevice(Device):
         ]
 
     def upload(self, array: Array) -> PagedStorage:
-        dtype = as_dtype(array.dtype)
+        dtype = dtype_of(array)
         with self.in_use():
             storage = PagedStorage(self, dtype, array.size)
             for block, page in self._pages_of(storage, array.reshape(-1)):
@@ -328,23 +329,24 @@ class CompiledDevice(Device):
             functions[key] = self._functions[key] = Function(handle)
         return [functions[key] for key in keys]
 
-    def capabilities_at(self, precision: Precision) -> Capabilities:
-        """A device with "bf16" among its features offers more at that precision."""
-        return self.capabilities
-
-    def fuses_attention(
-        self, precision: Precision, operands: Sequence[Node | None], scores_shape: Shape
-    ) -> bool:
-        return should_fuse(self.capabilities_at(precision), operands, scores_shape)
-
     def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
         with collector_paused_for(graph):
             choose = Tuner(self).choose if settings.tunes() else first_variant
-            plan = make_plan(graph, self.capabilities_at(precision), choose=choose)
-        if settings.verbose():
+            plan = make_plan(graph, self.capabilities, precision, choose)
+        if settings.verbosity():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.in_use():
+            if plan.uses_matrix_units and not self._trusts_matrix_units:
+                self._check_matrix_units()
             return PlanRunner(self, plan, replayed=replayed)
+
+    def _check_matrix_units(self) -> None:
+        self._trusts_matrix_units = True  # so that the check's own plan may run
+        try:
+            check_once(self, "bf16")
+        except BaseException:
+            self._trusts_matrix_units = False
+            raise
 
 
 class PlanRunner(Executable):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradloom.dtypes import Array, Precision, Shape
-from gradloom.graph.node import Graph, Node
+from gradloom.dtypes import Array, Precision
+from gradloom.graph.node import Graph
 
 DeviceKind = Literal["discrete", "integrated", "software", "cpu"]
 KIND_ORDER: tuple[DeviceKind, ...] = ("discrete", "integrated", "cpu", "software")  # best first
@@ -62,12 +62,6 @@ class Device(ABC):
         A `replayed` graph keeps its working memory and never waits for the device. Any other
         gives the memory back after each run, and reports a bad index at once.
         """
-
-    def fuses_attention(
-        self, precision: Precision, operands: Sequence[Node | None], scores_shape: Shape
-    ) -> bool:
-        """Whether it would rather have such an attention as one operation than as its parts."""
-        return False
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -8,6 +8,7 @@ from gradloom.backends.reference import HOST
 from gradloom.dtypes import Array, DType, Precision
 from gradloom.errors import DeviceError
 from gradloom.graph import build
+from gradloom.graph.attention import attention
 from gradloom.graph.attributes import Attending
 from gradloom.graph.node import Graph, capture
 from gradloom.graph.ops import Op
@@ -60,7 +61,7 @@ def _tensor_core_problem(info: DeviceInfo) -> tuple[Graph, list[Array]]:
     graph, inputs = capture(
         [
             build.matmul(build.transpose_matrices(products), a),
-            build.attention(Op.ATTENTION, [*heads, bias, keep], Attending(0.125, is_causal=True)),
+            attention(Op.ATTENTION, [*heads, bias, keep], Attending(0.125, is_causal=True)),
         ]
     )
     generator = np.random.default_rng(0)

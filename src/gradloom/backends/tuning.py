@@ -11,7 +11,7 @@ import numpy as np
 
 from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.pool import Block
-from gradloom.dtypes import Array, DType
+from gradloom.dtypes import FLOATS, Array
 from gradloom.errors import OutOfMemoryError
 from gradloom.kernel.language import Buffer, Routine
 from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Part, Plan
@@ -32,10 +32,9 @@ def _kernel_of(routine: Routine) -> Kernel:
 
 def _sample(buffer: Buffer, size: int) -> Array:
     """`size` bytes. Zeros are faster than real numbers, but they are the only safe indices."""
-    if buffer.dtype not in (DType.FLOAT32, DType.BFLOAT16):
+    if buffer.dtype not in FLOATS:
         return np.zeros(size, np.uint8)
-    floats = np.random.default_rng(0).uniform(0.01, 0.1, 2**16).astype(np.float32)
-    numbers = floats if buffer.dtype is DType.FLOAT32 else floats.view(np.uint16)[1::2].copy()
+    numbers = np.random.default_rng(0).uniform(0.01, 0.1, 2**16).astype(buffer.dtype.numpy)
     return np.resize(numbers.view(np.uint8), size)
 
 

@@ -39,6 +39,7 @@ _LAVAPIPE_LOOP_TURNS = 65535  # it ends a thread's loops there without a word
 _WORK_A_SUBMISSION = 2 * 10**10
 _SUBMISSIONS_AHEAD = 32
 _BIND_GROUPS_KEPT = 8
+_WORD = 4  # bytes. WebGPU copies whole words only, and every block has room for them.
 _LARGEST_TRANSFER = 64 * 2**20
 # By the specification, on every device.
 _GUARANTEED = {
@@ -50,7 +51,12 @@ _GUARANTEED = {
     "max-storage-buffer-binding-size": 128 * 2**20,
     "max-storage-buffers-per-shader-stage": 8,
 }
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_USAGE = (
+    wgpu.BufferUsage.STORAGE
+    | wgpu.BufferUsage.UNIFORM
+    | wgpu.BufferUsage.COPY_SRC
+    | wgpu.BufferUsage.COPY_DST
+)
 
 
 def _kind_of(adapter: Any) -> DeviceKind:
@@ -178,9 +184,10 @@ class WebGpuDevice(CompiledDevice):
     def write(self, block: Block, values: Array) -> None:
         data = values.view(np.uint8)
         for start in range(0, data.size, _LARGEST_TRANSFER):
-            self.gpu.queue.write_buffer(
-                block.handle, start, data[start : start + _LARGEST_TRANSFER]
-            )
+            part = data[start : start + _LARGEST_TRANSFER]
+            if part.size % _WORD:
+                part = np.pad(part, (0, -part.size % _WORD))
+            self.gpu.queue.write_buffer(block.handle, start, part)
             if data.size >= _LARGEST_TRANSFER // 8:
                 self.wait()  # frees wgpu's staging copy
 
@@ -188,7 +195,8 @@ class WebGpuDevice(CompiledDevice):
         data = values.view(np.uint8)
         for start in range(0, data.size, _LARGEST_TRANSFER):
             part = data[start : start + _LARGEST_TRANSFER]
-            part[:] = self.gpu.queue.read_buffer(block.handle, start, part.size)
+            words = self.gpu.queue.read_buffer(block.handle, start, part.size + -part.size % _WORD)
+            part[:] = words[: part.size]
 
     def copy_block(self, source: Block, target: Block) -> None:
         encoder = self.gpu.create_command_encoder()
@@ -232,7 +240,7 @@ class WebGpuDevice(CompiledDevice):
             {
                 "binding": number,
                 "visibility": wgpu.ShaderStage.COMPUTE,
-                "buffer": {"type": "storage" if parameter.is_written else "read-only-storage"},
+                "buffer": {"type": wgsl.binding_type(parameter)},
             }
             for number, parameter in enumerate(kernel.parameters)
         ]

@@ -1,1 +1,1 @@
-"""Turns a graph into a plan: expand, simplify, split, fuse, order, lower, and assign memory."""
+"""Turns a graph into a plan. pipeline.py lists the steps."""

@@ -1,126 +1,191 @@
-"""The compiler's passes, in order."""
+"""The compiler from top to bottom: the list of graph passes, and then the steps to a plan."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from gradloom.compiler import convolution, pooling
-from gradloom.compiler.bands import sum_in_bands
-from gradloom.compiler.caches import split_cached_attention
-from gradloom.compiler.depth_sums import sum_in_products
-from gradloom.compiler.evaluate import ERROR_MEMORY
-from gradloom.compiler.fuse import Kind, fuse, kind_of
-from gradloom.compiler.heads import spread_heads
-from gradloom.compiler.inline import copy_of, find_roots
-from gradloom.compiler.jobs import Chooser, JobMaker, first_variant
-from gradloom.compiler.joins import join_padded_parts
-from gradloom.compiler.launches import launches_of
-from gradloom.compiler.loops import Loop, Stacks, left_for_fusion, with_stored_operands
-from gradloom.compiler.lower import STEP_MEMORY
-from gradloom.compiler.memory import assign_blocks
-from gradloom.compiler.order import order_stages
-from gradloom.compiler.precision import use_tensor_cores
-from gradloom.compiler.simplify import merge_twins, rewrite, simplify
-from gradloom.compiler.split import split
-from gradloom.compiler.storage import Storage
-from gradloom.compiler.updates import place_updates
-from gradloom.compiler.vectors import as_row_sums
-from gradloom.compiler.widening import widen_channels
-from gradloom.compiler.winograd import use_winograd
+from gradloom import settings
+from gradloom.compiler.fusion.groups import fuse
+from gradloom.compiler.fusion.kinds import Kind, kind_of
+from gradloom.compiler.fusion.updates import place_updates
+from gradloom.compiler.launch.binding import launches_of
+from gradloom.compiler.launch.jobs import Chooser, JobMaker, first_variant
+from gradloom.compiler.launch.loops import Loop, Stacks, left_for_fusion
+from gradloom.compiler.launch.order import Job, order_stages
+from gradloom.compiler.lowering.lower import STEP_MEMORY
+from gradloom.compiler.lowering.paging import ERROR_MEMORY
+from gradloom.compiler.memory.blocks import StageMemory, assign_blocks
+from gradloom.compiler.memory.storage import Storage
+from gradloom.compiler.passes.alignment import pad_for_alignment
+from gradloom.compiler.passes.attention import lower_attention
+from gradloom.compiler.passes.column_sums import fuse_column_sums
+from gradloom.compiler.passes.expansion import expand_windows
+from gradloom.compiler.passes.kv_cache import split_cached_attention
+from gradloom.compiler.passes.matrix_units import use_matrix_units
+from gradloom.compiler.passes.matvec import matvec_as_row_sums
+from gradloom.compiler.passes.mixed_precision import insert_casts
+from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
+from gradloom.compiler.passes.simplify import simplify
+from gradloom.compiler.passes.slice_gradients import concatenate_padded_parts
+from gradloom.compiler.passes.split import split_long_sums
+from gradloom.compiler.passes.winograd import use_winograd
+from gradloom.compiler.queries import matrix_family_of
+from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions
+from gradloom.compiler.verify import Form, verify, verify_results
+from gradloom.dtypes import Precision
 from gradloom.graph import build
-from gradloom.graph.node import Graph, Node, behind_reshapes
-from gradloom.graph.ops import Op
-from gradloom.graph.scan import without_unused_results
+from gradloom.graph.node import Graph, Node, behind_reshapes, listing
+from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, POOLINGS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_SLOT, Plan
 
-_EXPANSIONS = convolution.EXPANSIONS | pooling.EXPANSIONS
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Sequence[Node], Target], list[Node]]
+    # Each pass walks the whole graph, so it runs only if the traced graph has one of these.
+    only_with: frozenset[Op] | set[Op] | None
+    needs: Sequence[Form] = ()  # an earlier pass must have left the graph in each of these forms
+    leaves: Sequence[Form] = ()
+
+
+_WINDOWS = CONVOLUTIONS | POOLINGS
+_PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
+_SIMPLE = (Form.NO_EMPTY_TENSORS, Form.NO_COMMON_SUBEXPRESSIONS)
+_ONLY_PLAIN_PRODUCTS = (Form.ATTENTION_LOWERED, Form.WINDOWS_EXPANDED)
+
+PASSES = (
+    Pass("simplify", simplify, None, leaves=_SIMPLE),
+    Pass("prune scans", prune_scans, {Op.SCAN}),
+    Pass("concatenate slices' gradients", concatenate_padded_parts, {Op.PAD}),
+    Pass("mixed precision", insert_casts, _PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),
+    Pass("attention", lower_attention, ATTENTIONS, [Form.OPERANDS_CAST], [Form.ATTENTION_LOWERED]),
+    Pass("simplify attention", simplify, ATTENTIONS, leaves=_SIMPLE),
+    Pass(
+        "alignment padding",
+        pad_for_alignment,
+        _PRODUCTS,
+        [Form.OPERANDS_CAST, Form.ATTENTION_LOWERED],
+    ),
+    Pass("Winograd", use_winograd, CONVOLUTIONS, [Form.OPERANDS_CAST]),
+    Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, leaves=[Form.WINDOWS_EXPANDED]),
+    Pass("simplify windows", simplify, _WINDOWS, leaves=_SIMPLE),
+    Pass("matvec", matvec_as_row_sums, _PRODUCTS, _ONLY_PLAIN_PRODUCTS),
+    Pass("flash decoding", split_cached_attention, {Op.CACHED_ATTENTION}),
+    Pass(
+        "matrix units",
+        use_matrix_units,
+        _PRODUCTS,
+        [Form.OPERANDS_CAST, *_ONLY_PLAIN_PRODUCTS],
+        [Form.OPERANDS_ALIGNED],
+    ),
+    Pass("fused column sums", fuse_column_sums, None, [Form.OPERANDS_ALIGNED]),
+    Pass("split-K", split_long_sums, None, [Form.NO_EMPTY_TENSORS, Form.OPERANDS_ALIGNED]),
+    Pass("loop counters", add_loop_counters, {Op.SCAN}, leaves=[Form.LOOPS_COUNTED]),
+    Pass(
+        "common subexpression elimination",
+        lambda results, _: eliminate_common_subexpressions(results),
+        None,
+        leaves=[Form.NO_COMMON_SUBEXPRESSIONS],
+    ),
+)
+
+
+def run_passes(results: Sequence[Node], ops: set[Op], target: Target) -> list[Node]:
+    """The same values, from operations that schedules exist for. `ops` are those of the graph."""
+    verifies, dumps = settings.verifies(), settings.verbosity() >= 2
+    if dumps:
+        print(f"gradloom: as traced:\n{listing(results)}", file=sys.stderr)
+    for name, run, only_with, needs, leaves in PASSES:
+        if only_with is not None and ops.isdisjoint(only_with):
+            continue
+        if verifies:
+            verify(results, needs, target, f"Before {name}")
+        before, results = results, run(results, target)
+        if verifies:
+            verify(results, leaves, target, f"After {name}")
+            verify_results(before, results, f"After {name}")
+        if dumps:
+            text = listing(results)
+            shown = "unchanged" if text == listing(before) else f"\n{text}"
+            print(f"gradloom: after {name}: {shown}", file=sys.stderr)
+    if verifies:
+        verify(results, Form, target, "Before fusion")
+    return list(results)
 
 
 def make_plan(
     graph: Graph,
     capabilities: Capabilities,
-    stacks: Stacks | None = None,
+    precision: Precision = "f32",
     choose: Chooser = first_variant,
 ) -> Plan:
+    if precision == "f32":
+        capabilities = dataclasses.replace(capabilities, has_approximate_maths=False)
+    return _plan(graph, Target(capabilities, precision), choose)
+
+
+def _plan_loop_body(body: Graph, stacks: Stacks, *, target: Target, choose: Chooser) -> Plan:
+    """A loop computes in float32, because its carries would gather a rounding in every step."""
+    plain = dataclasses.replace(target.capabilities, matrices=())
+    return _plan(body, Target(plain, is_loop_body=True), choose, stacks)
+
+
+def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None = None) -> Plan:
     """With `stacks`, the graph is the body of a loop."""
-    nodes = graph.nodes()
+    capabilities, nodes = target.capabilities, graph.nodes()
     inputs = [node for node in nodes if node.op is Op.INPUT]
     changed = [(inputs[number], nodes[step]) for number, step in graph.updates]
     changed = [(old, new) for old, new in changed if old.size and old is not new]
 
+    # The passes.
     results = [*(nodes[step] for step in graph.outputs), *(new for _, new in changed)]
-    results = _each_with_own_memory(_rewritten(results, {x.op for x in nodes}, capabilities))
+    results = _each_with_own_memory(run_passes(results, {x.op for x in nodes}, target))
     outputs, new_values = results[: len(graph.outputs)], results[len(graph.outputs) :]
     rows: dict[Node, int] = {}
     if stacks is not None:
         stacked = [*(inputs[n] for n in stacks.inputs), *(outputs[n] for n in stacks.outputs)]
         rows = dict.fromkeys(stacked, stacks.rows)
 
+    # Fusion.
     computed = [node for node in results if node.size]
-    fusing = left_for_fusion(capabilities, rows)
-    groups = fuse(find_roots(computed, fusing), set(computed), fusing)
+    groups = fuse(computed, set(new_values), left_for_fusion(capabilities, rows))
     updates = [(old, new) for (old, _), new in zip(changed, new_values, strict=True)]
-    overwrites = place_updates(groups, updates)
-    loops = {
-        group: Loop(group.roots, capabilities, functools.partial(make_plan, choose=choose))
-        for group in groups
-        if kind_of(group.leader) is Kind.LOOP
-    }
-    storage = Storage(groups, loops, computed, outputs, overwrites, rows, capabilities)
-    maker = JobMaker(storage, capabilities, choose)
-    jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in groups]
-    stages = order_stages(jobs, capabilities)
+    groups, overwrites = place_updates(groups, updates)
 
+    # Storage and lowering.
+    plan_body = functools.partial(_plan_loop_body, target=target, choose=choose)
+    loops = {x: Loop(x.roots, plan_body) for x in groups if kind_of(x.leader) is Kind.LOOP}
+    scratch = {x for group, loop in loops.items() for x in (*group.roots[1:], *loop.scratch)}
+    storage = Storage(groups, outputs, overwrites, scratch, rows, capabilities)
+    maker = JobMaker(storage, capabilities, choose)
+    jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in storage.groups]
+
+    # Order, memory and launches.
+    stages = order_stages(jobs, capabilities)
     numbers = itertools.count(ERROR_SLOT + 1)
     slots = {
         node: [next(numbers) for _ in capabilities.pages(node.dtype, node.size * rows.get(node, 1))]
         for node in [*inputs, *outputs]
     }
     slots.update((new, slots[old]) for new, old in overwrites.items())
-    blocks, sizes = assign_blocks(stages, storage, capabilities)
+    blocks, sizes = assign_blocks([*map(_memory_of, stages)], storage, capabilities)
     first_temporary = next(numbers)
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
-
     if capabilities.poisons:
         stages = [own for stage in stages for own in (*maker.poisoning(stage), stage)]
     named = {ERROR_MEMORY: ERROR_SLOT} | ({STEP_MEMORY: slots[inputs[-1]][0]} if stacks else {})
     kernels, launches = launches_of(stages, slots, named, capabilities)
-    return Plan(kernels, launches, [(node.dtype, node.size) for node in outputs], sizes)
+    uses_matrix_units = any(matrix_family_of(x.leader, capabilities) for x in groups)
+    return Plan(kernels, launches, [(x.dtype, x.size) for x in outputs], sizes, uses_matrix_units)
 
 
-def _rewritten(results: Sequence[Node], ops: set[Op], capabilities: Capabilities) -> list[Node]:
-    """The same values, from operations that schedules exist for.
-
-    Each pass walks the whole graph, so those for `ops` that it lacks are left out.
-    """
-    if not ops.isdisjoint(_EXPANSIONS):
-        results = widen_channels(results, capabilities)
-        if not capabilities.has_tensor_cores:  # which multiply faster than transforms are made
-            results = rewrite(results, lambda node: use_winograd(node, capabilities))
-        results = rewrite(results, _expand_windows)
-    results = simplify(results)
-    if Op.PAD in ops:
-        results = rewrite(results, join_padded_parts)
-    if Op.SCAN in ops:
-        results = without_unused_results(results)
-    results = rewrite(
-        results, lambda node: split_cached_attention(as_row_sums(node, capabilities), capabilities)
-    )
-    if capabilities.has_tensor_cores:
-        results = use_tensor_cores(spread_heads(results, capabilities), capabilities)
-        results = sum_in_products(results, capabilities)
-    results = sum_in_bands(results, capabilities)
-    results = rewrite(results, lambda node: split(node, capabilities))
-    if Op.SCAN in ops:
-        results = with_stored_operands(results, capabilities)
-    return merge_twins(results)
-
-
-def _expand_windows(node: Node) -> Node:
-    if node.op not in _EXPANSIONS:
-        return node
-    return build.reshape(_EXPANSIONS[node.op](node), node.shape)
+def _memory_of(stage: Sequence[Job]) -> StageMemory:
+    created = [node for job in stage for node in job.created]
+    return StageMemory(created, [node for job in stage for node in job.tensors])
 
 
 def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
@@ -128,5 +193,5 @@ def _each_with_own_memory(results: Iterable[Node]) -> list[Node]:
     distinct: dict[Node, None] = {}
     for node in map(behind_reshapes, results):
         needs_copy = node in distinct or node.op in (Op.INPUT, Op.CONSTANT, Op.IOTA)
-        distinct[copy_of(node) if needs_copy else node] = None
+        distinct[build.copy_of(node) if needs_copy else node] = None
     return list(distinct)

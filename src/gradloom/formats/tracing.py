@@ -1,9 +1,10 @@
-"""Traces a model into a graph that no device has shaped, and runs nothing."""
+"""Traces a model into a graph of plain operations, for export. It runs nothing."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from gradloom.compiler.passes.attention import decompose_attention
 from gradloom.dtypes import DType, Shape
 from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
@@ -25,8 +26,9 @@ def trace(model: Callable[..., Any], arguments: Sequence[tuple[Shape, DType]]) -
     """The model in eval mode, on arguments of these shapes and types."""
     placeholders = [Tensor._of(build.leaf(shape, dtype)) for shape, dtype in arguments]
     with evaluating(model) if isinstance(model, Module) else nullcontext():
-        recording = record_function(lambda x: model(*x), placeholders, "f32", is_portable=True)
+        recording = record_function(lambda x: model(*x), placeholders, "f32")
     recording.attributes.undo(only_traced=True)
-    graph, inputs = capture(without_unused_results([x._node for x in recording.results]))
+    results = without_unused_results([x._node for x in recording.results])
+    graph, inputs = capture(decompose_attention(results))
     sources = [recording.source_of(node) for node in inputs]
     return Traced(graph, sources, recording.returned, list(recording.trace.assigned))

@@ -36,8 +36,13 @@ class Attending(NamedTuple):
     is_causal: bool  # query i sees the keys up to i
 
 
+# The elements after each part's result that hold its logsumexp. One would do, but four keep the
+# rows aligned.
+LOGSUMEXP_PLACES = 4
+
+
 class CacheAttending(NamedTuple):
-    """With several `parts`, the result is [queries, parts, size + 4]: see compiler/caches.py."""
+    """With several `parts`, the result is [queries, parts, size + LOGSUMEXP_PLACES]."""
 
     scale: float
     parts: int = 1
@@ -59,17 +64,13 @@ class Packing(enum.Enum):
         return 32 // self.bits
 
 
-# The log total of a query that sees no key. It makes each of that query's weights zero.
-NO_KEYS_LOG_TOTAL = 1e30
+class MatrixUnits(NamedTuple):
+    """Marks a product that runs on matrix units, such as tensor cores.
 
-
-class TensorCores(NamedTuple):
-    """Marks a product of bfloat16 operands.
-
-    With a `part_depth`, its result has a new first axis: the sums over each so much of the depth.
+    With `split_k`, its result has a new first axis: the partial sums over each so much of K.
     """
 
-    part_depth: int | None = None
+    split_k: int | None = None
 
 
 class IndexKind(enum.IntEnum):

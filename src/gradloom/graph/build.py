@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.dtypes import INT32_MAX, DType, Scalar, Shape
-from gradloom.graph.attributes import Attending, IndexCheck, Window
+from gradloom.dtypes import FLOATS, HALVES, INT32_MAX, DType, Scalar, Shape
+from gradloom.graph.attributes import IndexCheck, Window
 from gradloom.graph.node import Node
-from gradloom.graph.ops import PREDICATES, Op
+from gradloom.graph.ops import PREDICATES, VIEWS, Op
 
 
 def encode(value: Scalar, dtype: DType) -> bytes:
@@ -30,7 +30,7 @@ def identity_of(reduction: Op, dtype: DType) -> Scalar:
     """The value that leaves a reduction unchanged."""
     if reduction is Op.SUM:
         return 0
-    if dtype is DType.FLOAT32:
+    if dtype in FLOATS:
         return -math.inf if reduction is Op.MAX else math.inf
     assert dtype is DType.INT32
     return -INT32_MAX - 1 if reduction is Op.MAX else INT32_MAX
@@ -49,14 +49,48 @@ def iota(shape: Shape) -> Node:
 
 
 def apply(op: Op, *operands: Node) -> Node:
-    """A map over operands of one shape."""
+    """A map over operands of one shape. Of any floats, it gives a float32."""
     last = operands[-1]
     assert all(operand.shape == last.shape for operand in operands)
-    return Node(op, operands, last.shape, DType.BOOL if op in PREDICATES else last.dtype)
+    return Node(op, operands, last.shape, DType.BOOL if op in PREDICATES else _computed(last.dtype))
+
+
+def _computed(dtype: DType) -> DType:
+    return DType.FLOAT32 if dtype in HALVES else dtype
 
 
 def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else Node(Op.CAST, (x,), x.shape, dtype)
+
+
+def copy_of(x: Node) -> Node:
+    """The same values, which are always stored."""
+    return Node(Op.CAST, (x,), x.shape, x.dtype)
+
+
+def cast_behind_views(x: Node, dtype: DType) -> Node:
+    """The same views of a cast of what lies behind them, so that all its views share one cast."""
+    views = []
+    while x.op in VIEWS and x.op not in (Op.PAD, Op.REINDEX, Op.BARRIER):
+        views.append(x)
+        x = x.operands[0]
+    if x.op is Op.CAST and x.dtype is DType.FLOAT32 and x.operands[0].dtype is dtype:
+        x = x.operands[0]  # widening it changed no value
+    x = cast(x, dtype)
+    for view in reversed(views):
+        x = Node(view.op, (x,), view.shape, dtype, view.attribute)
+    return x
+
+
+def kept_as(x: Node, dtype: DType) -> Node:
+    """`x`, a view of a float that nothing else uses, with that float kept in another type."""
+    if x.dtype is dtype:
+        return x
+    if x.op in VIEWS:
+        return Node(x.op, (kept_as(x.operands[0], dtype),), x.shape, dtype, x.attribute)
+    return (
+        cast(x, dtype) if x.op in (Op.INPUT, Op.CONSTANT, Op.CONCATENATE) else x.with_dtype(dtype)
+    )
 
 
 def check_index(indices: Node, check: IndexCheck) -> Node:
@@ -74,6 +108,10 @@ def reshape(x: Node, shape: Shape) -> Node:
 
 def barrier(x: Node) -> Node:
     return Node(Op.BARRIER, (x,), x.shape, x.dtype)
+
+
+def bias(x: Node) -> Node:
+    return Node(Op.BIAS, (x,), x.shape, x.dtype)
 
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:
@@ -113,6 +151,16 @@ def strided_slice(x: Node, ranges: Sequence[range]) -> Node:
     return Node(Op.SLICE, (x,), shape, x.dtype, attribute)
 
 
+def corner(x: Node, shape: Shape) -> Node:
+    """The first elements along each axis."""
+    return strided_slice(x, [*map(range, shape)])
+
+
+def padded_to(x: Node, shape: Shape) -> Node:
+    """`x` with zeros after the end of each axis."""
+    return pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
+
+
 def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Scalar = 0) -> Node:
     shape = tuple(extent + sum(width) for extent, width in zip(x.shape, widths, strict=True))
     if shape == x.shape:
@@ -131,19 +179,19 @@ def concatenate(parts: Sequence[Node], axis: int) -> Node:
 
 def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
     """Reduce `axes`, which the result no longer has."""
-    assert x.dtype in (DType.INT32, DType.FLOAT32)
+    assert x.dtype in FLOATS or x.dtype is DType.INT32
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape = tuple(x.shape[axis] for axis in kept)
     length = math.prod(x.shape[axis] for axis in axes)
     if length == 1:
-        return reshape(x, shape)
+        return reshape(cast(x, _computed(x.dtype)), shape)
     # Bring the reduced axes together where the last of them stands.
     last = max(axis for axis in axes if x.shape[axis] != 1)
     before = [axis for axis in kept if axis < last]
     after = [axis for axis in kept if axis > last]
     outer, inner = (math.prod(x.shape[axis] for axis in side) for side in (before, after))
     x = reshape(transpose(x, [*before, *sorted(axes), *after]), (outer, length, inner))
-    return reshape(Node(op, (x,), (outer, inner), x.dtype), shape)
+    return reshape(Node(op, (x,), (outer, inner), _computed(x.dtype)), shape)
 
 
 def gather(table: Node, indices: Node) -> Node:
@@ -154,7 +202,7 @@ def scatter_add(values: Node, indices: Node, rows: int) -> Node:
     """In each part, add every row of `values` into the row that its index names (-1: none)."""
     parts, _, width = values.shape
     assert indices.shape == values.shape[:2]
-    return Node(Op.SCATTER_ADD, (values, indices), (parts, rows, width), values.dtype)
+    return Node(Op.SCATTER_ADD, (values, indices), (parts, rows, width), _computed(values.dtype))
 
 
 def random(key: Node, shape: Shape) -> Node:
@@ -164,15 +212,6 @@ def random(key: Node, shape: Shape) -> Node:
 def matmul(a: Node, b: Node) -> Node:
     assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     return Node(Op.MATMUL, (a, b), (*a.shape[:-1], b.shape[-1]), DType.FLOAT32)
-
-
-def attention(op: Op, operands: Sequence[Node], attending: Attending) -> Node:
-    """Attention, its log totals, or one of its gradients."""
-    is_by_key = op in (Op.ATTENTION_KEY_GRADIENT, Op.ATTENTION_VALUE_GRADIENT)
-    batch, heads, positions, size = operands[1 if is_by_key else 0].shape
-    is_totals = op is Op.ATTENTION_LOG_TOTALS
-    shape = (batch, heads, positions) if is_totals else (batch, positions, heads, size)
-    return Node(op, tuple(operands), shape, DType.FLOAT32, attending)
 
 
 def convolution(images: Node, weights: Node, window: Window) -> Node:

@@ -7,24 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.dtypes import INT32_MAX, INT32_MIN, Array, DType, Shape
+from gradloom.dtypes import HALVES, INT32_MAX, INT32_MIN, INTEGERS, Array, Shape
 from gradloom.graph.attributes import (
     HASH_LAST_SHIFT,
     HASH_STEPS,
-    NO_KEYS_LOG_TOTAL,
     RANDOM_BITS,
     Packing,
     Window,
 )
 from gradloom.graph.build import decode, group_count, identity_of
 from gradloom.graph.node import Node
-from gradloom.graph.ops import ATTENTIONS, Op
+from gradloom.graph.ops import ATTENTIONS, VIEWS, Op
+
+_MOVES = VIEWS | {Op.GATHER, Op.CONCATENATE, Op.WRITE_ROWS}
 
 
 def evaluate(node: Node, *operands: Any) -> Any:
     """The array of `node`, given those of its operands. For a scan, the list of its results."""
     if node.op is Op.SCAN:
         return _scan(node, *operands)
+    if node.op not in _MOVES:
+        pairs = zip(operands, node.operands, strict=True)
+        operands = tuple(x.astype(np.float32) if own.dtype in HALVES else x for x, own in pairs)
     with np.errstate(all="ignore"):
         if node.op in _PLAIN:
             value = _PLAIN[node.op](*operands)
@@ -59,7 +63,7 @@ def _power(base: Array, exponent: Array) -> Any:
 
 
 def _cast(node: Node, x: Array) -> Any:
-    if x.dtype.kind == "f" and node.dtype is not DType.BOOL:
+    if x.dtype.kind == "f" and node.dtype in INTEGERS:
         # Saturate where C leaves the result undefined.
         return np.nan_to_num(x.astype(np.float64)).clip(INT32_MIN, INT32_MAX).astype(np.int32)
     return x
@@ -126,24 +130,21 @@ def _random(node: Node, key: Array) -> Any:
 
 def _attention(node: Node, *operands: Array) -> Any:
     query, key, value, bias, keep, *backward = (x.astype(np.float64) for x in operands)
-    scores = query @ key.mT * node.attribute.scale + bias
-    if node.attribute.is_causal:
+    scale, is_causal = node.attribute
+    # The sum is rounded to float32, as in PyTorch, so a bias such as -1e9 swallows the score.
+    scores = (query @ key.mT * scale + bias).astype(np.float32).astype(np.float64)
+    if is_causal:
         scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
-    log_totals = np.logaddexp.reduce(scores, -1)
-    log_totals[log_totals == -np.inf] = NO_KEYS_LOG_TOTAL
-    weights = np.exp(scores - log_totals[..., None])
-    if node.op is Op.ATTENTION_LOG_TOTALS:
-        return log_totals
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)  # 0 only where every key is masked
     if node.op is Op.ATTENTION:
-        return (weights * keep @ value).swapaxes(1, 2)
-    gradient, _, agreement = backward
-    slopes = weights * (gradient @ value.mT * keep - agreement[..., None]) * node.attribute.scale
-    left, right = {
-        Op.ATTENTION_QUERY_GRADIENT: (slopes, key),
-        Op.ATTENTION_KEY_GRADIENT: (slopes.mT, query),
-        Op.ATTENTION_VALUE_GRADIENT: ((weights * keep).mT, gradient),
-    }[node.op]
-    return (left @ right).swapaxes(1, 2)
+        return weights * keep @ value
+    gradient, _ = backward
+    if node.op is Op.ATTENTION_VALUE_GRADIENT:
+        return (weights * keep).mT @ gradient
+    of_weights = gradient @ value.mT * keep
+    of_dots = weights * (of_weights - (of_weights * weights).sum(-1, keepdims=True)) * scale
+    return of_dots @ key if node.op is Op.ATTENTION_QUERY_GRADIENT else of_dots.mT @ query
 
 
 def _cached_attention(node: Node, query: Array, keys: Array, values: Array, start: Array) -> Any:
@@ -286,6 +287,7 @@ _PLAIN: dict[Op, Callable[..., Any]] = {
     Op.XOR: np.bitwise_xor,
     Op.WHERE: np.where,
     Op.BARRIER: lambda x: x,
+    Op.BIAS: lambda x: x,
     Op.SUM: lambda x: x.sum(1, np.float64 if x.dtype.kind == "f" else np.int32),
     Op.GATHER: lambda table, indices: table[indices],
     Op.MATMUL: np.matmul,

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradloom.dtypes import DType, Shape
-from gradloom.graph.ops import ORDER_KEEPING_VIEWS, Op
+from gradloom.graph.ops import ORDER_KEEPING_VIEWS, VIEWS, Op
 
 
 class Node:
@@ -31,6 +33,9 @@ class Node:
     def with_operands(self, operands: Iterable["Node"]) -> "Node":
         return Node(self.op, tuple(operands), self.shape, self.dtype, self.attribute)
 
+    def with_dtype(self, dtype: DType) -> "Node":
+        return Node(self.op, self.operands, self.shape, dtype, self.attribute)
+
     def __repr__(self) -> str:
         return f"{self.op.name.lower()} {self.dtype}{list(self.shape)}"
 
@@ -38,6 +43,13 @@ class Node:
 def behind_reshapes(node: Node) -> Node:
     """The node that holds the same elements in the same order."""
     while node.op in ORDER_KEEPING_VIEWS:
+        node = node.operands[0]
+    return node
+
+
+def behind_views(node: Node) -> Node:
+    """The node whose elements a chain of views shows."""
+    while node.op in VIEWS:
         node = node.operands[0]
     return node
 
@@ -66,6 +78,20 @@ def topological_order(
                 return order
             node, unvisited = stack.pop()
             order.append(node)
+
+
+def listing(results: Sequence[Node]) -> str:
+    """The graph as text for a person to read, with a line for each node."""
+    names = {node: f"%{number}" for number, node in enumerate(topological_order(results))}
+    lines = []
+    for node, name in names.items():
+        attribute = node.attribute
+        if node.op is Op.CONSTANT:
+            attribute = np.frombuffer(attribute, node.dtype.numpy).item()
+        note = "" if attribute is None or node.op is Op.SCAN else f" <{attribute}>"
+        operands = "".join(f" {names[operand]}" for operand in node.operands)
+        lines.append(f"  {name} = {node}{operands}{note}")
+    return "\n".join([*lines, f"  return {' '.join(names[node] for node in results)}"])
 
 
 class Step(NamedTuple):

@@ -1,4 +1,9 @@
-"""The operations of a graph. The comments name the attribute that each one carries."""
+"""The operations of a graph. The comments name the attribute that each one carries.
+
+Floats are always computed in float32, from operands of any float type. A node's type says how its
+result is kept: it is rounded to that type when it is stored, and may keep more digits while it
+stays in registers. Only a CAST always rounds. A view or a concatenation has its operands' type.
+"""
 
 import enum
 
@@ -41,13 +46,13 @@ class Op(enum.Enum):
     OR = enum.auto()
     XOR = enum.auto()
     WHERE = enum.auto()
-    CAST = enum.auto()
-    NARROW = enum.auto()  # rounds to bfloat16; only the compiler makes these
+    CAST = enum.auto()  # to its operand's own type, it is a copy that is always stored
     CHECK_INDEX = enum.auto()  # IndexCheck
 
     # Views: each element of the result is one element of the operand, or a fill value.
     RESHAPE = enum.auto()
-    BARRIER = enum.auto()  # the identity, but what follows is not merged with its twin
+    BARRIER = enum.auto()  # the identity, which common subexpression elimination cannot cross
+    BIAS = enum.auto()  # the identity, which tells mixed precision that this is a layer's bias
     TRANSPOSE = enum.auto()  # the operand's axes in their new order
     BROADCAST = enum.auto()
     SLICE = enum.auto()  # (start, step) for each axis
@@ -58,8 +63,9 @@ class Op(enum.Enum):
     SUM = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
-    # The rows in a band; [rows, columns, 1] -> [bands, columns]. Only the compiler makes these.
-    BAND_SUM = enum.auto()
+    # Sums down the columns of each block of so many rows: [rows, columns, 1] -> [blocks, columns].
+    # Only the compiler makes these.
+    PARTIAL_COLUMN_SUM = enum.auto()
 
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
@@ -68,23 +74,29 @@ class Op(enum.Enum):
     # table [outer, rows, width], values [outer, count, width], the first row -> the new table
     WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
-    MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or TensorCores
+    MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or MatrixUnits
     # L x Lᵀ for many small squares x, with the attribute L. Only the compiler makes these.
     # [side, side, rows, channels] -> [outer, new side, middle, new side, inner]
     TRANSFORM = enum.auto()
-    # Transforms and products in one, with the matrices as the attribute: see compiler/winograd.py.
+    # Transforms and products in one kernel, with the matrices as the attribute. Only the compiler
+    # makes these: see compiler/passes/winograd.py.
     WINOGRAD = enum.auto()
     WINOGRAD_FILTER_GRADIENT = enum.auto()
 
     # The attribute is an Attending. The operands are query, key and value as [batch, heads,
     # positions, size], then two [batch, heads, queries, keys]: a bias that is added to the scores,
-    # and dropout's factor for the weights. Results have positions before heads, as layers do.
+    # and dropout's factor for the weights. See graph/attention.py.
     ATTENTION = enum.auto()
-    ATTENTION_LOG_TOTALS = enum.auto()  # the log of each softmax's sum: [batch, heads, queries]
-    # Three more operands: the result's gradient, the log totals, and sum(gradient * result).
+    # Two more operands: the gradient of the attention's result, and that result.
     ATTENTION_QUERY_GRADIENT = enum.auto()
     ATTENTION_KEY_GRADIENT = enum.auto()
     ATTENTION_VALUE_GRADIENT = enum.auto()
+    # The same in fused kernels. Only the compiler makes these: see compiler/passes/attention.py.
+    FLASH_ATTENTION = enum.auto()
+    FLASH_LOGSUMEXP = enum.auto()
+    FLASH_QUERY_GRADIENT = enum.auto()
+    FLASH_KEY_GRADIENT = enum.auto()
+    FLASH_VALUE_GRADIENT = enum.auto()
     # A CacheAttending. query [batch, heads, count, size], keys and values [batch, key heads, rows,
     # size], and an integer: the last row that the first query sees. The result is like the query.
     CACHED_ATTENTION = enum.auto()
@@ -114,9 +126,12 @@ MAPS = _between(Op.NEGATE, Op.CHECK_INDEX)
 VIEWS = _between(Op.RESHAPE, Op.REINDEX)
 REDUCTIONS = _between(Op.SUM, Op.MIN)
 ATTENTIONS = _between(Op.ATTENTION, Op.ATTENTION_VALUE_GRADIENT)
+FLASH_ATTENTIONS = _between(Op.FLASH_ATTENTION, Op.FLASH_VALUE_GRADIENT)
+CONVOLUTIONS = _between(Op.CONVOLUTION, Op.CONVOLUTION_WEIGHT_GRADIENT)
+POOLINGS = _between(Op.MAX_POOL, Op.SUM_POOL_GRADIENT)
 SCANS = frozenset({Op.SCAN, Op.SCAN_RESULT})
 PREDICATES = frozenset({Op.IS_NAN, Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
 # Views that leave every element at its row-major position.
-ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER})
+ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER, Op.BIAS})
 # The map that combines two partial results of each reduction.
 COMBINERS = {Op.SUM: Op.ADD, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}

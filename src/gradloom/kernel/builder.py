@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import HALVES, DType
+from gradloom.kernel import conversions
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Atom, Division, Index, Variable, lane, variable
 from gradloom.kernel.language import (
@@ -195,6 +196,27 @@ class Builder:
         first = vectors[0]
         return self.define(Instruction.PICK, tuple(vectors), first.type, len(lanes), tuple(lanes))
 
+    def _lacks_conversion(self, dtype: DType) -> bool:
+        return dtype in HALVES and dtype not in self.capabilities.converts
+
+    def _bits(self, value: Value, dtype: DType) -> Value:
+        return self.remember(("bits", value, dtype), lambda: conversions.to_bits(value, dtype))
+
+    def rounded(self, value: Value, dtype: DType) -> Value:
+        """What storing `value` as `dtype` and loading it again would give."""
+
+        def nearest() -> Value:
+            if not self._lacks_conversion(dtype):
+                result = self.define(Instruction.ROUND_TO, (value,), Type.FLOAT, value.lanes, dtype)
+            else:
+                bits = self._bits(value, dtype)
+                result = conversions.from_bits(bits, dtype)
+                self.remember(("bits", result, dtype), lambda: bits)
+            # Rounding the result again, as its store does, then takes no code.
+            return self.remember(("rounded", result, dtype), lambda: result)
+
+        return self.remember(("rounded", value, dtype), nearest) if dtype in HALVES else value
+
     def exchange(self, scalar: Value, distance: int) -> Value:
         """The value in the thread whose number differs by the bits of `distance`."""
         assert distance < self.capabilities.subgroup
@@ -297,7 +319,8 @@ class Builder:
     def load(self, buffer: Buffer, index: Index) -> Value:
         if index.lanes > 1 and not index.is_contiguous:
             return self.pack([self.load(buffer, index.at_lane(n)) for n in range(index.lanes)])
-        type_ = Type.INT if buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
+        as_bits = self._lacks_conversion(buffer.dtype)
+        type_ = Type.INT if as_bits or buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
         address = self.address(buffer, index)
         if self._wants_prefetch:
             if index.terms:  # what is always at one place is in the cache already
@@ -305,6 +328,8 @@ class Builder:
             value = self.constant(0, type_, index.lanes)
         else:
             value = self.emit(Instruction.LOAD, (), type_, index.lanes, address)
+        if as_bits:
+            return conversions.from_bits(value, buffer.dtype)
         return value > 0 if buffer.dtype is DType.BOOL else value
 
     def store(self, buffer: Buffer, index: Index, value: Value) -> None:
@@ -318,6 +343,8 @@ class Builder:
             return
         if value.type is Type.BOOL:
             value = value.select(1, 0)
+        elif self._lacks_conversion(buffer.dtype):
+            value = self._bits(value, buffer.dtype)
         self.add(Store(self.address(buffer, index), self.splat(value, index.lanes)))
 
     @contextmanager

@@ -1,10 +1,33 @@
 """What a device can do. Schedules and the compiler ask this, never a device's name."""
 
+import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradloom.dtypes import DType
 
 UNLIMITED = 2**62
+MOST_UNIFORMS = 12  # uniform buffers in a kernel, which is what WebGPU guarantees
+
+
+class MatrixInterface(enum.Enum):
+    """How a kernel reaches a matrix unit."""
+
+    # The kernel language's matrix load, multiply and store. Which thread holds which element is
+    # not known, so these serve any vendor.
+    COOPERATIVE = enum.auto()
+    MMA_SYNC = enum.auto()  # NVIDIA's mma.sync, ldmatrix and cp.async, by one warp
+    WGMMA = enum.auto()  # NVIDIA's wgmma by four warps, with the tensor memory accelerator (TMA)
+
+
+class MatrixShape(NamedTuple):
+    """One multiply-accumulate that the hardware has: [m, n] += [m, k] [k, n], summed in float32."""
+
+    interface: MatrixInterface
+    m: int
+    n: int
+    k: int
+    operands: DType
 
 
 @dataclass(frozen=True)
@@ -16,25 +39,36 @@ class Capabilities:
     threads: int = 256  # in a workgroup
     most_threads: int = 256  # that a kernel with few registers may ask for instead
     group_memory: int = 16 * 1024  # bytes
+    opt_in_group_memory: int = 0  # bytes that a kernel may ask for, if it has its processor alone
     subgroup: int = 1  # threads that can exchange registers
-    bindings: int = 64  # buffers a kernel
+    bindings: int = 64  # buffers a kernel, besides MOST_UNIFORMS
     binding_bytes: int = UNLIMITED
-    has_bytes: bool = True  # without, bool and uint8 are stored in 32 bits
+    # Without loads and stores of less than 32 bits, a bool or a uint8 takes a whole word, and the
+    # renderer packs int8 and 16-bit floats into words.
+    has_bytes: bool = True
+    # The 16-bit floats that an instruction converts. The others take a few integer operations.
+    converts: frozenset[DType] = frozenset()
+    matrices: tuple[MatrixShape, ...] = ()
+    # It has a quick exp2 and reciprocal that are off by a few roundings. Only mixed precision uses
+    # them.
+    has_approximate_maths: bool = False
     unpacks: bool = False  # one instruction widens a vector of 16-bit or 8-bit numbers
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
     # The driver's compiler may regroup arithmetic and assume that values are finite, as shader
-    # compilers do. See `Value.fenced` and compiler/compared.py.
+    # compilers do. See `Value.fenced` and compiler/fusion/comparisons.py.
     has_fast_maths: bool = False
     poisons: bool = False  # for tests: memory is filled with NaN whenever it is handed on
 
-    # The rest is for bf16 plans.
-    has_tensor_cores: bool = False  # mma.sync, ldmatrix and cp.async
-    has_warpgroups: bool = False  # wgmma, and the tensor memory accelerator
-    approximates: bool = False  # exp and division may be off by a few float32 roundings
-
     def item_size(self, dtype: DType) -> int:
-        return dtype.size if self.has_bytes else 4
+        return 4 if dtype in (DType.BOOL, DType.UINT8) and not self.has_bytes else dtype.size
+
+    @property
+    def most_group_memory(self) -> int:
+        return max(self.group_memory, self.opt_in_group_memory)
+
+    def matrix_shapes(self, interface: MatrixInterface, operands: DType) -> list[MatrixShape]:
+        return [x for x in self.matrices if (x.interface, x.operands) == (interface, operands)]
 
     def page_size(self, dtype: DType) -> int:
         """The elements in one binding: a power of two, so that no aligned vector crosses a page."""

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from gradloom.dtypes import INT32_MAX, INT32_MIN, DType
+from gradloom.dtypes import FLOATS, INT32_MAX, INT32_MIN, DType
 from gradloom.graph.ops import Op
 from gradloom.kernel import maths
 from gradloom.kernel.language import Type, Value
@@ -14,6 +14,9 @@ _LARGEST_FLOAT_IN_INT32 = 2.0**31 - 128
 def apply_map(op: Op, dtype: DType, *operands: Value) -> Value:
     """One map, whose result has type `dtype`."""
     result = _cast(operands[0], dtype) if op is Op.CAST else _MAPS[op](*operands)
+    # An 8-bit integer wraps as NumPy's does.
+    if dtype is DType.INT8:
+        return ((result + 128) & 255) - 128
     return result & 255 if dtype is DType.UINT8 else result
 
 
@@ -21,11 +24,11 @@ def _cast(x: Value, dtype: DType) -> Value:
     if x.type is Type.BOOL:
         if dtype is DType.BOOL:
             return x
-        return x.select(1.0, 0.0) if dtype is DType.FLOAT32 else x.select(1, 0)
+        return x.select(1.0, 0.0) if dtype in FLOATS else x.select(1, 0)
     if dtype is DType.BOOL:
         return ~_equal(x, x.builder.constant(0, x.type))
-    if dtype is DType.FLOAT32:
-        return x if x.type is Type.FLOAT else x.convert(Type.FLOAT)
+    if dtype in FLOATS:
+        return x.builder.rounded(x if x.type is Type.FLOAT else x.convert(Type.FLOAT), dtype)
     if x.type is Type.INT:
         return x
     whole = x.at_least(float(INT32_MIN)).at_most(_LARGEST_FLOAT_IN_INT32).convert(Type.INT)
@@ -118,7 +121,6 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.FLOOR: Value.floor,
     Op.ROUND: Value.round,
     Op.IS_NAN: Value.is_nan,
-    Op.NARROW: Value.narrow,
     Op.NOT: operator.invert,
     Op.ADD: operator.add,
     Op.SUBTRACT: _subtract,

@@ -21,11 +21,13 @@ class Type(enum.Enum):
     __hash__ = object.__hash__
 
 
-# A uint8 or a bfloat16 is widened when it is loaded.
+# Registers have 32 bits, so a narrower element is widened when it is loaded.
 REGISTER_TYPES = {
     DType.FLOAT32: Type.FLOAT,
     DType.BFLOAT16: Type.FLOAT,
+    DType.FLOAT16: Type.FLOAT,
     DType.INT32: Type.INT,
+    DType.INT8: Type.INT,
     DType.UINT8: Type.INT,
     DType.BOOL: Type.BOOL,
 }
@@ -37,7 +39,9 @@ class Instruction(enum.Enum):
     CONSTANT = enum.auto()  # attribute: the number; a float by its bits
     GIVEN = enum.auto()  # set by a loop or by the launch, not by a statement of its own
     READ = enum.auto()  # attribute: a Local
-    LOAD = enum.auto()  # attribute: an Address; float or int
+    # The attribute is an Address. A 16-bit float that is loaded as an INT gives its bits, and an
+    # INT that is stored as one is taken for its bits.
+    LOAD = enum.auto()
 
     ADD = enum.auto()
     SUBTRACT = enum.auto()
@@ -65,7 +69,13 @@ class Instruction(enum.Enum):
     CONVERT = enum.auto()  # int to or from float or index; any value for a float out of range
     BITCAST = enum.auto()
     FENCE = enum.auto()  # the same float, which the driver's compiler cannot see through
-    NARROW = enum.auto()  # the nearest bfloat16
+    ROUND_TO = enum.auto()  # attribute: a 16-bit float type that the device converts
+
+    # Only where the device has approximate maths. Subnormal numbers count as zero.
+    APPROXIMATE_EXP2 = enum.auto()
+    APPROXIMATE_RECIPROCAL = enum.auto()
+    MAXIMUM_OR_NAN = enum.auto()  # NaN if either operand is
+
     ASSEMBLY = enum.auto()  # attribute: an Assembly
 
     PACK = enum.auto()  # scalars -> a vector
@@ -189,10 +199,6 @@ class Value:
     def round(self) -> Value:
         return self.builder.apply(Instruction.ROUND, self)
 
-    def narrow(self) -> Value:
-        is_narrow = self.instruction is Instruction.NARROW
-        return self if is_narrow else self.builder.apply(Instruction.NARROW, self)
-
     def fenced(self) -> Value:
         """The same value, rounded here: fast maths cannot regroup its making with its use."""
         is_opaque = self.instruction in (Instruction.CONSTANT, Instruction.LOAD, Instruction.FENCE)
@@ -236,6 +242,9 @@ class Buffer:
     # Whether every access is to four aligned elements. WGSL must declare such a buffer that way.
     is_vectorised: bool = True
     tile_map: TileMap | None = None  # if set, the kernel gets this description of the memory
+    # It has at most four words, which the kernel only reads. WebGPU binds such a buffer as a
+    # uniform one, so it does not count against `Capabilities.bindings`.
+    is_uniform: bool = False
 
 
 class Address(NamedTuple):

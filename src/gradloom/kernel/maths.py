@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 
 from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS
-from gradloom.kernel import ptx
 from gradloom.kernel.language import Instruction, Type, Value
 
 _MANTISSA_BITS = 23
@@ -47,8 +46,8 @@ def _with_sign_of(x: Value, magnitude: Value) -> Value:
 
 def maximum(a: Value, b: Value) -> Value:
     """The larger, or NaN if either is."""
-    if a.type is Type.FLOAT and a.builder.capabilities.approximates:
-        return ptx.maximum_or_nan(a, b)
+    if a.type is Type.FLOAT and a.builder.capabilities.has_approximate_maths:
+        return a.builder.apply(Instruction.MAXIMUM_OR_NAN, a, b)
     return ((a > b) | a.is_nan()).select(a, b) if a.type is Type.FLOAT else a.at_least(b)
 
 
@@ -69,16 +68,18 @@ def divide(a: Value, b: Value) -> Value:
     capabilities = a.builder.capabilities
     if b.instruction is Instruction.CONSTANT:
         return a / b
-    if capabilities.approximates:
-        return a * ptx.reciprocal(b)
+    if capabilities.has_approximate_maths:
+        return a * b.builder.apply(Instruction.APPROXIMATE_RECIPROCAL, b)
     quotient = a / b
     if not capabilities.has_fast_maths:
         return quotient
+    # A fast division by 1 may be a rounding off, and a saturated gate or softmax must be exactly 1.
+    ordinary = b.bitcast(Type.INT).equals(_EXPONENT_BIAS << _MANTISSA_BITS).select(a, quotient)
     # Fast maths refines an estimate by Newton's method, which makes NaN of 1 / inf and of 1 / 0.
     # The rough reciprocal swaps 0 and infinity, keeps NaN, and is otherwise about 2 / b. A product
     # with it is right wherever the quotient is 0, infinite or NaN.
     rough_reciprocal = (_INFINITY_BITS - b.bitcast(Type.INT)).bitcast(Type.FLOAT)
-    return quotient.is_nan().select(a * rough_reciprocal, quotient)
+    return quotient.is_nan().select(a * rough_reciprocal, ordinary)
 
 
 def sqrt(x: Value) -> Value:
@@ -89,8 +90,8 @@ def sqrt(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    if x.builder.capabilities.approximates:
-        return ptx.exp2(x * math.log2(math.e))
+    if x.builder.capabilities.has_approximate_maths:
+        return x.builder.apply(Instruction.APPROXIMATE_EXP2, x * math.log2(math.e))
     bounded = x.at_least(-105.0).at_most(89.0)
     twos = (bounded * math.log2(math.e)).round()
     roughly = twos.multiply_add(-_LN2_HIGH, bounded).fenced()
@@ -104,7 +105,7 @@ def expm1(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     decayed = expm1(abs(x) * -2.0)  # from 0 down to -1, so nothing overflows
-    return _with_sign_of(x, abs(decayed) / (decayed + 2.0))
+    return _with_sign_of(x, divide(abs(decayed), decayed + 2.0))
 
 
 def _log_near_one(excess: Value) -> Value:

@@ -13,10 +13,17 @@ class Parameter(NamedTuple):
     is_written: bool
     is_vectorised: bool
     tile_map: TileMap | None = None
+    is_uniform: bool = False
 
     @staticmethod
     def of(buffer: Buffer) -> "Parameter":
-        return Parameter(buffer.dtype, buffer.is_written, buffer.is_vectorised, buffer.tile_map)
+        return Parameter(
+            buffer.dtype,
+            buffer.is_written,
+            buffer.is_vectorised,
+            buffer.tile_map,
+            buffer.is_uniform,
+        )
 
 
 class Part(NamedTuple):
@@ -42,6 +49,10 @@ class Kernel(NamedTuple):
     @property
     def threads(self) -> int:
         return self.parts[0].routine.threads
+
+    @property
+    def bindings(self) -> int:
+        return sum(not parameter.is_uniform for parameter in self.parameters)
 
     def spans(self) -> Iterator[tuple[Part, range]]:
         """Each part, and the launch's groups that run it."""
@@ -100,10 +111,18 @@ class Plan:
     launches: list[Launch]
     outputs: list[tuple[DType, int]]  # (type, elements)
     temporaries: list[int]  # bytes
+    uses_matrix_units: bool = False
 
     @property
     def checks_indices(self) -> bool:
-        return any(ERROR_SLOT in launch.slots for launch in self.launches)
+        """Whether some kernel may write the error word."""
+        return any(
+            slot == ERROR_SLOT and parameter.is_written
+            for launch in self.launches
+            for slot, parameter in zip(
+                launch.slots, self.kernels[launch.kernel].parameters, strict=True
+            )
+        )
 
     def submissions(self, enough_work: int) -> list[list[Launch]]:
         """The launches in runs, each of which ends once it has `enough_work`."""

@@ -47,7 +47,7 @@ def trace_calls(model: Module, inputs: tuple[Any, ...]) -> list[Call]:
     def note(module: Module, given: tuple[Any, ...], output: Any) -> None:
         calls.append(Call(module, tensors_in(given), tensors_in(output)))
 
-    trace = Trace("f32", is_portable=True)
+    trace = Trace("f32")
     log = AttributeLog(HostGenerators())
     try:
         with (

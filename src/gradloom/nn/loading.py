@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradloom.dtypes import Array, as_array, as_dtype
+from gradloom.dtypes import Array, as_array, as_dtype, promoted
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import State
@@ -96,7 +96,7 @@ def _checked_value(name: str, state: State, given: TensorLike) -> Array | Tensor
             f"{name!r} has shape {state.shape} in the model, but its value has shape {shape}. "
             + (_CONVERT_LAYOUT if fits_if_converted else "Build the model with the same sizes.")
         )
-    if as_dtype(value.dtype) > as_dtype(state.dtype):
+    if promoted(as_dtype(value.dtype), state._node.dtype) is not state._node.dtype:
         raise DTypeError(
             f"{name!r} holds {state.dtype} in the model, but its value is {value.dtype}. "
             f"Convert it with .astype('{state.dtype}')."

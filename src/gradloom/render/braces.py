@@ -27,7 +27,7 @@ from gradloom.kernel.language import (
     Type,
     Value,
 )
-from gradloom.kernel.plan import Kernel, Part, array_names
+from gradloom.kernel.plan import Kernel, Parameter, Part, array_names
 
 COMPONENTS = "xyzw"
 
@@ -62,6 +62,12 @@ class Place(NamedTuple):
     dtype: DType
     is_vectorised: bool
     is_shared: bool
+    is_written: bool = True
+
+
+def place_of(number: int, parameter: Parameter) -> Place:
+    dtype, is_written, is_vectorised, *_ = parameter
+    return Place(f"buffer{number}", dtype, is_vectorised, False, is_written)
 
 
 def finite_float(bits: int) -> str | None:
@@ -102,6 +108,12 @@ class BraceRenderer(ABC):
     @abstractmethod
     def store_vector(self, place: Place, position: str, lanes: list[str]) -> str | None: ...
 
+    def load_element(self, place: Place, position: str) -> str:
+        return f"{place.name}[{position}]"
+
+    def store_element(self, place: Place, position: str, lane: str) -> str:
+        return f"{place.name}[{position}] = {lane};"
+
     def line(self, text: str) -> None:
         self.lines.append("    " * self._depth + text)
 
@@ -139,8 +151,7 @@ class BraceRenderer(ABC):
             for array, name in array_names(routine).items()
         }
         for buffer, number in zip(routine.arguments, parameters, strict=True):
-            is_vectorised = self.kernel.parameters[number].is_vectorised
-            self._places[buffer] = Place(f"buffer{number}", buffer.dtype, is_vectorised, False)
+            self._places[buffer] = place_of(number, self.kernel.parameters[number])
         self.line(f"// {routine.name}")
         shift = self.constant(routine.groups.start - span.start, Type.INDEX)
         group = self._declare(self.type_names[Type.INDEX], f"group + {shift}")
@@ -212,9 +223,8 @@ class BraceRenderer(ABC):
         offset = address.offset * scale + lane
         return f"{text} + {self.constant(offset, Type.INDEX)}" if offset else text
 
-    def _elements(self, address: Address, count: int) -> list[str]:
-        name = self._places[address.buffer].name
-        return [f"{name}[{self._position(address, address.unit, lane)}]" for lane in range(count)]
+    def _positions(self, address: Address, count: int) -> list[str]:
+        return [self._position(address, address.unit, lane) for lane in range(count)]
 
     def _load(self, value: Value) -> list[str]:
         address = value.attribute
@@ -225,7 +235,8 @@ class BraceRenderer(ABC):
             name = self._declare(*vector)
             return [f"{name}.{component}" for component in COMPONENTS]
         type_name = self.type_names[value.type]
-        return [self._declare(type_name, text) for text in self._elements(address, value.lanes)]
+        positions = self._positions(address, value.lanes)
+        return [self._declare(type_name, self.load_element(place, at)) for at in positions]
 
     def _store(self, address: Address, lanes: list[str]) -> None:
         place = self._places[address.buffer]
@@ -234,5 +245,5 @@ class BraceRenderer(ABC):
         ):
             self.line(text)
             return
-        for element, lane in zip(self._elements(address, len(lanes)), lanes, strict=True):
-            self.line(f"{element} = {lane};")
+        for position, lane in zip(self._positions(address, len(lanes)), lanes, strict=True):
+            self.line(self.store_element(place, position, lane))

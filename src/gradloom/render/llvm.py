@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import HALVES, DType
 from gradloom.graph.attributes import Packing
 from gradloom.kernel.language import (
     Address,
@@ -25,7 +25,9 @@ BUFFER_ALIGNMENT = 64  # bytes: what a device must give every buffer
 _ELEMENTS = {
     DType.FLOAT32: "float",
     DType.BFLOAT16: "bfloat",
+    DType.FLOAT16: "half",
     DType.INT32: "i32",
+    DType.INT8: "i8",
     DType.UINT8: "i8",
     DType.BOOL: "i8",
 }
@@ -195,22 +197,24 @@ class FunctionWriter:
             name = self.assign(f"{step} {name}, {self.index_type} {address.offset}")
         return Pointer(pointer.type, name)
 
-    def _access(self, address: Address, lanes: int) -> tuple[str, str]:
+    def _access(self, address: Address, value: Value) -> tuple[str, str]:
         """The type in memory, and the operand "pointer, align n"."""
         dtype, pointer = address.buffer.dtype, self.pointer(address)
         alignment = min(dtype.size * (address.unit & -address.unit), BUFFER_ALIGNMENT)
-        return _vector(_ELEMENTS[dtype], lanes), f"{' '.join(pointer)}, align {alignment}"
+        element = "i16" if dtype in HALVES and value.type is Type.INT else _ELEMENTS[dtype]
+        return _vector(element, value.lanes), f"{' '.join(pointer)}, align {alignment}"
 
     def _load(self, value: Value) -> str:
-        stored, place = self._access(value.attribute, value.lanes)
+        stored, place = self._access(value.attribute, value)
         name = self.assign(f"load {stored}, {place}")
         if stored != self.type_of(value):
-            widen = "fpext" if value.type is Type.FLOAT else "zext"
+            is_signed = value.attribute.buffer.dtype is DType.INT8
+            widen = "fpext" if value.type is Type.FLOAT else "sext" if is_signed else "zext"
             name = self.assign(f"{widen} {stored} {name} to {self.type_of(value)}")
         return name
 
     def _store(self, address: Address, value: Value) -> None:
-        stored, place = self._access(address, value.lanes)
+        stored, place = self._access(address, value)
         name = self.name_of(value)
         if stored != self.type_of(value):
             narrow = "fptrunc" if value.type is Type.FLOAT else "trunc"
@@ -244,8 +248,8 @@ class FunctionWriter:
                 return self.assign(f"select {first_wins}, {', '.join(map(self.typed, operands))}")
             case Instruction.BITCAST:
                 return self.assign(f"bitcast {self.typed(operands[0])} to {result}")
-            case Instruction.NARROW:
-                narrow = _vector("bfloat", value.lanes)
+            case Instruction.ROUND_TO:
+                narrow = _vector(_ELEMENTS[value.attribute], value.lanes)
                 name = self.assign(f"fptrunc {self.typed(operands[0])} to {narrow}")
                 return self.assign(f"fpext {narrow} {name} to {result}")
             case Instruction.CONVERT:

@@ -1,6 +1,7 @@
 """Kernels in LLVM's assembly language, for NVIDIA's GPUs."""
 
 import itertools
+from collections.abc import Iterable
 from string import Template
 from typing import NamedTuple
 
@@ -12,7 +13,15 @@ _GLOBAL = "ptr addrspace(1)"
 _SHARED = "ptr addrspace(3)"
 _WHOLE_WARP = "-1"
 _LAST_LANE = "31"
+_PURE = "memory(none) willreturn nounwind"
 _REGISTER_CLASSES = {Type.FLOAT: ("float", "f"), Type.INT: ("i32", "r")}
+
+# LLVM's names for these change between its releases, and PTX's do not.
+_BY_LANE = {
+    Instruction.APPROXIMATE_EXP2: "ex2.approx.ftz.f32",
+    Instruction.APPROXIMATE_RECIPROCAL: "rcp.approx.ftz.f32",
+    Instruction.MAXIMUM_OR_NAN: "max.NaN.f32",
+}
 
 
 class _Register(NamedTuple):
@@ -34,6 +43,8 @@ class _Writer(FunctionWriter):
     def value(self, value: Value) -> str:
         if value.instruction is Instruction.ASSEMBLY:
             return self._assembly(value)
+        if value.instruction in _BY_LANE:
+            return self._by_lane(value)
         if value.instruction is not Instruction.EXCHANGE:
             return super().value(value)
         result = self.type_of(value)
@@ -58,6 +69,27 @@ class _Writer(FunctionWriter):
         picks = (f"extractelement {self.typed(operand)}, i32 {n}" for n in range(operand.lanes))
         return [_Register(scalar, self.assign(pick), constraint) for pick in picks]
 
+    def _by_lane(self, value: Value) -> str:
+        numbers = range(1 + len(value.operands))
+        text = f"{_BY_LANE[value.instruction]} {', '.join(f'${n}' for n in numbers)};"
+        constraints = ",".join(["=f", *"f" * len(value.operands)])
+        results = []
+        for lane in zip(*map(self._registers, value.operands), strict=True):
+            operands = ", ".join(f"float {x.name}" for x in lane)
+            call = f'call float asm "{text}", "{constraints}"({operands}) {_PURE}'
+            results.append(self.assign(call))
+        return self._joined(value, results)
+
+    def _joined(self, value: Value, scalars: Iterable[str]) -> str:
+        """The vector of `value`'s type that has these lanes."""
+        if value.lanes == 1:
+            return next(iter(scalars))
+        vector, (element, _) = "poison", _REGISTER_CLASSES[value.type]
+        for n, scalar in enumerate(scalars):
+            inserted = f"{self.type_of(value)} {vector}, {element} {scalar}, i32 {n}"
+            vector = self.assign(f"insertelement {inserted}")
+        return vector
+
     def _assembly(self, value: Value) -> str:
         """Inline assembly has scalar operands, numbered from its results on."""
         text, operands, updates, is_pure = value.attribute
@@ -81,19 +113,16 @@ class _Writer(FunctionWriter):
             f'"{Template(text).substitute(spelt)}", '
             f'"{",".join(constraints if is_pure else [*constraints, "~{memory}"])}"'
             f"({', '.join(f'{x.type} {x.name}' for x in inputs)}) "
-            f"{'memory(none) willreturn nounwind' if is_pure else 'convergent nounwind'}"
+            f"{_PURE if is_pure else 'convergent nounwind'}"
         )
         if value.lanes == 0:
             self.line(call)
             return ""
-        fields, vector = self.assign(call), "poison"
+        fields = self.assign(call)
         if value.lanes == 1:
             return fields
-        for n in range(value.lanes):
-            field = self.assign(f"extractvalue {returned} {fields}, {n}")
-            inserted = f"{self.type_of(value)} {vector}, {scalar} {field}, i32 {n}"
-            vector = self.assign(f"insertelement {inserted}")
-        return vector
+        picks = (f"extractvalue {returned} {fields}, {n}" for n in range(value.lanes))
+        return self._joined(value, map(self.assign, picks))
 
 
 def _operand_list(first: int, count: int) -> str:

@@ -31,7 +31,16 @@ _OPAQUE_ZERO = """\
 #else
 #define OPAQUE_ZERO 0u
 #endif"""
-_ELEMENTS = {DType.FLOAT32: "float", DType.INT32: "int", DType.UINT8: "uchar", DType.BOOL: "uchar"}
+# Kernels convert the 16-bit floats themselves, since OpenCL C 1.2 has no bfloat16.
+_ELEMENTS = {
+    DType.FLOAT32: "float",
+    DType.FLOAT16: "ushort",
+    DType.BFLOAT16: "ushort",
+    DType.INT32: "int",
+    DType.INT8: "char",
+    DType.UINT8: "uchar",
+    DType.BOOL: "uchar",
+}
 
 
 def _vector_at(place: Place, position: str) -> str:
@@ -64,7 +73,7 @@ class _Renderer(BraceRenderer):
         return f"{verb}_{self.type_names[target]}({text})"
 
     def load_vector(self, place: Place, position: str) -> tuple[str, str]:
-        if _ELEMENTS[place.dtype] == "uchar":
+        if place.dtype.size < 4:
             return "int4", f"convert_int4({_vector_at(place, position)})"
         return f"{_ELEMENTS[place.dtype]}4", _vector_at(place, position)
 

@@ -2,8 +2,8 @@
 
 from gradloom.dtypes import DType
 from gradloom.kernel.language import Instruction, Type
-from gradloom.kernel.plan import Kernel
-from gradloom.render.braces import COMMON_SPELLINGS, BraceRenderer, Place, finite_float
+from gradloom.kernel.plan import Kernel, Parameter
+from gradloom.render.braces import COMMON_SPELLINGS, BraceRenderer, Place, finite_float, place_of
 
 _LARGEST_GRID_SIDE = 65535
 
@@ -29,9 +29,36 @@ def grid_of(kernel: Kernel) -> tuple[int, int]:
     return -(-kernel.groups // rows), rows
 
 
-def _element_type(dtype: DType, is_vectorised: bool) -> str:
-    scalar = "f32" if dtype is DType.FLOAT32 else "i32"
-    return f"vec4<{scalar}>" if is_vectorised else scalar
+# WGSL has no element narrower than a word, so these types lie several to a word, with the first in
+# the lowest bits. An int8 is sign-extended, and a 16-bit float is given as its bits.
+_PACKED_BITS = {DType.INT8: 8, DType.FLOAT16: 16, DType.BFLOAT16: 16}
+
+
+def _element_type(place: Place) -> str:
+    if place.dtype not in _PACKED_BITS:
+        scalar = "f32" if place.dtype is DType.FLOAT32 else "i32"
+        return f"vec4<{scalar}>" if place.is_vectorised else scalar
+    if place.is_vectorised:  # four elements fill whole words
+        return "u32" if place.dtype is DType.INT8 else "vec2<u32>"
+    # Other threads may be writing the rest of a word.
+    return "atomic<u32>" if place.is_written else "u32"
+
+
+def _field(dtype: DType, word: str, shift: str) -> str:
+    """The packed element that starts `shift` bits into `word`."""
+    if dtype is DType.INT8:
+        return f"(bitcast<i32>({word} << (24u - {shift})) >> 24u)"
+    return f"i32(({word} >> {shift}) & 0xffffu)"
+
+
+def _word_and_shift(place: Place, position: str) -> tuple[str, str]:
+    bits = _PACKED_BITS[place.dtype]
+    index = f"u32({position})"
+    return f"{place.name}[{index} / {32 // bits}u]", f"({index} % {32 // bits}u * {bits}u)"
+
+
+def _low_bits(dtype: DType, lane: str) -> str:
+    return f"(bitcast<u32>({lane}) & {2 ** _PACKED_BITS[dtype] - 1:#x}u)"
 
 
 class _Renderer(BraceRenderer):
@@ -60,15 +87,49 @@ class _Renderer(BraceRenderer):
             f"bitcast<{name}>({text})" if instruction is Instruction.BITCAST else f"{name}({text})"
         )
 
+    def load_element(self, place: Place, position: str) -> str:
+        if place.dtype not in _PACKED_BITS:
+            return super().load_element(place, position)
+        word, shift = _word_and_shift(place, position)
+        return _field(place.dtype, f"atomicLoad(&{word})" if place.is_written else word, shift)
+
+    def store_element(self, place: Place, position: str, lane: str) -> str:
+        if place.dtype not in _PACKED_BITS:
+            return super().store_element(place, position, lane)
+        word, shift = _word_and_shift(place, position)
+        mask = f"{2 ** _PACKED_BITS[place.dtype] - 1:#x}u"
+        cleared = f"atomicAnd(&{word}, ~({mask} << {shift}));"
+        return f"{cleared} atomicOr(&{word}, {_low_bits(place.dtype, lane)} << {shift});"
+
     def load_vector(self, place: Place, position: str) -> tuple[str, str] | None:
         if not place.is_vectorised:
             return None
-        return _element_type(place.dtype, True), f"{place.name}[{position}]"
+        stored = f"{place.name}[{position}]"
+        if place.dtype not in _PACKED_BITS:
+            return _element_type(place), stored
+        words, bits = self._declare(_element_type(place), stored), _PACKED_BITS[place.dtype]
+        fields = (
+            _field(place.dtype, words if bits == 8 else f"{words}[{n // 2}]", f"{n * bits % 32}u")
+            for n in range(4)
+        )
+        return "vec4<i32>", f"vec4({', '.join(fields)})"
 
     def store_vector(self, place: Place, position: str, lanes: list[str]) -> str | None:
         if not place.is_vectorised:
             return None
-        return f"{place.name}[{position}] = vec4({', '.join(lanes)});"
+        if place.dtype not in _PACKED_BITS:
+            return f"{place.name}[{position}] = vec4({', '.join(lanes)});"
+        bits = _PACKED_BITS[place.dtype]
+        fields = [f"({_low_bits(place.dtype, x)} << {n * bits % 32}u)" for n, x in enumerate(lanes)]
+        words = (" | ".join(fields[n : n + 32 // bits]) for n in range(0, 4, 32 // bits))
+        return f"{place.name}[{position}] = {_element_type(place)}({', '.join(words)});"
+
+
+def binding_type(parameter: Parameter) -> str:
+    """WebGPU's name for the way in which a parameter is bound."""
+    if parameter.is_uniform:
+        return "uniform"
+    return "storage" if parameter.is_written else "read-only-storage"
 
 
 def render(kernel: Kernel) -> str:
@@ -76,14 +137,15 @@ def render(kernel: Kernel) -> str:
     out = _Renderer(kernel)
     for number, parameter in enumerate(kernel.parameters):
         access = "read_write" if parameter.is_written else "read"
-        element = _element_type(parameter.dtype, parameter.is_vectorised)
-        out.line(
-            f"@group(0) @binding({number}) var<storage, {access}> buffer{number}: array<{element}>;"
-        )
+        element = _element_type(place_of(number, parameter))
+        declaration = f"var<storage, {access}> buffer{number}: array<{element}>"
+        if parameter.is_uniform:
+            declaration = f"var<uniform> buffer{number}: vec4<{element}>"
+        out.line(f"@group(0) @binding({number}) {declaration};")
     for name, size in kernel.array_sizes().items():
         is_vectorised = name.startswith("vectors")
         element, count = (
-            _element_type(DType.FLOAT32, is_vectorised),
+            _element_type(Place(name, DType.FLOAT32, is_vectorised, is_shared=True)),
             size // 4 if is_vectorised else size,
         )
         out.line(f"var<workgroup> {name}: array<{element}, {count}>;")

@@ -1,30 +1,33 @@
-"""How work is laid out on hardware. `problems` says what is asked; each family answers it."""
+"""The choice of schedules. `problems` says what is asked, and each family answers it.
 
-from gradloom.kernel.capabilities import Capabilities
-from gradloom.schedules import cpu, tensor_core, workgroup
-from gradloom.schedules.problems import AttentionFamily, AttentionShape, Family
+The compiler reaches a family only through the functions here, so it knows no vendor.
+"""
 
-# Up to here, float32 attention in separate kernels is fast and its scores take little memory.
+from gradloom.dtypes import DType
+from gradloom.kernel.capabilities import Capabilities, MatrixInterface
+from gradloom.schedules import cpu, gpu, nvidia
+from gradloom.schedules.problems import AttentionFamily, AttentionShape, Family, MatrixFamily
+
+# Up to here, attention in separate kernels is fast without matrix units, and its scores take little
+# memory.
 MOST_UNFUSED_KEYS = 512
 
 
 def family_for(capabilities: Capabilities) -> Family:
-    return workgroup.FAMILY if capabilities.has_workgroups else cpu.FAMILY
+    return gpu.FAMILY if capabilities.has_workgroups else cpu.FAMILY
 
 
-def attention_for(
-    capabilities: Capabilities, shape: AttentionShape, bindings: int = 0
-) -> AttentionFamily | None:
-    """The fused schedules for such an attention; None if it is better made of separate kernels.
+def matrix_family_for(capabilities: Capabilities, operands: DType) -> MatrixFamily | None:
+    """The schedules for the device's matrix units, if those multiply this type."""
+    if capabilities.matrix_shapes(MatrixInterface.MMA_SYNC, operands):
+        return nvidia.FAMILY
+    return None
 
-    `bindings` is the most that one of its kernels would need, where that is still in question.
-    """
-    if bindings > capabilities.bindings:
-        return None
+
+def attention_for(capabilities: Capabilities, shape: AttentionShape) -> AttentionFamily | None:
+    """The fused schedules that need no matrix unit. None if separate kernels are better."""
     if not capabilities.has_workgroups:
         return cpu.ATTENTION if cpu.attention.can_attend(capabilities, shape) else None
-    if capabilities.has_tensor_cores and tensor_core.can_attend(shape.size):
-        return tensor_core.ATTENTION
-    if shape.keys > MOST_UNFUSED_KEYS and workgroup.attention.can_attend(capabilities, shape):
-        return workgroup.ATTENTION
+    if shape.keys > MOST_UNFUSED_KEYS and gpu.attention.can_attend(capabilities, shape):
+        return gpu.ATTENTION
     return None

@@ -180,8 +180,25 @@ class Attention(NamedTuple):
     query: Factor
     key: Factor
     value: Factor
-    bias: Callable[[Index, Index, Index], Value] | None  # (head, query, key); may be -inf
-    keep: Callable[[Index, Index, Index], Value] | None
+    bias: "Bias | None"
+    keep: Callable[[Index, Index, Index], Value] | None  # (head, query, key)
+
+
+class Bias(NamedTuple):
+    """What is added to the scores. Both functions take (head, query, key)."""
+
+    load: Callable[[Index, Index, Index], Value]  # it may be -inf
+    largest: Callable[[Index, Index, Index], Value]  # that the query sees; it is finite
+
+    @staticmethod
+    def added(score: Value, bias: Value, largest: Value) -> Value:
+        """score + bias - largest, which has the softmax of score + bias.
+
+        The sum is rounded first, as an unfused attention's is, so a bias of -1e9 swallows the
+        score. Without the subtraction, such a row's logsumexp would round to -1e9 as well, and the
+        weights that the backward pass makes from it would not add up to 1.
+        """
+        return (score.fenced() + bias).fenced() - largest
 
 
 class AttentionForward(NamedTuple):
@@ -227,6 +244,8 @@ class CachedAttention(NamedTuple):
     store_log_total: Callable[[Index, Index, Value], None]  # (query, part, value)
 
 
+# The log total of a query that sees no key. It makes each of that query's weights zero.
+NO_KEYS_LOG_TOTAL = 1e30
 LOWEST_SCORE = -1e30  # where a running maximum starts. It is finite, so differences are no NaN
 
 
@@ -251,3 +270,16 @@ class Family(NamedTuple):
     cache_parts: Callable[[Capabilities, int, int], int]  # (queries, rows)
     # For (rows, columns), the length of `Bands`; None if a row program cannot sum its columns.
     band_length: Callable[[Capabilities, int, int], int | None] | None = None
+
+
+class MatrixFamily(NamedTuple):
+    """The schedules for one kind of matrix unit. Their operands are stored, as 16-bit floats."""
+
+    alignment: int  # operands are copied in aligned chunks of so many elements
+    row_alignment: int  # and load fastest if their rows start at multiples of so many
+    is_worthwhile: Callable[[MatmulShape], bool]
+    matmul: Callable[[Builder, Matmul], None]
+    matmul_depth: Callable[[Capabilities, MatmulShape], int]  # as in `Family`
+    can_attend: Callable[[Capabilities, AttentionShape], bool]
+    attention: AttentionFamily
+    sums_columns: bool = False  # its matmul takes a `store_depth_sum`

@@ -1,6 +1,5 @@
 """Arithmetic, comparisons and casts, with NumPy's broadcasting, and their gradient rules."""
 
-import builtins
 import math
 import operator
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gradloom.dtypes import DType, Shape, as_dtype, require_fit
+from gradloom.dtypes import DType, Shape, as_dtype, promoted, require_fit
 from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph import build
 from gradloom.graph.ops import Op
@@ -24,10 +23,10 @@ _LARGEST_MULTIPLIED_POWER = 8
 def promote(*values: TensorLike, at_least: DType = DType.BOOL) -> list[Tensor]:
     """The values as tensors of one type. A Python integer takes the type of the tensors."""
     items = [value if type(value) in _PYTHON_TYPES else as_tensor(value) for value in values]
-    dtype = builtins.max([at_least, *(x._node.dtype for x in items if isinstance(x, Tensor))])
+    dtype = promoted(at_least, *(x._node.dtype for x in items if isinstance(x, Tensor)))
     for item in items:
         if not isinstance(item, Tensor) and not (type(item) is int and dtype is DType.UINT8):
-            dtype = builtins.max(dtype, _PYTHON_TYPES[type(item)])
+            dtype = promoted(dtype, _PYTHON_TYPES[type(item)])
     return [
         _cast(item, dtype) if isinstance(item, Tensor) else _number(item, dtype) for item in items
     ]
@@ -86,6 +85,13 @@ def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
     return x if x._node.dtype is target else record(build.cast(x._node, target))
 
 
+def as_bias(x: Tensor) -> Tensor:
+    """`x`, marked as a layer's bias: in mixed precision, adding it keeps an activation 16-bit."""
+    if context.trace is None or context.trace.precision == "f32":
+        return x
+    return record(build.bias(x._node), (x, lambda gradient, _: gradient))
+
+
 def _numbers(name: str, *values: TensorLike) -> list[Tensor]:
     tensors = promote(*values)
     if tensors[0]._node.dtype is DType.BOOL:
@@ -104,7 +110,7 @@ def negative(x: TensorLike) -> Tensor:
 def abs(x: TensorLike) -> Tensor:
     """The absolute value. Its gradient at 0 is 0."""
     operand = as_tensor(x)
-    if operand._node.dtype <= DType.UINT8:
+    if operand._node.dtype in (DType.BOOL, DType.UINT8):
         return operand
     return apply(Op.ABS, [operand], lambda gradient, _: gradient * sign(operand))
 

@@ -9,7 +9,6 @@ from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device, Executable
 from gradloom.backends.forking import TakingTurns
-from gradloom.backends.selfcheck import check_once
 from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
 from gradloom.graph.node import Graph
@@ -137,10 +136,7 @@ def _require_hashable(structure: Structure) -> None:
 @functools.cache
 def _offered(device: Device, precision: Precision) -> Precision:
     """The precision that the device will use. Cached, so that each device says this once."""
-    if precision == "f32":
-        return precision
-    if precision in device.info.features:
-        check_once(device, precision)
+    if precision == "f32" or precision in device.info.features:
         return precision
     warnings.warn(
         f"{device.info.name} has no tensor cores that gradloom can use, so it computes in f32 "

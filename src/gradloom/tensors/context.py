@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 class Trace:
     """What a function touched while `gl.compile` watched it."""
 
-    def __init__(self, precision: Precision, *, is_portable: bool = False) -> None:
+    def __init__(self, precision: Precision) -> None:
         self.precision = precision
-        self.is_portable = is_portable  # it is for export, so no device has a say in it
         self.initial: dict[State, Node] = {}  # each state's value when the function starts
         self.assigned: dict[State, Node] = {}  # and its latest, if it was assigned
         self.flags_read: dict[Flag, bool] = {}  # the trace holds only while these keep their values

@@ -97,11 +97,9 @@ def record_function(
     function: Traceable,
     arguments: Sequence[Tensor],
     precision: Precision,
-    *,
-    is_portable: bool = False,
 ) -> Recording:
     """After an error, every module has the attributes that it had before."""
-    first = Recording(arguments, Trace(precision, is_portable=is_portable))
+    first = Recording(arguments, Trace(precision))
     try:
         first.run(function)
         changed = first.attributes.changed()
@@ -113,7 +111,7 @@ def record_function(
         if all(read.is_log() for read in changed) and not first.generators.have_moved():
             first.guards = _guards(first, changed)
         else:
-            trial = Recording(arguments, Trace(precision, is_portable=is_portable))
+            trial = Recording(arguments, Trace(precision))
             first.guards = _judge(function, first, changed, trial)
     except BaseException:
         first.attributes.undo()

@@ -3,7 +3,7 @@
 import builtins
 import math
 
-from gradloom.dtypes import INT32_MAX, DType, Shape
+from gradloom.dtypes import INT32_MAX, DType, Shape, promoted
 from gradloom.errors import ShapeError
 from gradloom.graph import build
 from gradloom.graph.ops import Op
@@ -59,7 +59,7 @@ def _extreme(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     if _count(name, x, axes) == 0:
         raise ShapeError(f"{name} needs at least one element along its axes, but got {x.shape}.")
     kept = _kept_shape(x.shape, axes)
-    widened = build.cast(x._node, builtins.max(x._node.dtype, DType.INT32))
+    widened = build.cast(x._node, promoted(x._node.dtype, DType.INT32))
     node = build.cast(build.reduce(op, widened, axes), x._node.dtype)
 
     def rule(gradient: Tensor, result: Tensor) -> Tensor:

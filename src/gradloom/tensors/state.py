@@ -6,7 +6,7 @@ import numpy as np
 
 from gradloom.backends.device import Device
 from gradloom.backends.reference import move
-from gradloom.dtypes import Array, DType
+from gradloom.dtypes import Array, DType, promoted
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
@@ -88,7 +88,7 @@ class State(Tensor):
                 f"This {name} has shape {self.shape}, but was assigned shape {node.shape}. "
                 f"Reshape the value, or make a new {name}."
             )
-        if node.dtype > dtype:
+        if promoted(node.dtype, dtype) is not dtype:
             raise DTypeError(
                 f"This {name} holds {dtype}, but was assigned {node.dtype}. "
                 f"Convert the value with .astype('{dtype}')."

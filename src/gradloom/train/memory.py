@@ -54,7 +54,7 @@ def step_memory(
         with no_grad():
             gradients = grad(loss, trained)
     graph, _ = capture([x._node for x in (loss, *gradients)])
-    plan = make_plan(graph, device.capabilities_at(precision))
+    plan = make_plan(graph, device.capabilities, precision)
 
     def size_of(tensors: list[Tensor]) -> int:
         pages = (device.page_bytes(x._node.dtype, x.size) for x in tensors)

@@ -17,7 +17,7 @@ from gradloom.backends.device import DeviceInfo
 from gradloom.backends.forking import hold_while_forking
 from gradloom.backends.host import total_host_memory, usable_cores
 from gradloom.backends.pool import Block
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, DType
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import host
@@ -75,6 +75,7 @@ class CpuDevice(CompiledDevice):
     source_suffix = ".ll"
 
     def __init__(self, processor: Processor, threads: int) -> None:
+        has_float16 = processor.has("f16c") or processor.has("fp-armv8")
         capabilities = Capabilities(
             has_workgroups=False,
             processors=threads,
@@ -82,7 +83,8 @@ class CpuDevice(CompiledDevice):
             vector_registers=processor.vector_registers,
             group_memory=SCRATCH_BYTES,
             # Otherwise LLVM would widen a float16 by calling a library that is not there.
-            unpacks=processor.has("f16c") or processor.has("fp-armv8"),
+            unpacks=has_float16,
+            converts=frozenset({DType.FLOAT16} if has_float16 else ()),
         )
         super().__init__(_describe(processor, threads), capabilities)
         self._processor = processor

@@ -28,9 +28,8 @@ from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
-from gradloom.dtypes import Array, Precision
+from gradloom.dtypes import Array
 from gradloom.errors import DeviceError
-from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import TileMap
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import nvptx
@@ -167,11 +166,13 @@ class CudaDevice(CompiledDevice):
                 "oldest that the cuda device runs on. Try the opencl or the webgpu device."
             )
         processors = _attribute(driver, card, Attribute.MULTIPROCESSORS)
-        super().__init__(info, ptx.capabilities_for(processors))
-        self.driver = driver
         self._target = ptx.target_for(version, driver.get("cuDriverGetVersion", type=c_int))
-        self.starts_kernels_early = self._target == "sm_90a" and settings.uses_hopper_instructions()
-        self._most_shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
+        if self._target == "sm_90a" and not settings.uses_hopper_instructions():
+            self._target = "sm_80"
+        shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
+        super().__init__(info, ptx.capabilities_for(self._target, processors, shared_memory))
+        self.driver = driver
+        self.starts_kernels_early = self._target == "sm_90a"
         self._context = driver.get("cuDevicePrimaryCtxRetain", card)
         self._dead: deque[tuple[str, int]] = deque()
         self.enter()
@@ -181,12 +182,6 @@ class CudaDevice(CompiledDevice):
     def enter(self) -> None:
         super().enter()
         self.driver.call("cuCtxSetCurrent", self._context)
-
-    def capabilities_at(self, precision: Precision) -> Capabilities:
-        if precision == "f32":
-            return self.capabilities
-        has_warpgroups = self._target == "sm_90a" and settings.uses_hopper_instructions()
-        return ptx.with_tensor_cores(self.capabilities, self._most_shared_memory, has_warpgroups)
 
     def destroy_with(self, owner: object, call: str, handle: int) -> None:
         """Destroy `handle` some time after `owner` has gone, when the GPU is known to be idle."""

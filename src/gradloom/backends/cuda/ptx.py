@@ -1,13 +1,13 @@
 """Compiles LLVM assembly to PTX, which needs no GPU."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import llvmlite.binding as binding
 
 from gradloom.backends import llvm, optimiser
-from gradloom.kernel.capabilities import Capabilities
+from gradloom.dtypes import HALVES, DType
+from gradloom.kernel.capabilities import Capabilities, MatrixInterface, MatrixShape
 
 # Each target with the oldest PTX version that has it and our instructions: a driver refuses any
 # version newer than itself. Code for a target also runs on later cards, unless it ends in "a".
@@ -29,23 +29,24 @@ def target_for(card: tuple[int, int], driver_release: int) -> str:
     return [name for name in portable if int(name[3:]) <= 10 * card[0] + card[1]][-1]
 
 
-def capabilities_for(multiprocessors: int) -> Capabilities:
+def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int) -> Capabilities:
+    """Of a card that runs code for `target`."""
+    has_bf16 = target in ("sm_80", "sm_90a")
+    matrices = (
+        [MatrixShape(MatrixInterface.MMA_SYNC, 16, 8, 16, DType.BFLOAT16)] if has_bf16 else []
+    )
+    if target == "sm_90a":  # where n may be any multiple of 8 up to 256
+        matrices.append(MatrixShape(MatrixInterface.WGMMA, 64, 8, 16, DType.BFLOAT16))
     return Capabilities(
         has_workgroups=True,
         processors=multiprocessors,
         most_threads=1024,
         group_memory=48 * 1024,
+        opt_in_group_memory=most_shared_memory,
         subgroup=32,
-    )
-
-
-def with_tensor_cores(plain: Capabilities, group_memory: int, has_warpgroups: bool) -> Capabilities:
-    return dataclasses.replace(
-        plain,
-        group_memory=group_memory,
-        has_tensor_cores=True,
-        has_warpgroups=has_warpgroups,
-        approximates=True,
+        converts=HALVES if has_bf16 else frozenset({DType.FLOAT16}),
+        matrices=tuple(matrices),
+        has_approximate_maths=has_bf16,  # max.NaN is as new as bfloat16
     )
 
 

@@ -101,7 +101,7 @@ def _describe_launches(plan: Plan) -> dict[str, Any]:
             {
                 "name": kernel.name,
                 "groups": wgsl.grid_of(kernel),
-                "writes": [parameter.is_written for parameter in kernel.parameters],
+                "bindings": [wgsl.binding_type(parameter) for parameter in kernel.parameters],
                 "source": wgsl.render(kernel),
             }
             for kernel in plan.kernels

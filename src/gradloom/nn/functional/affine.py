@@ -2,6 +2,7 @@
 
 from gradloom.dtypes import Shape
 from gradloom.errors import ShapeError
+from gradloom.tensors.arithmetic import as_bias
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 
@@ -21,4 +22,4 @@ def affine(
         return part
 
     scaled = x if weight is None else x * checked("weight", weight)
-    return scaled if bias is None else scaled + checked("bias", bias)
+    return scaled if bias is None else scaled + as_bias(checked("bias", bias))

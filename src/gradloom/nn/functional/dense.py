@@ -3,7 +3,7 @@
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
-from gradloom.tensors.arithmetic import where
+from gradloom.tensors.arithmetic import as_bias, where
 from gradloom.tensors.axes import whole_numbers
 from gradloom.tensors.creation import arange
 from gradloom.tensors.indexing import checked_indices, gather_rows
@@ -31,7 +31,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Te
             f"linear takes a bias of shape {weight.shape[:1]} for a weight of shape "
             f"{weight.shape}, but got shape {shift.shape}. Give one value for each output, or None."
         )
-    return product + shift
+    return product + as_bias(shift)
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:

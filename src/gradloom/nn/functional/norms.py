@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.affine import affine
-from gradloom.tensors.arithmetic import where
+from gradloom.tensors.arithmetic import as_bias, where
 from gradloom.tensors.axes import as_shape
 from gradloom.tensors.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, fused, with_gradient
@@ -180,8 +180,8 @@ def _by_running_statistics(
     bias: Tensor | None,
     eps: float,
 ) -> Tensor:
-    result = (x - mean) * _gain(variance, weight, eps)
-    return result if bias is None else result + bias
+    result = (x - as_bias(mean)) * _gain(variance, weight, eps)
+    return result if bias is None else result + as_bias(bias)
 
 
 @fused
@@ -210,6 +210,6 @@ def _by_batch_statistics(
     if weight is not None:
         links.append((weight, lambda gradient, _: agreement(gradient) / sqrt(variance + eps)))
     if bias is not None:
-        result = result + bias
+        result = result + as_bias(bias)
         links.append((bias, lambda gradient, _: gradient.sum(axes)))
     return with_gradient(result, *links), mean, variance

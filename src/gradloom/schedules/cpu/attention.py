@@ -15,7 +15,6 @@ from functools import partial
 
 import numpy as np
 
-from gradloom.graph.attributes import NO_KEYS_LOG_TOTAL
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
@@ -26,10 +25,12 @@ from gradloom.schedules.cpu.packing import Matrix, Panels, Sheet
 from gradloom.schedules.cpu.reductions import across_lanes
 from gradloom.schedules.cpu.tiles import UNROLLED_STEPS, Tile, choose_tile, pieces, steps
 from gradloom.schedules.problems import (
+    NO_KEYS_LOG_TOTAL,
     Attention,
     AttentionBackward,
     AttentionForward,
     AttentionShape,
+    Bias,
     Factor,
     Reduction,
     RowStore,
@@ -117,7 +118,7 @@ class _Head:
         builder, attention = self.builder, self.attention
         score = dot * attention.scale
         if attention.bias is not None:
-            score += attention.bias(self.number, query, keys)
+            score = Bias.added(score, *(load(self.number, query, keys) for load in attention.bias))
         if attention.is_causal:
             score = (builder.integer(keys) <= builder.integer(query)).select(score, -math.inf)
         return score

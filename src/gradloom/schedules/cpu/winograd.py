@@ -1,9 +1,10 @@
 """Winograd's convolution as one kernel, for filters that fit a CPU's cache.
 
-compiler/winograd.py has the formula. As separate kernels, its transforms write and read tensors
-more than twice as large as the images. Here a task takes a *block* of the images' tiles through
-transform, products and inverse transform in its scratch. To keep that small, the second operand of
-the products comes one *panel* of channels at a time. A *point* is one of the 6x6 products.
+compiler/passes/winograd.py has the formula. As separate kernels, its transforms write and read
+tensors more than twice as large as the images. Here a task takes a *block* of the images' tiles
+through transform, products and inverse transform in its scratch. To keep that small, the second
+operand of the products comes one *panel* of channels at a time. A *point* is one of the 6x6
+products.
 """
 
 import itertools

@@ -25,7 +25,8 @@ export class Runtime {
   constructor(device, plan, weights, pipelines) {
     this.#device = device;
     this.#plan = plan;
-    const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
+    const { STORAGE, UNIFORM, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    const usage = STORAGE | UNIFORM | COPY_SRC | COPY_DST;
     this.#buffers = plan.buffers.map((size) => device.createBuffer({ size, usage }));
     let offset = 0;
     for (const page of plan.weights) {
@@ -141,11 +142,11 @@ async function openDevice() {
 }
 
 function compileKernels(device, kernels) {
-  const compiling = kernels.map(({ name, source, writes }) => {
-    const entries = writes.map((isWritten, binding) => ({
+  const compiling = kernels.map(({ name, source, bindings }) => {
+    const entries = bindings.map((type, binding) => ({
       binding,
       visibility: GPUShaderStage.COMPUTE,
-      buffer: { type: isWritten ? "storage" : "read-only-storage" },
+      buffer: { type },
     }));
     const bindGroupLayouts = [device.createBindGroupLayout({ entries })];
     return device.createComputePipelineAsync({

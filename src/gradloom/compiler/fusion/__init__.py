@@ -1,0 +1,1 @@
+"""Kernel fusion: decides which nodes one kernel computes."""

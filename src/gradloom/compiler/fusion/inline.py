@@ -1,0 +1,266 @@
+"""The first half of fusion: which nodes are computed inside the loads of the nodes that use them.
+
+Every other node is a *root*, which some kernel computes once for each of its elements.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gradloom.compiler.fusion.comparisons import compared_with_themselves
+from gradloom.compiler.fusion.kinds import is_in_rows, is_inline_reduction, needs_own_schedule
+from gradloom.compiler.queries import bindings_needed, matrix_positions
+from gradloom.dtypes import HALVES, Shape
+from gradloom.graph.node import Node, behind_reshapes, behind_views, topological_order
+from gradloom.graph.ops import (
+    FLASH_ATTENTIONS,
+    MAPS,
+    ORDER_KEEPING_VIEWS,
+    VIEWS,
+    Op,
+)
+from gradloom.kernel.capabilities import Capabilities
+
+# Computing this much again costs less than storing it and loading it.
+_CHEAP = 4
+# A scalar is computed outside a kernel's loops, so it may cost more.
+_CHEAP_SCALAR = 64
+_COSTLY_MAPS = frozenset(
+    {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
+    | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
+)
+_REPEATING = FLASH_ATTENTIONS | {
+    Op.BROADCAST,
+    Op.REINDEX,
+    Op.GATHER,
+    Op.MATMUL,
+    Op.SCATTER_ADD,
+    Op.CACHED_ATTENTION,
+}
+_GENERATED = (Op.CONSTANT, Op.IOTA, Op.RANDOM, Op.UNPACK)
+# Bounds a kernel's length, and how deep the code that writes it recurses.
+_DEEPEST_INLINING = 48
+_LONGEST_INLINING = 2000
+# A reshape that regroups axes may double the length of an index, so few of them may be nested.
+_REGROUPING_DEPTH = 4
+
+
+class Use(NamedTuple):
+    """One way in which a root reaches a node."""
+
+    root: Node
+    path: tuple[Node, ...] = ()  # the nodes in between that change the position
+    # The root's element i reads element i // repeat; None for any other pattern.
+    repeat: int | None = 1
+    is_repeated: bool = False  # some element is read more than once
+    # (length, inner) where the root's own element is being reduced from [length, inner] of them.
+    reducing: Shape | None = None
+
+
+def _stretch(broadcast: Node) -> Shape | None:
+    """(length, inner) if the broadcast is [outer, 1, inner] -> [outer, length, inner]."""
+    source, shape = broadcast.operands[0].shape, broadcast.shape
+    first, *_, last = 2 * [axis for axis in range(len(shape)) if source[axis] != shape[axis]]
+    if math.prod(source[first : last + 1]) > 1:
+        return None
+    return math.prod(shape[first : last + 1]), math.prod(shape[last + 1 :])
+
+
+def _through(use: Use, node: Node) -> Use:
+    """How the root of `use` reaches the operands of `node`."""
+    if node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_in_rows(node):
+        return use
+    repeat = reducing = None
+    if is_inline_reduction(node) and use.repeat == 1:
+        reducing = node.operands[0].shape[1:]
+    elif node.op is Op.BROADCAST and (stretch := _stretch(node)):
+        length, inner = stretch
+        if stretch == use.reducing:
+            repeat = 1  # stretched along the very axis that is then reduced
+        elif inner == 1 and use.repeat:
+            repeat = use.repeat * length
+    repeats = node.op in _REPEATING
+    return Use(use.root, (*use.path, node), repeat, use.is_repeated or repeats, reducing)
+
+
+class _Cost(NamedTuple):
+    """What it takes to compute a cheap node from the nodes that are not cheap."""
+
+    operations: int
+    sources: frozenset[Node]
+
+
+def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
+    cheap: dict[Node, _Cost] = {}
+    for node in order:
+        is_simple = node.op in MAPS or node.op in VIEWS
+        if node in forced or not (is_simple or node.op in _GENERATED):
+            continue
+        costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
+        sources = frozenset().union(*(cost.sources for cost in costs))
+        operations = sum(cost.operations for cost in costs)
+        if node.op in VIEWS and all(source.size == 1 for source in sources):
+            operations = min(operations, 1)  # a scalar's work is not repeated for each element
+        elif node.op in MAPS:
+            operations += 10 if node.op in _COSTLY_MAPS else 1
+        large = sum(source.size >= node.size for source in sources)
+        if (
+            node.op not in MAPS
+            or (node.size == 1 and operations <= _CHEAP_SCALAR and len(sources) <= 2)
+            or (operations <= _CHEAP and large <= 1 and len(sources) <= 3)
+        ):
+            cheap[node] = _Cost(operations, sources)
+    return cheap
+
+
+def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
+    if node.op not in MAPS and cost is not None:
+        return True  # a view or a generated value
+    if any(use.root.op is Op.MATMUL for use in uses):
+        # A product loads each element many times. Work fits better where the operand is made,
+        # unless it has no maker, like the cast and the scaling of a batch of pictures.
+        return (
+            cost is not None
+            and all(source.op is Op.INPUT for source in cost.sources)
+            and sum(source.size > 1 for source in cost.sources) <= 1
+        )
+    return cost is not None or (len(uses) == 1 and not next(iter(uses)).is_repeated)
+
+
+class Inlining(NamedTuple):
+    roots: list[Node]  # operands first
+    reads: dict[Node, dict[Node, set[int | None]]]  # root -> root or input -> the repeats
+    checkers: set[Node]  # the roots that may report a bad index
+    stored: set[Node]  # the roots that their readers must load, and so cannot share a kernel with
+    checks_early: bool = False  # no check of an index may wait for the kernel that uses the index
+
+
+def _inline(order: Sequence[Node], forced: set[Node], stored: set[Node]) -> Inlining:
+    cheap = _cheap_nodes(order, forced)
+    uses: dict[Node, set[Use]] = defaultdict(set)
+    result = Inlining([], defaultdict(dict), set(), stored)
+    for node in reversed(order):
+        own = uses.pop(node, set())
+        if node.op is Op.INPUT or node in forced or not _can_inline(node, own, cheap.get(node)):
+            for use in own:
+                result.reads[use.root].setdefault(node, set()).add(use.repeat)
+            if node.op is Op.INPUT:
+                continue
+            result.roots.append(node)
+            own = {Use(node)}
+        if _checks_indices(node):
+            result.checkers.update(use.root for use in own)
+        passed = {_through(use, node) for use in own}
+        for position, operand in enumerate(node.operands):
+            is_kept_in_place = node.op is Op.WRITE_ROWS and position == 0
+            uses[operand] |= own if is_kept_in_place else passed
+    result.roots.reverse()
+    return result
+
+
+def _always_roots(order: Iterable[Node]) -> set[Node]:
+    roots: set[Node] = set()
+    for node in order:
+        if node.op in FLASH_ATTENTIONS or (node.op is Op.MATMUL and node.attribute is not None):
+            # These kernels copy their matrices from memory, and cannot compute them on the way.
+            matrices = (behind_views(node.operands[at]) for at in matrix_positions(node))
+            is_copied = node.operands[0].dtype in HALVES
+            roots.update(x for x in matrices if x.operands or (is_copied and x.op is not Op.INPUT))
+        is_copy = node.op is Op.CAST and node.dtype is node.operands[0].dtype
+        if needs_own_schedule(node) or is_copy:
+            roots.add(node)
+        if node.op is Op.SCAN:
+            roots.update(x for x in map(behind_reshapes, node.operands) if x.operands)
+        elif node.op is Op.RANDOM:
+            roots.add(node.operands[0])  # or each draw's kernel would differ by its offset
+        elif node.op is Op.CONCATENATE:
+            inner = map(behind_views, node.operands)
+            roots.update(part for part in inner if part.op is Op.CONCATENATE)
+    return roots
+
+
+def _checks_indices(node: Node) -> bool:
+    if node.op is Op.SCAN:
+        return any(map(_checks_indices, node.attribute.body.nodes()))
+    return node.op is Op.CHECK_INDEX
+
+
+class _Tree(NamedTuple):
+    """A node with everything that is inlined into it."""
+
+    sources: frozenset[Node]
+    depth: int
+    length: int
+
+
+def _own_depth(node: Node) -> int:
+    if node.op is not Op.RESHAPE:
+        return 1
+    old, new = ([extent for extent in x.shape if extent > 1] for x in (node.operands[0], node))
+    return 1 if old == new else _REGROUPING_DEPTH
+
+
+def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabilities) -> set[Node]:
+    """The inlined nodes that must become roots, so that every kernel keeps within the limits."""
+    trees: dict[Node, _Tree] = {}
+    cut: set[Node] = set()
+
+    def tree_of(node: Node) -> _Tree:
+        parts = [trees.get(x) or _Tree(frozenset([x]), 0, 0) for x in dict.fromkeys(node.operands)]
+        copies = node.operands[0].shape[1] if is_inline_reduction(node) else 1
+        if node.op in (Op.TRANSFORM, Op.WINOGRAD, Op.WINOGRAD_FILTER_GRADIENT):
+            copies = node.operands[0].shape[0] ** 2
+        return _Tree(
+            frozenset().union(*(part.sources for part in parts)),
+            _own_depth(node) + max((part.depth for part in parts), default=0),
+            1 + copies * sum(part.length for part in parts),
+        )
+
+    for node in order:
+        if node.op is Op.INPUT:
+            continue
+        while True:
+            tree = tree_of(node)
+            # One binding is spare for the error word.
+            is_wide = bindings_needed([node, *tree.sources], capabilities) >= capabilities.bindings
+            if is_wide:
+                inlined = [x for x in node.operands if x in trees and len(trees[x].sources) > 1]
+            elif tree.depth > _DEEPEST_INLINING or tree.length > _LONGEST_INLINING:
+                inlined = [x for x in node.operands if x in trees and trees[x].length > 8]
+            else:
+                break
+            if not inlined:
+                break
+            largest = max(
+                inlined, key=lambda x: len(trees[x].sources) if is_wide else trees[x].length
+            )
+            # A broadcast or a window is larger than what it shows, so store that instead.
+            while (
+                largest.op in VIEWS
+                and trees[largest].depth < _DEEPEST_INLINING // 2
+                and (largest.operands[0] in trees)
+            ):
+                trees[largest] = _Tree(frozenset(largest.operands), 1, 1)
+                largest = largest.operands[0]
+            cut.add(largest)
+            del trees[largest]
+        if node not in roots:
+            trees[node] = tree
+    return cut
+
+
+def find_roots(
+    results: Sequence[Node], capabilities: Capabilities, *, checks_early: bool = False
+) -> Inlining:
+    order = topological_order(results)
+    stored = compared_with_themselves(order) if capabilities.has_fast_maths else set()
+    forced = _always_roots(order) | stored | set(results)
+    if checks_early:
+        forced.update(node for node in order if node.op is Op.CHECK_INDEX)
+    while True:
+        inlining = _inline(order, forced, stored)
+        cut = _oversized(order, set(inlining.roots), capabilities)
+        if not cut:
+            return inlining._replace(checks_early=checks_early)
+        forced |= cut

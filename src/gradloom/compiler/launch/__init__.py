@@ -1,0 +1,1 @@
+"""Puts the routines in order, and binds them to memory as launches."""

@@ -1,0 +1,82 @@
+"""Lowers each group to a job: its routines, and the tensors that they bind."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.launch.loops import Loop
+from gradloom.compiler.launch.order import Job
+from gradloom.compiler.lowering.cost import cost_of
+from gradloom.compiler.lowering.lower import Destination, Recipe, lower
+from gradloom.compiler.memory.storage import Storage
+from gradloom.dtypes import FLOATS
+from gradloom.graph import build
+from gradloom.graph.node import Node, capture
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.language import Routine
+from gradloom.kernel.plan import Cost
+
+_SPOILT_INTEGER = 123  # it fits every type
+
+# Is given a function that writes a kernel in any of its variants, and returns one of them.
+Chooser = Callable[[Callable[[int], list[Routine]]], list[Routine]]
+
+
+def first_variant(write: Callable[[int], list[Routine]]) -> list[Routine]:
+    return write(0)
+
+
+class JobMaker:
+    """Lowers groups. Those with equal recipes share their routines."""
+
+    def __init__(self, storage: Storage, capabilities: Capabilities, choose: Chooser) -> None:
+        self._storage = storage
+        self._lowered = functools.cache(
+            lambda recipe: (
+                choose(functools.partial(lower, recipe, capabilities)),
+                cost_of(recipe, capabilities),
+            )
+        )
+
+    def _created(self, group: Group) -> list[Node]:
+        storage = self._storage
+        own = [x for x in group.roots if x in storage and x not in storage.overwrites]
+        places = filter(None, map(storage.places.get, group.roots))
+        return [*own, *dict.fromkeys(place.whole for place in places if place.is_first)]
+
+    def of_group(self, group: Group) -> Job:
+        storage = self._storage
+        graph, tensors = capture(group.roots, is_input=group.reads.__contains__)
+        targets: list[Destination | None] = []
+        for root in group.roots:
+            place = storage.places.get(root)
+            if place is None and root not in storage:
+                targets.append(None)
+                continue
+            replaced = storage.overwrites.get(root) or storage.reuses.get(root)
+            tensor = place.whole if place else replaced if replaced in tensors else root
+            if tensor not in tensors:
+                tensors.append(tensor)
+            own, is_state = place.slice if place else None, root in storage.overwrites
+            targets.append(Destination(tensors.index(tensor), own, is_state))
+        has_output = not storage.outputs.isdisjoint(group.roots)
+        recipe = Recipe(graph, tuple(targets), tuple(storage[x] for x in tensors), has_output)
+        routines, cost = self._lowered(recipe)
+        return Job(group, routines, tensors, self._created(group), cost)
+
+    def poisoning(self, stage: Sequence[Job]) -> list[list[Job]]:
+        """Stages that spoil the memory of a stage's results, so that a stale read is seen."""
+        stages = []
+        created = (x for job in stage for x in job.created)
+        for node in (x for x in created if x.size and x not in self._storage.reuses):
+            spoilt = math.nan if node.dtype in FLOATS else _SPOILT_INTEGER
+            root = build.copy_of(build.constant(spoilt, (node.size,), node.dtype))
+            recipe = Recipe(capture([root])[0], (Destination(0),), (self._storage[node],))
+            routines, cost = self._lowered(recipe)
+            stages.append([Job(Group([root], {}), routines, [node], [], cost)])
+        return stages
+
+    def of_loop(self, group: Group, loop: Loop) -> Job:
+        created = [*self._created(group), *loop.scratch]
+        return Job(group, [], [*group.reads, *created], created, Cost(), loop)

@@ -1,0 +1,132 @@
+"""Puts kernels in order, and lets small independent ones share a launch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.launch.loops import Loop
+from gradloom.graph.node import Node
+from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
+from gradloom.kernel.language import Routine
+from gradloom.kernel.plan import Cost, Parameter, array_sizes
+
+_MOST_ROUTINES = 16  # different ones in a launch
+# Work for one processor that takes about as long as a few launches or barriers.
+_SMALL_WORK = 2**22
+_LARGE_RESULT = 2**22  # elements
+
+
+@dataclass(eq=False)
+class Job:
+    """A group, lowered."""
+
+    group: Group
+    routines: list[Routine]
+    tensors: list[Node]  # as the recipe numbers them
+    created: list[Node]  # those that need new memory
+    cost: Cost
+    loop: Loop | None = None  # in place of routines
+
+
+def _is_small(job: Job, capabilities: Capabilities) -> bool:
+    if job.loop is not None:
+        return False
+    if not capabilities.has_workgroups:
+        return job.cost.work < _SMALL_WORK
+    return len(job.routines) == 1 and job.cost.work < _SMALL_WORK * capabilities.processors
+
+
+def _only_updates(job: Job) -> bool:
+    """Like a weight's gradient with its update: it takes no memory, and nothing waits for it."""
+    return job.loop is None and not job.created and not job.group.needed_by
+
+
+def _can_bind(jobs: Sequence[Job], capabilities: Capabilities) -> bool:
+    """Routines share the binding of a tensor that they use in the same way."""
+    distinct: set[tuple[Node | str, int, Parameter]] = set()
+    for job in jobs:
+        for buffer in job.routines[0].arguments:
+            name, page = buffer.tag
+            tensor = name if isinstance(name, str) else job.tensors[name]
+            distinct.add((tensor, page, Parameter.of(buffer)))
+    uniforms = sum(parameter.is_uniform for *_, parameter in distinct)
+    return uniforms <= MOST_UNIFORMS and len(distinct) - uniforms <= capabilities.bindings
+
+
+def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
+    # What needs nothing is ready from the start, and would hold its memory until it is used.
+    if not job.group.needs and sum(node.size for node in job.created) >= _LARGE_RESULT:
+        return False
+    if job.loop is not None or stage[0].loop is not None:
+        return False
+    if not capabilities.has_workgroups:
+        # Cores idle at the end of every stage, so updates go along with whatever is next.
+        is_next = all(map(_only_updates, stage))
+        return _is_small(job, capabilities) or _only_updates(job) or is_next
+    if not _is_small(job, capabilities):
+        return False
+    routines = [member.routines[0] for member in [*stage, job]]
+    shared = sum(array_sizes(routines).values())
+    return (
+        _is_small(stage[0], capabilities)
+        and not capabilities.is_emulated
+        and len(set(routines)) <= _MOST_ROUTINES
+        and len({routine.threads for routine in routines}) == 1
+        and _can_bind([*stage, job], capabilities)
+        and 4 * shared <= capabilities.most_group_memory
+    )
+
+
+def _length(job: Job, capabilities: Capabilities) -> float:
+    """How long the job takes once it has begun. On a GPU its groups all run side by side."""
+    groups = sum(len(routine.groups) for routine in job.routines)
+    return job.cost.work / max(groups, 1) if capabilities.has_workgroups else job.cost.work
+
+
+def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[Job]]:
+    """Stages that run one after another. The jobs within a stage are independent.
+
+    Of the jobs that could run next it takes the one that leaves the least memory in use, so that a
+    layer's gradient is used up, and its activations freed, before the next one is made.
+    """
+    job_of = {job.group: job for job in jobs}
+    positions = {job: position for position, job in enumerate(jobs)}
+    created = {node for job in jobs for node in job.created}
+    readers_left = Counter(source for job in jobs for source in job.group.reads)
+    waiting_for = {job: len(job.group.needs) for job in jobs}
+
+    can_wait = _SMALL_WORK * (4 if capabilities.has_workgroups else 1)
+
+    def priority(job: Job) -> tuple[int, int]:
+        if not job.group.needed_by and job.cost.work < can_wait:
+            return 2, positions[job]  # nothing waits for it, so it can wait for a shared launch
+        freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
+        growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
+        # What only adds to the memory in use keeps the program's order.
+        return min(growth, 1), positions[job]
+
+    stages = []
+    ready = [job for job in jobs if not job.group.needs]
+    while ready:
+        first, *others = sorted(ready, key=priority)
+        stage, ready = [first], []
+        # Equal layers leave many equals waiting. Where one does not fit, none does.
+        refused = set()
+        for job in others:
+            equals = id(job.routines), bool(job.group.needs)
+            if equals not in refused and _can_join(stage, job, capabilities):
+                stage.append(job)
+            else:
+                refused.add(equals)
+                ready.append(job)
+        for job in stage:
+            readers_left.subtract(job.group.reads.keys())
+            for later in map(job_of.__getitem__, job.group.needed_by):
+                waiting_for[later] -= 1
+                if not waiting_for[later]:
+                    ready.append(later)
+        # The longest work starts first, and the rest fills in around it.
+        stages.append(sorted(stage, key=lambda job: -_length(job, capabilities)))
+    assert sum(map(len, stages)) == len(jobs)
+    return stages

@@ -1,0 +1,1 @@
+"""Turns each fused group into a routine, by posing it as a problem for a schedule."""

@@ -1,0 +1,81 @@
+"""Poses a group of flash nodes as a problem for a FlashAttention schedule."""
+
+import functools
+from collections.abc import Callable
+
+from gradloom.compiler.lowering.evaluate import Evaluator
+from gradloom.compiler.lowering.operands import as_factor
+from gradloom.compiler.lowering.paging import Memory
+from gradloom.compiler.queries import attention_shape, matrix_family_of
+from gradloom.graph.attention import is_filled_with
+from gradloom.graph.node import Node
+from gradloom.graph.ops import Op
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import ZERO, Index, flatten, unflatten
+from gradloom.kernel.language import Value
+from gradloom.schedules import attention_for
+from gradloom.schedules.problems import (
+    Attention,
+    AttentionBackward,
+    AttentionForward,
+    Bias,
+    RowStore,
+)
+
+
+def lower_attention(
+    builder: Builder, roots: list[Node], sources: dict[Node, Memory], targets: dict[Node, Memory]
+) -> None:
+    query, key, value, bias, keep, largest, *backward = roots[0].operands
+    batch, heads, queries, _ = query.shape
+    shape = attention_shape(roots[0])
+    units = matrix_family_of(roots[0], builder.capabilities)
+    family = units.attention if units else attention_for(builder.capabilities, shape)
+    assert family is not None
+    factor = functools.partial(as_factor, builder, sources, depth_axis=-1, units=units)
+    results = {root.op: root for root in roots}
+
+    def loader(x: Node) -> Callable[..., Value]:
+        evaluator = Evaluator(builder, sources)
+        return lambda head, *at: evaluator.value(x, (*unflatten(head, (batch, heads)), *at))
+
+    def load_largest(head: Index, position: Index, _: Index) -> Value:
+        return loader(largest)(head, position, ZERO)
+
+    def storer(op: Op) -> RowStore | None:
+        def store(head: Index, position: Index, feature: Index, value: Value) -> None:
+            example, own_head = unflatten(head, (batch, heads))
+            at = (example, position, own_head, feature)
+            targets[results[op]].store(flatten(at, results[op].shape), value)
+
+        return store if op in results else None
+
+    def store_log_total(head: Index, position: Index, value: Value) -> None:
+        targets[results[Op.FLASH_LOGSUMEXP]].store(head * queries + position, value)
+
+    scale, is_causal = roots[0].attribute
+    attention = Attention(
+        shape,
+        scale,
+        is_causal,
+        factor(query),
+        factor(key),
+        factor(value),
+        bias=None if is_filled_with(bias, 0) else Bias(loader(bias), load_largest),
+        keep=None if is_filled_with(keep, 1) else loader(keep),
+    )
+    if not backward:
+        totals = store_log_total if Op.FLASH_LOGSUMEXP in results else None
+        family.forward(builder, AttentionForward(attention, storer(Op.FLASH_ATTENTION), totals))
+        return
+    gradient, log_totals, agreements = backward
+    problem = AttentionBackward(
+        attention,
+        factor(gradient),
+        loader(log_totals),
+        loader(agreements),
+        store_query=storer(Op.FLASH_QUERY_GRADIENT),
+        store_key=storer(Op.FLASH_KEY_GRADIENT),
+        store_value=storer(Op.FLASH_VALUE_GRADIENT),
+    )
+    family.backward(builder, problem)

@@ -1,0 +1,56 @@
+"""What a kernel must compute and move at the least. A profile divides these by its time."""
+
+import math
+from collections import Counter
+
+from gradloom.compiler.lowering.lower import Recipe
+from gradloom.compiler.queries import matmul_shape
+from gradloom.graph.node import Node
+from gradloom.graph.ops import MAPS, VIEWS, Op
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.plan import Cost
+
+# An element of these needs at most one element of each operand.
+_ONE_FOR_ONE = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER, Op.UNPACK}
+_ATTENTION_PRODUCTS = {
+    Op.FLASH_ATTENTION: 2,
+    Op.FLASH_LOGSUMEXP: 2,
+    Op.FLASH_QUERY_GRADIENT: 3,
+    Op.FLASH_KEY_GRADIENT: 4,
+    Op.FLASH_VALUE_GRADIENT: 4,
+}
+
+
+def cost_of(recipe: Recipe, capabilities: Capabilities) -> Cost:
+    nodes = recipe.graph.nodes()
+    roots = [nodes[step] for step in recipe.graph.outputs]
+    needed = _elements_needed(nodes, roots)
+    inputs = (node for node in nodes if node.op is Op.INPUT)
+    stored = zip(recipe.targets, roots, strict=True)
+    moved = [*enumerate(inputs), *((target.tensor, root) for target, root in stored if target)]
+    return Cost(
+        # The results of one attention kernel share their products.
+        flops=max(map(_flops, roots)),
+        bytes=sum(
+            needed[node] * capabilities.item_size(recipe.tensors[tensor].dtype)
+            for tensor, node in moved
+        ),
+    )
+
+
+def _flops(node: Node) -> int:
+    if node.op in _ATTENTION_PRODUCTS:
+        query, key = node.operands[:2]
+        one = (1 if node.attribute.is_causal else 2) * query.size * key.shape[-2]
+        return _ATTENTION_PRODUCTS[node.op] * one
+    return 2 * math.prod(matmul_shape(node)) if node.op is Op.MATMUL else 0
+
+
+def _elements_needed(nodes: list[Node], roots: list[Node]) -> Counter[Node]:
+    """So that a batch gathered from a data set counts as the batch, not as the data set."""
+    needed = Counter({root: root.size for root in roots})
+    for node in reversed(nodes):
+        for operand in node.operands:
+            more = needed[node] if node.op in _ONE_FOR_ONE else operand.size
+            needed[operand] = min(needed[operand] + more, operand.size)
+    return needed

@@ -1,0 +1,70 @@
+"""A KV cache's two operations, posed as problems for the schedules."""
+
+from gradloom.compiler.lowering.evaluate import Evaluator
+from gradloom.compiler.lowering.paging import Memory
+from gradloom.graph.attributes import LOGSUMEXP_PLACES
+from gradloom.graph.node import Node
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import Index, flatten, lane, unflatten
+from gradloom.kernel.language import Value
+from gradloom.schedules.problems import CachedAttention, Map
+
+
+def row_writing(
+    builder: Builder, node: Node, loads: Evaluator, target: Memory, *, is_in_place: bool
+) -> Map:
+    table, values, start = node.operands
+    (outer, rows, width), count = table.shape, values.shape[1]
+
+    def new_row(place: Index, column: Index) -> None:
+        block, own = divmod(place, count)
+        row = loads.value(start, ()) + builder.integer(own)
+        with builder.when((row >= 0) & (row < rows)):
+            at = (block, builder.index(row, 0, rows - 1), column)
+            target.store(flatten(at, node.shape), loads.value(values, (block, own, column)))
+
+    def any_row(place: Index, column: Index) -> None:
+        block, row = divmod(place, rows)
+        own = builder.integer(row) - loads.value(start, ())
+        nearest = builder.index(own.at_least(0).at_most(count - 1), 0, count - 1)
+        new = loads.value(values, (block, nearest, column))
+        old = loads.value(table, (block, row, column))
+        target.store(place * width + column, ((own >= 0) & (own < count)).select(new, old))
+
+    return Map(outer * count, width, new_row) if is_in_place else Map(outer * rows, width, any_row)
+
+
+def cached_attention(
+    builder: Builder, node: Node, loads: Evaluator, target: Memory
+) -> CachedAttention:
+    """The queries are numbered through all examples, heads and positions."""
+    (query, keys, values, start), (scale, parts) = node.operands, node.attribute
+    (_, heads, count, size), (_, key_heads, rows, _) = query.shape, keys.shape
+
+    def seen(number: Index) -> Value:
+        last = loads.value(start, ()) + builder.integer(number % count)
+        return (last + 1).at_least(0).at_most(rows)
+
+    def cached(table: Node, number: Index, row: Index, feature: Index) -> Value:
+        example, head, _ = unflatten(number, query.shape[:3])
+        return loads.value(table, (example, head // (heads // key_heads), row, feature))
+
+    def store(number: Index, part: Index, feature: Index, value: Value) -> None:
+        target.store((number * parts + part) * node.shape[-1] + feature, value)
+
+    def store_log_total(number: Index, part: Index, value: Value) -> None:
+        store(number, part, size + lane(LOGSUMEXP_PLACES), value)
+
+    return CachedAttention(
+        query.size // size,
+        rows,
+        size,
+        parts,
+        scale,
+        seen,
+        query=lambda number, at: loads.value(query, (*unflatten(number, query.shape[:3]), at)),
+        key=lambda *at: cached(keys, *at),
+        value=lambda *at: cached(values, *at),
+        store=store,
+        store_log_total=store_log_total,
+    )

@@ -1,0 +1,274 @@
+"""Turns a fused group into a routine, by posing it as a problem for a schedule."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradloom.compiler.fusion.kinds import Kind, kind_of, leader_of
+from gradloom.compiler.lowering.attention import lower_attention
+from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
+from gradloom.compiler.lowering.kv_cache import cached_attention, row_writing
+from gradloom.compiler.lowering.layouts import GuardedState, RowOfMemory, Slice, SliceOfMemory
+from gradloom.compiler.lowering.operands import as_factor
+from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
+from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
+from gradloom.compiler.lowering.winograd import lower_winograd
+from gradloom.compiler.queries import matmul_shape, matrix_family_of
+from gradloom.dtypes import HALVES, DType, Shape
+from gradloom.graph.node import Graph, Node, behind_reshapes
+from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
+from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
+from gradloom.kernel.language import Buffer, Routine, Value
+from gradloom.schedules import family_for
+from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
+from gradloom.schedules.transforms import transformed
+
+STEP_MEMORY = "step"  # one integer: which row a loop is at
+_NAMED_MAPS = 3
+
+
+class Stored(NamedTuple):
+    """How a tensor lies in memory."""
+
+    dtype: DType
+    rows: int  # 1; or in a loop, how many rows the memory has in which it is the step's row
+    padded_rows: Slice | None  # where its rows are, if there is padding between them
+
+
+class Destination(NamedTuple):
+    """Where a root is stored."""
+
+    tensor: int
+    slice: Slice | None = None  # the root's place, if it is only part of that tensor
+    is_state: bool = False  # it is left as it is after a bad index
+
+
+class Recipe(NamedTuple):
+    """A group without its place in the whole graph. Equal layers have equal recipes.
+
+    The graph's outputs are the roots. Tensors are numbered: first its inputs, then the results
+    that do not overwrite one.
+    """
+
+    graph: Graph
+    targets: tuple[Destination | None, ...]  # for each root, if it is stored
+    tensors: tuple[Stored, ...]
+    has_output: bool = False  # some root is a result that the caller gets
+
+
+def lower(recipe: Recipe, capabilities: Capabilities, variant: int = 0) -> list[Routine]:
+    """Routines that do the recipe's work between them. Usually there is one."""
+    return in_pieces(
+        lambda only: _Lowering(recipe, capabilities, only, variant).routine(), capabilities
+    )
+
+
+class _Lowering:
+    def __init__(
+        self, recipe: Recipe, capabilities: Capabilities, only: range | None, variant: int
+    ) -> None:
+        self._nodes = recipe.graph.nodes()
+        self._roots = [self._nodes[step] for step in recipe.graph.outputs]
+        self._has_output = recipe.has_output
+        self._leader = leader_of(self._roots)
+        self._family = family_for(capabilities)
+        self._builder = Builder(self._name(), capabilities, only, variant)
+        inputs = (node for node in self._nodes if node.op is Op.INPUT)
+        self._sources = {node: self._memory(recipe, n, node) for n, node in enumerate(inputs)}
+        self._targets = {
+            root: self._destination(recipe, root, target)
+            for root, target in zip(self._roots, recipe.targets, strict=True)
+            if target is not None
+        }
+        self._loads = Evaluator(self._builder, self._sources)
+
+    def _destination(self, recipe: Recipe, root: Node, target: Destination) -> Memory:
+        memory = self._memory(recipe, target.tensor, root, target.slice)
+        return GuardedState(memory) if target.is_state else memory
+
+    def _memory(self, recipe: Recipe, number: int, node: Node, own: Slice | None = None) -> Memory:
+        builder, (dtype, rows, padded_rows) = self._builder, recipe.tensors[number]
+        if rows == 1:
+            size = own.span(node.size) if own else node.size
+            memory = Memory(builder, number, dtype, padded_rows.span(size) if padded_rows else size)
+            return functools.reduce(SliceOfMemory, filter(None, (padded_rows, own)), memory)
+        counter = Memory(builder, STEP_MEMORY, DType.INT32, 1)
+        row = builder.index(builder.remember(STEP_MEMORY, lambda: counter.load(ZERO)), 0, rows - 1)
+        return RowOfMemory(builder, number, dtype, node.size, rows, row)
+
+    def _name(self) -> str:
+        leader, kind = self._leader, kind_of(self._leader)
+        if kind is Kind.MATMUL:
+            sizes: Shape = matmul_shape(leader)
+        else:
+            sizes = leader.operands[0].shape if kind in (Kind.ROWS, Kind.COLUMNS) else leader.shape
+        steps = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
+        steps = [step.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for step in steps]
+        steps = [step for step in steps if step != kind.name]
+        steps = list(dict.fromkeys(steps))[:_NAMED_MAPS]
+        extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
+        return "_".join([kind.name, extents, *steps]).lower()
+
+    def routine(self) -> Routine:
+        {
+            Kind.MAP: self._map,
+            Kind.ROWS: self._rows,
+            Kind.COLUMNS: self._columns,
+            Kind.MATMUL: self._matmul,
+            Kind.TRANSFORM: self._transform,
+            Kind.WINOGRAD: self._winograd,
+            Kind.SCATTER: self._scatter,
+            Kind.ATTENTION: self._attention,
+            Kind.WRITE: self._write,
+            Kind.CACHED_ATTENTION: self._cached_attention,
+        }[kind_of(self._leader)]()
+        routine = self._builder.routine
+        for buffer in [*filter(_can_be_uniform, routine.arguments)][:MOST_UNIFORMS]:
+            buffer.is_uniform = True
+        return routine
+
+    def _finish(self, at: Coordinates, shape: Shape, led: Value | None = None) -> None:
+        """Compute the roots at one element of `shape`, given the leader's value, and store them."""
+        known: dict[Node, Callable[[], Value]] = {}
+        evaluator = Evaluator(self._builder, self._sources, known)
+        for root in self._roots:
+            own = reshape(at, shape, root.shape)
+            value = (
+                led if led is not None and root is self._leader else evaluator.compute(root, own)
+            )
+            known[root] = given(as_stored(self._targets, root, value))
+        # Only now, because a root may overwrite what another reads.
+        for root, target in self._targets.items():
+            target.store(flatten(at, shape), known[root]())
+
+    def _map(self) -> None:
+        size = self._leader.size
+        # Rows end where some operand's elements stop being contiguous.
+        lengths = [
+            next((extent for extent in reversed(node.shape) if extent > 1), 1)
+            for node in self._nodes
+            if node.size == size and node.operands and not _keeps_order(node)
+        ]
+        columns = math.gcd(*lengths) if lengths else size
+        shape = (size // columns, columns)
+        problem = Map(*shape, lambda row, column: self._finish((row, column), shape))
+        self._family.map(self._builder, problem)
+
+    def _columns(self) -> None:
+        leader = self._leader
+        (x,) = leader.operands
+        outer, length, inner = x.shape
+        problem = Columns(
+            outer,
+            length,
+            inner,
+            reduction_of(self._builder, leader),
+            lambda *at: self._loads.value(x, at),
+            lambda outer, column, total: self._finish((outer, column), leader.shape, total),
+        )
+        self._family.columns(self._builder, problem)
+
+    def _matmul(self) -> None:
+        leader, shape = self._leader, matmul_shape(self._leader)
+
+        def store(batch: Index, row: Index, column: Index, total: Value) -> None:
+            self._finish((*unflatten(batch, leader.shape[:-2]), row, column), leader.shape, total)
+
+        a, b = leader.operands
+        builder, sources = self._builder, self._sources
+        units = leader.attribute and matrix_family_of(leader, builder.capabilities)
+        left, right = (as_factor(builder, sources, *x, units) for x in ((a, -1), (b, -2)))
+        problem = Matmul(shape, left, right, store)
+        if units is None:
+            self._family.matmul(builder, problem)
+            return
+        problem = problem._replace(
+            part_depth=leader.attribute.split_k,
+            store_depth_sum=self._take_depth_sums(),
+            may_round=leader.dtype in HALVES and not self._has_output,
+        )
+        units.matmul(builder, problem)
+
+    def _take_depth_sums(self) -> Callable[[Index, Index, Value], None] | None:
+        """How to store a product's partial column sums, which are no part of its epilogue."""
+        sums = next((root for root in self._roots if root.op is Op.PARTIAL_COLUMN_SUM), None)
+        if sums is None:
+            return None
+        self._roots.remove(sums)
+        target = self._targets.pop(sums)
+        return lambda part, row, total: target.store(flatten((part, row), sums.shape), total)
+
+    def _transform(self) -> None:
+        """One element of the map is a whole square, so that each input is loaded once."""
+        leader, matrix = self._leader, self._leader.attribute
+        (x,) = leader.operands
+        (side, _, *shape), places = x.shape, leader.shape[::2]
+
+        def element(*at: Index) -> None:
+            outer, middle, inner = reshape(at, tuple(shape), places)
+            for y, n, value in transformed(
+                matrix, lambda *in_square: self._loads.value(x, (*in_square, *at))
+            ):
+                self._finish((outer, y, middle, n, inner), leader.shape, value)
+
+        self._family.map(self._builder, Map(shape[0], shape[1], element, work=side**2))
+
+    def _winograd(self) -> None:
+        leader = self._leader
+        lower_winograd(
+            self._builder,
+            leader,
+            self._loads,
+            lambda at, value: self._finish(at, leader.shape, value),
+        )
+
+    def _attention(self) -> None:
+        lower_attention(self._builder, self._roots, self._sources, self._targets)
+
+    def _write(self) -> None:
+        leader, target = self._leader, self._targets[self._leader]
+        table = self._sources.get(behind_reshapes(leader.operands[0]))
+        is_in_place = table is not None and table.name == target.name
+        problem = row_writing(self._builder, leader, self._loads, target, is_in_place=is_in_place)
+        self._family.map(self._builder, problem)
+
+    def _cached_attention(self) -> None:
+        builder, leader = self._builder, self._leader
+        problem = cached_attention(builder, leader, self._loads, self._targets[leader])
+        self._family.cached_attention(builder, problem)
+
+    def _scatter(self) -> None:
+        leader = self._leader
+        (values, indices), result = leader.operands, self._targets[leader]
+        parts, count, width = values.shape
+        problem = Scatter(
+            parts,
+            count,
+            leader.shape[1],
+            width,
+            target=lambda *at: self._loads.value(indices, at),
+            load=lambda *at: self._loads.value(values, at),
+            read=lambda *at: result.load(flatten(at, leader.shape)),
+            write=lambda part, row, column, value: result.store(
+                flatten((part, row, column), leader.shape), value
+            ),
+        )
+        self._family.scatter(self._builder, problem)
+
+    def _rows(self) -> None:
+        program = RowProgram(self._builder, self._roots, self._sources, self._targets)
+        self._family.rows(self._builder, program.problem())
+
+
+def _can_be_uniform(buffer: Buffer) -> bool:
+    """Such as a learning rate, or the error word where a kernel only reads it."""
+    is_tiny = buffer.size == 1 or buffer.tag[0] == ERROR_MEMORY
+    return is_tiny and buffer.dtype.size == 4 and not buffer.is_written
+
+
+def _keeps_order(node: Node) -> bool:
+    is_scalar = node.op is Op.BROADCAST and node.operands[0].size == 1
+    return node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or node.op is Op.RANDOM or is_scalar

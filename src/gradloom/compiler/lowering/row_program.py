@@ -1,0 +1,119 @@
+"""Turns a group with reductions over one row length into passes over a row."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from gradloom.compiler.fusion.kinds import is_in_rows
+from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
+from gradloom.compiler.lowering.paging import Memory
+from gradloom.compiler.queries import is_row_reduction
+from gradloom.graph.node import Node, topological_order
+from gradloom.graph.ops import Op
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import ZERO, Index, flatten, reshape, unflatten
+from gradloom.kernel.language import Value
+from gradloom.schedules.problems import Bands, Row, Rows
+
+
+def given(value: Value) -> Callable[[], Value]:
+    return lambda: value
+
+
+def as_stored(targets: dict[Node, Memory], root: Node, value: Value) -> Value:
+    return targets[root].as_stored(value) if root in targets else value
+
+
+class RowProgram:
+    """Roots have a value an element, one a row, or are partial column sums.
+
+    Independent reductions share a pass.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        roots: list[Node],
+        sources: dict[Node, Memory],
+        targets: dict[Node, Memory],
+    ) -> None:
+        self._builder, self._sources, self._targets = builder, sources, targets
+        self._shape = next(filter(is_in_rows, roots)).operands[0].shape[:2]
+        self._column_sums = [root for root in roots if root.op is Op.PARTIAL_COLUMN_SUM]
+        others = [root for root in roots if root.op is not Op.PARTIAL_COLUMN_SUM]
+        self._per_row = [root for root in others if root.size == self._shape[0]]
+        self._per_element = [root for root in others if root.size != self._shape[0]]
+        self._row_values: dict[Node, Callable[[], Value]] = {}
+        # How many passes must have ended before each node is known.
+        self._passes: dict[Node, int] = {}
+        for node in topological_order(roots):
+            before = max((self._passes[operand] for operand in node.operands), default=0)
+            self._passes[node] = before + is_row_reduction(node)
+
+    def problem(self) -> Rows:
+        rows, columns = self._shape
+        if not self._column_sums:
+            return Rows(rows, columns, self._run)
+
+        def store(root: Node, band: Index, column: Index, total: Value) -> None:
+            self._targets[root].store(band * columns + column, total)
+
+        bands = Bands(
+            self._column_sums[0].attribute, [functools.partial(store, x) for x in self._column_sums]
+        )
+        return Rows(rows, columns, self._run, bands)
+
+    def _run(self, row: Row) -> None:
+        row.fetch(functools.partial(self._fetch, row))
+        for done in range(max(self._passes.values()) + 1):
+            ready = [root for root in self._per_row if self._passes[root] == done]
+            if reductions := list(filter(is_row_reduction, ready)):
+                totals = row.reduce(
+                    [reduction_of(self._builder, root) for root in reductions],
+                    functools.partial(self._terms, row, reductions),
+                )
+                self._row_values.update(zip(reductions, map(given, totals), strict=True))
+            for root in ready:
+                if root not in reductions:
+                    evaluator = Evaluator(self._builder, self._sources, self._row_values)
+                    value = evaluator.compute(root, unflatten(row.number, root.shape))
+                    self._row_values[root] = given(as_stored(self._targets, root, value))
+        if self._column_sums:
+            row.add_to_band(functools.partial(self._terms, row, self._column_sums))
+        if any(root in self._targets for root in self._per_element):
+            row.each(functools.partial(self._element, row))
+        if stored := [root for root in self._per_row if root in self._targets]:
+            row.once(lambda: self._store({x: self._row_values[x]() for x in stored}, row.number))
+
+    def _fetch(self, row: Row, column: Index) -> None:
+        """Load from each operand as large as the rows, which is most likely read in their order."""
+        for source in self._sources:
+            if source.size == math.prod(self._shape):
+                at = reshape((row.number, column), self._shape, source.shape)
+                Evaluator(self._builder, self._sources).value(source, at)
+
+    def _evaluator(self, row: Row, column: Index) -> Evaluator:
+        known = dict(self._row_values)
+        evaluator = Evaluator(self._builder, self._sources, known)
+
+        def element_of(root: Node) -> Value:
+            at = reshape((row.number, column), self._shape, root.shape)
+            compute = functools.partial(evaluator.compute, root, at)
+            value = self._builder.remember((root, at), lambda: row.keep(root, column, compute))
+            return as_stored(self._targets, root, value)
+
+        known.update((root, functools.partial(element_of, root)) for root in self._per_element)
+        return evaluator
+
+    def _terms(self, row: Row, reductions: list[Node], column: Index) -> list[Value]:
+        evaluator = self._evaluator(row, column)
+        return [evaluator.value(x.operands[0], (row.number, column, ZERO)) for x in reductions]
+
+    def _element(self, row: Row, column: Index) -> Callable[[], None]:
+        evaluator = self._evaluator(row, column)
+        values = {x: evaluator.value(x, ()) for x in self._per_element if x in self._targets}
+        return lambda: self._store(values, flatten((row.number, column), self._shape))
+
+    def _store(self, values: dict[Node, Value], position: Index) -> None:
+        for root, value in values.items():
+            self._targets[root].store(position, value)

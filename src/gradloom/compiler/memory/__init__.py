@@ -1,0 +1,1 @@
+"""Memory planning: which tensors are stored, in what layout, and in which blocks."""

@@ -1,0 +1,1 @@
+"""Rewrites of a graph, each of which gives a graph with the same results."""

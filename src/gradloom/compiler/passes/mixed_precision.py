@@ -1,0 +1,138 @@
+"""Automatic mixed precision: casts the operands of products to 16 bits, and types the activations.
+
+Kernels always compute and sum in float32, so a type only says how a value is stored. What a value
+is decides its type, and its shape never does:
+
+- The operands of products, convolutions and attention are cast, and their results are 16-bit.
+- A multiple of a 16-bit value has only that many good digits, so it is 16-bit too. So is any other
+  function of 16-bit values, constants, layers' biases and statistics of 16-bit values.
+- A sum with any other float32 tensor, such as a residual stream or an attention mask, is float32.
+- Reductions, state and the function's results are float32.
+
+A program can also ask for 16-bit tensors itself. Their products need no cast at any precision.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+
+from gradloom.compiler.queries import matrix_positions
+from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions, rewrite
+from gradloom.dtypes import FLOATS, HALVES, LARGEST_HALF, OPERAND_TYPES, DType
+from gradloom.graph import build
+from gradloom.graph.node import Node, behind_views, topological_order
+from gradloom.graph.ops import MAPS, POOLINGS, REDUCTIONS, VIEWS, Op
+
+_SCALINGS = (Op.MULTIPLY, Op.DIVIDE)
+# Each element of their result is an element of an operand, or a sum of a few gradients.
+_MOVES = {Op.CONCATENATE} | POOLINGS - {Op.SUM_POOL}
+
+
+class _Role(enum.Enum):
+    """What a float is to mixed precision."""
+
+    ACTIVATION = enum.auto()  # it is made from products, and kept in 16 bits
+    WEAK = enum.auto()  # it takes the type of whatever it meets, as a Python number does
+    STATISTIC = enum.auto()  # a float32 reduction of activations, which is weak once broadcast
+    FULL = enum.auto()  # it needs float32, and so do sums with it
+    HUGE = enum.auto()  # a constant beyond the 16-bit range, so even its multiples need float32
+
+
+def _role_of_constant(data: bytes, half: DType) -> _Role:
+    is_huge = LARGEST_HALF[half] < abs(build.decode(data, DType.FLOAT32)) < math.inf
+    return _Role.HUGE if is_huge else _Role.WEAK
+
+
+def _role_of_map(node: Node, roles: set[_Role]) -> _Role:
+    if _Role.HUGE in roles:
+        return _Role.FULL if _Role.ACTIVATION in roles else _Role.HUGE
+    if _Role.STATISTIC in roles:
+        return _Role.FULL if _Role.FULL in roles else _Role.STATISTIC
+    if _Role.ACTIVATION in roles and (node.op in _SCALINGS or _Role.FULL not in roles):
+        return _Role.ACTIVATION
+    # What is made from booleans or integers, as masks are, is a float32 tensor in its own right.
+    is_weak = roles == {_Role.WEAK} and all(x.dtype in FLOATS for x in node.operands)
+    return _Role.WEAK if is_weak else _Role.FULL
+
+
+def _role_of(node: Node, known: dict[Node, _Role], half: DType) -> _Role:
+    roles = {known[x] for x in node.operands if x in known}
+    if node.dtype in HALVES:
+        return _Role.FULL  # the program has chosen this type, and it stays
+    if matrix_positions(node):
+        return _Role.ACTIVATION
+    if node.op is Op.CONSTANT:
+        return _role_of_constant(node.attribute, half)
+    if node.op is Op.BIAS or (node.op is Op.BROADCAST and roles == {_Role.STATISTIC}):
+        return _Role.WEAK
+    if node.op is Op.PAD and any(node.attribute[1]):
+        return _Role.FULL  # 16 bits might not hold the value that it fills in
+    if node.op in VIEWS:
+        return roles.pop()
+    if node.op in MAPS or node.op in _MOVES:
+        return _role_of_map(node, roles)
+    if node.op in REDUCTIONS or node.op is Op.SUM_POOL:
+        return _Role.FULL if roles & {_Role.FULL, _Role.HUGE} else _Role.STATISTIC
+    return _Role.FULL
+
+
+def _with_cast_operands(node: Node, half: DType) -> Node:
+    positions = matrix_positions(node)
+    return node.with_operands(
+        build.cast_behind_views(x, half) if at in positions else x
+        for at, x in enumerate(node.operands)
+    )
+
+
+def _multiply_halves_directly(node: Node) -> Node:
+    """Skip the widening of a product's operands, if they all come from one 16-bit type."""
+    sources = [behind_views(node.operands[at]) for at in matrix_positions(node)]
+    types = {x.operands[0].dtype if x.op is Op.CAST else x.dtype for x in sources}
+    return _with_cast_operands(node, *types) if len(types) == 1 and types <= HALVES else node
+
+
+def _in_mixed_precision(results: Sequence[Node], half: DType) -> list[Node]:
+    order = topological_order(results)
+    roles: dict[Node, _Role] = {}
+    for node in (x for x in order if x.dtype in FLOATS):
+        roles[node] = _role_of(node, roles, half)
+    # The caller gets all the digits of a result, though what is made from it may be 16-bit.
+    returned = set(map(behind_views, results))
+
+    new: dict[Node, Node] = {}
+    for node in order:
+        own = node.with_operands(new[x] for x in node.operands) if node.operands else node
+        is_half = roles.get(node) is _Role.ACTIVATION and node not in returned
+        if node.op is Op.BIAS:
+            (own,) = own.operands
+        elif node.op in VIEWS and not (node.op is Op.PAD and any(node.attribute[1])):
+            own = _view_of(own)
+        elif node.op in MAPS or matrix_positions(node) or node.op in POOLINGS:
+            own = _with_cast_operands(own, half).with_dtype(half if is_half else node.dtype)
+        elif node.op is Op.CONCATENATE and is_half:
+            own = own.with_operands(build.cast(x, half) for x in own.operands).with_dtype(half)
+        elif node.operands and node.op not in REDUCTIONS:
+            # Anything else, such as a scan, gets operands of the types that it was traced with.
+            pairs = zip(own.operands, node.operands, strict=True)
+            own = own.with_operands(build.cast(x, old.dtype) for x, old in pairs)
+        new[node] = own
+    return [build.cast(new[node], node.dtype) for node in results]
+
+
+def _view_of(view: Node) -> Node:
+    """A view has the type of its operand, and so has the zero that a padding fills in."""
+    dtype = view.operands[0].dtype
+    if view.op is not Op.PAD:
+        return view.with_dtype(dtype)
+    return Node(
+        Op.PAD, view.operands, view.shape, dtype, (view.attribute[0], build.encode(0, dtype))
+    )
+
+
+def insert_casts(results: Sequence[Node], target: Target) -> list[Node]:
+    half = OPERAND_TYPES[target.precision]
+    if half is DType.FLOAT32:
+        results = rewrite(results, _multiply_halves_directly)
+    else:
+        results = _in_mixed_precision(results, half)
+    return eliminate_common_subexpressions(results)

@@ -1,0 +1,92 @@
+"""Constant folding and algebraic simplification: a smaller graph with the same values."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradloom.compiler.rewriting import (
+    Target,
+    eliminate_common_subexpressions,
+    rewrite,
+    rewrite_chosen,
+)
+from gradloom.graph import build
+from gradloom.graph.meaning import evaluate
+from gradloom.graph.node import Node, topological_order
+from gradloom.graph.ops import ATTENTIONS, MAPS, REDUCTIONS, VIEWS, Op
+
+# (operation, the operand's position, its value): the result is the other operand.
+_NEUTRAL_OPERANDS = {
+    (Op.ADD, 0, 0),
+    (Op.ADD, 1, 0),
+    (Op.SUBTRACT, 1, 0),
+    (Op.MULTIPLY, 0, 1),
+    (Op.MULTIPLY, 1, 1),
+    (Op.DIVIDE, 1, 1),
+}
+
+
+def simplify(results: Sequence[Node], target: Target) -> list[Node]:
+    results = eliminate_common_subexpressions(rewrite(results, _fold))
+    return eliminate_common_subexpressions(rewrite(_transpose_products(results), _merge_views))
+
+
+def _filled(node: Node, data: bytes) -> Node:
+    return Node(Op.CONSTANT, (), node.shape, node.dtype, data)
+
+
+def _fold(node: Node) -> Node:
+    """Work out constants, and take every empty tensor out of the graph."""
+    op, operands = node.op, node.operands
+    if op in (Op.INPUT, Op.CONSTANT, Op.SCAN):
+        return node
+    if node.size == 0:
+        return build.constant(0, node.shape, node.dtype)
+    if op in ATTENTIONS:
+        return node  # with heads of size 0, it is still the mean of the values
+    if op is Op.CONCATENATE:
+        return build.concatenate([part for part in operands if part.size], node.attribute)
+    if any(operand.size == 0 for operand in operands):
+        if op in (Op.PAD, Op.REINDEX):
+            return _filled(node, node.attribute[1] if op is Op.PAD else node.attribute.fill)
+        nothing = build.identity_of(op, node.dtype) if op in REDUCTIONS else 0
+        return build.constant(nothing, node.shape, node.dtype)
+
+    known = {at: x for at, x in enumerate(operands) if x.op is Op.CONSTANT}
+    if known and op in VIEWS - {Op.PAD, Op.REINDEX}:
+        return _filled(node, known[0].attribute)
+    if op not in MAPS or op is Op.CHECK_INDEX:
+        return node
+    if len(known) == len(operands):
+        scalars = [np.frombuffer(x.attribute, x.dtype.numpy) for x in operands]
+        return _filled(node, evaluate(node, *scalars).tobytes())
+    for at, constant in known.items():
+        value = build.decode(constant.attribute, constant.dtype)
+        if (op, at, value) in _NEUTRAL_OPERANDS:
+            return build.cast(operands[1 - at], node.dtype)
+        if op is Op.WHERE and at == 0:
+            return build.cast(operands[1 if value else 2], node.dtype)
+    return node
+
+
+def _transpose_products(results: Sequence[Node]) -> list[Node]:
+    """(A B)ᵀ = Bᵀ Aᵀ. A weight's gradient then comes out in the order that its update needs."""
+    order = topological_order(results)
+    users = Counter([*results, *(operand for node in order for operand in node.operands)])
+    transposes = (x for x in order if build.is_matrix_transpose(x))
+    chosen = (x for x in transposes if x.operands[0].op is Op.MATMUL and users[x.operands[0]] == 1)
+    return rewrite_chosen(results, dict.fromkeys(chosen, _transposed_product))
+
+
+def _transposed_product(transpose: Node) -> Node:
+    b, a = map(build.transpose_matrices, transpose.operands[0].operands)
+    return build.matmul(a, b).with_dtype(transpose.dtype)
+
+
+def _merge_views(node: Node) -> Node:
+    if node.op is Op.RESHAPE:
+        return build.reshape(node.operands[0], node.shape)
+    if node.op is Op.TRANSPOSE and (inner := node.operands[0]).op is Op.TRANSPOSE:
+        return build.transpose(inner.operands[0], [inner.attribute[a] for a in node.attribute])
+    return node

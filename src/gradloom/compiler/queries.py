@@ -1,0 +1,52 @@
+"""Facts about a node that passes, fusion and lowering all ask for."""
+
+import math
+from collections.abc import Iterable
+
+from gradloom.graph.node import Node
+from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, FLASH_ATTENTIONS, REDUCTIONS, Op
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.schedules import matrix_family_for
+from gradloom.schedules.problems import AttentionShape, MatmulShape, MatrixFamily
+
+
+def matmul_shape(node: Node) -> MatmulShape:
+    *batch, rows, depth = node.operands[0].shape
+    return MatmulShape(math.prod(batch), rows, node.shape[-1], depth)
+
+
+def attention_shape(node: Node) -> AttentionShape:
+    query, key = node.operands[:2]
+    batch, heads, queries, size = query.shape
+    return AttentionShape(batch * heads, queries, key.shape[2], size)
+
+
+def is_row_reduction(node: Node) -> bool:
+    return node.op in REDUCTIONS and node.operands[0].shape[2] == 1
+
+
+def bindings_needed(tensors: Iterable[Node], capabilities: Capabilities) -> int:
+    """A tensor that is larger than a binding takes one for each of its pages."""
+    return sum(-(-node.size // capabilities.page_size(node.dtype)) for node in tensors)
+
+
+def matrix_positions(node: Node) -> list[int]:
+    """Which of the node's operands are multiplied as matrices."""
+    if node.op is Op.MATMUL or node.op in CONVOLUTIONS:
+        return [0, 1]
+    if node.op in ATTENTIONS or node.op in FLASH_ATTENTIONS:
+        # Query, key and value, and in a gradient also the gradient of the result.
+        gradient = 5 if node.op in ATTENTIONS else 6
+        return [at for at in (0, 1, 2, gradient) if at < len(node.operands)]
+    return []
+
+
+def matrix_family_of(node: Node, capabilities: Capabilities) -> MatrixFamily | None:
+    """The schedules for matrix units that suit a product, a convolution or an attention."""
+    types = {node.operands[at].dtype for at in matrix_positions(node)}
+    family = matrix_family_for(capabilities, *types) if len(types) == 1 else None
+    if family is None or node.op in CONVOLUTIONS:
+        return family
+    if node.op is Op.MATMUL:
+        return family if family.is_worthwhile(matmul_shape(node)) else None
+    return family if family.can_attend(capabilities, attention_shape(node)) else None

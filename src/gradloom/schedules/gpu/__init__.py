@@ -1,0 +1,28 @@
+"""Schedules for GPUs: groups of threads with shared memory. WebGPU, OpenCL and CUDA use them."""
+
+from gradloom.schedules.gpu import (
+    attention,
+    cached_attention,
+    columns,
+    maps,
+    matmul,
+    rows,
+    scatter,
+    tiling,
+)
+from gradloom.schedules.problems import AttentionFamily, Family
+
+FAMILY = Family(
+    map=maps.schedule_map,
+    rows=rows.schedule_rows,
+    columns=columns.schedule_columns,
+    matmul=matmul.schedule_matmul,
+    scatter=scatter.schedule_scatter,
+    cached_attention=cached_attention.schedule_cached_attention,
+    matmul_depth=tiling.depth_of_one_kernel,
+    reduction_length=columns.length_of_one_kernel,
+    scatter_count=scatter.count_of_one_scatter,
+    cache_parts=cached_attention.parts_of_a_cache,
+    band_length=rows.band_length,
+)
+ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

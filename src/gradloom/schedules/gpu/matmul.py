@@ -1,0 +1,238 @@
+"""Matrix products on a GPU.
+
+A group computes one tile of the result. It takes the depth a step at a time: its threads copy that
+step of A and of B into shared memory, and each then multiplies its own few rows by its own few
+columns in registers. While they multiply, the loads of the next step are already on their way.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder, below
+from gradloom.kernel.index import ZERO, Index, lane
+from gradloom.kernel.language import Local, Type, Value
+from gradloom.schedules.gpu.tiling import LANES, SKEW, ranked_tilings
+from gradloom.schedules.problems import Factor, Matmul, ceiling_divide
+
+# The 32 threads that run in step cover 4 by 8 places, so that they read few distinct vectors.
+_WARP_ROWS, _WARP_COLUMNS = 4, 8
+_VECTORS_STORED_TOGETHER = 4
+_RESIDENCY_OF_ONE_STEP = 2
+
+
+class _Span(NamedTuple):
+    """A tile's rows, or its columns: `size` of the `extent`, from `first`, in vectors of four."""
+
+    first: Index
+    size: int
+    extent: int
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.extent % LANES != 0
+
+    def place(self, vector: Index, number: Index | int) -> Index:
+        """The row or column that lane `number` of a vector stands for.
+
+        A ragged span's lanes go to memory one by one. They lie a quarter of the tile apart, so
+        that neighbouring threads take adjacent elements, and their accesses merge.
+        """
+        if self.is_ragged:
+            return self.first + number * (self.size // LANES) + vector
+        return self.first + vector * LANES + number
+
+    def holds(self, vector: Index, number: Index | int) -> Index:
+        """The condition that a lane is inside. Unless the span is ragged, all four share it."""
+        if self.is_ragged:
+            return below(self.place(vector, number), self.extent)
+        return below(self.first // LANES + vector, self.extent // LANES)
+
+    def clamped(self, builder: Builder, vector: Index) -> list[Index]:
+        """A vector's places: as one index, or a ragged one's as four. Past the edge, the last."""
+        if self.is_ragged:
+            return [builder.clamp(self.place(vector, n), self.extent) for n in range(LANES)]
+        vector = builder.clamp(self.first // LANES + vector, self.extent // LANES)
+        return [vector * LANES + lane(LANES)]
+
+
+class _Stage:
+    """One factor's step in shared memory, as [depth, outer] whatever its order in device memory."""
+
+    def __init__(self, group: "_Group", factor: Factor, span: _Span, offset: int) -> None:
+        self._group, self._factor, self._span = group, factor, span
+        self._offset, self._stride = offset, span.size + SKEW
+        self.end = offset + group.tiling.depth * self._stride
+
+        # Each thread copies some vectors of four along the outer axis. Neighbouring threads take
+        # what is adjacent in device memory, so that their loads merge.
+        builder, depth, across = group.builder, group.tiling.depth, span.size // LANES
+        self._copies: list[tuple[Index, Index, Index, Local]] = []
+        for start in range(0, depth * across, group.tiling.threads):
+            is_needed = below(group.thread + start, depth * across)
+            if factor.is_contiguous_in_depth:
+                vector, step = divmod(group.thread + start, depth)
+            else:
+                step, vector = divmod(group.thread + start, across)
+            register = builder.local(builder.constant(0, Type.FLOAT, LANES))
+            self._copies.append((is_needed, step, vector, register))
+
+    def fetch(self, start: Index) -> None:
+        """Start loading the step at depth `start` into registers."""
+        builder, depth = self._group.builder, self._group.shape.depth
+        zeros = builder.constant(0, Type.FLOAT, LANES)
+        for is_needed, step, vector, register in self._copies:
+            load = functools.partial(self._load, vector, start + step)
+            register.set(builder.guarded([is_needed, below(start + step, depth)], load, zeros))
+
+    def _load(self, vector: Index, depth: Index) -> Value:
+        """Rows past the edge repeat the last one. Their products are never stored."""
+        builder, batch = self._group.builder, self._group.batch
+        values = [self._factor.load(batch, x, depth) for x in self._span.clamped(builder, vector)]
+        return builder.pack(values) if self._span.is_ragged else values[0]
+
+    def _place(self, origin: Index, step: Index, vector: Index) -> Index:
+        return origin + self._offset + step * self._stride + vector * LANES + lane(LANES)
+
+    def publish(self, origin: Index) -> None:
+        builder = self._group.builder
+        for is_needed, step, vector, register in self._copies:
+            with builder.when(builder.holds(is_needed)):
+                builder.store(self._group.shared, self._place(origin, step, vector), register.get())
+
+    def read(self, origin: Index, step: Index, vector: Index) -> Value:
+        return self._group.builder.load(self._group.shared, self._place(origin, step, vector))
+
+
+class _Group:
+    def __init__(self, builder: Builder, problem: Matmul) -> None:
+        self.builder, self.problem, self.shape = builder, problem, problem.shape
+        self.tiling = tiling = builder.choose(ranked_tilings(builder.capabilities, self.shape))
+        down = ceiling_divide(self.shape.rows, tiling.rows)
+        across = ceiling_divide(self.shape.columns, tiling.columns)
+        self.steps = ceiling_divide(self.shape.depth, tiling.depth)
+        residency = tiling.residency
+        if self.steps == 1:  # with no loop, all the factors may be in registers at once
+            residency = min(residency, _RESIDENCY_OF_ONE_STEP)
+        groups = self.shape.batch * down * across
+        group, self.thread = builder.launch(groups, tiling.threads, residency)
+        self.batch = group // (down * across)
+        self.rows = _Span(group // across % down * tiling.rows, tiling.rows, self.shape.rows)
+        self.columns = _Span(group % across * tiling.columns, tiling.columns, self.shape.columns)
+
+        # With two stages, threads can fill one while slower ones still read the other.
+        has_room = 2 * 4 * tiling.stage_floats <= builder.capabilities.group_memory
+        self.stages = 2 if has_room and self.steps > 1 else 1
+        self.shared = builder.array(max(self.stages * tiling.stage_floats, tiling.team_floats))
+        self.a = _Stage(self, problem.a, self.rows, 0)
+        self.b = _Stage(self, problem.b, self.columns, self.a.end)
+
+        # A thread's rows and columns are vectors of four, spread evenly over the tile.
+        self.team, member = divmod(self.thread, tiling.team_size)
+        high, wide = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
+        y, x = _place_in_team(member, high, wide)
+        self.row_vectors = [y + n * high for n in range(tiling.thread_rows // LANES)]
+        self.column_vectors = [x + n * wide for n in range(tiling.thread_columns // LANES)]
+        self.sums = {
+            (row * LANES + n, column): builder.local(builder.constant(0, Type.FLOAT, LANES))
+            for row in self.row_vectors
+            for n in range(LANES)
+            for column in self.column_vectors
+        }
+
+    def run(self) -> None:
+        builder, tiling = self.builder, self.tiling
+        self.a.fetch(ZERO)
+        self.b.fetch(ZERO)
+        for step in builder.loop(self.steps):
+            origin = step % self.stages * tiling.stage_floats
+            self.a.publish(origin)
+            self.b.publish(origin)
+            builder.barrier()
+            if self.steps > 1:
+                with builder.when(builder.holds(below(step + 1, self.steps))):
+                    following = builder.assuming(step + 1, self.steps)
+                    self.a.fetch(following * tiling.depth)
+                    self.b.fetch(following * tiling.depth)
+            self._multiply(origin)
+            if self.stages == 1 and self.steps > 1:
+                builder.barrier()
+        if tiling.teams > 1:
+            self._add_up_teams()
+        else:
+            sums = [(*key, total) for key, total in self.sums.items()]
+            for first in range(0, len(sums), _VECTORS_STORED_TOGETHER):
+                some = sums[first : first + _VECTORS_STORED_TOGETHER]
+                self._store([(row, vector, total.get()) for row, vector, total in some])
+
+    def _multiply(self, origin: Index) -> None:
+        builder, tiling = self.builder, self.tiling
+        turns = ceiling_divide(min(tiling.depth, self.shape.depth), tiling.teams)
+        # A GPU wants this unrolled. An emulator gains nothing, and takes seconds to compile it.
+        is_unrolled = not builder.capabilities.is_emulated
+        for unrolled in [range(turns)] if is_unrolled else ([n] for n in builder.loop(turns)):
+            sums = {key: total.get() for key, total in self.sums.items()}
+            for turn in unrolled:
+                step = self.team + turn * tiling.teams
+                b = {column: self.b.read(origin, step, column) for column in self.column_vectors}
+                for row in self.row_vectors:
+                    a = self.a.read(origin, step, row)
+                    for n in range(LANES):
+                        for column in self.column_vectors:
+                            key = (row * LANES + n, column)
+                            sums[key] = a[n].multiply_add(b[column], sums[key])
+            for key, total in self.sums.items():
+                total.set(sums[key])
+
+    def _add_up_teams(self) -> None:
+        builder, tiling = self.builder, self.tiling
+        across, size = tiling.columns // LANES, tiling.rows * tiling.columns
+        builder.barrier()
+        for (row, vector), total in self.sums.items():
+            place = self.team * size + (row * across + vector) * LANES + lane(LANES)
+            builder.store(self.shared, place, total.get())
+        builder.barrier()
+        for start in range(0, size // LANES, tiling.threads):
+            own = self.thread + start
+            with builder.when(builder.holds(below(own, size // LANES))):
+                places = [team * size + own * LANES + lane(LANES) for team in range(tiling.teams)]
+                shares = [builder.load(self.shared, place) for place in places]
+                self._store([(*divmod(own, across), functools.reduce(operator.add, shares))])
+
+    def _store(self, sums: list[tuple[Index, Index, Value]]) -> None:
+        """Takes (row of the tile, vector of columns, value), and stores once all are computed.
+
+        No load can pass a store that is under a condition, so each would wait for memory alone.
+        """
+        builder, held = self.builder, []
+        for is_inside, row, column, value in [x for own in sums for x in self._pieces(*own)]:
+            with builder.holding_stores() as stores:
+                self.problem.store(self.batch, row, column, value)
+            held.append((is_inside, stores))
+        builder.release_stores(held)
+
+    def _pieces(
+        self, row: Index, vector: Index, value: Value
+    ) -> Iterator[tuple[list[Index], Index, Index, Value]]:
+        """A vector, or a ragged one's lanes: when each is in the result, where, and its value."""
+        builder, rows, columns = self.builder, self.rows, self.columns
+        row_lane = divmod(row, LANES)
+        row = builder.clamp(rows.place(*row_lane), rows.extent)
+        for n, column in enumerate(columns.clamped(builder, vector)):
+            is_inside = [rows.holds(*row_lane), columns.holds(vector, n)]
+            if all(condition.high >= 0 for condition in is_inside):
+                yield is_inside, row, column, value[n] if columns.is_ragged else value
+
+
+def _place_in_team(member: Index, high: int, wide: int) -> tuple[Index, Index]:
+    if high % _WARP_ROWS or wide % _WARP_COLUMNS:
+        return divmod(member, wide)
+    warp, thread = divmod(member, _WARP_ROWS * _WARP_COLUMNS)
+    warp_y, warp_x = divmod(warp, wide // _WARP_COLUMNS)
+    y, x = divmod(thread, _WARP_COLUMNS)
+    return warp_y * _WARP_ROWS + y, warp_x * _WARP_COLUMNS + x
+
+
+def schedule_matmul(builder: Builder, problem: Matmul) -> None:
+    _Group(builder, problem).run()

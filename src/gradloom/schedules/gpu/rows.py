@@ -1,0 +1,207 @@
+"""Row programs on a GPU. A team of threads takes a row, and a group has one or several teams."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder, below, within
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import Index, lane
+from gradloom.kernel.language import Local, Type, Value
+from gradloom.schedules.gpu.maps import lanes_for
+from gradloom.schedules.gpu.teams import Team, only_if
+from gradloom.schedules.problems import (
+    Bands,
+    Reduction,
+    Row,
+    Rows,
+    ceiling_divide,
+    power_of_two_above,
+    round_up,
+)
+
+# Up to this many turns a pass is unrolled, and a row then stays in registers between passes.
+_MOST_UNROLLED_TURNS = 4
+_WIDE_ROW_TURNS = 4
+_FEWEST_BANDED_ROWS = 512  # fewer are summed by one kernel, which has the update in it too
+_SHORTEST_BAND = 8
+# Sums take many registers, so few threads fit a processor. In small groups they are out of step,
+# and some load while others compute.
+_BAND_THREADS = 128
+_BANDS_A_PROCESSOR = 4
+_MOST_SHARED_SUMS = 4  # vectors of each thread that are in shared memory at a time
+
+
+class _Layout(NamedTuple):
+    threads: int
+    team_size: int
+    lanes: int
+    vectors: int  # in a row
+
+    @property
+    def teams(self) -> int:
+        return self.threads // self.team_size
+
+    @property
+    def turns(self) -> int:
+        return ceiling_divide(self.vectors, self.team_size)
+
+
+def _layout(capabilities: Capabilities, rows: int, columns: int, has_bands: bool) -> _Layout:
+    threads, lanes = capabilities.threads, lanes_for(capabilities, columns)
+    vectors = columns // lanes
+    if vectors > _WIDE_ROW_TURNS * capabilities.most_threads:
+        # Fewer rows are then in progress at once, so each stays in the cache between passes.
+        threads = capabilities.most_threads
+    # With few rows, more threads on each shorten the wait; with many, fewer share less.
+    is_crowded = rows * vectors > 4 * threads * capabilities.processors
+    turns = _MOST_UNROLLED_TURNS if is_crowded else 2
+    team_size = min(threads, power_of_two_above(ceiling_divide(vectors, turns)))
+    if has_bands and is_crowded:
+        threads = max(team_size, min(threads, _BAND_THREADS))
+    return _Layout(threads, team_size, lanes, vectors)
+
+
+def band_length(capabilities: Capabilities, rows: int, columns: int) -> int | None:
+    """Few bands have few sums to store, but there must be enough to fill the device."""
+    layout = _layout(capabilities, rows, columns, has_bands=True)
+    if rows < _FEWEST_BANDED_ROWS or layout.turns > _MOST_UNROLLED_TURNS:
+        return None
+    length = ceiling_divide(rows, _BANDS_A_PROCESSOR * capabilities.processors)
+    length = min(length, capabilities.loop_turns // 4)
+    return round_up(max(length, _SHORTEST_BAND), layout.teams)
+
+
+class _Group:
+    def __init__(self, builder: Builder, problem: Rows) -> None:
+        self.builder, self._problem = builder, problem
+        self.layout = layout = _layout(
+            builder.capabilities, problem.rows, problem.columns, problem.bands is not None
+        )
+        self._length = problem.bands.length if problem.bands else layout.teams
+        groups = ceiling_divide(problem.rows, self._length)
+        group, self._thread = builder.launch(groups, layout.threads)
+        # Last rows first: the kernel before has left them in the cache, and the next one starts
+        # with the rows that this one ends with.
+        self._number = groups - 1 - group
+        self._team_number, self.member = divmod(self._thread, layout.team_size)
+        is_in_loop = self._length > layout.teams
+        self.team = Team(builder, self._thread, layout.team_size, is_in_loop=is_in_loop)
+        # For each turn, the thread's part of each sum down the band.
+        self.zero = builder.constant(0, Type.FLOAT, layout.lanes)
+        self.sums: list[list[Local]] = []
+        if problem.bands:
+            for _ in range(layout.turns):
+                self.sums.append([builder.local(self.zero) for _ in problem.bands.stores])
+
+    def run(self) -> None:
+        problem, teams = self._problem, self.layout.teams
+        for step in self.builder.loop(ceiling_divide(self._length, teams)):
+            own = step * teams + self._team_number
+            row = self._number * self._length + own
+            is_real = [below(own, self._length), below(row, problem.rows)]
+            problem.program(_Row(self, self.builder.clamp(row, problem.rows), is_real))
+        if problem.bands:
+            self._store_sums(problem.bands)
+
+    def column(self, turn: Index) -> tuple[Index, Index]:
+        """This thread's columns in a turn, and the condition that they are inside the row."""
+        _, team_size, lanes, vectors = self.layout
+        vector = turn * team_size + self.member
+        return self.builder.clamp(vector, vectors) * lanes + lane(lanes), below(vector, vectors)
+
+    def _store_sums(self, bands: Bands) -> None:
+        """The teams' parts meet in shared memory, where one team adds up each vector of them."""
+        builder, (threads, team_size, lanes, _) = self.builder, self.layout
+        parts = [
+            (turn, total, store)
+            for turn, totals in enumerate(self.sums)
+            for total, store in zip(totals, bands.stores, strict=True)
+        ]
+        room = builder.capabilities.most_group_memory // 2 // (4 * threads * lanes)
+        room = min(room, _MOST_SHARED_SUMS, len(parts))
+        shared = builder.array(room * threads * lanes)
+
+        def place(slot: int, thread: Index) -> Index:
+            return (slot * threads + thread) * lanes + lane(lanes)
+
+        for first in range(0, len(parts), room):
+            batch = list(enumerate(parts[first : first + room]))
+            if first:
+                builder.barrier()  # the last batch's readers have finished
+            for slot, (_, total, _) in batch:
+                builder.store(shared, place(slot, self._thread), total.get())
+            builder.barrier()
+            for slot, (turn, total, store) in batch:
+                column, is_inside = self.column(Index(turn))
+                is_chosen = within(self._team_number - slot % self.layout.teams, 1)
+                with builder.when(builder.holds(*is_chosen, is_inside)):
+                    total.set(self.zero)
+                    for team in builder.loop(self.layout.teams):
+                        part = builder.load(shared, place(slot, team * team_size + self.member))
+                        total.set(total.get() + part)
+                    store(self._number, column, total.get())
+
+
+class _Row(Row):
+    """Threads past an edge load what the last one loads, and store nothing.
+
+    They cannot leave early, because every thread of a group must reach its barriers.
+    """
+
+    def __init__(self, group: _Group, number: Index, is_real: list[Index]) -> None:
+        self._group, self._builder = group, group.builder
+        self.number, self._is_real = number, is_real
+
+    def _rounds(self) -> Iterator[list[tuple[Index, Index]]]:
+        """This thread's columns, several turns at a time so that their loads overlap."""
+        group, turns = self._group, self._group.layout.turns
+        rounds, rest = divmod(turns, _MOST_UNROLLED_TURNS)
+        for round_ in self._builder.loop(rounds):
+            first = round_ * _MOST_UNROLLED_TURNS
+            yield [group.column(first + n) for n in range(_MOST_UNROLLED_TURNS)]
+        yield [group.column(Index(turn)) for turn in range(turns - rest, turns)]
+
+    def _sweep(self) -> Iterator[tuple[Index, Index]]:
+        for columns in self._rounds():
+            yield from columns
+
+    def fetch(self, load: Callable[[Index], None]) -> None:
+        if self._group.layout.turns <= _MOST_UNROLLED_TURNS:
+            for column, _ in self._sweep():
+                load(column)
+
+    def reduce(
+        self, reductions: Sequence[Reduction], terms: Callable[[Index], list[Value]]
+    ) -> list[Value]:
+        builder, lanes = self._builder, self._group.layout.lanes
+        totals = [builder.local(reduction.identity) for reduction in reductions]
+        for column, is_inside in self._sweep():
+            for reduction, total, term in zip(reductions, totals, terms(column), strict=True):
+                folded = functools.reduce(reduction.combine, (term[n] for n in range(lanes)))
+                folded = only_if(builder, [is_inside], folded, reduction.identity)
+                total.set(reduction.combine(total.get(), folded))
+        return self._group.team.reduce_all(reductions, [total.get() for total in totals])
+
+    def add_to_band(self, terms: Callable[[Index], list[Value]]) -> None:
+        group = self._group
+        for turn, totals in enumerate(group.sums):
+            column, _ = group.column(Index(turn))
+            for total, term in zip(totals, terms(column), strict=True):
+                total.set(total.get() + only_if(self._builder, self._is_real, term, group.zero))
+
+    def each(self, element: Callable[[Index], Callable[[], None]]) -> None:
+        for columns in self._rounds():
+            # A load cannot start before an earlier store that may be to the same memory.
+            stores = [(element(column), is_inside) for column, is_inside in columns]
+            for store, is_inside in stores:
+                with self._builder.when(self._builder.holds(*self._is_real, is_inside)):
+                    store()
+
+    def once(self, store: Callable[[], None]) -> None:
+        with self._builder.when(self._builder.holds(*self._is_real, below(self._group.member, 1))):
+            store()
+
+
+def schedule_rows(builder: Builder, problem: Rows) -> None:
+    _Group(builder, problem).run()

@@ -1,0 +1,167 @@
+"""Takes finished sums from registers, through shared memory, to whatever is fused after them.
+
+A fragment's rows are scattered over a warp. From shared memory they leave as whole rows, so that
+the loads and stores of an epilogue are contiguous.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder, below
+from gradloom.kernel.index import Index, lane
+from gradloom.kernel.language import Buffer, Prefetch, Statement, Type, Value
+from gradloom.schedules.nvidia import ptx
+from gradloom.schedules.nvidia.engines import WARP, Engine
+from gradloom.schedules.nvidia.tiles import PANEL
+
+_SKEW = 8  # elements between rows, so that a warp's stores meet no bank twice
+_SPARE_REGISTERS = 32  # that any kernel has for values which wait
+_LEAST_ROWS_FOR_TWO_PATHS = 256
+_LINE = 32  # floats in a line of the cache
+
+
+class Staging(NamedTuple):
+    """Shared memory for [rows, columns] of sums."""
+
+    memory: Buffer
+    origin: Index
+    rows: int
+    columns: int
+    is_narrow: bool = False  # it holds them as bfloat16
+
+    def _place(self, row: Index, column: Index) -> Index:
+        position = row * (self.columns + _SKEW) + column
+        return self.origin + (position // 2 if self.is_narrow else position)
+
+    def write(self, engine: Engine, sums: Sequence[Value]) -> None:
+        builder = engine.builder
+        for number, fragment in enumerate(sums):
+            for first in range(0, fragment.lanes, 2):
+                row, columns = engine.row_of(first // 2 % 2, number), engine.columns_of(first // 4)
+                if self.is_narrow:
+                    value = ptx.pair(fragment[first], fragment[first + 1]).bitcast(Type.FLOAT)
+                else:
+                    value = builder.pick([fragment], [first, first + 1])
+                builder.store(self.memory, self._place(row, columns), value)
+
+    def read(self, builder: Builder, row: Index, column: Index, lanes: int) -> Value:
+        place = self._place(row, column)
+        if not self.is_narrow:
+            return builder.load(self.memory, place + lane(lanes))
+        values = ptx.unpaired(builder.load(self.memory, place + lane(max(1, lanes // 2))))
+        if lanes == 1:
+            return builder.holds(below(column % 2, 1)).select(values[0], values[1])
+        return values
+
+
+def staging_words(rows: int, columns: int, *, is_narrow: bool = False) -> int:
+    return rows * (columns + _SKEW) // (2 if is_narrow else 1)
+
+
+class Destination(NamedTuple):
+    """Where staged sums belong in a matrix, which may end before they do."""
+
+    first_row: Index
+    first_column: Index
+    rows: int
+    columns: int
+    store: Callable[[Index, Index, Value], None]  # (row, column, value)
+
+
+class _Strip(NamedTuple):
+    """One thread's share of a strip: the same few columns, in some rows of the staging."""
+
+    builder: Builder
+    staging: Staging
+    to: Destination
+    top: Index  # in the staging, as is the column
+    rows: list[Index]  # from the top
+    column: Index
+    lanes: int
+
+    def finish(self, registers: int, *, is_whole: bool) -> None:
+        """Stores wait for later rows, whose loads can then be under way together.
+
+        In a strip that is not whole, rows past the edge repeat the last one, and store nothing.
+        """
+        builder, to, lanes = self.builder, self.to, self.lanes
+        top, vector = to.first_row + self.top, (to.first_column + self.column) // lanes
+        if is_whole:
+            top = builder.assuming(top, to.rows - self.rows[-1].high)
+        with builder.when(builder.holds(below(vector, to.columns // lanes))):
+            columns = builder.assuming(vector, to.columns // lanes) * lanes + lane(lanes)
+            held: list[tuple[list[Index], list[Statement]]] = []
+            accesses = 0  # since the last release. Each may take up a vector of registers
+            for row in self.rows:
+                sums = self.staging.read(builder, self.top + row, self.column, lanes)
+                before = builder.accesses
+                with builder.holding_stores() as stores:
+                    to.store(builder.clamp(top + row, to.rows), columns, sums)
+                held.append(([below(top + row, to.rows)], stores))
+                accesses += builder.accesses - before
+                if accesses * lanes >= registers or row is self.rows[-1]:
+                    builder.release_stores(held)
+                    held, accesses = [], 0
+
+
+def finish(
+    builder: Builder, staging: Staging, thread: Index, to: Destination, turns: int = 8
+) -> None:
+    """The threads that `thread` runs over give each staged sum to the epilogue.
+
+    A warp takes a *strip* at a time: one panel wide, and some unrolled turns high. All that time a
+    thread stays in its columns, and so keeps their bias. More turns take more registers.
+    """
+    lanes = next(n for n in (4, 2, 1) if to.columns % n == 0)
+    across = min(PANEL // lanes, WARP)  # threads side by side
+    warps, panels = (thread.high + 1) // WARP, staging.columns // PANEL
+    height = min(turns * WARP // across, staging.rows * panels // warps)
+    strips = staging.rows // height * panels
+    assert strips % warps == 0
+    own_row, own_vector = divmod(thread % WARP, across)
+    for round_ in builder.loop(strips // warps):
+        down, panel = divmod(round_ * warps + thread // WARP, panels)
+        rows = [first + own_row for first in range(0, height, WARP // across)]
+        top = to.first_row + down * height
+        is_begun = builder.holds(below(top, to.rows))
+        is_whole = builder.holds(below(top + height - 1, to.rows))
+        for part in builder.loop(PANEL // (across * lanes)):
+            column = panel * PANEL + (part * across + own_vector) * lanes
+            strip = _Strip(builder, staging, to, down * height, rows, column, lanes)
+            if to.rows % height == 0:
+                with builder.when(is_begun):
+                    strip.finish(_SPARE_REGISTERS + 4 * turns, is_whole=True)
+            elif to.rows < _LEAST_ROWS_FOR_TWO_PATHS:
+                with builder.when(is_begun):
+                    strip.finish(2 * _SPARE_REGISTERS, is_whole=False)
+            else:  # a test for each row would keep the rows' arithmetic from overlapping
+                with builder.when(is_whole):
+                    strip.finish(_SPARE_REGISTERS + 4 * turns, is_whole=True)
+                with builder.when(is_begun & ~is_whole):
+                    strip.finish(_SPARE_REGISTERS, is_whole=False)
+
+
+def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination) -> None:
+    """Have the cache fetch the matrices that the epilogue will read, such as a residual."""
+
+    def is_wanted(request: Prefetch) -> bool:
+        return not request.is_written and request.address.buffer.size >= to.rows * to.columns
+
+    across = staging.columns // _LINE
+    for first in range(0, staging.rows * across, thread.high + 1):
+        row, line = divmod(thread + first, across)
+        row = builder.clamp(to.first_row + row, to.rows)
+        column = builder.clamp(to.first_column + line * _LINE, to.columns)
+        with builder.prefetching(is_wanted):
+            to.store(row, column, builder.constant(0, Type.FLOAT))
+
+
+def store_together(
+    engine: Engine, sums: Sequence[Value], staging: Staging, to: Destination
+) -> None:
+    """For a group whose threads have all multiplied, and whose staging held tiles until now."""
+    builder = engine.builder
+    builder.barrier()
+    staging.write(engine, sums)
+    builder.barrier()
+    finish(builder, staging, engine.thread, to)

@@ -1,0 +1,89 @@
+"""Which tile of a product is where: in the result, and in the ring of stages in shared memory."""
+
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import Index
+from gradloom.kernel.language import Value
+from gradloom.schedules.nvidia.epilogue import Destination
+from gradloom.schedules.nvidia.tiles import Source, Tile, tile_words
+from gradloom.schedules.nvidia.tiling import DEPTH, Tiling, part_shape
+from gradloom.schedules.problems import Matmul, ceiling_divide
+
+# Tiles that are computed together go down so many before they go across. That way they share both
+# factors in the cache.
+_BAND = 16
+
+
+class Place(NamedTuple):
+    """A tile of the result."""
+
+    result: Index  # the matrix: each part of a split depth has its own
+    first_row: Index
+    first_column: Index
+
+
+class Load(NamedTuple):
+    """A tile in shared memory, and its corner in a factor."""
+
+    tile: Tile
+    source: Source
+    outer: Index
+    depth: Index
+
+
+class Product:
+    def __init__(self, builder: Builder, problem: Matmul, tiling: Tiling) -> None:
+        self.builder, self.problem, self.tiling = builder, problem, tiling
+        self.memory = builder.array(tiling.words)  # the first array, which is aligned for swizzling
+        self._part = part_shape(problem.shape, problem.part_depth or problem.shape.depth)
+        self.down = ceiling_divide(problem.shape.rows, tiling.rows)
+        self.across = ceiling_divide(problem.shape.columns, tiling.columns)
+        self.count = self._part.batch * self.down * self.across
+        self.steps = ceiling_divide(self._part.depth, DEPTH)
+
+    def place(self, number: Index) -> Place:
+        builder, down, across = self.builder, self.down, self.across
+        result, tile = divmod(number, down * across)
+        height = min(down, _BAND) if across > _BAND else 1
+        band, within = divmod(tile, height * across)
+        column, row = divmod(within, height)
+        if last_height := down % height:
+            is_last = builder.holds(band - down // height)
+
+            def either(last: Index, usual: Index) -> Index:
+                chosen = is_last.select(builder.integer(last), builder.integer(usual))
+                return builder.index(chosen, 0, usual.high)
+
+            column, row = either(within // last_height, column), either(within % last_height, row)
+        first_row = (band * height + row) * self.tiling.rows
+        return Place(result, first_row, column * self.tiling.columns)
+
+    def tiles(self, stage: Index) -> tuple[Tile, Tile]:
+        tiling, problem = self.tiling, self.problem
+        first = stage * tiling.stage_words
+        second = first + tile_words(tiling.rows, DEPTH)
+        sides = ((problem.a, first, tiling.rows), (problem.b, second, tiling.columns))
+        a, b = (
+            Tile(self.builder, self.memory, origin, outer, DEPTH, not x.is_contiguous_in_depth)
+            for x, origin, outer in sides
+        )
+        return a, b
+
+    def loads(self, place: Place, step: Index, stage: Index) -> tuple[Load, Load]:
+        problem, shape, (a, b) = self.problem, self.problem.shape, self.tiles(stage)
+        part, batch = divmod(place.result, shape.batch)
+        depth = part * self._part.depth + step * DEPTH
+        return (
+            Load(a, Source(problem.a, batch, shape.rows, shape.depth), place.first_row, depth),
+            Load(
+                b, Source(problem.b, batch, shape.columns, shape.depth), place.first_column, depth
+            ),
+        )
+
+    def destination(self, place: Place) -> Destination:
+        def store(row: Index, column: Index, value: Value) -> None:
+            self.problem.store(place.result, row, column, value)
+
+        shape = self.problem.shape
+        return Destination(place.first_row, place.first_column, shape.rows, shape.columns, store)
