@@ -147,7 +147,7 @@ def test_a_gpt_with_that_embedding_plans_within_the_guaranteed_limits():
     plan = make_plan(graph_of(step, tokens, tokens), SMALLEST_WEBGPU)
     assert max(plan.temporaries) <= SMALLEST_WEBGPU.binding_bytes
     for kernel in plan.kernels:
-        assert len(kernel.parameters) <= 8 and kernel.threads <= 256
+        assert kernel.bindings <= 8 and kernel.threads <= 256
         assert 4 * sum(kernel.array_sizes().values()) <= 16 * 1024
 
 
