@@ -19,7 +19,7 @@ test: $(VENV)/group-test.stamp
 # PoCL with fast maths stands in for shader compilers. Its cache is keyed by these flags too.
 fast-maths: $(VENV)/group-test.stamp
 	POCL_EXTRA_BUILD_FLAGS=-cl-fast-relaxed-math GRADLOOM_TEST_DEVICES=opencl $(BIN)/python -m pytest \
-		tests/test_numerics.py tests/test_operations.py tests/test_pitfalls.py \
+		tests/kernel/test_numerics.py tests/tensors/test_operations.py tests/tensors/test_pitfalls.py \
 		-k "opencl or fast_maths" $(PYTEST_FLAGS)
 
 lint: $(VENV)/group-lint.stamp

@@ -21,7 +21,7 @@ from benchmarks.workloads import WORKLOADS
 from gradloom import settings
 from gradloom.callbacks import Callback
 from gradloom.nn import functional as F
-from gradloom.train.mpi import processes_for_a_run
+from gradloom.train.distributed.mpi import processes_for_a_run
 
 
 class Clock(Callback):

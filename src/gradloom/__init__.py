@@ -13,7 +13,12 @@ from gradloom.errors import GradloomError
 from gradloom.models.generation import chat, generate
 from gradloom.models.language_model import lora
 from gradloom.models.summary import summary
-from gradloom.tensors.arithmetic import (
+from gradloom.recipes.image import image_recipe
+from gradloom.recipes.table.model import table_recipe
+from gradloom.tensors.autograd.custom import custom_gradient
+from gradloom.tensors.autograd.gradients import grad
+from gradloom.tensors.context import no_grad
+from gradloom.tensors.ops.arithmetic import (
     abs,
     add,
     bitwise_and,
@@ -43,9 +48,7 @@ from gradloom.tensors.arithmetic import (
     subtract,
     where,
 )
-from gradloom.tensors.compile import compile
-from gradloom.tensors.context import no_grad
-from gradloom.tensors.creation import (
+from gradloom.tensors.ops.creation import (
     arange,
     eye,
     full,
@@ -58,12 +61,9 @@ from gradloom.tensors.creation import (
     zeros,
     zeros_like,
 )
-from gradloom.tensors.cumulative import cumprod, cumsum, prod
-from gradloom.tensors.custom import custom_gradient
-from gradloom.tensors.gradients import grad
-from gradloom.tensors.habits import refuse_in_package
-from gradloom.tensors.indexing import take, take_along_axis
-from gradloom.tensors.maths import (
+from gradloom.tensors.ops.cumulative import cumprod, cumsum, prod
+from gradloom.tensors.ops.indexing import take, take_along_axis
+from gradloom.tensors.ops.maths import (
     ceil,
     cos,
     erf,
@@ -84,12 +84,11 @@ from gradloom.tensors.maths import (
     tan,
     tanh,
 )
-from gradloom.tensors.products import matmul
-from gradloom.tensors.randomness import seed
-from gradloom.tensors.reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
-from gradloom.tensors.repeating import repeat, roll, tile
-from gradloom.tensors.scan import scan
-from gradloom.tensors.shapes import (
+from gradloom.tensors.ops.products import matmul
+from gradloom.tensors.ops.randomness import seed
+from gradloom.tensors.ops.reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
+from gradloom.tensors.ops.repeating import repeat, roll, tile
+from gradloom.tensors.ops.shapes import (
     broadcast_to,
     concatenate,
     expand_dims,
@@ -103,8 +102,7 @@ from gradloom.tensors.shapes import (
     swapaxes,
     transpose,
 )
-from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.trigonometry import (
+from gradloom.tensors.ops.trigonometry import (
     arccos,
     arccosh,
     arcsin,
@@ -115,12 +113,14 @@ from gradloom.tensors.trigonometry import (
     cosh,
     sinh,
 )
-from gradloom.train.checkpoints import Checkpoint
+from gradloom.tensors.pytorch_hints import refuse_in_package
+from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.compile import compile
+from gradloom.tensors.tracing.scan import scan
+from gradloom.train.checkpoints.keeper import Checkpoint
+from gradloom.train.distributed.processes import is_first_process
 from gradloom.train.fitting import evaluate, fit
-from gradloom.train.image_recipe import image_recipe
 from gradloom.train.prediction import predict
-from gradloom.train.processes import is_first_process
-from gradloom.train.table_model import table_recipe
 
 __version__ = "0.1.0"
 
@@ -139,12 +139,12 @@ _LATE = {
 if TYPE_CHECKING:
     from gradloom import sklearn as sklearn
     from gradloom.formats.exporting import export_onnx
-    from gradloom.formats.from_torch import from_torch
     from gradloom.formats.huggingface.writing import export_huggingface
     from gradloom.formats.loading import load
     from gradloom.formats.model_file import save
     from gradloom.formats.pretrained import pretrained_resnet18
     from gradloom.formats.web import export_web
+    from gradloom.frontends.torch.weights import from_torch
     from gradloom.watch import Watch
 else:
 

@@ -35,10 +35,10 @@ class DType(enum.Enum):
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BFLOAT16:
-            import ml_dtypes  # late: most programs never need a bfloat16 on the host
-
-            return np.dtype[Any](ml_dtypes.bfloat16)
-        return np.dtype[Any](self.value)
+            # It teaches NumPy the name. It comes late, since most programs never need the type.
+            import ml_dtypes  # noqa: F401
+        numpy_type: np.dtype[Any] = np.dtype(self.value)
+        return numpy_type
 
     @property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """Reports on a model's answers: by class, by row, and the errors of a regression."""
 
-from gradloom.train.reports import (
+from gradloom.train.metrics.reports import (
     ClassificationReport,
     RegressionReport,
     classification_report,

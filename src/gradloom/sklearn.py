@@ -13,9 +13,9 @@ from gradloom.data.preprocessing import softmax
 from gradloom.data.tables import table
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
-from gradloom.tensors import randomness
+from gradloom.recipes.table.settings import TableRecipe
+from gradloom.tensors.ops import randomness
 from gradloom.train.prediction import predict
-from gradloom.train.table_recipe import TableRecipe
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

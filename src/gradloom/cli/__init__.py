@@ -25,7 +25,7 @@ from gradloom.cli.output import tell, tell_always
 from gradloom.cli.predict import predict
 from gradloom.cli.train import train
 from gradloom.errors import GradloomError
-from gradloom.train.interruption import leave, stop_signals
+from gradloom.train.checkpoints.interruption import leave, stop_signals
 
 __all__ = ["main"]
 
@@ -74,7 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _run(arguments)
     except SystemExit as stop:
         if stop.code and settings.trains_together():
-            from gradloom.train.mpi import announce_failure  # late: it is for mpiexec alone
+            from gradloom.train.distributed.mpi import (
+                announce_failure,  # late: it is for mpiexec alone
+            )
 
             announce_failure()
         raise

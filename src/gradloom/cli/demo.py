@@ -20,7 +20,7 @@ from gradloom.errors import DataError
 from gradloom.models import GPT
 from gradloom.models.generation import generate
 from gradloom.nn.functional import cross_entropy
-from gradloom.tensors import randomness
+from gradloom.tensors.ops import randomness
 from gradloom.train.fitting import fit
 
 # About half a minute on a weak device of each kind.

@@ -7,7 +7,7 @@ from gradloom.cli.kinds import kind_of
 from gradloom.cli.options import start_device
 from gradloom.cli.output import print_results, tell
 from gradloom.cli.saved import load_model
-from gradloom.train.reports import ClassificationReport
+from gradloom.train.metrics.reports import ClassificationReport
 
 
 def evaluate(flags: EvaluateFlags) -> None:

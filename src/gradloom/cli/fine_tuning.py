@@ -8,12 +8,12 @@ from gradloom.backends.compiled import CompiledDevice
 from gradloom.cli.flags import TrainFlags
 from gradloom.cli.output import tell
 from gradloom.cli.saved import text_parts
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
 from gradloom.models.language_model import LanguageModel, lora, repack
 from gradloom.nn import Module
-from gradloom.train.memory import fit_into_memory, gigabytes
+from gradloom.recipes.memory import fit_into_memory, gigabytes
 
 TEXT_CONTEXT = 256
 _RATE, _ADAPTER_RATE = 5e-5, 3e-4

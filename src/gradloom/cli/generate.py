@@ -13,7 +13,7 @@ from gradloom.data.decoding import normalized
 from gradloom.formats.loading import load
 from gradloom.models import generation
 from gradloom.nn import Module
-from gradloom.tensors import randomness
+from gradloom.tensors.ops import randomness
 
 
 class Weights(enum.StrEnum):

@@ -10,7 +10,7 @@ from gradloom.backends.device import DeviceInfo
 from gradloom.data.held_text import held_text
 from gradloom.models.language_model import packed_count
 from gradloom.nn import Module
-from gradloom.train.processes import is_first_process
+from gradloom.train.distributed.processes import is_first_process
 
 # Errors are in the user's units, which may be of any size.
 _FORMATS = {"seconds": ".1f", "mae": ",.6g", "rmse": ",.6g"}

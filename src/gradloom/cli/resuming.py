@@ -11,10 +11,10 @@ from gradloom.cli.flags import TrainFlags, flag_name
 from gradloom.cli.output import tell
 from gradloom.errors import DataError
 from gradloom.outputs import Kind
-from gradloom.train.checkpoint_file import read_outline
-from gradloom.train.checkpoints import Checkpoint
-from gradloom.train.fingerprint import Settings
-from gradloom.train.processes import is_first_process
+from gradloom.train.checkpoints.file import read_outline
+from gradloom.train.checkpoints.fingerprint import Settings
+from gradloom.train.checkpoints.keeper import Checkpoint
+from gradloom.train.distributed.processes import is_first_process
 
 # These leave the weights as they are, except the length, of which `fit` warns.
 _FREE_TO_CHANGE = (

@@ -9,10 +9,10 @@ import numpy as np
 from gradloom import nn
 from gradloom.cli.flags import EvaluateFlags, PredictFlags
 from gradloom.cli.output import tell
-from gradloom.data.array_scaling import ArrayPreprocessing
-from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.arrays.scaling import ArrayPreprocessing
+from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.tables import TablePreprocessing
-from gradloom.data.tokenizer import Tokenizer
+from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, ShapeError, UsageError
 from gradloom.formats.huggingface.sources import is_published

@@ -12,13 +12,13 @@ from gradloom.cli.saved import before_softmax, ends_in
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.nn import Module, Sigmoid
-from gradloom.train.prediction import predict
-from gradloom.train.reports import (
+from gradloom.train.metrics.reports import (
     ClassificationReport,
     classification_report,
     regression_report,
     targets_and_outputs,
 )
+from gradloom.train.prediction import predict
 
 _NAMES = {"accuracy": "accuracy", "r2": "R²"}
 _LEAST_SHARE = 1e-7  # a float32 sigmoid rounds anything nearer than this to 1

@@ -23,14 +23,14 @@ from gradloom.data.tables.reading import is_table_path
 from gradloom.errors import DataError, GradloomError, UsageError
 from gradloom.formats.huggingface.sources import is_hub_name
 from gradloom.formats.model_file import MODEL_FILE, save
-from gradloom.tensors import randomness
+from gradloom.recipes.table.conclusion import Conclusion
+from gradloom.tensors.ops import randomness
 from gradloom.train.callbacks import EarlyStopping
-from gradloom.train.checkpoint_file import CHECKPOINT
+from gradloom.train.checkpoints.file import CHECKPOINT
+from gradloom.train.distributed.processes import is_first_process
 from gradloom.train.fitting import evaluate, fit
-from gradloom.train.processes import is_first_process
 from gradloom.train.run import Callback
 from gradloom.train.starting_weights import KeepStartIfBest
-from gradloom.train.table_conclusion import Conclusion
 
 if TYPE_CHECKING:
     from gradloom.watch import Watch

@@ -8,9 +8,9 @@ import numpy as np
 
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, ShapeError
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
-from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.creation import arange
+from gradloom.tensors.ops.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
 
 # The model's arguments, and the targets or None. Each is an array or a tensor.

@@ -1,12 +1,12 @@
 """Says which of the user's own text a saved or exported model holds, before it is passed on."""
 
-from gradloom.data.characters import CharacterTokenizer
-from gradloom.data.subwords import SubwordTokenizer
 from gradloom.data.tables.columns import CategoryColumn, TextColumn
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.wording import counted, listed, shown
-from gradloom.data.tokenizer import Tokenizer
-from gradloom.data.words import WordTokenizer
+from gradloom.data.text.characters import CharacterTokenizer
+from gradloom.data.text.subwords import SubwordTokenizer
+from gradloom.data.text.tokenizer import Tokenizer
+from gradloom.data.text.words import WordTokenizer
 
 _TOKENS = {CharacterTokenizer: "character", WordTokenizer: "word", SubwordTokenizer: "word piece"}
 

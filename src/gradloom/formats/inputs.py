@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradloom import models, nn
 from gradloom.data import ImagePreprocessing, TablePreprocessing
-from gradloom.data.array_scaling import ArrayPreprocessing
+from gradloom.data.arrays.scaling import ArrayPreprocessing
 from gradloom.dtypes import DType, Shape
 from gradloom.errors import GradloomError
 from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds

@@ -10,9 +10,9 @@ from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
 from gradloom.graph.scan import without_unused_results
 from gradloom.nn.module import Module, evaluating
-from gradloom.tensors.recording import record_function
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.recording import record_function
 
 
 class Traced(NamedTuple):

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 import numpy as np
 
 from gradloom.backends.choice import current_device
-from gradloom.models.cache import LayerCache
 from gradloom.models.gpt import GPT, Block, CausalSelfAttention
+from gradloom.models.kv_cache import LayerCache
 from gradloom.models.language_model import LanguageModel
 from gradloom.models.llama import GroupedAttention, Llama, LlamaBlock
 from gradloom.models.sampling import MOST_UNREAD, Sampler, Sampling
 from gradloom.nn import Buffer, Dropout
 from gradloom.nn.module import Module, evaluating, walk
-from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.compile import compile
 
 # Past its context, a model reads the end of its text anew. Up to this context that is done for
 # every token. A longer one drops its older half, and so has room for many tokens again.

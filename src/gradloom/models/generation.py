@@ -8,7 +8,7 @@ from typing import Literal, Protocol, TypedDict, Unpack, overload, runtime_check
 
 import numpy as np
 
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DTypeError, UsageError
 from gradloom.models.decoding import continuation

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from gradloom import nn
 from gradloom.errors import UsageError
-from gradloom.models.cache import LayerCache, Past
+from gradloom.models.kv_cache import LayerCache, Past
 from gradloom.models.language_model import LanguageModel
 from gradloom.models.matrices import DEVIATION, embedding, linear
 from gradloom.nn import functional as F
 from gradloom.nn.checks import checked_number, checked_size
-from gradloom.tensors.creation import arange
+from gradloom.tensors.ops.creation import arange
+from gradloom.tensors.ops.shapes import split
 from gradloom.tensors.record import TensorLike
-from gradloom.tensors.shapes import split
 from gradloom.tensors.tensor import Tensor
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gradloom import nn
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.models import matrices
-from gradloom.models.cache import LayerCache
+from gradloom.models.kv_cache import LayerCache
 from gradloom.models.matrices import Adapted, Packed, PackedLinear
 from gradloom.models.recomputation import recomputing
 from gradloom.nn import initial

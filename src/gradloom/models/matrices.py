@@ -11,10 +11,10 @@ from gradloom.graph.attributes import IndexKind
 from gradloom.models.recomputation import is_recomputing
 from gradloom.nn import functional as F
 from gradloom.nn import initial
-from gradloom.tensors.indexing import checked_indices, gather_rows
-from gradloom.tensors.packed import Packing, unpack
+from gradloom.tensors.ops.indexing import checked_indices, gather_rows
+from gradloom.tensors.ops.packed import Packing, unpack
+from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
-from gradloom.tensors.shapes import recomputed
 from gradloom.tensors.tensor import Tensor
 
 PACKINGS = {"bf16": Packing.BFLOAT16, "f16": Packing.FLOAT16, "int8": Packing.INT8}

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradloom.nn.module import Module
-from gradloom.tensors.arithmetic import where
+from gradloom.tensors.autograd.gradients import Unreached, history_of, pull_back
 from gradloom.tensors.context import context, no_grad
-from gradloom.tensors.gradients import Unreached, history_of, pull_back
+from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.record import as_tensor, with_gradient
 from gradloom.tensors.tensor import Tensor
 

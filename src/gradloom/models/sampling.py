@@ -11,14 +11,14 @@ import numpy as np
 from gradloom.errors import UsageError
 from gradloom.graph import build
 from gradloom.nn import Buffer
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.compile import compile
-from gradloom.tensors.creation import arange, tensor
-from gradloom.tensors.maths import exp, isnan, log
-from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.creation import arange, tensor
+from gradloom.tensors.ops.maths import exp, isnan, log
+from gradloom.tensors.ops.randomness import host_generator
 from gradloom.tensors.record import as_tensor, record
-from gradloom.tensors.scan import scan
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.compile import compile
+from gradloom.tensors.tracing.scan import scan
 
 MOST_UNREAD = 8  # tokens that may be drawn before they are read
 _LOWEST = -3e38  # a shader need not know infinity

@@ -10,8 +10,8 @@ from gradloom.dtypes import Shape
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.checks import check_choice, checked_number, checked_size
 from gradloom.nn.recurrent import Recurrent
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.creation import arange
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 

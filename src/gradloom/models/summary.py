@@ -12,7 +12,7 @@ from gradloom.models.language_model import packed_count
 from gradloom.models.matrices import Packed
 from gradloom.models.tracing import Call, as_inputs, require_module, trace_calls
 from gradloom.nn.module import Module
-from gradloom.tensors.axes import as_shape
+from gradloom.tensors.ops.axes import as_shape
 from gradloom.tensors.tensor import Tensor
 
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from gradloom.errors import DTypeError
 from gradloom.nn.module import Module, evaluating, observing
-from gradloom.tensors.attributes import AttributeLog
 from gradloom.tensors.context import Trace, deferring, no_grad, reporting_attributes
-from gradloom.tensors.host_randomness import HostGenerators
-from gradloom.tensors.nesting import take_apart
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.attributes import AttributeLog
+from gradloom.tensors.tracing.host_randomness import HostGenerators
+from gradloom.tensors.tracing.nesting import take_apart
 
 
 class Call(NamedTuple):

@@ -45,7 +45,7 @@ from gradloom.nn.pooling import (
 from gradloom.nn.recurrent import GRU, LSTM, RNN, EveryStep, LastStep
 from gradloom.nn.resizing import Upsample
 from gradloom.nn.transformer import TransformerEncoderLayer
-from gradloom.tensors.habits import refuse_in_package
+from gradloom.tensors.pytorch_hints import refuse_in_package
 from gradloom.tensors.state import Buffer, Parameter
 
 if not TYPE_CHECKING:  # or the type checker would accept any attribute

@@ -6,7 +6,7 @@ from typing import Any
 from gradloom.nn import functional as F
 from gradloom.nn.checks import check_choice, checked_number
 from gradloom.nn.module import Module
-from gradloom.tensors.axes import whole_numbers
+from gradloom.tensors.ops.axes import whole_numbers
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Tensor
 

@@ -11,10 +11,10 @@ from gradloom.nn import initial
 from gradloom.nn.checks import check_choice, checked_number, checked_size
 from gradloom.nn.dense import Linear
 from gradloom.nn.module import Module
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.attention import Operands, attention_weights
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.attention import Operands, attention_weights
+from gradloom.tensors.ops.shapes import split
 from gradloom.tensors.record import TensorLike, as_tensor, fused
-from gradloom.tensors.shapes import split
 from gradloom.tensors.state import Parameter
 from gradloom.tensors.tensor import Tensor
 

@@ -5,8 +5,8 @@ from typing import Any, Self, overload
 
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.nn.module import Module
-from gradloom.tensors.attributes import follow
-from gradloom.tensors.watched import PARTS, attributes_of
+from gradloom.tensors.tracing.attributes import follow
+from gradloom.tensors.tracing.watched import PARTS, attributes_of
 
 _UNPACK = " After an RNN, LSTM or GRU, put nn.LastStep() or nn.EveryStep()."
 

@@ -9,7 +9,7 @@ from gradloom.nn import initial
 from gradloom.nn.checks import checked_size
 from gradloom.nn.functional.dense import padding_row
 from gradloom.nn.module import Module
-from gradloom.tensors.axes import whole_numbers
+from gradloom.tensors.ops.axes import whole_numbers
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 

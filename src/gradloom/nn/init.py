@@ -10,7 +10,7 @@ from typing import TypeVar
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.tensors.context import context
-from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.ops.randomness import host_generator
 from gradloom.tensors.state import State
 
 __all__ = [

@@ -11,7 +11,7 @@ import numpy as np
 from gradloom.dtypes import Array, DType, Shape
 from gradloom.graph import build
 from gradloom.tensors.eager import require_addressable
-from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.ops.randomness import host_generator
 from gradloom.tensors.state import Buffer, Parameter, State
 
 Made = TypeVar("Made", bound=State)

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from gradloom.nn import functional as F
 from gradloom.nn.checks import check_choice, checked_number
 from gradloom.nn.module import Module
-from gradloom.tensors.axes import whole_numbers
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.ops.axes import whole_numbers
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import Buffer
 from gradloom.tensors.tensor import Tensor

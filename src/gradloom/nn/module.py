@@ -11,14 +11,14 @@ from gradloom.errors import UsageError
 from gradloom.nn.display import module_html
 from gradloom.nn.initial import announce_part
 from gradloom.nn.loading import UnmatchedKeys, load_states
-from gradloom.tensors.attributes import follow
 from gradloom.tensors.context import Flag, context
-from gradloom.tensors.habits import OF_MODULES, ForeignHabit
+from gradloom.tensors.pytorch_hints import OF_MODULES, ForeignHabit
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import Buffer, Parameter, State
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.views import refuse_stale_reads
-from gradloom.tensors.watched import PARTS, Watched, attributes_of
+from gradloom.tensors.tracing.attributes import follow
+from gradloom.tensors.tracing.stored_views import refuse_stale_reads
+from gradloom.tensors.tracing.watched import PARTS, Watched, attributes_of
 
 Member: TypeAlias = "Module | State"
 Kind = TypeVar("Kind")

@@ -13,13 +13,13 @@ from gradloom.nn import functional as F
 from gradloom.nn import initial
 from gradloom.nn.checks import check_choice, checked_number, checked_size
 from gradloom.nn.module import Module
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange, zeros
-from gradloom.tensors.maths import as_float, tanh
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.creation import arange, zeros
+from gradloom.tensors.ops.maths import as_float, tanh
+from gradloom.tensors.ops.shapes import concatenate, split, stack
 from gradloom.tensors.record import TensorLike, as_tensor, fused
-from gradloom.tensors.scan import scan
-from gradloom.tensors.shapes import concatenate, split, stack
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.scan import scan
 
 # What one step hands to the next, each [batch, hidden_size]. The first is also the step's output.
 Memory: TypeAlias = tuple[Tensor, ...]

@@ -6,7 +6,7 @@ from gradloom.nn import functional as F
 from gradloom.nn.functional.resizing import Factors, check_resizing
 from gradloom.nn.functional.windows import Lengths
 from gradloom.nn.module import Module
-from gradloom.tensors.axes import whole_numbers
+from gradloom.tensors.ops.axes import whole_numbers
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Tensor
 

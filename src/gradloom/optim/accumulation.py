@@ -4,12 +4,12 @@ import numpy as np
 
 from gradloom.checks import checked_count
 from gradloom.optim.state import GRADIENT_SUM, SUMMED_FOR, StateTable
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.autograd.weighting import Weight
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import fused
 from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.weighting import Weight
 
 
 class Accumulator:

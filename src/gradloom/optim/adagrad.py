@@ -7,8 +7,8 @@ from gradloom.checks import checked_number
 from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
 from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.maths import sqrt
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import sqrt
 from gradloom.tensors.tensor import Tensor
 
 

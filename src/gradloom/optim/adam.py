@@ -9,8 +9,8 @@ from gradloom.errors import UsageError
 from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
 from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
-from gradloom.tensors.arithmetic import maximum
-from gradloom.tensors.maths import expm1, sqrt
+from gradloom.tensors.ops.arithmetic import maximum
+from gradloom.tensors.ops.maths import expm1, sqrt
 from gradloom.tensors.tensor import Tensor
 
 

@@ -6,12 +6,12 @@ from typing import Protocol
 from gradloom.checks import checked_number
 from gradloom.errors import UsageError
 from gradloom.optim.groups import Revision
-from gradloom.tensors.gradients import Unreached
-from gradloom.tensors.maths import as_float, sqrt
+from gradloom.tensors.autograd.gradients import Unreached
+from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
+from gradloom.tensors.ops.maths import as_float, sqrt
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.state import Parameter
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.weighting import gradients_with_weight, weight_of
 
 
 def clip_grad_norm(

@@ -8,12 +8,12 @@ import numpy as np
 from gradloom.checks import checked_number
 from gradloom.errors import ShapeError, UsageError
 from gradloom.optim.schedules import Schedule
-from gradloom.tensors.attributes import follow
 from gradloom.tensors.context import Flag, context, no_grad
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import fused
 from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.attributes import follow
 
 
 def _as_number(rate: Tensor) -> float:

@@ -14,16 +14,16 @@ from gradloom.optim.options import Options
 from gradloom.optim.saving import checked_state_dict, group_dicts
 from gradloom.optim.schedules import Schedule
 from gradloom.optim.state import STEP, StateTable
-from gradloom.tensors.arithmetic import where
+from gradloom.tensors.autograd.gradients import Unreached, grad
+from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
 from gradloom.tensors.context import no_grad
-from gradloom.tensors.gradients import Unreached, grad
-from gradloom.tensors.habits import ForeignHabit
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.pytorch_hints import ForeignHabit
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.watched import Watched
-from gradloom.tensors.weighting import gradients_with_weight, weight_of
+from gradloom.tensors.tracing.watched import Watched
 
 Parameters: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 Settings: TypeAlias = Mapping[str, Any]

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from gradloom.checks import checked_count, checked_number
 from gradloom.errors import UsageError
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.maths import cos
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import cos
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.tensor import Tensor
 

@@ -8,7 +8,7 @@ from gradloom.errors import UsageError
 from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gradient
 from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
-from gradloom.tensors.arithmetic import where
+from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.tensor import Tensor
 
 

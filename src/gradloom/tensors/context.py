@@ -9,9 +9,9 @@ from gradloom.dtypes import Precision
 from gradloom.graph.node import Node
 
 if TYPE_CHECKING:
-    from gradloom.tensors.attributes import AttributeLog
     from gradloom.tensors.state import State
-    from gradloom.tensors.views import StoredReads
+    from gradloom.tensors.tracing.attributes import AttributeLog
+    from gradloom.tensors.tracing.stored_views import StoredReads
 
 
 class Trace:

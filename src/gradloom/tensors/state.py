@@ -10,10 +10,10 @@ from gradloom.dtypes import Array, DType, promoted
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
-from gradloom.tensors.arithmetic import promote
 from gradloom.tensors.context import Flag, context
-from gradloom.tensors.creation import full
 from gradloom.tensors.eager import Data, compute, data_node, download
+from gradloom.tensors.ops.arithmetic import promote
+from gradloom.tensors.ops.creation import full
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 

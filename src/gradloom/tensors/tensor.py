@@ -13,7 +13,7 @@ from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.tensors.eager import data_node, download
-from gradloom.tensors.habits import OF_TENSORS, ForeignHabit, numpy_keywords
+from gradloom.tensors.pytorch_hints import OF_TENSORS, ForeignHabit, numpy_keywords
 
 if TYPE_CHECKING:
     from gradloom.tensors.record import TensorLike
@@ -333,4 +333,11 @@ def _restore(array: Array) -> Tensor:
 
 
 # These modules make tensors, so they can only be imported once the class exists.
-from gradloom.tensors import arithmetic, cumulative, indexing, products, reductions, shapes  # noqa: E402
+from gradloom.tensors.ops import (  # noqa: E402
+    arithmetic,
+    cumulative,
+    indexing,
+    products,
+    reductions,
+    shapes,
+)

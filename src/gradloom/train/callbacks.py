@@ -11,7 +11,7 @@ from gradloom.errors import UsageError
 from gradloom.optim import Optimizer
 from gradloom.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from gradloom.train.arguments import require_optimizer
-from gradloom.train.metrics import better_direction
+from gradloom.train.metrics.measures import better_direction
 from gradloom.train.run import Callback, KeptEpoch, Run
 from gradloom.train.weights import assign_all, states_of
 

@@ -12,15 +12,15 @@ from gradloom.data.examples import Examples
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.optim import Optimizer
-from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
-from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.ops.randomness import host_generator
+from gradloom.tensors.tracing.compile import compile
 from gradloom.train.arguments import in_mode
+from gradloom.train.distributed.processes import Processes
+from gradloom.train.distributed.replicas import SharedStep
 from gradloom.train.feeds import Batching, make_feed
 from gradloom.train.forms import Source
-from gradloom.train.metrics import step_values, upgraded_sums, whole_value
-from gradloom.train.processes import Processes
-from gradloom.train.replicas import SharedStep
+from gradloom.train.metrics.measures import step_values, upgraded_sums, whole_value
 from gradloom.train.run import Steps
 from gradloom.train.step_log import StepLog
 from gradloom.train.steps import Objective, Step, TrainingStep

@@ -14,11 +14,11 @@ from gradloom.data.examples import Batch, Examples, Rows
 from gradloom.dtypes import INT32_MAX, as_dtype
 from gradloom.errors import DataError
 from gradloom.nn import Buffer
-from gradloom.tensors.creation import arange, tensor
-from gradloom.tensors.randomness import host_generator
+from gradloom.tensors.ops.creation import arange, tensor
+from gradloom.tensors.ops.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
+from gradloom.train.distributed.processes import Processes, Share
 from gradloom.train.forms import Source, as_rows, is_memory_mapped
-from gradloom.train.processes import Processes, Share
 from gradloom.train.steps import Step
 
 

@@ -15,21 +15,21 @@ from gradloom.optim import Optimizer
 from gradloom.optim.lr_scheduler import LRScheduler
 from gradloom.train.arguments import require_model, require_optimizer
 from gradloom.train.callbacks import as_callbacks
-from gradloom.train.checkpoints import Checkpoint
+from gradloom.train.checkpoints.keeper import Checkpoint
+from gradloom.train.distributed.mpi import processes_for_a_run
+from gradloom.train.distributed.processes import Processes
 from gradloom.train.epochs import Evaluation
 from gradloom.train.feeds import Batching
 from gradloom.train.finite import require_no_nan
 from gradloom.train.forms import Source, as_source, is_single_use, some_inputs
 from gradloom.train.history import History
 from gradloom.train.loop import Loop, Options
-from gradloom.train.metrics import (
+from gradloom.train.metrics.measures import (
     MeanFunction,
     require_loss,
     resolve_metrics,
     warn_of_repeated_activation,
 )
-from gradloom.train.mpi import processes_for_a_run
-from gradloom.train.processes import Processes
 from gradloom.train.run import Callback, Run
 from gradloom.train.steps import Objective
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.dtypes import Array
-from gradloom.train.curves import chart_svg
+from gradloom.train.display.curves import chart_svg
 
 
 class History(dict[str, list[float]]):

@@ -4,17 +4,17 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from gradloom.data.examples import Examples
-from gradloom.tensors.randomness import random_state, set_random_state
+from gradloom.tensors.ops.randomness import random_state, set_random_state
 from gradloom.train.arguments import in_mode, require_optimizer
-from gradloom.train.checkpoints import Checkpoint, Keeper
+from gradloom.train.checkpoints.fingerprint import changing_settings, fixed_settings
+from gradloom.train.checkpoints.interruption import Interruption, leave
+from gradloom.train.checkpoints.keeper import Checkpoint, Keeper
+from gradloom.train.display.progress import Progress
+from gradloom.train.distributed.processes import Processes
+from gradloom.train.distributed.replicas import Replicas
 from gradloom.train.epochs import Evaluation, Training
 from gradloom.train.feeds import Batching
-from gradloom.train.fingerprint import changing_settings, fixed_settings
 from gradloom.train.finite import DivergenceError, require_finite_losses, require_finite_weights
-from gradloom.train.interruption import Interruption, leave
-from gradloom.train.processes import Processes
-from gradloom.train.progress import Progress
-from gradloom.train.replicas import Replicas
 from gradloom.train.run import Callback, Run
 from gradloom.train.steps import Objective
 

@@ -12,16 +12,16 @@ import numpy as np
 from gradloom.checks import checked_count
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Examples, Rows
-from gradloom.data.picture_decoding import Picture, describe_unreadable, read_pictures
-from gradloom.data.pixels import ImagePreprocessing, list_pictures
+from gradloom.data.images.decoding import Picture, describe_unreadable, read_pictures
+from gradloom.data.images.pixels import ImagePreprocessing, list_pictures
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, ShapeError, UsageError
 from gradloom.nn.activations import Softmax
 from gradloom.nn.containers import last_layer
-from gradloom.tensors.compile import compile
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.compile import compile
 from gradloom.train.arguments import accepts, in_mode, require_model
 from gradloom.train.forms import as_source, as_values, is_array, is_batch, is_pair, split_pair
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from gradloom.dtypes import Array
-from gradloom.tensors.randomness import preserved
+from gradloom.tensors.ops.randomness import preserved
 from gradloom.tensors.state import Parameter
 from gradloom.train.fitting import evaluate
 from gradloom.train.run import Callback, KeptEpoch, Run

@@ -8,11 +8,11 @@ import numpy as np
 from gradloom.dtypes import Array
 from gradloom.errors import ShapeError
 from gradloom.nn import Buffer
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
-from gradloom.tensors.shapes import pad
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.creation import arange
+from gradloom.tensors.ops.shapes import pad
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.metrics import Measure
+from gradloom.train.metrics.measures import Measure
 
 CAPACITY = 1024  # steps between two reads, at most
 _MOST_VALUES = 2**16  # each step writes the whole ring, so long entries make it shorter

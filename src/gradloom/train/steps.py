@@ -7,11 +7,12 @@ from typing import Any
 
 from gradloom.nn.functional.reduction import BatchOfMany, batch_of_many
 from gradloom.optim import Optimizer
-from gradloom.tensors.compile import compile
-from gradloom.tensors.randomness import drawing_for
+from gradloom.tensors.autograd.weighting import Weight, weight_of, with_weight
+from gradloom.tensors.ops.randomness import drawing_for
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.weighting import Weight, weight_of, with_weight
-from gradloom.train.metrics import (
+from gradloom.tensors.tracing.compile import compile
+from gradloom.train.distributed.processes import Share
+from gradloom.train.metrics.measures import (
     Answers,
     MeanFunction,
     Measure,
@@ -21,7 +22,6 @@ from gradloom.train.metrics import (
     threshold_of,
     weighted_measure,
 )
-from gradloom.train.processes import Share
 from gradloom.train.step_log import StepLog
 from gradloom.train.unlabelled import UnlabelledBatches
 

@@ -14,9 +14,9 @@ from typing import Any
 from gradloom import outputs
 from gradloom.errors import GradloomError, UsageError
 from gradloom.tensors.context import no_grad
-from gradloom.tensors.randomness import preserved
+from gradloom.tensors.ops.randomness import preserved
 from gradloom.train.arguments import in_mode
-from gradloom.train.processes import is_first_process
+from gradloom.train.distributed.processes import is_first_process
 from gradloom.train.run import Callback, Run, Steps
 from gradloom.watch import recent
 from gradloom.watch.board import Board

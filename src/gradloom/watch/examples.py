@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradloom.data.array_files import SomeRows
+from gradloom.data.arrays.files import SomeRows
 from gradloom.data.examples import Batch, Examples, Rows
-from gradloom.data.picture_examples import Pictures
+from gradloom.data.images.examples import Pictures
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 from gradloom.train.forms import as_rows

@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.data.array_scaling import ArrayPreprocessing
+from gradloom.data.arrays.scaling import ArrayPreprocessing
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
-from gradloom.tensors.compile import compile
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.metrics import ignored_by, threshold_of
-from gradloom.train.reports import ClassificationReport, classification_report, regression_report
+from gradloom.tensors.tracing.compile import compile
+from gradloom.train.metrics.measures import ignored_by, threshold_of
+from gradloom.train.metrics.reports import (
+    ClassificationReport,
+    classification_report,
+    regression_report,
+)
 from gradloom.train.run import Run
 from gradloom.watch.examples import ExampleSource
 from gradloom.watch.passes import undone

@@ -12,10 +12,10 @@ import numpy as np
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 from gradloom.nn.module import Module
-from gradloom.tensors.compile import compile
-from gradloom.tensors.creation import tensor
+from gradloom.tensors.ops.creation import tensor
 from gradloom.tensors.tensor import Tensor
-from gradloom.train.metrics import batch_mean
+from gradloom.tensors.tracing.compile import compile
+from gradloom.train.metrics.measures import batch_mean
 from gradloom.train.run import Run
 from gradloom.watch.examples import ExampleSource
 from gradloom.watch.passes import undone

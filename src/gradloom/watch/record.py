@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradloom.backends.choice import current_device
-from gradloom.train.curves import Curve
-from gradloom.train.progress import Pace
+from gradloom.train.display.curves import Curve
+from gradloom.train.display.progress import Pace
 from gradloom.train.run import Run
 
 _MOST_POINTS = 400  # of a curve, however long the run

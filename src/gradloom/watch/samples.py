@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.data.tokenizer import Tokenizer
+from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.models.generation import generate
-from gradloom.tensors.randomness import seed
+from gradloom.tensors.ops.randomness import seed
 from gradloom.train.run import Run
 from gradloom.watch.examples import ExampleSource
 from gradloom.watch.passes import undone

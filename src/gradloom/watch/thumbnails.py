@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.dtypes import Array, Shape
 
 _SMALLEST_SIDE = 5  # below this, three axes are more likely to be something else

@@ -23,7 +23,7 @@ from gradloom.backends.cuda.driver import (
     load_driver,
 )
 from gradloom.backends.cuda.edges import add_edges
-from gradloom.backends.cuda.tile_maps import encode_tile_map
+from gradloom.backends.cuda.tensor_maps import encode_tile_map
 from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo

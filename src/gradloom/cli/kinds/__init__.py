@@ -11,7 +11,7 @@ from gradloom.cli.kinds.kind import Kind
 from gradloom.cli.kinds.pictures import Pictures
 from gradloom.cli.kinds.tables import Tables
 from gradloom.cli.kinds.text import Text
-from gradloom.data.named import SOURCES
+from gradloom.data.arrays.named import SOURCES
 from gradloom.errors import DataError
 from gradloom.nn import Module
 

@@ -22,7 +22,7 @@ from gradloom.cli.scoring import (
     score_raw,
     training_mean,
 )
-from gradloom.data.array_examples import (
+from gradloom.data.arrays.examples import (
     Known,
     Part,
     divide,
@@ -35,14 +35,14 @@ from gradloom.data.array_examples import (
     require_finite,
     with_split,
 )
-from gradloom.data.array_files import read_arrays
-from gradloom.data.array_scaling import Scaling
+from gradloom.data.arrays.files import read_arrays
+from gradloom.data.arrays.scaling import Scaling
 from gradloom.data.dataset import Dataset
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.loading import load
-from gradloom.train.reports import targets_and_outputs
-from gradloom.train.table_recipe import TableRecipe
+from gradloom.recipes.table.settings import TableRecipe
+from gradloom.train.metrics.reports import targets_and_outputs
 
 _PICTURES_SEEN = 100_000  # in all epochs of a default run together
 _MOST_PICTURE_EPOCHS = 40

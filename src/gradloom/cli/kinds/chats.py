@@ -13,11 +13,11 @@ from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlag
 from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
 from gradloom.cli.scoring import Baseline, Evaluation
-from gradloom.data.chat_encoding import IGNORED, Chat
-from gradloom.data.chat_file import DEFAULT_CONTEXT, ChatBatches, read_chats
-from gradloom.data.chat_records import has_chat_fields
-from gradloom.data.json_sniffing import ascii_start, is_json
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.data.text.chat_encoding import IGNORED, Chat
+from gradloom.data.text.chat_file import DEFAULT_CONTEXT, ChatBatches, read_chats
+from gradloom.data.text.chat_records import has_chat_fields
+from gradloom.data.text.json_sniffing import ascii_start, is_json
+from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
 from gradloom.formats.huggingface.sources import is_published

@@ -14,12 +14,12 @@ from gradloom.cli.kinds.kind import Job, Kind
 from gradloom.cli.output import tell
 from gradloom.cli.saved import class_ids, image_preprocessing, taking_images
 from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
+from gradloom.data.arrays.idx import LabelledImages, find_parts, idx, read_part
+from gradloom.data.arrays.named import SOURCES, named_part
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Rows
-from gradloom.data.idx_files import LabelledImages, find_parts, idx, read_part
-from gradloom.data.named import SOURCES, named_part
-from gradloom.data.picture_files import has_pictures
-from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.images.files import has_pictures
+from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.formats.loading import load

@@ -16,10 +16,10 @@ from gradloom.errors import UsageError
 from gradloom.nn import Module
 from gradloom.nn.functional import cross_entropy
 from gradloom.optim import Optimizer
-from gradloom.train.metrics import MeanFunction
+from gradloom.recipes.table.conclusion import Conclusion
+from gradloom.recipes.table.settings import TableRecipe
+from gradloom.train.metrics.measures import MeanFunction
 from gradloom.train.run import Callback
-from gradloom.train.table_conclusion import Conclusion
-from gradloom.train.table_recipe import TableRecipe
 
 
 @dataclass(frozen=True)

@@ -17,26 +17,26 @@ from gradloom.cli.output import tell
 from gradloom.cli.resuming import checkpoint_path
 from gradloom.cli.saved import output_count, taking_images, wrong_data
 from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
-from gradloom.data.picture_decoding import describe_unreadable
-from gradloom.data.picture_files import has_pictures, is_picture_file
-from gradloom.data.picture_folder import (
+from gradloom.data.images.decoding import describe_unreadable
+from gradloom.data.images.files import has_pictures, is_picture_file
+from gradloom.data.images.folder import (
     PictureDataset,
     as_first_released,
     pictures_to_evaluate,
     read_folder,
 )
-from gradloom.data.picture_sorting import SORTED_PICTURES, require_outside, sort_images
-from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.images.pixels import ImagePreprocessing
+from gradloom.data.images.sorting import SORTED_PICTURES, require_outside, sort_images
 from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.loading import load
 from gradloom.formats.trained_inputs import trained_inputs
 from gradloom.outputs import claiming
+from gradloom.recipes.image import image_recipe
 from gradloom.train.callbacks import EarlyStopping
-from gradloom.train.checkpoint_file import read_outline
-from gradloom.train.fingerprint import is_same_data
-from gradloom.train.image_recipe import image_recipe
+from gradloom.train.checkpoints.file import read_outline
+from gradloom.train.checkpoints.fingerprint import is_same_data
 
 
 class Pictures(Kind):

@@ -10,14 +10,14 @@ from gradloom.cli.flags import TrainFlags
 from gradloom.cli.kinds.kind import Job
 from gradloom.cli.saved import ends_in
 from gradloom.cli.scoring import commonest_class, is_binary, require_classes, training_mean
-from gradloom.data.array_examples import Part, divide
-from gradloom.data.array_files import SomeRows
+from gradloom.data.arrays.examples import Part, divide
+from gradloom.data.arrays.files import SomeRows
 from gradloom.data.dataset import Dataset
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 from gradloom.nn.functional import binary_cross_entropy
+from gradloom.recipes.table.settings import TableRecipe
 from gradloom.train.prediction import predict
-from gradloom.train.table_recipe import TableRecipe
 
 
 def plain_job(flags: TrainFlags, model: nn.Module, parts: dict[str, Part]) -> Job:

@@ -24,7 +24,7 @@ from gradloom.cli.scoring import (
     score_raw,
     training_mean,
 )
-from gradloom.data.array_examples import Part
+from gradloom.data.arrays.examples import Part
 from gradloom.data.tables import (
     ReadOptions,
     Table,
@@ -41,9 +41,9 @@ from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
 from gradloom.formats.loading import load
+from gradloom.recipes.table.conclusion import BEFORE_REFIT, conclude
+from gradloom.recipes.table.settings import TableRecipe
 from gradloom.train.prediction import predict
-from gradloom.train.table_conclusion import BEFORE_REFIT, conclude
-from gradloom.train.table_recipe import TableRecipe
 
 _READ_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadOptions))
 _CHOICES = (

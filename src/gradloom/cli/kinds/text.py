@@ -15,14 +15,14 @@ from gradloom.cli.scoring import Baseline, Evaluation
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import TokenWindows
 from gradloom.data.tables.wording import counted
-from gradloom.data.text_file import (
+from gradloom.data.text.text_file import (
     make_tokenizer,
     read_prose,
     split_tokens,
     text_dataset,
     windows_up_to,
 )
-from gradloom.data.tokenizer import Tokenizer
+from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.errors import UsageError
 from gradloom.formats.huggingface.sources import is_hub_name
 from gradloom.formats.loading import load

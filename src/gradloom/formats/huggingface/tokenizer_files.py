@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.errors import DataError
 from gradloom.formats.huggingface.sources import Folder
 from gradloom.formats.huggingface.tokenizer_classes import GPT2, Fields, class_of, rebuilt

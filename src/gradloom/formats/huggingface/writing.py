@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gradloom import nn
-from gradloom.data.pretrained_tokenizer import PretrainedTokenizer
-from gradloom.data.subwords import SubwordTokenizer
+from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
+from gradloom.data.text.subwords import SubwordTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats import architecture

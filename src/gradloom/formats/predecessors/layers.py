@@ -3,8 +3,8 @@
 from gradloom.errors import ShapeError
 from gradloom.nn.checks import checked_size
 from gradloom.nn.module import Module
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.maths import floor
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import floor
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.tensor import Tensor
 

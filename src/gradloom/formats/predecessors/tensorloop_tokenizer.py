@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.data.preprocessing import holds_only
-from gradloom.data.tokenizer import Tokenizer
+from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.data.array_scaling import ArrayPreprocessing
-from gradloom.data.characters import CharacterTokenizer
-from gradloom.data.pixels import ImagePreprocessing
+from gradloom.data.arrays.scaling import ArrayPreprocessing
+from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.tables.preprocessing import TablePreprocessing
+from gradloom.data.text.characters import CharacterTokenizer
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
 from gradloom.formats.inputs import input_form

@@ -38,7 +38,7 @@ from gradloom.nn.functional.pooling import (
     max_pool2d,
 )
 from gradloom.nn.functional.resizing import interpolate
-from gradloom.tensors.habits import refuse_in_package
+from gradloom.tensors.pytorch_hints import refuse_in_package
 
 if not TYPE_CHECKING:  # or the type checker would accept any attribute
 

@@ -5,13 +5,13 @@ import numbers
 
 from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
-from gradloom.tensors import maths
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.attention import softmax_gradient
-from gradloom.tensors.maths import as_float, erf, exp, expm1, log
-from gradloom.tensors.randomness import uniform
+from gradloom.tensors.ops import maths
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.attention import softmax_gradient
+from gradloom.tensors.ops.maths import as_float, erf, exp, expm1, log
+from gradloom.tensors.ops.randomness import uniform
+from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
-from gradloom.tensors.shapes import recomputed
 from gradloom.tensors.tensor import Tensor
 
 # GELU's tanh form is x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(u) = 2 sigmoid(2u).

@@ -2,7 +2,7 @@
 
 from gradloom.dtypes import Shape
 from gradloom.errors import ShapeError
-from gradloom.tensors.arithmetic import as_bias
+from gradloom.tensors.ops.arithmetic import as_bias
 from gradloom.tensors.record import TensorLike, as_tensor
 from gradloom.tensors.tensor import Tensor
 

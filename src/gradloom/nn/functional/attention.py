@@ -5,11 +5,11 @@ import math
 from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph.attributes import Attending
 from gradloom.nn.functional.activations import dropout_factors
-from gradloom.tensors.arithmetic import common_shape, where
-from gradloom.tensors.attention import Operands, attend
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.ops.arithmetic import common_shape, where
+from gradloom.tensors.ops.attention import Operands, attend
+from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.shapes import broadcast_to
 from gradloom.tensors.record import TensorLike, as_tensor, fused
-from gradloom.tensors.shapes import broadcast_to
 from gradloom.tensors.tensor import Tensor
 
 

@@ -7,12 +7,12 @@ from gradloom.graph.attributes import IndexKind
 from gradloom.nn.functional.activations import log_softmax
 from gradloom.nn.functional.losses import checked_target
 from gradloom.nn.functional.reduction import note_labels, reduce, reduce_labelled
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.creation import arange
-from gradloom.tensors.indexing import checked_indices, gather_rows
-from gradloom.tensors.maths import as_float, exp, log
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.creation import arange
+from gradloom.tensors.ops.indexing import checked_indices, gather_rows
+from gradloom.tensors.ops.maths import as_float, exp, log
+from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, fused, with_gradient
-from gradloom.tensors.shapes import recomputed
 from gradloom.tensors.tensor import Tensor
 
 

@@ -15,10 +15,10 @@ from gradloom.nn.functional.windows import (
     require_fit,
     unpadded_window,
 )
-from gradloom.tensors.maths import as_float
-from gradloom.tensors.products import convolve, convolve_transposed
+from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.products import convolve, convolve_transposed
+from gradloom.tensors.ops.shapes import pad
 from gradloom.tensors.record import TensorLike, fused
-from gradloom.tensors.shapes import pad
 from gradloom.tensors.tensor import Tensor
 
 

@@ -3,10 +3,10 @@
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
-from gradloom.tensors.arithmetic import as_bias, where
-from gradloom.tensors.axes import whole_numbers
-from gradloom.tensors.creation import arange
-from gradloom.tensors.indexing import checked_indices, gather_rows
+from gradloom.tensors.ops.arithmetic import as_bias, where
+from gradloom.tensors.ops.axes import whole_numbers
+from gradloom.tensors.ops.creation import arange
+from gradloom.tensors.ops.indexing import checked_indices, gather_rows
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 

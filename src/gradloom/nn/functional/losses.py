@@ -3,8 +3,8 @@
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.activations import sigmoid
 from gradloom.nn.functional.reduction import reduce
-from gradloom.tensors.arithmetic import clip, common_shape, maximum
-from gradloom.tensors.maths import as_float, exp, log, log1p
+from gradloom.tensors.ops.arithmetic import clip, common_shape, maximum
+from gradloom.tensors.ops.maths import as_float, exp, log, log1p
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.affine import affine
-from gradloom.tensors.arithmetic import as_bias, where
-from gradloom.tensors.axes import as_shape
-from gradloom.tensors.maths import as_float, sqrt
+from gradloom.tensors.ops.arithmetic import as_bias, where
+from gradloom.tensors.ops.axes import as_shape
+from gradloom.tensors.ops.maths import as_float, sqrt
+from gradloom.tensors.ops.reductions import first_along
+from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, fused, with_gradient
-from gradloom.tensors.reductions import first_along
-from gradloom.tensors.shapes import recomputed
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 

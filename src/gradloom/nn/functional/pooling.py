@@ -19,9 +19,9 @@ from gradloom.nn.functional.windows import (
     require_fit,
     unpadded_window,
 )
-from gradloom.tensors.indexing import take
-from gradloom.tensors.maths import as_float
-from gradloom.tensors.products import max_pool, sum_pool
+from gradloom.tensors.ops.indexing import take
+from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.products import max_pool, sum_pool
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.tensor import Tensor
 

@@ -6,11 +6,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from gradloom.errors import UsageError
-from gradloom.tensors.arithmetic import where
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.autograd.weighting import Weight, with_weight
+from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import TensorLike, with_gradient
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.weighting import Weight, with_weight
 
 
 @dataclass

@@ -10,10 +10,10 @@ import numpy as np
 from gradloom.checks import checked_choice
 from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.windows import Lengths, as_lengths, extent_of
-from gradloom.tensors.indexing import take
-from gradloom.tensors.maths import as_float
+from gradloom.tensors.ops.indexing import take
+from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.repeating import repeat
 from gradloom.tensors.record import TensorLike, as_tensor, fused
-from gradloom.tensors.repeating import repeat
 from gradloom.tensors.tensor import Tensor
 
 # One number for all the axes, or one for each.

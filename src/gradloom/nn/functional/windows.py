@@ -9,7 +9,7 @@ from typing import TypeAlias
 from gradloom.dtypes import Shape
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import Window
-from gradloom.tensors.axes import whole_numbers
+from gradloom.tensors.ops.axes import whole_numbers
 from gradloom.tensors.tensor import Tensor
 
 # One number for all the axes, or one for each.

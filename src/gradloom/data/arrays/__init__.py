@@ -1,0 +1,1 @@
+"""NumPy's and IDX files, and the data sets that are known by name."""

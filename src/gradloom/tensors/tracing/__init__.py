@@ -1,0 +1,1 @@
+"""`gl.compile` and `gl.scan`: tracing a function, guarding the trace, and replaying it."""

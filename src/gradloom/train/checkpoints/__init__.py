@@ -1,0 +1,1 @@
+"""Keeps a run in a file, and resumes it from there."""

@@ -1,0 +1,1 @@
+"""Progress bars and loss curves in a terminal or a notebook."""
