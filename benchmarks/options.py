@@ -4,7 +4,7 @@ import argparse
 
 from benchmarks.neighbours import find_workload
 
-PRECISIONS = ["f32", "bf16"]
+PRECISIONS = ["f32", "bf16", "f16", "mixed"]
 
 
 def names_from(choices):

@@ -12,7 +12,7 @@ from gradloom.errors import DTypeError
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Scalar: TypeAlias = bool | int | float
-Precision: TypeAlias = Literal["f32", "bf16"]
+Precision: TypeAlias = Literal["f32", "bf16", "f16"]
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
@@ -55,7 +55,11 @@ INTEGERS = frozenset({DType.UINT8, DType.INT8, DType.INT32})
 # The largest finite value of each 16-bit float.
 LARGEST_HALF = {DType.FLOAT16: 65504.0, DType.BFLOAT16: (2 - 2**-7) * 2.0**127}
 # The type in which each precision multiplies matrices.
-OPERAND_TYPES: dict[Precision, DType] = {"f32": DType.FLOAT32, "bf16": DType.BFLOAT16}
+OPERAND_TYPES: dict[Precision, DType] = {
+    "f32": DType.FLOAT32,
+    "bf16": DType.BFLOAT16,
+    "f16": DType.FLOAT16,
+}
 
 # The type of an operation on two tensors. It is NumPy's, with every wider type cut to 32 bits.
 _PROMOTION_TABLE = """

@@ -292,25 +292,26 @@ def test_a_profile_is_printed_and_changes_no_result():
 
 
 @pytest.mark.parametrize(
-    ("line", "features", "expected"),
+    ("line", "offered", "expected"),
     [
         ("train pictures --model cnn", ("bf16",), "bf16"),
         (f"train rhyme.txt {TINY_GPT}", ("bf16",), "bf16"),
         ("demo", ("bf16",), "bf16"),
+        ("demo", ("f16", "bf16"), "f16"),
+        ("train t.csv --target b --precision mixed", ("f16", "bf16"), "f16"),
         ("train t.csv --target b", ("bf16",), "f32"),
         ("train pictures --model cnn", (), "f32"),
         ("train pictures --model cnn --precision f32", ("bf16",), "f32"),
         ("train t.csv --target b --precision bf16", ("bf16",), "bf16"),
     ],
 )
-def test_training_takes_bf16_where_it_is_faster(tmp_path, monkeypatch, line, features, expected):
+def test_training_takes_bf16_where_it_is_faster(tmp_path, monkeypatch, line, offered, expected):
     def stop_at_fit(*arguments, precision, **keywords):
         raise gl.GradloomError(f"fit got {precision}")
 
     (tmp_path / "t.csv").write_text("a,b\n" + "1.5,x\n2.5,y\n" * 10)
-    info = DeviceInfo("reference", "a stand-in", "cpu", features=features)
-    monkeypatch.setattr(choice.current_device(), "info", info)
+    monkeypatch.setattr(type(choice.current_device()), "precisions", (*offered, "f32"))
     monkeypatch.setattr(sys.modules[f"gradloom.cli.{line.split()[0]}"], "fit", stop_at_fit)
     told = run(line).err
     assert f"fit got {expected}" in told
-    assert ("Precision: bf16" in told) == (expected == "bf16" and "--precision" not in line)
+    assert (f"Precision: {expected}" in told) == (expected != "f32" and "--precision" not in line)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import sys
 from unittest import mock
 
 import numpy as np
@@ -87,13 +86,10 @@ def graph_of(function, *arrays, precision="f32"):
         graphs.append(graph)
         raise _Traced
 
-    offering = dataclasses.replace(HOST.info, features=(precision,))
-    patched = mock.patch.multiple(HOST, prepare=intercept, info=offering)
-    # Each device is asked for a precision only once, so this one must look new.
-    sys.modules[gl.compile.__module__]._offered.cache_clear()
-    with using(HOST), patched, contextlib.suppress(_Traced):
+    offering = mock.patch.object(type(HOST), "precisions", (precision,))
+    patched = mock.patch.object(HOST, "prepare", intercept)
+    with using(HOST), offering, patched, contextlib.suppress(_Traced):
         gl.compile(function, precision=precision)(*arrays)
-    sys.modules[gl.compile.__module__]._offered.cache_clear()
     return graphs[0]
 
 

@@ -159,8 +159,8 @@ def test_an_unhashable_argument():
 def test_bad_arguments_of_compile():
     with pytest.raises(gl.GradloomError, match="takes a function, but got int"):
         gl.compile(3)
-    with pytest.raises(gl.GradloomError, match="'f32' or 'bf16', but got 'f16'"):
-        gl.compile(gl.sum, precision="f16")
+    with pytest.raises(gl.GradloomError, match="'f16' or 'mixed', but got 'fp16'"):
+        gl.compile(gl.sum, precision="fp16")
 
 
 def test_an_unknown_device_changes_nothing():

@@ -27,7 +27,7 @@ from gradloom.backends.selfcheck import check_once
 from gradloom.backends.tuning import Tuner
 from gradloom.compiler.launch.jobs import first_variant
 from gradloom.compiler.pipeline import make_plan
-from gradloom.dtypes import Array, DType, Precision, dtype_of
+from gradloom.dtypes import OPERAND_TYPES, Array, DType, Precision, dtype_of
 from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.graph.collector import collector_paused_for
@@ -116,7 +116,17 @@ class CompiledDevice(Device):
         self._process = os.getpid()
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
         self._errors: Block | None = None
-        self._trusts_matrix_units = False
+        self._trusted_operands: set[DType] = set()
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        # bf16 comes before f16 because it needs no loss scaling. A GPU without matrix units still
+        # gains from 16-bit activations, which halve its memory traffic. A CPU does not.
+        halves: tuple[Precision, ...] = ("bf16", "f16")
+        multiplied = {shape.operands for shape in self.capabilities.matrices}
+        if not (multiplied or self.capabilities.has_workgroups):
+            return ("f32",)
+        return (*sorted(halves, key=lambda x: OPERAND_TYPES[x] not in multiplied), "f32")
 
     # What a back end supplies.
 
@@ -336,16 +346,18 @@ class CompiledDevice(Device):
         if settings.verbosity():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.in_use():
-            if plan.uses_matrix_units and not self._trusts_matrix_units:
-                self._check_matrix_units()
+            for checked, operands in OPERAND_TYPES.items():
+                if operands in plan.matrix_operands - self._trusted_operands:
+                    self._check_matrix_units(checked)
             return PlanRunner(self, plan, replayed=replayed)
 
-    def _check_matrix_units(self) -> None:
-        self._trusts_matrix_units = True  # so that the check's own plan may run
+    def _check_matrix_units(self, precision: Precision) -> None:
+        operands = OPERAND_TYPES[precision]
+        self._trusted_operands.add(operands)  # so that the check's own plan may run
         try:
-            check_once(self, "bf16")
+            check_once(self, precision)
         except BaseException:
-            self._trusts_matrix_units = False
+            self._trusted_operands.remove(operands)
             raise
 
 

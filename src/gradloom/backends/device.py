@@ -44,6 +44,11 @@ class Executable(ABC):
 class Device(ABC):
     info: DeviceInfo
 
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The precisions that the device computes in. The first is what "mixed" means here."""
+        return ("f32",)
+
     @abstractmethod
     def upload(self, array: Array) -> Storage:
         """A copy of `array`, which the caller may change as soon as this returns."""

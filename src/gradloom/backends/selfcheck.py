@@ -15,7 +15,8 @@ from gradloom.graph.ops import Op
 
 _VERSION = "2"  # of the check: raise it to have every device checked again
 _PASSED = b"passed"
-_TOLERANCES = {"f32": 1e-4, "bf16": 2e-2}  # of the largest element of each result
+# The largest error that passes, as a share of the largest element of each result.
+_TOLERANCES = {"f32": 1e-4, "bf16": 2e-2, "f16": 4e-3}
 
 
 def _problem() -> tuple[Graph, list[Array]]:

@@ -60,7 +60,7 @@ def demo(
         optimizer=text_optimizer(model, _LEARNING_RATE, steps),
         steps=steps,
         batch_size=recipe.batch_size,
-        precision=training_precision(precision, info, suits_bf16=True),
+        precision=training_precision(precision, suits_bf16=True),
     )
     tell("\nThe model knew nothing a moment ago. Now it writes:\n")
     sample = generate(model, _PROMPT, _SAMPLE_LENGTH, _TEMPERATURE, stream=True)

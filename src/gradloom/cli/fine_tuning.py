@@ -9,11 +9,11 @@ from gradloom.cli.flags import TrainFlags
 from gradloom.cli.output import tell
 from gradloom.cli.saved import text_parts
 from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
-from gradloom.dtypes import Precision
 from gradloom.errors import UsageError
 from gradloom.models.language_model import LanguageModel, lora, repack
 from gradloom.nn import Module
 from gradloom.recipes.memory import fit_into_memory, gigabytes
+from gradloom.tensors.tracing.compile import precision_on
 
 TEXT_CONTEXT = 256
 _RATE, _ADAPTER_RATE = 5e-5, 3e-4
@@ -80,8 +80,7 @@ class FineTuning:
         device, flags = current_device(), self._flags
         if not isinstance(device, CompiledDevice):
             return self.batch_size // (flags.micro_batch or self.batch_size)
-        is_bf16 = "bf16" in device.info.features and flags.precision != "f32"
-        precision: Precision = "bf16" if is_bf16 else "f32"
+        precision = precision_on(device, flags.precision or "mixed")
         rows, memory, free = fit_into_memory(
             self.model, self.batch_size, length, device, precision, flags.micro_batch
         )

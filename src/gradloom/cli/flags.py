@@ -42,7 +42,8 @@ class DataFlags:
     batch_size: Annotated[int | None, count_option("Examples at a time.")] = None
     device: DeviceOption = None
     precision: Annotated[
-        Precision | None, _option("--precision f32|bf16", "The number format. Default: f32.")
+        Precision | None,
+        _option("--precision f32|bf16|f16|mixed", "The number format. Default: f32."),
     ] = None
     sheet: Annotated[str | None, _option("--sheet NAME", "Table: the sheet of a workbook.")] = None
     header_row: Annotated[

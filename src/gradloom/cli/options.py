@@ -9,11 +9,14 @@ import typer
 from gradloom.backends.choice import current_device, use_device
 from gradloom.backends.device import DeviceInfo
 from gradloom.cli.output import tell
+from gradloom.tensors.tracing.compile import precision_on
 
 
 class Precision(enum.StrEnum):
     F32 = "f32"
     BF16 = "bf16"
+    F16 = "f16"
+    MIXED = "mixed"
 
 
 ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.")]
@@ -35,7 +38,7 @@ DeviceOption = Annotated[
 PrecisionOption = Annotated[Precision, typer.Option("--precision", help="The number format.")]
 TrainingPrecisionOption = Annotated[
     Precision | None,
-    typer.Option("--precision", help="The number format. Default: bf16 where it is faster."),
+    typer.Option("--precision", help="The number format. Default: mixed, but f32 for tables."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 ForceOption = Annotated[
@@ -54,10 +57,12 @@ def start_device(name: str | None) -> DeviceInfo:
     return current_device().info if name is None else use_device(name)
 
 
-def training_precision(asked: Precision | None, device: DeviceInfo, *, suits_bf16: bool) -> str:
-    if asked is not None:
+def training_precision(asked: Precision | None, *, suits_bf16: bool) -> str:
+    if asked is not None and asked is not Precision.MIXED:
         return asked.value
-    if not (suits_bf16 and "bf16" in device.features):
-        return "f32"
-    tell("Precision: bf16, which is faster on this device (--precision f32 rounds less).")
-    return "bf16"
+    precision = precision_on(current_device(), "mixed" if asked or suits_bf16 else "f32")
+    if asked is None and precision != "f32":
+        tell(
+            f"Precision: {precision}, which is faster on this device (--precision f32 rounds less)."
+        )
+    return precision

@@ -57,7 +57,7 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
 
     tell(job.dataset.description)
     tell_start(job.name, job.model, flags.data, device)
-    precision = training_precision(flags.precision, device, suits_bf16=job.suits_bf16)
+    precision = training_precision(flags.precision, suits_bf16=job.suits_bf16)
     if flags.out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
     contest, is_in_place = _contest(job, flags), _is_in_place(flags)

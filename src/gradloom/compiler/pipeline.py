@@ -179,8 +179,9 @@ def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None =
         stages = [own for stage in stages for own in (*maker.poisoning(stage), stage)]
     named = {ERROR_MEMORY: ERROR_SLOT} | ({STEP_MEMORY: slots[inputs[-1]][0]} if stacks else {})
     kernels, launches = launches_of(stages, slots, named, capabilities)
-    uses_matrix_units = any(matrix_family_of(x.leader, capabilities) for x in groups)
-    return Plan(kernels, launches, [(x.dtype, x.size) for x in outputs], sizes, uses_matrix_units)
+    products = [x.leader for x in groups if matrix_family_of(x.leader, capabilities)]
+    operands = frozenset(x.operands[0].dtype for x in products)
+    return Plan(kernels, launches, [(x.dtype, x.size) for x in outputs], sizes, operands)
 
 
 def _memory_of(stage: Sequence[Job]) -> StageMemory:

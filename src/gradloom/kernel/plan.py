@@ -111,7 +111,7 @@ class Plan:
     launches: list[Launch]
     outputs: list[tuple[DType, int]]  # (type, elements)
     temporaries: list[int]  # bytes
-    uses_matrix_units: bool = False
+    matrix_operands: frozenset[DType] = frozenset()  # the types that it gives to matrix units
 
     @property
     def checks_indices(self) -> bool:

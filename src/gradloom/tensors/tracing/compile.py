@@ -9,7 +9,7 @@ from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device, Executable
 from gradloom.backends.forking import TakingTurns
-from gradloom.dtypes import Precision
+from gradloom.dtypes import OPERAND_TYPES, Precision
 from gradloom.errors import UsageError
 from gradloom.graph.node import Graph
 from gradloom.tensors.context import context
@@ -42,7 +42,7 @@ class _Traces(TakingTurns):
     A replay has one working memory, so threads take turns.
     """
 
-    def __init__(self, function: Callable[..., Any], precision: Precision) -> None:
+    def __init__(self, function: Callable[..., Any], precision: str) -> None:
         super().__init__()
         self._function, self._precision = function, precision
         self._entries: list[_Entry] = []
@@ -79,7 +79,9 @@ class _Traces(TakingTurns):
         if self._count == _TRACES_BEFORE_WARNING:
             self._explain(*key)
         self._make_room()
-        precision = _offered(device, self._precision)
+        precision = precision_on(device, self._precision)
+        if self._precision not in (precision, "mixed"):
+            _warn_of_f32(device, self._precision)
         prepare = functools.partial(self._executable_for, device, precision)
         replay = Replay(self._function, structure, leaves, device, precision, prepare)
         if replay.guards is not None:
@@ -133,23 +135,21 @@ def _require_hashable(structure: Structure) -> None:
         ) from None
 
 
+def precision_on(device: Device, asked: str) -> Precision:
+    """The precision in which `device` computes when a program asks for `asked`."""
+    if asked == "mixed":
+        return device.precisions[0]
+    return next((x for x in device.precisions if x == asked), "f32")
+
+
 @functools.cache
-def _offered(device: Device, precision: Precision) -> Precision:
-    """The precision that the device will use. Cached, so that each device says this once."""
-    if precision == "f32" or precision in device.info.features:
-        return precision
+def _warn_of_f32(device: Device, asked: str) -> None:
+    """Cached, so that each device says this once."""
     warnings.warn(
-        f"{device.info.name} has no tensor cores that gradloom can use, so it computes in f32 "
-        f"instead of {precision}.",
+        f"{device.info.name} gains nothing from 16 bits, so it computes in f32 instead of {asked}. "
+        "precision='mixed' takes what is fastest on any device.",
         stacklevel=5,
     )
-    return "f32"
-
-
-def _checked_precision(precision: str) -> Precision:
-    if precision not in ("f32", "bf16"):
-        raise UsageError(f"precision is 'f32' or 'bf16', but got {precision!r}.")
-    return "f32" if precision == "f32" else "bf16"
 
 
 @overload
@@ -163,12 +163,13 @@ def compile(function: Callable[..., Any] | None = None, *, precision: str = "f32
     that the function captures, are constants. Parameters and buffers are found by themselves,
     and a change to a module or an optimizer that the function uses traces it again.
     """
-    checked = _checked_precision(precision)
+    if precision not in (*OPERAND_TYPES, "mixed"):
+        raise UsageError(f"precision is 'f32', 'bf16', 'f16' or 'mixed', but got {precision!r}.")
     if function is None:
         return functools.partial(compile, precision=precision)
     if not callable(function):
         raise UsageError(f"gl.compile takes a function, but got {type(function).__name__}.")
-    traces = _Traces(function, checked)
+    traces = _Traces(function, precision)
     is_off = settings.compilation_off()
 
     @functools.wraps(function, updated=())
