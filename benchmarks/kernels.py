@@ -83,7 +83,7 @@ def print_alone(step, most_lines):
     print("   share  count  µs each  groups  kernel")
     for number in sorted(counts, key=lambda n: -seconds[n] * counts[n])[:most_lines]:
         kernel, share = plan.kernels[number], seconds[number] * counts[number] / total
-        names = " | ".join(part.routine.name for part in kernel.parts[:3])
+        names = " | ".join(own.routine.name for own in kernel.subkernels[:3])
         print(
             f"{share:8.1%}{counts[number]:7}{seconds[number] * 1e6:9.1f}{kernel.groups:8}  {names}"
         )

@@ -30,7 +30,7 @@ def gpu(request):
 def routines(function, *arrays, capabilities=LARGE_CARD):
     plan = make_plan(graph_of(function, *arrays), capabilities)
     assert max(kernel.bindings for kernel in plan.kernels) <= capabilities.bindings
-    return [part.routine for x in plan.launches for part in plan.kernels[x.kernel].parts]
+    return [own.routine for x in plan.launches for own in plan.kernels[x.kernel].subkernels]
 
 
 def norm_gradients(x, shift, weight, bias, gradient):
@@ -54,12 +54,12 @@ def test_the_sums_of_a_norms_gradient_share_its_kernel():
     ("rows", "columns"),
     [(1024, 32), (601, 390), (515, 7), pytest.param(530, 1100, marks=pytest.mark.long)],
 )
-def test_sums_in_bands(gpu, rows, columns):
+def test_fused_column_sums(gpu, rows, columns):
     assert_matches_reference(gpu, norm_gradients, *norm_operands(rows, columns))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1024, 32), (601, 390)])
-def test_sums_in_bands_on_a_cpu(rows, columns):
+def test_fused_column_sums_on_a_cpu(rows, columns):
     arrays, device = norm_operands(rows, columns), hardware.cpu(poisons=True)
     all_routines = routines(norm_gradients, *arrays, capabilities=hardware.AVX2)
     assert sum(x.arguments[0].size == rows * columns for x in all_routines) == 1
@@ -147,7 +147,7 @@ def copies_in_bf16(function, arrays, has_warpgroups):
     for got, wanted in zip(results, hardware.results_on(HOST, function, *arrays), strict=True):
         # Some ten roundings to bfloat16 lie on the way, each of up to 2**-9.
         assert np.linalg.norm(got - wanted) < 10 * 2.0**-9 * np.linalg.norm(wanted)
-    made = (part.routine for call in build.call_args_list for part in call.args[0].parts)
+    made = (own.routine for call in build.call_args_list for own in call.args[0].subkernels)
     maps = (x for x in made if x.name.startswith("map"))
     return [x.name for x in maps if any(a.is_written and a.dtype in HALVES for a in x.arguments)]
 
@@ -196,7 +196,7 @@ def largest_buffer(precision, function, *shapes):
 
     graph = graph_of(on_stretched, *(normal(1) for _ in shapes))
     plan = make_plan(graph, LARGE_CARD, precision)
-    parts = (part for kernel in plan.kernels for part in kernel.parts)
+    parts = (part for kernel in plan.kernels for part in kernel.subkernels)
     return max(buffer.size for part in parts for buffer in part.routine.arguments)
 
 

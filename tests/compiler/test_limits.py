@@ -182,7 +182,7 @@ def test_training_with_kernels_that_share_launches(name):
 
     with mock.patch.object(compiled, "make_plan", keep_plan):
         got = small_cnn_steps(device)
-    assert any(len(kernel.parts) > 1 for plan in plans for kernel in plan.kernels)
+    assert any(len(kernel.subkernels) > 1 for plan in plans for kernel in plan.kernels)
     for ours, theirs in zip(got, small_cnn_steps(HOST), strict=True):
         assert_close(ours, theirs, 1e-5)
 
@@ -202,8 +202,8 @@ def test_each_tiling_one_past_its_edges(number):
         pytest.skip("This GPU has too little shared memory for the tiling.")
     # The tilings take turns with the four layouts, and with scalar and vector edges.
     below, past = [(4, 4), (1, 1), (4, 1), (1, 4), (3, 2)][number % 5]
-    a = normal(2, tile.rows + below, 2 * tile.depth + 3)
-    b = normal(2, 2 * tile.depth + 3, tile.columns + past, seed=1)
+    a = normal(2, tile.rows + below, 2 * tile.k + 3)
+    b = normal(2, 2 * tile.k + 3, tile.columns + past, seed=1)
     flips_a, flips_b = number & 1, number & 2
 
     def product(a, b, bias):

@@ -234,7 +234,9 @@ def traced(capabilities, function, *arguments, precision="f32"):
 
 
 def is_fused(plan):
-    return any(part.routine.name.startswith("attention") for x in plan.kernels for part in x.parts)
+    return any(
+        own.routine.name.startswith("attention") for x in plan.kernels for own in x.subkernels
+    )
 
 
 def assert_plans_within_limits(plan, capabilities):

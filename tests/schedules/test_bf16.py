@@ -19,7 +19,7 @@ from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.compiler.memory import row_padding
 from gradloom.nn import functional as F
-from gradloom.schedules.nvidia import matmul, product, tiling
+from gradloom.schedules.nvidia import grid, matmul, tiling
 from gradloom.schedules.nvidia.ptx import has_wgmma
 
 # A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
@@ -127,9 +127,11 @@ def test_slices_and_epilogues(tensor_cores):
 
 
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(300, 392, 328), (512, 381, 64)])
-def test_crews_give_the_epilogue_a_rounded_product(tensor_cores, monkeypatch, rows, columns, depth):
-    monkeypatch.setattr(tiling, "_CREW_HAND_OVER", -1e9)  # wherever they are allowed
-    monkeypatch.setattr(product, "_BAND", 2)  # so that few tiles already have a short last band
+def test_warp_specialisation_gives_the_epilogue_a_rounded_product(
+    tensor_cores, monkeypatch, rows, columns, depth
+):
+    monkeypatch.setattr(tiling, "_EPILOGUE_HAND_OVER", -1e9)  # wherever they are allowed
+    monkeypatch.setattr(grid, "_BAND", 2)  # so that few tiles already have a short last band
     rows *= 20 if tensor_cores else 1
     # Eighths up to 1 have exact sums in any order, which bfloat16 rounds in one way only.
     x, weight = (np.round(np.tanh(draw(n, depth)) * 8) / 8 for n in (rows, columns))
@@ -140,10 +142,10 @@ def test_crews_give_the_epilogue_a_rounded_product(tensor_cores, monkeypatch, ro
         return stream[::-1] + stream  # it is read twice, so it is stored, but it is no result
 
     sums = x @ weight.T
-    has_crews = has_wgmma(current_device().capabilities)
-    stream = (simulator.widen(simulator.narrow(sums)) if has_crews else sums) + residual
+    is_warp_specialised = has_wgmma(current_device().capabilities)
+    stream = (simulator.widen(simulator.narrow(sums)) if is_warp_specialised else sums) + residual
     np.testing.assert_array_equal(in_bf16(layer, x, weight, residual), stream[::-1] + stream)
-    tiling.depth_of_one_kernel.cache_clear()
+    tiling.split_k_length.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_a_bias_gradient_comes_out_of_the_weight_gradient(tensor_cores, rows, ou
         upstream = left @ right  # exact in bfloat16
         return upstream.T @ x, upstream.sum(0)
 
-    with mock.patch.object(matmul, "DepthSums", wraps=matmul.DepthSums) as fused:
+    with mock.patch.object(matmul, "ColumnSumsOfA", wraps=matmul.ColumnSumsOfA) as fused:
         weight_gradient, bias_gradient = in_bf16(gradients, left, right, x)
     upstream = left.astype(np.float64) @ right
     assert fused.called

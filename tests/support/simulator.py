@@ -14,7 +14,17 @@ import numpy as np
 from gradloom.backends.compiled import CompiledDevice, Program
 from gradloom.backends.cuda import ptx
 from gradloom.backends.device import DeviceInfo
-from gradloom.kernel.language import Address, Assign, If, Local, Loop, Prefetch, Store, Type, Value
+from gradloom.kernel.language import (
+    Address,
+    Assign,
+    Definition,
+    If,
+    Loop,
+    Prefetch,
+    Register,
+    Store,
+    Type,
+)
 from gradloom.kernel.language import Instruction as Do
 
 TYPES = {Type.FLOAT: np.float32, Type.INT: np.int32, Type.INDEX: np.int32, Type.BOOL: np.bool_}
@@ -92,7 +102,7 @@ def as_fragments(matrices):
     return matrices[:, *fragment_places(lanes)].reshape(-1, lanes)
 
 
-class Mailbox:
+class Mbarrier:
     def __init__(self, senders, shared):
         self.senders, self.shared = senders, shared
         self.phase = self.sent = self.expected_bytes = 0
@@ -122,18 +132,18 @@ class Group:
         self.number, self.memories = number, dict(memories)
         self.memories.update((x, np.full(4 * x.size, 255, np.uint8)) for x in routine.arrays)
         self.shared = self.memories[routine.arrays[0]] if routine.arrays else None
-        self.mailboxes = {}
-        crews = [*filter(is_crew, routine.body)]
+        self.mbarriers = {}
+        roles = [*filter(is_role, routine.body)]
         # Any warp may be in another crew than the next, but a warpgroup multiplies together.
-        firsts = [0, 128, *range(256, routine.threads, WARP)] if crews else [0]
+        firsts = [0, 128, *range(256, routine.threads, WARP)] if roles else [0]
         spans = itertools.pairwise([*firsts, routine.threads])
         self.teams = [Team(routine, self, range(*span)) for span in spans]
 
 
-def is_crew(statement):
+def is_role(statement):
     """Whether it is a branch that ends its threads."""
     last = statement.body[-1] if isinstance(statement, If) and statement.body else None
-    return isinstance(last, Value) and getattr(last.attribute, "text", None) == "exit;"
+    return isinstance(last, Definition) and getattr(last.attribute, "text", None) == "exit;"
 
 
 def run_group(routine, memories, number):
@@ -168,14 +178,14 @@ class Team:
         self.barriers += 1
         return lambda: all(x.barriers >= self.barriers for x in self.group.teams)
 
-    def place_of(self, mailbox, active):
-        (element,) = set(self.element(mailbox)[active])
-        return mailbox.buffer, element
+    def place_of(self, mbarrier, active):
+        (element,) = set(self.element(mbarrier)[active])
+        return mbarrier.buffer, element
 
     def wait(self, assembly, active):
-        mailbox = self.group.mailboxes[self.place_of(assembly.operands["mailbox"], active)]
+        mbarrier = self.group.mbarriers[self.place_of(assembly.operands["mbarrier"], active)]
         parity = self.get(assembly.operands["parity"])[active][0, 0]
-        return lambda: mailbox.has_passed(parity)
+        return lambda: mbarrier.has_passed(parity)
 
     def get(self, value):
         if value not in self.values:
@@ -200,15 +210,15 @@ class Team:
         """Yields a test for each thing that it has to wait for."""
         for statement in statements:
             match statement:
-                case Value(instruction=Do.ASSEMBLY) if "try_wait" in statement.attribute.text:
+                case Definition(instruction=Do.ASSEMBLY) if "try_wait" in statement.attribute.text:
                     yield self.wait(statement.attribute, active)
                 case Prefetch():
                     pass
-                case Value():
+                case Definition():
                     result = self.compute(statement, active)
                     if statement.lanes:
                         self.values[statement] = result.astype(TYPES[statement.type], copy=False)
-                case Local(initial):
+                case Register(initial):
                     self.values[statement] = self.get(initial)
                 case Assign(local, value):
                     old = self.values[local]
@@ -258,7 +268,7 @@ class Team:
         if "wgmma.mma_async" in text:
             return self.multiply_in_warpgroups(text, sums, given)
         if "mbarrier" in text:
-            return self.use_mailbox(text, assembly.operands, given, active)
+            return self.use_mbarrier(text, assembly.operands, given, active)
         match re.match(r"[\w.]*", text)[0]:
             case "max.f32":
                 return np.fmax(given["a"], given["b"])
@@ -321,23 +331,23 @@ class Team:
             sums = sums + as_fragments((a @ b.mT).reshape(-1, 16, b.shape[1]))
         return sums
 
-    def use_mailbox(self, text, operands, given, active):
-        mailboxes, place = self.group.mailboxes, self.place_of(operands["mailbox"], active)
+    def use_mbarrier(self, text, operands, given, active):
+        mbarriers, place = self.group.mbarriers, self.place_of(operands["mbarrier"], active)
         number = int(re.search(r"(\d*);$", text)[1] or 0)
         assert active.sum() == 1 or text.startswith("mbarrier.arrive.shared")
         if "init" in text:
-            mailboxes[place] = Mailbox(number, self.shared)
+            mbarriers[place] = Mbarrier(number, self.shared)
         elif "bulk.tensor" in text:
             one = {name: value[active].flat[0] for name, value in given.items()}
             places, data = self.read_tile(operands["map"].buffer, one)
             self.shared.view(np.uint16)[places] = 0xFFFF
-            mailboxes[place].tiles.append((places, data))
+            mbarriers[place].tiles.append((places, data))
         else:
-            mailboxes[place].expected_bytes += number
-            mailboxes[place].send(active.sum())
+            mbarriers[place].expected_bytes += number
+            mbarriers[place].send(active.sum())
 
     def read_tile(self, buffer, one):
-        offset, stride, (columns, rows), (width, height) = buffer.tile_map
+        offset, stride, (columns, rows), (width, height) = buffer.tensor_map
         assert offset % 8 == stride % 8 == one["target"] % 1024 == 0 and height <= 256
         down, across = np.mgrid[:height, :width]
         row, column = one["row"] + down, one["column"] + across
@@ -359,7 +369,7 @@ class Interpreted(Program):
 
     def start(self):
         for number, launch in enumerate(self.plan.launches):
-            for routine, parameters in self.plan.kernels[launch.kernel].parts:
+            for routine, parameters in self.plan.kernels[launch.kernel].subkernels:
                 bound = (self.blocks[number][parameter].handle for parameter in parameters)
                 memories = dict(zip(routine.arguments, bound, strict=True))
                 for group in routine.groups:

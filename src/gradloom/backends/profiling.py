@@ -101,7 +101,10 @@ def is_profiling() -> bool:
 
 def record_run(plan: Plan, functions: Sequence[Hashable], seconds: Sequence[float]) -> None:
     """Add the time of each of the plan's launches. Plans that share a function share its line."""
-    names = [_SEPARATOR.join(part.routine.name for part in kernel.parts) for kernel in plan.kernels]
+    names = [
+        _SEPARATOR.join(subkernel.routine.name for subkernel in kernel.subkernels)
+        for kernel in plan.kernels
+    ]
     for report in _open_profiles.get():
         for launch, taken in zip(plan.launches, seconds, strict=True):
             name = names[launch.kernel]

@@ -14,7 +14,7 @@ from gradloom.backends.pool import Block
 from gradloom.dtypes import FLOATS, Array
 from gradloom.errors import OutOfMemoryError
 from gradloom.kernel.language import Buffer, Routine
-from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Part, Plan
+from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Plan, Subkernel
 
 if TYPE_CHECKING:
     from gradloom.backends.compiled import CompiledDevice
@@ -26,8 +26,8 @@ _LEAST_GAIN = 0.02  # less may be noise
 
 
 def _kernel_of(routine: Routine) -> Kernel:
-    part = Part(routine, tuple(range(len(routine.arguments))))
-    return Kernel((part,), tuple(map(Parameter.of, routine.arguments)))
+    subkernel = Subkernel(routine, tuple(range(len(routine.arguments))))
+    return Kernel((subkernel,), tuple(map(Parameter.of, routine.arguments)))
 
 
 def _sample(buffer: Buffer, size: int) -> Array:

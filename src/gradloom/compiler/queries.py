@@ -11,8 +11,8 @@ from gradloom.schedules.problems import AttentionShape, MatmulShape, MatrixFamil
 
 
 def matmul_shape(node: Node) -> MatmulShape:
-    *batch, rows, depth = node.operands[0].shape
-    return MatmulShape(math.prod(batch), rows, node.shape[-1], depth)
+    *batch, rows, k = node.operands[0].shape
+    return MatmulShape(math.prod(batch), rows, node.shape[-1], k)
 
 
 def attention_shape(node: Node) -> AttentionShape:

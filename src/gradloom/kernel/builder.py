@@ -3,41 +3,33 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
-from gradloom.dtypes import HALVES, DType
+from gradloom.dtypes import DType
 from gradloom.kernel import conversions
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Atom, Division, Index, Variable, lane, variable
 from gradloom.kernel.language import (
     REGISTER_TYPES,
     Address,
-    Assembly,
     Assign,
     Barrier,
     Buffer,
     If,
     Instruction,
-    Local,
     Loop,
-    Operand,
     Prefetch,
     Routine,
     Space,
     Statement,
     Store,
-    TileMap,
+    TensorMap,
     Type,
-    Value,
 )
+from gradloom.kernel.values import Emitter, Value
 
-Remembered = TypeVar("Remembered")
 Option = TypeVar("Option")
 
-_PREDICATES = (Instruction.LESS, Instruction.LESS_EQUAL, Instruction.EQUAL, Instruction.IS_NAN)
-_PYTHON_TYPES = {float: Type.FLOAT, int: Type.INT, bool: Type.BOOL}
 _GPU_LANES = 4
 
 
@@ -62,17 +54,15 @@ def _only_stores(statement: Statement) -> bool:
     return _contains(statement, Store) and not _contains(statement, Assign)
 
 
-class Builder:
+class Builder(Emitter):
     def __init__(
         self, name: str, capabilities: Capabilities, only: range | None = None, variant: int = 0
     ) -> None:
         """With `only`, the routine is for those of its groups alone."""
-        self.capabilities = capabilities
+        super().__init__(capabilities)
         self._only, self._variant = only, variant
         self.routine = Routine(name, self._given(), self._given())
         self._statements = self.routine.body
-        self._known: list[dict[Hashable, Any]] = [{}]  # one for each open block
-        self._constants: dict[Hashable, Value] = {}
         self.accesses = 0  # loads and stores so far
         self._wants_prefetch: Callable[[Prefetch], bool] | None = None  # set in a rehearsal
 
@@ -84,162 +74,28 @@ class Builder:
         return options[self._variant]
 
     def launch(
-        self, groups: int, threads: int = 1, residency: int | None = None
+        self, groups: int, threads: int = 1, blocks_per_sm: int | None = None
     ) -> tuple[Index, Index]:
         """Ask for groups of threads. Returns the group's number, and the thread's within it."""
         routine = self.routine
         routine.groups = self._only or range(groups)
-        routine.threads, routine.residency = threads, residency
+        routine.threads, routine.blocks_per_sm = threads, blocks_per_sm
         group = variable(routine.groups[0], routine.groups[-1], routine.group)
         return group, variable(0, threads - 1, routine.thread)
 
     def argument(
-        self, dtype: DType, size: int, tag: Hashable, tile_map: TileMap | None = None
+        self, dtype: DType, size: int, tag: Hashable, tensor_map: TensorMap | None = None
     ) -> Buffer:
         for buffer in self.routine.arguments:
-            if (buffer.tag, buffer.tile_map) == (tag, tile_map):
+            if (buffer.tag, buffer.tensor_map) == (tag, tensor_map):
                 return buffer
-        self.routine.arguments.append(Buffer(dtype, size, Space.DEVICE, tag, tile_map=tile_map))
+        self.routine.arguments.append(Buffer(dtype, size, Space.DEVICE, tag, tensor_map=tensor_map))
         return self.routine.arguments[-1]
 
     def array(self, size: int) -> Buffer:
         """Floats that belong to the group. They start with any values."""
         self.routine.arrays.append(Buffer(DType.FLOAT32, size, Space.GROUP))
         return self.routine.arrays[-1]
-
-    # Values.
-
-    def add(self, statement: Statement) -> None:
-        self._statements.append(statement)
-
-    def remember(self, key: Hashable, make: Callable[[], Remembered]) -> Remembered:
-        """What `make` gave for this key in a block that is still open, or else gives now."""
-        for known in reversed(self._known):
-            if key in known:
-                found: Remembered = known[key]
-                return found
-        made = self._known[-1][key] = make()
-        return made
-
-    def emit(
-        self,
-        instruction: Instruction,
-        operands: tuple[Value, ...],
-        type: Type,
-        lanes: int,
-        attribute: Any = None,
-    ) -> Value:
-        value = Value(self, instruction, operands, type, lanes, attribute)
-        self.add(value)
-        return value
-
-    def define(
-        self,
-        instruction: Instruction,
-        operands: tuple[Value, ...],
-        type: Type,
-        lanes: int,
-        attribute: Any = None,
-    ) -> Value:
-        """Like `emit`, for a value that depends only on its operands and is computed once."""
-        return self.remember(
-            (instruction, operands, type, attribute),
-            lambda: self.emit(instruction, operands, type, lanes, attribute),
-        )
-
-    def _given(self) -> Value:
-        return Value(self, Instruction.GIVEN, (), Type.INDEX, 1)
-
-    def constant(self, number: float, type: Type, lanes: int = 1) -> Value:
-        if type is Type.FLOAT:
-            return self._constant(int(np.float32(number).view(np.int32)), type, lanes)
-        if type is Type.INT:
-            return self._constant((int(number) + 2**31) % 2**32 - 2**31, type, lanes)
-        return self._constant(int(number), type, lanes)
-
-    def _constant(self, bits: int, type: Type, lanes: int) -> Value:
-        if (bits, type, lanes) not in self._constants:
-            value = Value(self, Instruction.CONSTANT, (), type, lanes, bits)
-            self._constants[bits, type, lanes] = value
-        return self._constants[bits, type, lanes]
-
-    def apply(self, instruction: Instruction, *operands: Operand) -> Value:
-        """An elementwise instruction. Numbers and scalars are stretched to fit the others."""
-        typed = operands[1:] if instruction is Instruction.SELECT else operands
-        types = [operand.type for operand in typed if isinstance(operand, Value)]
-        type_ = types[0] if types else _PYTHON_TYPES[type(typed[0])]
-        assert all(other is type_ for other in types), (instruction, types)
-        lanes = max(operand.lanes for operand in operands if isinstance(operand, Value))
-        values = tuple(
-            self.splat(x, lanes) if isinstance(x, Value) else self.constant(x, type_, lanes)
-            for x in operands
-        )
-        return self.define(
-            instruction, values, Type.BOOL if instruction in _PREDICATES else type_, lanes
-        )
-
-    def splat(self, value: Value, lanes: int) -> Value:
-        if value.lanes == lanes:
-            return value
-        assert value.lanes == 1
-        if value.instruction is Instruction.CONSTANT:
-            return self._constant(value.attribute, value.type, lanes)
-        return self.pack([value] * lanes)
-
-    def pack(self, scalars: Sequence[Value]) -> Value:
-        if len(scalars) == 1:
-            return scalars[0]
-        return self.define(Instruction.PACK, tuple(scalars), scalars[0].type, len(scalars))
-
-    def pick(self, vectors: Sequence[Value], lanes: Sequence[int]) -> Value:
-        """Some lanes of one vector, or of two of equal length joined."""
-        first = vectors[0]
-        return self.define(Instruction.PICK, tuple(vectors), first.type, len(lanes), tuple(lanes))
-
-    def _lacks_conversion(self, dtype: DType) -> bool:
-        return dtype in HALVES and dtype not in self.capabilities.converts
-
-    def _bits(self, value: Value, dtype: DType) -> Value:
-        return self.remember(("bits", value, dtype), lambda: conversions.to_bits(value, dtype))
-
-    def rounded(self, value: Value, dtype: DType) -> Value:
-        """What storing `value` as `dtype` and loading it again would give."""
-
-        def nearest() -> Value:
-            if not self._lacks_conversion(dtype):
-                result = self.define(Instruction.ROUND_TO, (value,), Type.FLOAT, value.lanes, dtype)
-            else:
-                bits = self._bits(value, dtype)
-                result = conversions.from_bits(bits, dtype)
-                self.remember(("bits", result, dtype), lambda: bits)
-            # Rounding the result again, as its store does, then takes no code.
-            return self.remember(("rounded", result, dtype), lambda: result)
-
-        return self.remember(("rounded", value, dtype), nearest) if dtype in HALVES else value
-
-    def exchange(self, scalar: Value, distance: int) -> Value:
-        """The value in the thread whose number differs by the bits of `distance`."""
-        assert distance < self.capabilities.subgroup
-        return self.emit(Instruction.EXCHANGE, (scalar,), scalar.type, 1, distance)
-
-    def assembly(
-        self,
-        text: str,
-        result: Value | tuple[Type, int] = (Type.INT, 0),
-        *,
-        is_pure: bool = False,
-        **operands: Value | Address,
-    ) -> Value:
-        """See `Assembly`. `result` is a value to update, or the type and lanes to make."""
-        updates = result if isinstance(result, Value) else None
-        type_, lanes = (result.type, result.lanes) if isinstance(result, Value) else result
-        attribute = Assembly(text, operands, updates, is_pure)
-        return self.emit(Instruction.ASSEMBLY, (), type_, lanes, attribute)
-
-    def local(self, initial: Value) -> Local:
-        local = Local(initial)
-        self.add(local)
-        return local
 
     # Between indices and values.
 
@@ -319,7 +175,7 @@ class Builder:
     def load(self, buffer: Buffer, index: Index) -> Value:
         if index.lanes > 1 and not index.is_contiguous:
             return self.pack([self.load(buffer, index.at_lane(n)) for n in range(index.lanes)])
-        as_bits = self._lacks_conversion(buffer.dtype)
+        as_bits = conversions.is_emulated(self.capabilities, buffer.dtype)
         type_ = Type.INT if as_bits or buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
         address = self.address(buffer, index)
         if self._wants_prefetch:
@@ -343,8 +199,8 @@ class Builder:
             return
         if value.type is Type.BOOL:
             value = value.select(1, 0)
-        elif self._lacks_conversion(buffer.dtype):
-            value = self._bits(value, buffer.dtype)
+        elif conversions.is_emulated(self.capabilities, buffer.dtype):
+            value = conversions.to_bits(value, buffer.dtype)
         self.add(Store(self.address(buffer, index), self.splat(value, index.lanes)))
 
     @contextmanager

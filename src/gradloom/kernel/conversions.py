@@ -4,8 +4,10 @@ These serve a device that has no instruction for a type, or whose instruction do
 round to even and to keep subnormal numbers. The 16 bits are the low half of an INT.
 """
 
-from gradloom.dtypes import DType
-from gradloom.kernel.language import Type, Value
+from gradloom.dtypes import HALVES, DType
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.language import Instruction, Type
+from gradloom.kernel.values import Value
 
 _SIGN = -(2**31)
 _EXPONENT_STEP = 1 << 23  # one more in a float32's exponent
@@ -13,6 +15,28 @@ _INFINITY = 255 * _EXPONENT_STEP
 _BIAS_GAP = 127 - 15  # between the exponent biases of float32 and float16
 _FLOAT16_INFINITY = 0x7C00
 _QUIET_NAN = {DType.FLOAT16: 0x7E00, DType.BFLOAT16: 0x7FC0}
+
+
+def is_emulated(capabilities: Capabilities, dtype: DType) -> bool:
+    """Whether `dtype` is a 16-bit float that no instruction of the device converts."""
+    return dtype in HALVES and dtype not in capabilities.converts
+
+
+def rounded(value: Value, dtype: DType) -> Value:
+    """What storing `value` as `dtype` and loading it again would give."""
+    builder = value.builder
+
+    def nearest() -> Value:
+        if is_emulated(builder.capabilities, dtype):
+            bits = to_bits(value, dtype)
+            result = from_bits(bits, dtype)
+            builder.remember(("bits", result, dtype), lambda: bits)
+        else:
+            result = builder.define(Instruction.ROUND_TO, (value,), Type.FLOAT, value.lanes, dtype)
+        # Rounding the result again, as its store does, then takes no code.
+        return builder.remember(("rounded", result, dtype), lambda: result)
+
+    return builder.remember(("rounded", value, dtype), nearest) if dtype in HALVES else value
 
 
 def from_bits(bits: Value, dtype: DType) -> Value:
@@ -30,6 +54,10 @@ def from_bits(bits: Value, dtype: DType) -> Value:
 
 def to_bits(x: Value, dtype: DType) -> Value:
     """The bits of the nearest 16-bit float. A tie goes to the even one."""
+    return x.builder.remember(("bits", x, dtype), lambda: _nearest_bits(x, dtype))
+
+
+def _nearest_bits(x: Value, dtype: DType) -> Value:
     bits = x.bitcast(Type.INT)
     size = bits & ~_SIGN
     if dtype is DType.BFLOAT16:

@@ -6,14 +6,22 @@ from collections.abc import Callable
 from gradloom.dtypes import FLOATS, INT32_MAX, INT32_MIN, DType
 from gradloom.graph.ops import Op
 from gradloom.kernel import maths
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.conversions import rounded
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 
 _LARGEST_FLOAT_IN_INT32 = 2.0**31 - 128
 
 
-def apply_map(op: Op, dtype: DType, *operands: Value) -> Value:
+def apply_map(builder: Builder, op: Op, dtype: DType, *operands: Value) -> Value:
     """One map, whose result has type `dtype`."""
-    result = _cast(operands[0], dtype) if op is Op.CAST else _MAPS[op](*operands)
+    if op is Op.CAST:
+        result = _cast(operands[0], dtype)
+    elif op in _MAPS_WITH_LOOPS:
+        result = _MAPS_WITH_LOOPS[op](builder, *operands)
+    else:
+        result = _MAPS[op](*operands)
     # An 8-bit integer wraps as NumPy's does.
     if dtype is DType.INT8:
         return ((result + 128) & 255) - 128
@@ -28,7 +36,7 @@ def _cast(x: Value, dtype: DType) -> Value:
     if dtype is DType.BOOL:
         return ~_equal(x, x.builder.constant(0, x.type))
     if dtype in FLOATS:
-        return x.builder.rounded(x if x.type is Type.FLOAT else x.convert(Type.FLOAT), dtype)
+        return rounded(x if x.type is Type.FLOAT else x.convert(Type.FLOAT), dtype)
     if x.type is Type.INT:
         return x
     whole = x.at_least(float(INT32_MIN)).at_most(_LARGEST_FLOAT_IN_INT32).convert(Type.INT)
@@ -62,9 +70,8 @@ def _high_half(x: Value) -> Value:
     return (x.bitcast(Type.INT) & -(1 << 12)).bitcast(Type.FLOAT)
 
 
-def _float_division(a: Value, b: Value) -> tuple[Value, Value]:
+def _float_division(builder: Builder, a: Value, b: Value) -> tuple[Value, Value]:
     """(quotient rounded down, remainder); both NaN where the quotient overflows."""
-    builder = a.builder
     lanes = max(a.lanes, b.lanes)
     size = abs(b)
     high = _high_half(size)
@@ -88,14 +95,13 @@ def _float_division(a: Value, b: Value) -> tuple[Value, Value]:
     return (overshot & ~is_undefined).select(quotient - 1.0, quotient), remainder
 
 
-def _division(a: Value, b: Value) -> tuple[Value, Value]:
-    return _float_division(a, b) if a.type is Type.FLOAT else _integer_division(a, b)
+def _division(builder: Builder, a: Value, b: Value) -> tuple[Value, Value]:
+    return _float_division(builder, a, b) if a.type is Type.FLOAT else _integer_division(a, b)
 
 
-def _power(base: Value, exponent: Value) -> Value:
+def _power(builder: Builder, base: Value, exponent: Value) -> Value:
     if base.type is Type.FLOAT:
         return maths.power(base, exponent)
-    builder = base.builder
     lanes = max(base.lanes, exponent.lanes)
     product = builder.local(builder.constant(1, Type.INT, lanes))
     square = builder.local(builder.splat(base, lanes))
@@ -106,6 +112,11 @@ def _power(base: Value, exponent: Value) -> Value:
     return ((exponent < 0) & ~abs(base).equals(1)).select(0, product.get())
 
 
+_MAPS_WITH_LOOPS: dict[Op, Callable[..., Value]] = {
+    Op.FLOOR_DIVIDE: lambda builder, a, b: _division(builder, a, b)[0],
+    Op.REMAINDER: lambda builder, a, b: _division(builder, a, b)[1],
+    Op.POWER: _power,
+}
 _MAPS: dict[Op, Callable[..., Value]] = {
     Op.NEGATE: operator.neg,
     Op.ABS: abs,
@@ -126,9 +137,6 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.SUBTRACT: _subtract,
     Op.MULTIPLY: operator.mul,
     Op.DIVIDE: maths.divide,
-    Op.FLOOR_DIVIDE: lambda a, b: _division(a, b)[0],
-    Op.REMAINDER: lambda a, b: _division(a, b)[1],
-    Op.POWER: _power,
     Op.MAXIMUM: maths.maximum,
     Op.MINIMUM: maths.minimum,
     Op.LESS: operator.lt,

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 
 from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS
-from gradloom.kernel.language import Instruction, Type, Value
+from gradloom.kernel.language import Instruction, Type
+from gradloom.kernel.values import Value
 
 _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradloom.dtypes import DType
-from gradloom.kernel.language import Buffer, Routine, TileMap
+from gradloom.kernel.language import Buffer, Routine, TensorMap
 
 
 class Parameter(NamedTuple):
     dtype: DType
     is_written: bool
     is_vectorised: bool
-    tile_map: TileMap | None = None
+    tensor_map: TensorMap | None = None
     is_uniform: bool = False
 
     @staticmethod
@@ -21,12 +21,12 @@ class Parameter(NamedTuple):
             buffer.dtype,
             buffer.is_written,
             buffer.is_vectorised,
-            buffer.tile_map,
+            buffer.tensor_map,
             buffer.is_uniform,
         )
 
 
-class Part(NamedTuple):
+class Subkernel(NamedTuple):
     routine: Routine
     parameters: tuple[int, ...]  # for each of the routine's arguments, the kernel's parameter
 
@@ -34,35 +34,35 @@ class Part(NamedTuple):
 class Kernel(NamedTuple):
     """Independent routines side by side in one launch. Each takes a range of the groups."""
 
-    parts: tuple[Part, ...]
+    subkernels: tuple[Subkernel, ...]
     parameters: tuple[Parameter, ...]
 
     @property
     def name(self) -> str:
-        first, others = self.parts[0].routine.name, len(self.parts) - 1
+        first, others = self.subkernels[0].routine.name, len(self.subkernels) - 1
         return f"{first}_and_{others}_more" if others else first
 
     @property
     def groups(self) -> int:
-        return sum(len(part.routine.groups) for part in self.parts)
+        return sum(len(subkernel.routine.groups) for subkernel in self.subkernels)
 
     @property
     def threads(self) -> int:
-        return self.parts[0].routine.threads
+        return self.subkernels[0].routine.threads
 
     @property
     def bindings(self) -> int:
         return sum(not parameter.is_uniform for parameter in self.parameters)
 
-    def spans(self) -> Iterator[tuple[Part, range]]:
+    def spans(self) -> Iterator[tuple[Subkernel, range]]:
         """Each part, and the launch's groups that run it."""
         start = 0
-        for part in self.parts:
-            yield part, range(start, start + len(part.routine.groups))
-            start += len(part.routine.groups)
+        for subkernel in self.subkernels:
+            yield subkernel, range(start, start + len(subkernel.routine.groups))
+            start += len(subkernel.routine.groups)
 
     def array_sizes(self) -> dict[str, int]:
-        return array_sizes(part.routine for part in self.parts)
+        return array_sizes(subkernel.routine for subkernel in self.subkernels)
 
 
 def array_sizes(routines: Iterable[Routine]) -> dict[str, int]:
@@ -143,7 +143,7 @@ class Plan:
         ]
         for launch in self.launches:
             kernel = self.kernels[launch.kernel]
-            names = " | ".join(part.routine.name for part in kernel.parts)
+            names = " | ".join(subkernel.routine.name for subkernel in kernel.subkernels)
             mark = " " if launch.waits else "+"
             lines.append(f" {mark}{names}: {kernel.groups} groups, slots {list(launch.slots)}")
         return "\n".join(lines)

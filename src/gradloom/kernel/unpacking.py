@@ -8,7 +8,8 @@ from collections.abc import Callable
 from gradloom.graph.attributes import Packing
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Instruction, Type, Value
+from gradloom.kernel.language import Instruction, Type
+from gradloom.kernel.values import Value
 
 _SIGN = -(2**31)
 _EXPONENT_STEP = 1 << 23  # one more in a float32's exponent

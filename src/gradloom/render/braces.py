@@ -17,17 +17,17 @@ from gradloom.kernel.language import (
     Assign,
     Barrier,
     Buffer,
+    Definition,
     If,
     Instruction,
-    Local,
     Loop,
     Prefetch,
+    Register,
     Statement,
     Store,
     Type,
-    Value,
 )
-from gradloom.kernel.plan import Kernel, Parameter, Part, array_names
+from gradloom.kernel.plan import Kernel, Parameter, Subkernel, array_names
 
 COMPONENTS = "xyzw"
 
@@ -89,7 +89,7 @@ class BraceRenderer(ABC):
         self.lines: list[str] = []
         self._depth = 0
         self._count = 0
-        self._names: dict[Value | Local, list[str]] = {}
+        self._names: dict[Definition | Register, list[str]] = {}
         self._places: dict[Buffer, Place] = {}
 
     @abstractmethod
@@ -131,12 +131,12 @@ class BraceRenderer(ABC):
         self.line(self.declaration(name, type_name, text, is_mutable=is_mutable) + ";")
         return name
 
-    def write_parts(self, *, has_spare_groups: bool) -> None:
+    def write_subkernels(self, *, has_spare_groups: bool) -> None:
         """The kernel's body, in which `group` and `thread` are already declared."""
         with self.block(f"if (group < {self.kernel.groups})" if has_spare_groups else ""):
             self._write_spans(list(self.kernel.spans()))
 
-    def _write_spans(self, spans: list[tuple[Part, range]]) -> None:
+    def _write_spans(self, spans: list[tuple[Subkernel, range]]) -> None:
         """A group finds its part by halving, since a thread may have little else to do."""
         if len(spans) > 1:
             middle = len(spans) // 2
@@ -158,7 +158,7 @@ class BraceRenderer(ABC):
         self._names = {routine.group: [group], routine.thread: ["thread"]}
         self._statements(routine.body)
 
-    def _lanes(self, value: Value) -> list[str]:
+    def _lanes(self, value: Definition) -> list[str]:
         if value.instruction is Instruction.CONSTANT:
             return [self.constant(value.attribute, value.type)] * value.lanes
         return self._names[value]
@@ -166,9 +166,9 @@ class BraceRenderer(ABC):
     def _statements(self, statements: list[Statement]) -> None:
         for statement in statements:
             match statement:
-                case Value():
+                case Definition():
                     self._names[statement] = self._value(statement)
-                case Local(initial):
+                case Register(initial):
                     self._names[statement] = [
                         self._declare(self.type_names[initial.type], lane, is_mutable=True)
                         for lane in self._lanes(initial)
@@ -197,7 +197,7 @@ class BraceRenderer(ABC):
         with self.block(f"for ({first}; {name} < {stop}; {name}++)"):
             self._statements(loop.body)
 
-    def _value(self, value: Value) -> list[str]:
+    def _value(self, value: Definition) -> list[str]:
         instruction = value.instruction
         operands = [self._lanes(operand) for operand in value.operands]
         joined = [lane for operand in operands for lane in operand]
@@ -226,7 +226,7 @@ class BraceRenderer(ABC):
     def _positions(self, address: Address, count: int) -> list[str]:
         return [self._position(address, address.unit, lane) for lane in range(count)]
 
-    def _load(self, value: Value) -> list[str]:
+    def _load(self, value: Definition) -> list[str]:
         address = value.attribute
         place = self._places[address.buffer]
         if address.unit == len(COMPONENTS) and (

@@ -23,10 +23,10 @@ def render(kernel: Kernel, *, poisons: bool = False) -> str:
 
     With `poisons`, each task finds NaN in its scratch, and not what the task before left there.
     """
-    (part,) = kernel.parts
-    routine = part.routine
+    (subkernel,) = kernel.subkernels
+    routine = subkernel.routine
     writer = FunctionWriter()
-    for buffer, number in zip(routine.arguments, part.parameters, strict=True):
+    for buffer, number in zip(routine.arguments, subkernel.parameters, strict=True):
         writer.pointers[buffer] = Pointer("ptr", f"%buffer{number}")
     writer.names[routine.group] = writer.assign(f"add nsw i64 %group, {routine.groups.start}")
 

@@ -9,15 +9,15 @@ from gradloom.kernel.language import (
     Address,
     Assign,
     Buffer,
+    Definition,
     If,
     Instruction,
-    Local,
     Loop,
     Prefetch,
+    Register,
     Statement,
     Store,
     Type,
-    Value,
 )
 
 BUFFER_ALIGNMENT = 64  # bytes: what a device must give every buffer
@@ -79,7 +79,7 @@ class FunctionWriter:
 
     def __init__(self) -> None:
         self.declarations: dict[str, None] = {}  # a set that keeps its order
-        self.names: dict[Value | Local, str] = {}
+        self.names: dict[Definition | Register, str] = {}
         self.pointers: dict[Buffer, Pointer] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -113,11 +113,11 @@ class FunctionWriter:
             return ""
         return self.assign(text)
 
-    def type_of(self, value: Value) -> str:
+    def type_of(self, value: Definition) -> str:
         scalars = {Type.FLOAT: "float", Type.INT: "i32", Type.BOOL: "i1"}
         return _vector(scalars.get(value.type, self.index_type), value.lanes)
 
-    def name_of(self, value: Value) -> str:
+    def name_of(self, value: Definition) -> str:
         if value.instruction is not Instruction.CONSTANT:
             return self.names[value]
         text = str(value.attribute)
@@ -130,15 +130,15 @@ class FunctionWriter:
         element = self.type_of(value)[1:-1].partition(" x ")[2]
         return f"splat ({element} {text})"
 
-    def typed(self, value: Value) -> str:
+    def typed(self, value: Definition) -> str:
         return f"{self.type_of(value)} {self.name_of(value)}"
 
     def statements(self, statements: list[Statement]) -> None:
         for statement in statements:
             match statement:
-                case Value():
+                case Definition():
                     self.names[statement] = self.value(statement)
-                case Local(initial):
+                case Register(initial):
                     self.names[statement] = self._slot(initial)
                 case Assign(local, value):
                     self.line(f"store {self.typed(value)}, ptr {self.names[local]}")
@@ -160,7 +160,7 @@ class FunctionWriter:
     def barrier(self) -> None:
         raise AssertionError("A group of one thread needs no barrier.")
 
-    def _slot(self, initial: Value) -> str:
+    def _slot(self, initial: Definition) -> str:
         name = self.fresh("%slot")
         self._slots.append(f"  {name} = alloca {self.type_of(initial)}")
         self.line(f"store {self.typed(initial)}, ptr {name}")
@@ -197,14 +197,14 @@ class FunctionWriter:
             name = self.assign(f"{step} {name}, {self.index_type} {address.offset}")
         return Pointer(pointer.type, name)
 
-    def _access(self, address: Address, value: Value) -> tuple[str, str]:
+    def _access(self, address: Address, value: Definition) -> tuple[str, str]:
         """The type in memory, and the operand "pointer, align n"."""
         dtype, pointer = address.buffer.dtype, self.pointer(address)
         alignment = min(dtype.size * (address.unit & -address.unit), BUFFER_ALIGNMENT)
         element = "i16" if dtype in HALVES and value.type is Type.INT else _ELEMENTS[dtype]
         return _vector(element, value.lanes), f"{' '.join(pointer)}, align {alignment}"
 
-    def _load(self, value: Value) -> str:
+    def _load(self, value: Definition) -> str:
         stored, place = self._access(value.attribute, value)
         name = self.assign(f"load {stored}, {place}")
         if stored != self.type_of(value):
@@ -213,7 +213,7 @@ class FunctionWriter:
             name = self.assign(f"{widen} {stored} {name} to {self.type_of(value)}")
         return name
 
-    def _store(self, address: Address, value: Value) -> None:
+    def _store(self, address: Address, value: Definition) -> None:
         stored, place = self._access(address, value)
         name = self.name_of(value)
         if stored != self.type_of(value):
@@ -221,7 +221,7 @@ class FunctionWriter:
             name = self.assign(f"{narrow} {self.typed(value)} to {stored}")
         self.line(f"store {stored} {name}, {place}")
 
-    def value(self, value: Value) -> str:
+    def value(self, value: Definition) -> str:
         instruction, operands, result = value.instruction, value.operands, self.type_of(value)
         if instruction in _BINARY:
             return self._binary(instruction, *operands)
@@ -262,11 +262,11 @@ class FunctionWriter:
                 return self._unpack(value)
         raise AssertionError(f"This target has no {instruction}.")
 
-    def _binary(self, instruction: Instruction, a: Value, b: Value) -> str:
+    def _binary(self, instruction: Instruction, a: Definition, b: Definition) -> str:
         operation = _BINARY[instruction][_COLUMNS[a.type]]
         return self.assign(f"{operation} {self.typed(a)}, {self.name_of(b)}")
 
-    def _convert(self, source: Value, value: Value) -> str:
+    def _convert(self, source: Definition, value: Definition) -> str:
         result = self.type_of(value)
         if self.type_of(source) == result:
             return self.name_of(source)
@@ -277,13 +277,13 @@ class FunctionWriter:
         operation = {Type.FLOAT: "sitofp", Type.INDEX: "sext", Type.INT: "trunc"}[value.type]
         return self.assign(f"{operation} {self.typed(source)} to {result}")
 
-    def _unpack(self, value: Value) -> str:
+    def _unpack(self, value: Definition) -> str:
         element, widen = _UNPACKINGS[value.attribute]
         narrow = _vector(element, value.lanes)
         name = self.assign(f"bitcast {self.typed(value.operands[0])} to {narrow}")
         return self.assign(f"{widen} {narrow} {name} to {self.type_of(value)}")
 
-    def _pack(self, value: Value) -> str:
+    def _pack(self, value: Definition) -> str:
         result, vector = self.type_of(value), "poison"
         is_splat = len(set(value.operands)) == 1
         for lane, scalar in enumerate(value.operands[:1] if is_splat else value.operands):
@@ -295,7 +295,7 @@ class FunctionWriter:
         first = f"{_vector('i32', value.lanes)} zeroinitializer"
         return self.assign(f"shufflevector {result} {vector}, {result} poison, {first}")
 
-    def _pick(self, value: Value) -> str:
+    def _pick(self, value: Definition) -> str:
         first, last = value.operands[0], value.operands[-1]
         if value.lanes == 1:
             return self.assign(f"extractelement {self.typed(first)}, i32 {value.attribute[0]}")

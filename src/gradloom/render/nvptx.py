@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from string import Template
 from typing import NamedTuple
 
-from gradloom.kernel.language import Address, Instruction, Routine, Type, Value
-from gradloom.kernel.plan import Kernel, Part
+from gradloom.kernel.language import Address, Definition, Instruction, Routine, Type
+from gradloom.kernel.plan import Kernel, Subkernel
 from gradloom.render.llvm import FunctionWriter, Pointer
 
 _GLOBAL = "ptr addrspace(1)"
@@ -40,7 +40,7 @@ class _Writer(FunctionWriter):
     def prefetch(self, pointer: Pointer, is_written: bool) -> None:
         self.line(f'call void asm sideeffect "prefetch.global.L2 [$0];", "l"({" ".join(pointer)})')
 
-    def value(self, value: Value) -> str:
+    def value(self, value: Definition) -> str:
         if value.instruction is Instruction.ASSEMBLY:
             return self._assembly(value)
         if value.instruction in _BY_LANE:
@@ -57,7 +57,7 @@ class _Writer(FunctionWriter):
             ("i32", _LAST_LANE),
         )
 
-    def _registers(self, operand: Value | Address) -> list[_Register]:
+    def _registers(self, operand: Definition | Address) -> list[_Register]:
         if isinstance(operand, Address):
             pointer = self.pointer(operand)
             width, constraint = ("i32", "r") if pointer.type == _SHARED else ("i64", "l")
@@ -69,7 +69,7 @@ class _Writer(FunctionWriter):
         picks = (f"extractelement {self.typed(operand)}, i32 {n}" for n in range(operand.lanes))
         return [_Register(scalar, self.assign(pick), constraint) for pick in picks]
 
-    def _by_lane(self, value: Value) -> str:
+    def _by_lane(self, value: Definition) -> str:
         numbers = range(1 + len(value.operands))
         text = f"{_BY_LANE[value.instruction]} {', '.join(f'${n}' for n in numbers)};"
         constraints = ",".join(["=f", *"f" * len(value.operands)])
@@ -80,7 +80,7 @@ class _Writer(FunctionWriter):
             results.append(self.assign(call))
         return self._joined(value, results)
 
-    def _joined(self, value: Value, scalars: Iterable[str]) -> str:
+    def _joined(self, value: Definition, scalars: Iterable[str]) -> str:
         """The vector of `value`'s type that has these lanes."""
         if value.lanes == 1:
             return next(iter(scalars))
@@ -90,7 +90,7 @@ class _Writer(FunctionWriter):
             vector = self.assign(f"insertelement {inserted}")
         return vector
 
-    def _assembly(self, value: Value) -> str:
+    def _assembly(self, value: Definition) -> str:
         """Inline assembly has scalar operands, numbered from its results on."""
         text, operands, updates, is_pure = value.attribute
         scalar, constraint = _REGISTER_CLASSES[value.type]
@@ -135,7 +135,9 @@ def _array_offsets(routine: Routine) -> list[int]:
     return list(itertools.accumulate((16 * -(-x.size // 4) for x in routine.arrays), initial=0))
 
 
-def _write_parts(writer: _Writer, spans: list[tuple[Part, range]], group: str, thread: str) -> None:
+def _write_subkernels(
+    writer: _Writer, spans: list[tuple[Subkernel, range]], group: str, thread: str
+) -> None:
     """A group finds its part by halving, since a thread may have little else to do."""
     if len(spans) > 1:
         middle = len(spans) // 2
@@ -144,7 +146,7 @@ def _write_parts(writer: _Writer, spans: list[tuple[Part, range]], group: str, t
         writer.line(f"br i1 {is_first}, label %{first}, label %{second}")
         for label, half in (first, spans[:middle]), (second, spans[middle:]):
             writer.label(label)
-            _write_parts(writer, half, group, thread)
+            _write_subkernels(writer, half, group, thread)
             writer.line(f"br label %{after}")
         writer.label(after)
         return
@@ -163,7 +165,7 @@ def _write_parts(writer: _Writer, spans: list[tuple[Part, range]], group: str, t
 
 def shared_bytes(kernel: Kernel) -> int:
     """The shared memory to launch the kernel with."""
-    return max(_array_offsets(part.routine)[-1] for part in kernel.parts)
+    return max(_array_offsets(subkernel.routine)[-1] for subkernel in kernel.subkernels)
 
 
 def render(kernel: Kernel, starts_early: bool = False) -> str:
@@ -176,16 +178,20 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
         writer.line('call void asm sideeffect "griddepcontrol.wait;", "~{memory}"()')
     group = writer.call("i32", "llvm.nvvm.read.ptx.sreg.ctaid.x")
     thread = writer.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x")
-    _write_parts(writer, list(kernel.spans()), group, thread)
+    _write_subkernels(writer, list(kernel.spans()), group, thread)
 
     parameters = ", ".join(
         f"{_GLOBAL} noalias {'' if parameter.is_written else 'readonly '}%buffer{number}"
         for number, parameter in enumerate(kernel.parameters)
     )
-    residencies = [part.routine.residency for part in kernel.parts if part.routine.residency]
+    blocks_per_sm = [
+        subkernel.routine.blocks_per_sm
+        for subkernel in kernel.subkernels
+        if subkernel.routine.blocks_per_sm
+    ]
     bounds = f'"nvvm.reqntid"="{kernel.threads}"'
-    if residencies:
-        bounds += f' "nvvm.minctasm"="{min(residencies)}"'
+    if blocks_per_sm:
+        bounds += f' "nvvm.minctasm"="{min(blocks_per_sm)}"'
     return "\n".join(
         [
             # Swizzled tiles repeat every 1,024 bytes, and must start there.

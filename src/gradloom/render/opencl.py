@@ -98,5 +98,5 @@ def render(kernel: Kernel) -> str:
             out.line(f"local float {name}[{size}] __attribute__((aligned(16)));")
         out.line("const int group = get_group_id(0);")
         out.line("const int thread = get_local_id(0);")
-        out.write_parts(has_spare_groups=False)
+        out.write_subkernels(has_spare_groups=False)
     return "\n".join(out.lines) + "\n"

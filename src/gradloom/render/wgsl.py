@@ -156,5 +156,5 @@ def render(kernel: Kernel) -> str:
         out.line(f"let group = i32(place.x + place.y * {columns}u);")
         out.line("let thread = i32(own);")
         out.line("let opaque_zero = place.z;")
-        out.write_parts(has_spare_groups=columns * rows > kernel.groups)
+        out.write_subkernels(has_spare_groups=columns * rows > kernel.groups)
     return "\n".join(out.lines) + "\n"

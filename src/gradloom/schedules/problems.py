@@ -12,7 +12,8 @@ from typing import NamedTuple
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import Buffer, Value
+from gradloom.kernel.language import Buffer
+from gradloom.kernel.values import Value
 
 
 def ceiling_divide(count: int, size: int) -> int:
@@ -68,15 +69,15 @@ class Row(ABC):
     def fetch(self, load: Callable[[Index], None]) -> None:  # noqa: B027
         """Loads that some pass will need. A schedule may start them now."""
 
-    def add_to_band(self, terms: Callable[[Index], list[Value]]) -> None:
-        """One pass over the columns, with a term for each of the sums that `Bands` stores."""
-        raise AssertionError("A family without a band_length is given no bands.")
+    def add_to_column_sums(self, terms: Callable[[Index], list[Value]]) -> None:
+        """One pass over the columns, with a term for each of the sums that `ColumnSums` stores."""
+        raise AssertionError("A family without a column_sum_rows is given no bands.")
 
 
-class Bands(NamedTuple):
+class ColumnSums(NamedTuple):
     """Sums down the columns of each `length` rows."""
 
-    length: int
+    block_rows: int
     stores: list[Callable[[Index, Index, Value], None]]  # for each sum: (band, column, total)
 
 
@@ -86,7 +87,7 @@ class Rows(NamedTuple):
     rows: int
     columns: int
     program: Callable[[Row], None]
-    bands: Bands | None = None
+    column_sums: ColumnSums | None = None
 
 
 class Columns(NamedTuple):
@@ -104,7 +105,7 @@ class MatmulShape(NamedTuple):
     batch: int
     rows: int
     columns: int
-    depth: int
+    k: int
 
 
 class Located(NamedTuple):
@@ -115,33 +116,33 @@ class Located(NamedTuple):
     conditions: list[Index]
 
 
-class Factor(NamedTuple):
+class Operand(NamedTuple):
     """One side of a product. Its `outer` axis is A's rows, or B's columns."""
 
     load: Callable[[Index, Index, Index], Value]  # (batch, outer, depth)
-    is_contiguous_in_depth: bool  # or else along the outer axis, if at all
-    run: int  # a power of two: so many aligned elements along that axis load as one vector
+    is_k_major: bool  # or else along the outer axis, if at all
+    vector_width: int  # a power of two: so many aligned elements along that axis load as one vector
     # For tensor cores, whose factors are views of stored bfloat16.
     locate: Callable[[Index, Index, Index], Located]
     # A description for copying whole tiles of (columns, rows), if it is one plain matrix.
-    tile_map: Callable[[tuple[int, int]], Buffer] | None
+    tensor_map: Callable[[tuple[int, int]], Buffer] | None
     is_plain: bool = False  # it is stored, and contiguous along the whole of that axis
 
 
 class Matmul(NamedTuple):
     shape: MatmulShape
-    a: Factor
-    b: Factor
+    a: Operand
+    b: Operand
     store: Callable[[Index, Index, Index, Value], None]  # (batch, row, column, value)
     # If set, `store` gets the sum over each so much of the depth: part p as batch p * batch + b.
-    part_depth: int | None = None
+    split_k: int | None = None
     # If set, it gets each row of A summed over each part of the depth: (part, row, value).
-    store_depth_sum: Callable[[Index, Index, Value], None] | None = None
+    store_column_sum: Callable[[Index, Index, Value], None] | None = None
     may_round: bool = False  # whether `store` may get its sums rounded to bfloat16
 
     @property
-    def has_tile_maps(self) -> bool:
-        return self.a.tile_map is not None and self.b.tile_map is not None
+    def has_tensor_maps(self) -> bool:
+        return self.a.tensor_map is not None and self.b.tensor_map is not None
 
 
 class Scatter(NamedTuple):
@@ -171,15 +172,15 @@ class Attention(NamedTuple):
     """weights = softmax(scale * query keyᵀ + bias), and the result is (weights * keep) value.
 
     A factor's outer axis is the position, and its depth the feature. No kernel stores the weights.
-    A query that sees no key gets zeros, and the log total NO_KEYS_LOG_TOTAL.
+    A query that sees no key gets zeros, and the log total NO_KEYS_LOGSUMEXP.
     """
 
     shape: AttentionShape
     scale: float
     is_causal: bool
-    query: Factor
-    key: Factor
-    value: Factor
+    query: Operand
+    key: Operand
+    value: Operand
     bias: "Bias | None"
     keep: Callable[[Index, Index, Index], Value] | None  # (head, query, key)
 
@@ -204,21 +205,21 @@ class Bias(NamedTuple):
 class AttentionForward(NamedTuple):
     attention: Attention
     store: RowStore | None
-    store_log_total: Callable[[Index, Index, Value], None] | None  # (head, query, value)
+    store_logsumexp: Callable[[Index, Index, Value], None] | None  # (head, query, value)
 
 
 class AttentionBackward(NamedTuple):
     """On a GPU the queries' gradient, or else those of keys and values. On a CPU, any of the three.
 
-    weights = exp(scale * query keyᵀ + bias - log_total)
+    weights = exp(scale * query keyᵀ + bias - logsumexp)
     slopes = scale * weights * (keep * (gradient valueᵀ) - agreement)
     The gradients are slopes key, slopesᵀ query, and (weights * keep)ᵀ gradient.
     """
 
     attention: Attention
-    gradient: Factor
-    log_total: Callable[[Index, Index], Value]  # (head, query)
-    agreement: Callable[[Index, Index], Value]
+    gradient: Operand
+    logsumexp: Callable[[Index, Index], Value]  # (head, query)
+    delta: Callable[[Index, Index], Value]
     store_query: RowStore | None
     store_key: RowStore | None
     store_value: RowStore | None
@@ -241,11 +242,11 @@ class CachedAttention(NamedTuple):
     key: Callable[[Index, Index, Index], Value]  # (query, row, feature)
     value: Callable[[Index, Index, Index], Value]
     store: RowStore  # (query, part, feature, value)
-    store_log_total: Callable[[Index, Index, Value], None]  # (query, part, value)
+    store_logsumexp: Callable[[Index, Index, Value], None]  # (query, part, value)
 
 
 # The log total of a query that sees no key. It makes each of that query's weights zero.
-NO_KEYS_LOG_TOTAL = 1e30
+NO_KEYS_LOGSUMEXP = 1e30
 LOWEST_SCORE = -1e30  # where a running maximum starts. It is finite, so differences are no NaN
 
 
@@ -264,12 +265,12 @@ class Family(NamedTuple):
     scatter: Callable[[Builder, Scatter], None]
     cached_attention: Callable[[Builder, CachedAttention], None]
     # How much of a summed axis one kernel should take. The compiler adds up the partial results.
-    matmul_depth: Callable[[Capabilities, MatmulShape], int]
+    split_k_length: Callable[[Capabilities, MatmulShape], int]
     reduction_length: Callable[[Capabilities, int, int, int], int]  # (outer, length, inner)
     scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
     cache_parts: Callable[[Capabilities, int, int], int]  # (queries, rows)
-    # For (rows, columns), the length of `Bands`; None if a row program cannot sum its columns.
-    band_length: Callable[[Capabilities, int, int], int | None] | None = None
+    # For (rows, columns), the length of `ColumnSums`; None if a row program cannot sum its columns.
+    column_sum_rows: Callable[[Capabilities, int, int], int | None] | None = None
 
 
 class MatrixFamily(NamedTuple):
@@ -279,7 +280,7 @@ class MatrixFamily(NamedTuple):
     row_alignment: int  # and load fastest if their rows start at multiples of so many
     is_worthwhile: Callable[[MatmulShape], bool]
     matmul: Callable[[Builder, Matmul], None]
-    matmul_depth: Callable[[Capabilities, MatmulShape], int]  # as in `Family`
+    split_k_length: Callable[[Capabilities, MatmulShape], int]  # as in `Family`
     can_attend: Callable[[Capabilities, AttentionShape], bool]
     attention: AttentionFamily
-    sums_columns: bool = False  # its matmul takes a `store_depth_sum`
+    sums_columns: bool = False  # its matmul takes a `store_column_sum`

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import Value
+from gradloom.kernel.values import Value
 
 Constants = Sequence[Sequence[float]]
 

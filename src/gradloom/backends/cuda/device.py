@@ -23,14 +23,14 @@ from gradloom.backends.cuda.driver import (
     load_driver,
 )
 from gradloom.backends.cuda.edges import add_edges
-from gradloom.backends.cuda.tensor_maps import encode_tile_map
+from gradloom.backends.cuda.tensor_maps import encode_tensor_map
 from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
 from gradloom.dtypes import Array
 from gradloom.errors import DeviceError
-from gradloom.kernel.language import TileMap
+from gradloom.kernel.language import TensorMap
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import nvptx
 
@@ -80,7 +80,7 @@ class _Launches(Program):
     def __init__(self, device: "CudaDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
-        self._tile_maps: dict[tuple[Block, TileMap], PagedStorage] = {}
+        self._tensor_maps: dict[tuple[Block, TensorMap], PagedStorage] = {}
         # The driver takes a pointer to each argument, and each argument is an address.
         self._addresses = [(c_uint64 * len(launch.slots))() for launch in plan.launches]
         self._pointers = [
@@ -102,17 +102,17 @@ class _Launches(Program):
         parameters = self.plan.kernels[self.plan.launches[launch].kernel].parameters
         self._addresses[launch][:] = [
             block.handle
-            if parameter.tile_map is None
-            else self._describe(block, parameter.tile_map)
+            if parameter.tensor_map is None
+            else self._describe(block, parameter.tensor_map)
             for block, parameter in zip(blocks, parameters, strict=True)
         ]
 
-    def _describe(self, block: Block, tile_map: TileMap) -> int:
+    def _describe(self, block: Block, tensor_map: TensorMap) -> int:
         """The address of a description, on the device, of the matrix in `block`."""
-        if (block, tile_map) not in self._tile_maps:
-            encoded = encode_tile_map(self._device.driver, block.handle, tile_map)
-            self._tile_maps[block, tile_map] = self._device.upload(encoded)
-        address: int = self._tile_maps[block, tile_map].blocks[0].handle
+        if (block, tensor_map) not in self._tensor_maps:
+            encoded = encode_tensor_map(self._device.driver, block.handle, tensor_map)
+            self._tensor_maps[block, tensor_map] = self._device.upload(encoded)
+        address: int = self._tensor_maps[block, tensor_map].blocks[0].handle
         return address
 
     def start(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradloom.backends.cuda.driver import Driver
 from gradloom.dtypes import Array, DType
-from gradloom.kernel.language import TileMap
+from gradloom.kernel.language import TensorMap
 
 _BYTES = 128  # of a CUtensorMap, which the driver also wants aligned
 _BFLOAT16 = 9
@@ -16,7 +16,7 @@ _FETCH_256_BYTES = 3
 _FILL_WITH_ZEROS = 0
 
 
-def encode_tile_map(driver: Driver, address: int, tile_map: TileMap) -> Array:
+def encode_tensor_map(driver: Driver, address: int, tensor_map: TensorMap) -> Array:
     memory = np.zeros(2 * _BYTES, np.uint8)
     encoded = memory[-memory.ctypes.data % _BYTES :][:_BYTES]
     item_size = DType.BFLOAT16.size
@@ -24,11 +24,11 @@ def encode_tile_map(driver: Driver, address: int, tile_map: TileMap) -> Array:
         "cuTensorMapEncodeTiled",
         encoded.ctypes.data,
         _BFLOAT16,
-        len(tile_map.extent),
-        address + tile_map.offset * item_size,
-        (c_uint64 * 2)(*tile_map.extent),
-        (c_uint64 * 1)(tile_map.row_stride * item_size),
-        (c_uint32 * 2)(*tile_map.tile),
+        len(tensor_map.extent),
+        address + tensor_map.offset * item_size,
+        (c_uint64 * 2)(*tensor_map.extent),
+        (c_uint64 * 1)(tensor_map.row_stride * item_size),
+        (c_uint32 * 2)(*tensor_map.tile),
         (c_uint32 * 2)(1, 1),  # every element
         _NOT_INTERLEAVED,
         _SWIZZLE_128_BYTES,

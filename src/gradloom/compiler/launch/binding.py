@@ -6,7 +6,7 @@ from gradloom.compiler.launch.order import Job
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Part
+from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Subkernel
 
 
 def launches_of(
@@ -26,10 +26,12 @@ def launches_of(
         if loop := stage[0].loop:
             launches += loop.launches(slots, [*map(number_of, loop.plan.kernels)])
             continue
-        parts = [(job, routine) for job in stage for routine in job.routines]
+        subkernels = [(job, routine) for job in stage for routine in job.routines]
         # A GPU runs a stage as one launch. A CPU's threads just go on to the next kernel's tasks.
         is_one_launch = capabilities.has_workgroups and len(stage) > 1
-        for number, together in enumerate([parts] if is_one_launch else [[x] for x in parts]):
+        for number, together in enumerate(
+            [subkernels] if is_one_launch else [[x] for x in subkernels]
+        ):
             kernel, bound = _bind(together, slots, named)
             flops = sum(job.cost.flops // len(job.routines) for job, _ in together)
             cost = Cost(flops, sum(job.cost.bytes // len(job.routines) for job, _ in together))
@@ -42,13 +44,13 @@ def _bind(
 ) -> tuple[Kernel, tuple[int, ...]]:
     """The kernel for routines that share a launch, and the slot for each of its parameters."""
     numbers: dict[tuple[int, Parameter], int] = {}
-    parts = []
+    subkernels = []
     for job, routine in together:
         own = []
         for buffer in routine.arguments:
             name, page = buffer.tag
             slot = named[name] if name in named else slots[job.tensors[name]][page]
             own.append(numbers.setdefault((slot, Parameter.of(buffer)), len(numbers)))
-        parts.append(Part(routine, tuple(own)))
-    kernel = Kernel(tuple(parts), tuple(parameter for _, parameter in numbers))
+        subkernels.append(Subkernel(routine, tuple(own)))
+    kernel = Kernel(tuple(subkernels), tuple(parameter for _, parameter in numbers))
     return kernel, tuple(slot for slot, _ in numbers)

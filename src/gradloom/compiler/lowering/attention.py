@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from gradloom.compiler.lowering.evaluate import Evaluator
-from gradloom.compiler.lowering.operands import as_factor
+from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import Memory
 from gradloom.compiler.queries import attention_shape, matrix_family_of
 from gradloom.graph.attention import is_filled_with
@@ -12,7 +12,7 @@ from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, flatten, unflatten
-from gradloom.kernel.language import Value
+from gradloom.kernel.values import Value
 from gradloom.schedules import attention_for
 from gradloom.schedules.problems import (
     Attention,
@@ -32,7 +32,7 @@ def lower_attention(
     units = matrix_family_of(roots[0], builder.capabilities)
     family = units.attention if units else attention_for(builder.capabilities, shape)
     assert family is not None
-    factor = functools.partial(as_factor, builder, sources, depth_axis=-1, units=units)
+    operand = functools.partial(as_operand, builder, sources, k_axis=-1, units=units)
     results = {root.op: root for root in roots}
 
     def loader(x: Node) -> Callable[..., Value]:
@@ -50,7 +50,7 @@ def lower_attention(
 
         return store if op in results else None
 
-    def store_log_total(head: Index, position: Index, value: Value) -> None:
+    def store_logsumexp(head: Index, position: Index, value: Value) -> None:
         targets[results[Op.FLASH_LOGSUMEXP]].store(head * queries + position, value)
 
     scale, is_causal = roots[0].attribute
@@ -58,22 +58,22 @@ def lower_attention(
         shape,
         scale,
         is_causal,
-        factor(query),
-        factor(key),
-        factor(value),
+        operand(query),
+        operand(key),
+        operand(value),
         bias=None if is_filled_with(bias, 0) else Bias(loader(bias), load_largest),
         keep=None if is_filled_with(keep, 1) else loader(keep),
     )
     if not backward:
-        totals = store_log_total if Op.FLASH_LOGSUMEXP in results else None
+        totals = store_logsumexp if Op.FLASH_LOGSUMEXP in results else None
         family.forward(builder, AttentionForward(attention, storer(Op.FLASH_ATTENTION), totals))
         return
-    gradient, log_totals, agreements = backward
+    gradient, logsumexps, deltas = backward
     problem = AttentionBackward(
         attention,
-        factor(gradient),
-        loader(log_totals),
-        loader(agreements),
+        operand(gradient),
+        loader(logsumexps),
+        loader(deltas),
         store_query=storer(Op.FLASH_QUERY_GRADIENT),
         store_key=storer(Op.FLASH_KEY_GRADIENT),
         store_value=storer(Op.FLASH_VALUE_GRADIENT),

@@ -14,15 +14,18 @@ from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.elementwise import apply_map
 from gradloom.kernel.index import Coordinates, Index, flatten
-from gradloom.kernel.language import REGISTER_TYPES, Type, Value
+from gradloom.kernel.language import REGISTER_TYPES, Type
 from gradloom.kernel.plan import ERROR_WORDS
 from gradloom.kernel.unpacking import unpacked
+from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Reduction
 
 
 def reduction_of(builder: Builder, node: Node) -> Reduction:
     identity = builder.constant(build.identity_of(node.op, node.dtype), REGISTER_TYPES[node.dtype])
-    return Reduction(identity, functools.partial(apply_map, COMBINERS[node.op], node.dtype))
+    return Reduction(
+        identity, functools.partial(apply_map, builder, COMBINERS[node.op], node.dtype)
+    )
 
 
 def _lanes(indices: Sequence[Index]) -> int:
@@ -82,7 +85,8 @@ class Evaluator:
                 return answer
         operands = [self.value(operand, at) for operand in node.operands]
         # Each map rounds by itself, so that fusing maps changes no result. A choice rounds nothing.
-        return apply_map(op, node.dtype, *(x if op is Op.WHERE else x.fenced() for x in operands))
+        operands = [x if op is Op.WHERE else x.fenced() for x in operands]
+        return apply_map(builder, op, node.dtype, *operands)
 
     def _compare_position(self, node: Node, at: Coordinates) -> Value | None:
         """A short cut for masks and one-hot rows, which would take much of a softmax's time."""

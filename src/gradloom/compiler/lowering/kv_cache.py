@@ -6,7 +6,7 @@ from gradloom.graph.attributes import LOGSUMEXP_PLACES
 from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, flatten, lane, unflatten
-from gradloom.kernel.language import Value
+from gradloom.kernel.values import Value
 from gradloom.schedules.problems import CachedAttention, Map
 
 
@@ -52,7 +52,7 @@ def cached_attention(
     def store(number: Index, part: Index, feature: Index, value: Value) -> None:
         target.store((number * parts + part) * node.shape[-1] + feature, value)
 
-    def store_log_total(number: Index, part: Index, value: Value) -> None:
+    def store_logsumexp(number: Index, part: Index, value: Value) -> None:
         store(number, part, size + lane(LOGSUMEXP_PLACES), value)
 
     return CachedAttention(
@@ -66,5 +66,5 @@ def cached_attention(
         key=lambda *at: cached(keys, *at),
         value=lambda *at: cached(values, *at),
         store=store,
-        store_log_total=store_log_total,
+        store_logsumexp=store_logsumexp,
     )

@@ -7,8 +7,9 @@ from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory
 from gradloom.dtypes import DType, Shape
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, flatten, unflatten
-from gradloom.kernel.language import Buffer, TileMap, Value
+from gradloom.kernel.language import Buffer, TensorMap
 from gradloom.kernel.plan import ERROR_WORDS
+from gradloom.kernel.values import Value
 
 
 class RowOfMemory(Memory):
@@ -62,8 +63,8 @@ class SliceOfMemory(Memory):
     def place_of(self, index: Index) -> Index:
         return self._larger.place_of(self._in_larger(index))
 
-    def whole(self, tile_map: TileMap | None = None) -> Buffer:
-        return self._larger.whole(tile_map)
+    def whole(self, tensor_map: TensorMap | None = None) -> Buffer:
+        return self._larger.whole(tensor_map)
 
     def load(self, index: Index) -> Value:
         return self._larger.load(self._in_larger(index))

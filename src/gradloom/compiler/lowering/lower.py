@@ -10,7 +10,7 @@ from gradloom.compiler.lowering.attention import lower_attention
 from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
 from gradloom.compiler.lowering.kv_cache import cached_attention, row_writing
 from gradloom.compiler.lowering.layouts import GuardedState, RowOfMemory, Slice, SliceOfMemory
-from gradloom.compiler.lowering.operands import as_factor
+from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
 from gradloom.compiler.lowering.winograd import lower_winograd
@@ -21,7 +21,8 @@ from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
-from gradloom.kernel.language import Buffer, Routine, Value
+from gradloom.kernel.language import Buffer, Routine
+from gradloom.kernel.values import Value
 from gradloom.schedules import family_for
 from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
 from gradloom.schedules.transforms import transformed
@@ -180,19 +181,19 @@ class _Lowering:
         a, b = leader.operands
         builder, sources = self._builder, self._sources
         units = leader.attribute and matrix_family_of(leader, builder.capabilities)
-        left, right = (as_factor(builder, sources, *x, units) for x in ((a, -1), (b, -2)))
+        left, right = (as_operand(builder, sources, *x, units) for x in ((a, -1), (b, -2)))
         problem = Matmul(shape, left, right, store)
         if units is None:
             self._family.matmul(builder, problem)
             return
         problem = problem._replace(
-            part_depth=leader.attribute.split_k,
-            store_depth_sum=self._take_depth_sums(),
+            split_k=leader.attribute.split_k,
+            store_column_sum=self._take_column_sums(),
             may_round=leader.dtype in HALVES and not self._has_output,
         )
         units.matmul(builder, problem)
 
-    def _take_depth_sums(self) -> Callable[[Index, Index, Value], None] | None:
+    def _take_column_sums(self) -> Callable[[Index, Index, Value], None] | None:
         """How to store a product's partial column sums, which are no part of its epilogue."""
         sums = next((root for root in self._roots if root.op is Op.PARTIAL_COLUMN_SUM), None)
         if sums is None:

@@ -10,91 +10,92 @@ from gradloom.compiler.views import as_strided_matrix, is_in_chunks, locate
 from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Coordinates, Index, lane, unflatten, variable
-from gradloom.kernel.language import Buffer, TileMap, Value
-from gradloom.schedules.problems import Factor, Located, MatrixFamily
+from gradloom.kernel.language import Buffer, TensorMap
+from gradloom.kernel.values import Value
+from gradloom.schedules.problems import Located, MatrixFamily, Operand
 
 _LONGEST_RUN = 32
 
 
-def _extents(x: Node, depth_axis: int) -> list[int]:
+def _extents(x: Node, k_axis: int) -> list[int]:
     """(batch, outer, depth)"""
-    return [math.prod(x.shape[:-2]), x.shape[-3 - depth_axis], x.shape[depth_axis]]
+    return [math.prod(x.shape[:-2]), x.shape[-3 - k_axis], x.shape[k_axis]]
 
 
-def _coordinates(x: Node, depth_axis: int, batch: Index, outer: Index, depth: Index) -> Coordinates:
-    matrix = (outer, depth) if depth_axis == -1 else (depth, outer)
+def _coordinates(x: Node, k_axis: int, batch: Index, outer: Index, k: Index) -> Coordinates:
+    matrix = (outer, k) if k_axis == -1 else (k, outer)
     return (*unflatten(batch, x.shape[:-2]), *matrix)
 
 
 def _longest_run(
-    builder: Builder, sources: dict[Node, Memory], x: Node, depth_axis: int, along_depth: bool
+    builder: Builder, sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool
 ) -> int:
     """The widest vector that takes no more loads than one element, found by writing drafts."""
 
     def accesses(lanes: int) -> int:
         draft = Builder("draft", builder.capabilities)
-        extents, axis = _extents(x, depth_axis), 1 + along_depth
+        extents, axis = _extents(x, k_axis), 1 + along_k
         extents[axis] //= lanes
         place, _ = draft.launch(math.prod(extents))
         at = list(unflatten(place, extents))
         at[axis] = at[axis] * lanes + lane(lanes)
         memories = {node: Memory(draft, node, node.dtype, node.size) for node in sources}
-        Evaluator(draft, memories).value(x, _coordinates(x, depth_axis, *at))
+        Evaluator(draft, memories).value(x, _coordinates(x, k_axis, *at))
         return draft.accesses
 
-    longest = min(_LONGEST_RUN, _extents(x, depth_axis)[1 + along_depth])
+    longest = min(_LONGEST_RUN, _extents(x, k_axis)[1 + along_k])
     run, alone = 1, accesses(1)
     while 2 * run <= longest and accesses(2 * run) <= alone:
         run *= 2
     return run
 
 
-def _is_plain(sources: dict[Node, Memory], x: Node, depth_axis: int, along_depth: bool) -> bool:
-    extents = _extents(x, depth_axis)
+def _is_plain(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) -> bool:
+    extents = _extents(x, k_axis)
     at = [variable(0, extent - 1, None) for extent in extents]
-    at[1 + along_depth] = lane(extents[1 + along_depth])
-    located = locate(x, _coordinates(x, depth_axis, *at))
+    at[1 + along_k] = lane(extents[1 + along_k])
+    located = locate(x, _coordinates(x, k_axis, *at))
     if located is None:
         return False
     source, position, conditions = located
     return source in sources and position.is_contiguous and not conditions
 
 
-def _tile_map(
+def _tensor_map(
     sources: dict[Node, Memory], x: Node, axis: int
 ) -> Callable[[tuple[int, int]], Buffer] | None:
     if (rows := as_strided_matrix(x, axis)) is None:
         return None
     memory = sources[rows.source]
     first, second = (memory.place_of(Index(rows.offset + n * rows.stride)).constant for n in (0, 1))
-    return lambda tile: memory.whole(TileMap(first, second - first, rows.extent, tile))
+    return lambda tile: memory.whole(TensorMap(first, second - first, rows.extent, tile))
 
 
-def as_factor(
+def as_operand(
     builder: Builder,
     sources: dict[Node, Memory],
     x: Node,
-    depth_axis: int,
+    k_axis: int,
     units: MatrixFamily | None,
-) -> Factor:
+) -> Operand:
     """An operand for matrix `units` has been prepared by passes/matrix_units.py."""
     evaluator = Evaluator(builder, sources)
-    coordinates = functools.partial(_coordinates, x, depth_axis)
+    coordinates = functools.partial(_coordinates, x, k_axis)
 
-    def load(batch: Index, outer: Index, depth: Index) -> Value:
-        return evaluator.value(x, coordinates(batch, outer, depth))
+    def load(batch: Index, outer: Index, k: Index) -> Value:
+        return evaluator.value(x, coordinates(batch, outer, k))
 
-    def find(batch: Index, outer: Index, depth: Index) -> Located:
-        located = locate(x, coordinates(batch, outer, depth))
+    def find(batch: Index, outer: Index, k: Index) -> Located:
+        located = locate(x, coordinates(batch, outer, k))
         assert located is not None
         source, position, conditions = located
         return Located(sources[source].whole(), sources[source].place_of(position), conditions)
 
     if units is not None:
-        along_depth = is_in_chunks(x, depth_axis, units.alignment)
-        axis = depth_axis if along_depth else -3 - depth_axis
-        return Factor(load, along_depth, units.alignment, find, _tile_map(sources, x, axis))
-    runs = [_longest_run(builder, sources, x, depth_axis, along) for along in (False, True)]
-    along_depth = runs[True] > runs[False]
-    is_plain = _is_plain(sources, x, depth_axis, along_depth)
-    return Factor(load, along_depth, max(runs), find, None, is_plain)
+        along_k = is_in_chunks(x, k_axis, units.alignment)
+        axis = k_axis if along_k else -3 - k_axis
+        return Operand(load, along_k, units.alignment, find, _tensor_map(sources, x, axis))
+    runs = [_longest_run(builder, sources, x, k_axis, along) for along in (False, True)]
+    along_k = runs[True] > runs[False]
+    is_plain = _is_plain(sources, x, k_axis, along_k)
+    return Operand(load, along_k, max(runs), find, None, is_plain)

@@ -11,8 +11,10 @@ from gradloom.dtypes import INT32_MAX, DType
 from gradloom.errors import DeviceError
 from gradloom.kernel.builder import Builder, within
 from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.conversions import rounded
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import REGISTER_TYPES, Buffer, Routine, TileMap, Value
+from gradloom.kernel.language import REGISTER_TYPES, Buffer, Routine, TensorMap
+from gradloom.kernel.values import Value
 
 ERROR_MEMORY = "errors"  # the name of the error word, in which kernels report a bad index
 
@@ -41,12 +43,12 @@ class Memory:
 
     def as_stored(self, value: Value) -> Value:
         """What loading it again would give. Every reader of a tensor must see the same numbers."""
-        return self._builder.rounded(value, self.dtype)
+        return rounded(value, self.dtype)
 
-    def whole(self, tile_map: TileMap | None = None) -> Buffer:
+    def whole(self, tensor_map: TensorMap | None = None) -> Buffer:
         """The buffer of a tensor that has only one page."""
         (size,) = self._pages
-        return self._builder.argument(self.dtype, size, (self.name, 0), tile_map)
+        return self._builder.argument(self.dtype, size, (self.name, 0), tensor_map)
 
     def place_of(self, index: Index) -> Index:
         """Where an element is in the whole buffer."""

@@ -12,8 +12,8 @@ from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, flatten, reshape, unflatten
-from gradloom.kernel.language import Value
-from gradloom.schedules.problems import Bands, Row, Rows
+from gradloom.kernel.values import Value
+from gradloom.schedules.problems import ColumnSums, Row, Rows
 
 
 def given(value: Value) -> Callable[[], Value]:
@@ -55,13 +55,13 @@ class RowProgram:
         if not self._column_sums:
             return Rows(rows, columns, self._run)
 
-        def store(root: Node, band: Index, column: Index, total: Value) -> None:
-            self._targets[root].store(band * columns + column, total)
+        def store(root: Node, block: Index, column: Index, total: Value) -> None:
+            self._targets[root].store(block * columns + column, total)
 
-        bands = Bands(
+        column_sums = ColumnSums(
             self._column_sums[0].attribute, [functools.partial(store, x) for x in self._column_sums]
         )
-        return Rows(rows, columns, self._run, bands)
+        return Rows(rows, columns, self._run, column_sums)
 
     def _run(self, row: Row) -> None:
         row.fetch(functools.partial(self._fetch, row))
@@ -79,7 +79,7 @@ class RowProgram:
                     value = evaluator.compute(root, unflatten(row.number, root.shape))
                     self._row_values[root] = given(as_stored(self._targets, root, value))
         if self._column_sums:
-            row.add_to_band(functools.partial(self._terms, row, self._column_sums))
+            row.add_to_column_sums(functools.partial(self._terms, row, self._column_sums))
         if any(root in self._targets for root in self._per_element):
             row.each(functools.partial(self._element, row))
         if stored := [root for root in self._per_row if root in self._targets]:

@@ -7,7 +7,7 @@ from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Coordinates, Index
-from gradloom.kernel.language import Value
+from gradloom.kernel.values import Value
 from gradloom.schedules.cpu import winograd as schedule
 from gradloom.schedules.transforms import Constants
 

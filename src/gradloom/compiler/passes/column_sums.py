@@ -51,9 +51,9 @@ def _in_products(order: list[Node], capabilities: Capabilities) -> Iterator[tupl
     products: dict[StridedMatrix | None, tuple[Node, int]] = {}
     for node in (x for x in order if x.op is Op.MATMUL and x.attribute is not None):
         family, shape = matrix_family_of(node, capabilities), matmul_shape(node)
-        is_long = family is not None and family.sums_columns and shape.depth >= _SHORTEST_K
+        is_long = family is not None and family.sums_columns and shape.k >= _SHORTEST_K
         if family and is_long and (matrix := transposed_left_operand(node)):
-            products[matrix] = node, family.matmul_depth(capabilities, shape)
+            products[matrix] = node, family.split_k_length(capabilities, shape)
     positions = {node: position for position, node in enumerate(order)}
 
     def needs(product: Node, total: Node) -> bool:
@@ -68,7 +68,7 @@ def _in_products(order: list[Node], capabilities: Capabilities) -> Iterator[tupl
 
 def _in_row_programs(order: list[Node], capabilities: Capabilities) -> Iterator[tuple[Node, Rule]]:
     """Rules for the sums whose terms are tied by maps to a row program of their own shape."""
-    block_rows = family_for(capabilities).band_length
+    block_rows = family_for(capabilities).column_sum_rows
     programs: dict[Shape, list[Node]] = defaultdict(list)
     for node in filter(is_row_reduction, order):
         programs[node.operands[0].shape[:2]].append(node.operands[0])

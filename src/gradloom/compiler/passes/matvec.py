@@ -8,7 +8,7 @@ from gradloom.graph.node import Node, behind_reshapes
 from gradloom.graph.ops import MAPS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 
-_SHORTEST_DEPTH = 64
+_SHORTEST_K = 64
 # Each addition to a row's total waits for the one before, so a CPU first adds up so many vectors.
 _VECTORS_A_TURN = 4
 
@@ -26,14 +26,14 @@ def _as_row_sums(node: Node, capabilities: Capabilities) -> Node:
     if node.op is not Op.MATMUL:
         return node
     vector, transposed = node.operands
-    rows, depth = vector.shape[-2:]
-    if rows > 1 or depth < _SHORTEST_DEPTH or not build.is_matrix_transpose(transposed):
+    rows, k = vector.shape[-2:]
+    if rows > 1 or k < _SHORTEST_K or not build.is_matrix_transpose(transposed):
         return node
     if (source := behind_reshapes(vector)).op in MAPS | VIEWS:
         vector = build.reshape(build.copy_of(source), vector.shape)  # or each row recomputes it
     (matrix,) = transposed.operands
     products = build.apply(Op.MULTIPLY, matrix, build.broadcast(vector, matrix.shape))
-    if not capabilities.has_workgroups and depth % (_VECTORS_A_TURN * capabilities.lanes) == 0:
+    if not capabilities.has_workgroups and k % (_VECTORS_A_TURN * capabilities.lanes) == 0:
         turns = products.size // (_VECTORS_A_TURN * capabilities.lanes)
         vectors = build.reshape(products, (turns, _VECTORS_A_TURN, capabilities.lanes))
         products = build.reduce(Op.SUM, vectors, [1])

@@ -33,7 +33,7 @@ def _cut(x: Node, axis: int, length: int, fill: Scalar) -> Node:
 
 def with_split_k(product: Node, length: int) -> Node:
     """A product on matrix units, as float32 sums over each `length` of K along a new first axis."""
-    shape = (ceiling_divide(matmul_shape(product).depth, length), *product.shape)
+    shape = (ceiling_divide(matmul_shape(product).k, length), *product.shape)
     return Node(Op.MATMUL, product.operands, shape, DType.FLOAT32, MatrixUnits(length))
 
 
@@ -82,12 +82,12 @@ def _split_product(node: Node, capabilities: Capabilities) -> Node:
     if node.attribute is not None:
         family = matrix_family_of(node, capabilities)
         assert family is not None
-        part = family.matmul_depth(capabilities, shape)
-        if part >= shape.depth or node.attribute.split_k is not None:
+        part = family.split_k_length(capabilities, shape)
+        if part >= shape.k or node.attribute.split_k is not None:
             return node
         return _total(Op.SUM, with_split_k(node, part), 0, capabilities)
-    part = family_for(capabilities).matmul_depth(capabilities, shape)
-    if part >= shape.depth:
+    part = family_for(capabilities).split_k_length(capabilities, shape)
+    if part >= shape.k:
         return node
     a, b = node.operands
     a = build.transpose(_cut(a, rank - 1, part, 0), (rank - 1, *range(rank - 1), rank))

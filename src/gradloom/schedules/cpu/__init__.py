@@ -14,10 +14,10 @@ FAMILY = Family(
     matmul=matmul.schedule_matmul,
     scatter=maps.schedule_scatter,
     cached_attention=cached_attention.schedule_cached_attention,
-    matmul_depth=blocking.depth_of_one_kernel,
+    split_k_length=blocking.split_k_length,
     reduction_length=reductions.length_of_one_kernel,
     scatter_count=lambda capabilities, count, size: count,
     cache_parts=lambda capabilities, queries, rows: 1,
-    band_length=reductions.band_length,
+    column_sum_rows=reductions.column_sum_rows,
 )
 ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

@@ -19,19 +19,20 @@ from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.cpu.maps import LINE
 from gradloom.schedules.cpu.packing import Matrix, Panels, Sheet
 from gradloom.schedules.cpu.reductions import across_lanes
 from gradloom.schedules.cpu.tiles import UNROLLED_STEPS, Tile, choose_tile, pieces, steps
 from gradloom.schedules.problems import (
-    NO_KEYS_LOG_TOTAL,
+    NO_KEYS_LOGSUMEXP,
     Attention,
     AttentionBackward,
     AttentionForward,
     AttentionShape,
     Bias,
-    Factor,
+    Operand,
     Reduction,
     RowStore,
     ceiling_divide,
@@ -81,22 +82,22 @@ class _Head:
 
     def _pack(self, b: Matrix) -> Panels:
         width = self.tile.columns
-        panels = Panels(self.builder, b, width, round_up(b.outer, width), b.depth)
+        panels = Panels(self.builder, b, width, round_up(b.outer, width), b.k)
         panels.copy(ZERO, ZERO)
         return panels
 
-    def pack_for_dots(self, factor: Factor) -> Panels:
-        return self._pack(Matrix(factor, self.number, self.shape.keys, self.shape.size))
+    def pack_for_dots(self, operand: Operand) -> Panels:
+        return self._pack(Matrix(operand, self.number, self.shape.keys, self.shape.size))
 
-    def pack_for_mixing(self, factor: Factor) -> Panels:
-        return self._pack(Matrix(factor, self.number, self.shape.keys, self.shape.size).turned())
+    def pack_for_mixing(self, operand: Operand) -> Panels:
+        return self._pack(Matrix(operand, self.number, self.shape.keys, self.shape.size).turned())
 
     def queries(self, first: Index, count: int) -> Iterator[Index]:
         return self.builder.loop(count, first, self.shape.queries)
 
-    def fetch(self, factor: Factor, query: Index, sheet: Sheet, row: Index) -> None:
+    def fetch(self, operand: Operand, query: Index, sheet: Sheet, row: Index) -> None:
         for feature in self.builder.vectors(self.shape.size):
-            sheet.store(row, feature, factor.load(self.number, query, feature))
+            sheet.store(row, feature, operand.load(self.number, query, feature))
 
     def keys_seen(self, stop: Index) -> Index:
         """How many keys the queries before `stop` can see."""
@@ -231,10 +232,10 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
                 scale = sees_nothing.select(0.0, 1.0 / divisor)
                 for feature in builder.vectors(head.shape.size):
                     problem.store(head.number, query, feature, mixed.load(row, feature) * scale)
-            if problem.store_log_total is not None:
-                log_total = builder.load(maxima, row) + maths.log(divisor)
-                log_total = sees_nothing.select(NO_KEYS_LOG_TOTAL, log_total)
-                problem.store_log_total(head.number, query, log_total)
+            if problem.store_logsumexp is not None:
+                logsumexp = builder.load(maxima, row) + maths.log(divisor)
+                logsumexp = sees_nothing.select(NO_KEYS_LOGSUMEXP, logsumexp)
+                problem.store_logsumexp(head.number, query, logsumexp)
 
 
 def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
@@ -260,13 +261,13 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
 
     def make_weights_and_slopes(query: Index, row: Index, seen: Index) -> None:
         """In place of the dot products that they come from."""
-        log_total = problem.log_total(head.number, query)
-        agreement = problem.agreement(head.number, query)
+        logsumexp = problem.logsumexp(head.number, query)
+        delta = problem.delta(head.number, query)
         for at in head.key_vectors(seen):
-            weight = maths.exp(head.score(weights.load(row, at), query, at) - log_total)
+            weight = maths.exp(head.score(weights.load(row, at), query, at) - logsumexp)
             sensitivity = head.kept(slopes.load(row, at), query, at)
             weights.store(row, at, head.kept(weight, query, at))
-            slopes.store(row, at, weight * (sensitivity - agreement) * attention.scale)
+            slopes.store(row, at, weight * (sensitivity - delta) * attention.scale)
         head.clear_past_mask(weights, row, seen)
         head.clear_past_mask(slopes, row, seen)
 

@@ -23,20 +23,20 @@ class Blocking(NamedTuple):
     slab: int
 
 
-def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
+def split_k_length(capabilities: Capabilities, shape: MatmulShape) -> int:
     """Split a deep product with a small result, such as a convolution's weight gradient."""
     is_small = shape.batch * shape.rows * shape.columns <= 2**16
-    if not is_small or shape.depth < 4096:
-        return shape.depth
-    return round_up(ceiling_divide(shape.depth, min(32, shape.depth // 512)), _WIDEST_COPY)
+    if not is_small or shape.k < 4096:
+        return shape.k
+    return round_up(ceiling_divide(shape.k, min(32, shape.k // 512)), _WIDEST_COPY)
 
 
 def _slab(shape: MatmulShape, *, copies_a: bool) -> int:
     """A is copied once for each block across. Short slabs leave room for wider blocks."""
     is_wide = shape.columns * _LONGEST_SLAB > _PANEL_FLOATS
     longest = _LONGEST_SLAB // 2 if copies_a and is_wide else _LONGEST_SLAB
-    slabs = ceiling_divide(shape.depth, longest)
-    return min(even_size(shape.depth, slabs, _WIDEST_COPY), shape.depth)
+    slabs = ceiling_divide(shape.k, longest)
+    return min(even_size(shape.k, slabs, _WIDEST_COPY), shape.k)
 
 
 def ranked_blockings(
@@ -60,7 +60,7 @@ def ranked_blockings(
         step = block.rows * block.columns / capabilities.lanes + _COPY_COST * block.columns
         step += (_COPY_COST if copies_a else _IN_PLACE_COST) * block.rows
         turns = ceiling_divide(tasks, capabilities.processors) + _IDLE_TASKS
-        return turns * (step * shape.depth + _TASK_COST)
+        return turns * (step * shape.k + _TASK_COST)
 
     blocks = (Blocking(tile, rows, columns, slab) for rows in heights for columns in widths)
     return sorted(sorted(blocks), key=finishing_time)

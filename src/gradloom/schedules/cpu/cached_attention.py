@@ -6,7 +6,8 @@ import operator
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.cpu.maps import schedule_map
 from gradloom.schedules.cpu.reductions import across_lanes
 from gradloom.schedules.problems import (

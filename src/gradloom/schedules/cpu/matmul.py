@@ -34,10 +34,10 @@ class _Task:
         self.batch = task // (down * across)
         self.first_strip = task // across % down * (block.rows // tile.rows)
         self.first_column = task % across * block.columns
-        self.slabs = ceiling_divide(shape.depth, block.slab)
+        self.slabs = ceiling_divide(shape.k, block.slab)
 
-        self.a = Matrix(problem.a, self.batch, shape.rows, shape.depth)
-        self.b = Matrix(problem.b, self.batch, shape.columns, shape.depth)
+        self.a = Matrix(problem.a, self.batch, shape.rows, shape.k)
+        self.b = Matrix(problem.b, self.batch, shape.columns, shape.k)
         self.strips = strips_of(builder, self.a, tile.rows, block.slab, block.rows // tile.rows)
         self.panels = Panels(builder, self.b, tile.columns, block.columns, block.slab)
         # Finished sums pass through here, so that the code that stores them is written once and
@@ -84,8 +84,8 @@ class _Task:
             with builder.when(builder.holds(slab - 1)):
                 tile.fill(lambda row, column: builder.load(self.sums, held_at(row, column)))
         load_a = self.strips.reader(strip, place, start)
-        for depth in steps(builder, start, start + block.slab, self.shape.depth):
-            tile.add_step(partial(load_a, depth), partial(self.panels.load, panel, depth - start))
+        for k in steps(builder, start, start + block.slab, self.shape.k):
+            tile.add_step(partial(load_a, k), partial(self.panels.load, panel, k - start))
         for row, column, total in tile.sums():
             builder.store(self.sums, held_at(row, column), total)
 
@@ -113,16 +113,16 @@ class _Task:
     def _rehearse_next_strips(self, strip: Index, place: Index, panel: Index, slab: Index) -> None:
         builder, shape, block, together = self.builder, self.shape, self.block, self.strips.count
         panels = block.columns // block.tile.columns
-        if self.problem.a.run < LINE or panels < 4:
+        if self.problem.a.vector_width < LINE or panels < 4:
             return
         height = together * block.tile.rows
         following = (strip - place) * block.tile.rows + height
-        row_step, depth_step = (1, LINE) if self.problem.a.is_contiguous_in_depth else (LINE, 1)
-        share = ceiling_divide(block.slab // depth_step, panels * together)
-        first = slab * (block.slab // depth_step) + (place * panels + panel) * share
-        for step in builder.loop(share, first, shape.depth // depth_step):
+        row_step, k_stride = (1, LINE) if self.problem.a.is_k_major else (LINE, 1)
+        share = ceiling_divide(block.slab // k_stride, panels * together)
+        first = slab * (block.slab // k_stride) + (place * panels + panel) * share
+        for step in builder.loop(share, first, shape.k // k_stride):
             for offset in range(0, height, row_step):
-                self.a.load(builder.clamp(following + offset, shape.rows), step * depth_step)
+                self.a.load(builder.clamp(following + offset, shape.rows), step * k_stride)
 
 
 def schedule_matmul(builder: Builder, problem: Matmul) -> None:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.cpu.maps import LINE
 from gradloom.schedules.cpu.tiles import Tile, TileShape, transposed
-from gradloom.schedules.problems import Factor, ceiling_divide, round_up
+from gradloom.schedules.problems import Operand, ceiling_divide, round_up
 
 _STRIPS_AT_A_TIME = 8
 
@@ -22,23 +23,23 @@ _STRIPS_AT_A_TIME = 8
 class Matrix(NamedTuple):
     """One factor at one place in the batch. `outer` is the number of A's rows or B's columns."""
 
-    factor: Factor
+    operand: Operand
     batch: Index
     outer: int
-    depth: int
+    k: int
 
-    def load(self, outer: Index, depth: Index) -> Value:
-        return self.factor.load(self.batch, outer, depth)
+    def load(self, outer: Index, k: Index) -> Value:
+        return self.operand.load(self.batch, outer, k)
 
     def turned(self) -> "Matrix":
         """With the depth as the outer axis, and the reverse."""
-        load, is_contiguous = self.factor.load, self.factor.is_contiguous_in_depth
-        factor = self.factor._replace(
-            load=lambda batch, outer, depth: load(batch, depth, outer),
-            is_contiguous_in_depth=not is_contiguous,
+        load, is_contiguous = self.operand.load, self.operand.is_k_major
+        operand = self.operand._replace(
+            load=lambda batch, outer, k: load(batch, k, outer),
+            is_k_major=not is_contiguous,
             is_plain=False,
         )
-        return Matrix(factor, self.batch, self.depth, self.outer)
+        return Matrix(operand, self.batch, self.k, self.outer)
 
 
 class Sheet:
@@ -102,37 +103,37 @@ class Panels:
         self._builder.store(self._memory, place + lane(column.lanes), value)
 
     def copy(self, first_column: Index, start: Index) -> None:
-        if self._b.factor.is_contiguous_in_depth:
+        if self._b.operand.is_k_major:
             self._copy_transposing(first_column, start)
         else:
             self._copy_straight(first_column, start)
 
     def _copy_straight(self, first_column: Index, start: Index) -> None:
         builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
-        wide = math.gcd(max(lanes, b.factor.run), self._columns)
-        for depth in builder.loop(self._slab, start, b.depth):
+        wide = math.gcd(max(lanes, b.operand.vector_width), self._columns)
+        for k in builder.loop(self._slab, start, b.k):
             for column in builder.vectors(self._columns, first_column, b.outer, wide):
-                value = builder.splat(b.load(column, depth), column.lanes)
+                value = builder.splat(b.load(column, k), column.lanes)
                 for offset in range(0, column.lanes, lanes):
                     own = range(offset, min(offset + lanes, column.lanes))
                     part = builder.pick([value], own) if column.lanes > 1 else value
                     place = column.at_lane(offset) + lane(len(own))
-                    self._store(first_column, place, depth - start, part)
+                    self._store(first_column, place, k - start, part)
 
     def _copy_transposing(self, first_column: Index, start: Index) -> None:
         builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
         vectors = ceiling_divide(b.outer, lanes)
         for vector in builder.loop(self._columns // lanes, first_column // lanes, vectors):
             columns = [builder.clamp(vector * lanes + n, b.outer) for n in range(lanes)]
-            for depth in builder.vectors(self._slab, start, b.depth):
-                square = [b.load(column, depth) for column in columns]
-                if depth.lanes == lanes:
+            for k in builder.vectors(self._slab, start, b.k):
+                square = [b.load(column, k) for column in columns]
+                if k.lanes == lanes:
                     steps = transposed(builder, square)
                 else:
-                    steps = [builder.pack([row[n] for row in square]) for n in range(depth.lanes)]
+                    steps = [builder.pack([row[n] for row in square]) for n in range(k.lanes)]
                 for n, value in enumerate(steps):
                     place = vector * lanes + lane(lanes)
-                    self._store(first_column, place, depth.at_lane(n) - start, value)
+                    self._store(first_column, place, k.at_lane(n) - start, value)
 
 
 class Strips(ABC):
@@ -165,7 +166,7 @@ class _StripInPlace(Strips):
 
     def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
         top = self.top(strip)
-        return lambda depth, row: self._a.load(top + row, depth)
+        return lambda k, row: self._a.load(top + row, k)
 
 
 class _StripByRows(Strips):
@@ -178,18 +179,18 @@ class _StripByRows(Strips):
 
     def copy(self, first_strip: Index, start: Index) -> None:
         builder, a, top = self._builder, self._a, self.top(first_strip)
-        lanes = max(builder.capabilities.lanes, a.factor.run)
+        lanes = max(builder.capabilities.lanes, a.operand.vector_width)
         for row in builder.loop(self._height):
-            for depth in builder.vectors(self._slab, start, a.depth, lanes):
-                place = row * self._stride + depth - start
-                builder.store(self._memory, place, a.load(top + row, depth))
+            for k in builder.vectors(self._slab, start, a.k, lanes):
+                place = row * self._stride + k - start
+                builder.store(self._memory, place, a.load(top + row, k))
 
     def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
         load = self._builder.load
-        return lambda depth, row: load(self._memory, depth - start + row * self._stride)
+        return lambda k, row: load(self._memory, k - start + row * self._stride)
 
 
-class _StripsByDepth(Strips):
+class _StripsByK(Strips):
     """[strip, step, row]. There are several, so that whole cache lines of A are used."""
 
     def __init__(self, builder: Builder, a: Matrix, height: int, slab: int, most: int) -> None:
@@ -202,40 +203,40 @@ class _StripsByDepth(Strips):
         builder, a, height = self._builder, self._a, self._height
         lanes = builder.capabilities.lanes
 
-        def move(number: Index, top: Index, depth: Index, width: int) -> None:
-            place = number * self._size + (depth - start) * height + lane(width)
-            builder.store(self._memory, place, a.load(top + lane(width), depth))
+        def move(number: Index, top: Index, k: Index, width: int) -> None:
+            place = number * self._size + (k - start) * height + lane(width)
+            builder.store(self._memory, place, a.load(top + lane(width), k))
 
         # Away from A's edge a whole vector is moved, and the next step overwrites its excess.
         is_inside = a.outer - lanes - (first_strip + self.count - 1) * height
         if is_inside.high >= 0:
             with builder.when(builder.holds(is_inside)):
-                for depth in builder.loop(self._slab, start, a.depth):
+                for k in builder.loop(self._slab, start, a.k):
                     for number in self._numbers():
-                        move(number, (first_strip + number) * height, depth, lanes)
+                        move(number, (first_strip + number) * height, k, lanes)
         if is_inside.low < 0:
             with builder.when(builder.holds(-1 - is_inside)):
-                for depth in builder.loop(self._slab, start, a.depth):
+                for k in builder.loop(self._slab, start, a.k):
                     for number in builder.loop(self.count):
-                        move(number, self.top(first_strip + number), depth, height)
+                        move(number, self.top(first_strip + number), k, height)
 
     def _numbers(self) -> Iterator[Index]:
         """Unrolled, except for windows and other views, which take much code."""
-        is_short = self._a.factor.is_plain
+        is_short = self._a.operand.is_plain
         return map(Index, range(self.count)) if is_short else self._builder.loop(self.count)
 
     def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
         load, first = self._builder.load, place * self._size
-        return lambda depth, row: load(self._memory, first + (depth - start) * self._height + row)
+        return lambda k, row: load(self._memory, first + (k - start) * self._height + row)
 
 
-def is_read_in_place(a: Factor) -> bool:
-    return a.is_plain and a.is_contiguous_in_depth
+def is_read_in_place(a: Operand) -> bool:
+    return a.is_plain and a.is_k_major
 
 
 def strips_of(builder: Builder, a: Matrix, height: int, slab: int, most: int) -> Strips:
-    if is_read_in_place(a.factor):
+    if is_read_in_place(a.operand):
         return _StripInPlace(builder, a, height, slab)
-    if a.factor.is_contiguous_in_depth or a.factor.run == 1:
+    if a.operand.is_k_major or a.operand.vector_width == 1:
         return _StripByRows(builder, a, height, slab)
-    return _StripsByDepth(builder, a, height, slab, most)
+    return _StripsByK(builder, a, height, slab, most)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import Buffer, Type, Value
+from gradloom.kernel.language import Buffer, Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.cpu.maps import LINE, TASK_ELEMENTS
 from gradloom.schedules.cpu.tiles import even_size
 from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_divide
@@ -29,7 +30,7 @@ def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, in
     return length if length <= longest else _LONGEST_LONE_ROW // 2
 
 
-def band_length(capabilities: Capabilities, rows: int, columns: int) -> int | None:
+def column_sum_rows(capabilities: Capabilities, rows: int, columns: int) -> int | None:
     """Fewer rows are still in the cache when a kernel of its own sums them."""
     is_worthwhile = rows >= 8 * _COLUMN_RUN and LINE <= columns <= _LONGEST_LONE_ROW
     return _COLUMN_RUN if is_worthwhile else None
@@ -47,7 +48,7 @@ def across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value
 class _Row(Row):
     def __init__(self, builder: Builder, number: Index, columns: int, sums: list[Buffer]) -> None:
         self.number = number
-        self._band_sums = sums
+        self._column_sums = sums
         self._builder = builder
         self._columns = columns
         self._kept: dict[Hashable, Buffer] = {}  # filled by earlier passes
@@ -71,10 +72,10 @@ class _Row(Row):
             for reduction, total in zip(reductions, totals, strict=True)
         ]
 
-    def add_to_band(self, terms: Callable[[Index], list[Value]]) -> None:
+    def add_to_column_sums(self, terms: Callable[[Index], list[Value]]) -> None:
         builder = self._builder
         for column in builder.vectors(self._columns):
-            for sums, term in zip(self._band_sums, terms(column), strict=True):
+            for sums, term in zip(self._column_sums, terms(column), strict=True):
                 builder.store(sums, column, builder.load(sums, column) + term)
         self._kept |= self._keeping
 
@@ -100,10 +101,14 @@ class _Row(Row):
 
 
 def schedule_rows(builder: Builder, problem: Rows) -> None:
-    rows, columns, bands = problem.rows, problem.columns, problem.bands
-    task_rows = bands.length if bands else min(rows, ceiling_divide(TASK_ELEMENTS, columns))
+    rows, columns, column_sums = problem.rows, problem.columns, problem.column_sums
+    task_rows = (
+        column_sums.block_rows if column_sums else min(rows, ceiling_divide(TASK_ELEMENTS, columns))
+    )
     task, _ = builder.launch(ceiling_divide(rows, task_rows))
-    stores = {builder.array(columns): store for store in (bands.stores if bands else [])}
+    stores = {
+        builder.array(columns): store for store in (column_sums.stores if column_sums else [])
+    }
     for sums in stores:
         for column in builder.vectors(columns):
             builder.store(sums, column, builder.constant(0, Type.FLOAT))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.problems import ceiling_divide, round_up
 
 # A core that it shares with another thread has no slots to spare for a loop's own instructions.

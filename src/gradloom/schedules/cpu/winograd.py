@@ -15,7 +15,8 @@ from typing import NamedTuple
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.cpu.maps import LINE
 from gradloom.schedules.cpu.packing import Sheet
 from gradloom.schedules.cpu.tiles import (

@@ -19,10 +19,10 @@ FAMILY = Family(
     matmul=matmul.schedule_matmul,
     scatter=scatter.schedule_scatter,
     cached_attention=cached_attention.schedule_cached_attention,
-    matmul_depth=tiling.depth_of_one_kernel,
+    split_k_length=tiling.split_k_length,
     reduction_length=columns.length_of_one_kernel,
     scatter_count=scatter.count_of_one_scatter,
-    cache_parts=cached_attention.parts_of_a_cache,
-    band_length=rows.band_length,
+    cache_parts=cached_attention.cache_parts,
+    column_sum_rows=rows.column_sum_rows,
 )
 ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)

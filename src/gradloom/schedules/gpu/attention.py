@@ -21,17 +21,18 @@ from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Local, Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Local, Value
 from gradloom.schedules.gpu.teams import Team
 from gradloom.schedules.gpu.tiling import LANES, SKEW
 from gradloom.schedules.problems import (
-    NO_KEYS_LOG_TOTAL,
+    NO_KEYS_LOGSUMEXP,
     Attention,
     AttentionBackward,
     AttentionForward,
     AttentionShape,
     Bias,
-    Factor,
+    Operand,
     Reduction,
     RowStore,
     ceiling_divide,
@@ -156,8 +157,8 @@ class _Walk:
 
         tiles = ceiling_divide(self.own_extent, self.side)
         # Two large groups on a processor leave a thread 128 registers: enough for a narrow head.
-        residency = 2 if self.side == _LARGE_SIDE and self.feature_tiles == 1 else None
-        group, self.thread = builder.launch(shape.heads * tiles, self.blocks**2, residency)
+        blocks_per_sm = 2 if self.side == _LARGE_SIDE and self.feature_tiles == 1 else None
+        group, self.thread = builder.launch(shape.heads * tiles, self.blocks**2, blocks_per_sm)
         self.head, tile = divmod(group, tiles)
         # Under a causal mask late queries and early keys have the most to do, so they go first.
         self.own_tile = tile if owns_keys else tiles - 1 - tile
@@ -187,10 +188,10 @@ class _Walk:
         """Zeros for [own positions, features], a tile at a time."""
         return [self._zeros() for _ in range(self.feature_tiles)]
 
-    def _fetch(self, factor: Factor, tile: Index, extent: int, first_vector: Index) -> Block:
+    def _fetch(self, operand: Operand, tile: Index, extent: int, first_vector: Index) -> Block:
         """The thread's block of a tile of positions, with features from `first_vector` on."""
         at = (tile * self.blocks + self.y, first_vector + self.x)
-        load = functools.partial(factor.load, self.head)
+        load = functools.partial(operand.load, self.head)
         return _load_block(self.builder, load, at, (extent, self.attention.shape.size))
 
     def _publish(self, left: Block | None, right: Block) -> None:
@@ -210,13 +211,13 @@ class _Walk:
             totals = _read(sums)
             for turn in (round_ * unrolled + n for n in range(unrolled)):
                 left, right = self._left.read(self.y, turn), read_right(turn)
-                for depth in range(LANES):
+                for k in range(LANES):
                     for row in range(LANES):
-                        totals[row] = left[row][depth].multiply_add(right[depth], totals[row])
+                        totals[row] = left[row][k].multiply_add(right[k], totals[row])
             for row_sums, total in zip(sums, totals, strict=True):
                 row_sums.set(total)
 
-    def dots(self, own: Factor, other: Factor, step: Index) -> Block:
+    def dots(self, own: Operand, other: Operand, step: Index) -> Block:
         """Each own position's dot product with each other position."""
         sums, vectors = self._zeros(), ceiling_divide(self.attention.shape.size, LANES)
         # Each tile takes an equal share of the features, and its further columns go unread.
@@ -229,7 +230,7 @@ class _Walk:
             self._multiply(sums, turns, lambda turn: _transposed(self._right.read(self.x, turn)))
         return _read(sums)
 
-    def mix(self, result: Sequence[Sums], weights: Block, other: Factor, step: Index) -> None:
+    def mix(self, result: Sequence[Sums], weights: Block, other: Operand, step: Index) -> None:
         """Add the other positions' features, weighted, to the result."""
         for feature_tile, sums in enumerate(result):
             features = self._fetch(
@@ -317,13 +318,13 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
     sees_nothing = total.equals(0.0) & ~total.is_nan()  # a shader may take NaN to equal anything
     if problem.store is not None:
         walk.store(mixed, problem.store, sees_nothing.select(0.0, 1.0 / total))
-    if problem.store_log_total is not None:
-        log_totals = sees_nothing.select(NO_KEYS_LOG_TOTAL, maxima.get() + maths.log(total))
+    if problem.store_logsumexp is not None:
+        logsumexps = sees_nothing.select(NO_KEYS_LOGSUMEXP, maxima.get() + maths.log(total))
         for row in range(LANES):
             query = walk.own_position(row)
             if query.low < walk.own_extent:
                 with builder.when(builder.holds(below(query, walk.own_extent), below(walk.x, 1))):
-                    problem.store_log_total(walk.head, query, log_totals[row])
+                    problem.store_logsumexp(walk.head, query, logsumexps[row])
 
 
 def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
@@ -332,21 +333,21 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
     walk = _Walk(builder, attention, owns_keys=owns_keys)
     if owns_keys:
         store_own, partner = problem.store_key, attention.query
-        sensitivity_factors = (attention.value, problem.gradient)
+        sensitivity_operands = (attention.value, problem.gradient)
     else:
         store_own, partner = problem.store_query, attention.key
-        sensitivity_factors = (problem.gradient, attention.value)
+        sensitivity_operands = (problem.gradient, attention.value)
     own_gradient, value_gradient = walk.new_result(), walk.new_result()
 
     for step in walk.steps():
         scores = walk.scores(step)
-        log_totals = walk.gather(lambda head, query, _: problem.log_total(head, query), step)
-        weights = [maths.exp(scores[row] - log_totals[row]) for row in range(LANES)]
+        logsumexps = walk.gather(lambda head, query, _: problem.logsumexp(head, query), step)
+        weights = [maths.exp(scores[row] - logsumexps[row]) for row in range(LANES)]
         if store_own is not None:
-            sensitivities = walk.kept(walk.dots(*sensitivity_factors, step), step)
-            agreements = walk.gather(lambda head, query, _: problem.agreement(head, query), step)
+            sensitivities = walk.kept(walk.dots(*sensitivity_operands, step), step)
+            deltas = walk.gather(lambda head, query, _: problem.delta(head, query), step)
             slopes = [
-                weights[row] * (sensitivities[row] - agreements[row]) * attention.scale
+                weights[row] * (sensitivities[row] - deltas[row]) * attention.scale
                 for row in range(LANES)
             ]
             walk.mix(own_gradient, slopes, partner, step)

@@ -13,7 +13,8 @@ from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.gpu.teams import Team
 from gradloom.schedules.problems import (
     LOWEST_SCORE,
@@ -28,7 +29,7 @@ _MOST_TILES_IN_ONE_PART = 4
 _MOST_PARTS = 32
 
 
-def parts_of_a_cache(capabilities: Capabilities, queries: int, rows: int) -> int:
+def cache_parts(capabilities: Capabilities, queries: int, rows: int) -> int:
     tiles = ceiling_divide(rows, capabilities.threads)
     if tiles <= _MOST_TILES_IN_ONE_PART:
         return 1
@@ -95,4 +96,4 @@ def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> Non
             problem.store(query, part, at, result / divisor)
     if parts > 1:
         with builder.when(builder.holds(below(thread, 1))):
-            problem.store_log_total(query, part, largest.get() + maths.log(divisor))
+            problem.store_logsumexp(query, part, largest.get() + maths.log(divisor))

@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index, lane
-from gradloom.kernel.language import Local, Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Local, Value
 from gradloom.schedules.gpu.tiling import LANES, SKEW, ranked_tilings
-from gradloom.schedules.problems import Factor, Matmul, ceiling_divide
+from gradloom.schedules.problems import Matmul, Operand, ceiling_divide
 
 # The 32 threads that run in step cover 4 by 8 places, so that they read few distinct vectors.
 _WARP_ROWS, _WARP_COLUMNS = 4, 8
 _VECTORS_STORED_TOGETHER = 4
-_RESIDENCY_OF_ONE_STEP = 2
+_BLOCKS_PER_SM_WITHOUT_A_LOOP = 2
 
 
 class _Span(NamedTuple):
@@ -60,19 +61,19 @@ class _Span(NamedTuple):
 class _Stage:
     """One factor's step in shared memory, as [depth, outer] whatever its order in device memory."""
 
-    def __init__(self, group: "_Group", factor: Factor, span: _Span, offset: int) -> None:
-        self._group, self._factor, self._span = group, factor, span
+    def __init__(self, group: "_Group", operand: Operand, span: _Span, offset: int) -> None:
+        self._group, self._operand, self._span = group, operand, span
         self._offset, self._stride = offset, span.size + SKEW
-        self.end = offset + group.tiling.depth * self._stride
+        self.end = offset + group.tiling.k * self._stride
 
         # Each thread copies some vectors of four along the outer axis. Neighbouring threads take
         # what is adjacent in device memory, so that their loads merge.
-        builder, depth, across = group.builder, group.tiling.depth, span.size // LANES
+        builder, k, across = group.builder, group.tiling.k, span.size // LANES
         self._copies: list[tuple[Index, Index, Index, Local]] = []
-        for start in range(0, depth * across, group.tiling.threads):
-            is_needed = below(group.thread + start, depth * across)
-            if factor.is_contiguous_in_depth:
-                vector, step = divmod(group.thread + start, depth)
+        for start in range(0, k * across, group.tiling.threads):
+            is_needed = below(group.thread + start, k * across)
+            if operand.is_k_major:
+                vector, step = divmod(group.thread + start, k)
             else:
                 step, vector = divmod(group.thread + start, across)
             register = builder.local(builder.constant(0, Type.FLOAT, LANES))
@@ -80,16 +81,16 @@ class _Stage:
 
     def fetch(self, start: Index) -> None:
         """Start loading the step at depth `start` into registers."""
-        builder, depth = self._group.builder, self._group.shape.depth
+        builder, k = self._group.builder, self._group.shape.k
         zeros = builder.constant(0, Type.FLOAT, LANES)
         for is_needed, step, vector, register in self._copies:
             load = functools.partial(self._load, vector, start + step)
-            register.set(builder.guarded([is_needed, below(start + step, depth)], load, zeros))
+            register.set(builder.guarded([is_needed, below(start + step, k)], load, zeros))
 
-    def _load(self, vector: Index, depth: Index) -> Value:
+    def _load(self, vector: Index, k: Index) -> Value:
         """Rows past the edge repeat the last one. Their products are never stored."""
         builder, batch = self._group.builder, self._group.batch
-        values = [self._factor.load(batch, x, depth) for x in self._span.clamped(builder, vector)]
+        values = [self._operand.load(batch, x, k) for x in self._span.clamped(builder, vector)]
         return builder.pack(values) if self._span.is_ragged else values[0]
 
     def _place(self, origin: Index, step: Index, vector: Index) -> Index:
@@ -111,12 +112,12 @@ class _Group:
         self.tiling = tiling = builder.choose(ranked_tilings(builder.capabilities, self.shape))
         down = ceiling_divide(self.shape.rows, tiling.rows)
         across = ceiling_divide(self.shape.columns, tiling.columns)
-        self.steps = ceiling_divide(self.shape.depth, tiling.depth)
-        residency = tiling.residency
+        self.steps = ceiling_divide(self.shape.k, tiling.k)
+        blocks_per_sm = tiling.blocks_per_sm
         if self.steps == 1:  # with no loop, all the factors may be in registers at once
-            residency = min(residency, _RESIDENCY_OF_ONE_STEP)
+            blocks_per_sm = min(blocks_per_sm, _BLOCKS_PER_SM_WITHOUT_A_LOOP)
         groups = self.shape.batch * down * across
-        group, self.thread = builder.launch(groups, tiling.threads, residency)
+        group, self.thread = builder.launch(groups, tiling.threads, blocks_per_sm)
         self.batch = group // (down * across)
         self.rows = _Span(group // across % down * tiling.rows, tiling.rows, self.shape.rows)
         self.columns = _Span(group % across * tiling.columns, tiling.columns, self.shape.columns)
@@ -153,8 +154,8 @@ class _Group:
             if self.steps > 1:
                 with builder.when(builder.holds(below(step + 1, self.steps))):
                     following = builder.assuming(step + 1, self.steps)
-                    self.a.fetch(following * tiling.depth)
-                    self.b.fetch(following * tiling.depth)
+                    self.a.fetch(following * tiling.k)
+                    self.b.fetch(following * tiling.k)
             self._multiply(origin)
             if self.stages == 1 and self.steps > 1:
                 builder.barrier()
@@ -168,7 +169,7 @@ class _Group:
 
     def _multiply(self, origin: Index) -> None:
         builder, tiling = self.builder, self.tiling
-        turns = ceiling_divide(min(tiling.depth, self.shape.depth), tiling.teams)
+        turns = ceiling_divide(min(tiling.k, self.shape.k), tiling.teams)
         # A GPU wants this unrolled. An emulator gains nothing, and takes seconds to compile it.
         is_unrolled = not builder.capabilities.is_emulated
         for unrolled in [range(turns)] if is_unrolled else ([n] for n in builder.loop(turns)):

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from gradloom.kernel.builder import Builder, below, within
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Local, Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Local, Value
 from gradloom.schedules.gpu.maps import lanes_for
 from gradloom.schedules.gpu.teams import Team, only_if
 from gradloom.schedules.problems import (
-    Bands,
+    ColumnSums,
     Reduction,
     Row,
     Rows,
@@ -23,12 +24,12 @@ from gradloom.schedules.problems import (
 # Up to this many turns a pass is unrolled, and a row then stays in registers between passes.
 _MOST_UNROLLED_TURNS = 4
 _WIDE_ROW_TURNS = 4
-_FEWEST_BANDED_ROWS = 512  # fewer are summed by one kernel, which has the update in it too
-_SHORTEST_BAND = 8
+_FEWEST_SUMMED_ROWS = 512  # fewer are summed by one kernel, which has the update in it too
+_FEWEST_BLOCK_ROWS = 8
 # Sums take many registers, so few threads fit a processor. In small groups they are out of step,
 # and some load while others compute.
-_BAND_THREADS = 128
-_BANDS_A_PROCESSOR = 4
+_SUMMING_THREADS = 128
+_BLOCKS_A_PROCESSOR = 4
 _MOST_SHARED_SUMS = 4  # vectors of each thread that are in shared memory at a time
 
 
@@ -47,7 +48,7 @@ class _Layout(NamedTuple):
         return ceiling_divide(self.vectors, self.team_size)
 
 
-def _layout(capabilities: Capabilities, rows: int, columns: int, has_bands: bool) -> _Layout:
+def _layout(capabilities: Capabilities, rows: int, columns: int, sums_columns: bool) -> _Layout:
     threads, lanes = capabilities.threads, lanes_for(capabilities, columns)
     vectors = columns // lanes
     if vectors > _WIDE_ROW_TURNS * capabilities.most_threads:
@@ -57,28 +58,28 @@ def _layout(capabilities: Capabilities, rows: int, columns: int, has_bands: bool
     is_crowded = rows * vectors > 4 * threads * capabilities.processors
     turns = _MOST_UNROLLED_TURNS if is_crowded else 2
     team_size = min(threads, power_of_two_above(ceiling_divide(vectors, turns)))
-    if has_bands and is_crowded:
-        threads = max(team_size, min(threads, _BAND_THREADS))
+    if sums_columns and is_crowded:
+        threads = max(team_size, min(threads, _SUMMING_THREADS))
     return _Layout(threads, team_size, lanes, vectors)
 
 
-def band_length(capabilities: Capabilities, rows: int, columns: int) -> int | None:
+def column_sum_rows(capabilities: Capabilities, rows: int, columns: int) -> int | None:
     """Few bands have few sums to store, but there must be enough to fill the device."""
-    layout = _layout(capabilities, rows, columns, has_bands=True)
-    if rows < _FEWEST_BANDED_ROWS or layout.turns > _MOST_UNROLLED_TURNS:
+    layout = _layout(capabilities, rows, columns, sums_columns=True)
+    if rows < _FEWEST_SUMMED_ROWS or layout.turns > _MOST_UNROLLED_TURNS:
         return None
-    length = ceiling_divide(rows, _BANDS_A_PROCESSOR * capabilities.processors)
+    length = ceiling_divide(rows, _BLOCKS_A_PROCESSOR * capabilities.processors)
     length = min(length, capabilities.loop_turns // 4)
-    return round_up(max(length, _SHORTEST_BAND), layout.teams)
+    return round_up(max(length, _FEWEST_BLOCK_ROWS), layout.teams)
 
 
 class _Group:
     def __init__(self, builder: Builder, problem: Rows) -> None:
         self.builder, self._problem = builder, problem
         self.layout = layout = _layout(
-            builder.capabilities, problem.rows, problem.columns, problem.bands is not None
+            builder.capabilities, problem.rows, problem.columns, problem.column_sums is not None
         )
-        self._length = problem.bands.length if problem.bands else layout.teams
+        self._length = problem.column_sums.block_rows if problem.column_sums else layout.teams
         groups = ceiling_divide(problem.rows, self._length)
         group, self._thread = builder.launch(groups, layout.threads)
         # Last rows first: the kernel before has left them in the cache, and the next one starts
@@ -90,9 +91,9 @@ class _Group:
         # For each turn, the thread's part of each sum down the band.
         self.zero = builder.constant(0, Type.FLOAT, layout.lanes)
         self.sums: list[list[Local]] = []
-        if problem.bands:
+        if problem.column_sums:
             for _ in range(layout.turns):
-                self.sums.append([builder.local(self.zero) for _ in problem.bands.stores])
+                self.sums.append([builder.local(self.zero) for _ in problem.column_sums.stores])
 
     def run(self) -> None:
         problem, teams = self._problem, self.layout.teams
@@ -101,8 +102,8 @@ class _Group:
             row = self._number * self._length + own
             is_real = [below(own, self._length), below(row, problem.rows)]
             problem.program(_Row(self, self.builder.clamp(row, problem.rows), is_real))
-        if problem.bands:
-            self._store_sums(problem.bands)
+        if problem.column_sums:
+            self._store_sums(problem.column_sums)
 
     def column(self, turn: Index) -> tuple[Index, Index]:
         """This thread's columns in a turn, and the condition that they are inside the row."""
@@ -110,13 +111,13 @@ class _Group:
         vector = turn * team_size + self.member
         return self.builder.clamp(vector, vectors) * lanes + lane(lanes), below(vector, vectors)
 
-    def _store_sums(self, bands: Bands) -> None:
+    def _store_sums(self, column_sums: ColumnSums) -> None:
         """The teams' parts meet in shared memory, where one team adds up each vector of them."""
         builder, (threads, team_size, lanes, _) = self.builder, self.layout
         parts = [
             (turn, total, store)
             for turn, totals in enumerate(self.sums)
-            for total, store in zip(totals, bands.stores, strict=True)
+            for total, store in zip(totals, column_sums.stores, strict=True)
         ]
         room = builder.capabilities.most_group_memory // 2 // (4 * threads * lanes)
         room = min(room, _MOST_SHARED_SUMS, len(parts))
@@ -183,7 +184,7 @@ class _Row(Row):
                 total.set(reduction.combine(total.get(), folded))
         return self._group.team.reduce_all(reductions, [total.get() for total in totals])
 
-    def add_to_band(self, terms: Callable[[Index], list[Value]]) -> None:
+    def add_to_column_sums(self, terms: Callable[[Index], list[Value]]) -> None:
         group = self._group
         for turn, totals in enumerate(group.sums):
             column, _ = group.column(Index(turn))

@@ -11,7 +11,8 @@ from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane, unflatten
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.gpu.maps import lanes_for
 from gradloom.schedules.problems import Scatter, ceiling_divide
 

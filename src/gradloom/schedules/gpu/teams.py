@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Buffer, Type, Value
+from gradloom.kernel.language import Buffer, Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Reduction
 
 _FAN_IN = 8

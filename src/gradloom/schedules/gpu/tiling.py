@@ -20,11 +20,13 @@ class Tiling(NamedTuple):
 
     rows: int
     columns: int
-    depth: int
+    k: int
     thread_rows: int
     thread_columns: int
     teams: int = 1
-    residency: int = 2  # groups on one processor; more of them leave each thread fewer registers
+    blocks_per_sm: int = (
+        2  # groups on one processor; more of them leave each thread fewer registers
+    )
 
     @property
     def team_size(self) -> int:
@@ -36,7 +38,7 @@ class Tiling(NamedTuple):
 
     @property
     def stage_floats(self) -> int:
-        return self.depth * (self.rows + self.columns + 2 * SKEW)
+        return self.k * (self.rows + self.columns + 2 * SKEW)
 
     @property
     def team_floats(self) -> int:
@@ -48,11 +50,11 @@ TILINGS = (
     Tiling(128, 128, 8, 8, 8),
     Tiling(128, 64, 16, 8, 4),
     Tiling(64, 64, 32, 8, 4, teams=2),
-    Tiling(64, 64, 16, 4, 4, residency=4),
-    Tiling(128, 32, 16, 4, 4, residency=3),
-    Tiling(64, 32, 32, 4, 4, teams=2, residency=3),
-    Tiling(32, 64, 32, 4, 4, teams=2, residency=3),
-    Tiling(32, 32, 32, 4, 4, teams=4, residency=3),
+    Tiling(64, 64, 16, 4, 4, blocks_per_sm=4),
+    Tiling(128, 32, 16, 4, 4, blocks_per_sm=3),
+    Tiling(64, 32, 32, 4, 4, teams=2, blocks_per_sm=3),
+    Tiling(32, 64, 32, 4, 4, teams=2, blocks_per_sm=3),
+    Tiling(32, 32, 32, 4, 4, teams=4, blocks_per_sm=3),
     Tiling(32, 32, 64, 4, 4, teams=4),
     Tiling(16, 32, 64, 4, 4, teams=8),
     Tiling(32, 16, 64, 4, 4, teams=8),
@@ -81,16 +83,16 @@ def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
 
 def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
     """How long the busiest processor takes. The groups that it holds at once wait together."""
-    rows, columns, depth = tiling.rows, tiling.columns, tiling.depth
+    rows, columns, k = tiling.rows, tiling.columns, tiling.k
     groups = shape.batch * ceiling_divide(shape.rows, rows) * ceiling_divide(shape.columns, columns)
     groups = ceiling_divide(groups, capabilities.processors)
-    steps = ceiling_divide(shape.depth, depth)
+    steps = ceiling_divide(shape.k, k)
     loads = _SHARED_LOAD * (1 / tiling.thread_rows + 1 / tiling.thread_columns)
-    step = rows * columns * depth * (1 + loads) / _PRODUCTS_A_CYCLE
-    step += (rows + columns) * depth * _STAGED_ELEMENT
+    step = rows * columns * k * (1 + loads) / _PRODUCTS_A_CYCLE
+    step += (rows + columns) * k * _STAGED_ELEMENT
     working = steps * step + rows * columns * tiling.teams * _STORED_ELEMENT
     waiting = steps * _STEP_LATENCY + _GROUP_LATENCY
-    return groups * working + ceiling_divide(groups, tiling.residency) * waiting
+    return groups * working + ceiling_divide(groups, tiling.blocks_per_sm) * waiting
 
 
 def ranked_tilings(capabilities: Capabilities, shape: MatmulShape) -> list[Tiling]:
@@ -100,17 +102,17 @@ def ranked_tilings(capabilities: Capabilities, shape: MatmulShape) -> list[Tilin
 
 
 @functools.lru_cache(256)
-def depth_of_one_kernel(capabilities: Capabilities, shape: MatmulShape) -> int:
-    def cycles(depth: int) -> float:
-        parts = ceiling_divide(shape.depth, depth)
-        part = shape._replace(batch=shape.batch * parts, depth=depth)
+def split_k_length(capabilities: Capabilities, shape: MatmulShape) -> int:
+    def cycles(k: int) -> float:
+        parts = ceiling_divide(shape.k, k)
+        part = shape._replace(batch=shape.batch * parts, k=k)
         own = _cycles(capabilities, part, ranked_tilings(capabilities, part)[0])
         sums = part.batch * part.rows * part.columns / capabilities.processors
         return own if parts == 1 else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
 
-    longest = min(shape.depth, capabilities.loop_turns // 2)
+    longest = min(shape.k, capabilities.loop_turns // 2)
     # Any small number of parts, or enough to fill each processor once, twice or four times.
     counts = [*range(2, 65), *(n * capabilities.processors for n in (1, 2, 4))]
-    depths = {round_up(ceiling_divide(shape.depth, count), _SHORTEST_PART) for count in counts}
-    longest = longest if longest == shape.depth else longest // _SHORTEST_PART * _SHORTEST_PART
-    return min([longest, *sorted(depth for depth in depths if depth < longest)], key=cycles)
+    lengths = {round_up(ceiling_divide(shape.k, count), _SHORTEST_PART) for count in counts}
+    longest = longest if longest == shape.k else longest // _SHORTEST_PART * _SHORTEST_PART
+    return min([longest, *sorted(k for k in lengths if k < longest)], key=cycles)

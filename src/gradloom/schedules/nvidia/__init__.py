@@ -6,16 +6,16 @@
 
 from gradloom.schedules.nvidia.attention import can_attend, schedule_backward, schedule_forward
 from gradloom.schedules.nvidia.matmul import schedule_matmul
-from gradloom.schedules.nvidia.tiles import PANEL, PIECE
-from gradloom.schedules.nvidia.tiling import depth_of_one_kernel, is_worthwhile
+from gradloom.schedules.nvidia.tiles import CHUNK, PANEL
+from gradloom.schedules.nvidia.tiling import is_worthwhile, split_k_length
 from gradloom.schedules.problems import AttentionFamily, MatrixFamily
 
 FAMILY = MatrixFamily(
-    alignment=PIECE,
+    alignment=CHUNK,
     row_alignment=PANEL,
     is_worthwhile=is_worthwhile,
     matmul=schedule_matmul,
-    matmul_depth=depth_of_one_kernel,
+    split_k_length=split_k_length,
     can_attend=can_attend,
     attention=AttentionFamily(schedule_forward, schedule_backward),
     sums_columns=True,

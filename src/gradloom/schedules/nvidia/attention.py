@@ -16,21 +16,22 @@ from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index
-from gradloom.kernel.language import Type, Value
+from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.nvidia.engines import (
-    STEP,
-    WARP,
-    WARP_ROWS,
-    Engine,
-    WarpEngine,
-    WarpgroupEngine,
-)
 from gradloom.schedules.nvidia.epilogue import (
     Destination,
     Staging,
     staging_words,
     store_together,
+)
+from gradloom.schedules.nvidia.mma import (
+    MMA_K,
+    WARP,
+    WARP_ROWS,
+    Mma,
+    WarpgroupMma,
+    WarpMma,
 )
 from gradloom.schedules.nvidia.tiles import (
     PANEL,
@@ -42,13 +43,13 @@ from gradloom.schedules.nvidia.tiles import (
 )
 from gradloom.schedules.problems import (
     LOWEST_SCORE,
-    NO_KEYS_LOG_TOTAL,
+    NO_KEYS_LOGSUMEXP,
     Attention,
     AttentionBackward,
     AttentionForward,
     AttentionShape,
     Bias,
-    Factor,
+    Operand,
     RowStore,
     ceiling_divide,
     round_up,
@@ -63,7 +64,7 @@ _LOG2_E = math.log2(math.e)
 
 class Layout(NamedTuple):
     owned: int  # positions; a warp takes 16
-    residency: int
+    blocks_per_sm: int
 
 
 # By kernel, and by the largest head that they leave registers for. The fastest on an H100 is first.
@@ -92,32 +93,32 @@ class _Walk:
         builder: Builder,
         attention: Attention,
         role: str,
-        own: Sequence[Factor],
-        others: Sequence[Factor],
+        own: Sequence[Operand],
+        others: Sequence[Operand],
     ) -> None:
         self.builder, self.attention, shape = builder, attention, attention.shape
         self.owns_keys = role == "keys"
         extents = (shape.keys, shape.queries) if self.owns_keys else (shape.queries, shape.keys)
         self.own_extent, self.other_extent = extents
         self.width = round_up(shape.size, PANEL)  # features past the head's size are zeros
-        self.depth = round_up(shape.size, STEP)  # the features that are multiplied
+        self.k = round_up(shape.size, MMA_K)  # the features that are multiplied
         ring_words = _STAGES * len(others) * tile_words(_OTHERS, self.width)
         room = builder.capabilities.most_group_memory // 4 - ring_words
         layouts = LAYOUTS[role][self.width]
-        self.owned, residency = builder.choose(
+        self.owned, blocks_per_sm = builder.choose(
             [x for x in layouts if len(own) * tile_words(x.owned, self.width) <= room]
         )
 
         blocks = ceiling_divide(self.own_extent, self.owned)
         threads = self.owned // WARP_ROWS * WARP
-        group, self.thread = builder.launch(shape.heads * blocks, threads, residency)
+        group, self.thread = builder.launch(shape.heads * blocks, threads, blocks_per_sm)
         self.head, block = divmod(group, blocks)
         # Under a causal mask late queries and early keys have the most to do, so they go first.
         self.first = (block if self.owns_keys else blocks - 1 - block) * self.owned
-        self.engine: Engine = (
-            WarpgroupEngine(builder, self.thread)
+        self.mma: Mma = (
+            WarpgroupMma(builder, self.thread)
             if ptx.has_wgmma(builder.capabilities)
-            else WarpEngine(builder, self.thread, [self.thread // WARP * WARP_ROWS], ZERO)
+            else WarpMma(builder, self.thread, [self.thread // WARP * WARP_ROWS], ZERO)
         )
 
         own_words = tile_words(self.owned, self.width)
@@ -126,8 +127,8 @@ class _Walk:
         self.memory = builder.array(max(words, staging_words(self.owned, self.width)))
         self._others = [Source(x, self.head, self.other_extent, shape.size) for x in others]
         self.own = [self._tile(Index(n * own_words), self.owned) for n in range(len(own))]
-        for tile, factor in zip(self.own, own, strict=True):
-            source = Source(factor, self.head, self.own_extent, shape.size)
+        for tile, operand in zip(self.own, own, strict=True):
+            source = Source(operand, self.head, self.own_extent, shape.size)
             start_copy(tile, self.thread, source, self.first, ZERO)
 
         # Without a bias, the scale folds into the change of base that exp2 needs anyway.
@@ -156,25 +157,25 @@ class _Walk:
                 for tile, source in zip(self._other_tiles(step), self._others, strict=True):
                     inside = builder.assuming(step, count)
                     start_copy(tile, self.thread, source, inside * _OTHERS, ZERO)
-            ptx.end_copy_group(builder)
+            ptx.cp_async_commit(builder)
 
         request(start)
         for step in builder.between(start, stop):
             finish_copies(builder, groups_left=0)
             request(step + 1)
             yield step * _OTHERS, self._other_tiles(step)
-        ptx.wait_for_copies(builder, 0)  # if there was no step, the own tiles are still under way
+        ptx.cp_async_wait(builder, 0)  # if there was no step, the own tiles are still under way
 
     def start_dots(self, own: Tile, other: Tile) -> list[Value]:
         """Each own position's dot product with each other position."""
-        return self.engine.start(self.engine.zeros(_OTHERS), own, other, self.depth)
+        return self.mma.start(self.mma.zeros(_OTHERS), own, other, self.k)
 
     def start_mixing(self, sums: Value, weights: Value, other: Tile) -> list[Value]:
         """sums + the other positions' features, weighted."""
-        return self.engine.start([sums], weights, other.transposed(), _OTHERS)
+        return self.mma.start([sums], weights, other.transposed(), _OTHERS)
 
     def own_position(self, half: int) -> Index:
-        return self.first + self.engine.row_of(half)
+        return self.first + self.mma.row_of(half)
 
     def by_row(self, halves: Sequence[Value], lanes: int = _OTHERS // 2) -> Value:
         """A fragment in which each of the thread's two rows has one value."""
@@ -184,7 +185,7 @@ class _Walk:
         """A fragment of load(query, key). Positions past an edge repeat the last one."""
         builder, lanes = self.builder, []
         for block in range(_BLOCKS):
-            others = first_other + self.engine.columns_of(block)
+            others = first_other + self.mma.columns_of(block)
             for half in range(2):
                 own = builder.clamp(self.own_position(half), self.own_extent)
                 for n in range(2):
@@ -215,7 +216,7 @@ class _Walk:
         with builder.when(~builder.holds(*is_clear)):
             visible = [
                 builder.holds(*is_visible(self.own_position(half), others.at_lane(n)))
-                for others in (first_other + self.engine.columns_of(j) for j in range(_BLOCKS))
+                for others in (first_other + self.mma.columns_of(j) for j in range(_BLOCKS))
                 for half in range(2)
                 for n in range(2)
             ]
@@ -231,9 +232,7 @@ class _Walk:
         if store is not None:
             extent = (self.own_extent, self.attention.shape.size)
             to = Destination(self.first, ZERO, *extent, functools.partial(store, self.head))
-            store_together(
-                self.engine, [sums], Staging(self.memory, ZERO, self.owned, self.width), to
-            )
+            store_together(self.mma, [sums], Staging(self.memory, ZERO, self.owned, self.width), to)
 
 
 def _fold_half(fragment: Value, half: int, combine: Callable[[Value, Value], Value]) -> Value:
@@ -252,13 +251,13 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
     """Softmax on the way: when a row's maximum grows, all that it has summed so far shrinks."""
     attention = problem.attention
     walk = _Walk(builder, attention, "forward", [attention.query], [attention.key, attention.value])
-    engine, base = walk.engine, walk.to_base_two
-    mixed = builder.local(engine.zeros(walk.depth)[0])
+    mma, base = walk.mma, walk.to_base_two
+    mixed = builder.local(mma.zeros(walk.k)[0])
     maxima = [builder.local(builder.constant(LOWEST_SCORE, Type.FLOAT)) for _ in range(2)]
     totals = [builder.local(builder.constant(0, Type.FLOAT)) for _ in range(2)]
 
     for first_key, (keys, values) in walk.steps():
-        (dots,) = engine.finish(walk.start_dots(walk.own[0], keys))
+        (dots,) = mma.finish(walk.start_dots(walk.own[0], keys))
         scores = walk.scores(dots, first_key)
         largest, shrinks = [], []
         for half, maximum in enumerate(maxima):
@@ -274,23 +273,23 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
             total.set(
                 total.get().multiply_add(shrinks[half], _fold_half(weights, half, operator.add))
             )
-        shrunk = mixed.get() * walk.by_row(shrinks, walk.depth // 2)
-        mixed.set(*engine.finish(walk.start_mixing(shrunk, walk.kept(weights, first_key), values)))
+        shrunk = mixed.get() * walk.by_row(shrinks, walk.k // 2)
+        mixed.set(*mma.finish(walk.start_mixing(shrunk, walk.kept(weights, first_key), values)))
 
     scales = []
     for half in range(2):
         row_total = _across_quad(totals[half].get(), operator.add)
         sees_nothing = row_total.equals(0.0)
         scales.append(sees_nothing.select(0.0, 1.0 / row_total))
-        if problem.store_log_total is not None:
-            log_total = maxima[half].get().multiply_add(base / _LOG2_E, maths.log(row_total))
+        if problem.store_logsumexp is not None:
+            logsumexp = maxima[half].get().multiply_add(base / _LOG2_E, maths.log(row_total))
             query = walk.own_position(half)
             with builder.when(
                 builder.holds(below(query, walk.own_extent), below(walk.thread % 4, 1))
             ):
-                value = sees_nothing.select(NO_KEYS_LOG_TOTAL, log_total)
-                problem.store_log_total(walk.head, query, value)
-    walk.store(mixed.get() * walk.by_row(scales, walk.depth // 2), problem.store)
+                value = sees_nothing.select(NO_KEYS_LOGSUMEXP, logsumexp)
+                problem.store_logsumexp(walk.head, query, value)
+    walk.store(mixed.get() * walk.by_row(scales, walk.k // 2), problem.store)
 
 
 def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
@@ -300,28 +299,28 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
         walk = _Walk(builder, attention, "keys", by_key, by_query)
     else:
         walk = _Walk(builder, attention, "queries", by_query, by_key)
-    engine = walk.engine
-    own_gradient = builder.local(engine.zeros(walk.depth)[0])
-    value_gradient = builder.local(engine.zeros(walk.depth)[0])
+    mma = walk.mma
+    own_gradient = builder.local(mma.zeros(walk.k)[0])
+    value_gradient = builder.local(mma.zeros(walk.k)[0])
 
     for first_other, others in walk.steps():
         dots = walk.start_dots(walk.own[0], others[0])
         sensitivities = walk.start_dots(walk.own[1], others[1])  # gradient · value
-        log_totals = walk.gather(first_other, lambda query, _: problem.log_total(walk.head, query))
-        scores = walk.scores(engine.finish(dots, products_left=1)[0], first_other)
+        logsumexps = walk.gather(first_other, lambda query, _: problem.logsumexp(walk.head, query))
+        scores = walk.scores(mma.finish(dots, products_left=1)[0], first_other)
         if walk.is_prescaled:
-            weights = ptx.exp2((scores - log_totals) * _LOG2_E)
+            weights = ptx.exp2((scores - logsumexps) * _LOG2_E)
         else:
-            weights = ptx.exp2(scores.multiply_add(walk.to_base_two, log_totals * -_LOG2_E))
-        agreements = walk.gather(first_other, lambda query, _: problem.agreement(walk.head, query))
-        slopes = weights * (walk.kept(engine.finish(sensitivities)[0], first_other) - agreements)
+            weights = ptx.exp2(scores.multiply_add(walk.to_base_two, logsumexps * -_LOG2_E))
+        deltas = walk.gather(first_other, lambda query, _: problem.delta(walk.head, query))
+        slopes = weights * (walk.kept(mma.finish(sensitivities)[0], first_other) - deltas)
         pending = walk.start_mixing(own_gradient.get(), slopes, others[0])
         if problem.store_value is not None:
             kept = walk.kept(weights, first_other)
             value_gradient.set(
-                *engine.finish(walk.start_mixing(value_gradient.get(), kept, others[1]))
+                *mma.finish(walk.start_mixing(value_gradient.get(), kept, others[1]))
             )
-        own_gradient.set(*engine.finish(pending))
+        own_gradient.set(*mma.finish(pending))
 
     walk.store(own_gradient.get() * attention.scale, problem.store_query or problem.store_key)
     walk.store(value_gradient.get(), problem.store_value)

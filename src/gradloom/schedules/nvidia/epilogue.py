@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import Index, lane
-from gradloom.kernel.language import Buffer, Prefetch, Statement, Type, Value
+from gradloom.kernel.language import Buffer, Prefetch, Statement, Type
+from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.nvidia.engines import WARP, Engine
+from gradloom.schedules.nvidia.mma import WARP, Mma
 from gradloom.schedules.nvidia.tiles import PANEL
 
 _SKEW = 8  # elements between rows, so that a warp's stores meet no bank twice
@@ -27,18 +28,18 @@ class Staging(NamedTuple):
     origin: Index
     rows: int
     columns: int
-    is_narrow: bool = False  # it holds them as bfloat16
+    is_half: bool = False  # it holds them as bfloat16
 
     def _place(self, row: Index, column: Index) -> Index:
         position = row * (self.columns + _SKEW) + column
-        return self.origin + (position // 2 if self.is_narrow else position)
+        return self.origin + (position // 2 if self.is_half else position)
 
-    def write(self, engine: Engine, sums: Sequence[Value]) -> None:
-        builder = engine.builder
+    def write(self, mma: Mma, sums: Sequence[Value]) -> None:
+        builder = mma.builder
         for number, fragment in enumerate(sums):
             for first in range(0, fragment.lanes, 2):
-                row, columns = engine.row_of(first // 2 % 2, number), engine.columns_of(first // 4)
-                if self.is_narrow:
+                row, columns = mma.row_of(first // 2 % 2, number), mma.columns_of(first // 4)
+                if self.is_half:
                     value = ptx.pair(fragment[first], fragment[first + 1]).bitcast(Type.FLOAT)
                 else:
                     value = builder.pick([fragment], [first, first + 1])
@@ -46,7 +47,7 @@ class Staging(NamedTuple):
 
     def read(self, builder: Builder, row: Index, column: Index, lanes: int) -> Value:
         place = self._place(row, column)
-        if not self.is_narrow:
+        if not self.is_half:
             return builder.load(self.memory, place + lane(lanes))
         values = ptx.unpaired(builder.load(self.memory, place + lane(max(1, lanes // 2))))
         if lanes == 1:
@@ -54,8 +55,8 @@ class Staging(NamedTuple):
         return values
 
 
-def staging_words(rows: int, columns: int, *, is_narrow: bool = False) -> int:
-    return rows * (columns + _SKEW) // (2 if is_narrow else 1)
+def staging_words(rows: int, columns: int, *, is_half: bool = False) -> int:
+    return rows * (columns + _SKEW) // (2 if is_half else 1)
 
 
 class Destination(NamedTuple):
@@ -156,12 +157,10 @@ def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination)
             to.store(row, column, builder.constant(0, Type.FLOAT))
 
 
-def store_together(
-    engine: Engine, sums: Sequence[Value], staging: Staging, to: Destination
-) -> None:
+def store_together(mma: Mma, sums: Sequence[Value], staging: Staging, to: Destination) -> None:
     """For a group whose threads have all multiplied, and whose staging held tiles until now."""
-    builder = engine.builder
+    builder = mma.builder
     builder.barrier()
-    staging.write(engine, sums)
+    staging.write(mma, sums)
     builder.barrier()
-    finish(builder, staging, engine.thread, to)
+    finish(builder, staging, mma.thread, to)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface
-from gradloom.kernel.language import Address, Instruction, Type, Value
+from gradloom.kernel.language import Address, Instruction, Type
+from gradloom.kernel.values import Value
 
 
 def has_wgmma(capabilities: Capabilities) -> bool:
@@ -40,30 +41,30 @@ def unpaired(words: Value) -> Value:
 # Copies from device memory to shared memory that pass no register (sm_80).
 
 
-def start_copy(target: Address, source: Address, size: Value) -> None:
+def cp_async(target: Address, source: Address, size: Value) -> None:
     """Write 16 bytes: `size` of them from `source`, and zeros after those."""
     text = "cp.async.cg.shared.global [$target], [$source], 16, $size;"
     size.builder.assembly(text, target=target, source=source, size=size)
 
 
-def end_copy_group(builder: Builder) -> None:
+def cp_async_commit(builder: Builder) -> None:
     builder.assembly("cp.async.commit_group;")
 
 
-def wait_for_copies(builder: Builder, groups_left: int) -> None:
+def cp_async_wait(builder: Builder, groups_left: int) -> None:
     builder.assembly(f"cp.async.wait_group {groups_left};")
 
 
 # Products by one warp (sm_80).
 
 
-def load_matrices(place: Address, *, is_transposed: bool) -> Value:
+def ldmatrix(builder: Builder, place: Address, *, is_transposed: bool) -> Value:
     """Four 8 by 8 matrices, one a lane of the result. Thread 8m + r gives row r of matrix m."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16 $result, [$place];"
-    return place.base.builder.assembly(text, (Type.INT, 4), place=place)
+    return builder.assembly(text, (Type.INT, 4), place=place)
 
 
-def multiply_in_warp(sums: Value, a: Value, b: Value) -> Value:
+def mma_sync(sums: Value, a: Value, b: Value) -> Value:
     """sums [16, 8] + a [16, 16] b [16, 8]"""
     text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 $result, $a, $b, $result;"
     return sums.builder.assembly(text, sums, a=a, b=b)
@@ -83,13 +84,15 @@ class Descriptor(NamedTuple):
 _DESCRIPTOR_HIGH_WORD = 1024 // 16 | 1 << 30
 
 
-def describe(start: Address, panel_bytes: int, *, is_transposed: bool) -> Descriptor:
+def describe(
+    builder: Builder, start: Address, panel_bytes: int, *, is_transposed: bool
+) -> Descriptor:
     text = "mov.b32 $result, $start;"
-    address = start.base.builder.assembly(text, (Type.INT, 1), is_pure=True, start=start)
+    address = builder.assembly(text, (Type.INT, 1), is_pure=True, start=start)
     return Descriptor(((address >> 4) & 0x3FFF) | (panel_bytes // 16 << 16), is_transposed)
 
 
-def start_products(sums: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]]) -> Value:
+def wgmma(sums: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]]) -> Value:
     """sums [64, n] + a [64, 16] b [16, n] for each term, as one group. `a` may be in registers."""
     product = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k16.f32.bf16.bf16"
     lines = ["{ .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
@@ -111,65 +114,67 @@ def start_products(sums: Value, terms: Sequence[tuple[Descriptor | Value, Descri
     return sums.builder.assembly(" ".join(lines), sums, is_pure=False, **operands)
 
 
-def wait_for_products(sums: Value, groups_left: int) -> Value:
+def wgmma_wait(sums: Value, groups_left: int) -> Value:
     return sums.builder.assembly(f"wgmma.wait_group.sync.aligned {groups_left};", sums)
 
 
-def publish_to_warpgroups(builder: Builder) -> None:
+def fence_async_proxy(builder: Builder) -> None:
     """Warpgroup products read shared memory by another path, which must be told of our writes."""
     builder.assembly("fence.proxy.async.shared::cta;")
 
 
-# Mailboxes: barriers in shared memory, at which some threads send and others wait (sm_90).
+# Mbarriers: barriers in shared memory, at which some threads send and others wait (sm_90).
 
 
-def open_mailbox(mailbox: Address, senders: int) -> None:
+def mbarrier_init(builder: Builder, mbarrier: Address, senders: int) -> None:
     """It is complete, and starts again, when so many have sent and all expected bytes are in."""
-    text = f"mbarrier.init.shared::cta.b64 [$mailbox], {senders};"
-    mailbox.base.builder.assembly(text, mailbox=mailbox)
+    text = f"mbarrier.init.shared::cta.b64 [$mbarrier], {senders};"
+    builder.assembly(text, mbarrier=mbarrier)
 
 
-def send(mailbox: Address) -> None:
-    mailbox.base.builder.assembly("mbarrier.arrive.shared::cta.b64 _, [$mailbox];", mailbox=mailbox)
+def mbarrier_arrive(builder: Builder, mbarrier: Address) -> None:
+    builder.assembly("mbarrier.arrive.shared::cta.b64 _, [$mbarrier];", mbarrier=mbarrier)
 
 
-def wait_at_mailbox(mailbox: Address, parity: Value) -> None:
-    """Wait until the mailbox has been complete for an odd time (parity 0) or an even one."""
+def mbarrier_wait(mbarrier: Address, parity: Value) -> None:
+    """Wait until the mbarrier has been complete for an odd time (parity 0) or an even one."""
     text = (
-        "{ .reg .pred full; again: mbarrier.try_wait.parity.shared::cta.b64 full, [$mailbox], "
+        "{ .reg .pred full; again: mbarrier.try_wait.parity.shared::cta.b64 full, [$mbarrier], "
         "$parity; @!full bra again; }"
     )
-    parity.builder.assembly(text, mailbox=mailbox, parity=parity)
+    parity.builder.assembly(text, mbarrier=mbarrier, parity=parity)
 
 
-def leave(builder: Builder) -> None:
+def exit_thread(builder: Builder) -> None:
     """End the thread. The assembler then sees that no two crews share code."""
     builder.assembly("exit;")
 
 
-# Copies of whole tiles by the tensor memory accelerator, which reports to a mailbox (sm_90).
+# Copies of whole tiles by the tensor memory accelerator, which reports to a mbarrier (sm_90).
 
 
-def adopt_tile_map(tile_map: Address) -> None:
+def acquire_tensor_map(builder: Builder, tensor_map: Address) -> None:
     """The host wrote the description, perhaps over an older one that is still cached."""
     text = (
         "{ .reg .b64 generic; cvta.global.u64 generic, $map; "
         "fence.proxy.tensormap::generic.acquire.gpu [generic], 128; }"
     )
-    tile_map.base.builder.assembly(text, map=tile_map)
+    builder.assembly(text, map=tensor_map)
 
 
-def expect_bytes(mailbox: Address, count: int) -> None:
+def mbarrier_expect_bytes(builder: Builder, mbarrier: Address, count: int) -> None:
     """This also counts as sending."""
-    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$mailbox], {count};"
-    mailbox.base.builder.assembly(text, mailbox=mailbox)
+    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$mbarrier], {count};"
+    builder.assembly(text, mbarrier=mbarrier)
 
 
-def start_tile_copy(
-    target: Address, tile_map: Address, column: Value, row: Value, mailbox: Address
+def tma_load(
+    target: Address, tensor_map: Address, column: Value, row: Value, mbarrier: Address
 ) -> None:
     text = (
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[$target], [$map, {$column, $row}], [$mailbox];"
+        "[$target], [$map, {$column, $row}], [$mbarrier];"
     )
-    row.builder.assembly(text, target=target, map=tile_map, column=column, row=row, mailbox=mailbox)
+    row.builder.assembly(
+        text, target=target, map=tensor_map, column=column, row=row, mbarrier=mbarrier
+    )

@@ -14,11 +14,11 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import Index
 from gradloom.kernel.language import Address, Buffer, Type
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.problems import Factor
+from gradloom.schedules.problems import Operand
 
-PIECE = 8  # elements
+CHUNK = 8  # elements
 PANEL = 64
-_PIECE_WORDS = PIECE // 2
+_CHUNK_WORDS = CHUNK // 2
 _ROW_WORDS = PANEL // 2
 
 
@@ -29,16 +29,16 @@ class Tile(NamedTuple):
     memory: Buffer
     origin: Index
     outer: int
-    depth: int
+    k: int
     is_transposed: bool = False  # columns run along the outer axis, rather than along the depth
 
     @property
     def rows(self) -> int:
-        return self.depth if self.is_transposed else self.outer
+        return self.k if self.is_transposed else self.outer
 
     @property
     def columns(self) -> int:
-        return self.outer if self.is_transposed else self.depth
+        return self.outer if self.is_transposed else self.k
 
     @property
     def panel_words(self) -> int:
@@ -46,61 +46,59 @@ class Tile(NamedTuple):
 
     def transposed(self) -> "Tile":
         """The same memory, for a product that sums over its other axis."""
-        return self._replace(
-            outer=self.depth, depth=self.outer, is_transposed=not self.is_transposed
-        )
+        return self._replace(outer=self.k, k=self.outer, is_transposed=not self.is_transposed)
 
-    def corner(self, outer: Index, depth: Index) -> Address:
+    def corner(self, outer: Index, k: Index) -> Address:
         """The address of an element before swizzling, as the hardware takes it."""
-        row, column = (depth, outer) if self.is_transposed else (outer, depth)
+        row, column = (k, outer) if self.is_transposed else (outer, k)
         panel, within = divmod(column, PANEL)
         place = self.origin + panel * self.panel_words + row * _ROW_WORDS + within // 2
         return self.builder.address(self.memory, place)
 
-    def place_of_piece(self, row: Index, column: Index) -> Index:
+    def place_of_chunk(self, row: Index, column: Index) -> Index:
         builder = self.builder
-        panel, piece = divmod(column // PIECE, PANEL // PIECE)
-        swizzled = builder.index(builder.integer(piece) ^ builder.integer(row % 8), 0, 7)
-        return self.origin + panel * self.panel_words + row * _ROW_WORDS + swizzled * _PIECE_WORDS
+        panel, chunk = divmod(column // CHUNK, PANEL // CHUNK)
+        swizzled = builder.index(builder.integer(chunk) ^ builder.integer(row % 8), 0, 7)
+        return self.origin + panel * self.panel_words + row * _ROW_WORDS + swizzled * _CHUNK_WORDS
 
-    def piece(self, row: Index, column: Index) -> Address:
-        return self.builder.address(self.memory, self.place_of_piece(row, column))
+    def chunk(self, row: Index, column: Index) -> Address:
+        return self.builder.address(self.memory, self.place_of_chunk(row, column))
 
 
-def tile_words(outer: int, depth: int) -> int:
-    return outer * depth // 2
+def tile_words(outer: int, k: int) -> int:
+    return outer * k // 2
 
 
 class Source(NamedTuple):
     """One matrix of a factor. Beyond its extent it is zeros."""
 
-    factor: Factor
+    operand: Operand
     batch: Index
     outer: int
-    depth: int
+    k: int
 
 
-def start_copy(tile: Tile, thread: Index, source: Source, outer: Index, depth: Index) -> None:
+def start_copy(tile: Tile, thread: Index, source: Source, outer: Index, k: Index) -> None:
     """Every thread starts its share of copying the tile whose corner is at (outer, depth)."""
-    builder, across = tile.builder, tile.columns // PIECE
+    builder, across = tile.builder, tile.columns // CHUNK
     threads = builder.routine.threads
     assert tile.rows * across % threads == 0
     for start in range(0, tile.rows * across, threads):
-        row, piece = divmod(thread + start, across)
-        column = piece * PIECE
-        at = (outer + column, depth + row) if tile.is_transposed else (outer + row, depth + column)
-        buffer, position, conditions = source.factor.locate(source.batch, *at)
-        conditions = [*conditions, below(at[0], source.outer), below(at[1], source.depth)]
+        row, chunk = divmod(thread + start, across)
+        column = chunk * CHUNK
+        at = (outer + column, k + row) if tile.is_transposed else (outer + row, k + column)
+        buffer, position, conditions = source.operand.locate(source.batch, *at)
+        conditions = [*conditions, below(at[0], source.outer), below(at[1], source.k)]
         size = builder.constant(16, Type.INT)
         if any(condition.low < 0 for condition in conditions):
             # With a size of 0 nothing is read, so the address may be anything.
             size = builder.holds(*conditions).select(16, 0)
-        ptx.start_copy(tile.piece(row, column), builder.address(buffer, position), size)
+        ptx.cp_async(tile.chunk(row, column), builder.address(buffer, position), size)
 
 
 def finish_copies(builder: Builder, groups_left: int) -> None:
     """Wait until all but the latest groups of copies, by any thread, can be multiplied."""
-    ptx.wait_for_copies(builder, groups_left)
+    ptx.cp_async_wait(builder, groups_left)
     if ptx.has_wgmma(builder.capabilities):
-        ptx.publish_to_warpgroups(builder)
+        ptx.fence_async_proxy(builder)
     builder.barrier()

@@ -8,22 +8,22 @@ from gradloom.kernel.builder import below
 from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Type
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.nvidia.product import Place, Product
-from gradloom.schedules.nvidia.tiles import PIECE, Tile
+from gradloom.schedules.nvidia.grid import Grid, Place
+from gradloom.schedules.nvidia.tiles import CHUNK, Tile
 
 
-class DepthSums:
+class ColumnSumsOfA:
     """A few neighbouring threads share a piece of eight rows, and take turns along the depth."""
 
-    def __init__(self, product: Product, place: Place, thread: Index) -> None:
-        builder, tiling = product.builder, product.tiling
-        self._product, self._place = product, place
-        self._sharers = tiling.threads * PIECE // tiling.rows
-        self._piece, self._sharer = divmod(thread, self._sharers)
-        self._sums = builder.local(builder.constant(0, Type.FLOAT, PIECE))
+    def __init__(self, grid: Grid, place: Place, thread: Index) -> None:
+        builder, tiling = grid.builder, grid.tiling
+        self._grid, self._place = grid, place
+        self._sharers = tiling.threads * CHUNK // tiling.rows
+        self._chunk, self._sharer = divmod(thread, self._sharers)
+        self._sums = builder.local(builder.constant(0, Type.FLOAT, CHUNK))
         # The groups side by side all have these rows, so each takes some of the pieces.
-        pieces, group = tiling.rows // PIECE, place.first_column // tiling.columns
-        summing_group = self._piece * min(product.across, pieces) // pieces
+        chunks, group = tiling.rows // CHUNK, place.first_column // tiling.columns
+        summing_group = self._chunk * min(grid.across, chunks) // chunks
         self._is_own = [group - summing_group, summing_group - group]
 
     def add(self, tile: Tile) -> None:
@@ -31,20 +31,20 @@ class DepthSums:
         builder = tile.builder
         with builder.when(builder.holds(*self._is_own)):
             sums = self._sums.get()
-            for first in range(0, tile.depth, self._sharers):
-                place = tile.place_of_piece(self._sharer + first, self._piece * PIECE)
-                sums += ptx.unpaired(builder.load(tile.memory, place + lane(PIECE // 2)))
+            for first in range(0, tile.k, self._sharers):
+                place = tile.place_of_chunk(self._sharer + first, self._chunk * CHUNK)
+                sums += ptx.unpaired(builder.load(tile.memory, place + lane(CHUNK // 2)))
             self._sums.set(sums)
 
     def store(self) -> None:
-        builder, problem, place = self._product.builder, self._product.problem, self._place
-        assert problem.store_depth_sum is not None
+        builder, problem, place = self._grid.builder, self._grid.problem, self._place
+        assert problem.store_column_sum is not None
         sums = self._sums.get()
-        for number in range(PIECE):
+        for number in range(CHUNK):
             total = sums[number]
             for bit in range(self._sharers.bit_length() - 1):
                 total += builder.exchange(total, 1 << bit)
-            row = place.first_row + self._piece * PIECE + number
+            row = place.first_row + self._chunk * CHUNK + number
             is_stored = [*self._is_own, below(self._sharer, 1), below(row, problem.shape.rows)]
             with builder.when(builder.holds(*is_stored)):
-                problem.store_depth_sum(place.result, row, total)
+                problem.store_column_sum(place.result, row, total)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index
-from gradloom.kernel.language import Value
+from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia.epilogue import Destination
 from gradloom.schedules.nvidia.tiles import Source, Tile, tile_words
-from gradloom.schedules.nvidia.tiling import DEPTH, Tiling, part_shape
+from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, split_shape
 from gradloom.schedules.problems import Matmul, ceiling_divide
 
 # Tiles that are computed together go down so many before they go across. That way they share both
@@ -29,43 +29,43 @@ class Load(NamedTuple):
     tile: Tile
     source: Source
     outer: Index
-    depth: Index
+    k: Index
 
 
-class Product:
+class Grid:
     def __init__(self, builder: Builder, problem: Matmul, tiling: Tiling) -> None:
         self.builder, self.problem, self.tiling = builder, problem, tiling
         self.memory = builder.array(tiling.words)  # the first array, which is aligned for swizzling
-        self._part = part_shape(problem.shape, problem.part_depth or problem.shape.depth)
+        self._part = split_shape(problem.shape, problem.split_k or problem.shape.k)
         self.down = ceiling_divide(problem.shape.rows, tiling.rows)
         self.across = ceiling_divide(problem.shape.columns, tiling.columns)
         self.count = self._part.batch * self.down * self.across
-        self.steps = ceiling_divide(self._part.depth, DEPTH)
+        self.steps = ceiling_divide(self._part.k, TILE_K)
 
     def place(self, number: Index) -> Place:
         builder, down, across = self.builder, self.down, self.across
         result, tile = divmod(number, down * across)
         height = min(down, _BAND) if across > _BAND else 1
-        band, within = divmod(tile, height * across)
+        block, within = divmod(tile, height * across)
         column, row = divmod(within, height)
         if last_height := down % height:
-            is_last = builder.holds(band - down // height)
+            is_last = builder.holds(block - down // height)
 
             def either(last: Index, usual: Index) -> Index:
                 chosen = is_last.select(builder.integer(last), builder.integer(usual))
                 return builder.index(chosen, 0, usual.high)
 
             column, row = either(within // last_height, column), either(within % last_height, row)
-        first_row = (band * height + row) * self.tiling.rows
+        first_row = (block * height + row) * self.tiling.rows
         return Place(result, first_row, column * self.tiling.columns)
 
     def tiles(self, stage: Index) -> tuple[Tile, Tile]:
         tiling, problem = self.tiling, self.problem
         first = stage * tiling.stage_words
-        second = first + tile_words(tiling.rows, DEPTH)
+        second = first + tile_words(tiling.rows, TILE_K)
         sides = ((problem.a, first, tiling.rows), (problem.b, second, tiling.columns))
         a, b = (
-            Tile(self.builder, self.memory, origin, outer, DEPTH, not x.is_contiguous_in_depth)
+            Tile(self.builder, self.memory, origin, outer, TILE_K, not x.is_k_major)
             for x, origin, outer in sides
         )
         return a, b
@@ -73,12 +73,10 @@ class Product:
     def loads(self, place: Place, step: Index, stage: Index) -> tuple[Load, Load]:
         problem, shape, (a, b) = self.problem, self.problem.shape, self.tiles(stage)
         part, batch = divmod(place.result, shape.batch)
-        depth = part * self._part.depth + step * DEPTH
+        k = part * self._part.k + step * TILE_K
         return (
-            Load(a, Source(problem.a, batch, shape.rows, shape.depth), place.first_row, depth),
-            Load(
-                b, Source(problem.b, batch, shape.columns, shape.depth), place.first_column, depth
-            ),
+            Load(a, Source(problem.a, batch, shape.rows, shape.k), place.first_row, k),
+            Load(b, Source(problem.b, batch, shape.columns, shape.k), place.first_column, k),
         )
 
     def destination(self, place: Place) -> Destination:

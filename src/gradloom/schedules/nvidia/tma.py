@@ -1,0 +1,59 @@
+"""Has Hopper's tensor memory accelerator bring the tiles of a product, and waits for them."""
+
+from collections.abc import Sequence
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import ZERO, Index
+from gradloom.kernel.language import Address
+from gradloom.schedules.nvidia import ptx
+from gradloom.schedules.nvidia.grid import Grid, Load
+from gradloom.schedules.nvidia.tiles import PANEL, tile_words
+
+_MBARRIER_WORDS = 2
+
+
+class Mbarriers:
+    """A row of them in shared memory."""
+
+    def __init__(self, builder: Builder, length: int) -> None:
+        self._builder, self._length = builder, length
+        self._memory = builder.array(length * _MBARRIER_WORDS)
+
+    def at(self, number: Index) -> Address:
+        return self._builder.address(self._memory, number * _MBARRIER_WORDS)
+
+    def open(self, senders: int) -> None:
+        for number in range(self._length):
+            ptx.mbarrier_init(self._builder, self.at(Index(number)), senders)
+
+    def wait(self, number: Index, turn: Index) -> None:
+        """Until one has been complete in that turn. Turn -1 is over from the start."""
+        ptx.mbarrier_wait(self.at(number), self._builder.integer(turn % 2))
+
+
+def _tensor_map(load: Load) -> Address:
+    assert load.source.operand.tensor_map is not None
+    return load.tile.builder.address(load.source.operand.tensor_map((PANEL, load.tile.rows)), ZERO)
+
+
+def acquire_tensor_maps(grid: Grid) -> None:
+    for load in grid.loads(grid.place(ZERO), ZERO, ZERO):
+        ptx.acquire_tensor_map(grid.builder, _tensor_map(load))
+
+
+def start_tma_loads(loads: Sequence[Load], mbarrier: Address) -> None:
+    """One thread orders them, a panel at a time. The mbarrier is complete when all are there."""
+    builder = loads[0].tile.builder
+    size = sum(4 * tile_words(x.tile.outer, x.tile.k) for x in loads)
+    ptx.mbarrier_expect_bytes(builder, mbarrier, size)
+    for load in loads:
+        tile = load.tile
+        row, column = (load.k, load.outer) if tile.is_transposed else (load.outer, load.k)
+        for panel in range(tile.columns // PANEL):
+            ptx.tma_load(
+                builder.address(tile.memory, tile.origin + panel * tile.panel_words),
+                _tensor_map(load),
+                builder.integer(column + panel * PANEL),
+                builder.integer(row),
+                mbarrier,
+            )
