@@ -27,6 +27,7 @@ from gradloom.compiler.passes.kv_cache import split_cached_attention
 from gradloom.compiler.passes.matrix_units import use_matrix_units
 from gradloom.compiler.passes.matvec import matvec_as_row_sums
 from gradloom.compiler.passes.mixed_precision import insert_casts
+from gradloom.compiler.passes.rounding import round_compared_values
 from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
 from gradloom.compiler.passes.simplify import simplify
 from gradloom.compiler.passes.slice_gradients import concatenate_padded_parts
@@ -73,6 +74,7 @@ PASSES = (
     Pass("Winograd", use_winograd, CONVOLUTIONS, [Form.OPERANDS_CAST]),
     Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, leaves=[Form.WINDOWS_EXPANDED]),
     Pass("simplify windows", simplify, _WINDOWS, leaves=_SIMPLE),
+    Pass("round compared values", round_compared_values, _PRODUCTS, [Form.WINDOWS_EXPANDED]),
     Pass("matvec", matvec_as_row_sums, _PRODUCTS, _ONLY_PLAIN_PRODUCTS),
     Pass("flash decoding", split_cached_attention, {Op.CACHED_ATTENTION}),
     Pass(

@@ -56,7 +56,7 @@ class Capabilities:
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
     # The driver's compiler may regroup arithmetic and assume that values are finite, as shader
-    # compilers do. See `Value.fenced` and compiler/fusion/comparisons.py.
+    # compilers do. See `Value.fenced` and compiler/comparisons.py.
     has_fast_maths: bool = False
     poisons: bool = False  # for tests: memory is filled with NaN whenever it is handed on
 

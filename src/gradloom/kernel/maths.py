@@ -53,6 +53,8 @@ def maximum(a: Value, b: Value) -> Value:
 
 
 def minimum(a: Value, b: Value) -> Value:
+    if a.type is Type.FLOAT and a.builder.capabilities.has_approximate_maths:
+        return -maximum(-a, -b)  # a GPU negates an operand at no cost
     return ((a < b) | a.is_nan()).select(a, b) if a.type is Type.FLOAT else a.at_most(b)
 
 

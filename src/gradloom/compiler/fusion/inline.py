@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gradloom.compiler.fusion.comparisons import compared_with_themselves
+from gradloom.compiler.comparisons import comes_from_arithmetic, compared_with_themselves
 from gradloom.compiler.fusion.kinds import is_in_rows, is_inline_reduction, needs_own_schedule
 from gradloom.compiler.queries import bindings_needed, matrix_positions
 from gradloom.dtypes import HALVES, Shape
@@ -254,7 +254,8 @@ def find_roots(
     results: Sequence[Node], capabilities: Capabilities, *, checks_early: bool = False
 ) -> Inlining:
     order = topological_order(results)
-    stored = compared_with_themselves(order) if capabilities.has_fast_maths else set()
+    compared = compared_with_themselves(order) if capabilities.has_fast_maths else ()
+    stored = set(filter(comes_from_arithmetic, compared))
     forced = _always_roots(order) | stored | set(results)
     if checks_early:
         forced.update(node for node in order if node.op is Op.CHECK_INDEX)

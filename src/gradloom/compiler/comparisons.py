@@ -1,9 +1,10 @@
-"""Finds the values that must be computed only once, because they are compared with themselves.
+"""Finds the values that are compared with themselves, and so must be equal to the last bit.
 
-`x == x.max()` reads each element of `x` twice, and relies on the two being equal to the last bit.
-If `x` were inlined into both readers, a driver with fast maths could round the two copies
-differently, and no element would equal the maximum. So such an `x` is stored, and both load it.
-This serves argmax, the gradients of max and max pooling, and any such comparison in a user's model.
+`x == x.max()` reads each element of `x` twice. So do argmax, the gradients of max and max pooling,
+and many a user's model. Two things could make the readers disagree, so that no element equals the
+maximum. A driver with fast maths may round two inlined copies of `x` differently, so there fusion
+stores `x`. And a 16-bit `x` has more digits in registers than its stored maximum has, so a pass
+rounds it.
 """
 
 from collections.abc import Callable, Iterable
@@ -30,13 +31,14 @@ def _origins(node: Node, is_known: Callable[[Node], bool] = lambda _: False) -> 
     return set(topological_order([node], is_leaf))
 
 
-def _is_rounded(node: Node) -> bool:
-    is_arithmetic = node.op in MAPS - _SELECTIONS or node.op is Op.SUM
-    return is_arithmetic and node.dtype in FLOATS
+def comes_from_arithmetic(node: Node) -> bool:
+    """Whether the node, or a value that it selects from, is computed by rounding maps or a sum."""
+    floats = (x for x in _origins(node) if x.dtype in FLOATS)
+    return any(x.op in MAPS - _SELECTIONS or x.op is Op.SUM for x in floats)
 
 
 def compared_with_themselves(order: Iterable[Node]) -> set[Node]:
-    """The latest computed nodes that reach both sides of some comparison."""
+    """The latest floats that reach both sides of some comparison."""
     found: set[Node] = set()
     for node in order:
         if node.op not in _COMPARISONS or any(x.op is Op.CONSTANT for x in node.operands):
@@ -45,6 +47,6 @@ def compared_with_themselves(order: Iterable[Node]) -> set[Node]:
         on_left = _origins(left)
         for shared in _origins(right, on_left.__contains__) & on_left:
             shared = behind_views(shared)  # a view may be larger than what it shows
-            if shared.dtype in FLOATS and any(map(_is_rounded, _origins(shared))):
+            if shared.dtype in FLOATS:
                 found.add(shared)
     return found
