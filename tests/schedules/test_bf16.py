@@ -131,7 +131,9 @@ def test_warp_specialisation_gives_the_epilogue_a_rounded_product(
     tensor_cores, monkeypatch, rows, columns, depth
 ):
     monkeypatch.setattr(tiling, "_EPILOGUE_HAND_OVER", -1e9)  # wherever they are allowed
-    monkeypatch.setattr(grid, "_BAND", 2)  # so that few tiles already have a short last band
+    monkeypatch.setattr(
+        grid, "_RASTER_HEIGHT", 2
+    )  # so that few tiles already have a short last sweep
     rows *= 20 if tensor_cores else 1
     # Eighths up to 1 have exact sums in any order, which bfloat16 rounds in one way only.
     x, weight = (np.round(np.tanh(draw(n, depth)) * 8) / 8 for n in (rows, columns))

@@ -1,8 +1,10 @@
 """The kinds of kernel, as a schedule sees them.
 
-A problem gives sizes, and functions that write the code to load an operand or store a result.
-Whatever has been fused into the kernel hides in those functions. An index may span lanes, and the
-value that comes back has those lanes or is a scalar that holds for all of them.
+A *schedule* writes the kernel for one kind of problem on one kind of hardware. The problem gives it
+sizes, and functions that write the code to load an operand or store a result. The operations that
+are fused into the kernel, its prologue and epilogue, hide in those functions. An index may span the
+lanes of a vector. The value that comes back then has those lanes, or is a scalar that holds for all
+of them.
 """
 
 from abc import ABC, abstractmethod
@@ -30,12 +32,12 @@ def power_of_two_above(count: int) -> int:
 
 
 class Map(NamedTuple):
-    """Independent elements. Memory is likely to be contiguous along a row."""
+    """An elementwise kernel. Memory is likely to be contiguous along a row."""
 
     rows: int
     columns: int
     element: Callable[[Index, Index], None]  # (row, column)
-    work: int = 1  # how many values, from far apart in memory, an element takes in
+    work: int = 1  # how many scattered values each element loads
 
 
 class Reduction(NamedTuple):
@@ -44,7 +46,7 @@ class Reduction(NamedTuple):
 
 
 class Row(ABC):
-    """One row of a row program, which calls these methods in the order that it needs them."""
+    """One row of a *row program*, such as a softmax, which calls these methods in its own order."""
 
     number: Index
 
@@ -60,25 +62,25 @@ class Row(ABC):
 
     @abstractmethod
     def once(self, store: Callable[[], None]) -> None:
-        """Store what the row has only one of."""
+        """Store the results that have one value for the whole row."""
 
     def keep(self, key: Hashable, column: Index, compute: Callable[[], Value]) -> Value:
         """A value that several passes use. A schedule may keep it rather than compute it again."""
         return compute()
 
     def fetch(self, load: Callable[[Index], None]) -> None:  # noqa: B027
-        """Loads that some pass will need. A schedule may start them now."""
+        """Name the loads that some pass will need, so that a schedule may start them early."""
 
     def add_to_column_sums(self, terms: Callable[[Index], list[Value]]) -> None:
         """One pass over the columns, with a term for each of the sums that `ColumnSums` stores."""
-        raise AssertionError("A family without a column_sum_rows is given no bands.")
+        raise AssertionError("A family without a column_sum_rows is given no column sums.")
 
 
 class ColumnSums(NamedTuple):
-    """Sums down the columns of each `length` rows."""
+    """Fused column sums: a row program also sums some terms down each block of its rows."""
 
     block_rows: int
-    stores: list[Callable[[Index, Index, Value], None]]  # for each sum: (band, column, total)
+    stores: list[Callable[[Index, Index, Value], None]]  # for each sum: (block, column, sum)
 
 
 class Rows(NamedTuple):
@@ -102,6 +104,8 @@ class Columns(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
+    """For each of the batch, [rows, k] times [k, columns]. BLAS calls these sizes M, K and N."""
+
     batch: int
     rows: int
     columns: int
@@ -117,28 +121,33 @@ class Located(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """One side of a product. Its `outer` axis is A's rows, or B's columns."""
+    """A or B of a product. Its `outer` axis is the one other than K: A's rows, or B's columns."""
 
-    load: Callable[[Index, Index, Index], Value]  # (batch, outer, depth)
-    is_k_major: bool  # or else along the outer axis, if at all
-    vector_width: int  # a power of two: so many aligned elements along that axis load as one vector
-    # For tensor cores, whose factors are views of stored bfloat16.
+    load: Callable[[Index, Index, Index], Value]  # (batch, outer, k)
+    is_k_major: bool  # it is contiguous along K; otherwise along the outer axis, if at all
+    # So many aligned elements along the contiguous axis load as one vector. It is a power of two.
+    vector_width: int
+    # The address of (batch, outer, k). Only for matrix units, whose operands are stored tensors.
     locate: Callable[[Index, Index, Index], Located]
-    # A description for copying whole tiles of (columns, rows), if it is one plain matrix.
+    # Makes the tensor map for TMA loads of (columns, rows) tiles. None unless it is a plain matrix.
     tensor_map: Callable[[tuple[int, int]], Buffer] | None
-    is_plain: bool = False  # it is stored, and contiguous along the whole of that axis
+    is_plain: bool = False  # it is a stored tensor, contiguous along the whole of one axis
 
 
 class Matmul(NamedTuple):
+    """A batched matrix product (GEMM), with float32 accumulators that `store` receives."""
+
     shape: MatmulShape
     a: Operand
     b: Operand
     store: Callable[[Index, Index, Index, Value], None]  # (batch, row, column, value)
-    # If set, `store` gets the sum over each so much of the depth: part p as batch p * batch + b.
+    # Split-K: if set, K is cut into parts of this length, and `store` gets each part's sum. Part p
+    # of matrix b arrives as batch number p * shape.batch + b.
     split_k: int | None = None
-    # If set, it gets each row of A summed over each part of the depth: (part, row, value).
+    # If set, it gets each row of A summed over each part of K, as (part, row, value). These are the
+    # column sums of Aᵀ, such as the gradient of a bias.
     store_column_sum: Callable[[Index, Index, Value], None] | None = None
-    may_round: bool = False  # whether `store` may get its sums rounded to bfloat16
+    may_round: bool = False  # `store` may get accumulators that are rounded to 16 bits
 
     @property
     def has_tensor_maps(self) -> bool:
@@ -146,7 +155,7 @@ class Matmul(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """Add [parts, items, width] into zeros [parts, rows, width]. The result can be read back."""
+    """Scatter-add of [parts, items, width] into zeros [parts, rows, width], without atomics."""
 
     parts: int
     items: int
@@ -171,8 +180,9 @@ RowStore = Callable[[Index, Index, Index, Value], None]  # (head, position, feat
 class Attention(NamedTuple):
     """weights = softmax(scale * query keyᵀ + bias), and the result is (weights * keep) value.
 
-    A factor's outer axis is the position, and its depth the feature. No kernel stores the weights.
-    A query that sees no key gets zeros, and the log total NO_KEYS_LOGSUMEXP.
+    Each operand's outer axis is the position, and its K the feature. `keep` is dropout's mask. No
+    kernel stores the weights. A query that sees no key gets zeros, and the logsumexp
+    NO_KEYS_LOGSUMEXP.
     """
 
     shape: AttentionShape
@@ -189,7 +199,7 @@ class Bias(NamedTuple):
     """What is added to the scores. Both functions take (head, query, key)."""
 
     load: Callable[[Index, Index, Index], Value]  # it may be -inf
-    largest: Callable[[Index, Index, Index], Value]  # that the query sees; it is finite
+    largest: Callable[[Index, Index, Index], Value]  # the largest that the query sees; finite
 
     @staticmethod
     def added(score: Value, bias: Value, largest: Value) -> Value:
@@ -209,11 +219,16 @@ class AttentionForward(NamedTuple):
 
 
 class AttentionBackward(NamedTuple):
-    """On a GPU the queries' gradient, or else those of keys and values. On a CPU, any of the three.
+    """Attention's gradients. A GPU kernel stores the queries', or else the keys' and values'.
 
-    weights = exp(scale * query keyᵀ + bias - logsumexp)
-    slopes = scale * weights * (keep * (gradient valueᵀ) - agreement)
-    The gradients are slopes key, slopesᵀ query, and (weights * keep)ᵀ gradient.
+    A CPU kernel stores any of the three. `delta` is each query's dot product of `gradient` with the
+    forward result.
+
+        weights = exp(scale * query keyᵀ + bias - logsumexp)
+        score gradients = scale * weights * (keep * (gradient valueᵀ) - delta)
+        query's gradient = (score gradients) key
+        key's gradient = (score gradients)ᵀ query
+        value's gradient = (weights * keep)ᵀ gradient
     """
 
     attention: Attention
@@ -226,10 +241,10 @@ class AttentionBackward(NamedTuple):
 
 
 class CachedAttention(NamedTuple):
-    """softmax(scale * query keyᵀ) value for each query, over the first rows of a cache.
+    """softmax(scale * query keyᵀ) value for each query, over the first rows of a KV cache.
 
     Later rows may hold anything, even NaN. A query that sees no row gets zeros. With several
-    `parts`, each attends to a share of the rows, and also gives the log of its softmax's total.
+    `parts` (flash decoding), each attends to a share of the rows and also stores its logsumexp.
     """
 
     queries: int
@@ -245,9 +260,10 @@ class CachedAttention(NamedTuple):
     store_logsumexp: Callable[[Index, Index, Value], None]  # (query, part, value)
 
 
-# The log total of a query that sees no key. It makes each of that query's weights zero.
+# The logsumexp of a query that sees no key. It makes each of that query's weights zero.
 NO_KEYS_LOGSUMEXP = 1e30
-LOWEST_SCORE = -1e30  # where a running maximum starts. It is finite, so differences are no NaN
+# An online softmax's running maximum starts here. It is finite, so that no difference is NaN.
+LOWEST_SCORE = -1e30
 
 
 class AttentionFamily(NamedTuple):
@@ -269,7 +285,7 @@ class Family(NamedTuple):
     reduction_length: Callable[[Capabilities, int, int, int], int]  # (outer, length, inner)
     scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
     cache_parts: Callable[[Capabilities, int, int], int]  # (queries, rows)
-    # For (rows, columns), the length of `ColumnSums`; None if a row program cannot sum its columns.
+    # For (rows, columns), the `block_rows` of `ColumnSums`; None if they are not worth fusing.
     column_sum_rows: Callable[[Capabilities, int, int], int | None] | None = None
 
 
@@ -277,7 +293,7 @@ class MatrixFamily(NamedTuple):
     """The schedules for one kind of matrix unit. Their operands are stored, as 16-bit floats."""
 
     alignment: int  # operands are copied in aligned chunks of so many elements
-    row_alignment: int  # and load fastest if their rows start at multiples of so many
+    row_alignment: int  # operands load fastest if their rows start at multiples of this
     is_worthwhile: Callable[[MatmulShape], bool]
     matmul: Callable[[Builder, Matmul], None]
     split_k_length: Callable[[Capabilities, MatmulShape], int]  # as in `Family`

@@ -1,7 +1,14 @@
-"""Schedules for NVIDIA's tensor cores: bfloat16 tiles in shared memory, float32 sums in registers.
+"""Schedules for NVIDIA's tensor cores, in inline PTX.
 
-`tiles` and `delivery` bring data in, `engines` multiplies it, and `epilogue` takes the sums out.
-`matmul`, `crews` and `attention` combine them.
+Operands pass through shared memory as tiles of 16-bit floats, and accumulators stay in registers as
+float32. Start with `matmul`. The kernels (`matmul`, `warp_specialised` and `attention`) are built
+from these parts:
+
+- `tiling` chooses the tile size, and `grid` says which tile each group computes.
+- `tiles` lays a tile out in shared memory. Threads fill it with cp.async, or `tma` does.
+- `mma` multiplies tiles, with mma.sync or wgmma.
+- `epilogue` hands the accumulators to the operations that are fused after the product.
+- `ptx` has one function for each instruction.
 """
 
 from gradloom.schedules.nvidia.attention import can_attend, schedule_backward, schedule_forward

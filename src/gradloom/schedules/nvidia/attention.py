@@ -1,9 +1,10 @@
-"""Attention on tensor cores, forward and backward, without ever storing the scores.
+"""FlashAttention on tensor cores, forward and backward. The scores never reach memory.
 
-A group *owns* some positions of one head and walks over the *other* positions 64 at a time. The
-scores of one step exist only as fragments in registers, and go from there into the next product.
-The forward pass and the queries' gradient own queries; the gradients of keys and values own keys.
-So the scores are computed twice on the way back, and in return no two groups add to one result.
+A group *owns* some positions of one head, and each step of its main loop takes 64 of the *other*
+positions. The scores of one step exist only as accumulator fragments, and go from those registers
+into the next product. The forward pass and the queries' gradient own queries; the gradients of keys
+and values own keys. So the backward pass computes the scores twice. In return no two groups add to
+one result, so it needs no atomics and repeats bit for bit.
 """
 
 import functools
@@ -63,11 +64,11 @@ _LOG2_E = math.log2(math.e)
 
 
 class Layout(NamedTuple):
-    owned: int  # positions; a warp takes 16
+    owned: int  # the positions that a group owns; each warp takes 16
     blocks_per_sm: int
 
 
-# By kernel, and by the largest head that they leave registers for. The fastest on an H100 is first.
+# The layouts for each kernel and each largest head size. The fastest on an H100 comes first.
 LAYOUTS = {
     "forward": {
         64: [Layout(64, 4), Layout(128, 2), Layout(64, 3)],
@@ -85,8 +86,8 @@ def can_attend(capabilities: Capabilities, shape: AttentionShape) -> bool:
     return shape.size <= _LARGEST_HEAD
 
 
-class _Walk:
-    """What the three kernels share: the tiles, the walk over the others, and the scores."""
+class _Loop:
+    """What the three kernels share: the tiles, the loop over other positions, and the scores."""
 
     def __init__(
         self,
@@ -144,7 +145,10 @@ class _Walk:
         return [self._tile(origin + n * words, _OTHERS) for n in range(count)]
 
     def steps(self) -> Iterator[tuple[Index, list[Tile]]]:
-        """The first other position of each step that the mask leaves any of, and its tiles."""
+        """The main loop. It yields each step's first other position, and that step's tiles.
+
+        Steps that a causal mask hides entirely are skipped.
+        """
         builder, count = self.builder, ceiling_divide(self.other_extent, _OTHERS)
         start, stop = ZERO, Index(count)
         if self.attention.is_causal and self.owns_keys:
@@ -152,27 +156,28 @@ class _Walk:
         elif self.attention.is_causal:
             stop = builder.clamp((self.first + self.owned) // _OTHERS, count + 1)
 
-        def request(step: Index) -> None:
+        def start_loads(step: Index) -> None:
             with builder.when(builder.holds(stop - step - 1)):
                 for tile, source in zip(self._other_tiles(step), self._others, strict=True):
                     inside = builder.assuming(step, count)
                     start_copy(tile, self.thread, source, inside * _OTHERS, ZERO)
             ptx.cp_async_commit(builder)
 
-        request(start)
+        start_loads(start)
         for step in builder.between(start, stop):
-            finish_copies(builder, groups_left=0)
-            request(step + 1)
+            finish_copies(builder, pending=0)
+            start_loads(step + 1)
             yield step * _OTHERS, self._other_tiles(step)
-        ptx.cp_async_wait(builder, 0)  # if there was no step, the own tiles are still under way
+        # If the loop had no step, the copies of the group's own tiles are still in flight.
+        ptx.cp_async_wait(builder, 0)
 
     def start_dots(self, own: Tile, other: Tile) -> list[Value]:
-        """Each own position's dot product with each other position."""
+        """Start the dot product of each own position with each other position."""
         return self.mma.start(self.mma.zeros(_OTHERS), own, other, self.k)
 
-    def start_mixing(self, sums: Value, weights: Value, other: Tile) -> list[Value]:
-        """sums + the other positions' features, weighted."""
-        return self.mma.start([sums], weights, other.transposed(), _OTHERS)
+    def start_weighted_sum(self, accumulator: Value, weights: Value, other: Tile) -> list[Value]:
+        """Start adding the other positions' features, times `weights`, to the accumulator."""
+        return self.mma.start([accumulator], weights, other.transposed(), _OTHERS)
 
     def own_position(self, half: int) -> Index:
         return self.first + self.mma.row_of(half)
@@ -194,7 +199,10 @@ class _Walk:
         return builder.pack(lanes)
 
     def scores(self, dots: Value, first_other: Index) -> Value:
-        """The scores over `to_base_two / log2(e)`, with -inf where a query may not look."""
+        """The fragment of scores, with -inf where a query may not look.
+
+        Unless `is_prescaled`, they still lack the scale, which `to_base_two` applies later.
+        """
         builder, attention = self.builder, self.attention
         if self.is_prescaled:
             dots = dots * attention.scale
@@ -206,7 +214,8 @@ class _Walk:
             order = other - own if self.owns_keys else own - other
             return [below(other, self.other_extent), *([order] if attention.is_causal else [])]
 
-        # Only steps on the diagonal or at the end hide anything. Their hardest corner tells.
+        # Only steps on the diagonal or at the end need masking. If the corner of the tile that
+        # would be hidden first is visible, the whole tile is.
         last_own, last_other = self.first + (self.owned - 1), first_other + (_OTHERS - 1)
         corner = (last_own, first_other) if self.owns_keys else (self.first, last_other)
         is_clear = [below(last_other, self.other_extent), *is_visible(*corner)]
@@ -224,103 +233,113 @@ class _Walk:
         return scores.get()
 
     def kept(self, values: Value, first_other: Index) -> Value:
+        """The values, times dropout's mask if there is one."""
         if self.attention.keep is None:
             return values
         return values * self.gather(first_other, functools.partial(self.attention.keep, self.head))
 
-    def store(self, sums: Value, store: RowStore | None) -> None:
+    def store(self, accumulator: Value, store: RowStore | None) -> None:
         if store is not None:
             extent = (self.own_extent, self.attention.shape.size)
             to = Destination(self.first, ZERO, *extent, functools.partial(store, self.head))
-            store_together(self.mma, [sums], Staging(self.memory, ZERO, self.owned, self.width), to)
+            store_together(
+                self.mma, [accumulator], Staging(self.memory, ZERO, self.owned, self.width), to
+            )
 
 
 def _fold_half(fragment: Value, half: int, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine what this thread has of one of its two rows."""
+    """Combine this thread's elements in one of its two rows."""
     lanes = (fragment[lane] for lane in range(fragment.lanes) if lane // 2 % 2 == half)
     return functools.reduce(combine, lanes)
 
 
 def _across_quad(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine a value over the four threads that share a row, with warp shuffles."""
     for distance in 1, 2:
         value = combine(value, value.builder.exchange(value, distance))
     return value
 
 
 def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
-    """Softmax on the way: when a row's maximum grows, all that it has summed so far shrinks."""
+    """Online softmax: when a row's maximum grows, what it has summed so far is rescaled."""
     attention = problem.attention
-    walk = _Walk(builder, attention, "forward", [attention.query], [attention.key, attention.value])
-    mma, base = walk.mma, walk.to_base_two
-    mixed = builder.local(mma.zeros(walk.k)[0])
+    loop = _Loop(builder, attention, "forward", [attention.query], [attention.key, attention.value])
+    mma, base = loop.mma, loop.to_base_two
+    output = builder.local(mma.zeros(loop.k)[0])
     maxima = [builder.local(builder.constant(LOWEST_SCORE, Type.FLOAT)) for _ in range(2)]
-    totals = [builder.local(builder.constant(0, Type.FLOAT)) for _ in range(2)]
+    row_sums = [builder.local(builder.constant(0, Type.FLOAT)) for _ in range(2)]
 
-    for first_key, (keys, values) in walk.steps():
-        (dots,) = mma.finish(walk.start_dots(walk.own[0], keys))
-        scores = walk.scores(dots, first_key)
-        largest, shrinks = [], []
+    for first_key, (keys, values) in loop.steps():
+        (dots,) = mma.finish(loop.start_dots(loop.own[0], keys))
+        scores = loop.scores(dots, first_key)
+        largest, rescales = [], []
         for half, maximum in enumerate(maxima):
             own = _across_quad(_fold_half(scores, half, ptx.maximum), ptx.maximum)
             largest.append(ptx.maximum(own, maximum.get()))
-            shrinks.append(ptx.exp2((maximum.get() - largest[half]) * base))
+            rescales.append(ptx.exp2((maximum.get() - largest[half]) * base))
             maximum.set(largest[half])
-        if walk.is_prescaled:  # a bias may be so large that its product would round too coarsely
-            weights = ptx.exp2((scores - walk.by_row(largest)) * base)
+        if loop.is_prescaled:
+            # Subtract first: with a huge bias, score * base would round too coarsely.
+            weights = ptx.exp2((scores - loop.by_row(largest)) * base)
         else:
-            weights = ptx.exp2(scores.multiply_add(base, walk.by_row([x * -base for x in largest])))
-        for half, total in enumerate(totals):
-            total.set(
-                total.get().multiply_add(shrinks[half], _fold_half(weights, half, operator.add))
+            weights = ptx.exp2(scores.multiply_add(base, loop.by_row([x * -base for x in largest])))
+        for half, row_sum in enumerate(row_sums):
+            row_sum.set(
+                row_sum.get().multiply_add(rescales[half], _fold_half(weights, half, operator.add))
             )
-        shrunk = mixed.get() * walk.by_row(shrinks, walk.k // 2)
-        mixed.set(*mma.finish(walk.start_mixing(shrunk, walk.kept(weights, first_key), values)))
+        rescaled = output.get() * loop.by_row(rescales, loop.k // 2)
+        output.set(
+            *mma.finish(loop.start_weighted_sum(rescaled, loop.kept(weights, first_key), values))
+        )
 
     scales = []
     for half in range(2):
-        row_total = _across_quad(totals[half].get(), operator.add)
-        sees_nothing = row_total.equals(0.0)
-        scales.append(sees_nothing.select(0.0, 1.0 / row_total))
+        whole_sum = _across_quad(row_sums[half].get(), operator.add)
+        sees_nothing = whole_sum.equals(0.0)
+        scales.append(sees_nothing.select(0.0, 1.0 / whole_sum))
         if problem.store_logsumexp is not None:
-            logsumexp = maxima[half].get().multiply_add(base / _LOG2_E, maths.log(row_total))
-            query = walk.own_position(half)
+            logsumexp = maxima[half].get().multiply_add(base / _LOG2_E, maths.log(whole_sum))
+            query = loop.own_position(half)
             with builder.when(
-                builder.holds(below(query, walk.own_extent), below(walk.thread % 4, 1))
+                builder.holds(below(query, loop.own_extent), below(loop.thread % 4, 1))
             ):
                 value = sees_nothing.select(NO_KEYS_LOGSUMEXP, logsumexp)
-                problem.store_logsumexp(walk.head, query, value)
-    walk.store(mixed.get() * walk.by_row(scales, walk.k // 2), problem.store)
+                problem.store_logsumexp(loop.head, query, value)
+    loop.store(output.get() * loop.by_row(scales, loop.k // 2), problem.store)
 
 
 def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
+    """Recompute each step's weights from the logsumexp. `AttentionBackward` has the equations."""
     attention, owns_keys = problem.attention, problem.store_query is None
     by_query, by_key = [attention.query, problem.gradient], [attention.key, attention.value]
     if owns_keys:
-        walk = _Walk(builder, attention, "keys", by_key, by_query)
+        loop = _Loop(builder, attention, "keys", by_key, by_query)
     else:
-        walk = _Walk(builder, attention, "queries", by_query, by_key)
-    mma = walk.mma
-    own_gradient = builder.local(mma.zeros(walk.k)[0])
-    value_gradient = builder.local(mma.zeros(walk.k)[0])
+        loop = _Loop(builder, attention, "queries", by_query, by_key)
+    mma = loop.mma
+    own_gradient = builder.local(mma.zeros(loop.k)[0])
+    value_gradient = builder.local(mma.zeros(loop.k)[0])
 
-    for first_other, others in walk.steps():
-        dots = walk.start_dots(walk.own[0], others[0])
-        sensitivities = walk.start_dots(walk.own[1], others[1])  # gradient · value
-        logsumexps = walk.gather(first_other, lambda query, _: problem.logsumexp(walk.head, query))
-        scores = walk.scores(mma.finish(dots, products_left=1)[0], first_other)
-        if walk.is_prescaled:
+    for first_other, others in loop.steps():
+        dots = loop.start_dots(loop.own[0], others[0])
+        weight_gradients = loop.start_dots(loop.own[1], others[1])  # gradient · value
+        logsumexps = loop.gather(first_other, lambda query, _: problem.logsumexp(loop.head, query))
+        scores = loop.scores(mma.finish(dots, pending=1)[0], first_other)
+        if loop.is_prescaled:
             weights = ptx.exp2((scores - logsumexps) * _LOG2_E)
         else:
-            weights = ptx.exp2(scores.multiply_add(walk.to_base_two, logsumexps * -_LOG2_E))
-        deltas = walk.gather(first_other, lambda query, _: problem.delta(walk.head, query))
-        slopes = weights * (walk.kept(mma.finish(sensitivities)[0], first_other) - deltas)
-        pending = walk.start_mixing(own_gradient.get(), slopes, others[0])
+            weights = ptx.exp2(scores.multiply_add(loop.to_base_two, logsumexps * -_LOG2_E))
+        deltas = loop.gather(first_other, lambda query, _: problem.delta(loop.head, query))
+        score_gradients = weights * (
+            loop.kept(mma.finish(weight_gradients)[0], first_other) - deltas
+        )
+        pending = loop.start_weighted_sum(own_gradient.get(), score_gradients, others[0])
         if problem.store_value is not None:
-            kept = walk.kept(weights, first_other)
+            kept = loop.kept(weights, first_other)
             value_gradient.set(
-                *mma.finish(walk.start_mixing(value_gradient.get(), kept, others[1]))
+                *mma.finish(loop.start_weighted_sum(value_gradient.get(), kept, others[1]))
             )
         own_gradient.set(*mma.finish(pending))
 
-    walk.store(own_gradient.get() * attention.scale, problem.store_query or problem.store_key)
-    walk.store(value_gradient.get(), problem.store_value)
+    loop.store(own_gradient.get() * attention.scale, problem.store_query or problem.store_key)
+    loop.store(value_gradient.get(), problem.store_value)

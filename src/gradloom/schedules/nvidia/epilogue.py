@@ -1,7 +1,7 @@
-"""Takes finished sums from registers, through shared memory, to whatever is fused after them.
+"""The epilogue: takes a product's accumulators to the operations that are fused after it.
 
-A fragment's rows are scattered over a warp. From shared memory they leave as whole rows, so that
-the loads and stores of an epilogue are contiguous.
+A fragment's rows are scattered over a warp, so the accumulators are first staged in shared memory.
+They leave it as whole rows, which makes the epilogue's loads and stores coalesce.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,28 +15,28 @@ from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.mma import WARP, Mma
 from gradloom.schedules.nvidia.tiles import PANEL
 
-_SKEW = 8  # elements between rows, so that a warp's stores meet no bank twice
-_SPARE_REGISTERS = 32  # that any kernel has for values which wait
+_ROW_PADDING = 8  # elements after each row, which avoid bank conflicts in a warp's stores
+_SPARE_REGISTERS = 32  # that any kernel can spend on values that wait to be stored
 _LEAST_ROWS_FOR_TWO_PATHS = 256
-_LINE = 32  # floats in a line of the cache
+_CACHE_LINE = 32  # floats
 
 
 class Staging(NamedTuple):
-    """Shared memory for [rows, columns] of sums."""
+    """Shared memory that holds [rows, columns] of accumulators on their way to the epilogue."""
 
     memory: Buffer
     origin: Index
     rows: int
     columns: int
-    is_half: bool = False  # it holds them as bfloat16
+    is_half: bool = False  # the accumulators are rounded to 16 bits, two to a word
 
     def _place(self, row: Index, column: Index) -> Index:
-        position = row * (self.columns + _SKEW) + column
+        position = row * (self.columns + _ROW_PADDING) + column
         return self.origin + (position // 2 if self.is_half else position)
 
-    def write(self, mma: Mma, sums: Sequence[Value]) -> None:
+    def write(self, mma: Mma, accumulators: Sequence[Value]) -> None:
         builder = mma.builder
-        for number, fragment in enumerate(sums):
+        for number, fragment in enumerate(accumulators):
             for first in range(0, fragment.lanes, 2):
                 row, columns = mma.row_of(first // 2 % 2, number), mma.columns_of(first // 4)
                 if self.is_half:
@@ -56,11 +56,11 @@ class Staging(NamedTuple):
 
 
 def staging_words(rows: int, columns: int, *, is_half: bool = False) -> int:
-    return rows * (columns + _SKEW) // (2 if is_half else 1)
+    return rows * (columns + _ROW_PADDING) // (2 if is_half else 1)
 
 
 class Destination(NamedTuple):
-    """Where staged sums belong in a matrix, which may end before they do."""
+    """Where a staged tile belongs in a result of [rows, columns], whose edge may cut it off."""
 
     first_row: Index
     first_column: Index
@@ -75,15 +75,17 @@ class _Strip(NamedTuple):
     builder: Builder
     staging: Staging
     to: Destination
-    top: Index  # in the staging, as is the column
-    rows: list[Index]  # from the top
+    top: Index  # the strip's first row in the staging
+    rows: list[Index]  # counted from `top`
     column: Index
     lanes: int
 
     def finish(self, registers: int, *, is_whole: bool) -> None:
-        """Stores wait for later rows, whose loads can then be under way together.
+        """Run the epilogue on each row, with up to `registers` spent on delaying its stores.
 
-        In a strip that is not whole, rows past the edge repeat the last one, and store nothing.
+        A load cannot pass an earlier store, so delaying the stores lets several rows' loads
+        overlap. In a strip that is not whole, rows past the edge repeat the last one and store
+        nothing.
         """
         builder, to, lanes = self.builder, self.to, self.lanes
         top, vector = to.first_row + self.top, (to.first_column + self.column) // lanes
@@ -92,12 +94,12 @@ class _Strip(NamedTuple):
         with builder.when(builder.holds(below(vector, to.columns // lanes))):
             columns = builder.assuming(vector, to.columns // lanes) * lanes + lane(lanes)
             held: list[tuple[list[Index], list[Statement]]] = []
-            accesses = 0  # since the last release. Each may take up a vector of registers
+            accesses = 0  # loads and stores since the last release; each may hold a vector
             for row in self.rows:
-                sums = self.staging.read(builder, self.top + row, self.column, lanes)
+                products = self.staging.read(builder, self.top + row, self.column, lanes)
                 before = builder.accesses
                 with builder.holding_stores() as stores:
-                    to.store(builder.clamp(top + row, to.rows), columns, sums)
+                    to.store(builder.clamp(top + row, to.rows), columns, products)
                 held.append(([below(top + row, to.rows)], stores))
                 accesses += builder.accesses - before
                 if accesses * lanes >= registers or row is self.rows[-1]:
@@ -106,61 +108,68 @@ class _Strip(NamedTuple):
 
 
 def finish(
-    builder: Builder, staging: Staging, thread: Index, to: Destination, turns: int = 8
+    builder: Builder, staging: Staging, thread: Index, to: Destination, unroll: int = 8
 ) -> None:
-    """The threads that `thread` runs over give each staged sum to the epilogue.
+    """Run the epilogue on every staged element, with all the threads in the range of `thread`.
 
-    A warp takes a *strip* at a time: one panel wide, and some unrolled turns high. All that time a
-    thread stays in its columns, and so keeps their bias. More turns take more registers.
+    A warp takes a *strip* at a time, which is one panel wide and gives each thread up to `unroll`
+    rows. A thread keeps its columns for the whole strip, so it loads their bias only once. A larger
+    `unroll` takes more registers.
     """
     lanes = next(n for n in (4, 2, 1) if to.columns % n == 0)
-    across = min(PANEL // lanes, WARP)  # threads side by side
+    across = min(PANEL // lanes, WARP)  # the threads that share one row
     warps, panels = (thread.high + 1) // WARP, staging.columns // PANEL
-    height = min(turns * WARP // across, staging.rows * panels // warps)
+    height = min(unroll * WARP // across, staging.rows * panels // warps)
     strips = staging.rows // height * panels
     assert strips % warps == 0
     own_row, own_vector = divmod(thread % WARP, across)
-    for round_ in builder.loop(strips // warps):
-        down, panel = divmod(round_ * warps + thread // WARP, panels)
+    for iteration in builder.loop(strips // warps):
+        down, panel = divmod(iteration * warps + thread // WARP, panels)
         rows = [first + own_row for first in range(0, height, WARP // across)]
         top = to.first_row + down * height
         is_begun = builder.holds(below(top, to.rows))
         is_whole = builder.holds(below(top + height - 1, to.rows))
-        for part in builder.loop(PANEL // (across * lanes)):
-            column = panel * PANEL + (part * across + own_vector) * lanes
+        for across_panel in builder.loop(PANEL // (across * lanes)):
+            column = panel * PANEL + (across_panel * across + own_vector) * lanes
             strip = _Strip(builder, staging, to, down * height, rows, column, lanes)
             if to.rows % height == 0:
                 with builder.when(is_begun):
-                    strip.finish(_SPARE_REGISTERS + 4 * turns, is_whole=True)
+                    strip.finish(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
             elif to.rows < _LEAST_ROWS_FOR_TWO_PATHS:
                 with builder.when(is_begun):
                     strip.finish(2 * _SPARE_REGISTERS, is_whole=False)
-            else:  # a test for each row would keep the rows' arithmetic from overlapping
+            else:
+                # Whole strips get code without a test for each row, so their rows can overlap.
                 with builder.when(is_whole):
-                    strip.finish(_SPARE_REGISTERS + 4 * turns, is_whole=True)
+                    strip.finish(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
                 with builder.when(is_begun & ~is_whole):
                     strip.finish(_SPARE_REGISTERS, is_whole=False)
 
 
 def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination) -> None:
-    """Have the cache fetch the matrices that the epilogue will read, such as a residual."""
+    """Prefetch the large tensors that the epilogue will read, such as a residual."""
 
     def is_wanted(request: Prefetch) -> bool:
         return not request.is_written and request.address.buffer.size >= to.rows * to.columns
 
-    across = staging.columns // _LINE
+    across = staging.columns // _CACHE_LINE
     for first in range(0, staging.rows * across, thread.high + 1):
         row, line = divmod(thread + first, across)
         row = builder.clamp(to.first_row + row, to.rows)
-        column = builder.clamp(to.first_column + line * _LINE, to.columns)
+        column = builder.clamp(to.first_column + line * _CACHE_LINE, to.columns)
         with builder.prefetching(is_wanted):
             to.store(row, column, builder.constant(0, Type.FLOAT))
 
 
-def store_together(mma: Mma, sums: Sequence[Value], staging: Staging, to: Destination) -> None:
-    """For a group whose threads have all multiplied, and whose staging held tiles until now."""
+def store_together(
+    mma: Mma, accumulators: Sequence[Value], staging: Staging, to: Destination
+) -> None:
+    """Stage the accumulators and run the epilogue, with every thread of the group.
+
+    The staging reuses the memory of the operands' tiles, so a barrier comes first.
+    """
     builder = mma.builder
     builder.barrier()
-    staging.write(mma, sums)
+    staging.write(mma, accumulators)
     builder.barrier()
     finish(builder, staging, mma.thread, to)

@@ -1,9 +1,12 @@
-"""Matrix products on tensor cores, by groups whose threads all do the same.
+"""Matrix products on tensor cores, with a multistage software pipeline.
 
-A group computes one tile of the result, 64 of the depth at a step. The tiles of several steps are
-on their way into a ring of stages in shared memory while an earlier one is multiplied. Plain
-matrices come by the tensor memory accelerator where there is one; anything else, such as the
-windows of a convolution, is copied by the threads. Hopper's large products go to `crews` instead.
+A group (a thread block) computes one tile of the result. Each step of its main loop multiplies
+TILE_K of the K axis, while the tiles of the next few steps are being loaded into a ring of stages
+in shared memory. Plain matrices are loaded by TMA where the card has it. Anything else, such as the
+windows of an implicit GEMM convolution, is loaded by the threads with cp.async.
+
+Here every thread loads, multiplies and stores. For Hopper's large products, `warp_specialised`
+gives those jobs to different warps.
 """
 
 from gradloom.kernel.builder import Builder, below
@@ -13,13 +16,7 @@ from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.column_sums import ColumnSumsOfA
 from gradloom.schedules.nvidia.epilogue import Staging, store_together
 from gradloom.schedules.nvidia.grid import Grid, Load
-from gradloom.schedules.nvidia.mma import (
-    WARP,
-    WARP_ROWS,
-    Mma,
-    WarpgroupMma,
-    WarpMma,
-)
+from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, Mma, WarpgroupMma, WarpMma
 from gradloom.schedules.nvidia.tiles import finish_copies, start_copy
 from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, ranked_tilings, split_shape
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
@@ -28,7 +25,7 @@ from gradloom.schedules.problems import Matmul
 
 
 def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
-    """The engine, and how many columns each warp has."""
+    """This warp's share of the tile, and the number of columns in that share."""
     if tiling.warp_columns is None:
         return WarpgroupMma(builder, thread), tiling.columns
     y, x = divmod(thread // WARP, tiling.warp_columns)
@@ -45,7 +42,7 @@ class _Group:
         group, self.thread = builder.launch(self.grid.count, tiling.threads, tiling.blocks_per_sm)
         self.place, self.steps = self.grid.place(group), self.grid.steps
         self.mma, width = _mma(builder, self.thread, tiling)
-        self.sums = [builder.local(zeros) for zeros in self.mma.zeros(width)]
+        self.accumulators = [builder.local(zeros) for zeros in self.mma.zeros(width)]
         self.column_sums = None
         if problem.store_column_sum is not None:
             self.column_sums = ColumnSumsOfA(self.grid, self.place, self.thread)
@@ -53,71 +50,73 @@ class _Group:
     def run(self) -> None:
         tiling, grid = self.tiling, self.grid
         if tiling.warp_columns is None and grid.problem.has_tensor_maps:
-            self._multiply_delivered_tiles()
+            self._loop_with_tma()
         else:
-            self._multiply_copied_tiles()
-        sums = self.mma.finish([total.get() for total in self.sums])
+            self._loop_with_cp_async()
+        fragments = self.mma.finish([accumulator.get() for accumulator in self.accumulators])
         staging = Staging(grid.memory, ZERO, tiling.rows, tiling.columns)
-        store_together(self.mma, sums, staging, grid.destination(self.place))
+        store_together(self.mma, fragments, staging, grid.destination(self.place))
         if self.column_sums is not None:
             self.column_sums.store()
 
     def _loads(self, step: Index) -> tuple[Load, Load]:
         return self.grid.loads(self.place, step, step % self.tiling.stages)
 
-    def _multiply(self, step: Index, products_left: int) -> None:
+    def _multiply(self, step: Index, pending: int) -> None:
         tiles = self.grid.tiles(step % self.tiling.stages)
-        sums: list[Value] = [total.get() for total in self.sums]
-        sums = self.mma.finish(self.mma.start(sums, *tiles, TILE_K), products_left)
-        for total, value in zip(self.sums, sums, strict=True):
-            total.set(value)
+        fragments: list[Value] = [accumulator.get() for accumulator in self.accumulators]
+        fragments = self.mma.finish(self.mma.start(fragments, *tiles, TILE_K), pending)
+        for accumulator, value in zip(self.accumulators, fragments, strict=True):
+            accumulator.set(value)
         if self.column_sums is not None:
             self.column_sums.add(tiles[0])
 
-    def _multiply_copied_tiles(self) -> None:
+    def _loop_with_cp_async(self) -> None:
         builder, ahead = self.builder, self.tiling.stages - 1
 
-        def request(step: Index) -> None:
+        def start_loads(step: Index) -> None:
             if step.low < self.steps:
                 with builder.when(builder.holds(below(step, self.steps))):
                     for load in self._loads(builder.assuming(step, self.steps)):
                         start_copy(load.tile, self.thread, load.source, load.outer, load.k)
-            ptx.cp_async_commit(builder)  # even an empty one, which keeps the count
+            # An empty batch is committed too, so that each step adds exactly one.
+            ptx.cp_async_commit(builder)
 
         for first in range(ahead):
-            request(Index(first))
+            start_loads(Index(first))
         for step in builder.loop(self.steps):
-            # Past this barrier nobody still reads the step before, so its stage is free.
-            finish_copies(builder, groups_left=ahead - 1)
-            request(step + ahead)
-            self._multiply(step, products_left=0)
+            # After the barrier in `finish_copies`, no thread still reads the previous step's stage,
+            # so the next loads may overwrite it.
+            finish_copies(builder, pending=ahead - 1)
+            start_loads(step + ahead)
+            self._multiply(step, pending=0)
 
-    def _multiply_delivered_tiles(self) -> None:
+    def _loop_with_tma(self) -> None:
         builder, stages = self.builder, self.tiling.stages
-        delivered, is_leader = Mbarriers(builder, stages), below(self.thread, 1)
+        stage_full, is_leader = Mbarriers(builder, stages), below(self.thread, 1)
         with builder.when(builder.holds(is_leader)):
             acquire_tensor_maps(self.grid)
-            delivered.open(senders=1)
+            stage_full.initialise(arrivals=1)
             ptx.fence_async_proxy(builder)
             for first in map(Index, range(min(stages, self.steps))):
-                start_tma_loads(self._loads(first), delivered.at(first))
+                start_tma_loads(self._loads(first), stage_full.at(first))
         builder.barrier()
         for step in builder.loop(self.steps):
-            delivered.wait(step % stages, turn=step // stages)
-            # This step's product keeps the tensor cores busy while the last one's stage refills.
-            self._multiply(step, products_left=1)
+            stage_full.wait(step % stages, phase=step // stages)
+            # This step's wgmma stays in flight while the previous step's stage is refilled.
+            self._multiply(step, pending=1)
             if self.steps > stages:
                 builder.barrier()
                 refilled = step - 1 + stages
                 with builder.when(builder.holds(is_leader, step - 1, below(refilled, self.steps))):
-                    start_tma_loads(self._loads(refilled), delivered.at(refilled % stages))
+                    start_tma_loads(self._loads(refilled), stage_full.at(refilled % stages))
 
 
 def schedule_matmul(builder: Builder, problem: Matmul) -> None:
-    part = split_shape(problem.shape, problem.split_k or problem.shape.k)
+    shape = split_shape(problem.shape, problem.split_k or problem.shape.k)
     may_specialise = problem.has_tensor_maps and problem.may_round
     tiling = builder.choose(
-        ranked_tilings(builder.capabilities, part, may_specialise=may_specialise)
+        ranked_tilings(builder.capabilities, shape, may_specialise=may_specialise)
     )
     if tiling.is_warp_specialised:
         schedule_warp_specialised(builder, problem, tiling)

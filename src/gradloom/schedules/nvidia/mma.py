@@ -1,8 +1,9 @@
-"""Multiplies tiles, with either of two kinds of tensor-core instruction.
+"""The MMA (matrix multiply-accumulate) instructions of tensor cores: mma.sync and wgmma.
 
-Both leave a warp's sums in the same *fragment*: 16 rows by some columns, spread over its threads.
-Lane 4j + 2h + e of thread t holds row t / 4 + 8h, column 8j + 2 (t % 4) + e. So the four threads of
-a *quad* share two rows.
+Both keep a warp's accumulators in the same kind of *fragment*: 16 rows by some columns, spread over
+the registers of its 32 threads. A thread's share is one vector. Lane 4j + 2h + e of that vector in
+thread t holds row t / 4 + 8h and column 8j + 2 (t % 4) + e. So each thread has two rows (h is the
+`half`), which it shares with the three other threads of its *quad*.
 """
 
 from abc import ABC, abstractmethod
@@ -18,12 +19,12 @@ from gradloom.schedules.nvidia.tiles import Tile
 WARP = 32
 WARP_ROWS = 16
 WARPGROUP = 4 * WARP
-WARPGROUP_ROWS = 4 * WARP_ROWS  # the rows of a warpgroup
-MMA_K = 16  # of the depth, in one instruction
+WARPGROUP_ROWS = 4 * WARP_ROWS
+MMA_K = 16  # the length of K that one instruction multiplies
 
 
 class Mma(ABC):
-    """One warp's share of a product: the fragments at `rows`, by `width` from `first_column`."""
+    """One warp's share of a product: a fragment at each of `rows`, from `first_column` on."""
 
     def __init__(
         self,
@@ -42,29 +43,38 @@ class Mma(ABC):
         return self.rows[fragment] + self.thread % WARP // 4 + 8 * half
 
     def columns_of(self, block: int) -> Index:
-        """The thread's two columns in block j."""
+        """The thread's two columns in a block of eight, which is j in the layout above."""
         return self.first_column + 8 * block + self.thread % 4 * 2 + lane(2)
 
     @abstractmethod
-    def start(self, sums: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
-        """Start sums + a b over the first `depth`. `a` is a tile, or a fragment of sums."""
+    def start(self, accumulators: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
+        """Start accumulators + a b over a length `k`, and return what `finish` takes.
 
-    def finish(self, sums: list[Value], products_left: int = 0) -> list[Value]:
-        """The sums can be read, once no more than so many later products are left."""
-        return sums
+        `a` is a tile in shared memory, or the accumulator fragment of an earlier product.
+        """
 
-    def as_operand(self, fragment: Value, step: int) -> Value:
-        """Sixteen columns of sums are laid out just as an instruction wants its left factor."""
-        first = step * MMA_K // 2
+    def finish(self, accumulators: list[Value], pending: int = 0) -> list[Value]:
+        """Wait for the accumulators, while the last `pending` products may stay in flight."""
+        return accumulators
+
+    def as_operand_a(self, fragment: Value, k_block: int) -> Value:
+        """Sixteen columns of an accumulator, rounded, as the operand A of another product.
+
+        The two fragment layouts agree, so no value has to move between threads.
+        """
+        first = k_block * MMA_K // 2
         pairs = [ptx.pair(fragment[n], fragment[n + 1]) for n in range(first, first + 8, 2)]
         return self.builder.pack(pairs)
 
 
 class WarpMma(Mma):
-    """`mma.sync`: a warp loads its factors into registers, and multiplies them there."""
+    """`mma.sync`: a warp loads its operands into registers, and multiplies them there."""
 
     def _load(self, tile: Tile, outer: Index, k: int, *, is_left: bool) -> Value:
-        """16 by 16 as four matrices: a left factor's go down first, a right factor's deep first."""
+        """Load 16 by 16 elements of a tile with ldmatrix, as four matrices of 8 by 8.
+
+        The instruction wants A's matrices in order down the rows first, and B's along K first.
+        """
         matrix, line = divmod(self.thread % WARP, 8)
         later, sooner = divmod(matrix, 2)
         outer_half, k_half = (sooner, later) if is_left else (later, sooner)
@@ -74,16 +84,20 @@ class WarpMma(Mma):
             self.builder, tile.chunk(row + line, column), is_transposed=tile.is_transposed
         )
 
-    def start(self, sums: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
+    def start(self, accumulators: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
         builder = self.builder
-        blocks = [[builder.pick([x], range(n, n + 4)) for n in range(0, x.lanes, 4)] for x in sums]
-        for step in range(k // MMA_K):
+        blocks = [
+            [builder.pick([x], range(n, n + 4)) for n in range(0, x.lanes, 4)] for x in accumulators
+        ]
+        for k_block in range(k // MMA_K):
             if isinstance(a, Tile):
-                lefts = [self._load(a, row, step * MMA_K, is_left=True) for row in self.rows]
+                lefts = [self._load(a, row, k_block * MMA_K, is_left=True) for row in self.rows]
             else:
-                lefts = [self.as_operand(a, step)]
+                lefts = [self.as_operand_a(a, k_block)]
             for first in range(0, len(blocks[0]), 2):
-                rights = self._load(b, self.first_column + 8 * first, step * MMA_K, is_left=False)
+                rights = self._load(
+                    b, self.first_column + 8 * first, k_block * MMA_K, is_left=False
+                )
                 for left, own in zip(lefts, blocks, strict=True):
                     for half in range(2):
                         right = builder.pick([rights], [2 * half, 2 * half + 1])
@@ -97,9 +111,9 @@ class WarpgroupMma(Mma):
     def __init__(self, builder: Builder, thread: Index) -> None:
         super().__init__(builder, thread, [thread // WARP * WARP_ROWS], ZERO)
 
-    def start(self, sums: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
-        def describe(tile: Tile, outer: Index, step: int) -> ptx.Descriptor:
-            corner = tile.corner(outer, Index(step * MMA_K))
+    def start(self, accumulators: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
+        def describe(tile: Tile, outer: Index, k_block: int) -> ptx.Descriptor:
+            corner = tile.corner(outer, Index(k_block * MMA_K))
             return ptx.describe(
                 self.builder, corner, 4 * tile.panel_words, is_transposed=tile.is_transposed
             )
@@ -107,12 +121,14 @@ class WarpgroupMma(Mma):
         first_row = self.thread // WARPGROUP * WARPGROUP_ROWS
         terms = [
             (
-                describe(a, first_row, step) if isinstance(a, Tile) else self.as_operand(a, step),
-                describe(b, ZERO, step),
+                describe(a, first_row, k_block)
+                if isinstance(a, Tile)
+                else self.as_operand_a(a, k_block),
+                describe(b, ZERO, k_block),
             )
-            for step in range(k // MMA_K)
+            for k_block in range(k // MMA_K)
         ]
-        return [ptx.wgmma(sums[0], terms)]
+        return [ptx.wgmma(accumulators[0], terms)]
 
-    def finish(self, sums: list[Value], products_left: int = 0) -> list[Value]:
-        return [ptx.wgmma_wait(sums[0], products_left)]
+    def finish(self, accumulators: list[Value], pending: int = 0) -> list[Value]:
+        return [ptx.wgmma_wait(accumulators[0], pending)]

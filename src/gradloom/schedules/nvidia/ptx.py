@@ -1,4 +1,4 @@
-"""NVIDIA's own instructions, each as a function. Only kernels that `Capabilities` allows use them.
+"""NVIDIA's PTX instructions, each as a function that writes it as inline assembly.
 
 Two bfloat16 numbers travel in one INT, the first in its low half.
 """
@@ -21,24 +21,24 @@ def exp2(x: Value) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    """One instruction, which passes over a NaN."""
+    """The larger number. Unlike `maths.maximum`, it ignores a NaN."""
     return a.builder.assembly("max.f32 $result, $a, $b;", (Type.FLOAT, 1), is_pure=True, a=a, b=b)
 
 
 def pair(first: Value, second: Value) -> Value:
-    """Two floats, rounded to bfloat16."""
+    """Two floats, rounded to bfloat16 and packed into one word."""
     text = "cvt.rn.bf16x2.f32 $result, $second, $first;"
     return first.builder.assembly(text, (Type.INT, 1), is_pure=True, first=first, second=second)
 
 
 def unpaired(words: Value) -> Value:
-    """The two floats in each word."""
+    """The reverse of `pair`: a vector with the two floats of each word."""
     bits = words.bitcast(Type.INT)
     halves = [x for n in range(bits.lanes) for x in (bits[n] << 16, bits[n] & -(1 << 16))]
     return words.builder.pack(halves).bitcast(Type.FLOAT)
 
 
-# Copies from device memory to shared memory that pass no register (sm_80).
+# cp.async: copies from device memory to shared memory that bypass the registers (sm_80).
 
 
 def cp_async(target: Address, source: Address, size: Value) -> None:
@@ -48,39 +48,48 @@ def cp_async(target: Address, source: Address, size: Value) -> None:
 
 
 def cp_async_commit(builder: Builder) -> None:
+    """Close the batch of this thread's copies since the last commit."""
     builder.assembly("cp.async.commit_group;")
 
 
-def cp_async_wait(builder: Builder, groups_left: int) -> None:
-    builder.assembly(f"cp.async.wait_group {groups_left};")
+def cp_async_wait(builder: Builder, pending: int) -> None:
+    """Wait until at most the last `pending` batches of this thread's copies are in flight."""
+    builder.assembly(f"cp.async.wait_group {pending};")
 
 
-# Products by one warp (sm_80).
+# mma.sync: products by one warp (sm_80).
 
 
 def ldmatrix(builder: Builder, place: Address, *, is_transposed: bool) -> Value:
-    """Four 8 by 8 matrices, one a lane of the result. Thread 8m + r gives row r of matrix m."""
+    """Load four 8 by 8 matrices, each into one lane of the result.
+
+    Thread 8m + r of the warp gives the address of row r of matrix m.
+    """
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16 $result, [$place];"
     return builder.assembly(text, (Type.INT, 4), place=place)
 
 
-def mma_sync(sums: Value, a: Value, b: Value) -> Value:
-    """sums [16, 8] + a [16, 16] b [16, 8]"""
+def mma_sync(accumulator: Value, a: Value, b: Value) -> Value:
+    """accumulator [16, 8] + a [16, 16] b [16, 8]"""
     text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 $result, $a, $b, $result;"
-    return sums.builder.assembly(text, sums, a=a, b=b)
+    return accumulator.builder.assembly(text, accumulator, a=a, b=b)
 
 
-# Products by a warpgroup of four warps, which run while its threads go on (sm_90a).
+# wgmma: asynchronous products by a warpgroup of four warps (sm_90a).
 
 
 class Descriptor(NamedTuple):
-    """A matrix in shared memory, in rows of 128 bytes with the 128-byte swizzle."""
+    """A matrix descriptor, which tells wgmma where a tile is in shared memory.
 
-    low_word: Value  # its address and the distance between its panels, both in 16 bytes
-    is_transposed: bool  # its rows run along the depth's other axis
+    The tile has rows of 128 bytes with the 128-byte swizzle. See "Shared Memory Matrix Layout" in
+    NVIDIA's PTX ISA manual.
+    """
+
+    low_word: Value  # the address and the distance between panels, in units of 16 bytes
+    is_transposed: bool  # the tile is MN-major rather than K-major
 
 
-# 1,024 bytes from each eight rows to the next, and the mode of the swizzle.
+# Every descriptor has 1,024 bytes from each eight rows to the next, and the same swizzle mode.
 _DESCRIPTOR_HIGH_WORD = 1024 // 16 | 1 << 30
 
 
@@ -92,15 +101,18 @@ def describe(
     return Descriptor(((address >> 4) & 0x3FFF) | (panel_bytes // 16 << 16), is_transposed)
 
 
-def wgmma(sums: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]]) -> Value:
-    """sums [64, n] + a [64, 16] b [16, n] for each term, as one group. `a` may be in registers."""
-    product = f"wgmma.mma_async.sync.aligned.m64n{2 * sums.lanes}k16.f32.bf16.bf16"
+def wgmma(accumulator: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]]) -> Value:
+    """Start accumulator [64, n] + a [64, 16] b [16, n] for each term, committed as one batch.
+
+    `a` is a descriptor, or a fragment in registers.
+    """
+    product = f"wgmma.mma_async.sync.aligned.m64n{2 * accumulator.lanes}k16.f32.bf16.bf16"
     lines = ["{ .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     operands: dict[str, Value] = {}
     for n, (a, b) in enumerate(terms):
         operands[f"b{n}"] = b.low_word
         lines.append(f"mov.b64 b, {{$b{n}, {_DESCRIPTOR_HIGH_WORD}}};")
-        # The ones say: add to the sums, and negate neither factor.
+        # The three ones mean: add to the accumulator, and negate neither A nor B.
         if isinstance(a, Descriptor):
             operands[f"a{n}"] = a.low_word
             lines.append(f"mov.b64 a, {{$a{n}, {_DESCRIPTOR_HIGH_WORD}}};")
@@ -111,24 +123,25 @@ def wgmma(sums: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]]) -
             operands[f"a{n}"] = a
             lines.append(f"{product} $result, $a{n}, b, 1, 1, 1, {b.is_transposed:d};")
     lines.append("wgmma.commit_group.sync.aligned; }")
-    return sums.builder.assembly(" ".join(lines), sums, is_pure=False, **operands)
+    return accumulator.builder.assembly(" ".join(lines), accumulator, is_pure=False, **operands)
 
 
-def wgmma_wait(sums: Value, groups_left: int) -> Value:
-    return sums.builder.assembly(f"wgmma.wait_group.sync.aligned {groups_left};", sums)
+def wgmma_wait(accumulator: Value, pending: int) -> Value:
+    """The accumulator, once at most the last `pending` batches of products are in flight."""
+    return accumulator.builder.assembly(f"wgmma.wait_group.sync.aligned {pending};", accumulator)
 
 
 def fence_async_proxy(builder: Builder) -> None:
-    """Warpgroup products read shared memory by another path, which must be told of our writes."""
+    """Make ordinary writes to shared memory visible to wgmma and TMA, which use another path."""
     builder.assembly("fence.proxy.async.shared::cta;")
 
 
-# Mbarriers: barriers in shared memory, at which some threads send and others wait (sm_90).
+# mbarriers: barriers in shared memory, at which some threads arrive and others wait (sm_90).
 
 
-def mbarrier_init(builder: Builder, mbarrier: Address, senders: int) -> None:
-    """It is complete, and starts again, when so many have sent and all expected bytes are in."""
-    text = f"mbarrier.init.shared::cta.b64 [$mbarrier], {senders};"
+def mbarrier_init(builder: Builder, mbarrier: Address, arrivals: int) -> None:
+    """Each phase of the mbarrier ends after so many arrivals, once all expected bytes are in."""
+    text = f"mbarrier.init.shared::cta.b64 [$mbarrier], {arrivals};"
     builder.assembly(text, mbarrier=mbarrier)
 
 
@@ -137,7 +150,7 @@ def mbarrier_arrive(builder: Builder, mbarrier: Address) -> None:
 
 
 def mbarrier_wait(mbarrier: Address, parity: Value) -> None:
-    """Wait until the mbarrier has been complete for an odd time (parity 0) or an even one."""
+    """Wait for the end of the phase whose number has this parity. The first phase is number 0."""
     text = (
         "{ .reg .pred full; again: mbarrier.try_wait.parity.shared::cta.b64 full, [$mbarrier], "
         "$parity; @!full bra again; }"
@@ -146,15 +159,15 @@ def mbarrier_wait(mbarrier: Address, parity: Value) -> None:
 
 
 def exit_thread(builder: Builder) -> None:
-    """End the thread. The assembler then sees that no two crews share code."""
+    """End the thread. This shows the assembler that warps with different roles share no code."""
     builder.assembly("exit;")
 
 
-# Copies of whole tiles by the tensor memory accelerator, which reports to a mbarrier (sm_90).
+# TMA: copies of whole tiles, whose progress is counted at an mbarrier (sm_90).
 
 
 def acquire_tensor_map(builder: Builder, tensor_map: Address) -> None:
-    """The host wrote the description, perhaps over an older one that is still cached."""
+    """Fence before a tensor map's first use. An older one at its address may still be cached."""
     text = (
         "{ .reg .b64 generic; cvta.global.u64 generic, $map; "
         "fence.proxy.tensormap::generic.acquire.gpu [generic], 128; }"
@@ -163,7 +176,7 @@ def acquire_tensor_map(builder: Builder, tensor_map: Address) -> None:
 
 
 def mbarrier_expect_bytes(builder: Builder, mbarrier: Address, count: int) -> None:
-    """This also counts as sending."""
+    """Arrive at the mbarrier, and make its phase also wait for `count` bytes from TMA."""
     text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$mbarrier], {count};"
     builder.assembly(text, mbarrier=mbarrier)
 

@@ -1,11 +1,11 @@
-"""Tiles of bfloat16 in shared memory, and how they get there.
+"""Swizzled tiles of 16-bit floats in shared memory, and the cp.async copies that fill them.
 
 A tile is cut into *panels* 64 columns wide, so that a row of a panel is 128 bytes: all 32 memory
-banks. A row is eight *pieces* of 16 bytes, and piece p of row r is stored at place p xor (r % 8).
-With this swizzle the same piece of eight rows, which is what tensor cores read, lies in different
-banks. It is the layout that Hopper's copy engine writes and its products read.
+banks. A row is eight *chunks* of 16 bytes, and chunk c of row r is stored at place c xor (r % 8).
+With this swizzle the same chunk of eight rows, which is what tensor cores read, lies in different
+banks. It is the layout that Hopper's TMA writes and wgmma reads.
 
-Shared arrays hold floats, so positions in them count words of two bfloat16.
+Shared arrays hold float32, so positions in them count words of two elements.
 """
 
 from typing import NamedTuple
@@ -23,14 +23,14 @@ _ROW_WORDS = PANEL // 2
 
 
 class Tile(NamedTuple):
-    """Part of a factor. Its columns run along the axis that is contiguous in device memory."""
+    """A tile of an operand. Its columns run along the axis that is contiguous in device memory."""
 
     builder: Builder
     memory: Buffer
     origin: Index
     outer: int
     k: int
-    is_transposed: bool = False  # columns run along the outer axis, rather than along the depth
+    is_transposed: bool = False  # MN-major: the columns run along the outer axis, not along K
 
     @property
     def rows(self) -> int:
@@ -56,6 +56,7 @@ class Tile(NamedTuple):
         return self.builder.address(self.memory, place)
 
     def place_of_chunk(self, row: Index, column: Index) -> Index:
+        """The word of shared memory, after swizzling, where the chunk with this element starts."""
         builder = self.builder
         panel, chunk = divmod(column // CHUNK, PANEL // CHUNK)
         swizzled = builder.index(builder.integer(chunk) ^ builder.integer(row % 8), 0, 7)
@@ -70,7 +71,7 @@ def tile_words(outer: int, k: int) -> int:
 
 
 class Source(NamedTuple):
-    """One matrix of a factor. Beyond its extent it is zeros."""
+    """One matrix of an operand, of size [outer, k]. Beyond that size it reads as zeros."""
 
     operand: Operand
     batch: Index
@@ -79,7 +80,7 @@ class Source(NamedTuple):
 
 
 def start_copy(tile: Tile, thread: Index, source: Source, outer: Index, k: Index) -> None:
-    """Every thread starts its share of copying the tile whose corner is at (outer, depth)."""
+    """Every thread starts its share of copying the tile whose corner is at (outer, k)."""
     builder, across = tile.builder, tile.columns // CHUNK
     threads = builder.routine.threads
     assert tile.rows * across % threads == 0
@@ -96,9 +97,9 @@ def start_copy(tile: Tile, thread: Index, source: Source, outer: Index, k: Index
         ptx.cp_async(tile.chunk(row, column), builder.address(buffer, position), size)
 
 
-def finish_copies(builder: Builder, groups_left: int) -> None:
-    """Wait until all but the latest groups of copies, by any thread, can be multiplied."""
-    ptx.cp_async_wait(builder, groups_left)
+def finish_copies(builder: Builder, pending: int) -> None:
+    """Wait until every thread's copies can be multiplied, except its last `pending` batches."""
+    ptx.cp_async_wait(builder, pending)
     if ptx.has_wgmma(builder.capabilities):
         ptx.fence_async_proxy(builder)
     builder.barrier()

@@ -1,4 +1,4 @@
-"""Chooses the tile of a tensor-core product, and how far to split its depth."""
+"""Chooses the tile size and the split-K of a tensor-core product, from a cost model."""
 
 import functools
 from typing import NamedTuple
@@ -10,21 +10,25 @@ from gradloom.schedules.nvidia.ptx import has_wgmma
 from gradloom.schedules.nvidia.tiles import CHUNK, PANEL, tile_words
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 
-TILE_K = PANEL  # of one step
+TILE_K = PANEL  # the length of K in one step of the main loop
 _THINNEST = 16
 
 
 class Tiling(NamedTuple):
+    """A group computes [rows, columns] of the result."""
+
     rows: int
     columns: int
-    stages: int  # steps whose tiles are in shared memory, or on their way there
+    stages: int  # of the pipeline: the steps whose tiles shared memory can hold at once
     blocks_per_sm: int
-    warp_columns: int | None = None  # warps side by side; None for warpgroups, which are stacked
+    # With mma.sync, the number of warps across the tile. None means wgmma, whose warpgroups each
+    # take the whole width.
+    warp_columns: int | None = None
     is_warp_specialised: bool = False
 
     @property
     def threads(self) -> int:
-        """Those that multiply."""
+        """The threads that multiply. Warp specialisation adds others."""
         return 256 if self.warp_columns else self.rows // WARPGROUP_ROWS * WARPGROUP
 
     @property
@@ -37,7 +41,10 @@ class Tiling(NamedTuple):
 
     @property
     def words(self) -> int:
-        """A group with only one tile stages its sums where its ring was."""
+        """The shared memory that a group needs.
+
+        Without warp specialisation a group has only one tile, so its staging can reuse the ring.
+        """
         staging = staging_words(self.rows, self.columns, is_half=self.is_warp_specialised)
         return (
             self.ring_words + staging if self.is_warp_specialised else max(self.ring_words, staging)
@@ -59,16 +66,16 @@ WARPGROUP_TILINGS = (
 )
 WARP_SPECIALISED_TILINGS = (Tiling(128, 192, 4, 1, is_warp_specialised=True),)
 
-# A model of one multiprocessor, in cycles, fitted on an H100.
-_WARPGROUP_PRODUCTS_A_CYCLE = 1600
-_WARP_PRODUCTS_A_CYCLE = 900
-_LOADED_ELEMENT = 0.051  # from the cache, while all multiprocessors load
+# The cost model of one SM. Costs are in cycles, and were fitted on an H100.
+_WGMMA_PRODUCTS_A_CYCLE = 1600
+_MMA_SYNC_PRODUCTS_A_CYCLE = 900
+_LOADED_ELEMENT = 0.051  # from the L2 cache, while all SMs are loading
 _STEP_LATENCY = 300
 _GROUP_LATENCY = 2500
 _STORED_ELEMENT = 0.21
 _EPILOGUE_HAND_OVER = 1300
 _SECOND_KERNEL = 3500
-_PARTIAL_SUM = 0.4  # written, and read again
+_PARTIAL_SUM = 0.4  # one element of a split-K part, written and read again
 
 
 def is_worthwhile(shape: MatmulShape) -> bool:
@@ -77,24 +84,25 @@ def is_worthwhile(shape: MatmulShape) -> bool:
 
 
 def last_width(shape: MatmulShape, tiling: Tiling) -> int:
-    """The columns that crews multiply in the last tile of a row."""
+    """The columns that the warp-specialised kernel multiplies in the last tile of a row."""
     return round_up((shape.columns - 1) % tiling.columns + 1, CHUNK)
 
 
 def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
-    """How long the busiest multiprocessor takes."""
+    """How long the busiest SM takes."""
     rows, columns = tiling.rows, tiling.columns
     down, across = ceiling_divide(shape.rows, rows), ceiling_divide(shape.columns, columns)
     tiles = ceiling_divide(shape.batch * down * across, capabilities.processors)
     steps = ceiling_divide(shape.k, TILE_K)
-    rate = _WARP_PRODUCTS_A_CYCLE if tiling.warp_columns else _WARPGROUP_PRODUCTS_A_CYCLE
-    width = shape.columns / across if tiles > 1 else min(columns, shape.columns)  # that is loaded
+    rate = _MMA_SYNC_PRODUCTS_A_CYCLE if tiling.warp_columns else _WGMMA_PRODUCTS_A_CYCLE
+    # `width` is the average number of B's columns that a tile really loads.
+    width = shape.columns / across if tiles > 1 else min(columns, shape.columns)
     multiplied = rows * (width if tiling.is_warp_specialised else columns)
     step = TILE_K * max(multiplied / rate, (min(rows, shape.rows) + width) * _LOADED_ELEMENT)
     ends = _GROUP_LATENCY + rows * columns * _STORED_ELEMENT
     if tiling.is_warp_specialised:
         return tiles * (steps * step + _EPILOGUE_HAND_OVER) + ends
-    # Groups that share a multiprocessor cover some of each other's start and end.
+    # Groups that share an SM hide some of each other's prologue and epilogue.
     exposed = tiles if min(tiles, tiling.blocks_per_sm) == 1 else 0.65 * tiles
     return max(tiles * steps * step, steps * _STEP_LATENCY) + exposed * ends
 
@@ -102,7 +110,7 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
 def ranked_tilings(
     capabilities: Capabilities, shape: MatmulShape, *, may_specialise: bool = False
 ) -> list[Tiling]:
-    """Those that the card has room for, the most promising first."""
+    """The tilings that fit the card's shared memory, in order of their estimated time."""
     tilings: tuple[Tiling, ...] = WARP_TILINGS
     if has_wgmma(capabilities):
         tilings = WARPGROUP_TILINGS + (WARP_SPECIALISED_TILINGS if may_specialise else ())
@@ -111,16 +119,21 @@ def ranked_tilings(
 
 
 def split_shape(shape: MatmulShape, k: int) -> MatmulShape:
+    """The shape under split-K, where each part of length `k` counts as a product of its own."""
     return shape._replace(batch=shape.batch * ceiling_divide(shape.k, k), k=k)
 
 
 @functools.lru_cache(256)
 def split_k_length(capabilities: Capabilities, shape: MatmulShape) -> int:
+    """The length of K that each group should sum: the whole of K, unless split-K is faster."""
+
     def cycles(k: int) -> float:
-        part, is_whole = split_shape(shape, k), k == shape.k
-        tiling = ranked_tilings(capabilities, part, may_specialise=is_whole and shape.batch == 1)[0]
-        own = _cycles(capabilities, part, tiling)
-        sums = part.batch * part.rows * part.columns / capabilities.processors
+        split, is_whole = split_shape(shape, k), k == shape.k
+        tiling = ranked_tilings(capabilities, split, may_specialise=is_whole and shape.batch == 1)[
+            0
+        ]
+        own = _cycles(capabilities, split, tiling)
+        sums = split.batch * split.rows * split.columns / capabilities.processors
         return own if is_whole else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
 
     lengths = {round_up(ceiling_divide(shape.k, count), TILE_K) for count in range(2, 133)}

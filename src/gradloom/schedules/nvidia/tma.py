@@ -1,4 +1,9 @@
-"""Has Hopper's tensor memory accelerator bring the tiles of a product, and waits for them."""
+"""TMA loads: Hopper's tensor memory accelerator copies whole tiles into shared memory.
+
+A tensor map, which the CUDA back end encodes, tells the hardware how a matrix lies in device
+memory. One thread issues a load, and the hardware counts the bytes that have arrived at an
+mbarrier.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +18,7 @@ _MBARRIER_WORDS = 2
 
 
 class Mbarriers:
-    """A row of them in shared memory."""
+    """An array of mbarriers in shared memory, such as one for each stage of a pipeline."""
 
     def __init__(self, builder: Builder, length: int) -> None:
         self._builder, self._length = builder, length
@@ -22,13 +27,16 @@ class Mbarriers:
     def at(self, number: Index) -> Address:
         return self._builder.address(self._memory, number * _MBARRIER_WORDS)
 
-    def open(self, senders: int) -> None:
+    def initialise(self, arrivals: int) -> None:
         for number in range(self._length):
-            ptx.mbarrier_init(self._builder, self.at(Index(number)), senders)
+            ptx.mbarrier_init(self._builder, self.at(Index(number)), arrivals)
 
-    def wait(self, number: Index, turn: Index) -> None:
-        """Until one has been complete in that turn. Turn -1 is over from the start."""
-        ptx.mbarrier_wait(self.at(number), self._builder.integer(turn % 2))
+    def arrive(self, number: Index) -> None:
+        ptx.mbarrier_arrive(self._builder, self.at(number))
+
+    def wait(self, number: Index, phase: Index) -> None:
+        """Wait until an mbarrier has completed `phase`. Phase -1 is complete from the start."""
+        ptx.mbarrier_wait(self.at(number), self._builder.integer(phase % 2))
 
 
 def _tensor_map(load: Load) -> Address:
@@ -42,7 +50,10 @@ def acquire_tensor_maps(grid: Grid) -> None:
 
 
 def start_tma_loads(loads: Sequence[Load], mbarrier: Address) -> None:
-    """One thread orders them, a panel at a time. The mbarrier is complete when all are there."""
+    """Load the tiles a panel at a time. The mbarrier's phase ends when all have arrived.
+
+    Only one thread may run this.
+    """
     builder = loads[0].tile.builder
     size = sum(4 * tile_words(x.tile.outer, x.tile.k) for x in loads)
     ptx.mbarrier_expect_bytes(builder, mbarrier, size)

@@ -1,18 +1,18 @@
-"""Large products on Hopper, by groups whose warps form three crews.
+"""Warp specialisation: a persistent kernel for large matrix products on Hopper.
 
-    loader ── ring of tiles ──> multipliers ── staged sums ──> finishers
+    producer ── ring of tiles ──> consumer warps ── staged accumulators ──> epilogue warps
 
-Each multiprocessor has one group, which takes one tile of the result after another. One thread
-orders the factors from the tensor memory accelerator. Two warpgroups multiply, each its own *slab*
-of 64 rows, and leave their sums to three warps that run the epilogue. So an activation or a
+Each SM runs one group, which computes one tile of the result after another. The producer is a
+single thread that issues TMA loads. Two consumer warpgroups run wgmma, each on its own 64 rows, and
+each leaves its accumulators in shared memory for three epilogue warps. So an activation or a
 residual costs the tensor cores no time: they have gone on to the next tile by then.
 
-The crews meet at no barrier. Each hand-over has a mbarrier that says "filled" and one that says
-"emptied". A mbarrier tells only whether it has been complete an odd or an even number of times,
-which is enough because no crew can get a whole turn ahead of the next.
+After the start, the roles never meet at a group barrier. Each buffer between two roles has one
+mbarrier that says "full" and one that says "empty". An mbarrier shows only the parity of its phase,
+which is enough because no role can get a whole phase ahead of the next.
 
-Sums are staged as bfloat16. In float32 they would take the room of the ring's fourth stage, without
-which the multipliers wait for memory a tenth of the time.
+Accumulators are staged as 16-bit floats. In float32 they would take the room of the ring's fourth
+stage, without which the consumers wait for memory a tenth of the time.
 """
 
 import math
@@ -30,131 +30,133 @@ from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, last_width
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
 from gradloom.schedules.problems import Matmul, ceiling_divide
 
-# With more steps than this, what was fetched at a tile's start has left the cache by its end.
+# The epilogue's inputs are prefetched when a tile starts, unless its K loop has more steps than
+# this. They would then leave the cache again before the tile ends.
 _MOST_STEPS_AHEAD = 16
-_FINISHER_TURNS = 16  # they are few, so each must have many loads under way
+_EPILOGUE_UNROLL = 16  # Epilogue warps are few, so each must have many loads in flight.
 
 
 class _Group:
     def __init__(self, builder: Builder, problem: Matmul, tiling: Tiling) -> None:
         self.builder, self.tiling = builder, tiling
         self.grid = Grid(builder, problem, tiling)
-        self.slabs = tiling.rows // WARPGROUP_ROWS
-        self.slab_finishers = tiling.columns // PANEL * WARP
-        self.delivered, self.multiplied = (Mbarriers(builder, tiling.stages) for _ in range(2))
-        self.staged, self.finished = (Mbarriers(builder, self.slabs) for _ in range(2))
+        self.warpgroups = tiling.rows // WARPGROUP_ROWS
+        # Each consumer warpgroup has one epilogue warp for each panel of columns.
+        self.epilogue_threads = tiling.columns // PANEL * WARP
+        self.stage_full, self.stage_empty = (Mbarriers(builder, tiling.stages) for _ in range(2))
+        self.staging_full, self.staging_empty = (
+            Mbarriers(builder, self.warpgroups) for _ in range(2)
+        )
         self.last_width = last_width(problem.shape, tiling)
         self.groups = self._count_groups()
-        threads = self.slabs * (WARPGROUP + self.slab_finishers) + WARP
+        threads = self.warpgroups * (WARPGROUP + self.epilogue_threads) + WARP
         self.group, self.thread = builder.launch(self.groups, threads, blocks_per_sm=1)
 
     def _count_groups(self) -> int:
         count, processors = self.grid.count, self.builder.capabilities.processors
         if self.last_width == self.tiling.columns or count <= processors:
-            return ceiling_divide(count, ceiling_divide(count, processors))  # more would only wait
-        # With a common factor, some groups would get all the narrow tiles.
+            # Launch the fewest groups that need no extra wave of tiles.
+            return ceiling_divide(count, ceiling_divide(count, processors))
+        # The last tile of each row is thinner, and so quicker. If the number of groups shared a
+        # factor with the tiles in a row, the same groups would get all of those.
         return next(n for n in range(processors, 0, -1) if math.gcd(n, self.grid.across) == 1)
 
     def run(self) -> None:
         builder = self.builder
-        multipliers, finishers = self.slabs * WARPGROUP, self.slabs * self.slab_finishers
+        consumers, epilogues = self.warpgroups * WARPGROUP, self.warpgroups * self.epilogue_threads
         with builder.when(builder.holds(below(self.thread, 1))):
-            self.delivered.open(senders=1)
-            self.multiplied.open(senders=multipliers // WARP)
-            self.staged.open(senders=WARPGROUP)
-            self.finished.open(senders=self.slab_finishers)
+            self.stage_full.initialise(arrivals=1)
+            self.stage_empty.initialise(arrivals=consumers // WARP)
+            self.staging_full.initialise(arrivals=WARPGROUP)
+            self.staging_empty.initialise(arrivals=self.epilogue_threads)
             ptx.fence_async_proxy(builder)
         builder.barrier()
-        with self._crew(multipliers + finishers, 1):
-            self._load()
-        with self._crew(0, multipliers) as thread:
-            self._multiply(thread)
-        with self._crew(multipliers, finishers) as thread:
-            self._finish(thread)
+        with self._role(consumers + epilogues, 1):
+            self._produce()
+        with self._role(0, consumers) as thread:
+            self._consume(thread)
+        with self._role(consumers, epilogues) as thread:
+            self._run_epilogue(thread)
 
     @contextmanager
-    def _crew(self, first: int, threads: int) -> Iterator[Index]:
-        """The code of some threads, which it sees numbered from 0."""
+    def _role(self, first: int, threads: int) -> Iterator[Index]:
+        """Code that only `threads` threads run, from `first` on. It numbers them from 0."""
         builder, own = self.builder, self.thread - first
         with builder.when(builder.holds(*within(own, threads))):
             yield builder.index(builder.integer(own), 0, threads - 1)
             ptx.exit_thread(builder)
 
     def _places(self) -> Iterator[tuple[Index, Place]]:
-        """Each of this group's rounds, and its tile."""
+        """The group's loop over its tiles: each wave's number, and the tile in it."""
         builder, count = self.builder, self.grid.count
-        for round_ in builder.between(ZERO, (count - 1 - self.group) // self.groups + 1):
-            number = builder.assuming(round_ * self.groups + self.group, count)
-            yield round_, self.grid.place(number)
+        for wave in builder.between(ZERO, (count - 1 - self.group) // self.groups + 1):
+            number = builder.assuming(wave * self.groups + self.group, count)
+            yield wave, self.grid.place(number)
 
-    def _turn_and_stage(self, round_: Index, step: Index) -> tuple[Index, Index]:
-        return divmod(round_ * self.grid.steps + step, self.tiling.stages)
+    def _phase_and_stage(self, wave: Index, step: Index) -> tuple[Index, Index]:
+        return divmod(wave * self.grid.steps + step, self.tiling.stages)
 
-    def _staging(self, slab: Index) -> Staging:
+    def _staging(self, warpgroup: Index) -> Staging:
         columns = self.tiling.columns
-        origin = (
-            slab * staging_words(WARPGROUP_ROWS, columns, is_half=True) + self.tiling.ring_words
-        )
+        words = staging_words(WARPGROUP_ROWS, columns, is_half=True)
+        origin = warpgroup * words + self.tiling.ring_words
         return Staging(self.grid.memory, origin, WARPGROUP_ROWS, columns, is_half=True)
 
-    def _load(self) -> None:
+    def _produce(self) -> None:
         grid = self.grid
         acquire_tensor_maps(grid)
-        for round_, place in self._places():
+        for wave, place in self._places():
             for step in self.builder.loop(grid.steps):
-                turn, stage = self._turn_and_stage(round_, step)
-                self.multiplied.wait(stage, turn - 1)
-                start_tma_loads(grid.loads(place, step, stage), self.delivered.at(stage))
+                phase, stage = self._phase_and_stage(wave, step)
+                self.stage_empty.wait(stage, phase - 1)
+                start_tma_loads(grid.loads(place, step, stage), self.stage_full.at(stage))
 
-    def _multiply(self, thread: Index) -> None:
+    def _consume(self, thread: Index) -> None:
         builder, columns = self.builder, self.tiling.columns
-        for round_, place in self._places():
+        for wave, place in self._places():
             if self.last_width == columns or self.grid.across == 1:
-                self._multiply_tile(thread, round_, self.last_width)
+                self._multiply_tile(thread, wave, self.last_width)
                 continue
             is_last = builder.holds(place.first_column - (self.grid.across - 1) * columns)
             for condition, width in (~is_last, columns), (is_last, self.last_width):
                 with builder.when(condition):
-                    self._multiply_tile(thread, round_, width)
+                    self._multiply_tile(thread, wave, width)
 
-    def _multiply_tile(self, thread: Index, round_: Index, width: int) -> None:
+    def _multiply_tile(self, thread: Index, wave: Index, width: int) -> None:
         builder, steps = self.builder, self.grid.steps
-        slab, own = divmod(thread, WARPGROUP)
+        warpgroup, own = divmod(thread, WARPGROUP)
         mma = WarpgroupMma(builder, thread)
 
-        def hand_back(step: Index) -> None:
-            """Each warp says that it has done with the stage of a step, if there is such a step."""
+        def release_stage(step: Index) -> None:
+            """Each warp tells the producer that it has read a step's stage. Step -1 has none."""
             with builder.when(builder.holds(below(thread % WARP, 1), step)):
-                ptx.mbarrier_arrive(
-                    builder, self.multiplied.at(self._turn_and_stage(round_, step)[1])
-                )
+                self.stage_empty.arrive(self._phase_and_stage(wave, step)[1])
 
-        total = builder.local(*mma.zeros(width))
+        accumulator = builder.local(*mma.zeros(width))
         for step in builder.loop(steps):
-            turn, stage = self._turn_and_stage(round_, step)
-            self.delivered.wait(stage, turn)
-            sums = mma.start([total.get()], *self.grid.tiles(stage), TILE_K)
-            total.set(*mma.finish(sums, products_left=1))
-            hand_back(step - 1)
-        sums = mma.finish([total.get()])
-        hand_back(Index(steps - 1))
-        self.finished.wait(slab, round_ - 1)
-        self._staging(slab).write(WarpgroupMma(builder, own), sums)
-        ptx.mbarrier_arrive(builder, self.staged.at(slab))
+            phase, stage = self._phase_and_stage(wave, step)
+            self.stage_full.wait(stage, phase)
+            fragments = mma.start([accumulator.get()], *self.grid.tiles(stage), TILE_K)
+            accumulator.set(*mma.finish(fragments, pending=1))
+            release_stage(step - 1)
+        fragments = mma.finish([accumulator.get()])
+        release_stage(Index(steps - 1))
+        self.staging_empty.wait(warpgroup, wave - 1)
+        self._staging(warpgroup).write(WarpgroupMma(builder, own), fragments)
+        self.staging_full.arrive(warpgroup)
 
-    def _finish(self, thread: Index) -> None:
+    def _run_epilogue(self, thread: Index) -> None:
         builder = self.builder
-        slab, own = divmod(thread, self.slab_finishers)
-        staging = self._staging(slab)
-        for round_, place in self._places():
-            to = self.grid.destination(
-                place._replace(first_row=place.first_row + slab * WARPGROUP_ROWS)
-            )
+        warpgroup, own = divmod(thread, self.epilogue_threads)
+        staging = self._staging(warpgroup)
+        for wave, place in self._places():
+            first_row = place.first_row + warpgroup * WARPGROUP_ROWS
+            to = self.grid.destination(place._replace(first_row=first_row))
             if self.grid.steps <= _MOST_STEPS_AHEAD:
                 epilogue.prefetch(builder, staging, own, to)
-            self.staged.wait(slab, round_)
-            epilogue.finish(builder, staging, own, to, _FINISHER_TURNS)
-            ptx.mbarrier_arrive(builder, self.finished.at(slab))
+            self.staging_full.wait(warpgroup, wave)
+            epilogue.finish(builder, staging, own, to, _EPILOGUE_UNROLL)
+            self.staging_empty.arrive(warpgroup)
 
 
 def schedule_warp_specialised(builder: Builder, problem: Matmul, tiling: Tiling) -> None:
