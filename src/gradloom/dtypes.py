@@ -89,10 +89,21 @@ def dtype_of(array: Array) -> DType:
     return _BY_NUMPY_TYPE.get(array.dtype) or DType(array.dtype.name)
 
 
+def is_float(numpy_type: np.dtype[Any]) -> bool:
+    """NumPy does not count bfloat16 among its floats, because ml_dtypes adds that type."""
+    return numpy_type.kind == "f" or (numpy_type.kind == "V" and numpy_type.name == "bfloat16")
+
+
+def is_assignable(given: DType, held: DType) -> bool:
+    """Whether state of type `held` takes such values. Floats are rounded, but nothing wraps."""
+    return held in FLOATS or promoted(given, held) is held
+
+
 def _numpy_type(given: DTypeLike) -> np.dtype[Any]:
     try:
-        numpy_type = DType.BFLOAT16.numpy if given == "bfloat16" else np.dtype(given)
-        if numpy_type.kind in "biuf" or numpy_type.name == "bfloat16":
+        is_bfloat16 = isinstance(given, str) and given == "bfloat16"
+        numpy_type = DType.BFLOAT16.numpy if is_bfloat16 else np.dtype(given)
+        if numpy_type.kind in "biu" or is_float(numpy_type):
             return numpy_type
     except TypeError:
         pass
@@ -118,9 +129,12 @@ def as_dtype(given: DTypeLike) -> DType:
 
 def requested_dtype(requested: DTypeLike) -> DType:
     """The type that `dtype=` or `astype` names. Python's `float` and `int` mean 32 bits."""
-    numpy_type, nearest = _numpy_type(requested), as_dtype(requested)
-    if numpy_type in _BY_NUMPY_TYPE or numpy_type.name == "bfloat16":
+    numpy_type = _numpy_type(requested)
+    if own := _BY_NUMPY_TYPE.get(numpy_type):
+        return own
+    if numpy_type.name in DType._value2member_map_:  # bfloat16, or the other byte order
         return DType(numpy_type.name)
+    nearest = as_dtype(numpy_type)
     if requested is float or requested is int:
         return nearest
     raise DTypeError(
@@ -128,8 +142,11 @@ def requested_dtype(requested: DTypeLike) -> DType:
     )
 
 
-def as_array(values: object, dtype: DType | None = None) -> Array:
-    """Host values as an array of `dtype`, or of the type that holds them. It may share memory."""
+def as_array(values: object, dtype: DType | None = None, *, keeping: DType | None = None) -> Array:
+    """Host values as an array of `dtype`, or of the type that they arrive in. It may share memory.
+
+    An array that already has the type `keeping` stays as it is.
+    """
     if type(values).__module__.partition(".")[0] == "torch":
         values = _from_torch(values)
     try:
@@ -141,14 +158,14 @@ def as_array(values: object, dtype: DType | None = None) -> Array:
         ) from error
     own = as_dtype(array.dtype)  # refuses what is no number
     dtype = own if dtype is None else dtype
-    if array.dtype == dtype.numpy:
+    if array.dtype == dtype.numpy or (keeping is not None and array.dtype == keeping.numpy):
         return array
     if dtype in INTEGERS and array.size:
         for extreme in array.min(), array.max():
             require_fit(extreme.item(), dtype)
     if dtype not in HALVES:
         return array.astype(dtype.numpy)
-    with np.errstate(over="ignore"):  # an infinity, as from a cast on a device
+    with np.errstate(over="ignore", invalid="ignore"):  # an infinity, as from a cast on a device
         return array.astype(dtype.numpy)
 
 

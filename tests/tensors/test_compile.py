@@ -124,7 +124,7 @@ def test_floats_are_inputs(device):
     scaled, traces = counted(lambda x, factor: x * gl.full(3, factor))
     for factor in 2.0, -0.5, np.float32(3), np.float64(4):
         assert scaled(vector(1, 2, 3), factor).tolist() == [factor, 2 * factor, 3 * factor]
-    assert len(traces) == 1
+    assert len(traces) == 2  # a NumPy scalar has a type of its own, which a Python float has not
 
 
 def test_captured_values_are_constants():

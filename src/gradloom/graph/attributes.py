@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from gradloom.dtypes import INT32_MAX, Shape
+from gradloom.dtypes import Shape
 from gradloom.errors import RangeError
 
 
@@ -93,7 +93,8 @@ class IndexCheck(NamedTuple):
     def error(self, value: int) -> RangeError:
         allowed = f"{self.lowest} to {self.limit - 1}"
         if self.kind is IndexKind.OVERFLOW:
-            name, largest = ("uint8", 255) if value == 8 else ("int32", INT32_MAX)
+            # The value that is reported is the number of bits that the type's largest value has.
+            name, largest = {7: "int8", 8: "uint8"}.get(value, "int32"), 2 ** min(value, 31) - 1
             return RangeError(
                 f"A sum or product of integers does not fit {name}, which holds up to {largest:,}. "
                 "Convert the operands with .astype('float32') first."

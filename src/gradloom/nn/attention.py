@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from gradloom.dtypes import Shape
+from gradloom.dtypes import INTEGERS, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph.attributes import Attending
 from gradloom.nn import functional as F
@@ -13,6 +13,7 @@ from gradloom.nn.dense import Linear
 from gradloom.nn.module import Module
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.attention import Operands, attention_weights
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.shapes import split
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.state import Parameter
@@ -150,12 +151,12 @@ class MultiheadAttention(Module):
                 f"{type(self).__name__} expects {name} of shape {' or '.join(map(str, shapes))} "
                 f"for these inputs, but got {mask.shape}. Reshape or broadcast it."
             )
-        if mask.dtype.kind not in "bf":
+        if mask._node.dtype in INTEGERS:
             raise DTypeError(
                 f"{type(self).__name__} expects {name} of bool or floats, but got {mask.dtype}. "
                 "Compare it, as in mask == 0, to get True where attention is not allowed."
             )
-        return where(mask, -math.inf, 0.0) if mask.dtype == bool else mask
+        return where(mask, -math.inf, 0.0) if mask.dtype == bool else as_float(mask)
 
 
 def _glorot(outputs: int, inputs: int) -> Parameter:

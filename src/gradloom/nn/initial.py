@@ -53,11 +53,16 @@ def announce_part() -> None:
         _mode.count_part()
 
 
+def holding(kind: type[Made], values: Array) -> Made:
+    """A parameter or a buffer with these values. A buffer keeps their type, however narrow."""
+    return kind(values, values.dtype) if kind is Buffer else kind(values)
+
+
 def _state(kind: type[Made], shape: Shape, dtype: DType, make_values: Callable[[], Array]) -> Made:
     announce_part()
     require_addressable(shape, math.prod(shape))
     if not _mode.shapes_only:
-        return kind(make_values())
+        return holding(kind, make_values())
     placeholder = kind(0.0)
     placeholder._node = build.leaf(shape, dtype)
     return placeholder

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradloom.dtypes import Array, as_array, as_dtype, promoted
+from gradloom.dtypes import Array, DType, as_array, is_assignable, requested_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import State
@@ -76,15 +76,16 @@ def describe_unmatched(unmatched: UnmatchedKeys) -> str:
     return ", and ".join(problems)
 
 
-def named_array(name: str, given: object) -> Array:
+def named_array(name: str, given: object, keeping: DType | None = None) -> Array:
     try:
-        return as_array(given)
+        return as_array(given, keeping=keeping)
     except DTypeError as error:
         raise DTypeError(f"The value for {name!r} is no array of numbers. {error}") from None
 
 
 def _checked_value(name: str, state: State, given: TensorLike) -> Array | Tensor:
-    value = given.detach() if isinstance(given, Tensor) else named_array(name, given)
+    held = state._node.dtype
+    value = given.detach() if isinstance(given, Tensor) else named_array(name, given, held)
     shape = value.shape
     is_kernel = len(shape) == 4 or (len(shape) == 3 and name.endswith("weight"))
     fits_if_converted = is_kernel and state.shape in (
@@ -96,7 +97,7 @@ def _checked_value(name: str, state: State, given: TensorLike) -> Array | Tensor
             f"{name!r} has shape {state.shape} in the model, but its value has shape {shape}. "
             + (_CONVERT_LAYOUT if fits_if_converted else "Build the model with the same sizes.")
         )
-    if promoted(as_dtype(value.dtype), state._node.dtype) is not state._node.dtype:
+    if not is_assignable(requested_dtype(value.dtype), held):
         raise DTypeError(
             f"{name!r} holds {state.dtype} in the model, but its value is {value.dtype}. "
             f"Convert it with .astype('{state.dtype}')."

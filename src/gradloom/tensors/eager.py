@@ -7,7 +7,7 @@ from gradloom import settings
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import Device, Executable, Storage
 from gradloom.backends.reference import HOST, move
-from gradloom.dtypes import INT32_MAX, Array, Shape, as_dtype
+from gradloom.dtypes import INT32_MAX, Array, Shape, dtype_of
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, behind_reshapes, capture
@@ -40,9 +40,9 @@ def require_addressable(shape: Shape, size: int) -> None:
 
 
 def data_node(array: Array) -> Node:
-    """A node that holds a copy of `array`."""
+    """A node that holds a copy of `array`, whose type is one of ours."""
     require_addressable(array.shape, array.size)
-    return build.leaf(array.shape, as_dtype(array.dtype), Data(HOST.upload(array)))
+    return build.leaf(array.shape, dtype_of(array), Data(HOST.upload(array)))
 
 
 @functools.lru_cache(_EXECUTABLES_KEPT)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradloom.backends.device import Storage
-from gradloom.dtypes import Array, DType
+from gradloom.dtypes import FLOATS, Array, is_float
 from gradloom.errors import GradloomError
 from gradloom.graph import build
 from gradloom.graph.node import Graph
@@ -14,8 +14,8 @@ from gradloom.graph.ops import Op
 
 # A call into these packages from anywhere else is one operation, as a user sees it.
 _OPERATIONS = ("gradloom.tensors.", "gradloom.nn.functional.", "gradloom.optim.")
-# Those of `fused` and `numpy_keywords`, which go by the name of the function that they wrap.
-_WRAPPERS = ("run_fused", "run_checked")
+# Those of `fused`, `numpy_keywords` and `in_float32` go by the name of the function that they wrap.
+_WRAPPERS = ("run_fused", "run_checked", "run_widened")
 
 
 def check_results(
@@ -39,18 +39,18 @@ def check_results(
 
 def _read(storages: Sequence[Storage]) -> list[Array]:
     arrays = (storage.device.download(storage) for storage in storages)
-    return [values for values in arrays if values.dtype.kind == "f" and values.size]
+    return [x.astype(np.float32, copy=False) for x in arrays if is_float(x.dtype) and x.size]
 
 
 def _constants(graph: Graph) -> list[Array]:
     """Those that are not finite."""
-    steps = (step for step in graph.steps if step.dtype is DType.FLOAT32)
+    steps = (step for step in graph.steps if step.dtype in FLOATS)
     encoded = (
-        step.attribute if step.op is Op.CONSTANT else step.attribute[1]
+        (step.attribute if step.op is Op.CONSTANT else step.attribute[1], step.dtype)
         for step in steps
         if step.op in (Op.CONSTANT, Op.PAD)
     )
-    values = (np.array([build.decode(data, DType.FLOAT32)]) for data in encoded)
+    values = (np.array([build.decode(data, dtype)]) for data, dtype in encoded)
     bodies = (step.attribute.body for step in graph.steps if step.op is Op.SCAN)
     in_bodies = [value for body in bodies for value in _constants(body)]
     return [value for value in values if not np.isfinite(value).all()] + in_bodies

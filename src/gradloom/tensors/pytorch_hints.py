@@ -39,8 +39,8 @@ OF_TENSORS = _spellings(
         "backward": "Gradients are values here: call optimizer.minimize(loss), or "
         "gl.grad(loss, tensors) for a list of them.",
         "grad": "Gradients are values, not fields: call gl.grad(loss, tensors).",
-        "requires_grad": "gl.grad works on any float32 tensor; nn.Parameter makes one that trains.",
-        "requires_grad_": "gl.grad works on any float32 tensor. Freeze a Parameter with "
+        "requires_grad": "gl.grad works on any float tensor; nn.Parameter makes one that trains.",
+        "requires_grad_": "gl.grad works on any float tensor. Freeze a Parameter with "
         "parameter.requires_grad = False.",
         "data": "Use detach() for the value, and assign() to change a Parameter or Buffer.",
         "copy_ add_ mul_ fill_ zero_": "Use assign() to change a Parameter or Buffer.",
@@ -58,7 +58,11 @@ OF_TENSORS = _spellings(
         "to": "Use astype() for a type. Tensors follow gl.use_device() by themselves.",
         "cuda device": "Tensors follow gl.use_device() by themselves.",
         "cpu": "Use numpy() for a copy on the host.",
-        "float double half type": "Use astype(). The only floating type is 'float32'.",
+        "float double": "Use astype('float32'), which is the widest float.",
+        "half": "Use astype('float16').",
+        "bfloat16": "Use astype('bfloat16').",
+        "type type_as": "Use astype().",
+        "char": "Use astype('int8').",
         "long int": "Use astype('int32').",
     }
 )
@@ -90,7 +94,8 @@ _OF_PACKAGES = {
             "rand": "Use gl.random.uniform(size=shape).",
             "randn": "Use gl.random.normal(size=shape).",
             "manual_seed": "Use gl.seed.",
-            "float32 int32 uint8 bool": "Types are NumPy's, or their names, such as 'float32'.",
+            "float32 float16 bfloat16 half int32 int8 uint8 bool": "Types are NumPy's, or their "
+            "names, such as 'float32' and 'bfloat16'.",
             "cuda device": "Use gl.use_device(name), once. gl.devices() lists the names.",
             "autograd": "Use gl.grad, and gl.custom_gradient for a rule of your own.",
             "autocast": "Pass precision='bf16' to gl.fit or gl.compile.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from gradloom import settings
-from gradloom.dtypes import DType, as_array
+from gradloom.dtypes import FLOATS, as_array
 from gradloom.errors import DTypeError
 from gradloom.graph.node import Node
 from gradloom.tensors.context import context, deferring
@@ -53,8 +53,8 @@ def record(node: Node, *links: Link) -> Tensor:
     if not context.deferred:
         (node,) = compute([node])
     result = Tensor._of(node)
-    if context.recording and node.dtype is DType.FLOAT32:
-        result._links = tuple(link for link in links if link[0]._node.dtype is DType.FLOAT32)
+    if context.recording and node.dtype in FLOATS:
+        result._links = tuple(link for link in links if link[0]._node.dtype in FLOATS)
         if settings.finds_nan() and context.trace is None and not context.is_scanning:
             result._links = tuple((operand, _watched(rule)) for operand, rule in result._links)
     return result

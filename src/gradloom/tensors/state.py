@@ -3,18 +3,19 @@
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradloom.backends.device import Device
 from gradloom.backends.reference import move
-from gradloom.dtypes import Array, DType, promoted
+from gradloom.dtypes import FLOATS, Array, DType, as_array, is_assignable
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.tensors.context import Flag, context
 from gradloom.tensors.eager import Data, compute, data_node, download
-from gradloom.tensors.ops.arithmetic import promote
-from gradloom.tensors.ops.creation import full
-from gradloom.tensors.record import TensorLike, as_tensor
+from gradloom.tensors.ops.creation import full, tensor
+from gradloom.tensors.ops.promotion import promote
+from gradloom.tensors.record import TensorLike, as_tensor, holds_tensors
 from gradloom.tensors.tensor import Tensor
 
 
@@ -36,8 +37,9 @@ class State(Tensor):
     # it. `_is_shared` says that one may, and the storage is then copied before the next write.
     __slots__ = ("_is_shared",)
 
-    def __init__(self, value: TensorLike) -> None:
-        (self._node,) = compute([as_tensor(value)._node])
+    def __init__(self, value: TensorLike, dtype: DTypeLike | None = None) -> None:
+        initial = as_tensor(value) if dtype is None else tensor(value, dtype)
+        (self._node,) = compute([initial._node])
         self._links = ()
         self._is_shared = isinstance(value, Tensor)
 
@@ -58,7 +60,7 @@ class State(Tensor):
         return value
 
     def _takes_gradients(self) -> bool:
-        return self._node.dtype is DType.FLOAT32
+        return self._node.dtype in FLOATS
 
     def _unshare(self, device: Device) -> None:
         """Move to a storage that no tensor has seen."""
@@ -81,14 +83,16 @@ class State(Tensor):
             # The number takes this type if it can, and is refused below if it cannot.
             _, number = promote(Tensor._of(self._node), value)
             node = full(self.shape, value, number.dtype)._node
-        else:
+        elif isinstance(value, Tensor) or holds_tensors(value):
             node = as_tensor(value)._node
+        else:
+            node = data_node(as_array(value, keeping=dtype))
         if node.shape != self.shape:
             raise ShapeError(
                 f"This {name} has shape {self.shape}, but was assigned shape {node.shape}. "
                 f"Reshape the value, or make a new {name}."
             )
-        if promoted(node.dtype, dtype) is not dtype:
+        if not is_assignable(node.dtype, dtype):
             raise DTypeError(
                 f"This {name} holds {dtype}, but was assigned {node.dtype}. "
                 f"Convert the value with .astype('{dtype}')."
@@ -132,7 +136,7 @@ class State(Tensor):
         return self.assign(self ^ other)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(),)
+        return type(self), (self.numpy(), self.dtype)
 
 
 class Buffer(State):
@@ -142,7 +146,7 @@ class Buffer(State):
 
 
 class Parameter(State):
-    """State that training moves."""
+    """State that training moves. It is always float32, since 16 bits round small steps away."""
 
     __slots__ = ("_requires_grad",)
 

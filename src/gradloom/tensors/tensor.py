@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gradloom.dtypes import Array, Shape
+from gradloom.dtypes import Array, DType, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
@@ -101,7 +101,9 @@ class Tensor:
     def __repr__(self) -> str:
         name = type(self).__name__
         try:
-            values = np.array2string(self.numpy(), separator=", ", prefix=f"{name}(")
+            # NumPy aligns and shortens only its own floats.
+            shown = self.__array__(np.float32 if self._node.dtype is DType.BFLOAT16 else None)
+            values = np.array2string(shown, separator=", ", prefix=f"{name}(")
         except UsageError:
             values = f"traced, shape={self.shape}"
         return f"{name}({values}, dtype={self.dtype})"
@@ -127,7 +129,7 @@ class Tensor:
         return Tensor._of(self._snapshot()._node)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
-        """The values in another type: bool, uint8, int32 or float32."""
+        """The values in another type: float32, float16, bfloat16, int32, int8, uint8 or bool."""
         return arithmetic.astype(self, dtype)
 
     def clip(self, min: TensorLike = None, max: TensorLike = None) -> Tensor:

@@ -9,6 +9,7 @@ from gradloom.tensors.ops import maths
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.attention import softmax_gradient
 from gradloom.tensors.ops.maths import as_float, erf, exp, expm1, log
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.randomness import uniform
 from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
@@ -30,6 +31,7 @@ def relu(input: TensorLike) -> Tensor:
     )
 
 
+@in_float32("input")
 @fused
 def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
@@ -42,6 +44,7 @@ def leaky_relu(input: TensorLike, negative_slope: float = 0.01) -> Tensor:
     return with_gradient(where(x > 0, x, x * negative_slope), (x, rule))
 
 
+@in_float32("input")
 @fused
 def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
     """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
@@ -55,6 +58,7 @@ def tanh(input: TensorLike) -> Tensor:
     return maths.tanh(input)
 
 
+@in_float32("input")
 @fused
 def sigmoid(input: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
@@ -66,6 +70,7 @@ def sigmoid(input: TensorLike) -> Tensor:
     )
 
 
+@in_float32("input")
 @fused
 def silu(input: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
@@ -79,6 +84,7 @@ def silu(input: TensorLike) -> Tensor:
     return with_gradient(x * sigmoid(x), (x, rule))
 
 
+@in_float32("input")
 @fused
 def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution's share below `x`. "tanh" is GPT-2's approximation."""
@@ -106,6 +112,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     return with_gradient(x * gate(bounded(x)), (x, rule))
 
 
+@in_float32("input")
 @fused
 def softmax(input: TensorLike, dim: int = -1) -> Tensor:
     """`exp(x)`, divided by its sum along `dim`."""
@@ -117,6 +124,7 @@ def softmax(input: TensorLike, dim: int = -1) -> Tensor:
     )
 
 
+@in_float32("input")
 @fused
 def log_softmax(input: TensorLike, dim: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
@@ -143,6 +151,7 @@ def _kept_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
+@in_float32("input")
 @fused
 def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the others to keep the mean."""

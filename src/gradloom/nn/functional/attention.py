@@ -2,12 +2,14 @@
 
 import math
 
+from gradloom.dtypes import INTEGERS
 from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph.attributes import Attending
 from gradloom.nn.functional.activations import dropout_factors
 from gradloom.tensors.ops.arithmetic import common_shape, where
 from gradloom.tensors.ops.attention import Operands, attend
 from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import broadcast_to
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.tensor import Tensor
@@ -27,6 +29,7 @@ def _shared_among_heads(x: Tensor, query: Tensor) -> Tensor:
     )
 
 
+@in_float32("query", "key", "value")
 @fused
 def scaled_dot_product_attention(
     query: TensorLike,
@@ -59,12 +62,12 @@ def scaled_dot_product_attention(
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
     bias = None if attn_mask is None else as_tensor(attn_mask)
     if bias is not None:
-        if bias.dtype.kind not in "bf":  # ones and zeros would be added, and hide nothing
+        if bias._node.dtype in INTEGERS:  # ones and zeros would be added, and hide nothing
             raise DTypeError(
                 f"attn_mask is bool or floats, but got {bias.dtype}. Compare it, as in mask != 0, "
                 "to get True where attention is allowed."
             )
-        bias = where(bias, 0.0, -math.inf) if bias.dtype == bool else bias
+        bias = where(bias, 0.0, -math.inf) if bias.dtype == bool else as_float(bias)
     leading = common_shape("attention", [x.shape[:-2] for x in (query, key, value)])
     shape = (*leading, query.shape[-2], key.shape[-2])
     if bias is not None:

@@ -2,6 +2,7 @@
 
 import math
 
+from gradloom.dtypes import is_float
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.nn.functional.activations import log_softmax
@@ -11,6 +12,7 @@ from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.creation import arange
 from gradloom.tensors.ops.indexing import checked_indices, gather_rows
 from gradloom.tensors.ops.maths import as_float, exp, log
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
@@ -28,7 +30,7 @@ class _Labels:
                 f"{scores.shape} need labels of shape {scores.shape[:-1]}, but got {given.shape}. "
                 "Put the classes last, and give class ids (argmax turns one-hot rows into ids)."
             )
-        if given.dtype.kind == "f":
+        if is_float(given.dtype):
             raise DTypeError(
                 f"{name} takes integer class ids, but got {given.dtype} labels. Convert them "
                 "with .astype('int32'), or use mse_loss to predict numbers."
@@ -83,6 +85,7 @@ def _expected_surprise(logits: Tensor, shares: Tensor | float, weights: Tensor |
     return -(terms if weights is None else terms * weights).sum(-1)
 
 
+@in_float32("input", "target")
 @fused
 def cross_entropy(
     input: TensorLike,
@@ -100,7 +103,7 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing is a number from 0 to 1, but got {label_smoothing!r}.")
     logits, target = as_float(input), checked_target("cross_entropy", target)
-    if logits.ndim and target.shape == logits.shape and target.dtype.kind == "f":
+    if logits.ndim and target.shape == logits.shape and is_float(target.dtype):
         if ignore_index >= 0:
             raise UsageError(
                 "ignore_index needs class ids, but the targets are probabilities. Give a row that "
@@ -120,6 +123,7 @@ def cross_entropy(
     return labels.reduce(losses, reduction)
 
 
+@in_float32("input", "target")
 @fused
 def nll_loss(
     input: TensorLike,

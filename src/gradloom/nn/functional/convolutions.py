@@ -17,6 +17,7 @@ from gradloom.nn.functional.windows import (
 )
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.products import convolve, convolve_transposed
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import pad
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.tensor import Tensor
@@ -37,6 +38,7 @@ def _check_weight(name: str, x: Tensor, weight: Tensor, groups: int, rank: int) 
         )
 
 
+@in_float32("input", "weight", "bias")
 @fused
 def convolution(
     rank: int,
@@ -106,6 +108,7 @@ def transposed_cuts(
     return [(before, after - extra) for (before, after), extra in zip(sides, extras, strict=True)]
 
 
+@in_float32("input", "weight", "bias")
 @fused
 def conv_transpose2d(
     input: TensorLike,

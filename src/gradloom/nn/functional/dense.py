@@ -7,10 +7,12 @@ from gradloom.tensors.ops.arithmetic import as_bias, where
 from gradloom.tensors.ops.axes import whole_numbers
 from gradloom.tensors.ops.creation import arange
 from gradloom.tensors.ops.indexing import checked_indices, gather_rows
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 
+@in_float32("input", "weight", "bias")
 @fused
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike = None) -> Tensor:
     """[..., in] with weight [out, in] and bias [out]."""

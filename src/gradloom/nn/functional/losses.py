@@ -5,6 +5,7 @@ from gradloom.nn.functional.activations import sigmoid
 from gradloom.nn.functional.reduction import reduce
 from gradloom.tensors.ops.arithmetic import clip, common_shape, maximum
 from gradloom.tensors.ops.maths import as_float, exp, log, log1p
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
@@ -53,6 +54,7 @@ def _weighted(name: str, losses: Tensor, weight: TensorLike) -> Tensor:
     return losses * factors
 
 
+@in_float32("input", "target")
 @fused
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
@@ -60,18 +62,21 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") 
     return reduce(error * error, reduction)
 
 
+@in_float32("input", "target")
 @fused
 def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     return reduce(abs(_error("l1_loss", input, target)), reduction)
 
 
+@in_float32("input", "target")
 @fused
 def mean_bias_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The prediction minus the target. It has no minimum, so it suits measuring, not training."""
     return reduce(_error("mean_bias_loss", input, target), reduction)
 
 
+@in_float32("input", "target")
 @fused
 def huber_loss(
     input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0
@@ -87,6 +92,7 @@ def huber_loss(
     return reduce(losses, reduction)
 
 
+@in_float32("input", "target")
 @fused
 def binary_cross_entropy(
     input: TensorLike, target: TensorLike, weight: TensorLike = None, *, reduction: str = "mean"
@@ -112,6 +118,7 @@ def _softplus(x: Tensor) -> Tensor:
     return with_gradient(value, (x, lambda gradient, _: gradient * sigmoid(x)))
 
 
+@in_float32("input", "target")
 @fused
 def binary_cross_entropy_with_logits(
     input: TensorLike,

@@ -9,6 +9,7 @@ from gradloom.nn.functional.affine import affine
 from gradloom.tensors.ops.arithmetic import as_bias, where
 from gradloom.tensors.ops.axes import as_shape
 from gradloom.tensors.ops.maths import as_float, sqrt
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.reductions import first_along
 from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, fused, with_gradient
@@ -65,6 +66,7 @@ def _normalise(x: Tensor, axes: tuple[int, ...], eps: float, centre: Centring | 
     return with_gradient(centred * scale, (x, rule))
 
 
+@in_float32("input")
 @fused
 def layer_norm(
     input: TensorLike,
@@ -79,6 +81,7 @@ def layer_norm(
     return affine("layer_norm", result, as_shape(normalized_shape), weight=weight, bias=bias)
 
 
+@in_float32("input")
 @fused
 def rms_norm(
     input: TensorLike,
@@ -93,6 +96,7 @@ def rms_norm(
     return affine("rms_norm", result, as_shape(normalized_shape), weight=weight)
 
 
+@in_float32("input")
 @fused
 def group_norm(
     input: TensorLike,
@@ -115,6 +119,7 @@ def group_norm(
     return affine("group_norm", result, x.shape[-1:], weight=weight, bias=bias)
 
 
+@in_float32("input")
 def batch_norm(
     input: TensorLike,
     running_mean: TensorLike,
@@ -164,7 +169,7 @@ def batch_norm(
 
 @fused
 def _moved(old: Tensor, new: Tensor, correction: float, momentum: Tensor | float) -> Tensor:
-    return old * (1 - momentum) + new * (correction * momentum)
+    return as_float(old) * (1 - momentum) + new * (correction * momentum)
 
 
 def _gain(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:

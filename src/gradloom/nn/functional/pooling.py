@@ -22,6 +22,7 @@ from gradloom.nn.functional.windows import (
 from gradloom.tensors.ops.indexing import take
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.products import max_pool, sum_pool
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.record import TensorLike, fused
 from gradloom.tensors.tensor import Tensor
 
@@ -65,6 +66,7 @@ def _rounded_up(window: Window, extent: Shape) -> Window:
     return window._replace(padding=tuple(sides))
 
 
+@in_float32("input")
 @fused
 def max_pooling(
     rank: int,
@@ -116,6 +118,7 @@ def _outer_product(by_axis: Sequence[Array]) -> Tensor | float:
     return product
 
 
+@in_float32("input")
 @fused
 def average_pooling(
     rank: int,
@@ -207,12 +210,14 @@ def _tiles(masks: list[Array]) -> Window:
     return unpadded_window(size, size, 1, len(masks))
 
 
+@in_float32("input")
 @fused
 def adaptive_max_pooling(rank: int, input: TensorLike, output_size: OutputSize) -> Tensor:
     x, masks = _side_by_side(f"adaptive_max_pool{rank}d", as_float(input), output_size, rank)
     return as_images(max_pool, x, window=_tiles(masks))
 
 
+@in_float32("input")
 @fused
 def adaptive_average_pooling(rank: int, input: TensorLike, output_size: OutputSize) -> Tensor:
     x, masks = _side_by_side(f"adaptive_avg_pool{rank}d", as_float(input), output_size, rank)

@@ -12,6 +12,7 @@ from gradloom.errors import ShapeError, UsageError
 from gradloom.nn.functional.windows import Lengths, as_lengths, extent_of
 from gradloom.tensors.ops.indexing import take
 from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.repeating import repeat
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.tensor import Tensor
@@ -38,6 +39,7 @@ def check_resizing(
         raise UsageError(f"scale_factor is a number above 0, but got {scale_factor!r}.")
 
 
+@in_float32("input")
 @fused
 def interpolate(
     input: TensorLike,

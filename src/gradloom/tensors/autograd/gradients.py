@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import FLOATS
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
+from gradloom.tensors.ops.promotion import cast
 from gradloom.tensors.record import fused
 from gradloom.tensors.tensor import Tensor
 
@@ -46,9 +47,9 @@ def _check(loss: Tensor, tensors: list[Tensor]) -> None:
                 f"gl.grad takes tensors, but got {type(tensor).__name__}. Make it a tensor with "
                 "gl.tensor() before the loss is computed from it."
             )
-        if tensor._node.dtype is not DType.FLOAT32:
+        if tensor._node.dtype not in FLOATS:
             raise DTypeError(
-                f"Only float32 tensors have gradients, but got {tensor.dtype}. "
+                f"Only float tensors have gradients, but got {tensor.dtype}. "
                 "Convert it with .astype('float32') before it is used."
             )
     if loss.size != 1:
@@ -76,10 +77,12 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     wanted = list(tensors)
     _check(loss, wanted)
 
-    one = Tensor._of(build.constant(1, loss.shape, DType.FLOAT32))
+    one = Tensor._of(build.constant(1, loss.shape, loss._node.dtype))
     gradients = pull_back([(loss, one)], history_of([loss]), wanted)
     complete = [
-        Unreached._of(build.constant(0, tensor.shape, DType.FLOAT32)) if found is None else found
+        Unreached._of(build.constant(0, tensor.shape, tensor._node.dtype))
+        if found is None
+        else found
         for tensor, found in zip(wanted, gradients, strict=True)
     ]
     return gradients_with_weight(complete, weight_of(loss))
@@ -103,6 +106,7 @@ def pull_back(
     gradients: dict[int, Tensor] = {}
 
     def add(tensor: Tensor, share: Tensor) -> None:
+        share = cast(share, tensor._node.dtype)  # a gradient has the type of its tensor
         earlier = gradients.get(id(tensor))
         gradients[id(tensor)] = share if earlier is None else earlier + share
 

@@ -90,7 +90,7 @@ def _nodes(tensors: list[Tensor]) -> list[Node]:
 
 
 def _zeros_like(x: Node) -> Node:
-    return build.constant(0, x.shape, DType.FLOAT32)
+    return build.constant(0, x.shape, x.dtype)
 
 
 def _reached(starts: Iterable[int], edges: Iterable[tuple[int, int]]) -> set[int]:
@@ -163,7 +163,8 @@ class _Scan:
         carried = sorted(self._carries_between(wanted, set(given)))
         outputs = sorted(n for n in given if n >= count)
         incoming = {
-            n: build.leaf(self._returned[n].shape, DType.FLOAT32) for n in carried + outputs
+            n: build.leaf(self._returned[n].shape, self._returned[n]._node.dtype)
+            for n in carried + outputs
         }
         sequences = {incoming[n]: given[n]._node for n in outputs} | self._known
         seeds = [(self._returned[n], Tensor._of(node)) for n, node in incoming.items()]
@@ -179,9 +180,10 @@ class _Scan:
                 last = given[n]._node if n in given else zeros
                 earlier = zeros if share is None else share._node
                 gradients[n] = loop.last(Carry(last, incoming[n], earlier))
+            elif share is not None and n < count + len(step.items):
+                gradients[n] = loop.stacked(share._node)
             elif share is not None:
-                is_item = n < count + len(step.items)
-                gradients[n] = loop.stacked(share._node) if is_item else loop.summed(share._node)
+                gradients[n] = loop.summed(build.cast(share._node, DType.FLOAT32))
         return loop.finish(gradients, is_reversed=not step.is_reversed)
 
 
@@ -197,7 +199,7 @@ class _BackwardLoop:
         self._sums: dict[Node, Node] = {}
 
     def last(self, carry: Carry) -> Node:
-        return self._carries.setdefault(carry, build.leaf(carry.initial.shape, DType.FLOAT32))
+        return self._carries.setdefault(carry, build.leaf(carry.initial.shape, carry.initial.dtype))
 
     def stacked(self, x: Node) -> Node:
         """Every step's `x`. Views are taken of the stack, after the loop."""
@@ -236,7 +238,7 @@ class _BackwardLoop:
             a = build.reshape(build.transpose(a, (1, 0, 2)), (x.shape[0], depth))
             return build.matmul(a, build.reshape(b, (depth, x.shape[1])))
         total = build.leaf(x.shape, DType.FLOAT32)
-        return self.last(Carry(_zeros_like(x), total, build.apply(Op.ADD, total, x)))
+        return self.last(Carry(_zeros_like(total), total, build.apply(Op.ADD, total, x)))
 
     def finish(self, nodes: dict[int, Node], *, is_reversed: bool) -> dict[int, Node]:
         """`nodes`, made from the loop's results."""

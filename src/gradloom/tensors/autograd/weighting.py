@@ -9,6 +9,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
+from numpy.typing import DTypeLike
+
 from gradloom.graph.node import Node
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Axes, Tensor
@@ -57,6 +59,9 @@ class WeightedLoss(Tensor):
 
     def __neg__(self) -> Tensor:
         return with_weight(super().__neg__(), self._weight)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return with_weight(super().astype(dtype), self._weight)
 
     # The mean and the sum of one number are that number.
 

@@ -7,43 +7,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gradloom.dtypes import DType, Shape, as_dtype, promoted, require_fit
+from gradloom.dtypes import FLOATS, HALVES, DType, Shape, requested_dtype
 from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph import build
-from gradloom.graph.ops import Op
+from gradloom.graph.ops import PREDICATES, Op
 from gradloom.tensors.context import context
-from gradloom.tensors.eager import data_node
+from gradloom.tensors.ops.promotion import (
+    PYTHON_TYPES,
+    WeakFloat,
+    cast,
+    in_float32,
+    promote,
+    same_gradient,
+    widened,
+)
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record, with_gradient
 from gradloom.tensors.tensor import Rule, Tensor
 
-_PYTHON_TYPES = {bool: DType.BOOL, int: DType.INT32, float: DType.FLOAT32}
 _LARGEST_MULTIPLIED_POWER = 8
-
-
-def promote(*values: TensorLike, at_least: DType = DType.BOOL) -> list[Tensor]:
-    """The values as tensors of one type. A Python integer takes the type of the tensors."""
-    items = [value if type(value) in _PYTHON_TYPES else as_tensor(value) for value in values]
-    dtype = promoted(at_least, *(x._node.dtype for x in items if isinstance(x, Tensor)))
-    for item in items:
-        if not isinstance(item, Tensor) and not (type(item) is int and dtype is DType.UINT8):
-            dtype = promoted(dtype, _PYTHON_TYPES[type(item)])
-    return [
-        _cast(item, dtype) if isinstance(item, Tensor) else _number(item, dtype) for item in items
-    ]
-
-
-def _number(value: float, dtype: DType) -> Tensor:
-    require_fit(value, dtype)
-    if context.deferred:
-        return Tensor._of(build.constant(value, (), dtype))
-    # As data, so that an eager loop with a changing number does not compile a kernel for each.
-    with np.errstate(over="ignore"):
-        return Tensor._of(data_node(np.array(value, dtype.numpy)))
-
-
-def _cast(x: Tensor, dtype: DType) -> Tensor:
-    # There is one float type, so no gradient crosses a cast. The next operation runs it.
-    return x if x._node.dtype is dtype else Tensor._of(build.cast(x._node, dtype))
 
 
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
@@ -69,6 +50,8 @@ def sum_to_shape(gradient: Tensor, shape: Shape) -> Tensor:
 
 def apply(op: Op, operands: Sequence[Tensor], *rules: Rule) -> Tensor:
     """Map `op` over broadcast operands. `rules` belong to the last operands, in order."""
+    if operands[-1]._node.dtype in HALVES:
+        return _apply_in_float32(op, operands, rules)
     shape = common_shape(op.name.lower(), [operand.shape for operand in operands])
     node = build.apply(op, *(build.broadcast(operand._node, shape) for operand in operands))
 
@@ -79,10 +62,22 @@ def apply(op: Op, operands: Sequence[Tensor], *rules: Rule) -> Tensor:
     return record(node, *((operand, summed(rule, operand.shape)) for operand, rule in ruled))
 
 
+@fused
+def _apply_in_float32(op: Op, operands: Sequence[Tensor], rules: Sequence[Rule]) -> Tensor:
+    result = apply(op, [widened(operand) for operand in operands], *rules)
+    return result if op in PREDICATES else cast(result, operands[-1]._node.dtype)
+
+
 def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
-    """Convert to another type. Floats round toward zero and saturate at int32's limits."""
-    x, target = as_tensor(x), as_dtype(dtype)
-    return x if x._node.dtype is target else record(build.cast(x._node, target))
+    """Convert to another type.
+
+    A 16-bit float is the nearest one. On the way to an integer, a float rounds toward zero and
+    saturates at int32's limits. An integer that does not fit 8 bits wraps.
+    """
+    source, target = as_tensor(x), requested_dtype(dtype)
+    if source._node.dtype is target and type(source) is not WeakFloat:
+        return source
+    return record(build.cast(source._node, target), (source, same_gradient))
 
 
 def as_bias(x: Tensor) -> Tensor:
@@ -145,7 +140,7 @@ def multiply(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def divide(a: TensorLike, b: TensorLike) -> Tensor:
-    """`a / b`, as float32."""
+    """`a / b`; of integers, as float32."""
     a, b = promote(a, b, at_least=DType.FLOAT32)
     return apply(
         Op.DIVIDE,
@@ -176,15 +171,20 @@ def zero_rule(gradient: Tensor, result: Tensor) -> Tensor:
 def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     """`base ** exponent`."""
     if type(exponent) in (int, float):
-        (base,) = promote(base, at_least=DType.FLOAT32 if type(exponent) is float else DType.UINT8)
-        if exponent < 0 and base._node.dtype is not DType.FLOAT32:
+        (base,) = promote(base, at_least=DType.FLOAT32 if type(exponent) is float else DType.BOOL)
+        if base._node.dtype is DType.BOOL:
+            base = cast(base, DType.UINT8)
+        if exponent < 0 and base._node.dtype not in FLOATS:
             raise DTypeError(
                 f"An integer tensor has no power {exponent}. Convert it with .astype('float32')."
             )
         if exponent in range(-_LARGEST_MULTIPLIED_POWER, _LARGEST_MULTIPLIED_POWER + 1):
             return _multiplied_power(base, int(exponent))
-    base, exponent = _numbers("power", base, exponent)
+    return _general_power(*_numbers("power", base, exponent))
 
+
+@in_float32("base", "exponent")
+def _general_power(base: Tensor, exponent: Tensor) -> Tensor:
     def base_rule(gradient: Tensor, _: Tensor) -> Tensor:
         return gradient * where(exponent == 0, 0, exponent * base ** (exponent - 1))
 
@@ -195,6 +195,7 @@ def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     return apply(Op.POWER, [base, exponent], base_rule, exponent_rule)
 
 
+@in_float32("base")
 @fused
 def _multiplied_power(base: Tensor, exponent: int) -> Tensor:
     """A small whole power as products: exact where the general power is only close."""
@@ -244,7 +245,7 @@ def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tenso
     for limit, is_beyond in (min, less), (max, greater):
         if limit is not None:
             takes_limit = is_beyond(result, limit)
-            if type(limit) not in _PYTHON_TYPES or math.isnan(limit):
+            if type(limit) not in PYTHON_TYPES or math.isnan(limit):
                 takes_limit |= apply(Op.IS_NAN, promote(limit, at_least=DType.FLOAT32))
             result = where(takes_limit, limit, result)
     return result
@@ -252,7 +253,7 @@ def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tenso
 
 def where(condition: TensorLike, a: TensorLike, b: TensorLike) -> Tensor:
     """`a` where `condition` is true, and `b` elsewhere."""
-    condition = _cast(as_tensor(condition), DType.BOOL)
+    condition = cast(as_tensor(condition), DType.BOOL)
     return apply(
         Op.WHERE,
         [condition, *promote(a, b)],
@@ -298,9 +299,9 @@ def not_equal(a: TensorLike, b: TensorLike) -> Tensor:
 
 def _bitwise(op: Op, *values: TensorLike) -> Tensor:
     operands = promote(*values)
-    if operands[0]._node.dtype is DType.FLOAT32:
+    if (dtype := operands[0]._node.dtype) in FLOATS:
         raise DTypeError(
-            "The operators &, |, ^ and ~ take bool or integers, but got float32. Put each "
+            f"The operators &, |, ^ and ~ take bool or integers, but got {dtype}. Put each "
             "comparison in brackets, as in (x > 0) & (x < 1)."
         )
     return apply(op, operands)
@@ -327,7 +328,7 @@ def bitwise_xor(a: TensorLike, b: TensorLike) -> Tensor:
 
 
 def _truths(*values: TensorLike) -> list[Tensor]:
-    return [_cast(as_tensor(value), DType.BOOL) for value in values]
+    return [cast(as_tensor(value), DType.BOOL) for value in values]
 
 
 def logical_not(x: TensorLike) -> Tensor:

@@ -5,12 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gradloom.dtypes import DType, Scalar, as_array, as_dtype, require_fit
+from gradloom.dtypes import (
+    INTEGERS,
+    DType,
+    Scalar,
+    as_array,
+    as_dtype,
+    requested_dtype,
+    require_fit,
+)
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.meaning import evaluate
 from gradloom.tensors.context import context
-from gradloom.tensors.eager import require_addressable
+from gradloom.tensors.eager import data_node, require_addressable
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.axes import as_shape
 from gradloom.tensors.ops.shapes import broadcast_to, stack
@@ -19,12 +27,13 @@ from gradloom.tensors.tensor import Tensor
 
 
 def tensor(values: TensorLike, dtype: DTypeLike | None = None) -> Tensor:
-    """A tensor with a copy of `values`. float64 becomes float32, and int64 becomes int32."""
+    """A tensor with a copy of `values`. Without `dtype`, floats are float32 and integers int32."""
     if isinstance(values, Tensor):
         return values.detach() if dtype is None else values.detach().astype(dtype)
     if holds_tensors(values):
         return stack([tensor(item, dtype) for item in values]).detach()
-    return as_tensor(values if dtype is None else as_array(values, as_dtype(dtype)))
+    element = None if dtype is None else requested_dtype(dtype)
+    return Tensor._of(data_node(as_array(values, element)))
 
 
 def full(
@@ -35,14 +44,14 @@ def full(
         fill = as_tensor(fill_value)  # such as a float argument of a compiled function
         return broadcast_to(fill if dtype is None else fill.astype(dtype), shape)
     number: Scalar = np.asarray(fill_value).item()
-    element = as_dtype(np.asarray(fill_value).dtype if dtype is None else dtype)
+    element = as_dtype(np.asarray(fill_value).dtype) if dtype is None else requested_dtype(dtype)
     require_fit(number, element)
     node = build.constant(number, as_shape(shape), element)
     if context.deferred:
         return record(node)
     # Made on the host, so that no kernel is compiled for each shape and value.
     require_addressable(node.shape, node.size)
-    return as_tensor(evaluate(node))
+    return Tensor._of(data_node(evaluate(node)))
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Tensor:
@@ -85,14 +94,16 @@ def arange(
     if step == 0:
         raise UsageError("arange needs a step other than 0.")
     if not all(isinstance(number, int | np.integer) for number in (start, stop, step)):
-        if dtype is not None and as_dtype(dtype).numpy.kind in "iu" and (start % 1 or step % 1):
+        if dtype is not None and requested_dtype(dtype) in INTEGERS and (start % 1 or step % 1):
             raise DTypeError(
                 f"arange cannot count in integers from {start} in steps of {step}. Leave out the "
                 "dtype, and round the result."
             )
         return tensor(np.arange(start, stop, step), dtype)
     numbers = range(int(start), int(stop), int(step))
-    require_fit(numbers[-1] if numbers else 0, DType.INT32)
+    for end in (*numbers[:1], *numbers[-1:]):
+        require_fit(end, DType.INT32)
+        require_fit(end, DType.INT32 if dtype is None else requested_dtype(dtype))
     require_addressable((len(numbers),), len(numbers))
     if not context.deferred:
         return tensor(np.arange(start, stop, step), dtype)

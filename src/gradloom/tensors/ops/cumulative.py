@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 
 from gradloom.dtypes import DType
-from gradloom.tensors.ops.arithmetic import add, clip, multiply, promote
+from gradloom.tensors.ops.arithmetic import add, clip, multiply
 from gradloom.tensors.ops.axes import resolve_axes, resolve_axis
 from gradloom.tensors.ops.overflow import checked_int32
+from gradloom.tensors.ops.promotion import in_float32, promote
 from gradloom.tensors.ops.shapes import flip, moveaxis, pad, slice_axis
 from gradloom.tensors.pytorch_hints import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
@@ -46,9 +47,10 @@ def _running(combine: Combiner, x: Tensor, *, identity: int, axis: int) -> Tenso
 
 
 @numpy_keywords
+@in_float32("x")
 @fused
 def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
-    """Running sums along `axis`, or of all elements in a row. Bool and uint8 give int32."""
+    """Running sums along `axis`, or of all elements in a row. Bool and integers give int32."""
     x, along = _operand_and_axis("cumsum", x, axis)
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
@@ -59,9 +61,10 @@ def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
 
 
 @numpy_keywords
+@in_float32("x")
 @fused
 def cumprod(x: TensorLike, axis: int | None = None) -> Tensor:
-    """Running products along `axis`, or of all elements in a row. Bool and uint8 give int32."""
+    """Running products along `axis`, or of all elements in a row. Bool and integers give int32."""
     x, along = _operand_and_axis("cumprod", x, axis)
     return _without_overflow(functools.partial(_running, identity=1, axis=along), multiply, x)
 
@@ -74,9 +77,10 @@ def _in_pairs(combine: Combiner, rows: Tensor) -> Tensor:
 
 
 @numpy_keywords
+@in_float32("x")
 @fused
 def prod(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The product; of bool or uint8, as int32. Its gradient divides by nothing, so 0 is safe."""
+    """The product; of bool or integers, as int32. Its gradient never divides, so 0 is safe."""
     x = as_tensor(x)
     axes = sorted(resolve_axes("prod", axis, x.shape))
     others = [extent for at, extent in enumerate(x.shape) if at not in axes]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import INTEGERS, DType
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.attributes import IndexCheck, IndexKind
@@ -23,7 +23,7 @@ from gradloom.tensors.tensor import Tensor
 def checked_indices(indices: TensorLike, kind: IndexKind, limit: int) -> Tensor:
     """`indices` as int32 from 0 to `limit`. One out of range is reported, never followed."""
     indices = as_tensor(indices)
-    if indices._node.dtype not in (DType.INT32, DType.UINT8) and indices.size:
+    if indices._node.dtype not in INTEGERS and indices.size:
         raise DTypeError(
             f"{kind.name.capitalize()}s must be integers, but got {indices.dtype}. "
             "Convert them with .astype('int32')."

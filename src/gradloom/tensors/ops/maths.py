@@ -2,40 +2,47 @@
 
 import math
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import FLOATS, DType
 from gradloom.graph.ops import Op
-from gradloom.tensors.ops.arithmetic import apply, promote, where, zero_rule
+from gradloom.tensors.ops.arithmetic import apply, where, zero_rule
+from gradloom.tensors.ops.promotion import in_float32, promote, widened
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 
 def as_float(x: TensorLike) -> Tensor:
-    return promote(x, at_least=DType.FLOAT32)[0]
+    """`x` as float32."""
+    return widened(promote(x, at_least=DType.FLOAT32)[0])
 
 
+@in_float32("x")
 def exp(x: TensorLike) -> Tensor:
     """e to the power of `x`."""
     return apply(Op.EXP, [as_float(x)], lambda gradient, result: gradient * result)
 
 
+@in_float32("x")
 def expm1(x: TensorLike) -> Tensor:
     """exp(x) - 1, accurate near zero."""
     x = as_float(x)
     return apply(Op.EXPM1, [x], lambda gradient, _: gradient * exp(x))
 
 
+@in_float32("x")
 def log(x: TensorLike) -> Tensor:
     """The natural logarithm."""
     x = as_float(x)
     return apply(Op.LOG, [x], lambda gradient, _: gradient / x)
 
 
+@in_float32("x")
 def log1p(x: TensorLike) -> Tensor:
     """log(1 + x), accurate near zero."""
     x = as_float(x)
     return apply(Op.LOG1P, [x], lambda gradient, _: gradient / (1 + x))
 
 
+@in_float32("x")
 @fused
 def log2(x: TensorLike) -> Tensor:
     """The logarithm to base 2."""
@@ -50,12 +57,14 @@ def log2(x: TensorLike) -> Tensor:
     return with_gradient(value, (x, lambda gradient, _: gradient / x / math.log(2)))
 
 
+@in_float32("x")
 @fused
 def log10(x: TensorLike) -> Tensor:
     """The logarithm to base 10."""
     return log(x) / math.log(10)
 
 
+@in_float32("x")
 def sqrt(x: TensorLike) -> Tensor:
     """The square root."""
     return apply(Op.SQRT, [as_float(x)], lambda gradient, result: gradient / (2 * result))
@@ -66,29 +75,34 @@ def square(x: TensorLike) -> Tensor:
     return as_tensor(x) ** 2
 
 
+@in_float32("x")
 def sin(x: TensorLike) -> Tensor:
     """The sine of radians."""
     x = as_float(x)
     return apply(Op.SIN, [x], lambda gradient, _: gradient * cos(x))
 
 
+@in_float32("x")
 def cos(x: TensorLike) -> Tensor:
     """The cosine of radians."""
     x = as_float(x)
     return apply(Op.COS, [x], lambda gradient, _: -gradient * sin(x))
 
 
+@in_float32("x")
 @fused
 def tan(x: TensorLike) -> Tensor:
     """The tangent of radians."""
     return sin(x) / cos(x)
 
 
+@in_float32("x")
 def tanh(x: TensorLike) -> Tensor:
     """The hyperbolic tangent."""
     return apply(Op.TANH, [as_float(x)], lambda gradient, result: gradient * (1 - result * result))
 
 
+@in_float32("x")
 def erf(x: TensorLike) -> Tensor:
     """The error function."""
     x = as_float(x)
@@ -97,7 +111,7 @@ def erf(x: TensorLike) -> Tensor:
 
 def _whole(op: Op, x: TensorLike) -> Tensor:
     x = as_tensor(x)
-    return apply(op, [x], zero_rule) if x._node.dtype is DType.FLOAT32 else x
+    return apply(op, [x], zero_rule) if x._node.dtype in FLOATS else x
 
 
 def floor(x: TensorLike) -> Tensor:
@@ -109,7 +123,7 @@ def floor(x: TensorLike) -> Tensor:
 def ceil(x: TensorLike) -> Tensor:
     """The nearest whole number that is not less."""
     x = as_tensor(x)
-    return -floor(-x) if x._node.dtype is DType.FLOAT32 else x
+    return -floor(-x) if x._node.dtype in FLOATS else x
 
 
 def round(x: TensorLike) -> Tensor:

@@ -2,13 +2,14 @@
 
 import math
 
-from gradloom.dtypes import DType, Shape
+from gradloom.dtypes import HALVES, DType, Shape
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.attributes import Window
 from gradloom.graph.ops import Op
-from gradloom.tensors.ops.arithmetic import common_shape, multiply, promote
-from gradloom.tensors.ops.overflow import checked_int32, checked_uint8
+from gradloom.tensors.ops.arithmetic import common_shape, multiply
+from gradloom.tensors.ops.overflow import checked_8_bits, checked_int32
+from gradloom.tensors.ops.promotion import cast, promote, widened
 from gradloom.tensors.ops.shapes import broadcast_to
 from gradloom.tensors.record import TensorLike, fused, record
 from gradloom.tensors.tensor import Tensor
@@ -18,6 +19,9 @@ from gradloom.tensors.tensor import Tensor
 def matmul(a: TensorLike, b: TensorLike) -> Tensor:
     """The matrix product over the last two axes; the axes before them broadcast."""
     a, b = promote(a, b)
+    if a._node.dtype in HALVES:
+        # The compiler finds the casts, and gives the 16-bit operands to matrix units if it can.
+        return cast(matmul(widened(a), widened(b)), a._node.dtype)
     if a.ndim == 0 or b.ndim == 0:
         raise ShapeError(f"matmul needs axes, but got shapes {a.shape} and {b.shape}. Use *.")
     depth = b.shape[0] if b.ndim == 1 else b.shape[-2]
@@ -53,7 +57,7 @@ def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     if a._node.dtype is DType.BOOL:
         return product("int32") > 0
     total = checked_int32(product("int32"), product("float32"))
-    return checked_uint8(total) if a._node.dtype is DType.UINT8 else total
+    return total if a._node.dtype is DType.INT32 else checked_8_bits(total, a._node.dtype)
 
 
 # A convolution and its two gradients are the three sides of one trilinear form, so the gradients

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gradloom.checks import checked_count
-from gradloom.dtypes import INT32_MAX, DType, Shape
+from gradloom.dtypes import INT32_MAX, Shape
 from gradloom.errors import ShapeError
 from gradloom.graph import build
-from gradloom.tensors.ops.arithmetic import common_shape, promote
+from gradloom.tensors.ops.arithmetic import common_shape
 from gradloom.tensors.ops.axes import as_shape
 from gradloom.tensors.ops.creation import arange
-from gradloom.tensors.ops.maths import cos, log, sqrt
+from gradloom.tensors.ops.maths import as_float, cos, log, sqrt
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.state import Buffer
 from gradloom.tensors.tensor import Tensor
@@ -126,7 +126,7 @@ def _shape_of_draw(name: str, size: Size, *parameters: Tensor) -> Shape:
 @fused
 def uniform(low: TensorLike = 0.0, high: TensorLike = 1.0, size: Size = None) -> Tensor:
     """Draws spread evenly from `low` up to `high`."""
-    start, stop = promote(low, high, at_least=DType.FLOAT32)
+    start, stop = as_float(low), as_float(high)
     draws = _draw(_shape_of_draw("uniform", size, start, stop))
     if isinstance(low, int | float) and isinstance(high, int | float) and (low, high) == (0, 1):
         return draws
@@ -136,7 +136,7 @@ def uniform(low: TensorLike = 0.0, high: TensorLike = 1.0, size: Size = None) ->
 @fused
 def normal(loc: TensorLike = 0.0, scale: TensorLike = 1.0, size: Size = None) -> Tensor:
     """Normal draws, by the Box-Muller transform. They are always finite."""
-    mean, deviation = promote(loc, scale, at_least=DType.FLOAT32)
+    mean, deviation = as_float(loc), as_float(scale)
     shape = _shape_of_draw("normal", size, mean, deviation)
     radius = sqrt(-2 * log(1 - _draw(shape)))
     return radius * cos(2 * math.pi * _draw(shape)) * deviation + mean

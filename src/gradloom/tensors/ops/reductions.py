@@ -3,20 +3,21 @@
 import builtins
 import math
 
-from gradloom.dtypes import INT32_MAX, DType, Shape, promoted
+from gradloom.dtypes import FLOATS, INT32_MAX, DType, Shape, promoted
 from gradloom.errors import ShapeError
 from gradloom.graph import build
 from gradloom.graph.ops import Op
-from gradloom.tensors.ops.arithmetic import promote, where
+from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.axes import resolve_axes, resolve_axis
 from gradloom.tensors.ops.maths import as_float, isnan, sqrt
 from gradloom.tensors.ops.overflow import checked_int32
+from gradloom.tensors.ops.promotion import in_float32, promote
 from gradloom.tensors.ops.shapes import broadcast_to, strided_slice
 from gradloom.tensors.pytorch_hints import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.tensor import Axes, Tensor
 
-_LARGEST_TERMS = {DType.UINT8: 255, DType.INT32: INT32_MAX}
+_LARGEST_TERMS = {DType.UINT8: 255, DType.INT8: 128, DType.INT32: INT32_MAX}
 
 
 def _kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -28,6 +29,7 @@ def _count(name: str, x: Tensor, axis: Axes) -> int:
 
 
 @numpy_keywords
+@in_float32("x")
 def sum(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum; of integers or bool, as int32, or an error if it does not fit."""
     x = as_tensor(x)
@@ -83,9 +85,10 @@ def min(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 @numpy_keywords
+@in_float32("x")
 @fused
 def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean along `axis`, as float32."""
+    """The mean along `axis`; of integers or bool, as float32."""
     x = as_float(x)
     count = _count("mean", x, axis)
     return sum(x, axis, keepdims=keepdims) / count
@@ -103,6 +106,7 @@ def first_along(x: Tensor, axes: Axes) -> Tensor:
 
 
 @numpy_keywords
+@in_float32("x")
 @fused
 def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The variance along `axis`: the sum of squared deviations over their count less `ddof`."""
@@ -114,6 +118,7 @@ def var(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = Fal
 
 
 @numpy_keywords
+@in_float32("x")
 @fused
 def std(x: TensorLike, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The square root of `var`."""
@@ -145,7 +150,7 @@ def _position_of_extreme(op: Op, x: Tensor, axis: int | None, keepdims: bool) ->
         return position.reshape((1,) * x.ndim) if keepdims else position
     axis = resolve_axis(f"arg{op.name.lower()}", axis, x.shape)
     wins = x == _extreme(op, x, axis, True)
-    if x._node.dtype is DType.FLOAT32:
+    if x._node.dtype in FLOATS:
         wins = wins | isnan(x)
     positions = Tensor._of(build.iota((x.shape[axis],) + (1,) * (x.ndim - axis - 1)))
     return min(where(wins, positions, x.shape[axis]), axis, keepdims=keepdims)

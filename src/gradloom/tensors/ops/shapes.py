@@ -10,8 +10,9 @@ import numpy as np
 from gradloom.dtypes import DType, Scalar, require_fit
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
-from gradloom.tensors.ops.arithmetic import common_shape, promote, sum_to_shape
+from gradloom.tensors.ops.arithmetic import common_shape, sum_to_shape
 from gradloom.tensors.ops.axes import as_shape, resolve_axes, resolve_axis, whole_numbers
+from gradloom.tensors.ops.promotion import promote
 from gradloom.tensors.pytorch_hints import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.tensor import Axes, Rule, Tensor

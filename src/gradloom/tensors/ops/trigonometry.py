@@ -5,8 +5,10 @@ Each has a gradient rule of its own: that of its formula would be NaN in the bra
 
 import math
 
+from gradloom.dtypes import DType
 from gradloom.tensors.ops.arithmetic import maximum, minimum, sum_to_shape, where
 from gradloom.tensors.ops.maths import as_float, exp, log, log1p, sqrt, tanh
+from gradloom.tensors.ops.promotion import in_float32, promote
 from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
@@ -14,6 +16,7 @@ _LARGE = 1e8  # from here on, x * x + 1 is x * x in float32, and that may overfl
 _ARCTAN_TERMS = 9  # which leave a relative error of 7e-9 at tan(pi / 8)
 
 
+@in_float32("x")
 @fused
 def cosh(x: TensorLike) -> Tensor:
     """The hyperbolic cosine."""
@@ -24,6 +27,7 @@ def cosh(x: TensorLike) -> Tensor:
     return with_gradient(value, (x, lambda gradient, _: gradient * sinh(x)))
 
 
+@in_float32("x")
 @fused
 def sinh(x: TensorLike) -> Tensor:
     """The hyperbolic sine."""
@@ -32,6 +36,7 @@ def sinh(x: TensorLike) -> Tensor:
     return with_gradient(tanh(x) * cosh(x), (x, lambda gradient, _: gradient * cosh(x)))
 
 
+@in_float32("x")
 @fused
 def arcsinh(x: TensorLike) -> Tensor:
     """The inverse hyperbolic sine."""
@@ -44,6 +49,7 @@ def arcsinh(x: TensorLike) -> Tensor:
     return with_gradient(where(x < 0, -value, value), (x, lambda gradient, _: gradient / root))
 
 
+@in_float32("x")
 @fused
 def arccosh(x: TensorLike) -> Tensor:
     """The inverse hyperbolic cosine."""
@@ -53,6 +59,7 @@ def arccosh(x: TensorLike) -> Tensor:
     return with_gradient(value, (x, lambda gradient, _: gradient / root))
 
 
+@in_float32("x")
 @fused
 def arctanh(x: TensorLike) -> Tensor:
     """The inverse hyperbolic tangent."""
@@ -79,7 +86,11 @@ def _has_minus_sign(x: Tensor) -> Tensor:
 @fused
 def arctan2(y: TensorLike, x: TensorLike) -> Tensor:
     """The angle of the point (x, y), from -pi to pi."""
-    y, x = as_float(y), as_float(x)
+    return _angle(*promote(y, x, at_least=DType.FLOAT32))
+
+
+@in_float32("y", "x")
+def _angle(y: Tensor, x: Tensor) -> Tensor:
     least, most = minimum(abs(y), abs(x)), maximum(abs(y), abs(x))
     slope = where(most == 0, 0, where(least == most, 1, least / most))  # also for two infinities
     angle = _first_octant_angle(slope)
@@ -99,6 +110,7 @@ def arctan2(y: TensorLike, x: TensorLike) -> Tensor:
     )
 
 
+@in_float32("x")
 @fused
 def arctan(x: TensorLike) -> Tensor:
     """The inverse tangent, in radians."""
@@ -106,6 +118,7 @@ def arctan(x: TensorLike) -> Tensor:
     return with_gradient(arctan2(x, 1), (x, lambda gradient, _: gradient / (1 + x * x)))
 
 
+@in_float32("x")
 @fused
 def arcsin(x: TensorLike) -> Tensor:
     """The inverse sine, in radians."""
@@ -114,6 +127,7 @@ def arcsin(x: TensorLike) -> Tensor:
     return with_gradient(arctan2(x, cosine), (x, lambda gradient, _: gradient / cosine))
 
 
+@in_float32("x")
 @fused
 def arccos(x: TensorLike) -> Tensor:
     """The inverse cosine, in radians."""

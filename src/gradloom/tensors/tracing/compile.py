@@ -13,11 +13,10 @@ from gradloom.dtypes import OPERAND_TYPES, Precision
 from gradloom.errors import UsageError
 from gradloom.graph.node import Graph
 from gradloom.tensors.context import context
-from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.guards import Guards
 from gradloom.tensors.tracing.nesting import Structure, first_difference, put_together, take_apart
-from gradloom.tensors.tracing.replay import Replay, describe_argument
+from gradloom.tensors.tracing.replay import Replay, as_argument, describe_argument
 
 _TRACES_KEPT = 32
 # Of those, the ones for earlier values of attributes. Each may hold replaced weights.
@@ -178,7 +177,7 @@ def compile(function: Callable[..., Any] | None = None, *, precision: str = "f32
             return traces.call(arguments, keywords)
         leaves: list[Any] = []
         structure = take_apart((arguments, keywords), describe_argument, leaves)
-        positional, named = put_together(structure, map(as_tensor, leaves))
+        positional, named = put_together(structure, map(as_argument, leaves))
         return function(*positional, **named)
 
     return compiled

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradloom.backends.device import Device, Executable, Storage
-from gradloom.dtypes import DType, Precision, Shape, as_array, as_dtype
+from gradloom.dtypes import FLOATS, DType, Precision, Shape, as_array, as_dtype
 from gradloom.errors import UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Graph
 from gradloom.tensors.autograd.gradients import Unreached, history_of
 from gradloom.tensors.eager import Data, require_addressable, stored
+from gradloom.tensors.ops.promotion import WeakFloat
+from gradloom.tensors.record import as_tensor
 from gradloom.tensors.state import Parameter, State
 from gradloom.tensors.tensor import Link, Tensor
 from gradloom.tensors.tracing.nesting import Structure, put_together
@@ -24,6 +26,7 @@ class Input(NamedTuple):
     shape: Shape
     dtype: DType
     is_unreached: bool = False
+    is_weak: bool = False
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
@@ -36,11 +39,16 @@ def describe_argument(value: Any) -> Input | None:
             return None  # it stays itself, so that the function can assign to it
         return Input(value._node.shape, value._node.dtype, isinstance(value, Unreached))
     if isinstance(value, float | np.floating):
-        return Input((), DType.FLOAT32)
+        return Input((), DType.FLOAT32, is_weak=type(value) is float)
     if hasattr(value, "__array__") and not isinstance(value, np.generic | type):
         array = value if isinstance(value, np.ndarray) else as_array(value)
         return Input(array.shape, as_dtype(array.dtype))
     return None
+
+
+def as_argument(leaf: Any) -> Tensor:
+    """What the function gets for `leaf` when it is called without a trace of its own."""
+    return WeakFloat.like(as_tensor(leaf)) if type(leaf) is float else as_tensor(leaf)
 
 
 def _placeholder(leaf: Any) -> Tensor:
@@ -48,6 +56,8 @@ def _placeholder(leaf: Any) -> Tensor:
     assert described is not None
     node = build.leaf(described.shape, described.dtype)
     require_addressable(node.shape, node.size)
+    if described.is_weak:
+        return WeakFloat._of(node)
     return (Unreached if described.is_unreached else Tensor)._of(node)
 
 
@@ -68,7 +78,7 @@ class _GradientBarrier:
         self._results = [
             number
             for number, result in enumerate(results)
-            if result._node.dtype is DType.FLOAT32 and (result._links or id(result) in given)
+            if result._node.dtype in FLOATS and (result._links or id(result) in given)
         ]
         self._arguments = [
             number for number, argument in enumerate(arguments) if id(argument) in history
@@ -117,7 +127,9 @@ class Replay:
         # and state that the function holds.
         self._arguments = [(place, x) for place, x in enumerate(sources) if isinstance(x, int)]
         self._held = [source for source in sources if isinstance(source, Tensor)]
-        self._outputs = [(type(result), result.shape, result._node.dtype) for result in results]
+        self._outputs = [
+            (Tensor if type(x) is WeakFloat else type(x), x.shape, x._node.dtype) for x in results
+        ]
         # A training step's results have no history, so that keeping its losses keeps no batches.
         trains = any(isinstance(state, Parameter) for state in trace.assigned)
         self._barrier = None if trains else _GradientBarrier(results, recording.arguments)

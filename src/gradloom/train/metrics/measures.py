@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, is_float
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.nn.containers import last_layer
@@ -22,6 +22,8 @@ from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.creation import arange
 from gradloom.tensors.ops.indexing import checked_indices
 from gradloom.tensors.ops.maths import as_float, floor
+from gradloom.tensors.ops.promotion import widened
+from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
 from gradloom.train.arguments import accepts
 from gradloom.train.metrics import scores
@@ -75,7 +77,7 @@ def _labels(answers: Answers) -> tuple[Tensor, Tensor, int]:
     if target.shape == output.shape and not is_single:
         labels = where(target.any(-1), target.argmax(-1), -1).flatten()
         return labels, labels >= 0, classes
-    labels = (floor(target + 0.5) if target.dtype.kind == "f" else target).astype("int32").flatten()
+    labels = (floor(target + 0.5) if is_float(target.dtype) else target).astype("int32").flatten()
     if answers.ignored >= 0:
         labels = where(labels == answers.ignored, -1, labels)
     counts = labels >= 0
@@ -344,6 +346,8 @@ def require_loss(loss: object) -> None:
 
 def batch_mean(role: str, function: MeanFunction, output: Any, target: Tensor | None) -> Tensor:
     """Call a loss or a metric. Without targets it may take (output) or (output, None)."""
+    if isinstance(output, Tensor):
+        output = widened(as_tensor(output))  # so that the loss is not rounded to 16 bits
     takes_output_alone = target is None and accepts(function, 1)
     value = function(output) if takes_output_alone else function(output, target)
     if not isinstance(value, Tensor) or value.size != 1:
@@ -352,4 +356,4 @@ def batch_mean(role: str, function: MeanFunction, output: Any, target: Tensor | 
             f"{role} must return a tensor with one number for the whole batch, but returned "
             f"{found}. End it with .mean()."
         )
-    return with_weight(value.reshape(()), weight_of(value))
+    return with_weight(widened(value.reshape(())), weight_of(value))
