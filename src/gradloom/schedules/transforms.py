@@ -1,4 +1,4 @@
-"""L x Lᵀ for a small square x in registers and a constant matrix L."""
+"""Winograd's transforms: L x Lᵀ, for a small square x in registers and a constant matrix L."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -36,7 +36,7 @@ def _times(matrix: Constants, vector: Sequence[Value]) -> list[Value]:
 
 
 def _dot(factors: Sequence[float], vector: Sequence[Value]) -> Value:
-    """With no work for zeros and ones."""
+    """A dot product with constants, which spends no instruction on a zero or a one."""
     terms = [(factor, value) for factor, value in zip(factors, vector, strict=True) if factor]
     (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor

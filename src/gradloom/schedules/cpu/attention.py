@@ -1,4 +1,6 @@
-"""Attention on a CPU, forward and backward. The scores never leave a core's cache.
+"""Fused attention on a CPU, forward and backward.
+
+As in FlashAttention, the scores are never stored whole: they stay in a core's cache.
 
 A task is one head. It packs the head's keys and values once, and then takes the queries a strip at
 a time. Under a causal mask a strip stops at its last query's key, which saves nearly half the work.
@@ -21,10 +23,10 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
-from gradloom.schedules.cpu.maps import LINE
+from gradloom.schedules.cpu.maps import CACHE_LINE
 from gradloom.schedules.cpu.packing import Matrix, Panels, Sheet
 from gradloom.schedules.cpu.reductions import across_lanes
-from gradloom.schedules.cpu.tiles import UNROLLED_STEPS, Tile, choose_tile, pieces, steps
+from gradloom.schedules.cpu.tiles import UNROLLED_STEPS, Tile, choose_tile, segments, steps
 from gradloom.schedules.problems import (
     NO_KEYS_LOGSUMEXP,
     Attention,
@@ -48,29 +50,30 @@ _LOWEST_MAXIMUM = float(np.finfo(np.float32).min)  # finite, so that -inf gives 
 
 
 def can_attend(capabilities: Capabilities, shape: AttentionShape) -> bool:
-    """The way back holds five matrices as large as the keys, and five with a block's rows."""
+    """The backward pass holds five matrices the size of the keys, and five with a block's rows."""
     if shape.heads < _FEWEST_HEADS or min(shape.queries, shape.keys) < _FEWEST_POSITIONS:
         return False
     tile = choose_tile(capabilities, shape.queries, min(shape.keys, shape.size))
     keys, size = (round_up(extent, tile.columns) for extent in (shape.keys, shape.size))
     # A sheet's rows are padded by up to two lines, and those of scores reach past the keys.
-    by_feature, by_key = size + 2 * LINE, keys + 4 * LINE
-    floats = 5 * (keys + LINE) * by_feature
+    by_feature, by_key = size + 2 * CACHE_LINE, keys + 4 * CACHE_LINE
+    floats = 5 * (keys + CACHE_LINE) * by_feature
     floats += _STRIPS_IN_A_BLOCK * tile.rows * (2 * by_key + 3 * by_feature)
     return 4 * floats <= capabilities.group_memory
 
 
 class _Head:
-    """What the two directions share: the packed operands, the mask and the products."""
+    """What the forward and backward kernels share: the packed operands, mask and products."""
 
     def __init__(self, builder: Builder, attention: Attention) -> None:
         self.builder, self.attention = builder, attention
         self.shape = shape = attention.shape
         self.number, _ = builder.launch(shape.heads)
         self.tile = choose_tile(builder.capabilities, shape.queries, min(shape.keys, shape.size))
-        # Two vectors at once, because exp is a long chain of dependent instructions.
+        # Two vectors go together, because exp is a long chain of dependent instructions.
         self.lanes = math.gcd(2 * builder.capabilities.lanes, self.tile.columns)
-        # `add_to_keys` takes whole tiles and whole turns, so it reads this far past a causal mask.
+        # `add_to_keys` takes whole tiles and whole unrolled iterations, so it reads this far past a
+        # causal mask.
         self._overlook = round_up(self.tile.rows + UNROLLED_STEPS, self.lanes)
 
     def by_feature(self, rows: int) -> Sheet:
@@ -89,8 +92,10 @@ class _Head:
     def pack_for_dots(self, operand: Operand) -> Panels:
         return self._pack(Matrix(operand, self.number, self.shape.keys, self.shape.size))
 
-    def pack_for_mixing(self, operand: Operand) -> Panels:
-        return self._pack(Matrix(operand, self.number, self.shape.keys, self.shape.size).turned())
+    def pack_for_sums(self, operand: Operand) -> Panels:
+        return self._pack(
+            Matrix(operand, self.number, self.shape.keys, self.shape.size).transpose()
+        )
 
     def queries(self, first: Index, count: int) -> Iterator[Index]:
         return self.builder.loop(count, first, self.shape.queries)
@@ -105,7 +110,7 @@ class _Head:
         return self.builder.clamp(stop, keys + 1) if self.attention.is_causal else Index(keys)
 
     def key_vectors(self, seen: Index) -> Iterator[Index]:
-        for first, count in pieces(self.builder, ZERO, seen, self.shape.keys, self.lanes):
+        for first, count in segments(self.builder, ZERO, seen, self.shape.keys, self.lanes):
             yield first + lane(count)
 
     def clear_past_mask(self, sheet: Sheet, row: Index, seen: Index) -> None:
@@ -115,7 +120,7 @@ class _Head:
                 sheet.store(row, after + offset, self.builder.constant(0, Type.FLOAT))
 
     def score(self, dot: Value, query: Index, keys: Index) -> Value:
-        """-inf where the query may not look."""
+        """The score of a dot product. It is -inf where the query may not look."""
         builder, attention = self.builder, self.attention
         score = dot * attention.scale
         if attention.bias is not None:
@@ -125,6 +130,7 @@ class _Head:
         return score
 
     def kept(self, value: Value, query: Index, keys: Index) -> Value:
+        """The value, times dropout's mask if there is one."""
         keep = self.attention.keep
         return value if keep is None else value * keep(self.number, query, keys)
 
@@ -139,7 +145,9 @@ class _Head:
                 tile.add_step(left.down(top, feature), partial(right.load, panel, feature))
             result.store_tile(top, panel * width, tile)
 
-    def mix(self, left: Sheet, right: Panels, result: Sheet, top: Index, seen: Index) -> None:
+    def weighted_sum(
+        self, left: Sheet, right: Panels, result: Sheet, top: Index, seen: Index
+    ) -> None:
         """[queries, keys] by [keys, features]"""
         builder, width = self.builder, self.tile.columns
         for panel in builder.loop(ceiling_divide(self.shape.size, width)):
@@ -155,9 +163,12 @@ class _Head:
         builder, (height, width) = self.builder, self.tile
         for strip in builder.between(ZERO, (self.keys_seen(stop) + height - 1) // height):
             key, start = strip * height, first
-            if self.attention.is_causal:  # the later of the two, in whole turns of the loop
-                turn = key // UNROLLED_STEPS
-                start = (turn - builder.clamp(turn - first // UNROLLED_STEPS, 1)) * UNROLLED_STEPS
+            # Start at the later of `first` and `key`, rounded down to a whole unrolled iteration.
+            if self.attention.is_causal:
+                iteration = key // UNROLLED_STEPS
+                start = (
+                    iteration - builder.clamp(iteration - first // UNROLLED_STEPS, 1)
+                ) * UNROLLED_STEPS
             for panel in builder.loop(ceiling_divide(self.shape.size, width)):
                 tile = total.load_tile(key, panel * width, self.tile)
                 for query in steps(builder, start, stop, self.shape.queries):
@@ -194,8 +205,8 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
     attention = problem.attention
     head = _Head(builder, attention)
     height = head.tile.rows
-    keys, values = head.pack_for_dots(attention.key), head.pack_for_mixing(attention.value)
-    queries, mixed, weights = head.by_feature(height), head.by_feature(height), head.by_key(height)
+    keys, values = head.pack_for_dots(attention.key), head.pack_for_sums(attention.value)
+    queries, output, weights = head.by_feature(height), head.by_feature(height), head.by_key(height)
     maxima, totals = builder.array(height), builder.array(height)
 
     for strip in builder.loop(ceiling_divide(head.shape.queries, height)):
@@ -223,7 +234,7 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
             builder.store(totals, row, total.result())
 
         if problem.store is not None:
-            head.mix(weights, values, mixed, ZERO, seen)
+            head.weighted_sum(weights, values, output, ZERO, seen)
         for query in head.queries(first, height):
             row = query - first
             divisor = builder.load(totals, row)
@@ -231,7 +242,7 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
             if problem.store is not None:
                 scale = sees_nothing.select(0.0, 1.0 / divisor)
                 for feature in builder.vectors(head.shape.size):
-                    problem.store(head.number, query, feature, mixed.load(row, feature) * scale)
+                    problem.store(head.number, query, feature, output.load(row, feature) * scale)
             if problem.store_logsumexp is not None:
                 logsumexp = builder.load(maxima, row) + maths.log(divisor)
                 logsumexp = sees_nothing.select(NO_KEYS_LOGSUMEXP, logsumexp)
@@ -244,14 +255,14 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
     shape, height = head.shape, head.tile.rows
     block = _STRIPS_IN_A_BLOCK * height
     keys, values = head.pack_for_dots(attention.key), head.pack_for_dots(attention.value)
-    keys_to_mix = head.pack_for_mixing(attention.key)
+    keys_to_sum = head.pack_for_sums(attention.key)
     queries, gradients, query_gradients = (head.by_feature(block) for _ in range(3))
-    weights, slopes = head.by_key(block), head.by_key(block)
-    # Each result that is a sum over the queries: its two factors, the sum so far, and its store.
+    weights, score_gradients = head.by_key(block), head.by_key(block)
+    # Each result that is a sum over the queries: its two operands, the sum so far, and its store.
     sums = [
         (left, right, head.by_feature(round_up(shape.keys, height)), store)
         for left, right, store in [
-            (slopes, queries, problem.store_key),
+            (score_gradients, queries, problem.store_key),
             (weights, gradients, problem.store_value),
         ]
         if store is not None
@@ -259,17 +270,17 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
     for _, _, total, _ in sums:
         total.clear()
 
-    def make_weights_and_slopes(query: Index, row: Index, seen: Index) -> None:
-        """In place of the dot products that they come from."""
+    def make_weights_and_gradients(query: Index, row: Index, seen: Index) -> None:
+        """Overwrite the two rows of dot products with the weights and the scores' gradients."""
         logsumexp = problem.logsumexp(head.number, query)
         delta = problem.delta(head.number, query)
         for at in head.key_vectors(seen):
             weight = maths.exp(head.score(weights.load(row, at), query, at) - logsumexp)
-            sensitivity = head.kept(slopes.load(row, at), query, at)
+            weight_gradient = head.kept(score_gradients.load(row, at), query, at)
             weights.store(row, at, head.kept(weight, query, at))
-            slopes.store(row, at, weight * (sensitivity - delta) * attention.scale)
+            score_gradients.store(row, at, weight * (weight_gradient - delta) * attention.scale)
         head.clear_past_mask(weights, row, seen)
-        head.clear_past_mask(slopes, row, seen)
+        head.clear_past_mask(score_gradients, row, seen)
 
     for number in builder.loop(ceiling_divide(shape.queries, block)):
         first = number * block
@@ -281,11 +292,11 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
             top = strip * height - first
             seen = head.keys_seen(first + top + height)
             head.dots(queries, keys, weights, top, seen)
-            head.dots(gradients, values, slopes, top, seen)
+            head.dots(gradients, values, score_gradients, top, seen)
             for query in head.queries(first + top, height):
-                make_weights_and_slopes(query, query - first, seen)
+                make_weights_and_gradients(query, query - first, seen)
             if problem.store_query is not None:
-                head.mix(slopes, keys_to_mix, query_gradients, top, seen)
+                head.weighted_sum(score_gradients, keys_to_sum, query_gradients, top, seen)
                 for query in head.queries(first + top, height):
                     load = partial(query_gradients.load, query - first)
                     head.store(problem.store_query, query, load)

@@ -1,4 +1,4 @@
-"""Attention to a key-value cache on a CPU."""
+"""Attention to a KV cache on a CPU, which is how a language model generates a token."""
 
 import math
 import operator
@@ -27,14 +27,14 @@ def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> Non
 
 
 def _attend(builder: Builder, problem: CachedAttention, query: Index) -> None:
-    """A running softmax. Each turn takes as many rows as make one vector of scores."""
+    """An online softmax. Each iteration takes as many rows as make one vector of scores."""
     lanes = math.gcd(problem.size, builder.capabilities.lanes)
     features = [first + lane(lanes) for first in range(0, problem.size, lanes)]
     seen = problem.seen(query)
-    turns = builder.index((seen + (lanes - 1)) / lanes, 0, ceiling_divide(problem.rows, lanes))
+    iterations = builder.index((seen + (lanes - 1)) / lanes, 0, ceiling_divide(problem.rows, lanes))
 
     def seen_row(row: Index) -> Index:
-        """The last turn repeats the last row that is seen."""
+        """The row to load: past the last row that the query sees, that last row again."""
         return builder.index(builder.integer(row).at_most(seen - 1), 0, problem.rows - 1)
 
     def products_with(row: Index) -> Value:
@@ -46,19 +46,19 @@ def _attend(builder: Builder, problem: CachedAttention, query: Index) -> None:
     zero, lowest = (builder.constant(x, Type.FLOAT) for x in (0, LOWEST_SCORE))
     largest, totals = builder.local(lowest), builder.local(builder.splat(zero, lanes))
     sums = [builder.local(builder.splat(zero, lanes)) for _ in features]
-    for turn in builder.between(ZERO, turns):
-        rows = [seen_row(turn * lanes + n) for n in range(lanes)]
+    for iteration in builder.between(ZERO, iterations):
+        rows = [seen_row(iteration * lanes + n) for n in range(lanes)]
         scores = _sum_of_each([products_with(row) for row in rows]) * problem.scale
         top = largest.get().at_least(
             across_lanes(builder, Reduction(lowest, Value.at_least), scores)
         )
-        is_seen = builder.integer(turn * lanes + lane(lanes)) < seen
+        is_seen = builder.integer(iteration * lanes + lane(lanes)) < seen
         weights = is_seen.select(maths.exp(scores - top), 0.0)
-        fading = maths.exp(largest.get() - top)
+        rescale = maths.exp(largest.get() - top)
         largest.set(top)
-        totals.set(totals.get().multiply_add(fading, weights))
+        totals.set(totals.get().multiply_add(rescale, weights))
         for own in sums:
-            own.set(own.get() * fading)
+            own.set(own.get() * rescale)
         for n, row in enumerate(rows):
             for own, at in zip(sums, features, strict=True):
                 own.set(problem.value(query, row, at).multiply_add(weights[n], own.get()))
@@ -70,7 +70,10 @@ def _attend(builder: Builder, problem: CachedAttention, query: Index) -> None:
 
 
 def _sum_of_each(vectors: list[Value]) -> Value:
-    """n vectors of n lanes give one, with a lane for each. Every round adds up adjacent lanes."""
+    """The horizontal sums of n vectors of n lanes, as one vector.
+
+    Each round adds adjacent lanes.
+    """
     builder, lanes = vectors[0].builder, len(vectors)
     while len(vectors) > 1:
         pairs = [vectors[n : n + 2] for n in range(0, len(vectors), 2)]

@@ -1,19 +1,21 @@
-"""Maps and scatters on a CPU."""
+"""Elementwise kernels and scatter-add on a CPU."""
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.language import Type
 from gradloom.schedules.problems import Map, Scatter, ceiling_divide, power_of_two_above
 
-# Some ten microseconds of work: enough to hide the cost of claiming a task.
+# A task has about ten microseconds of work, which hides the cost of claiming it.
 TASK_ELEMENTS = 16384
-LINE = 16  # floats in a cache line
+CACHE_LINE = 16  # floats
 
 
 def schedule_map(builder: Builder, problem: Map) -> None:
     rows, columns, element, work = problem
-    # With many places in use, a cache line that is left half done is gone before the next turn.
-    lanes = builder.capabilities.lanes if work == 1 else max(builder.capabilities.lanes, LINE)
-    # A map of one usual task, such as a recurrent layer's gates, would leave the other cores idle.
+    # A map with scattered loads takes whole cache lines, since a line that it left half used would
+    # be evicted before the next iteration.
+    lanes = builder.capabilities.lanes if work == 1 else max(builder.capabilities.lanes, CACHE_LINE)
+    # A small map, such as a recurrent layer's gates, gets smaller tasks so that all cores have
+    # some.
     share = rows * columns * work // (2 * builder.capabilities.processors)
     elements = power_of_two_above(min(max(share, TASK_ELEMENTS // 4), TASK_ELEMENTS) // work)
     task_columns = min(columns, max(elements, lanes))

@@ -1,7 +1,7 @@
-"""Copies of a product's operands, laid out in the order in which a tile reads them.
+"""Packing: copies of a product's operands, in the order in which the microkernel reads them.
 
-Copying makes them contiguous, whatever views or convolution windows they came through. A copy holds
-one *slab* of the depth; a *step* counts from the slab's start.
+Packing makes them contiguous, whatever views or convolution windows they came through. A copy holds
+one K-block, and a *step* is a position along K counted from that block's start.
 """
 
 import math
@@ -13,7 +13,7 @@ from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
-from gradloom.schedules.cpu.maps import LINE
+from gradloom.schedules.cpu.maps import CACHE_LINE
 from gradloom.schedules.cpu.tiles import Tile, TileShape, transposed
 from gradloom.schedules.problems import Operand, ceiling_divide, round_up
 
@@ -21,7 +21,7 @@ _STRIPS_AT_A_TIME = 8
 
 
 class Matrix(NamedTuple):
-    """One factor at one place in the batch. `outer` is the number of A's rows or B's columns."""
+    """One matrix of an operand's batch. `outer` is the number of A's rows or B's columns."""
 
     operand: Operand
     batch: Index
@@ -31,8 +31,8 @@ class Matrix(NamedTuple):
     def load(self, outer: Index, k: Index) -> Value:
         return self.operand.load(self.batch, outer, k)
 
-    def turned(self) -> "Matrix":
-        """With the depth as the outer axis, and the reverse."""
+    def transpose(self) -> "Matrix":
+        """The same matrix, with K and the outer axis exchanged."""
         load, is_contiguous = self.operand.load, self.operand.is_k_major
         operand = self.operand._replace(
             load=lambda batch, outer, k: load(batch, k, outer),
@@ -43,7 +43,7 @@ class Matrix(NamedTuple):
 
 
 class Sheet:
-    """A matrix in the thread's scratch, row by row. Tiles can read it as either factor."""
+    """A matrix in the thread's scratch, row by row. Tiles can read it as either operand."""
 
     def __init__(self, builder: Builder, rows: int, columns: int) -> None:
         self._builder = builder
@@ -52,8 +52,8 @@ class Sheet:
 
     @staticmethod
     def stride(columns: int) -> int:
-        """An odd number of lines, so that a column spreads over all the sets of the cache."""
-        return (ceiling_divide(columns, LINE) | 1) * LINE
+        """An odd number of cache lines, so that a column spreads over all the sets of the cache."""
+        return (ceiling_divide(columns, CACHE_LINE) | 1) * CACHE_LINE
 
     def load(self, row: Index, column: Index) -> Value:
         return self._builder.load(self._memory, row * self._stride + column)
@@ -87,11 +87,11 @@ class Panels:
     Columns past B's edge hold anything. What is made of them must never be stored.
     """
 
-    def __init__(self, builder: Builder, b: Matrix, width: int, columns: int, slab: int) -> None:
+    def __init__(self, builder: Builder, b: Matrix, width: int, columns: int, k_block: int) -> None:
         self._builder, self._b = builder, b
-        self._width, self._columns, self._slab = width, columns, slab
-        # The added line keeps the same step of all the panels out of one set of the cache.
-        self._size = width * slab + LINE
+        self._width, self._columns, self._k_block = width, columns, k_block
+        # The added cache line keeps the same step of all panels from falling into one cache set.
+        self._size = width * k_block + CACHE_LINE
         self._memory = builder.array(columns // width * self._size)
 
     def load(self, panel: Index, step: Index, column: Index) -> Value:
@@ -111,21 +111,21 @@ class Panels:
     def _copy_straight(self, first_column: Index, start: Index) -> None:
         builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
         wide = math.gcd(max(lanes, b.operand.vector_width), self._columns)
-        for k in builder.loop(self._slab, start, b.k):
+        for k in builder.loop(self._k_block, start, b.k):
             for column in builder.vectors(self._columns, first_column, b.outer, wide):
                 value = builder.splat(b.load(column, k), column.lanes)
                 for offset in range(0, column.lanes, lanes):
                     own = range(offset, min(offset + lanes, column.lanes))
-                    part = builder.pick([value], own) if column.lanes > 1 else value
+                    vector = builder.pick([value], own) if column.lanes > 1 else value
                     place = column.at_lane(offset) + lane(len(own))
-                    self._store(first_column, place, k - start, part)
+                    self._store(first_column, place, k - start, vector)
 
     def _copy_transposing(self, first_column: Index, start: Index) -> None:
         builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
         vectors = ceiling_divide(b.outer, lanes)
         for vector in builder.loop(self._columns // lanes, first_column // lanes, vectors):
             columns = [builder.clamp(vector * lanes + n, b.outer) for n in range(lanes)]
-            for k in builder.vectors(self._slab, start, b.k):
+            for k in builder.vectors(self._k_block, start, b.k):
                 square = [b.load(column, k) for column in columns]
                 if k.lanes == lanes:
                     steps = transposed(builder, square)
@@ -144,8 +144,8 @@ class Strips(ABC):
 
     count = 1
 
-    def __init__(self, builder: Builder, a: Matrix, height: int, slab: int) -> None:
-        self._builder, self._a, self._height, self._slab = builder, a, height, slab
+    def __init__(self, builder: Builder, a: Matrix, height: int, k_block: int) -> None:
+        self._builder, self._a, self._height, self._k_block = builder, a, height, k_block
 
     def top(self, strip: Index) -> Index:
         return self._builder.clamp(strip * self._height, self._a.outer - self._height + 1)
@@ -155,7 +155,7 @@ class Strips(ABC):
 
     @abstractmethod
     def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
-        """Loads (depth, row) of a strip, which had this place among those that were copied."""
+        """Loads (k, row) of a strip, which had this place among those that were copied."""
 
 
 class _StripInPlace(Strips):
@@ -170,18 +170,18 @@ class _StripInPlace(Strips):
 
 
 class _StripByRows(Strips):
-    """[row, step]"""
+    """A packed strip, as [row, step]."""
 
-    def __init__(self, builder: Builder, a: Matrix, height: int, slab: int) -> None:
-        super().__init__(builder, a, height, slab)
-        self._stride = round_up(slab, LINE)
+    def __init__(self, builder: Builder, a: Matrix, height: int, k_block: int) -> None:
+        super().__init__(builder, a, height, k_block)
+        self._stride = round_up(k_block, CACHE_LINE)
         self._memory = builder.array(height * self._stride)
 
     def copy(self, first_strip: Index, start: Index) -> None:
         builder, a, top = self._builder, self._a, self.top(first_strip)
         lanes = max(builder.capabilities.lanes, a.operand.vector_width)
         for row in builder.loop(self._height):
-            for k in builder.vectors(self._slab, start, a.k, lanes):
+            for k in builder.vectors(self._k_block, start, a.k, lanes):
                 place = row * self._stride + k - start
                 builder.store(self._memory, place, a.load(top + row, k))
 
@@ -191,12 +191,12 @@ class _StripByRows(Strips):
 
 
 class _StripsByK(Strips):
-    """[strip, step, row]. There are several, so that whole cache lines of A are used."""
+    """Packed strips, as [strip, step, row]. Packing several uses whole cache lines of A."""
 
-    def __init__(self, builder: Builder, a: Matrix, height: int, slab: int, most: int) -> None:
-        super().__init__(builder, a, height, slab)
+    def __init__(self, builder: Builder, a: Matrix, height: int, k_block: int, most: int) -> None:
+        super().__init__(builder, a, height, k_block)
         self.count = min(most, _STRIPS_AT_A_TIME)
-        self._size = round_up(slab * height, LINE) + LINE
+        self._size = round_up(k_block * height, CACHE_LINE) + CACHE_LINE
         self._memory = builder.array(self.count * self._size)
 
     def copy(self, first_strip: Index, start: Index) -> None:
@@ -211,17 +211,17 @@ class _StripsByK(Strips):
         is_inside = a.outer - lanes - (first_strip + self.count - 1) * height
         if is_inside.high >= 0:
             with builder.when(builder.holds(is_inside)):
-                for k in builder.loop(self._slab, start, a.k):
+                for k in builder.loop(self._k_block, start, a.k):
                     for number in self._numbers():
                         move(number, (first_strip + number) * height, k, lanes)
         if is_inside.low < 0:
             with builder.when(builder.holds(-1 - is_inside)):
-                for k in builder.loop(self._slab, start, a.k):
+                for k in builder.loop(self._k_block, start, a.k):
                     for number in builder.loop(self.count):
                         move(number, self.top(first_strip + number), k, height)
 
     def _numbers(self) -> Iterator[Index]:
-        """Unrolled, except for windows and other views, which take much code."""
+        """A loop over the strips. It is unrolled, except for views, whose loads take much code."""
         is_short = self._a.operand.is_plain
         return map(Index, range(self.count)) if is_short else self._builder.loop(self.count)
 
@@ -234,9 +234,9 @@ def is_read_in_place(a: Operand) -> bool:
     return a.is_plain and a.is_k_major
 
 
-def strips_of(builder: Builder, a: Matrix, height: int, slab: int, most: int) -> Strips:
+def strips_of(builder: Builder, a: Matrix, height: int, k_block: int, most: int) -> Strips:
     if is_read_in_place(a.operand):
-        return _StripInPlace(builder, a, height, slab)
+        return _StripInPlace(builder, a, height, k_block)
     if a.operand.is_k_major or a.operand.vector_width == 1:
-        return _StripByRows(builder, a, height, slab)
-    return _StripsByK(builder, a, height, slab, most)
+        return _StripByRows(builder, a, height, k_block)
+    return _StripsByK(builder, a, height, k_block, most)

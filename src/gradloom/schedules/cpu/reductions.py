@@ -7,7 +7,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
 from gradloom.kernel.language import Buffer, Type
 from gradloom.kernel.values import Value
-from gradloom.schedules.cpu.maps import LINE, TASK_ELEMENTS
+from gradloom.schedules.cpu.maps import CACHE_LINE, TASK_ELEMENTS
 from gradloom.schedules.cpu.tiles import even_size
 from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_divide
 
@@ -15,8 +15,8 @@ from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_d
 _LONGEST_ROW = 65536
 _LONGEST_LONE_ROW = 8192
 _LONGEST_COLUMN = 1024
-# Rows that are added up apart before they join the total. Batch norm's gradients magnify a mean's
-# rounding error, which this makes several times smaller.
+# So many rows are added up by themselves before they join the total. Batch norm's gradients magnify
+# a mean's rounding error, which this makes several times smaller.
 _COLUMN_RUN = 32
 _TASK_COLUMNS = 256
 _ROWS_AHEAD = 4
@@ -31,13 +31,16 @@ def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, in
 
 
 def column_sum_rows(capabilities: Capabilities, rows: int, columns: int) -> int | None:
-    """Fewer rows are still in the cache when a kernel of its own sums them."""
-    is_worthwhile = rows >= 8 * _COLUMN_RUN and LINE <= columns <= _LONGEST_LONE_ROW
+    """The rows in a block.
+
+    A short matrix gets no fused sums, since it is still in the cache later.
+    """
+    is_worthwhile = rows >= 8 * _COLUMN_RUN and CACHE_LINE <= columns <= _LONGEST_LONE_ROW
     return _COLUMN_RUN if is_worthwhile else None
 
 
 def across_lanes(builder: Builder, reduction: Reduction, vector: Value) -> Value:
-    """Fold a vector in halves until one lane is left."""
+    """A horizontal reduction: fold a vector in halves until one lane is left."""
     while vector.lanes > 1:
         half = vector.lanes // 2
         low, high = (builder.pick([vector], range(start, start + half)) for start in (0, half))
@@ -52,7 +55,7 @@ class _Row(Row):
         self._builder = builder
         self._columns = columns
         self._kept: dict[Hashable, Buffer] = {}  # filled by earlier passes
-        self._keeping: dict[Hashable, Buffer] = {}  # and by this one
+        self._keeping: dict[Hashable, Buffer] = {}  # filled by this pass too
         self._room = _MOST_KEPT_VALUES
 
     def reduce(
@@ -122,7 +125,7 @@ def schedule_rows(builder: Builder, problem: Rows) -> None:
 def schedule_columns(builder: Builder, problem: Columns) -> None:
     """A task walks down some columns a row at a time, with their totals in its scratch."""
     inner, reduction = problem.inner, problem.reduction
-    task_columns = min(inner, even_size(inner, ceiling_divide(inner, _TASK_COLUMNS), LINE))
+    task_columns = min(inner, even_size(inner, ceiling_divide(inner, _TASK_COLUMNS), CACHE_LINE))
     across = ceiling_divide(inner, task_columns)
     task, _ = builder.launch(problem.outer * across)
     outer, first = task // across, task % across * task_columns
@@ -148,8 +151,10 @@ def schedule_columns(builder: Builder, problem: Columns) -> None:
             if across > 1:  # the processor's own prefetching does not jump from row to row
                 with builder.prefetching():
                     ahead = builder.clamp(position + _ROWS_AHEAD, problem.length)
-                    for line in builder.loop(task_columns // LINE, first // LINE, inner // LINE):
-                        problem.load(outer, ahead, line * LINE)
+                    for line in builder.loop(
+                        task_columns // CACHE_LINE, first // CACHE_LINE, inner // CACHE_LINE
+                    ):
+                        problem.load(outer, ahead, line * CACHE_LINE)
             for column in columns():
                 add(recent, column, problem.load(outer, position, column))
         for column in columns():

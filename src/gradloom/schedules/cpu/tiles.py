@@ -1,8 +1,8 @@
-"""The inner loop of every product on a CPU: a *tile* of the result is summed in registers.
+"""The microkernel of every product on a CPU: a *tile* of the result is accumulated in registers.
 
-One step of the depth loads a few vectors of B, and multiplies each by an element of A from each of
-the tile's rows. A core starts two such multiplications a cycle, and needs ten or so independent
-sums to do that, so the tile takes nearly all the registers.
+One step along K loads a few vectors of B, and multiplies each by an element of A from each of the
+tile's rows. A core starts two fused multiply-adds a cycle, and needs about ten independent
+accumulators to do that, so the tile takes nearly all the registers.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,13 +15,14 @@ from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import ceiling_divide, round_up
 
-# A core that it shares with another thread has no slots to spare for a loop's own instructions.
+# The K loop is unrolled, because a core that runs two threads has no issue slots to spare for the
+# loop's own instructions.
 UNROLLED_STEPS = 4
 
 
 class TileShape(NamedTuple):
     rows: int
-    columns: int  # whole vectors
+    columns: int  # a whole number of vectors
 
 
 def even_size(extent: int, parts: int, multiple: int = 1) -> int:
@@ -30,7 +31,7 @@ def even_size(extent: int, parts: int, multiple: int = 1) -> int:
 
 
 def choose_tile(capabilities: Capabilities, rows: int, columns: int) -> TileShape:
-    """For a result of that size. The tile, a row of B and an element of A share the registers."""
+    """The tile for a result of this size. It shares the registers with B's row and A's element."""
     lanes, registers = capabilities.lanes, capabilities.vector_registers
     in_a_row = ceiling_divide(columns, lanes)
     vectors = even_size(in_a_row, ceiling_divide(in_a_row, registers // 8))
@@ -38,41 +39,41 @@ def choose_tile(capabilities: Capabilities, rows: int, columns: int) -> TileShap
     return TileShape(even_size(rows, ceiling_divide(rows, most_rows)), vectors * lanes)
 
 
-def pieces(
+def segments(
     builder: Builder, start: Index, stop: Index, limit: int, size: int
 ) -> Iterator[tuple[Index, int]]:
-    """A loop over pieces (first, count) that cover `start` to `stop`, but end at `limit`."""
+    """A loop over segments (first, count) that cover `start` to `stop`, but end at `limit`."""
     assert start.is_multiple_of(size)
     whole, rest = divmod(limit, size)
     last = builder.clamp((stop + size - 1) // size, whole + 1) if whole else ZERO
-    for turn in builder.between(start // size, last):
-        yield turn * size, size
+    for iteration in builder.between(start // size, last):
+        yield iteration * size, size
     if rest and stop.high > whole * size:
         with builder.when(builder.holds(whole * size - start, stop - 1 - whole * size)):
             yield Index(whole * size), rest
 
 
 def steps(builder: Builder, start: Index, stop: Index, limit: int) -> Iterator[Index]:
-    """A loop over the depth with several steps a turn. It may pass `stop`, but never `limit`."""
-    for first, count in pieces(builder, start, stop, limit, UNROLLED_STEPS):
+    """An unrolled loop over K. It may pass `stop`, but never `limit`."""
+    for first, count in segments(builder, start, stop, limit, UNROLLED_STEPS):
         yield from (first + step for step in range(count))
 
 
 class Tile:
-    """Sums that start at zero. A column is an index that spans a vector's lanes."""
+    """Accumulators that start at zero. A column is an index that spans a vector's lanes."""
 
     def __init__(self, builder: Builder, shape: TileShape) -> None:
         lanes = builder.capabilities.lanes
         zeros = builder.constant(0, Type.FLOAT, lanes)
         self._rows = range(shape.rows)
         self._columns = [lane(lanes) + first for first in range(0, shape.columns, lanes)]
-        self._sums = {
+        self._accumulators = {
             (row, column): builder.local(zeros) for row in self._rows for column in self._columns
         }
 
     def fill(self, load: Callable[[int, Index], Value]) -> None:
-        for (row, column), total in self._sums.items():
-            total.set(load(row, column))
+        for (row, column), accumulator in self._accumulators.items():
+            accumulator.set(load(row, column))
 
     def add_step(self, a: Callable[[int], Value], b: Callable[[Index], Value]) -> None:
         """Add a(row) * b(column) everywhere."""
@@ -80,12 +81,15 @@ class Tile:
         for row in self._rows:
             element = a(row)
             for column, vector in vectors.items():
-                total = self._sums[row, column]
-                total.set(element.multiply_add(vector, total.get()))
+                accumulator = self._accumulators[row, column]
+                accumulator.set(element.multiply_add(vector, accumulator.get()))
 
     def sums(self) -> Iterator[tuple[int, Index, Value]]:
         """Each (row, column, sum)."""
-        return ((row, column, total.get()) for (row, column), total in self._sums.items())
+        return (
+            (row, column, accumulator.get())
+            for (row, column), accumulator in self._accumulators.items()
+        )
 
 
 def transposed(builder: Builder, rows: list[Value]) -> list[Value]:

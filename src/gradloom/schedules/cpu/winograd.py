@@ -1,4 +1,4 @@
-"""Winograd's convolution as one kernel, for filters that fit a CPU's cache.
+"""Winograd's convolution F(4x4, 3x3) as one fused kernel, for filters that fit a CPU's cache.
 
 compiler/passes/winograd.py has the formula. As separate kernels, its transforms write and read
 tensors more than twice as large as the images. Here a task takes a *block* of the images' tiles
@@ -17,7 +17,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
-from gradloom.schedules.cpu.maps import LINE
+from gradloom.schedules.cpu.maps import CACHE_LINE
 from gradloom.schedules.cpu.packing import Sheet
 from gradloom.schedules.cpu.tiles import (
     UNROLLED_STEPS,
@@ -32,8 +32,9 @@ from gradloom.schedules.transforms import Constants, transformed
 
 _SIDE = 6
 _POINTS = _SIDE * _SIDE
-_BLOCK_FLOATS = 64 * 1024  # of transformed tiles: half of a small second-level cache
-_FEWEST_TILES, _MOST_TILES = 24, 48  # in a block. With fewer, loading the filters takes too long
+_BLOCK_FLOATS = 64 * 1024  # of transformed tiles, which is half of a small L2 cache
+# The tiles in a block. With fewer, loading the filters takes too long.
+_FEWEST_TILES, _MOST_TILES = 24, 48
 _MOST_PAIRS = 128 * 128  # of a channel in and a channel out
 _MOST_CHANNELS = 256
 _MOST_PARTS = 16
@@ -72,13 +73,13 @@ def can_convolve(capabilities: Capabilities, inputs: int, outputs: int) -> bool:
         return False
     # The filters' gradient takes the most scratch: its totals, and a block of each operand.
     height, width = choose_tile(capabilities, outputs, inputs)
-    rows, panels = round_up(outputs, height) + LINE, ceiling_divide(inputs, width)
+    rows, panels = round_up(outputs, height) + CACHE_LINE, ceiling_divide(inputs, width)
     floats = _POINTS * (panels * rows * Sheet.stride(width) + _FEWEST_TILES * (rows + width))
     return max(inputs, outputs) <= _MOST_CHANNELS and 4 * floats <= capabilities.group_memory
 
 
 def register_tile(capabilities: Capabilities, channels: int) -> TileShape:
-    """Its columns are the width of a panel of so many channels."""
+    """The microkernel's tile for so many channels. Its columns are the width of a panel."""
     return choose_tile(capabilities, _MOST_TILES, channels)
 
 
@@ -134,17 +135,17 @@ def schedule_convolution(builder: Builder, problem: Convolution) -> None:
     for panel in builder.loop(ceiling_divide(problem.outputs, width)):
         for point in builder.loop(_POINTS):
             with builder.prefetching():
-                _rehearse_stores(
+                _prefetch_stores(
                     builder, problem, first + point * share, share, panel * width, width
                 )
             for strip in builder.loop(block // height, first // height, strips):
-                top, sums = strip * height - first, Tile(builder, shape)
+                top, accumulators = strip * height - first, Tile(builder, shape)
                 for channel in steps(builder, ZERO, Index(inputs), inputs):
-                    sums.add_step(
+                    accumulators.add_step(
                         images.sheet.down(top, images.left(point) + channel),
                         partial(problem.filters, panel, point, channel),
                     )
-                products.sheet.store_tile(top, products.left(point), sums)
+                products.sheet.store_tile(top, products.left(point), accumulators)
         for tile in builder.loop(block, first, problem.tiles):
             for channel in builder.vectors(width, panel * width, problem.outputs):
                 column = channel - panel * width
@@ -152,13 +153,15 @@ def schedule_convolution(builder: Builder, problem: Convolution) -> None:
                     problem.store(y, x, tile, channel, value)
 
 
-def _rehearse_stores(
+def _prefetch_stores(
     builder: Builder, problem: Convolution, first: Index, count: int, left: Index, width: int
 ) -> None:
-    """The products leave the path to memory idle, so each point asks for some tiles' lines."""
+    """The products leave the memory bus idle, so each point prefetches some tiles' results."""
     side, zero = len(problem.inverse), builder.constant(0, Type.FLOAT)
     for tile in builder.loop(count, first, problem.tiles):
-        for y, x, offset in itertools.product(range(side), range(side), range(0, width, LINE)):
+        for y, x, offset in itertools.product(
+            range(side), range(side), range(0, width, CACHE_LINE)
+        ):
             channel = builder.clamp(left + offset, problem.outputs)
             problem.store(Index(y), Index(x), tile, channel, zero)
 
@@ -189,14 +192,14 @@ def schedule_filter_gradient(builder: Builder, problem: FilterGradient) -> None:
             for point in builder.loop(_POINTS):
                 for strip in builder.loop(rows // height):
                     top = (panel * _POINTS + point) * rows + strip * height
-                    sums = totals.load_tile(top, ZERO, shape)
+                    accumulators = totals.load_tile(top, ZERO, shape)
                     for tile in steps(builder, first, first + block, problem.tiles):
                         row = tile - first
-                        sums.add_step(
+                        accumulators.add_step(
                             gradients.sheet.along(row, gradients.left(point) + strip * height),
                             images.sheet.along(row, images.left(point)),
                         )
-                    totals.store_tile(top, ZERO, sums)
+                    totals.store_tile(top, ZERO, accumulators)
 
     def total(panel: Index, output: Index, column: Index, y: Index, x: Index) -> Value:
         return totals.load((panel * _POINTS + y * _SIDE + x) * rows + output, column)

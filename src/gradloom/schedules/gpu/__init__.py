@@ -1,4 +1,9 @@
-"""Schedules for GPUs: groups of threads with shared memory. WebGPU, OpenCL and CUDA use them."""
+"""Schedules for any GPU, without matrix units.
+
+A *group* is a workgroup, or thread block: threads that have barriers and shared memory in common. A
+*processor* is what NVIDIA calls an SM. A *team* is some threads of a group that work on one result
+together.
+"""
 
 from gradloom.schedules.gpu import (
     attention,

@@ -1,8 +1,8 @@
-"""Attention in float32 on a GPU, forward and backward, without ever storing the scores.
+"""FlashAttention in float32 on any GPU, forward and backward. The scores never reach memory.
 
-A group *owns* some positions of one head and walks over the *other* positions, as many at a time
-as it owns. The forward pass and the queries' gradient own queries; the gradients of keys and values
-own keys. So the scores are computed twice on the way back, and no two groups add to one result.
+A group *owns* some positions of one head and each step of its main loop takes as many of the
+*other* positions. The forward pass and the queries' gradient own queries; the gradients of keys and
+values own keys. So the backward pass computes the scores twice, and needs no atomics.
 
 All the work is products of square *tiles*: [positions, features] of an operand, or [own positions,
 other positions] of scores. The threads form a square too, and thread (y, x) holds the 4 by 4
@@ -24,7 +24,7 @@ from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Local, Value
 from gradloom.schedules.gpu.teams import Team
-from gradloom.schedules.gpu.tiling import LANES, SKEW
+from gradloom.schedules.gpu.tiling import LANES, ROW_PADDING
 from gradloom.schedules.problems import (
     NO_KEYS_LOGSUMEXP,
     Attention,
@@ -40,16 +40,16 @@ from gradloom.schedules.problems import (
 
 # A tile's side. The large one takes 256 threads and 38 KiB, the small one 64 threads and 10 KiB.
 _LARGE_SIDE, _SMALL_SIDE = 64, 32
-_MOST_TILES_A_HEAD = 4  # a result's sums for all of them stay in registers
-_UNROLLED_TURNS = 2
+_MOST_TILES_A_HEAD = 4  # the accumulators of all of a head's tiles stay in registers
+_UNROLL = 2
 _LOWEST_MAXIMUM = float(np.finfo(np.float32).min)  # finite, so that -inf gives a weight of 0
 
 Block = list[Value]  # four rows, each a vector of four columns
-Sums = list[Local]  # a block that is being added to
+Accumulator = list[Local]  # a block that is being added to
 
 
 def _tile_floats(side: int) -> int:
-    return side * (side + SKEW)
+    return side * (side + ROW_PADDING)
 
 
 def _fits(capabilities: Capabilities, side: int) -> bool:
@@ -60,20 +60,20 @@ def _fits(capabilities: Capabilities, side: int) -> bool:
 
 
 def _choose_side(capabilities: Capabilities, size: int) -> int:
-    """Large tiles load half as much for each product, but a narrow head would leave them empty."""
+    """Large tiles load half as much for each product, but a small head would leave them empty."""
     return _LARGE_SIDE if size > _SMALL_SIDE and _fits(capabilities, _LARGE_SIDE) else _SMALL_SIDE
 
 
 def can_attend(capabilities: Capabilities, shape: AttentionShape) -> bool:
     side = _choose_side(capabilities, shape.size)
     tiles = ceiling_divide(shape.size, side)
-    # A step has at most four products for each tile, and a few turns of the loops around them.
-    turns_a_step = 4 * tiles * (side // LANES + 3)
+    # A step has at most four products for each tile, and a few iterations of the loops around them.
+    iterations_a_step = 4 * tiles * (side // LANES + 3)
     steps = ceiling_divide(max(shape.queries, shape.keys), side)
     return (
         _fits(capabilities, side)
         and tiles <= _MOST_TILES_A_HEAD
-        and steps * turns_a_step < capabilities.loop_turns
+        and steps * iterations_a_step < capabilities.loop_turns
     )
 
 
@@ -81,8 +81,8 @@ def _transposed(block: Block) -> Block:
     return [block[0].builder.pack([row[n] for row in block]) for n in range(LANES)]
 
 
-def _read(sums: Sums) -> Block:
-    return [row.get() for row in sums]
+def _read(accumulator: Accumulator) -> Block:
+    return [row.get() for row in accumulator]
 
 
 def _fold_rows(block: Block, combine: Callable[[Value, Value], Value]) -> Value:
@@ -90,7 +90,7 @@ def _fold_rows(block: Block, combine: Callable[[Value, Value], Value]) -> Value:
     return functools.reduce(combine, _transposed(block))
 
 
-def _pieces(vector: Index, extent: int) -> list[Index]:
+def _columns_of(vector: Index, extent: int) -> list[Index]:
     """A vector's four columns: together, or one by one if an edge may run between them."""
     if extent % LANES == 0:
         return [vector * LANES + lane(LANES)]
@@ -106,7 +106,7 @@ def _load_block(
     """The block with these numbers, of a matrix that is taken to be zero past its extents."""
     (down, across), (rows, columns) = at, extents
 
-    def load_piece(row: Index, column: Index) -> Value:
+    def load_columns(row: Index, column: Index) -> Value:
         lanes, first = column.lanes, column.at_lane(0)
         nearest = builder.clamp(first // lanes, columns // lanes) * lanes + lane(lanes)
         value = builder.splat(load(builder.clamp(row, rows), nearest), lanes)
@@ -115,16 +115,16 @@ def _load_block(
         return builder.holds(below(row, rows), below(first, columns)).select(value, 0.0)
 
     return [
-        builder.pack([load_piece(down * LANES + n, piece) for piece in _pieces(across, columns)])
+        builder.pack([load_columns(down * LANES + n, own) for own in _columns_of(across, columns)])
         for n in range(LANES)
     ]
 
 
 class _SharedTile:
-    """A tile in shared memory, as [row within a block, block's row, columns and some skew].
+    """A tile in shared memory, as [row within a block, block's row, padded columns].
 
-    Threads side by side read the same row of consecutive blocks. In this order those rows are
-    neighbours, which the skew puts in different banks.
+    Neighbouring threads read the same row of consecutive blocks. In this order those rows are
+    adjacent, and the padding puts them in different banks.
     """
 
     def __init__(self, builder: Builder, side: int) -> None:
@@ -133,7 +133,7 @@ class _SharedTile:
 
     def _places(self, down: Index, across: Index) -> list[Index]:
         rows = (down + n * (self._side // LANES) for n in range(LANES))
-        return [row * (self._side + SKEW) + across * LANES + lane(LANES) for row in rows]
+        return [row * (self._side + ROW_PADDING) + across * LANES + lane(LANES) for row in rows]
 
     def write(self, down: Index, across: Index, block: Block) -> None:
         for place, row in zip(self._places(down, across), block, strict=True):
@@ -143,8 +143,8 @@ class _SharedTile:
         return [self._builder.load(self._memory, place) for place in self._places(down, across)]
 
 
-class _Walk:
-    """What the three kernels share: the walk over the others, the scores, and the two products."""
+class _Loop:
+    """What the three kernels share: the main loop, the scores, and the two products."""
 
     def __init__(self, builder: Builder, attention: Attention, *, owns_keys: bool) -> None:
         self.builder, self.attention, self.owns_keys = builder, attention, owns_keys
@@ -156,7 +156,7 @@ class _Walk:
         self.feature_tiles = ceiling_divide(shape.size, self.side)
 
         tiles = ceiling_divide(self.own_extent, self.side)
-        # Two large groups on a processor leave a thread 128 registers: enough for a narrow head.
+        # Two large groups on a processor leave a thread 128 registers: enough for a small head.
         blocks_per_sm = 2 if self.side == _LARGE_SIDE and self.feature_tiles == 1 else None
         group, self.thread = builder.launch(shape.heads * tiles, self.blocks**2, blocks_per_sm)
         self.head, tile = divmod(group, tiles)
@@ -167,7 +167,7 @@ class _Walk:
         self._left, self._right = _SharedTile(builder, self.side), _SharedTile(builder, self.side)
 
     def steps(self) -> Iterator[Index]:
-        """The number of each tile of other positions that the mask leaves any of."""
+        """The main loop, over tiles of other positions. It skips those that a causal mask hides."""
         count = ceiling_divide(self.other_extent, self.side)
         if not self.attention.is_causal:
             return self.builder.loop(count)
@@ -180,11 +180,11 @@ class _Walk:
 
     # Products.
 
-    def _zeros(self) -> Sums:
+    def _zeros(self) -> Accumulator:
         zeros = self.builder.constant(0, Type.FLOAT, LANES)
         return [self.builder.local(zeros) for _ in range(LANES)]
 
-    def new_result(self) -> list[Sums]:
+    def new_result(self) -> list[Accumulator]:
         """Zeros for [own positions, features], a tile at a time."""
         return [self._zeros() for _ in range(self.feature_tiles)]
 
@@ -194,7 +194,7 @@ class _Walk:
         load = functools.partial(operand.load, self.head)
         return _load_block(self.builder, load, at, (extent, self.attention.shape.size))
 
-    def _publish(self, left: Block | None, right: Block) -> None:
+    def _store_to_shared(self, left: Block | None, right: Block) -> None:
         """Replace the shared tiles with the threads' blocks. None keeps the left one."""
         self.builder.barrier()  # the last product's readers have finished
         if left is not None:
@@ -202,42 +202,52 @@ class _Walk:
         self._right.write(self.y, self.x, right)
         self.builder.barrier()
 
-    def _multiply(self, sums: Sums, turns: int, read_right: Callable[[Index], Block]) -> None:
-        """Add the products of the first `turns` blocks in the thread's row of the left tile."""
+    def _multiply(
+        self, accumulator: Accumulator, iterations: int, read_right: Callable[[Index], Block]
+    ) -> None:
+        """Accumulate the first `iterations` blocks in the thread's row of the left tile."""
         builder = self.builder
-        # An emulator gains nothing from unrolling, and takes seconds to compile it.
-        unrolled = 1 if builder.capabilities.is_emulated else math.gcd(turns, _UNROLLED_TURNS)
-        for round_ in builder.loop(turns // unrolled):
-            totals = _read(sums)
-            for turn in (round_ * unrolled + n for n in range(unrolled)):
-                left, right = self._left.read(self.y, turn), read_right(turn)
+        # A software GPU gains nothing from unrolling, and takes seconds to compile it.
+        unrolled = 1 if builder.capabilities.is_emulated else math.gcd(iterations, _UNROLL)
+        for round_ in builder.loop(iterations // unrolled):
+            totals = _read(accumulator)
+            for iteration in (round_ * unrolled + n for n in range(unrolled)):
+                left, right = self._left.read(self.y, iteration), read_right(iteration)
                 for k in range(LANES):
                     for row in range(LANES):
                         totals[row] = left[row][k].multiply_add(right[k], totals[row])
-            for row_sums, total in zip(sums, totals, strict=True):
-                row_sums.set(total)
+            for row_accumulator, total in zip(accumulator, totals, strict=True):
+                row_accumulator.set(total)
 
     def dots(self, own: Operand, other: Operand, step: Index) -> Block:
         """Each own position's dot product with each other position."""
-        sums, vectors = self._zeros(), ceiling_divide(self.attention.shape.size, LANES)
+        accumulator, vectors = self._zeros(), ceiling_divide(self.attention.shape.size, LANES)
         # Each tile takes an equal share of the features, and its further columns go unread.
-        turns = ceiling_divide(vectors, self.feature_tiles)
+        iterations = ceiling_divide(vectors, self.feature_tiles)
         for feature_tile in self.builder.loop(self.feature_tiles):
-            self._publish(
-                self._fetch(own, self.own_tile, self.own_extent, feature_tile * turns),
-                self._fetch(other, step, self.other_extent, feature_tile * turns),
+            self._store_to_shared(
+                self._fetch(own, self.own_tile, self.own_extent, feature_tile * iterations),
+                self._fetch(other, step, self.other_extent, feature_tile * iterations),
             )
-            self._multiply(sums, turns, lambda turn: _transposed(self._right.read(self.x, turn)))
-        return _read(sums)
+            self._multiply(
+                accumulator,
+                iterations,
+                lambda iteration: _transposed(self._right.read(self.x, iteration)),
+            )
+        return _read(accumulator)
 
-    def mix(self, result: Sequence[Sums], weights: Block, other: Operand, step: Index) -> None:
+    def weighted_sum(
+        self, result: Sequence[Accumulator], weights: Block, other: Operand, step: Index
+    ) -> None:
         """Add the other positions' features, weighted, to the result."""
-        for feature_tile, sums in enumerate(result):
+        for feature_tile, accumulator in enumerate(result):
             features = self._fetch(
                 other, step, self.other_extent, Index(feature_tile * self.blocks)
             )
-            self._publish(weights if feature_tile == 0 else None, features)
-            self._multiply(sums, self.blocks, lambda turn: self._right.read(turn, self.x))
+            self._store_to_shared(weights if feature_tile == 0 else None, features)
+            self._multiply(
+                accumulator, self.blocks, lambda iteration: self._right.read(iteration, self.x)
+            )
 
     # Blocks of [own positions, other positions].
 
@@ -250,7 +260,10 @@ class _Walk:
         return _transposed(block) if self.owns_keys else block
 
     def scores(self, step: Index) -> Block:
-        """They are -inf where a query may not look, and past the last other position."""
+        """The block of scores.
+
+        It is -inf where a query may not look, and past the last position.
+        """
         builder, attention = self.builder, self.attention
         query, key = attention.query, attention.key
         dots = self.dots(key, query, step) if self.owns_keys else self.dots(query, key, step)
@@ -268,19 +281,22 @@ class _Walk:
         return scores
 
     def kept(self, block: Block, step: Index) -> Block:
+        """The block, times dropout's mask if there is one."""
         if self.attention.keep is None:
             return block
         return list(map(operator.mul, block, self.gather(self.attention.keep, step)))
 
-    def store(self, result: Sequence[Sums], store: RowStore, scales: Value | None = None) -> None:
-        """`scales` has a lane for each of the thread's rows."""
+    def store(
+        self, result: Sequence[Accumulator], store: RowStore, scales: Value | None = None
+    ) -> None:
+        """Store the result times `scales`, which has a lane for each of the thread's rows."""
         builder, size = self.builder, self.attention.shape.size
-        for feature_tile, sums in enumerate(result):
-            pieces = _pieces(self.x + feature_tile * self.blocks, size)
-            for row, total in enumerate(_read(sums)):
+        for feature_tile, accumulator in enumerate(result):
+            features = _columns_of(self.x + feature_tile * self.blocks, size)
+            for row, total in enumerate(_read(accumulator)):
                 position = self.own_position(row)
                 scaled = total if scales is None else total * scales[row]
-                for n, feature in enumerate(pieces):
+                for n, feature in enumerate(features):
                     is_inside = [below(position, self.own_extent), below(feature.at_lane(0), size)]
                     if all(condition.high >= 0 for condition in is_inside):
                         with builder.when(builder.holds(*is_inside)):
@@ -289,72 +305,73 @@ class _Walk:
 
 
 def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
-    """Softmax on the way: when a row's maximum grows, all that it has summed so far shrinks."""
+    """Online softmax: when a row's maximum grows, what it has summed so far is rescaled."""
     attention = problem.attention
-    walk = _Walk(builder, attention, owns_keys=False)
-    team = Team(builder, walk.thread, walk.blocks)  # the threads that have the same queries
+    loop = _Loop(builder, attention, owns_keys=False)
+    team = Team(builder, loop.thread, loop.blocks)  # the threads that have the same queries
     lowest = builder.constant(_LOWEST_MAXIMUM, Type.FLOAT, LANES)
     zeros = builder.constant(0, Type.FLOAT, LANES)
-    # A lane for each of the thread's queries. The totals are of its own columns, until the end.
+    # These have a lane for each of the thread's queries. Until the loop ends, the totals cover only
+    # the thread's own columns.
     maxima, totals = builder.local(lowest), builder.local(zeros)
-    mixed = walk.new_result()
+    output = loop.new_result()
 
-    for step in walk.steps():
-        scores = walk.scores(step)
+    for step in loop.steps():
+        scores = loop.scores(step)
         # A maximum may pass over a NaN, which still reaches the total through its own weight.
         largest = team.reduce(Reduction(lowest, Value.at_least), _fold_rows(scores, Value.at_least))
         largest = largest.at_least(maxima.get())
-        shrinks = maths.exp(maxima.get() - largest)
+        rescales = maths.exp(maxima.get() - largest)
         maxima.set(largest)
         weights = [maths.exp(scores[row] - largest[row]) for row in range(LANES)]
-        totals.set(totals.get().multiply_add(shrinks, _fold_rows(weights, operator.add)))
+        totals.set(totals.get().multiply_add(rescales, _fold_rows(weights, operator.add)))
         if problem.store is not None:
-            for sums in mixed:
-                for row, row_sums in enumerate(sums):
-                    row_sums.set(row_sums.get() * shrinks[row])
-            walk.mix(mixed, walk.kept(weights, step), attention.value, step)
+            for accumulator in output:
+                for row, row_accumulator in enumerate(accumulator):
+                    row_accumulator.set(row_accumulator.get() * rescales[row])
+            loop.weighted_sum(output, loop.kept(weights, step), attention.value, step)
 
     total = team.reduce(Reduction(zeros, operator.add), totals.get())
     sees_nothing = total.equals(0.0) & ~total.is_nan()  # a shader may take NaN to equal anything
     if problem.store is not None:
-        walk.store(mixed, problem.store, sees_nothing.select(0.0, 1.0 / total))
+        loop.store(output, problem.store, sees_nothing.select(0.0, 1.0 / total))
     if problem.store_logsumexp is not None:
         logsumexps = sees_nothing.select(NO_KEYS_LOGSUMEXP, maxima.get() + maths.log(total))
         for row in range(LANES):
-            query = walk.own_position(row)
-            if query.low < walk.own_extent:
-                with builder.when(builder.holds(below(query, walk.own_extent), below(walk.x, 1))):
-                    problem.store_logsumexp(walk.head, query, logsumexps[row])
+            query = loop.own_position(row)
+            if query.low < loop.own_extent:
+                with builder.when(builder.holds(below(query, loop.own_extent), below(loop.x, 1))):
+                    problem.store_logsumexp(loop.head, query, logsumexps[row])
 
 
 def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
     """The gradients of queries and of keys are one computation, with the two roles exchanged."""
     attention, owns_keys = problem.attention, problem.store_query is None
-    walk = _Walk(builder, attention, owns_keys=owns_keys)
+    loop = _Loop(builder, attention, owns_keys=owns_keys)
     if owns_keys:
         store_own, partner = problem.store_key, attention.query
-        sensitivity_operands = (attention.value, problem.gradient)
+        weight_gradient_operands = (attention.value, problem.gradient)
     else:
         store_own, partner = problem.store_query, attention.key
-        sensitivity_operands = (problem.gradient, attention.value)
-    own_gradient, value_gradient = walk.new_result(), walk.new_result()
+        weight_gradient_operands = (problem.gradient, attention.value)
+    own_gradient, value_gradient = loop.new_result(), loop.new_result()
 
-    for step in walk.steps():
-        scores = walk.scores(step)
-        logsumexps = walk.gather(lambda head, query, _: problem.logsumexp(head, query), step)
+    for step in loop.steps():
+        scores = loop.scores(step)
+        logsumexps = loop.gather(lambda head, query, _: problem.logsumexp(head, query), step)
         weights = [maths.exp(scores[row] - logsumexps[row]) for row in range(LANES)]
         if store_own is not None:
-            sensitivities = walk.kept(walk.dots(*sensitivity_operands, step), step)
-            deltas = walk.gather(lambda head, query, _: problem.delta(head, query), step)
-            slopes = [
-                weights[row] * (sensitivities[row] - deltas[row]) * attention.scale
+            weight_gradients = loop.kept(loop.dots(*weight_gradient_operands, step), step)
+            deltas = loop.gather(lambda head, query, _: problem.delta(head, query), step)
+            score_gradients = [
+                weights[row] * (weight_gradients[row] - deltas[row]) * attention.scale
                 for row in range(LANES)
             ]
-            walk.mix(own_gradient, slopes, partner, step)
+            loop.weighted_sum(own_gradient, score_gradients, partner, step)
         if problem.store_value is not None:
-            walk.mix(value_gradient, walk.kept(weights, step), problem.gradient, step)
+            loop.weighted_sum(value_gradient, loop.kept(weights, step), problem.gradient, step)
 
     if store_own is not None:
-        walk.store(own_gradient, store_own)
+        loop.store(own_gradient, store_own)
     if problem.store_value is not None:
-        walk.store(value_gradient, problem.store_value)
+        loop.store(value_gradient, problem.store_value)

@@ -1,8 +1,9 @@
-"""Attention to a key-value cache on a GPU.
+"""Attention to a KV cache on a GPU, which is how a language model generates a token.
 
-A group has one query, and keeps a running softmax over tiles of as many rows as it has threads.
-First each thread scores one row. Then threads side by side share a row's features, and add up the
-weighted values.
+A group has one query, and keeps an online softmax over tiles of as many rows as it has threads.
+First each thread scores one row. Then neighbouring threads share a row's features, and add up the
+weighted values. A long cache is divided among several groups (flash decoding), whose results
+compiler/passes/kv_cache.py combines.
 """
 
 import functools
@@ -24,7 +25,7 @@ from gradloom.schedules.problems import (
     power_of_two_above,
 )
 
-# Joining parts takes two more launches, which cost as much as a few tiles.
+# Combining the parts takes two more launches, which cost as much as a few tiles.
 _MOST_TILES_IN_ONE_PART = 4
 _MOST_PARTS = 32
 
@@ -45,17 +46,18 @@ def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> Non
     group, thread = builder.launch(problem.queries * parts, threads)
     query, part = divmod(group, parts)
     first_row, first_vector = divmod(thread, across)
-    # One each, unless a head has more vectors than a group has threads.
+    # Each thread has one vector of features, unless a head has more vectors than there are threads.
     own_vectors = [first_vector + n for n in range(0, vectors, across)]
     features = [builder.clamp(vector, vectors) * lanes + lane(lanes) for vector in own_vectors]
 
     seen = problem.seen(query)
     seen_tiles = (seen + (threads - 1)) / threads
-    own_tiles = (seen_tiles - builder.integer(part) + (parts - 1)) / parts  # every nth
-    turns = builder.index(own_tiles, 0, ceiling_divide(problem.rows, threads * parts))
+    # A part takes every `parts`-th tile, starting at its own number.
+    own_tiles = (seen_tiles - builder.integer(part) + (parts - 1)) / parts
+    iterations = builder.index(own_tiles, 0, ceiling_divide(problem.rows, threads * parts))
 
     def seen_row(row: Index) -> Index:
-        """The last tile repeats the last row that is seen."""
+        """The row to load: past the last row that the query sees, that last row again."""
         return builder.index(builder.integer(row).at_most(seen - 1), 0, problem.rows - 1)
 
     def score_of(row: Index) -> Value:
@@ -69,18 +71,18 @@ def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> Non
     everyone, weights = Team(builder, thread, threads, is_in_loop=True), builder.array(threads)
     largest, total = builder.local(lowest), builder.local(zero)
     sums = [builder.local(builder.splat(zero, lanes)) for _ in features]
-    for turn in builder.between(ZERO, turns):
-        origin = (turn * parts + part) * threads
+    for iteration in builder.between(ZERO, iterations):
+        origin = (iteration * parts + part) * threads
         score = score_of(seen_row(origin + thread))
         # The team's barrier also waits for those who still read the last tile's weights.
         top = largest.get().at_least(everyone.reduce(Reduction(lowest, Value.at_least), score))
         is_seen = builder.integer(origin + thread) < seen
         builder.store(weights, thread, is_seen.select(maths.exp(score - top), 0.0))
         builder.barrier()
-        fading = maths.exp(largest.get() - top)
+        rescale = maths.exp(largest.get() - top)
         largest.set(top)
         for own in (total, *sums):
-            own.set(own.get() * fading)
+            own.set(own.get() * rescale)
         for row in (first_row + n for n in range(0, threads, down)):
             weight, place = builder.load(weights, row), seen_row(origin + row)
             total.set(total.get() + weight)

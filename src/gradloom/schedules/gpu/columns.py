@@ -11,7 +11,7 @@ from gradloom.schedules.problems import Columns, ceiling_divide, power_of_two_ab
 
 _LONGEST_ROW = 65536
 _LONE_ROW_PART = 4096
-_COLUMN_THREADS = 8  # side by side, so that a row's loads fill a 128-byte line
+_COLUMN_THREADS = 8  # threads across the columns, so that a row's loads fill a 128-byte line
 _COLUMN_LOADS_IN_FLIGHT = 4
 
 
@@ -40,10 +40,12 @@ def schedule_columns(builder: Builder, problem: Columns) -> None:
     column = vector * lanes + lane(lanes)
 
     total = builder.local(builder.splat(reduction.identity, lanes))
-    for turn in builder.loop(ceiling_divide(problem.length, team_size * _COLUMN_LOADS_IN_FLIGHT)):
+    for iteration in builder.loop(
+        ceiling_divide(problem.length, team_size * _COLUMN_LOADS_IN_FLIGHT)
+    ):
         terms = []
-        for step in range(_COLUMN_LOADS_IN_FLIGHT):
-            position = (turn * _COLUMN_LOADS_IN_FLIGHT + step) * team_size + member
+        for load in range(_COLUMN_LOADS_IN_FLIGHT):
+            position = (iteration * _COLUMN_LOADS_IN_FLIGHT + load) * team_size + member
             term = problem.load(outer, builder.clamp(position, problem.length), column)
             is_inside = below(position, problem.length)
             terms.append(only_if(builder, [is_inside], term, reduction.identity))

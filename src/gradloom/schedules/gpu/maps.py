@@ -1,4 +1,4 @@
-"""Maps on a GPU."""
+"""Elementwise kernels on a GPU."""
 
 import math
 
@@ -14,7 +14,7 @@ def lanes_for(capabilities: Capabilities, extent: int) -> int:
 
 
 def schedule_map(builder: Builder, problem: Map) -> None:
-    """One vector for each thread."""
+    """Each thread computes one vector."""
     threads = builder.capabilities.threads
     lanes = lanes_for(builder.capabilities, problem.columns)
     vectors = problem.rows * problem.columns // lanes

@@ -1,8 +1,8 @@
-"""Matrix products on a GPU.
+"""Tiled matrix products on any GPU, with register blocking and double buffering.
 
-A group computes one tile of the result. It takes the depth a step at a time: its threads copy that
-step of A and of B into shared memory, and each then multiplies its own few rows by its own few
-columns in registers. While they multiply, the loads of the next step are already on their way.
+A group computes one tile of the result, and takes K a step at a time. Its threads copy that step of
+A and of B into shared memory. Each thread then multiplies its own few rows by its own few columns,
+into accumulators in registers. While they multiply, the next step's loads are in flight.
 """
 
 import functools
@@ -14,10 +14,10 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Local, Value
-from gradloom.schedules.gpu.tiling import LANES, SKEW, ranked_tilings
+from gradloom.schedules.gpu.tiling import LANES, ROW_PADDING, ranked_tilings
 from gradloom.schedules.problems import Matmul, Operand, ceiling_divide
 
-# The 32 threads that run in step cover 4 by 8 places, so that they read few distinct vectors.
+# The 32 threads of a warp cover 4 by 8 places, so that they read few distinct vectors.
 _WARP_ROWS, _WARP_COLUMNS = 4, 8
 _VECTORS_STORED_TOGETHER = 4
 _BLOCKS_PER_SM_WITHOUT_A_LOOP = 2
@@ -37,8 +37,8 @@ class _Span(NamedTuple):
     def place(self, vector: Index, number: Index | int) -> Index:
         """The row or column that lane `number` of a vector stands for.
 
-        A ragged span's lanes go to memory one by one. They lie a quarter of the tile apart, so
-        that neighbouring threads take adjacent elements, and their accesses merge.
+        A ragged span's lanes go to memory one by one. They lie a quarter of the tile apart, so that
+        neighbouring threads take adjacent elements, and their accesses coalesce.
         """
         if self.is_ragged:
             return self.first + number * (self.size // LANES) + vector
@@ -51,7 +51,7 @@ class _Span(NamedTuple):
         return below(self.first // LANES + vector, self.extent // LANES)
 
     def clamped(self, builder: Builder, vector: Index) -> list[Index]:
-        """A vector's places: as one index, or a ragged one's as four. Past the edge, the last."""
+        """A vector's places, as one index or, in a ragged span, as four. They stop at the edge."""
         if self.is_ragged:
             return [builder.clamp(self.place(vector, n), self.extent) for n in range(LANES)]
         vector = builder.clamp(self.first // LANES + vector, self.extent // LANES)
@@ -59,33 +59,33 @@ class _Span(NamedTuple):
 
 
 class _Stage:
-    """One factor's step in shared memory, as [depth, outer] whatever its order in device memory."""
+    """One step of one operand in shared memory, as [k, outer] whatever its order in memory."""
 
     def __init__(self, group: "_Group", operand: Operand, span: _Span, offset: int) -> None:
         self._group, self._operand, self._span = group, operand, span
-        self._offset, self._stride = offset, span.size + SKEW
+        self._offset, self._stride = offset, span.size + ROW_PADDING
         self.end = offset + group.tiling.k * self._stride
 
         # Each thread copies some vectors of four along the outer axis. Neighbouring threads take
-        # what is adjacent in device memory, so that their loads merge.
-        builder, k, across = group.builder, group.tiling.k, span.size // LANES
+        # what is adjacent in device memory, so that their loads coalesce.
+        builder, length, across = group.builder, group.tiling.k, span.size // LANES
         self._copies: list[tuple[Index, Index, Index, Local]] = []
-        for start in range(0, k * across, group.tiling.threads):
-            is_needed = below(group.thread + start, k * across)
+        for start in range(0, length * across, group.tiling.threads):
+            is_needed = below(group.thread + start, length * across)
             if operand.is_k_major:
-                vector, step = divmod(group.thread + start, k)
+                vector, k = divmod(group.thread + start, length)
             else:
-                step, vector = divmod(group.thread + start, across)
+                k, vector = divmod(group.thread + start, across)
             register = builder.local(builder.constant(0, Type.FLOAT, LANES))
-            self._copies.append((is_needed, step, vector, register))
+            self._copies.append((is_needed, k, vector, register))
 
     def fetch(self, start: Index) -> None:
-        """Start loading the step at depth `start` into registers."""
-        builder, k = self._group.builder, self._group.shape.k
+        """Start loading the step that begins at `start` along K, into registers."""
+        builder, length = self._group.builder, self._group.shape.k
         zeros = builder.constant(0, Type.FLOAT, LANES)
-        for is_needed, step, vector, register in self._copies:
-            load = functools.partial(self._load, vector, start + step)
-            register.set(builder.guarded([is_needed, below(start + step, k)], load, zeros))
+        for is_needed, k, vector, register in self._copies:
+            load = functools.partial(self._load, vector, start + k)
+            register.set(builder.guarded([is_needed, below(start + k, length)], load, zeros))
 
     def _load(self, vector: Index, k: Index) -> Value:
         """Rows past the edge repeat the last one. Their products are never stored."""
@@ -93,17 +93,17 @@ class _Stage:
         values = [self._operand.load(batch, x, k) for x in self._span.clamped(builder, vector)]
         return builder.pack(values) if self._span.is_ragged else values[0]
 
-    def _place(self, origin: Index, step: Index, vector: Index) -> Index:
-        return origin + self._offset + step * self._stride + vector * LANES + lane(LANES)
+    def _place(self, origin: Index, k: Index, vector: Index) -> Index:
+        return origin + self._offset + k * self._stride + vector * LANES + lane(LANES)
 
-    def publish(self, origin: Index) -> None:
+    def store_to_shared(self, origin: Index) -> None:
         builder = self._group.builder
-        for is_needed, step, vector, register in self._copies:
+        for is_needed, k, vector, register in self._copies:
             with builder.when(builder.holds(is_needed)):
-                builder.store(self._group.shared, self._place(origin, step, vector), register.get())
+                builder.store(self._group.shared, self._place(origin, k, vector), register.get())
 
-    def read(self, origin: Index, step: Index, vector: Index) -> Value:
-        return self._group.builder.load(self._group.shared, self._place(origin, step, vector))
+    def read(self, origin: Index, k: Index, vector: Index) -> Value:
+        return self._group.builder.load(self._group.shared, self._place(origin, k, vector))
 
 
 class _Group:
@@ -114,7 +114,8 @@ class _Group:
         across = ceiling_divide(self.shape.columns, tiling.columns)
         self.steps = ceiling_divide(self.shape.k, tiling.k)
         blocks_per_sm = tiling.blocks_per_sm
-        if self.steps == 1:  # with no loop, all the factors may be in registers at once
+        # Without a loop the compiler may hold both operands in registers at once.
+        if self.steps == 1:
             blocks_per_sm = min(blocks_per_sm, _BLOCKS_PER_SM_WITHOUT_A_LOOP)
         groups = self.shape.batch * down * across
         group, self.thread = builder.launch(groups, tiling.threads, blocks_per_sm)
@@ -135,7 +136,7 @@ class _Group:
         y, x = _place_in_team(member, high, wide)
         self.row_vectors = [y + n * high for n in range(tiling.thread_rows // LANES)]
         self.column_vectors = [x + n * wide for n in range(tiling.thread_columns // LANES)]
-        self.sums = {
+        self.accumulators = {
             (row * LANES + n, column): builder.local(builder.constant(0, Type.FLOAT, LANES))
             for row in self.row_vectors
             for n in range(LANES)
@@ -148,8 +149,8 @@ class _Group:
         self.b.fetch(ZERO)
         for step in builder.loop(self.steps):
             origin = step % self.stages * tiling.stage_floats
-            self.a.publish(origin)
-            self.b.publish(origin)
+            self.a.store_to_shared(origin)
+            self.b.store_to_shared(origin)
             builder.barrier()
             if self.steps > 1:
                 with builder.when(builder.holds(below(step + 1, self.steps))):
@@ -162,37 +163,40 @@ class _Group:
         if tiling.teams > 1:
             self._add_up_teams()
         else:
-            sums = [(*key, total) for key, total in self.sums.items()]
-            for first in range(0, len(sums), _VECTORS_STORED_TOGETHER):
-                some = sums[first : first + _VECTORS_STORED_TOGETHER]
-                self._store([(row, vector, total.get()) for row, vector, total in some])
+            values = [(*key, accumulator) for key, accumulator in self.accumulators.items()]
+            for first in range(0, len(values), _VECTORS_STORED_TOGETHER):
+                some = values[first : first + _VECTORS_STORED_TOGETHER]
+                self._store([(row, vector, accumulator.get()) for row, vector, accumulator in some])
 
     def _multiply(self, origin: Index) -> None:
         builder, tiling = self.builder, self.tiling
-        turns = ceiling_divide(min(tiling.k, self.shape.k), tiling.teams)
-        # A GPU wants this unrolled. An emulator gains nothing, and takes seconds to compile it.
+        iterations = ceiling_divide(min(tiling.k, self.shape.k), tiling.teams)
+        # A GPU is faster with this loop unrolled. A software GPU gains nothing, and takes seconds
+        # to compile it.
         is_unrolled = not builder.capabilities.is_emulated
-        for unrolled in [range(turns)] if is_unrolled else ([n] for n in builder.loop(turns)):
-            sums = {key: total.get() for key, total in self.sums.items()}
-            for turn in unrolled:
-                step = self.team + turn * tiling.teams
-                b = {column: self.b.read(origin, step, column) for column in self.column_vectors}
+        bodies = [range(iterations)] if is_unrolled else ([n] for n in builder.loop(iterations))
+        for unrolled in bodies:
+            values = {key: accumulator.get() for key, accumulator in self.accumulators.items()}
+            for iteration in unrolled:
+                k = self.team + iteration * tiling.teams
+                b = {column: self.b.read(origin, k, column) for column in self.column_vectors}
                 for row in self.row_vectors:
-                    a = self.a.read(origin, step, row)
+                    a = self.a.read(origin, k, row)
                     for n in range(LANES):
                         for column in self.column_vectors:
                             key = (row * LANES + n, column)
-                            sums[key] = a[n].multiply_add(b[column], sums[key])
-            for key, total in self.sums.items():
-                total.set(sums[key])
+                            values[key] = a[n].multiply_add(b[column], values[key])
+            for key, accumulator in self.accumulators.items():
+                accumulator.set(values[key])
 
     def _add_up_teams(self) -> None:
+        """Sliced-K: add the teams' accumulators in shared memory, and store their sums."""
         builder, tiling = self.builder, self.tiling
         across, size = tiling.columns // LANES, tiling.rows * tiling.columns
         builder.barrier()
-        for (row, vector), total in self.sums.items():
+        for (row, vector), accumulator in self.accumulators.items():
             place = self.team * size + (row * across + vector) * LANES + lane(LANES)
-            builder.store(self.shared, place, total.get())
+            builder.store(self.shared, place, accumulator.get())
         builder.barrier()
         for start in range(0, size // LANES, tiling.threads):
             own = self.thread + start
@@ -201,22 +205,23 @@ class _Group:
                 shares = [builder.load(self.shared, place) for place in places]
                 self._store([(*divmod(own, across), functools.reduce(operator.add, shares))])
 
-    def _store(self, sums: list[tuple[Index, Index, Value]]) -> None:
-        """Takes (row of the tile, vector of columns, value), and stores once all are computed.
+    def _store(self, values: list[tuple[Index, Index, Value]]) -> None:
+        """Run the epilogue on each (row of the tile, vector of columns, value), and then store.
 
-        No load can pass a store that is under a condition, so each would wait for memory alone.
+        No load can pass a conditional store. If each were stored at once, each one's loads would
+        wait for memory alone.
         """
         builder, held = self.builder, []
-        for is_inside, row, column, value in [x for own in sums for x in self._pieces(*own)]:
+        for is_inside, row, column, value in [x for own in values for x in self._stores_of(*own)]:
             with builder.holding_stores() as stores:
                 self.problem.store(self.batch, row, column, value)
             held.append((is_inside, stores))
         builder.release_stores(held)
 
-    def _pieces(
+    def _stores_of(
         self, row: Index, vector: Index, value: Value
     ) -> Iterator[tuple[list[Index], Index, Index, Value]]:
-        """A vector, or a ragged one's lanes: when each is in the result, where, and its value."""
+        """The stores of one vector, each as (conditions that it is inside, row, column, value)."""
         builder, rows, columns = self.builder, self.rows, self.columns
         row_lane = divmod(row, LANES)
         row = builder.clamp(rows.place(*row_lane), rows.extent)
@@ -227,6 +232,7 @@ class _Group:
 
 
 def _place_in_team(member: Index, high: int, wide: int) -> tuple[Index, Index]:
+    """Warp tiling: the (row, column) of a thread in its team's grid of `high` by `wide`."""
     if high % _WARP_ROWS or wide % _WARP_COLUMNS:
         return divmod(member, wide)
     warp, thread = divmod(member, _WARP_ROWS * _WARP_COLUMNS)

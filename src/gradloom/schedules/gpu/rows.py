@@ -1,4 +1,9 @@
-"""Row programs on a GPU. A team of threads takes a row, and a group has one or several teams."""
+"""Row programs, such as softmax and layer norm, on a GPU.
+
+A team of threads takes a row, and a group has one or several teams. Each iteration of a pass over
+the row gives each thread one vector. With fused column sums, a group takes a block of many rows,
+and each thread also adds up its own columns down that block.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -21,16 +26,17 @@ from gradloom.schedules.problems import (
     round_up,
 )
 
-# Up to this many turns a pass is unrolled, and a row then stays in registers between passes.
-_MOST_UNROLLED_TURNS = 4
-_WIDE_ROW_TURNS = 4
-_FEWEST_SUMMED_ROWS = 512  # fewer are summed by one kernel, which has the update in it too
+# A pass of up to so many iterations is unrolled, and the row stays in registers between passes.
+_MOST_UNROLLED = 4
+_WIDE_ROW_ITERATIONS = 4
+# Fewer rows are better summed by one kernel of their own, which takes in the optimizer's update.
+_FEWEST_SUMMED_ROWS = 512
 _FEWEST_BLOCK_ROWS = 8
-# Sums take many registers, so few threads fit a processor. In small groups they are out of step,
-# and some load while others compute.
+# Column sums take many registers, so few threads fit a processor. Small groups drift apart in time,
+# which lets some load while others compute.
 _SUMMING_THREADS = 128
 _BLOCKS_A_PROCESSOR = 4
-_MOST_SHARED_SUMS = 4  # vectors of each thread that are in shared memory at a time
+_MOST_SHARED_SUMS = 4  # the vectors of sums that each thread has in shared memory at a time
 
 
 class _Layout(NamedTuple):
@@ -44,29 +50,32 @@ class _Layout(NamedTuple):
         return self.threads // self.team_size
 
     @property
-    def turns(self) -> int:
+    def iterations(self) -> int:
         return ceiling_divide(self.vectors, self.team_size)
 
 
 def _layout(capabilities: Capabilities, rows: int, columns: int, sums_columns: bool) -> _Layout:
     threads, lanes = capabilities.threads, lanes_for(capabilities, columns)
     vectors = columns // lanes
-    if vectors > _WIDE_ROW_TURNS * capabilities.most_threads:
+    if vectors > _WIDE_ROW_ITERATIONS * capabilities.most_threads:
         # Fewer rows are then in progress at once, so each stays in the cache between passes.
         threads = capabilities.most_threads
-    # With few rows, more threads on each shorten the wait; with many, fewer share less.
+    # With few rows, large teams cut the latency. With many, small teams exchange fewer values.
     is_crowded = rows * vectors > 4 * threads * capabilities.processors
-    turns = _MOST_UNROLLED_TURNS if is_crowded else 2
-    team_size = min(threads, power_of_two_above(ceiling_divide(vectors, turns)))
+    iterations = _MOST_UNROLLED if is_crowded else 2
+    team_size = min(threads, power_of_two_above(ceiling_divide(vectors, iterations)))
     if sums_columns and is_crowded:
         threads = max(team_size, min(threads, _SUMMING_THREADS))
     return _Layout(threads, team_size, lanes, vectors)
 
 
 def column_sum_rows(capabilities: Capabilities, rows: int, columns: int) -> int | None:
-    """Few bands have few sums to store, but there must be enough to fill the device."""
+    """The rows in a block.
+
+    Few blocks store few sums, but there must be enough to fill the device.
+    """
     layout = _layout(capabilities, rows, columns, sums_columns=True)
-    if rows < _FEWEST_SUMMED_ROWS or layout.turns > _MOST_UNROLLED_TURNS:
+    if rows < _FEWEST_SUMMED_ROWS or layout.iterations > _MOST_UNROLLED:
         return None
     length = ceiling_divide(rows, _BLOCKS_A_PROCESSOR * capabilities.processors)
     length = min(length, capabilities.loop_turns // 4)
@@ -82,17 +91,17 @@ class _Group:
         self._length = problem.column_sums.block_rows if problem.column_sums else layout.teams
         groups = ceiling_divide(problem.rows, self._length)
         group, self._thread = builder.launch(groups, layout.threads)
-        # Last rows first: the kernel before has left them in the cache, and the next one starts
-        # with the rows that this one ends with.
+        # The last rows go first. The previous kernel has left them in the cache, and the next
+        # kernel starts with the rows that this one ends with.
         self._number = groups - 1 - group
         self._team_number, self.member = divmod(self._thread, layout.team_size)
         is_in_loop = self._length > layout.teams
         self.team = Team(builder, self._thread, layout.team_size, is_in_loop=is_in_loop)
-        # For each turn, the thread's part of each sum down the band.
+        # For each iteration, this thread's share of each column sum.
         self.zero = builder.constant(0, Type.FLOAT, layout.lanes)
         self.sums: list[list[Local]] = []
         if problem.column_sums:
-            for _ in range(layout.turns):
+            for _ in range(layout.iterations):
                 self.sums.append([builder.local(self.zero) for _ in problem.column_sums.stores])
 
     def run(self) -> None:
@@ -105,18 +114,18 @@ class _Group:
         if problem.column_sums:
             self._store_sums(problem.column_sums)
 
-    def column(self, turn: Index) -> tuple[Index, Index]:
-        """This thread's columns in a turn, and the condition that they are inside the row."""
+    def column(self, iteration: Index) -> tuple[Index, Index]:
+        """This thread's columns in an iteration, and the condition that they are inside the row."""
         _, team_size, lanes, vectors = self.layout
-        vector = turn * team_size + self.member
+        vector = iteration * team_size + self.member
         return self.builder.clamp(vector, vectors) * lanes + lane(lanes), below(vector, vectors)
 
     def _store_sums(self, column_sums: ColumnSums) -> None:
-        """The teams' parts meet in shared memory, where one team adds up each vector of them."""
+        """The teams' shares meet in shared memory, where one team adds up each vector of them."""
         builder, (threads, team_size, lanes, _) = self.builder, self.layout
         parts = [
-            (turn, total, store)
-            for turn, totals in enumerate(self.sums)
+            (iteration, total, store)
+            for iteration, totals in enumerate(self.sums)
             for total, store in zip(totals, column_sums.stores, strict=True)
         ]
         room = builder.capabilities.most_group_memory // 2 // (4 * threads * lanes)
@@ -133,8 +142,8 @@ class _Group:
             for slot, (_, total, _) in batch:
                 builder.store(shared, place(slot, self._thread), total.get())
             builder.barrier()
-            for slot, (turn, total, store) in batch:
-                column, is_inside = self.column(Index(turn))
+            for slot, (iteration, total, store) in batch:
+                column, is_inside = self.column(Index(iteration))
                 is_chosen = within(self._team_number - slot % self.layout.teams, 1)
                 with builder.when(builder.holds(*is_chosen, is_inside)):
                     total.set(self.zero)
@@ -155,20 +164,20 @@ class _Row(Row):
         self.number, self._is_real = number, is_real
 
     def _rounds(self) -> Iterator[list[tuple[Index, Index]]]:
-        """This thread's columns, several turns at a time so that their loads overlap."""
-        group, turns = self._group, self._group.layout.turns
-        rounds, rest = divmod(turns, _MOST_UNROLLED_TURNS)
+        """This thread's columns, several iterations at a time so that their loads overlap."""
+        group, iterations = self._group, self._group.layout.iterations
+        rounds, rest = divmod(iterations, _MOST_UNROLLED)
         for round_ in self._builder.loop(rounds):
-            first = round_ * _MOST_UNROLLED_TURNS
-            yield [group.column(first + n) for n in range(_MOST_UNROLLED_TURNS)]
-        yield [group.column(Index(turn)) for turn in range(turns - rest, turns)]
+            first = round_ * _MOST_UNROLLED
+            yield [group.column(first + n) for n in range(_MOST_UNROLLED)]
+        yield [group.column(Index(iteration)) for iteration in range(iterations - rest, iterations)]
 
     def _sweep(self) -> Iterator[tuple[Index, Index]]:
         for columns in self._rounds():
             yield from columns
 
     def fetch(self, load: Callable[[Index], None]) -> None:
-        if self._group.layout.turns <= _MOST_UNROLLED_TURNS:
+        if self._group.layout.iterations <= _MOST_UNROLLED:
             for column, _ in self._sweep():
                 load(column)
 
@@ -186,8 +195,8 @@ class _Row(Row):
 
     def add_to_column_sums(self, terms: Callable[[Index], list[Value]]) -> None:
         group = self._group
-        for turn, totals in enumerate(group.sums):
-            column, _ = group.column(Index(turn))
+        for iteration, totals in enumerate(group.sums):
+            column, _ = group.column(Index(iteration))
             for total, term in zip(totals, terms(column), strict=True):
                 total.set(total.get() + only_if(self._builder, self._is_real, term, group.zero))
 

@@ -1,8 +1,8 @@
-"""Adding rows into a table on a GPU, as an embedding's gradient does.
+"""Deterministic scatter-add on a GPU: adding rows into a table, as an embedding's gradient does.
 
-Every element of the table has one owner among the threads, which adds its items in their order.
-So there are no atomics, and results repeat. A group's threads first look through a chunk of the
-items together, and list the *hits* on the group's rows. Then each goes through that list.
+Every element of the table has one owner among the threads, which adds its items in their order. So
+there are no atomics, and results repeat. A group's threads first look through a batch of the items
+together, and list the *hits* on the group's rows. Then each goes through that list.
 """
 
 import math
@@ -19,13 +19,17 @@ from gradloom.schedules.problems import Scatter, ceiling_divide
 _SHORTEST_SCATTER = 64
 _MOST_PARTIAL_SUMS = 2**20
 _GROUPS_A_PROCESSOR = 8
-_ITEMS_A_THREAD = 8  # of one chunk
+_ITEMS_A_THREAD = 8  # in one batch
 _HITS_IN_FLIGHT = 4
 _COUNTED_TOGETHER = 16  # threads
 
 
 def count_of_one_scatter(capabilities: Capabilities, count: int, size: int) -> int:
-    """A thread adds its items one after another, so a small result is made many times over."""
+    """The items in one part of a split scatter.
+
+    A thread adds its items one after another, so a small table is made in many copies that are
+    summed afterwards.
+    """
     parts = max(1, min(count // _SHORTEST_SCATTER, _MOST_PARTIAL_SUMS // size))
     return min(ceiling_divide(count, parts), capabilities.loop_turns // 4)
 
@@ -65,27 +69,29 @@ class _Group:
         self._owner = self._number * teams + builder.clamp(team, teams)
         self._column = builder.clamp(vector, vectors) * lanes + lane(lanes)
 
-        # Counts and positions in a chunk are small, so floats hold them exactly.
-        self._run = min(_ITEMS_A_THREAD, ceiling_divide(problem.items, threads))
-        self._hits = builder.array(threads * self._run)
+        # Counts and positions in a batch are small, so floats hold them exactly.
+        self._items_a_thread = min(_ITEMS_A_THREAD, ceiling_divide(problem.items, threads))
+        self._hits = builder.array(threads * self._items_a_thread)
         self._counts = builder.array(threads), builder.array(threads // _COUNTED_TOGETHER)
 
     def run(self) -> None:
-        builder, problem, chunk = self._builder, self._problem, self._threads * self._run
+        builder, problem, batch = self._builder, self._problem, self._threads * self._items_a_thread
         with builder.when(builder.holds(*self._is_working)):
-            for turn in builder.loop(ceiling_divide(self._span, self._owners)):
-                own = turn * self._owners + self._owner
+            for iteration in builder.loop(ceiling_divide(self._span, self._owners)):
+                own = iteration * self._owners + self._owner
                 row = self._first_row + own
                 with builder.when(builder.holds(below(own, self._span), below(row, problem.rows))):
                     row = self._as_index(builder.integer(row))
                     problem.write(self._part, row, self._column, builder.constant(0, Type.FLOAT))
-        for number in builder.loop(ceiling_divide(problem.items, chunk)):
-            count = self._list_hits(number * chunk)
-            turns = (count + (_HITS_IN_FLIGHT - 1)) / _HITS_IN_FLIGHT
+        for number in builder.loop(ceiling_divide(problem.items, batch)):
+            count = self._list_hits(number * batch)
+            iterations = (count + (_HITS_IN_FLIGHT - 1)) / _HITS_IN_FLIGHT
             with builder.when(builder.holds(*self._is_working)):
-                most = ceiling_divide(chunk, _HITS_IN_FLIGHT)
-                for turn in builder.between(ZERO, builder.index(turns, 0, most)):
-                    self._add_hits(number * chunk, builder.integer(turn) * _HITS_IN_FLIGHT, count)
+                most = ceiling_divide(batch, _HITS_IN_FLIGHT)
+                for iteration in builder.between(ZERO, builder.index(iterations, 0, most)):
+                    self._add_hits(
+                        number * batch, builder.integer(iteration) * _HITS_IN_FLIGHT, count
+                    )
 
     def _as_index(self, row: Value) -> Index:
         end = min(self._first_row.high + self._span, self._problem.rows)
@@ -96,9 +102,9 @@ class _Group:
         return (row - self._builder.integer(self._first_row)).at_least(0) % self._owners
 
     def _list_hits(self, start: Index) -> Value:
-        """Lists the hits in the chunk from item `start` on, in their order. Returns how many."""
+        """List the hits in the batch from item `start` on, in order, and return how many."""
         builder, problem = self._builder, self._problem
-        places = [self._thread * self._run + n for n in range(self._run)]
+        places = [self._thread * self._items_a_thread + n for n in range(self._items_a_thread)]
         first_row, are_hits = builder.integer(self._first_row), []
         for item in (start + place for place in places):
             row = problem.target(self._part, builder.clamp(item, problem.items))
@@ -116,7 +122,7 @@ class _Group:
         return count
 
     def _running_count(self, own: Value) -> tuple[Value, Value]:
-        """The sum of `own` over the threads before this one, and over all of them."""
+        """A prefix sum: the sum of `own` over the threads before this one, and over all."""
         builder = self._builder
         by_thread, by_block = self._counts
         block, member = divmod(self._thread, _COUNTED_TOGETHER)

@@ -1,4 +1,4 @@
-"""Threads of one group that reduce together."""
+"""All-reduce among some threads of one group: by warp shuffles, then through shared memory."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Reduction
 
 _FAN_IN = 8
-_MOST_AT_ONCE = 4  # values, each of which has an array in shared memory
+_MOST_AT_ONCE = 4  # reductions at a time, since each needs its own array in shared memory
 
 
 def only_if(builder: Builder, conditions: Sequence[Index], value: Value, otherwise: Value) -> Value:
@@ -20,7 +20,11 @@ def only_if(builder: Builder, conditions: Sequence[Index], value: Value, otherwi
 
 
 class Team:
-    """`size` threads, `stride` apart. With `is_in_loop`, each of its calls may run many times."""
+    """A team of `size` threads whose numbers are `stride` apart.
+
+    With `is_in_loop` its code may run many times, which takes an extra barrier before shared memory
+    is reused.
+    """
 
     def __init__(
         self, builder: Builder, thread: Index, size: int, stride: int = 1, is_in_loop: bool = False
@@ -53,7 +57,7 @@ class Team:
         return totals
 
     def _share(self, values: Sequence[Value], distance: int, count: int) -> list[list[Value]]:
-        """Each value in the `count` threads, `distance` apart, among which this one stands."""
+        """Gather each value from the `count` threads, `distance` apart, that include this one."""
         builder, thread, lanes = self._builder, self._thread, values[0].lanes
         if self._may_be_in_use:
             builder.barrier()  # the last round's readers have finished

@@ -1,4 +1,4 @@
-"""Chooses the tile of a matrix product on a GPU, and how far to split its depth."""
+"""Chooses the tile size and the split-K of a product on any GPU, from a cost model."""
 
 import functools
 from typing import NamedTuple
@@ -7,15 +7,16 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 
 LANES = 4
-# Floats between the rows of a staged tile. Without them, a column would lie in one memory bank.
-SKEW = 4
+# Floats after each row of a tile in shared memory. Without them a column lies in one bank.
+ROW_PADDING = 4
 
 
 class Tiling(NamedTuple):
-    """A group computes [rows, columns], taking `depth` at a time through shared memory.
+    """A group computes [rows, columns], and takes `k` of the K axis in each step.
 
-    Each thread holds [thread_rows, thread_columns] in registers. A small tile has too few of those
-    to go round, so its threads form `teams` that share out the depth and add up at the end.
+    Each thread holds [thread_rows, thread_columns] of accumulators. A small tile has too few of
+    those for all threads, so they form `teams` that divide each step of K and add up at the end
+    (sliced-K).
     """
 
     rows: int
@@ -24,9 +25,7 @@ class Tiling(NamedTuple):
     thread_rows: int
     thread_columns: int
     teams: int = 1
-    blocks_per_sm: int = (
-        2  # groups on one processor; more of them leave each thread fewer registers
-    )
+    blocks_per_sm: int = 2  # more of them leave each thread fewer registers
 
     @property
     def team_size(self) -> int:
@@ -38,7 +37,7 @@ class Tiling(NamedTuple):
 
     @property
     def stage_floats(self) -> int:
-        return self.k * (self.rows + self.columns + 2 * SKEW)
+        return self.k * (self.rows + self.columns + 2 * ROW_PADDING)
 
     @property
     def team_floats(self) -> int:
@@ -62,7 +61,7 @@ TILINGS = (
     Tiling(32, 32, 16, 4, 4),  # for devices that allow only 64 threads in a group
 )
 
-# A model of one multiprocessor, in cycles. It was fitted to 19 shapes in up to 15 tilings each on
+# The cost model of one processor, in cycles. It was fitted to 19 shapes in up to 15 tilings each on
 # an H200, and its choice came within 5% of the fastest for every one of them.
 _PRODUCTS_A_CYCLE = 128
 _SHARED_LOAD = 0.3  # relative to a product
@@ -71,7 +70,7 @@ _STORED_ELEMENT = 0.09
 _STEP_LATENCY = 300
 _GROUP_LATENCY = 190
 _SECOND_KERNEL = 3500
-_PARTIAL_SUM = 0.3  # written, and read again
+_PARTIAL_SUM = 0.3  # one element of a split-K part, written and read again
 
 _SHORTEST_PART = 64
 
@@ -96,18 +95,20 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
 
 
 def ranked_tilings(capabilities: Capabilities, shape: MatmulShape) -> list[Tiling]:
-    """Those that the device has room for, the most promising first."""
+    """The tilings that fit the device, in order of their estimated time."""
     usable = [tiling for tiling in TILINGS if _fits(capabilities, tiling)]
     return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
 
 
 @functools.lru_cache(256)
 def split_k_length(capabilities: Capabilities, shape: MatmulShape) -> int:
+    """The length of K that each group should sum: the whole of K, unless split-K is faster."""
+
     def cycles(k: int) -> float:
         parts = ceiling_divide(shape.k, k)
-        part = shape._replace(batch=shape.batch * parts, k=k)
-        own = _cycles(capabilities, part, ranked_tilings(capabilities, part)[0])
-        sums = part.batch * part.rows * part.columns / capabilities.processors
+        split = shape._replace(batch=shape.batch * parts, k=k)
+        own = _cycles(capabilities, split, ranked_tilings(capabilities, split)[0])
+        sums = split.batch * split.rows * split.columns / capabilities.processors
         return own if parts == 1 else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
 
     longest = min(shape.k, capabilities.loop_turns // 2)
