@@ -44,6 +44,11 @@ def uses_hopper_instructions() -> bool:
     return _is_on_by_default("GRADLOOM_HOPPER")
 
 
+def uses_matrices() -> bool | None:
+    """Whether products use matrix units, if the user has said. Otherwise the faster way wins."""
+    return _is_on("GRADLOOM_MATRICES") if os.environ.get("GRADLOOM_MATRICES") else None
+
+
 def tunes() -> bool:
     """Whether tile sizes are found by timing them, rather than taken from a model of the device."""
     return _is_on("GRADLOOM_TUNE")

@@ -19,7 +19,8 @@ from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.compiler.memory import row_padding
 from gradloom.nn import functional as F
-from gradloom.schedules.nvidia import grid, matmul, tiling
+from gradloom.schedules import tile_grid
+from gradloom.schedules.nvidia import matmul, tiling
 from gradloom.schedules.nvidia.ptx import has_wgmma
 
 # A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
@@ -132,7 +133,7 @@ def test_warp_specialisation_gives_the_epilogue_a_rounded_product(
 ):
     monkeypatch.setattr(tiling, "_EPILOGUE_HAND_OVER", -1e9)  # wherever they are allowed
     monkeypatch.setattr(
-        grid, "_RASTER_HEIGHT", 2
+        tile_grid, "_RASTER_HEIGHT", 2
     )  # so that few tiles already have a short last sweep
     rows *= 20 if tensor_cores else 1
     # Eighths up to 1 have exact sums in any order, which bfloat16 rounds in one way only.

@@ -14,6 +14,7 @@ import numpy as np
 from gradloom.backends.compiled import CompiledDevice, Program
 from gradloom.backends.cuda import ptx
 from gradloom.backends.device import DeviceInfo
+from gradloom.dtypes import HALVES
 from gradloom.kernel.language import (
     Address,
     Assign,
@@ -128,16 +129,12 @@ class Mbarrier:
 
 
 class Group:
-    def __init__(self, routine, memories, number):
+    def __init__(self, routine, memories, number, teams_of):
         self.number, self.memories = number, dict(memories)
         self.memories.update((x, np.full(4 * x.size, 255, np.uint8)) for x in routine.arrays)
         self.shared = self.memories[routine.arrays[0]] if routine.arrays else None
         self.mbarriers = {}
-        roles = [*filter(is_role, routine.body)]
-        # Any warp may be in another crew than the next, but a warpgroup multiplies together.
-        firsts = [0, 128, *range(256, routine.threads, WARP)] if roles else [0]
-        spans = itertools.pairwise([*firsts, routine.threads])
-        self.teams = [Team(routine, self, range(*span)) for span in spans]
+        self.teams = teams_of(routine, self)
 
 
 def is_role(statement):
@@ -146,11 +143,11 @@ def is_role(statement):
     return isinstance(last, Definition) and getattr(last.attribute, "text", None) == "exit;"
 
 
-def run_group(routine, memories, number):
+def run_group(routine, memories, number, teams_of):
     # The run of each team that has not ended, and the test of what it waits for.
     waiting = {
         team: (team.run(routine.body, np.ones(team.threads, bool)), lambda: True)
-        for team in Group(routine, memories, number).teams
+        for team in Group(routine, memories, number, teams_of).teams
     }
     while waiting:
         team = next((team for team, (_, is_over) in waiting.items() if is_over()), None)
@@ -200,9 +197,11 @@ class Team:
     def element(self, address):
         return (self.get(address.base)[:, 0] + address.offset) * address.unit
 
-    def elements(self, address, lanes, active):
-        memory = self.memories[address.buffer].view(address.buffer.dtype.numpy)
-        places = self.element(address)[active, None] + np.arange(lanes)
+    def elements(self, address, value, active):
+        dtype = address.buffer.dtype
+        as_bits = dtype in HALVES and value.type is Type.INT
+        memory = self.memories[address.buffer].view(np.uint16 if as_bits else dtype.numpy)
+        places = self.element(address)[active, None] + np.arange(value.lanes)
         assert places.size == 0 or 0 <= places.min() <= places.max() < address.buffer.size
         return memory, places
 
@@ -224,7 +223,7 @@ class Team:
                     old = self.values[local]
                     self.values[local] = np.where(active[:, None], self.get(value), old)
                 case Store(address, value):
-                    memory, places = self.elements(address, value.lanes, active)
+                    memory, places = self.elements(address, value, active)
                     memory[places] = self.get(value)[active]
                 case Loop(counter, start, stop, body):
                     self.values[counter] = self.get(start)
@@ -243,7 +242,7 @@ class Team:
             case Do.READ:
                 return self.values[value.attribute]
             case Do.LOAD:
-                memory, places = self.elements(value.attribute, value.lanes, active)
+                memory, places = self.elements(value.attribute, value, active)
                 loaded = np.zeros((self.threads, value.lanes), memory.dtype)
                 loaded[active] = memory[places]
                 return loaded
@@ -360,9 +359,9 @@ class Team:
 class Interpreted(Program):
     binds_equals_together = False
 
-    def __init__(self, plan, functions):
+    def __init__(self, plan, functions, teams_of):
         super().__init__(plan, functions)
-        self.blocks = {}
+        self.blocks, self.teams_of = {}, teams_of
 
     def bind(self, launch, blocks):
         self.blocks[launch] = blocks
@@ -374,7 +373,7 @@ class Interpreted(Program):
                 memories = dict(zip(routine.arguments, bound, strict=True))
                 for group in routine.groups:
                     with np.errstate(all="ignore"):
-                        run_group(routine, memories, group)
+                        run_group(routine, memories, group, self.teams_of)
 
     def run_timed(self):
         raise AssertionError("A simulation has no speed.")
@@ -415,4 +414,11 @@ class Simulator(CompiledDevice):
         return None
 
     def program(self, plan, functions, *, replayed):
-        return Interpreted(plan, functions)
+        return Interpreted(plan, functions, self.teams_of)
+
+    def teams_of(self, routine, group):
+        # Any warp may have another role than the next, but a warpgroup multiplies together.
+        has_roles = any(map(is_role, routine.body))
+        firsts = [0, 128, *range(256, routine.threads, WARP)] if has_roles else [0]
+        spans = itertools.pairwise([*firsts, routine.threads])
+        return [Team(routine, group, range(*span)) for span in spans]

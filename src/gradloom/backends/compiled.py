@@ -21,6 +21,7 @@ from gradloom import settings
 from gradloom.backends.cache import digest
 from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
+from gradloom.backends.matrix_speed import are_matrices_faster
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
 from gradloom.backends.selfcheck import check_once
@@ -32,7 +33,7 @@ from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.graph.collector import collector_paused_for
 from gradloom.graph.node import Graph
-from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.capabilities import Capabilities, MatrixInterface
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
 from gradloom.outputs import replacing
 
@@ -117,6 +118,7 @@ class CompiledDevice(Device):
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
         self._errors: Block | None = None
         self._trusted_operands: set[DType] = set()
+        self._slow_operands: set[DType] = set()  # whose matrix instructions are left unused
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -340,19 +342,38 @@ class CompiledDevice(Device):
         return [functions[key] for key in keys]
 
     def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
-        with collector_paused_for(graph):
-            choose = Tuner(self).choose if settings.tunes() else first_variant
-            plan = make_plan(graph, self.capabilities, precision, choose)
-        if settings.verbosity():
-            print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
+        plan = self._plan(graph, precision)
         with self.in_use():
             for checked, operands in OPERAND_TYPES.items():
                 if operands in plan.matrix_operands - self._trusted_operands:
                     self._check_matrix_units(checked)
+        if plan.matrix_operands & self._slow_operands:
+            plan = self._plan(graph, precision)
+        if settings.verbosity():
+            print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
+        with self.in_use():
             return PlanRunner(self, plan, replayed=replayed)
 
+    def _plan(self, graph: Graph, precision: Precision, with_matrices: bool = True) -> Plan:
+        usable = (x for x in self.capabilities.matrices if x.operands not in self._slow_operands)
+        matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
+        capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
+        with collector_paused_for(graph):
+            choose = Tuner(self).choose if settings.tunes() else first_variant
+            return make_plan(graph, capabilities, precision, choose)
+
     def _check_matrix_units(self, precision: Precision) -> None:
+        """Set them aside if they are slow, and otherwise raise if they give wrong numbers."""
         operands = OPERAND_TYPES[precision]
+
+        def prepare(graph: Graph, with_matrices: bool) -> Executable:
+            return PlanRunner(self, self._plan(graph, precision, with_matrices), replayed=True)
+
+        may_be_slow = self.capabilities.matrix_shapes(MatrixInterface.COOPERATIVE, operands)
+        is_timed = may_be_slow and settings.uses_matrices() is None
+        if is_timed and not are_matrices_faster(self, operands, prepare):
+            self._slow_operands.add(operands)
+            return
         self._trusted_operands.add(operands)  # so that the check's own plan may run
         try:
             check_once(self, precision)

@@ -23,6 +23,7 @@ from gradloom.kernel.language import (
     Space,
     Statement,
     Store,
+    SubgroupBarrier,
     TensorMap,
     Type,
 )
@@ -87,7 +88,7 @@ class Builder(Emitter):
         self, dtype: DType, size: int, tag: Hashable, tensor_map: TensorMap | None = None
     ) -> Buffer:
         for buffer in self.routine.arguments:
-            if (buffer.tag, buffer.tensor_map) == (tag, tensor_map):
+            if (buffer.tag, buffer.dtype, buffer.tensor_map) == (tag, dtype, tensor_map):
                 return buffer
         self.routine.arguments.append(Buffer(dtype, size, Space.DEVICE, tag, tensor_map=tensor_map))
         return self.routine.arguments[-1]
@@ -240,6 +241,9 @@ class Builder(Emitter):
 
     def barrier(self) -> None:
         self.add(Barrier())
+
+    def subgroup_barrier(self) -> None:
+        self.add(SubgroupBarrier())
 
     # Control flow.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.dtypes import DType
+from gradloom.kernel.capabilities import MatrixShape
 
 
 class Type(enum.Enum):
@@ -14,6 +15,10 @@ class Type(enum.Enum):
     INT = enum.auto()  # 32 bits; wraps on overflow
     BOOL = enum.auto()
     INDEX = enum.auto()  # as wide as the target likes its addresses; never overflows
+    # Fragments of the routine's matrix shape. A subgroup holds each, and it counts as one lane.
+    MATRIX_A = enum.auto()  # [m, k] 16-bit floats
+    MATRIX_B = enum.auto()  # [k, n] 16-bit floats
+    ACCUMULATOR = enum.auto()  # [m, n] floats
 
     __hash__ = object.__hash__
 
@@ -72,6 +77,14 @@ class Instruction(enum.Enum):
     APPROXIMATE_EXP2 = enum.auto()
     APPROXIMATE_RECIPROCAL = enum.auto()
     MAXIMUM_OR_NAN = enum.auto()  # NaN if either operand is
+
+    # Only where the device has cooperative matrices. kernel/matrices.py describes them.
+    MATRIX_FILL = enum.auto()  # attribute: the number in every element
+    MATRIX_LOAD = enum.auto()  # attribute: a MatrixAddress
+    MATRIX_MULTIPLY_ADD = enum.auto()  # a b + accumulator
+    MATRIX_SCALE = enum.auto()  # two accumulators, multiplied element by element
+    # The attribute is a 16-bit float type that the device converts. (low, high) -> an INT of both.
+    PACK_HALVES = enum.auto()
 
     ASSEMBLY = enum.auto()  # attribute: an Assembly
 
@@ -132,6 +145,14 @@ class Address(NamedTuple):
     unit: int
 
 
+class MatrixAddress(NamedTuple):
+    """A fragment's elements in a shared array."""
+
+    corner: Address
+    stride: int  # words from one row to the next, or from one column to the next
+    is_column_major: bool
+
+
 class Assembly(NamedTuple):
     """A target's own instruction. In `text`, $name is an operand and $result the value."""
 
@@ -158,6 +179,11 @@ class Store(NamedTuple):
     value: Definition
 
 
+class MatrixStore(NamedTuple):
+    address: MatrixAddress
+    value: Definition  # an accumulator
+
+
 class Prefetch(NamedTuple):
     """A hint that the memory will be used soon. Any address is allowed."""
 
@@ -181,7 +207,22 @@ class Barrier:
     """Every thread of the group waits here, and then sees what the others stored."""
 
 
-Statement: TypeAlias = Definition | Register | Assign | Store | Prefetch | Loop | If | Barrier
+class SubgroupBarrier:
+    """The same among the threads of one subgroup. Only routines with matrices have it."""
+
+
+Statement: TypeAlias = (
+    Definition
+    | Register
+    | Assign
+    | Store
+    | MatrixStore
+    | Prefetch
+    | Loop
+    | If
+    | Barrier
+    | SubgroupBarrier
+)
 
 
 @dataclass(eq=False)
@@ -198,4 +239,5 @@ class Routine:
     arrays: list[Buffer] = field(default_factory=list)  # in Space.GROUP; always float32
     # Groups that should fit one processor at a time. It limits the registers of a thread.
     blocks_per_sm: int | None = None
+    matrix_shape: MatrixShape | None = None  # of its fragments, if it has any
     variants: int = 1  # ways to write it, which differ in speed: see `Builder.choose`

@@ -5,7 +5,7 @@ The compiler reaches a family only through the functions here, so it knows no ve
 
 from gradloom.dtypes import DType
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface
-from gradloom.schedules import cpu, gpu, nvidia
+from gradloom.schedules import cooperative_matrix, cpu, gpu, nvidia
 from gradloom.schedules.problems import AttentionFamily, AttentionShape, Family, MatrixFamily
 
 # Up to here, attention in separate kernels is fast without matrix units, and its scores take little
@@ -21,7 +21,7 @@ def matrix_family_for(capabilities: Capabilities, operands: DType) -> MatrixFami
     """The schedules for the device's matrix units, if those multiply this type."""
     if capabilities.matrix_shapes(MatrixInterface.MMA_SYNC, operands):
         return nvidia.FAMILY
-    return None
+    return cooperative_matrix.family_for(capabilities, operands)
 
 
 def attention_for(capabilities: Capabilities, shape: AttentionShape) -> AttentionFamily | None:

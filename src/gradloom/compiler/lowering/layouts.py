@@ -63,6 +63,9 @@ class SliceOfMemory(Memory):
     def place_of(self, index: Index) -> Index:
         return self._larger.place_of(self._in_larger(index))
 
+    def words(self) -> Memory:
+        return self._larger.words()
+
     def whole(self, tensor_map: TensorMap | None = None) -> Buffer:
         return self._larger.whole(tensor_map)
 

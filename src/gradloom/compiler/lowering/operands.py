@@ -10,7 +10,7 @@ from gradloom.compiler.views import as_strided_matrix, is_in_chunks, locate
 from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Coordinates, Index, lane, unflatten, variable
-from gradloom.kernel.language import Buffer, TensorMap
+from gradloom.kernel.language import Buffer, TensorMap, Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Located, MatrixFamily, Operand
 
@@ -91,11 +91,22 @@ def as_operand(
         source, position, conditions = located
         return Located(sources[source].whole(), sources[source].place_of(position), conditions)
 
+    def load_chunk(batch: Index, outer: Index, k: Index) -> Value:
+        located = locate(x, coordinates(batch, outer, k))
+        assert located is not None and units is not None
+        source, position, conditions = located
+        memory, words = sources[source], units.alignment // 2
+        first = memory.place_of(position) // units.alignment * words
+        zeros = builder.constant(0, Type.INT, words)
+        return builder.guarded(conditions, lambda: memory.words().load(first + lane(words)), zeros)
+
     if units is not None:
         along_k = is_in_chunks(x, k_axis, units.alignment)
         axis = k_axis if along_k else -3 - k_axis
-        return Operand(load, along_k, units.alignment, find, _tensor_map(sources, x, axis))
+        return Operand(
+            load, along_k, units.alignment, find, load_chunk, _tensor_map(sources, x, axis)
+        )
     runs = [_longest_run(builder, sources, x, k_axis, along) for along in (False, True)]
     along_k = runs[True] > runs[False]
     is_plain = _is_plain(sources, x, k_axis, along_k)
-    return Operand(load, along_k, max(runs), find, None, is_plain)
+    return Operand(load, along_k, max(runs), find, load_chunk, None, is_plain)

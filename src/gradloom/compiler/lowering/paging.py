@@ -50,6 +50,10 @@ class Memory:
         (size,) = self._pages
         return self._builder.argument(self.dtype, size, (self.name, 0), tensor_map)
 
+    def words(self) -> "Memory":
+        """The whole buffer of a 16-bit tensor as int32, for moving its elements unconverted."""
+        return Memory(self._builder, self.name, DType.INT32, sum(self._pages) // 2)
+
     def place_of(self, index: Index) -> Index:
         """Where an element is in the whole buffer."""
         return index

@@ -21,7 +21,6 @@ from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.epilogue import (
-    Destination,
     Staging,
     staging_words,
     store_together,
@@ -36,7 +35,6 @@ from gradloom.schedules.nvidia.mma import (
 )
 from gradloom.schedules.nvidia.tiles import (
     PANEL,
-    Source,
     Tile,
     finish_copies,
     start_copy,
@@ -55,6 +53,7 @@ from gradloom.schedules.problems import (
     ceiling_divide,
     round_up,
 )
+from gradloom.schedules.tile_grid import Destination, Source
 
 _OTHERS = 64
 _BLOCKS = _OTHERS // 8

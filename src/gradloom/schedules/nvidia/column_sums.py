@@ -8,8 +8,9 @@ from gradloom.kernel.builder import below
 from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Type
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.nvidia.grid import Grid, Place
+from gradloom.schedules.nvidia.grid import Grid
 from gradloom.schedules.nvidia.tiles import CHUNK, Tile
+from gradloom.schedules.tile_grid import Place
 
 
 class ColumnSumsOfA:

@@ -4,7 +4,7 @@ A fragment's rows are scattered over a warp, so the accumulators are first stage
 They leave it as whole rows, which makes the epilogue's loads and stores coalesce.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder, below
@@ -14,6 +14,7 @@ from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.mma import WARP, Mma
 from gradloom.schedules.nvidia.tiles import PANEL
+from gradloom.schedules.tile_grid import Destination
 
 _ROW_PADDING = 8  # elements after each row, which avoid bank conflicts in a warp's stores
 _SPARE_REGISTERS = 32  # that any kernel can spend on values that wait to be stored
@@ -57,16 +58,6 @@ class Staging(NamedTuple):
 
 def staging_words(rows: int, columns: int, *, is_half: bool = False) -> int:
     return rows * (columns + _ROW_PADDING) // (2 if is_half else 1)
-
-
-class Destination(NamedTuple):
-    """Where a staged tile belongs in a result of [rows, columns], whose edge may cut it off."""
-
-    first_row: Index
-    first_column: Index
-    rows: int
-    columns: int
-    store: Callable[[Index, Index, Value], None]  # (row, column, value)
 
 
 class _Strip(NamedTuple):

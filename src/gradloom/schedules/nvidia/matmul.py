@@ -18,10 +18,11 @@ from gradloom.schedules.nvidia.epilogue import Staging, store_together
 from gradloom.schedules.nvidia.grid import Grid, Load
 from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, Mma, WarpgroupMma, WarpMma
 from gradloom.schedules.nvidia.tiles import finish_copies, start_copy
-from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, ranked_tilings, split_shape
+from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, ranked_tilings
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
 from gradloom.schedules.nvidia.warp_specialised import schedule_warp_specialised
 from gradloom.schedules.problems import Matmul
+from gradloom.schedules.tile_grid import split_shape
 
 
 def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:

@@ -14,7 +14,7 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import Index
 from gradloom.kernel.language import Address, Buffer, Type
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.problems import Operand
+from gradloom.schedules.tile_grid import Source
 
 CHUNK = 8  # elements
 PANEL = 64
@@ -68,15 +68,6 @@ class Tile(NamedTuple):
 
 def tile_words(outer: int, k: int) -> int:
     return outer * k // 2
-
-
-class Source(NamedTuple):
-    """One matrix of an operand, of size [outer, k]. Beyond that size it reads as zeros."""
-
-    operand: Operand
-    batch: Index
-    outer: int
-    k: int
 
 
 def start_copy(tile: Tile, thread: Index, source: Source, outer: Index, k: Index) -> None:

@@ -9,6 +9,7 @@ from gradloom.schedules.nvidia.mma import WARPGROUP, WARPGROUP_ROWS
 from gradloom.schedules.nvidia.ptx import has_wgmma
 from gradloom.schedules.nvidia.tiles import CHUNK, PANEL, tile_words
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
+from gradloom.schedules.tile_grid import split_shape
 
 TILE_K = PANEL  # the length of K in one step of the main loop
 _THINNEST = 16
@@ -116,11 +117,6 @@ def ranked_tilings(
         tilings = WARPGROUP_TILINGS + (WARP_SPECIALISED_TILINGS if may_specialise else ())
     usable = [tiling for tiling in tilings if 4 * tiling.words < capabilities.most_group_memory]
     return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
-
-
-def split_shape(shape: MatmulShape, k: int) -> MatmulShape:
-    """The shape under split-K, where each part of length `k` counts as a product of its own."""
-    return shape._replace(batch=shape.batch * ceiling_divide(shape.k, k), k=k)
 
 
 @functools.lru_cache(256)

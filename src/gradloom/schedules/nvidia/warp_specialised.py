@@ -23,12 +23,13 @@ from gradloom.kernel.builder import Builder, below, within
 from gradloom.kernel.index import ZERO, Index
 from gradloom.schedules.nvidia import epilogue, ptx
 from gradloom.schedules.nvidia.epilogue import Staging, staging_words
-from gradloom.schedules.nvidia.grid import Grid, Place
+from gradloom.schedules.nvidia.grid import Grid
 from gradloom.schedules.nvidia.mma import WARP, WARPGROUP, WARPGROUP_ROWS, WarpgroupMma
 from gradloom.schedules.nvidia.tiles import PANEL
 from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, last_width
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
 from gradloom.schedules.problems import Matmul, ceiling_divide
+from gradloom.schedules.tile_grid import Place
 
 # The epilogue's inputs are prefetched when a tile starts, unless its K loop has more steps than
 # this. They would then leave the cache again before the tile ends.

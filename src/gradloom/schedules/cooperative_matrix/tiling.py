@@ -1,0 +1,138 @@
+"""Chooses the tile of a product on cooperative matrices, and the length of its split-K."""
+
+import functools
+from typing import NamedTuple
+
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.schedules.cooperative_matrix.epilogue import LEAST_STAGING_WORDS
+from gradloom.schedules.cooperative_matrix.tiles import tile_words
+from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
+from gradloom.schedules.tile_grid import split_shape
+
+_THINNEST = 16
+_SHORTEST_SPLIT = 64
+
+
+class Tiling(NamedTuple):
+    """A group computes [rows, columns] in steps of `k`, with `down` by `across` subgroups."""
+
+    rows: int
+    columns: int
+    k: int
+    down: int
+    across: int
+    stages: int = 1
+
+    @property
+    def subgroups(self) -> int:
+        return self.down * self.across
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns of one subgroup."""
+        return self.rows // self.down, self.columns // self.across
+
+    @property
+    def stage_words(self) -> int:
+        """Enough for both tiles, whichever way they lie."""
+        sides = (self.rows, self.columns)
+        return sum(max(tile_words(x, self.k), tile_words(self.k, x)) for x in sides)
+
+    @property
+    def words(self) -> int:
+        return max(self.stages * self.stage_words, self.subgroups * LEAST_STAGING_WORDS)
+
+
+TILINGS = (
+    Tiling(128, 128, 32, 2, 2, stages=2),
+    Tiling(128, 128, 32, 2, 2),
+    Tiling(128, 128, 32, 2, 4),
+    Tiling(128, 64, 64, 4, 2),
+    Tiling(64, 128, 64, 2, 4),
+    Tiling(128, 32, 64, 8, 1),
+    Tiling(64, 64, 64, 2, 4),
+    Tiling(32, 64, 128, 2, 4),
+    Tiling(32, 32, 32, 2, 2),  # for the smallest devices
+)
+
+# A model of one multiprocessor, in cycles.
+_PRODUCTS_A_CYCLE = 1200
+_SHARED_ELEMENT = 1 / 64  # stored to shared memory, or loaded from it
+_LOADED_ELEMENT = 0.05  # from the cache, while all multiprocessors load
+_STORED_ELEMENT = 0.25
+_STEP_LATENCY = 700
+_GROUP_LATENCY = 2500
+_SECOND_KERNEL = 4500
+_PARTIAL_SUM = 0.4  # written, and read again
+_REGISTER_FILE = 65536
+
+
+def is_worthwhile(shape: MatmulShape) -> bool:
+    """A thinner product would leave most of each instruction empty."""
+    return min(shape.rows, shape.columns, shape.k) >= _THINNEST
+
+
+def thread_registers(capabilities: Capabilities) -> int:
+    """How many 32-bit registers a thread can have, which no driver reports.
+
+    NVIDIA and AMD, whose subgroups have 32 threads or more, allow 256, and Intel half as many. A
+    GPU in software gets few, because its compiler is slow on long kernels.
+    """
+    return 64 if capabilities.is_emulated else 256 if capabilities.subgroup >= 32 else 128
+
+
+def _accumulator_registers(capabilities: Capabilities, tiling: Tiling) -> int:
+    return tiling.rows * tiling.columns // (tiling.subgroups * capabilities.subgroup)
+
+
+def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
+    """Half of the registers stay free for the operands."""
+    return (
+        tiling.subgroups * capabilities.subgroup <= capabilities.most_threads
+        and 4 * tiling.words <= capabilities.group_memory
+        and 2 * _accumulator_registers(capabilities, tiling) <= thread_registers(capabilities)
+    )
+
+
+def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
+    """How long the busiest multiprocessor takes. The groups that it holds at once wait together."""
+    rows, columns, k = tiling.rows, tiling.columns, tiling.k
+    groups = shape.batch * ceiling_divide(shape.rows, rows) * ceiling_divide(shape.columns, columns)
+    groups = ceiling_divide(groups, capabilities.processors)
+    steps = ceiling_divide(shape.k, k)
+    shared = rows * (tiling.across + 1) + columns * (tiling.down + 1)
+    step = k * max(
+        rows * columns / _PRODUCTS_A_CYCLE,
+        shared * _SHARED_ELEMENT,
+        (rows + columns) * _LOADED_ELEMENT,
+    )
+    working = steps * step + rows * columns * _STORED_ELEMENT
+    waiting = steps * _STEP_LATENCY / tiling.stages + _GROUP_LATENCY
+    registers = _accumulator_registers(capabilities, tiling) + 64
+    resident = max(1, _REGISTER_FILE // (registers * tiling.subgroups * capabilities.subgroup))
+    return groups * working + ceiling_divide(groups, resident) * waiting
+
+
+def ranked_tilings(
+    capabilities: Capabilities, shape: MatmulShape, split_k: int | None = None
+) -> list[Tiling]:
+    """Those that the device has room for, the most promising first."""
+    usable = [x for x in TILINGS if _fits(capabilities, x)]
+    if split_k is not None and split_k < shape.k:  # a step must not reach into the next split
+        shape, usable = split_shape(shape, split_k), [x for x in usable if split_k % x.k == 0]
+    return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
+
+
+@functools.lru_cache(256)
+def split_k_length(capabilities: Capabilities, shape: MatmulShape) -> int:
+    def cycles(k: int) -> float:
+        split = split_shape(shape, k)
+        own = _cycles(capabilities, split, ranked_tilings(capabilities, shape, k)[0])
+        sums = split.batch * split.rows * split.columns / capabilities.processors
+        return own if k == shape.k else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
+
+    longest = capabilities.loop_turns // 2 // _SHORTEST_SPLIT * _SHORTEST_SPLIT
+    longest = min(shape.k, longest)
+    counts = [*range(2, 65), *(n * capabilities.processors for n in (1, 2, 4))]
+    lengths = {round_up(ceiling_divide(shape.k, count), _SHORTEST_SPLIT) for count in counts}
+    return min([longest, *sorted(k for k in lengths if k < longest)], key=cycles)

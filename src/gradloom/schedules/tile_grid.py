@@ -1,0 +1,97 @@
+"""Cuts the result of a product into tiles, and says which of them each group computes.
+
+The schedules for every kind of matrix unit share this.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradloom.kernel.builder import Builder
+from gradloom.kernel.index import Index
+from gradloom.kernel.values import Value
+from gradloom.schedules.problems import Matmul, MatmulShape, Operand, ceiling_divide
+
+# Threadblock rasterisation: in a wide result, consecutive tiles go down so many rows of tiles
+# before they move one column across. Tiles that run at the same time then share both operands in
+# the L2 cache. One pass across the whole result is a *sweep*.
+_RASTER_HEIGHT = 16
+
+
+class Place(NamedTuple):
+    """The position of one tile of the result."""
+
+    result: Index  # which matrix of the batch; under split-K, each part has a batch of its own
+    first_row: Index
+    first_column: Index
+
+
+class Source(NamedTuple):
+    """One matrix of an operand, of size [outer, k]. Beyond that size it reads as zeros."""
+
+    operand: Operand
+    batch: Index
+    outer: int
+    k: int
+
+
+class Destination(NamedTuple):
+    """Where a staged tile belongs in a result of [rows, columns], whose edge may cut it off."""
+
+    first_row: Index
+    first_column: Index
+    rows: int
+    columns: int
+    store: Callable[[Index, Index, Value], None]  # (row, column, value)
+
+
+def split_shape(shape: MatmulShape, k: int) -> MatmulShape:
+    """The shape under split-K, where each part of length `k` counts as a product of its own."""
+    return shape._replace(batch=shape.batch * ceiling_divide(shape.k, k), k=k)
+
+
+class TileGrid:
+    """The [rows, columns] tiles of a product, each of which takes `k` of the K axis at a step."""
+
+    def __init__(self, builder: Builder, problem: Matmul, rows: int, columns: int, k: int) -> None:
+        self.builder, self.problem = builder, problem
+        self._rows, self._columns, self._k = rows, columns, k
+        self._split = split_shape(problem.shape, problem.split_k or problem.shape.k)
+        self.down = ceiling_divide(problem.shape.rows, rows)
+        self.across = ceiling_divide(problem.shape.columns, columns)
+        self.count = self._split.batch * self.down * self.across
+        self.steps = ceiling_divide(self._split.k, k)
+
+    def place(self, number: Index) -> Place:
+        """The position of the tile with this number."""
+        builder, down, across = self.builder, self.down, self.across
+        result, tile = divmod(number, down * across)
+        height = min(down, _RASTER_HEIGHT) if across > _RASTER_HEIGHT else 1
+        sweep, within = divmod(tile, height * across)
+        column, row = divmod(within, height)
+        if last_height := down % height:
+            is_last = builder.holds(sweep - down // height)
+
+            def either(last: Index, usual: Index) -> Index:
+                chosen = is_last.select(builder.integer(last), builder.integer(usual))
+                return builder.index(chosen, 0, usual.high)
+
+            column, row = either(within // last_height, column), either(within % last_height, row)
+        return Place(result, (sweep * height + row) * self._rows, column * self._columns)
+
+    def sources(self, place: Place) -> tuple[Source, Source]:
+        problem, shape = self.problem, self.problem.shape
+        batch = place.result % shape.batch
+        return (
+            Source(problem.a, batch, shape.rows, shape.k),
+            Source(problem.b, batch, shape.columns, shape.k),
+        )
+
+    def first_k(self, place: Place, step: Index) -> Index:
+        return place.result // self.problem.shape.batch * self._split.k + step * self._k
+
+    def destination(self, place: Place) -> Destination:
+        def store(row: Index, column: Index, value: Value) -> None:
+            self.problem.store(place.result, row, column, value)
+
+        shape = self.problem.shape
+        return Destination(place.first_row, place.first_column, shape.rows, shape.columns, store)

@@ -1,0 +1,178 @@
+"""Products, convolutions and attention on cooperative matrices: on Vulkan, and simulated."""
+
+import dataclasses
+from unittest import mock
+
+import numpy as np
+import pytest
+from hardware import results_on
+from matrix_simulator import MatrixSimulator
+
+import gradloom as gl
+from gradloom.backends import choice
+from gradloom.backends.reference import HOST
+from gradloom.kernel.matrices import MatrixUnit
+from gradloom.nn import functional as F
+from gradloom.schedules.cooperative_matrix import attention, matmul, tiling
+
+# (m, n, k), the subgroup's size, and the precision.
+SIMULATED = {
+    "nvidia": ((16, 16, 16), 32, "bf16"),
+    "amd": ((16, 16, 16), 64, "f16"),
+    "intel": ((8, 16, 16), 16, "f16"),
+    "lavapipe": ((8, 8, 8), 8, "f16"),
+}
+# Half a step between neighbouring numbers. Attention rounds P, dS, its result and their gradients.
+ROUNDING = {"bf16": 2.0**-9, "f16": 2.0**-12}
+
+
+@dataclasses.dataclass
+class Unit:
+    """Runs functions in the 16-bit precision of a device, and insists that matrices take part."""
+
+    precision: str
+
+    def __call__(self, function, *arrays):
+        real = MatrixUnit.store
+        with mock.patch.object(MatrixUnit, "store", autospec=True, side_effect=real) as store:
+            results = gl.compile(function, precision=self.precision)(*arrays)
+        assert store.called
+        return [x.numpy() for x in results]
+
+    def errors(self, function, *arrays):
+        gl.seed(0)
+        got = self(function, *arrays)
+        gl.seed(0)
+        return [error(*pair) for pair in zip(got, results_on(HOST, function, *arrays), strict=True)]
+
+
+def simulated(monkeypatch, name, **limits):
+    shape, subgroup, precision = SIMULATED[name]
+    monkeypatch.setattr(choice, "_current", MatrixSimulator(shape, subgroup, **limits))
+    return Unit(precision)
+
+
+@pytest.fixture(params=[*SIMULATED])
+def unit(request, monkeypatch):
+    return simulated(monkeypatch, request.param)
+
+
+def draw(*shape, seed=0):
+    """Numbers that both 16-bit types hold exactly, so that their products are exact too."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return np.round(values * 32) / 32
+
+
+def error(got, expected):
+    expected = np.asarray(expected, np.float64)
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+def assert_multiplies_in_all_transposes(unit, batch, rows, columns, k):
+    a, b = draw(*batch, rows, k), draw(*batch, k, columns, seed=1)
+
+    def products(a, b, a_flipped, b_flipped):
+        lefts, rights = (a, a_flipped.swapaxes(-1, -2)), (b, b_flipped.swapaxes(-1, -2))
+        return [left @ right for left in lefts for right in rights]
+
+    for product in unit(products, a, b, a.mT.copy(), b.mT.copy()):
+        np.testing.assert_array_equal(product, a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize(
+    "sizes", [((), 16, 16, 16), ((), 65, 37, 67), ((), 24, 32, 700), ((2,), 40, 70, 24)], ids=str
+)
+def test_products_in_all_transposes(unit, sizes):
+    assert_multiplies_in_all_transposes(unit, *sizes)
+
+
+@pytest.mark.parametrize("tile", tiling.TILINGS, ids=str)
+def test_every_tiling(monkeypatch, tile):
+    unit = simulated(monkeypatch, "nvidia", group_memory=64 * 1024)
+    monkeypatch.setattr(matmul, "ranked_tilings", lambda *_: [tile])
+    assert_multiplies_in_all_transposes(unit, (), 72, tile.columns + 8, 2 * tile.k + 8)
+
+
+def test_slices_and_epilogues(unit):
+    def layer(x, weight, bias, residual):
+        return [F.gelu(F.linear(x[6:, 8:72], weight[:44], bias) / 16) + residual]
+
+    assert max(unit.errors(layer, draw(56, 80), draw(48, 64), draw(44), draw(50, 44))) < 1e-5
+
+
+def test_an_epilogue_checks_no_index_past_the_edge(unit):
+    def looked_up(a, b):
+        return [gl.arange(5)[(a @ b - 16).astype("int32")]]  # a sum of 0 would be out of range
+
+    (found,) = unit(looked_up, np.ones((19, 16), np.float32), np.ones((16, 21), np.float32))
+    np.testing.assert_array_equal(found, np.zeros((19, 21)))
+
+
+def test_a_bias_gradient_comes_out_of_the_weight_gradient(unit):
+    def gradients(left, right, x):
+        upstream = left @ right  # which is exact in 16 bits
+        return [upstream.T @ x, upstream.sum(0)]
+
+    right = np.eye(16, 40, 3, np.float32) + np.eye(16, 40, 24, np.float32)
+    with mock.patch.object(matmul, "ColumnSums", wraps=matmul.ColumnSums) as fused:
+        assert max(unit.errors(gradients, draw(2056, 16), right, draw(2056, 24))) < 1e-6
+    assert fused.called
+
+
+def test_operands_that_are_larger_than_a_binding(monkeypatch):
+    unit = simulated(monkeypatch, "lavapipe", binding_bytes=4096)
+    assert_multiplies_in_all_transposes(unit, (), 40, 48, 72)
+
+
+@pytest.mark.parametrize(
+    ("images", "weight", "options"),
+    [
+        ((2, 6, 6, 16), (24, 3, 3, 16), {"padding": 1}),
+        ((2, 9, 7, 24), (40, 3, 2, 24), {"stride": 2, "padding": (1, 0), "dilation": (1, 2)}),
+        ((1, 7, 9, 3), (21, 5, 5, 3), {"padding": 2}),
+    ],
+)
+def test_convolution_and_its_gradients(unit, images, weight, options):
+    def convolve(images, weight):
+        result = F.conv2d(images, weight, **options)
+        return [result, *gl.grad((result * draw(*result.shape)).sum(), [images, weight])]
+
+    assert max(unit.errors(convolve, draw(*images), draw(*weight))) < 1e-6
+
+
+def assert_attends(unit, queries, keys, size, **options):
+    heads, mask = 2, options.pop("mask", None)
+    shared_heads = 1 if options.get("enable_gqa") else heads
+    arguments = [draw(1, heads, queries, size)]
+    arguments += [draw(1, shared_heads, keys, size, seed=seed) for seed in (1, 2)]
+    if mask == "float":
+        arguments.append(draw(heads, queries, keys))
+    elif mask == "bool":
+        options["attn_mask"] = draw(1, 1, queries, keys) > 0
+        options["attn_mask"][:, :, 3] = False  # a query that sees nothing
+
+    def attend(*operands):
+        result = F.scaled_dot_product_attention(*operands, **options)
+        return [result, *gl.grad((result * draw(*result.shape, seed=3)).sum(), operands)]
+
+    with mock.patch.object(attention, "Scores", wraps=attention.Scores) as kernels:
+        errors = unit.errors(attend, *arguments)
+    assert kernels.call_count >= 3
+    assert max(errors) < 3 * ROUNDING[unit.precision], errors
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "options"),
+    [
+        (140, 140, 16, {"is_causal": True}),
+        (20, 70, 64, {"is_causal": True}),
+        (70, 20, 128, {"is_causal": True}),
+        (1, 65, 50, {"scale": -0.1}),
+        (40, 51, 24, {"mask": "bool"}),
+        (40, 52, 16, {"mask": "float", "is_causal": True}),
+        (50, 50, 16, {"dropout_p": 0.3, "is_causal": True}),
+        (32, 64, 32, {"enable_gqa": True}),
+    ],
+)
+def test_attention_and_its_gradients(unit, queries, keys, size, options):
+    assert_attends(unit, queries, keys, size, **options)
