@@ -14,7 +14,7 @@ os.environ["GRADLOOM_VERIFY"] = "1"  # the compiler checks each graph before and
 # GRADLOOM_TEST_DEVICES names the devices to test. One that is named there must work; without it,
 # a device that this machine lacks is skipped.
 NAMED = os.environ.get("GRADLOOM_TEST_DEVICES")
-DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "webgpu", "opencl", "cuda"]
+DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "vulkan", "webgpu", "opencl", "cuda"]
 SKIP_REASONS_SHOWN = 5
 
 

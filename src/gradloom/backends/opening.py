@@ -11,7 +11,7 @@ from gradloom.backends.selfcheck import check_once
 from gradloom.errors import DeviceError
 
 # In order of preference. Each module has find_devices() and open_device(number).
-GPU_BACKENDS = ("cuda", "webgpu", "opencl")
+GPU_BACKENDS = ("cuda", "vulkan", "webgpu", "opencl")
 _NAME = re.compile(rf"cpu|reference|({'|'.join(GPU_BACKENDS)})(:\d{{1,4}})?")
 
 
@@ -20,8 +20,8 @@ def full_name(name: object) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         close = difflib.get_close_matches(str(name).lower(), ["cpu", "reference", *GPU_BACKENDS], 1)
         raise DeviceError(
-            f"There is no device {name!r}. The names are cpu, cuda[:N], webgpu[:N], opencl[:N] and "
-            f"reference. {f'Did you mean {close[0]!r}? ' if close else ''}"
+            f"There is no device {name!r}. The names are cpu, cuda[:N], vulkan[:N], webgpu[:N], "
+            f"opencl[:N] and reference. {f'Did you mean {close[0]!r}? ' if close else ''}"
             "`gradloom devices` lists those of this machine. With none named, the best is taken."
         )
     backend, _, number = name.partition(":")

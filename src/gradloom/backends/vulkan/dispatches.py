@@ -1,0 +1,63 @@
+"""Arranges a plan's launches for a Vulkan queue: their order, their barriers, their submissions."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradloom.kernel.plan import Launch, Plan
+from gradloom.render.wgsl import grid_of
+
+
+class Dispatch(NamedTuple):
+    """A launch, or some columns of its grid of groups."""
+
+    launch: Launch
+    columns: range
+    rows: int
+    waits: bool  # whether a barrier comes before it
+    work: int
+
+
+def levels(plan: Plan) -> list[list[Launch]]:
+    """The launches in sets that may overlap: none in a set writes a slot that another one uses.
+
+    Each launch goes in the earliest set that keeps it behind those that it shares memory with.
+    """
+    after_write: dict[int, int] = defaultdict(int)  # for each slot, the first level that may read
+    after_use: dict[int, int] = defaultdict(int)  # and the first that may write
+    result: list[list[Launch]] = []
+    for launch in plan.launches:
+        uses = list(zip(launch.slots, plan.kernels[launch.kernel].parameters, strict=True))
+        level = max((after_use if x.is_written else after_write)[slot] for slot, x in uses)
+        if level == len(result):
+            result.append([])
+        result[level].append(launch)
+        for slot, parameter in uses:
+            after_use[slot] = max(after_use[slot], level + 1)
+            if parameter.is_written:
+                after_write[slot] = level + 1
+    return result
+
+
+def slices(plan: Plan, launch: Launch, most_work: int, *, waits: bool) -> Iterator[Dispatch]:
+    """The launch as dispatches of about `most_work` or less. Its groups are independent."""
+    columns, rows = grid_of(plan.kernels[launch.kernel])
+    count = max(1, min(columns, -(-launch.cost.work // most_work)))
+    for number in range(count):
+        own = range(columns * number // count, columns * (number + 1) // count)
+        yield Dispatch(launch, own, rows, waits and not number, launch.cost.work // count)
+
+
+def submissions(plan: Plan, most_work: int) -> list[list[Dispatch]]:
+    """All the dispatches, in runs of at most `most_work` unless one group alone has more."""
+    runs: list[list[Dispatch]] = []
+    work = 0
+    for level in levels(plan):
+        for number, launch in enumerate(level):
+            for dispatch in slices(plan, launch, most_work, waits=number == 0):
+                if not runs or work + dispatch.work > most_work:
+                    runs.append([])
+                    work = 0
+                runs[-1].append(dispatch)
+                work += dispatch.work
+    return runs
