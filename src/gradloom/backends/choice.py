@@ -33,7 +33,8 @@ _current: Device | None = None
 class Survey:
     found: list[DeviceInfo] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)  # by back end or device
-    broken: list[str] = field(default_factory=list)  # those of them that are not merely absent
+    # the problems that are more than an absent driver
+    broken: list[str] = field(default_factory=list)
     chosen: str = "cpu"
 
 
@@ -99,7 +100,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def _own_among_equals(name: str) -> str:
-    """Processes that mpiexec started on one machine take turns among the GPUs of `name`'s kind."""
+    """Processes that mpiexec started on one machine are spread over the GPUs of `name`'s kind."""
     backend, place = name.partition(":")[0], settings.launch().local_rank
     if backend not in GPU_BACKENDS or not place:
         return name

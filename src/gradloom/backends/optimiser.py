@@ -1,7 +1,7 @@
-"""Optimises LLVM assembly, for the CPU or for an NVIDIA GPU.
+"""Optimises LLVM IR, for the CPU or for an NVIDIA GPU.
 
-Run as a program, it compiles for the CPU: see `cpu/children.py`. It imports nothing of gradloom,
-so that it starts in a tenth of a second.
+Run as a program, it compiles for the CPU: see `cpu/children.py`. It imports nothing of gradloom, so
+that it starts in a tenth of a second.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Keeps freed blocks of device memory for the next request, since drivers allocate slowly."""
+"""A caching allocator: keeps freed blocks for the next request, since drivers allocate slowly."""
 
 import weakref
 from collections import defaultdict, deque
@@ -31,7 +31,7 @@ class Scratch:
 
 
 def block_size(size: int) -> int:
-    """Sizes come in eight steps an octave, so that similar tensors can use each other's blocks."""
+    """There are eight size classes for each power of two, so similar tensors can share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))
     step = min(step, _LARGEST_STEP)
     return -(-size // step) * step
@@ -46,7 +46,8 @@ class Pool:
         # Destructors run at any time and on any thread, so they only append here.
         self.returned: deque[Block] = deque()
         self._idle: dict[int, list[Block]] = defaultdict(list)
-        # Or the cycle collector would finalise a block's handle along with the storage that has it.
+        # The pool refers to every block. Otherwise the garbage collector could finalise a block's
+        # handle together with the storage that has it.
         self._held: set[Block] = set()
         self._scratch: weakref.WeakSet[Scratch] = weakref.WeakSet()
         self.idle_bytes = 0

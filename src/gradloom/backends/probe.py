@@ -20,7 +20,7 @@ _PROGRAM = (
 
 
 class BrokenDriver(DeviceError):
-    """It crashed or hung, which is worth a warning. A driver that is merely absent is not."""
+    """A driver crashed or hung. That deserves a warning, which an absent driver does not."""
 
 
 def answer(name: str) -> None:
@@ -40,7 +40,7 @@ def as_info(fields: dict[str, Any]) -> DeviceInfo:
 
 
 class Probe:
-    """A child that is at work on `name` from the moment this is made."""
+    """A child process that starts to try the back end or device `name` at once."""
 
     def __init__(self, name: str) -> None:
         self._name = name

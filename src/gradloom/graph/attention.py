@@ -36,7 +36,7 @@ def attention(op: Op, operands: Sequence[Node], attending: Attending) -> Node:
 
 
 def is_filled_with(x: Node, value: float) -> bool:
-    """An attention without a bias has one of zeros, and one without dropout keeps by ones."""
+    """Whether `x` is this constant. No bias is a bias of zeros, and no dropout a `keep` of ones."""
     return x.op is Op.CONSTANT and build.decode(x.attribute, x.dtype) == value
 
 

@@ -1,4 +1,4 @@
-"""Holds Python's collector of cycles back while a large graph is built or planned."""
+"""Pauses Python's garbage collector while a large graph is built or planned."""
 
 import gc
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gradloom.graph.node import Graph
 
-_FEWEST_STEPS = 2000  # with fewer, one whole collection takes longer than the pause saves
+_FEWEST_STEPS = 2000  # in a smaller graph, one collection takes longer than the pause saves
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """It would walk all the live nodes again and again, which takes a quarter of the time."""
+    """Without a pause, walking the live nodes again and again takes a quarter of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -62,7 +62,7 @@ def topological_order(
     seen: set[Node] = set()
     # An explicit stack: a deep model is deeper than Python's recursion limit.
     stack: list[tuple[Node, Iterator[Node]]] = []
-    unvisited = iter(results)  # of the operands of the node on top of the stack
+    unvisited = iter(results)  # the operands of the node on top of the stack that are left
     while True:
         for node in unvisited:
             if node in seen:

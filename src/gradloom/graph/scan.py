@@ -50,7 +50,7 @@ def make_scan(
     """The last value of each carry, and then every step's value of each of `stacked`.
 
     `sequences` gives the sequence for each node that stands for an item. What depends on neither
-    carries nor items is computed once, before the loop.
+    carries nor items is computed once, before the loop (loop-invariant code motion).
     """
     sources = {carry.current: carry.initial for carry in carries} | sequences
     outputs = [*(carry.following for carry in carries), *stacked]
@@ -77,7 +77,7 @@ def result_of(loop: Node, number: int) -> Node:
 class Pruned(NamedTuple):
     scan: Scan
     operands: list[int]  # the old number of each operand that is left
-    results: list[int]  # and of each result
+    results: list[int]  # the old number of each result that is left
 
 
 def prune(scan: Scan, wanted: Iterable[int]) -> Pruned:

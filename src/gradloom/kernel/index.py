@@ -36,7 +36,7 @@ class Variable(Atom):
 
     def __init__(self, low: int, high: int, value: Any, lanes: int = 1) -> None:
         self.low, self.high, self.lanes = low, high, lanes
-        self.value = value  # what holds it in the kernel
+        self.value = value  # the `Value` that holds it in the kernel
         self.key = (next(_serial_numbers) if lanes == 1 else _LANE_SERIAL + lanes, 0)
 
 
@@ -59,7 +59,7 @@ Term = tuple[Atom, int]
 
 
 class Index:
-    """constant + the sum of coefficient * atom. Division rounds down, as in Python."""
+    """An affine expression: constant + the sum of coefficient * atom. Division rounds down."""
 
     __slots__ = ("constant", "high", "key", "lanes", "low", "terms")
 

@@ -1,4 +1,4 @@
-"""exp, log and their kin, from multiplications and bit operations.
+"""exp, log and the other transcendental functions, from multiplications and bit operations.
 
 Every target uses these. A CPU has no vector versions, PTX has only approximations, and WGSL's may
 overflow or hold only on a small range. One version also gives one answer everywhere.
@@ -107,7 +107,7 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    decayed = expm1(abs(x) * -2.0)  # from 0 down to -1, so nothing overflows
+    decayed = expm1(abs(x) * -2.0)  # this lies from -1 to 0, so nothing overflows
     return _with_sign_of(x, divide(abs(decayed), decayed + 2.0))
 
 

@@ -9,6 +9,8 @@ from gradloom.kernel.language import Buffer, Routine, TensorMap
 
 
 class Parameter(NamedTuple):
+    """How a kernel binds one buffer."""
+
     dtype: DType
     is_written: bool
     is_vectorised: bool
@@ -27,12 +29,14 @@ class Parameter(NamedTuple):
 
 
 class Subkernel(NamedTuple):
+    """One of the routines that share a launch."""
+
     routine: Routine
     parameters: tuple[int, ...]  # for each of the routine's arguments, the kernel's parameter
 
 
 class Kernel(NamedTuple):
-    """Independent routines side by side in one launch. Each takes a range of the groups."""
+    """Independent routines in one launch (horizontal fusion). Each takes a range of the groups."""
 
     subkernels: tuple[Subkernel, ...]
     parameters: tuple[Parameter, ...]
@@ -55,7 +59,7 @@ class Kernel(NamedTuple):
         return sum(not parameter.is_uniform for parameter in self.parameters)
 
     def spans(self) -> Iterator[tuple[Subkernel, range]]:
-        """Each part, and the launch's groups that run it."""
+        """Each subkernel, and the launch's groups that run it."""
         start = 0
         for subkernel in self.subkernels:
             yield subkernel, range(start, start + len(subkernel.routine.groups))
@@ -66,7 +70,10 @@ class Kernel(NamedTuple):
 
 
 def array_sizes(routines: Iterable[Routine]) -> dict[str, int]:
-    """The floats in each array of a group. Only one routine runs there, so they share them."""
+    """The floats in each array of a group.
+
+    A group runs only one routine, so routines share arrays.
+    """
     sizes: dict[str, int] = {}
     for routine in routines:
         for array, name in array_names(routine).items():
@@ -125,7 +132,7 @@ class Plan:
         )
 
     def submissions(self, enough_work: int) -> list[list[Launch]]:
-        """The launches in runs, each of which ends once it has `enough_work`."""
+        """The launches in batches for the driver, each of which ends once it has `enough_work`."""
         runs: list[list[Launch]] = []
         work = enough_work
         for launch in self.launches:

@@ -139,7 +139,7 @@ class Value(Definition):
         return self.builder.apply(Instruction.ROUND, self)
 
     def fenced(self) -> Value:
-        """The same value, rounded here: fast maths cannot regroup its making with its use."""
+        """The same value behind an optimisation barrier, which fast maths cannot regroup across."""
         is_opaque = self.instruction in (Instruction.CONSTANT, Instruction.LOAD, Instruction.FENCE)
         if is_opaque or self.type is not Type.FLOAT or not self.builder.capabilities.has_fast_maths:
             return self
@@ -159,7 +159,7 @@ class Value(Definition):
 
 @dataclass(eq=False)
 class Local(Register):
-    """A register with the two ways to use it."""
+    """A mutable variable of the kernel, such as an accumulator."""
 
     initial: Value
 
@@ -184,7 +184,7 @@ class Emitter:
         self._statements.append(statement)
 
     def remember(self, key: Hashable, make: Callable[[], Remembered]) -> Remembered:
-        """What `make` gave for this key in a block that is still open, or else gives now."""
+        """The result of `make`, which is called only if no enclosing block has one for this key."""
         for known in reversed(self._known):
             if key in known:
                 found: Remembered = known[key]
@@ -200,6 +200,7 @@ class Emitter:
         lanes: int,
         attribute: Any = None,
     ) -> Value:
+        """Write an instruction here, even if an equal one has been written before."""
         value = Value(self, instruction, operands, type, lanes, attribute)
         self.add(value)
         return value
@@ -212,7 +213,7 @@ class Emitter:
         lanes: int,
         attribute: Any = None,
     ) -> Value:
-        """Like `emit`, for a value that depends only on its operands and is computed once."""
+        """Like `emit`, for a pure instruction: an equal one that is still in scope is reused."""
         return self.remember(
             (instruction, operands, type, attribute),
             lambda: self.emit(instruction, operands, type, lanes, attribute),
@@ -235,7 +236,7 @@ class Emitter:
         return self._constants[bits, type, lanes]
 
     def apply(self, instruction: Instruction, *operands: ValueLike) -> Value:
-        """An elementwise instruction. Numbers and scalars are stretched to fit the others."""
+        """An elementwise instruction. Numbers and scalars are broadcast to fit the others."""
         typed = operands[1:] if instruction is Instruction.SELECT else operands
         types = [operand.type for operand in typed if isinstance(operand, Value)]
         type_ = types[0] if types else _PYTHON_TYPES[type(typed[0])]
@@ -250,6 +251,7 @@ class Emitter:
         )
 
     def splat(self, value: Value, lanes: int) -> Value:
+        """A scalar in every lane of a vector."""
         if value.lanes == lanes:
             return value
         assert value.lanes == 1
@@ -268,7 +270,7 @@ class Emitter:
         return self.define(Instruction.PICK, tuple(vectors), first.type, len(lanes), tuple(lanes))
 
     def exchange(self, scalar: Value, distance: int) -> Value:
-        """The value in the thread whose number differs by the bits of `distance`."""
+        """A butterfly shuffle: the value in the thread whose number is ours xor `distance`."""
         assert distance < self.capabilities.subgroup
         return self.emit(Instruction.EXCHANGE, (scalar,), scalar.type, 1, distance)
 

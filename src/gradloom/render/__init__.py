@@ -1,1 +1,1 @@
-"""Kernels as text for each target. Renderers only spell; they make no choices."""
+"""Renderers: they translate a kernel into each target's language, and optimise nothing."""

@@ -137,7 +137,7 @@ class BraceRenderer(ABC):
             self._write_spans(list(self.kernel.spans()))
 
     def _write_spans(self, spans: list[tuple[Subkernel, range]]) -> None:
-        """A group finds its part by halving, since a thread may have little else to do."""
+        """A group finds its subkernel by binary search, since the subkernel may be very short."""
         if len(spans) > 1:
             middle = len(spans) // 2
             with self.block(f"if (group < {spans[middle][1].start})"):

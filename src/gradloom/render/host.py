@@ -1,4 +1,4 @@
-"""Kernels in LLVM's assembly language, for the CPU."""
+"""Kernels in LLVM IR, for the CPU."""
 
 from gradloom.kernel.plan import Kernel
 from gradloom.render.llvm import BUFFER_ALIGNMENT, FunctionWriter, Pointer

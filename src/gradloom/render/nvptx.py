@@ -1,4 +1,4 @@
-"""Kernels in LLVM's assembly language, for NVIDIA's GPUs."""
+"""Kernels in LLVM IR for NVIDIA's GPUs. LLVM's NVPTX back end turns it into PTX."""
 
 import itertools
 from collections.abc import Iterable
@@ -138,7 +138,7 @@ def _array_offsets(routine: Routine) -> list[int]:
 def _write_subkernels(
     writer: _Writer, spans: list[tuple[Subkernel, range]], group: str, thread: str
 ) -> None:
-    """A group finds its part by halving, since a thread may have little else to do."""
+    """A group finds its subkernel by binary search, since the subkernel may be very short."""
     if len(spans) > 1:
         middle = len(spans) // 2
         first, second, after = map(writer.fresh, ["first", "second", "after"])
@@ -171,7 +171,8 @@ def shared_bytes(kernel: Kernel) -> int:
 def render(kernel: Kernel, starts_early: bool = False) -> str:
     """A module with one kernel, which has the kernel's name and a pointer for each parameter.
 
-    One that `starts_early` may be launched as those before it end, and waits for their stores.
+    One that `starts_early` may be launched as those before it end, and waits for their stores
+    (programmatic dependent launch).
     """
     writer = _Writer()
     if starts_early:

@@ -15,7 +15,7 @@ _MOST_PROCESSES = 8
 
 
 def _shares(sources: Sequence[str], cores: int) -> list[list[str]]:
-    """About equal work for each process. The first is ours, which is already running."""
+    """Divide the sources evenly among processes. The first share is for this process."""
     count = min(cores, _MOST_PROCESSES, sum(map(len, sources)) // (2 * _START))
     shares: list[list[str]] = [[] for _ in range(max(count, 1))]
     loads = [0] + [_START] * (count - 1)
@@ -27,7 +27,7 @@ def _shares(sources: Sequence[str], cores: int) -> list[list[str]]:
 
 
 def _in_child(processor: Sequence[str], sources: list[str]) -> dict[str, bytes]:
-    """Empty if the child fails in any way."""
+    """The object code that a child process compiles, or nothing if it fails in any way."""
     try:
         child = subprocess.run(
             [sys.executable, "-P", optimiser.__file__],  # -P keeps its folder out of the path

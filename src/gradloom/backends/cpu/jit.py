@@ -1,4 +1,4 @@
-"""Compiles LLVM assembly for the processor that we run on, and loads it."""
+"""Compiles LLVM IR for the processor that we run on, and loads it."""
 
 import itertools
 from collections.abc import Sequence

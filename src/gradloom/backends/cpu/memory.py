@@ -16,7 +16,8 @@ from gradloom.render.llvm import BUFFER_ALIGNMENT
 _HUGE_PAGE = 2 * 2**20
 _CHUNK_BYTES = 16 * _HUGE_PAGE  # only what is touched becomes resident
 _SMALLEST_SHARED, _LARGEST_SHARED = 2**16, _CHUNK_BYTES // 4
-# Between tensors. Equal places in a weight and its optimizer's state then use different cache sets.
+# This gap between tensors puts equal positions in a weight and its optimizer's state into different
+# cache sets.
 _GAP = 5 * BUFFER_ALIGNMENT
 _REQUEST = getattr(mmap, "MADV_HUGEPAGE", None)  # only Linux has it
 
@@ -58,7 +59,7 @@ def separate_memory(size: int) -> Memory:
 
 
 class Arena:
-    """Cuts memory from the front of a chunk, and never uses a place twice: the pool does that."""
+    """A bump allocator over chunks. It never uses a place twice, because the pool does that."""
 
     def __init__(self) -> None:
         self._rest = _aligned(0)

@@ -1,9 +1,9 @@
-"""The threads that run a step's tasks. A whole step is one call into workers.ll.
+"""The work-stealing thread pool that runs a step's tasks. A whole step is one call into workers.ll.
 
-A step is a row of *stages*, and the tasks within a stage are independent. Threads meet at a
-*board*, where each has a share of the current stage. A thread gets the same share in every step,
-so the weights that it updates and the rows that it computes stay in its own cache. One that has
-finished takes tasks from the end of another's share. So no thread has to take part, and a sleeping
+A step is a sequence of *stages*, and the tasks within a stage are independent. Threads meet at a
+*board*, where each has a share of the current stage. A thread gets the same share in every step, so
+the weights that it updates and the rows that it computes stay in its own cache. One that has
+finished steals tasks from the end of another's share. So no thread has to take part, and a sleeping
 or descheduled one holds nobody up.
 """
 
@@ -48,7 +48,8 @@ def task_table(launches: Array, threads: int) -> Array:
         launches[:, 2]
     )
     tasks = np.stack([kernels, buffers, groups, stages.searchsorted(stages, "right")], 1)
-    # A share is a run of the table. In this order it holds its part of each of a stage's launches.
+    # A thread's share is a contiguous range of the table. In this order, that range holds some
+    # tasks of each launch in the stage.
     return tasks[np.lexsort([groups * threads // counts, stages])]
 
 

@@ -108,7 +108,7 @@ class _Launches(Program):
         ]
 
     def _describe(self, block: Block, tensor_map: TensorMap) -> int:
-        """The address of a description, on the device, of the matrix in `block`."""
+        """The device address of the encoded tensor map for the matrix in `block`."""
         if (block, tensor_map) not in self._tensor_maps:
             encoded = encode_tensor_map(self._device.driver, block.handle, tensor_map)
             self._tensor_maps[block, tensor_map] = self._device.upload(encoded)

@@ -37,7 +37,11 @@ def dependencies(plan: Plan) -> list[tuple[int, int]]:
 def add_edges(
     driver: Driver, graph: int, nodes: Sequence[int], plan: Plan, starts_early: bool
 ) -> None:
-    """A kernel that `starts_early` does its own waiting, which hides the time of its launch."""
+    """Add the plan's dependencies to a CUDA graph.
+
+    With programmatic dependent launch, a kernel `starts_early` and does its own waiting, which
+    hides the time of its launch.
+    """
     if not (edges := dependencies(plan)):
         return
     count = len(edges)

@@ -1,4 +1,4 @@
-"""Compiles LLVM assembly to PTX, which needs no GPU."""
+"""Compiles LLVM IR to PTX, which needs no GPU."""
 
 import functools
 from typing import Any
@@ -30,7 +30,7 @@ def target_for(card: tuple[int, int], driver_release: int) -> str:
 
 
 def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int) -> Capabilities:
-    """Of a card that runs code for `target`."""
+    """The capabilities of a card that runs code for `target`."""
     has_bf16 = target in ("sm_80", "sm_90a")
     matrices = (
         [MatrixShape(MatrixInterface.MMA_SYNC, 16, 8, 16, DType.BFLOAT16)] if has_bf16 else []

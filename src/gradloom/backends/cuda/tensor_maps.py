@@ -1,4 +1,4 @@
-"""Describes a matrix to Hopper's tensor memory accelerator."""
+"""Encodes tensor maps, which describe a matrix to Hopper's tensor memory accelerator (TMA)."""
 
 from ctypes import c_uint32, c_uint64
 

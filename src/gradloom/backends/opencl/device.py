@@ -44,7 +44,7 @@ def _kind_of(device: Any) -> DeviceKind:
 
 @functools.cache
 def _devices() -> list[Any]:
-    """The best first."""
+    """The OpenCL devices, with the best first."""
     found = []
     try:
         platforms = cl.get_platforms()
@@ -133,7 +133,7 @@ class OpenClDevice(CompiledDevice):
 
     @functools.cached_property
     def timed_queue(self) -> Any:
-        """Apart from the usual queue, because timestamps slow every launch."""
+        """A second queue for profiling, because timestamps slow every launch."""
         properties = cl.command_queue_properties.PROFILING_ENABLE
         return cl.CommandQueue(self._context, properties=properties)
 

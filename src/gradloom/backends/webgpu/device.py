@@ -33,7 +33,7 @@ _KINDS: dict[str, DeviceKind] = {"DiscreteGPU": "discrete", "CPU": "software"}
 # the first only splits sums finer; the second only decides whether a data set stays on the device.
 _PROCESSORS = {"discrete": 128, "integrated": 16, "software": 4}
 _ASSUMED_MEMORY = 4 * 2**30
-_LAVAPIPE_LOOP_TURNS = 65535  # it ends a thread's loops there without a word
+_LAVAPIPE_LOOP_TURNS = 65535  # lavapipe silently ends a thread's loops after so many iterations
 # Windows resets a GPU that spends two seconds on one submission. This is a tenth of a second on a
 # slow one.
 _WORK_A_SUBMISSION = 2 * 10**10
@@ -41,7 +41,7 @@ _SUBMISSIONS_AHEAD = 32
 _BIND_GROUPS_KEPT = 8
 _WORD = 4  # bytes. WebGPU copies whole words only, and every block has room for them.
 _LARGEST_TRANSFER = 64 * 2**20
-# By the specification, on every device.
+# The limits that WebGPU's specification guarantees on every device.
 _GUARANTEED = {
     "max-buffer-size": 256 * 2**20,
     "max-compute-invocations-per-workgroup": 256,
@@ -65,7 +65,7 @@ def _kind_of(adapter: Any) -> DeviceKind:
 
 @functools.cache
 def _adapters() -> list[Any]:
-    """The best first. OpenGL's are left out: they repeat the others, with fewer features."""
+    """The adapters, best first. OpenGL's are left out: they repeat others, with fewer features."""
     if sys.platform == "linux":
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains
     with contextlib.suppress(RuntimeError):  # the program has started wgpu itself

@@ -1,8 +1,9 @@
-"""The second half of fusion: roots that walk the same elements share a kernel.
+"""Vertical fusion, the second half: roots that cover the same elements share a kernel.
 
-There are three cases: maps with maps, maps with reductions over one row length (a row program),
-and maps after a product or a column reduction (its epilogue). A kernel joins one whose result it
-reads. Partial column sums may also join a row program or a product that reads their terms.
+There are three cases: maps (elementwise operations) with maps, maps with reductions over one row
+length (a row program), and maps after a product or a column reduction (epilogue fusion). A kernel
+joins one whose result it reads. Partial column sums may also join a row program or a product that
+reads their terms.
 """
 
 from collections import Counter, defaultdict
@@ -18,11 +19,11 @@ from gradloom.graph.ops import FLASH_ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
-_MOST_COLUMN_SUMS = 4  # each holds a row's worth of registers
+_MOST_COLUMN_SUMS = 4  # in one row program, where each takes a row's worth of registers
 
 
 _WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.TRANSFORM, Kind.WINOGRAD)
-# Results that come out of the same pass over the scores as another.
+# FlashAttention results that the same kernel computes as another, in one pass over the scores.
 _COMPANIONS = {
     Op.FLASH_LOGSUMEXP: Op.FLASH_ATTENTION,
     Op.FLASH_VALUE_GRADIENT: Op.FLASH_KEY_GRADIENT,
@@ -32,14 +33,16 @@ _CPU_COMPANIONS = _COMPANIONS | {Op.FLASH_QUERY_GRADIENT: Op.FLASH_KEY_GRADIENT}
 
 @dataclass(eq=False)
 class Group:
-    """Roots that one kernel computes."""
+    """A fusion group: the roots that one kernel computes."""
 
-    roots: list[Node]  # operands first
-    reads: dict[Node, set[int | None]]  # the inputs and others' roots that it loads: see `Use`
+    roots: list[Node]  # in topological order
+    # The inputs and other groups' roots that it loads, each with the `Use.repeat` of its loads.
+    reads: dict[Node, set[int | None]]
     checks_indices: bool = False
     needs: set["Group"] = field(default_factory=set)  # groups that must run first
     needed_by: set["Group"] = field(default_factory=set)
-    # Bit sets, which answer "does a path lead from there to here" at once.
+    # Each group has one bit. `ancestors` has the bits of all groups that must run before this one,
+    # so a test for a path between two groups takes one AND.
     bit: int = 0
     ancestors: int = 0
 
@@ -59,6 +62,7 @@ class Group:
 
 
 def _walk_same_elements(roots: list[Node]) -> bool:
+    """Whether one schedule's loops can visit the elements of all these roots."""
     scheduled = [root for root in roots if needs_own_schedule(root)]
     sizes = {root.size for root in roots}
     if not scheduled:
@@ -145,7 +149,7 @@ class _Fusion:
     def _can_merge(self, producer: Group, consumer: Group) -> bool:
         roots = producer.roots + consumer.roots
         if any(self._products[x] not in roots for x in roots if x in self._products):
-            return False  # such sums wait for their product
+            return False  # partial column sums must join their product first
         walking = [root for root in roots if root not in self._products]
         if len(roots) > _MOST_ROOTS or not _walk_same_elements(walking):
             return False
@@ -158,7 +162,8 @@ class _Fusion:
         if len(consumer.needs) > 1 and all(
             root.size == 1 and self.is_stored(root, roots) for root in producer.roots
         ):
-            return False  # it would save nothing, and the scalar's other readers would wait longer
+            # Merging a stored scalar saves no memory traffic, and delays its other readers.
+            return False
         delays = consumer.needs - producer.needs - {producer}
         if self._checks_early and producer.checks_indices and delays:
             return False  # every update waits for the check, so the check must not wait
@@ -199,7 +204,8 @@ def fuse(results: Sequence[Node], updates: set[Node], capabilities: Capabilities
     """The kernels that compute `results`, of which the `updates` will overwrite state.
 
     An update has to wait for every check of an index. If a check was fused into a kernel that needs
-    an update's kernel, as a loss needs BatchNorm's, fusion starts again with the checks apart.
+    an update's kernel, as a loss needs BatchNorm's, fusion starts again and keeps the checks in
+    kernels of their own.
     """
     groups = _groups(find_roots(results, capabilities), set(results), capabilities)
     writers = sum(group.bit for group in groups if not updates.isdisjoint(group.roots))

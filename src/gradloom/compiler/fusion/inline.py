@@ -1,4 +1,4 @@
-"""The first half of fusion: which nodes are computed inside the loads of the nodes that use them.
+"""Inlining, the first half of fusion: which nodes are computed inside their users' loads.
 
 Every other node is a *root*, which some kernel computes once for each of its elements.
 """
@@ -22,7 +22,7 @@ from gradloom.graph.ops import (
 )
 from gradloom.kernel.capabilities import Capabilities
 
-# Computing this much again costs less than storing it and loading it.
+# Computing so many operations again (rematerialisation) costs less than a store and a load.
 _CHEAP = 4
 # A scalar is computed outside a kernel's loops, so it may cost more.
 _CHEAP_SCALAR = 64
@@ -30,6 +30,7 @@ _COSTLY_MAPS = frozenset(
     {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
     | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
 )
+# Operations that may read an element of an operand more than once.
 _REPEATING = FLASH_ATTENTIONS | {
     Op.BROADCAST,
     Op.REINDEX,
@@ -39,7 +40,7 @@ _REPEATING = FLASH_ATTENTIONS | {
     Op.CACHED_ATTENTION,
 }
 _GENERATED = (Op.CONSTANT, Op.IOTA, Op.RANDOM, Op.UNPACK)
-# Bounds a kernel's length, and how deep the code that writes it recurses.
+# These bound the recursion that writes a kernel, and the kernel's length.
 _DEEPEST_INLINING = 48
 _LONGEST_INLINING = 2000
 # A reshape that regroups axes may double the length of an index, so few of them may be nested.
@@ -54,7 +55,7 @@ class Use(NamedTuple):
     # The root's element i reads element i // repeat; None for any other pattern.
     repeat: int | None = 1
     is_repeated: bool = False  # some element is read more than once
-    # (length, inner) where the root's own element is being reduced from [length, inner] of them.
+    # If the path has an inlined reduction, the (length, inner) of the axis that it reduces.
     reducing: Shape | None = None
 
 
@@ -77,7 +78,7 @@ def _through(use: Use, node: Node) -> Use:
     elif node.op is Op.BROADCAST and (stretch := _stretch(node)):
         length, inner = stretch
         if stretch == use.reducing:
-            repeat = 1  # stretched along the very axis that is then reduced
+            repeat = 1  # the broadcast is along the very axis that is then reduced
         elif inner == 1 and use.repeat:
             repeat = use.repeat * length
     repeats = node.op in _REPEATING
@@ -118,8 +119,9 @@ def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
     if node.op not in MAPS and cost is not None:
         return True  # a view or a generated value
     if any(use.root.op is Op.MATMUL for use in uses):
-        # A product loads each element many times. Work fits better where the operand is made,
-        # unless it has no maker, like the cast and the scaling of a batch of pictures.
+        # A product loads each element many times, so a map is better fused into the kernel that
+        # makes the operand. The exception is a map of an input, which no kernel makes, such as the
+        # cast and the scaling of a batch of pictures.
         return (
             cost is not None
             and all(source.op is Op.INPUT for source in cost.sources)
@@ -129,10 +131,11 @@ def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
 
 
 class Inlining(NamedTuple):
-    roots: list[Node]  # operands first
-    reads: dict[Node, dict[Node, set[int | None]]]  # root -> root or input -> the repeats
+    roots: list[Node]  # in topological order
+    # For each root, the roots and inputs that it loads, each with the `Use.repeat` of its loads.
+    reads: dict[Node, dict[Node, set[int | None]]]
     checkers: set[Node]  # the roots that may report a bad index
-    stored: set[Node]  # the roots that their readers must load, and so cannot share a kernel with
+    stored: set[Node]  # roots that their readers must load from memory, in another kernel
     checks_early: bool = False  # no check of an index may wait for the kernel that uses the index
 
 
@@ -173,7 +176,8 @@ def _always_roots(order: Iterable[Node]) -> set[Node]:
         if node.op is Op.SCAN:
             roots.update(x for x in map(behind_reshapes, node.operands) if x.operands)
         elif node.op is Op.RANDOM:
-            roots.add(node.operands[0])  # or each draw's kernel would differ by its offset
+            # The key is stored. Inlined, its offset would give each draw a different kernel.
+            roots.add(node.operands[0])
         elif node.op is Op.CONCATENATE:
             inner = map(behind_views, node.operands)
             roots.update(part for part in inner if part.op is Op.CONCATENATE)

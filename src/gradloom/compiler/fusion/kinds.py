@@ -6,7 +6,7 @@ from gradloom.compiler.queries import is_row_reduction
 from gradloom.graph.node import Node
 from gradloom.graph.ops import FLASH_ATTENTIONS, REDUCTIONS, SCANS, Op
 
-# A reduction this short, down columns, is a few lines of straight code like any map.
+# A column reduction this short is unrolled, and then inlines like any map.
 _LONGEST_INLINE_REDUCTION = 32
 
 
@@ -62,6 +62,6 @@ def kind_of(root: Node) -> Kind:
 
 
 def leader_of(roots: list[Node]) -> Node:
-    """The root that decides the schedule."""
+    """The root that decides a group's schedule. The other roots are computed around it."""
     scheduled = filter(needs_own_schedule, roots)
     return min(scheduled, key=lambda root: root.op is not Op.MATMUL, default=roots[0])

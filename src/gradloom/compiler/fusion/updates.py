@@ -1,7 +1,7 @@
-"""Lets new values of state overwrite the old ones, without a copy wherever that is safe.
+"""In-place updates: new state overwrites the old, without a copy wherever that is safe.
 
-A step that meets a bad label or index must change nothing. So each update reads the error word, and
-runs after the kernels that may write it.
+A training step that meets a bad label or index must change nothing. So each update reads the error
+word, and runs after the kernels that may write it.
 """
 
 from collections import defaultdict
@@ -38,7 +38,8 @@ def place_updates(
             writer.run_after(maker)
             copies.append(writer)
             new = writer.roots[0]
-        # A check that needs the new value comes later in the program, so the update stands.
+        # The update waits for the other readers and for each index check. A check that needs the
+        # new value comes later in the program, so it cannot cancel this update.
         for earlier in [*others, *(x for x in checkers if not x.ancestors & writer.bit)]:
             writer.run_after(earlier)
         overwrites[new] = old
@@ -48,7 +49,7 @@ def place_updates(
 def _can_overwrite(writer: Group, old: Node) -> bool:
     kind = kind_of(writer.leader)
     if writer.checks_indices or kind is Kind.LOOP:
-        return False  # it could not know in time whether to leave the state as it is
+        return False  # it would learn too late that the state must stay as it is
     # A kernel may read the old value only at the element that it writes. In a row program, all the
     # threads of a row read what one of them writes.
     return old not in writer.reads or (writer.reads[old] == {1} and kind is not Kind.ROWS)

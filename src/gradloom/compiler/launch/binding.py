@@ -1,4 +1,4 @@
-"""The last pass: stages become kernels, and launches that bind them to slots."""
+"""The compiler's last step: stages become kernels, and launches that bind them to slots."""
 
 from collections.abc import Sequence
 
@@ -29,9 +29,8 @@ def launches_of(
         subkernels = [(job, routine) for job in stage for routine in job.routines]
         # A GPU runs a stage as one launch. A CPU's threads just go on to the next kernel's tasks.
         is_one_launch = capabilities.has_workgroups and len(stage) > 1
-        for number, together in enumerate(
-            [subkernels] if is_one_launch else [[x] for x in subkernels]
-        ):
+        by_launch = [subkernels] if is_one_launch else [[x] for x in subkernels]
+        for number, together in enumerate(by_launch):
             kernel, bound = _bind(together, slots, named)
             flops = sum(job.cost.flops // len(job.routines) for job, _ in together)
             cost = Cost(flops, sum(job.cost.bytes // len(job.routines) for job, _ in together))

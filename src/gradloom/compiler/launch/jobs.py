@@ -8,7 +8,7 @@ from gradloom.compiler.fusion.groups import Group
 from gradloom.compiler.launch.loops import Loop
 from gradloom.compiler.launch.order import Job
 from gradloom.compiler.lowering.cost import cost_of
-from gradloom.compiler.lowering.lower import Destination, Recipe, lower
+from gradloom.compiler.lowering.lower import Destination, KernelSpec, lower
 from gradloom.compiler.memory.storage import Storage
 from gradloom.dtypes import FLOATS
 from gradloom.graph import build
@@ -17,9 +17,9 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
 from gradloom.kernel.plan import Cost
 
-_SPOILT_INTEGER = 123  # it fits every type
+_POISON_INTEGER = 123  # integers have no NaN, and this number fits every integer type
 
-# Is given a function that writes a kernel in any of its variants, and returns one of them.
+# A chooser gets a function that writes variant n of a kernel, and returns the variant to use.
 Chooser = Callable[[Callable[[int], list[Routine]]], list[Routine]]
 
 
@@ -28,14 +28,14 @@ def first_variant(write: Callable[[int], list[Routine]]) -> list[Routine]:
 
 
 class JobMaker:
-    """Lowers groups. Those with equal recipes share their routines."""
+    """Lowers groups. Those with equal specs share their routines."""
 
     def __init__(self, storage: Storage, capabilities: Capabilities, choose: Chooser) -> None:
         self._storage = storage
         self._lowered = functools.cache(
-            lambda recipe: (
-                choose(functools.partial(lower, recipe, capabilities)),
-                cost_of(recipe, capabilities),
+            lambda spec: (
+                choose(functools.partial(lower, spec, capabilities)),
+                cost_of(spec, capabilities),
             )
         )
 
@@ -61,19 +61,19 @@ class JobMaker:
             own, is_state = place.slice if place else None, root in storage.overwrites
             targets.append(Destination(tensors.index(tensor), own, is_state))
         has_output = not storage.outputs.isdisjoint(group.roots)
-        recipe = Recipe(graph, tuple(targets), tuple(storage[x] for x in tensors), has_output)
-        routines, cost = self._lowered(recipe)
+        spec = KernelSpec(graph, tuple(targets), tuple(storage[x] for x in tensors), has_output)
+        routines, cost = self._lowered(spec)
         return Job(group, routines, tensors, self._created(group), cost)
 
     def poisoning(self, stage: Sequence[Job]) -> list[list[Job]]:
-        """Stages that spoil the memory of a stage's results, so that a stale read is seen."""
+        """For tests: stages that first fill a stage's results with NaN, to expose stale reads."""
         stages = []
         created = (x for job in stage for x in job.created)
         for node in (x for x in created if x.size and x not in self._storage.reuses):
-            spoilt = math.nan if node.dtype in FLOATS else _SPOILT_INTEGER
-            root = build.copy_of(build.constant(spoilt, (node.size,), node.dtype))
-            recipe = Recipe(capture([root])[0], (Destination(0),), (self._storage[node],))
-            routines, cost = self._lowered(recipe)
+            poison = math.nan if node.dtype in FLOATS else _POISON_INTEGER
+            root = build.copy_of(build.constant(poison, (node.size,), node.dtype))
+            spec = KernelSpec(capture([root])[0], (Destination(0),), (self._storage[node],))
+            routines, cost = self._lowered(spec)
             stages.append([Job(Group([root], {}), routines, [node], [], cost)])
         return stages
 

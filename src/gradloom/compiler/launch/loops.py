@@ -1,8 +1,10 @@
-"""Scans as launches. The body is planned once, and each step binds its kernels to other memory.
+"""Scans as launches.
 
-A carry is read from one block and written to another, and the two change places after each step.
-Items and outputs stay in their sequences: a kernel finds its row there from a counter, which is one
-more carry.
+The body is planned once, and each iteration binds its kernels to other memory.
+
+A carry is read from one block and written to another, and the two change places after each
+iteration (double buffering). Items and outputs stay in their sequences: a kernel finds its row
+there from a counter, which is one more carry.
 """
 
 import dataclasses
@@ -22,9 +24,9 @@ _FEWEST_BINDINGS = 4
 
 
 class Stacks(NamedTuple):
-    """Which of a body's inputs and outputs are the step's row of a sequence.
+    """Which of a body's inputs and outputs are the current row of a sequence.
 
-    The body's last input is the step's number.
+    The body's last input is the counter, which holds that row's number.
     """
 
     inputs: range
@@ -77,7 +79,9 @@ class Loop:
         given = {result.attribute: result for result in results}
         outputs = [body.steps[step] for step in body.outputs]
         self._results = [given.get(n) or _spare(step) for n, step in enumerate(outputs)]
-        self._turns = {n: (_spare(outputs[n]), _spare(outputs[n])) for _, n in self._carries}
+        self._double_buffers = {
+            n: (_spare(outputs[n]), _spare(outputs[n])) for _, n in self._carries
+        }
 
         self.plan = plan_body(body, stacks)
         self._temporaries = [
@@ -86,27 +90,29 @@ class Loop:
 
     @property
     def scratch(self) -> list[Node]:
-        """Stand-ins for the memory that it needs while it runs."""
+        """Placeholder nodes for the memory that the loop needs while it runs."""
         unused = (x for x in self._results if x.op is not Op.SCAN_RESULT)
-        return [*unused, *itertools.chain(*self._turns.values()), *self._temporaries]
+        return [*unused, *itertools.chain(*self._double_buffers.values()), *self._temporaries]
 
     def launches(self, slots: dict[Node, list[int]], kernels: Sequence[int]) -> Iterator[Launch]:
-        """Every step's launches, given the whole plan's number for each kernel of the body."""
-        # The steps between the first and the last are of only two kinds.
-        by_parity = [self._step(number, slots, kernels) for number in (2, 1)]
+        """The launches of all iterations, given the outer plan's number for each body kernel."""
+        # Between the first and the last, iterations differ only in which buffer they read.
+        by_parity = [self._iteration(number, slots, kernels) for number in (2, 1)]
         for number in range(self._length):
             is_between = 0 < number < self._length - 1
-            yield from by_parity[number % 2] if is_between else self._step(number, slots, kernels)
+            yield from (
+                by_parity[number % 2] if is_between else self._iteration(number, slots, kernels)
+            )
 
-    def _step(
+    def _iteration(
         self, number: int, slots: dict[Node, list[int]], kernels: Sequence[int]
     ) -> list[Launch]:
         inputs, outputs = list(self._operands), list(self._results)
         for taken, made in self._carries:
             if number > 0:
-                inputs[taken] = self._turns[made][(number - 1) % 2]
+                inputs[taken] = self._double_buffers[made][(number - 1) % 2]
             if number < self._length - 1:
-                outputs[made] = self._turns[made][number % 2]
+                outputs[made] = self._double_buffers[made][number % 2]
         tensors = (x for x in (*inputs, *outputs, *self._temporaries) if x.size)
         outer = [ERROR_SLOT, *(slot for tensor in tensors for slot in slots[tensor])]
         return [

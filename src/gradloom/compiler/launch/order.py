@@ -1,4 +1,4 @@
-"""Puts kernels in order, and lets small independent ones share a launch."""
+"""Puts kernels in order, and lets small independent ones share a launch (horizontal fusion)."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
 from gradloom.kernel.language import Routine
 from gradloom.kernel.plan import Cost, Parameter, array_sizes
 
-_MOST_ROUTINES = 16  # different ones in a launch
+_MOST_ROUTINES = 16  # different routines in one launch
 # Work for one processor that takes about as long as a few launches or barriers.
 _SMALL_WORK = 2**22
 _LARGE_RESULT = 2**22  # elements
@@ -19,14 +19,14 @@ _LARGE_RESULT = 2**22  # elements
 
 @dataclass(eq=False)
 class Job:
-    """A group, lowered."""
+    """A fusion group after lowering: its routines, and the tensors that they bind."""
 
     group: Group
     routines: list[Routine]
-    tensors: list[Node]  # as the recipe numbers them
-    created: list[Node]  # those that need new memory
+    tensors: list[Node]  # as its `KernelSpec` numbers them
+    created: list[Node]  # the tensors that need new memory
     cost: Cost
-    loop: Loop | None = None  # in place of routines
+    loop: Loop | None = None  # a scan has this in place of routines
 
 
 def _is_small(job: Job, capabilities: Capabilities) -> bool:
@@ -38,7 +38,7 @@ def _is_small(job: Job, capabilities: Capabilities) -> bool:
 
 
 def _only_updates(job: Job) -> bool:
-    """Like a weight's gradient with its update: it takes no memory, and nothing waits for it."""
+    """Whether the job only updates state in place, so it takes no memory and blocks nothing."""
     return job.loop is None and not job.created and not job.group.needed_by
 
 
@@ -55,7 +55,8 @@ def _can_bind(jobs: Sequence[Job], capabilities: Capabilities) -> bool:
 
 
 def _can_join(stage: list[Job], job: Job, capabilities: Capabilities) -> bool:
-    # What needs nothing is ready from the start, and would hold its memory until it is used.
+    # A job with no inputs is ready from the start, but a large result would hold its memory until
+    # it is used.
     if not job.group.needs and sum(node.size for node in job.created) >= _LARGE_RESULT:
         return False
     if job.loop is not None or stage[0].loop is not None:
@@ -103,7 +104,7 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
             return 2, positions[job]  # nothing waits for it, so it can wait for a shared launch
         freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
         growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
-        # What only adds to the memory in use keeps the program's order.
+        # Jobs that only add to the memory in use keep the program's order.
         return min(growth, 1), positions[job]
 
     stages = []
@@ -111,7 +112,7 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
     while ready:
         first, *others = sorted(ready, key=priority)
         stage, ready = [first], []
-        # Equal layers leave many equals waiting. Where one does not fit, none does.
+        # Equal layers leave many equal jobs waiting. If one cannot join, none of them can.
         refused = set()
         for job in others:
             equals = id(job.routines), bool(job.group.needs)

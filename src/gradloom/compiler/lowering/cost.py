@@ -1,9 +1,9 @@
-"""What a kernel must compute and move at the least. A profile divides these by its time."""
+"""A kernel's least FLOPs and bytes of memory traffic. A profile divides these by its time."""
 
 import math
 from collections import Counter
 
-from gradloom.compiler.lowering.lower import Recipe
+from gradloom.compiler.lowering.lower import KernelSpec
 from gradloom.compiler.queries import matmul_shape
 from gradloom.graph.node import Node
 from gradloom.graph.ops import MAPS, VIEWS, Op
@@ -21,18 +21,18 @@ _ATTENTION_PRODUCTS = {
 }
 
 
-def cost_of(recipe: Recipe, capabilities: Capabilities) -> Cost:
-    nodes = recipe.graph.nodes()
-    roots = [nodes[step] for step in recipe.graph.outputs]
+def cost_of(spec: KernelSpec, capabilities: Capabilities) -> Cost:
+    nodes = spec.graph.nodes()
+    roots = [nodes[step] for step in spec.graph.outputs]
     needed = _elements_needed(nodes, roots)
     inputs = (node for node in nodes if node.op is Op.INPUT)
-    stored = zip(recipe.targets, roots, strict=True)
+    stored = zip(spec.targets, roots, strict=True)
     moved = [*enumerate(inputs), *((target.tensor, root) for target, root in stored if target)]
     return Cost(
         # The results of one attention kernel share their products.
         flops=max(map(_flops, roots)),
         bytes=sum(
-            needed[node] * capabilities.item_size(recipe.tensors[tensor].dtype)
+            needed[node] * capabilities.item_size(spec.tensors[tensor].dtype)
             for tensor, node in moved
         ),
     )
@@ -47,7 +47,7 @@ def _flops(node: Node) -> int:
 
 
 def _elements_needed(nodes: list[Node], roots: list[Node]) -> Counter[Node]:
-    """So that a batch gathered from a data set counts as the batch, not as the data set."""
+    """The elements that are read of each node. Gathering a batch does not read the data set."""
     needed = Counter({root: root.size for root in roots})
     for node in reversed(nodes):
         for operand in node.operands:

@@ -84,12 +84,16 @@ class Evaluator:
             case Op.LESS | Op.EQUAL if (answer := self._compare_position(node, at)) is not None:
                 return answer
         operands = [self.value(operand, at) for operand in node.operands]
-        # Each map rounds by itself, so that fusing maps changes no result. A choice rounds nothing.
+        # The fence makes each map round by itself, so that fusing maps changes no result. WHERE
+        # rounds nothing, and needs no fence.
         operands = [x if op is Op.WHERE else x.fenced() for x in operands]
         return apply_map(builder, op, node.dtype, *operands)
 
     def _compare_position(self, node: Node, at: Coordinates) -> Value | None:
-        """A short cut for masks and one-hot rows, which would take much of a softmax's time."""
+        """A cheaper comparison with a position, as in masks and one-hot rows. None if it is none.
+
+        Without it, such comparisons take much of a softmax's time.
+        """
         builder, (left, right) = self._builder, node.operands
         if behind_plain_views(left).op is not Op.IOTA or (located := locate(left, at)) is None:
             return None
@@ -115,7 +119,7 @@ class Evaluator:
         return self._builder.pack([self.compute(node, one) for one in lanes])
 
     def _choose(self, node: Node, at: Coordinates) -> Value:
-        """An element that comes from one of several places, or from none."""
+        """An element of a padding, a window or a concatenation, whose source depends on `at`."""
         choices, fill = choices_of(node, at)
         lanes = _lanes(at)
         # A condition that differs between lanes may still be the same for a whole aligned vector.
@@ -140,6 +144,7 @@ class Evaluator:
         return self.value(table, (row, at[1]))
 
     def _check(self, indices: Value, check: IndexCheck) -> Value:
+        """Report an index that is out of range to the error word, and go on with index 0."""
         builder = self._builder
         is_wrong = (indices < check.lowest) | (indices >= check.limit)
         errors = Memory(builder, ERROR_MEMORY, DType.INT32, ERROR_WORDS)

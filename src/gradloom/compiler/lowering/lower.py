@@ -1,4 +1,9 @@
-"""Turns a fused group into a routine, by posing it as a problem for a schedule."""
+"""Lowering: turns a fused group into a routine, by posing it as a problem for a schedule.
+
+The group's *leader*, such as a product or a reduction, decides the kind of problem. Nodes that are
+inlined before it become the problem's load functions (its prologue), and the roots after it become
+its store function (its epilogue).
+"""
 
 import functools
 import math
@@ -27,7 +32,7 @@ from gradloom.schedules import family_for
 from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
 from gradloom.schedules.transforms import transformed
 
-STEP_MEMORY = "step"  # one integer: which row a loop is at
+STEP_MEMORY = "step"  # the name of a scan's counter: the row that its loop has reached
 _NAMED_MAPS = 3
 
 
@@ -35,7 +40,8 @@ class Stored(NamedTuple):
     """How a tensor lies in memory."""
 
     dtype: DType
-    rows: int  # 1; or in a loop, how many rows the memory has in which it is the step's row
+    # Usually 1. In a scan's body the tensor may be one row of a sequence, which has so many.
+    rows: int
     padded_rows: Slice | None  # where its rows are, if there is padding between them
 
 
@@ -44,14 +50,14 @@ class Destination(NamedTuple):
 
     tensor: int
     slice: Slice | None = None  # the root's place, if it is only part of that tensor
-    is_state: bool = False  # it is left as it is after a bad index
+    is_state: bool = False  # it keeps its old value if the error word reports a bad index
 
 
-class Recipe(NamedTuple):
-    """A group without its place in the whole graph. Equal layers have equal recipes.
+class KernelSpec(NamedTuple):
+    """A fused group, cut out of the whole graph. Equal layers have equal specs, and share a kernel.
 
-    The graph's outputs are the roots. Tensors are numbered: first its inputs, then the results
-    that do not overwrite one.
+    The graph's outputs are the roots. Tensors are numbered: first the graph's inputs, then the
+    results that do not overwrite one.
     """
 
     graph: Graph
@@ -60,38 +66,40 @@ class Recipe(NamedTuple):
     has_output: bool = False  # some root is a result that the caller gets
 
 
-def lower(recipe: Recipe, capabilities: Capabilities, variant: int = 0) -> list[Routine]:
-    """Routines that do the recipe's work between them. Usually there is one."""
+def lower(spec: KernelSpec, capabilities: Capabilities, variant: int = 0) -> list[Routine]:
+    """Routines that do the spec's work between them. Usually there is one."""
     return in_pieces(
-        lambda only: _Lowering(recipe, capabilities, only, variant).routine(), capabilities
+        lambda only: _Lowering(spec, capabilities, only, variant).routine(), capabilities
     )
 
 
 class _Lowering:
     def __init__(
-        self, recipe: Recipe, capabilities: Capabilities, only: range | None, variant: int
+        self, spec: KernelSpec, capabilities: Capabilities, only: range | None, variant: int
     ) -> None:
-        self._nodes = recipe.graph.nodes()
-        self._roots = [self._nodes[step] for step in recipe.graph.outputs]
-        self._has_output = recipe.has_output
+        self._nodes = spec.graph.nodes()
+        self._roots = [self._nodes[step] for step in spec.graph.outputs]
+        self._has_output = spec.has_output
         self._leader = leader_of(self._roots)
         self._family = family_for(capabilities)
         self._builder = Builder(self._name(), capabilities, only, variant)
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
-        self._sources = {node: self._memory(recipe, n, node) for n, node in enumerate(inputs)}
+        self._sources = {node: self._memory(spec, n, node) for n, node in enumerate(inputs)}
         self._targets = {
-            root: self._destination(recipe, root, target)
-            for root, target in zip(self._roots, recipe.targets, strict=True)
+            root: self._destination(spec, root, target)
+            for root, target in zip(self._roots, spec.targets, strict=True)
             if target is not None
         }
         self._loads = Evaluator(self._builder, self._sources)
 
-    def _destination(self, recipe: Recipe, root: Node, target: Destination) -> Memory:
-        memory = self._memory(recipe, target.tensor, root, target.slice)
+    def _destination(self, spec: KernelSpec, root: Node, target: Destination) -> Memory:
+        memory = self._memory(spec, target.tensor, root, target.slice)
         return GuardedState(memory) if target.is_state else memory
 
-    def _memory(self, recipe: Recipe, number: int, node: Node, own: Slice | None = None) -> Memory:
-        builder, (dtype, rows, padded_rows) = self._builder, recipe.tensors[number]
+    def _memory(
+        self, spec: KernelSpec, number: int, node: Node, own: Slice | None = None
+    ) -> Memory:
+        builder, (dtype, rows, padded_rows) = self._builder, spec.tensors[number]
         if rows == 1:
             size = own.span(node.size) if own else node.size
             memory = Memory(builder, number, dtype, padded_rows.span(size) if padded_rows else size)
@@ -106,12 +114,12 @@ class _Lowering:
             sizes: Shape = matmul_shape(leader)
         else:
             sizes = leader.operands[0].shape if kind in (Kind.ROWS, Kind.COLUMNS) else leader.shape
-        steps = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
-        steps = [step.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for step in steps]
-        steps = [step for step in steps if step != kind.name]
-        steps = list(dict.fromkeys(steps))[:_NAMED_MAPS]
+        parts = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
+        parts = [step.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for step in parts]
+        parts = [step for step in parts if step != kind.name]
+        parts = list(dict.fromkeys(parts))[:_NAMED_MAPS]
         extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
-        return "_".join([kind.name, extents, *steps]).lower()
+        return "_".join([kind.name, extents, *parts]).lower()
 
     def routine(self) -> Routine:
         {
@@ -131,17 +139,19 @@ class _Lowering:
             buffer.is_uniform = True
         return routine
 
-    def _finish(self, at: Coordinates, shape: Shape, led: Value | None = None) -> None:
-        """Compute the roots at one element of `shape`, given the leader's value, and store them."""
+    def _finish(self, at: Coordinates, shape: Shape, leader_value: Value | None = None) -> None:
+        """The epilogue: compute and store the roots at one element, given the leader's value."""
         known: dict[Node, Callable[[], Value]] = {}
         evaluator = Evaluator(self._builder, self._sources, known)
         for root in self._roots:
             own = reshape(at, shape, root.shape)
             value = (
-                led if led is not None and root is self._leader else evaluator.compute(root, own)
+                leader_value
+                if leader_value is not None and root is self._leader
+                else evaluator.compute(root, own)
             )
             known[root] = given(as_stored(self._targets, root, value))
-        # Only now, because a root may overwrite what another reads.
+        # The stores come last, because a root may overwrite what another reads.
         for root, target in self._targets.items():
             target.store(flatten(at, shape), known[root]())
 
@@ -194,7 +204,7 @@ class _Lowering:
         units.matmul(builder, problem)
 
     def _take_column_sums(self) -> Callable[[Index, Index, Value], None] | None:
-        """How to store a product's partial column sums, which are no part of its epilogue."""
+        """Take a product's fused column sums out of its epilogue, and return how to store them."""
         sums = next((root for root in self._roots if root.op is Op.PARTIAL_COLUMN_SUM), None)
         if sums is None:
             return None
@@ -265,7 +275,7 @@ class _Lowering:
 
 
 def _can_be_uniform(buffer: Buffer) -> bool:
-    """Such as a learning rate, or the error word where a kernel only reads it."""
+    """Whether a buffer is tiny and only read, as a learning rate or the error word may be."""
     is_tiny = buffer.size == 1 or buffer.tag[0] == ERROR_MEMORY
     return is_tiny and buffer.dtype.size == 4 and not buffer.is_written
 

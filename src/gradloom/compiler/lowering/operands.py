@@ -14,11 +14,11 @@ from gradloom.kernel.language import Buffer, TensorMap, Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Located, MatrixFamily, Operand
 
-_LONGEST_RUN = 32
+_WIDEST_VECTOR = 32
 
 
 def _extents(x: Node, k_axis: int) -> list[int]:
-    """(batch, outer, depth)"""
+    """The operand's sizes as (batch, outer, k)."""
     return [math.prod(x.shape[:-2]), x.shape[-3 - k_axis], x.shape[k_axis]]
 
 
@@ -27,10 +27,10 @@ def _coordinates(x: Node, k_axis: int, batch: Index, outer: Index, k: Index) -> 
     return (*unflatten(batch, x.shape[:-2]), *matrix)
 
 
-def _longest_run(
+def _vector_width(
     builder: Builder, sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool
 ) -> int:
-    """The widest vector that takes no more loads than one element, found by writing drafts."""
+    """The widest vector that takes no more loads than one element, counted in trial kernels."""
 
     def accesses(lanes: int) -> int:
         draft = Builder("draft", builder.capabilities)
@@ -43,11 +43,11 @@ def _longest_run(
         Evaluator(draft, memories).value(x, _coordinates(x, k_axis, *at))
         return draft.accesses
 
-    longest = min(_LONGEST_RUN, _extents(x, k_axis)[1 + along_k])
-    run, alone = 1, accesses(1)
-    while 2 * run <= longest and accesses(2 * run) <= alone:
-        run *= 2
-    return run
+    longest = min(_WIDEST_VECTOR, _extents(x, k_axis)[1 + along_k])
+    width, alone = 1, accesses(1)
+    while 2 * width <= longest and accesses(2 * width) <= alone:
+        width *= 2
+    return width
 
 
 def _is_plain(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) -> bool:
@@ -78,7 +78,10 @@ def as_operand(
     k_axis: int,
     units: MatrixFamily | None,
 ) -> Operand:
-    """An operand for matrix `units` has been prepared by passes/matrix_units.py."""
+    """The node `x` as a schedule's operand, whose K is the axis `k_axis` (-1 or -2).
+
+    If it is for matrix `units`, passes/matrix_units.py has made sure that they can load it.
+    """
     evaluator = Evaluator(builder, sources)
     coordinates = functools.partial(_coordinates, x, k_axis)
 
@@ -106,7 +109,7 @@ def as_operand(
         return Operand(
             load, along_k, units.alignment, find, load_chunk, _tensor_map(sources, x, axis)
         )
-    runs = [_longest_run(builder, sources, x, k_axis, along) for along in (False, True)]
-    along_k = runs[True] > runs[False]
+    widths = [_vector_width(builder, sources, x, k_axis, along) for along in (False, True)]
+    along_k = widths[True] > widths[False]
     is_plain = _is_plain(sources, x, k_axis, along_k)
-    return Operand(load, along_k, max(runs), find, load_chunk, None, is_plain)
+    return Operand(load, along_k, max(widths), find, load_chunk, None, is_plain)

@@ -1,8 +1,9 @@
-"""Works within a device's limits on the size and the number of bindings.
+"""Paging: works within a device's limits on the size and the number of bound buffers.
 
 A tensor larger than a binding is stored in *pages*. An access that may reach several pages tests
-which one it is in. If a kernel would then bind too many, it is launched in pieces: fewer groups
-have narrower index bounds, which rule most pages out. No schedule knows of any of this.
+which one it is in. If a kernel would then bind too many, its groups are divided among several
+launches: fewer groups have tighter index bounds, which rule most pages out. No schedule knows of
+any of this.
 """
 
 from collections.abc import Callable, Hashable
@@ -23,7 +24,7 @@ class Memory:
     """A tensor as a kernel reads and writes it. Its arguments are tagged (name, page)."""
 
     def __init__(self, builder: Builder, name: Hashable, dtype: DType, size: int) -> None:
-        if size > INT32_MAX and builder.capabilities.has_workgroups:  # whose indices have 32 bits
+        if size > INT32_MAX and builder.capabilities.has_workgroups:  # a GPU's indices have 32 bits
             raise DeviceError(
                 f"The kernel {builder.routine.name} needs a temporary of {size:,} elements, but a "
                 f"GPU addresses at most {INT32_MAX:,}. Use a smaller batch."

@@ -1,4 +1,4 @@
-"""Turns a group with reductions over one row length into passes over a row."""
+"""Row programs: reductions along rows and the maps around them as one kernel, as in a softmax."""
 
 import functools
 import math
@@ -25,9 +25,9 @@ def as_stored(targets: dict[Node, Memory], root: Node, value: Value) -> Value:
 
 
 class RowProgram:
-    """Roots have a value an element, one a row, or are partial column sums.
+    """Orders a group's roots into passes over one row. Independent reductions share a pass.
 
-    Independent reductions share a pass.
+    A root has one value for each element, or one for each row, or is a partial column sum.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class RowProgram:
             row.once(lambda: self._store({x: self._row_values[x]() for x in stored}, row.number))
 
     def _fetch(self, row: Row, column: Index) -> None:
-        """Load from each operand as large as the rows, which is most likely read in their order."""
+        """Start loading each input as large as the matrix, which is probably read in row order."""
         for source in self._sources:
             if source.size == math.prod(self._shape):
                 at = reshape((row.number, column), self._shape, source.shape)

@@ -1,4 +1,4 @@
-"""Poses the two kernels that do a Winograd convolution's transforms and products together."""
+"""Poses a fused Winograd convolution, or its filters' gradient, as a problem for the CPU."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from gradloom.schedules.transforms import Constants
 def lower_winograd(
     builder: Builder, node: Node, loads: Evaluator, finish: Callable[[Coordinates, Value], None]
 ) -> None:
-    """`finish` takes the value at coordinates of `node`."""
+    """`finish` is the epilogue. It takes coordinates of `node`, and the value there."""
     (first, second), (*matrices, inverse) = node.operands, node.attribute
     tiles = first.shape[2]
 

@@ -1,7 +1,7 @@
 """Gives each temporary a block of memory, and hands the block on when its last reader has run.
 
-They are separate blocks rather than one arena, because WebGPU cannot bind one buffer both for
-reading and for writing.
+This is memory planning by liveness. The blocks are separate buffers rather than one arena, because
+WebGPU cannot bind one buffer both for reading and for writing.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ _MOST_WASTE = 8
 class StageMemory(NamedTuple):
     """The tensors of kernels that may run at the same time."""
 
-    created: list[Node]  # those that need new memory
-    used: list[Node]  # all that they read or write
+    created: list[Node]  # the tensors that need new memory
+    used: list[Node]  # all tensors that the kernels read or write
 
 
 def assign_blocks(
@@ -39,7 +39,7 @@ def assign_blocks(
         if not fitting:
             sizes.append(size)
             return len(sizes) - 1
-        # The tightest fit; failing that, the block that has to grow least.
+        # Take the tightest fit, or failing that, the block that has to grow least.
         block = min(fitting, key=lambda n: (sizes[n] < size, abs(sizes[n] - size), n))
         free.remove(block)
         sizes[block] = max(sizes[block], size)

@@ -17,7 +17,7 @@ from gradloom.graph.node import Node, behind_reshapes
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 
-# The parts' kernels can no longer share a launch, which costs more than a small copy does.
+# In place, the parts' kernels cannot share a launch. That costs more than a small copy does.
 _SMALLEST_IN_PLACE = 2**18  # elements
 
 
@@ -56,11 +56,11 @@ def concatenate_in_place(
     return [group for group in groups if group not in dropped], places
 
 
-def _parts(joined: Node) -> Iterator[tuple[Node, Slice]]:
+def _parts(whole: Node) -> Iterator[tuple[Node, Slice]]:
     """The node behind each operand, and where its elements belong."""
-    offset, stride = 0, math.prod(joined.shape[joined.attribute :])
-    for operand in joined.operands:
-        part, run = behind_reshapes(operand), math.prod(operand.shape[joined.attribute :])
+    offset, stride = 0, math.prod(whole.shape[whole.attribute :])
+    for operand in whole.operands:
+        part, run = behind_reshapes(operand), math.prod(operand.shape[whole.attribute :])
         # While the last axis stays last, vectors are still stored whole.
         if part.op is Op.TRANSPOSE and part.attribute[-1] == len(part.shape) - 1:
             (source,) = part.operands
@@ -70,17 +70,17 @@ def _parts(joined: Node) -> Iterator[tuple[Node, Slice]]:
         offset += run
 
 
-def _hand_over(joining: Group, writers: Sequence[Group]) -> Group:
-    """Put the writers in the joining kernel's place. Returns the one that will run first.
+def _hand_over(copying: Group, writers: Sequence[Group]) -> Group:
+    """Put the writers in the copying kernel's place, and return the one that will run first.
 
     They run one after another, because WebGPU cannot bind a buffer twice for writing.
     """
     writers = sorted(writers, key=lambda writer: writer.ancestors.bit_count())
     for earlier, later in itertools.pairwise(writers):
         later.run_after(earlier)
-    for earlier in joining.needs:
-        earlier.needed_by.remove(joining)
-    for later in joining.needed_by:
-        later.needs.remove(joining)
+    for earlier in copying.needs:
+        earlier.needed_by.remove(copying)
+    for later in copying.needed_by:
+        later.needs.remove(copying)
         later.run_after(writers[-1])
     return writers[0]

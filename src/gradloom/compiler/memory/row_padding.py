@@ -17,7 +17,7 @@ from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.problems import round_up
 
-_SHORTEST_ROW = 2  # times the alignment. The padding then adds less than half.
+_SHORTEST_ROW = 2  # in multiples of the alignment, so that padding adds less than half
 
 
 def pad_rows(

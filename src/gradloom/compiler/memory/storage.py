@@ -34,7 +34,7 @@ class Storage:
         self.temporaries = {x for x in read if x.op is not Op.INPUT} | scratch
         self.temporaries -= {*outputs, *overwrites}
 
-        # The groups that are left once in-place concatenations have lost theirs.
+        # In-place concatenations need no kernel, so their groups are dropped here.
         self.groups, self.places = concatenate_in_place(groups, self.temporaries, capabilities)
         self._tensors -= self.places.keys()
         self.temporaries -= self.places.keys()
@@ -43,14 +43,17 @@ class Storage:
         self._padded = with_overwritten(self._padded, self.reuses)
 
     def __contains__(self, node: Node) -> bool:
-        """Whether the node is a tensor in its own right."""
+        """Whether the node has memory of its own."""
         return node in self._tensors
 
     def __getitem__(self, node: Node) -> Stored:
         return Stored(node.dtype, self._rows.get(node, 1), self._padded.get(node))
 
     def _reuse_dying_temporaries(self) -> dict[Node, Node]:
-        """Temporaries that overwrite another, element by element, in its only reader."""
+        """Buffer reuse: each temporary that may overwrite another, mapped to that other.
+
+        The kernel must be the other's only reader, and read each element where it writes it.
+        """
         readers = Counter(source for group in self.groups for source in group.reads)
         reuses = {}
         for group in self.groups:

@@ -37,7 +37,7 @@ _SWAP_HEADS_AND_POSITIONS = (0, 2, 1, 3)
 
 
 def _most_bindings(node: Node, capabilities: Capabilities) -> int:
-    """Of the kernel for the keys' and the values' gradients, which binds the most."""
+    """The bindings of the kernel for the keys' and the values' gradients, which has the most."""
     query, key, value, bias, keep = node.operands[:5]
     rows = build.leaf(query.shape[:-1], DType.FLOAT32)
     tensors = [*{behind_views(x) for x in (query, key, value)}]

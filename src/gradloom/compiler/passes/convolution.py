@@ -39,7 +39,7 @@ def _filters(weights: Node, groups: int) -> Node:
 
 
 def _is_depthwise(images: Shape, weights: Shape) -> bool:
-    """With one channel in and out of each group, a product would have nothing to reuse."""
+    """Whether each group has one channel in and out, so a product would have nothing to reuse."""
     return weights[-1] == 1 and weights[0] == images[-1] > 1
 
 
@@ -99,8 +99,9 @@ def _phases(extent: int, size: int, stride: int, padding: int) -> _Phases:
 
 
 def _strided_input_gradient(node: Node) -> Node:
-    """Most taps never meet a given element. Those that do depend on its *phase* within a stride.
+    """The input's gradient of a strided convolution, by sub-pixel decomposition.
 
+    Most taps never meet a given element, and those that do depend on its *phase* within a stride.
     So this is an unstrided convolution with a small window and a set of channels for each phase.
     """
     (gradient, weights), window = node.operands, node.attribute

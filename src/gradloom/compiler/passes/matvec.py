@@ -10,7 +10,7 @@ from gradloom.kernel.capabilities import Capabilities
 
 _SHORTEST_K = 64
 # Each addition to a row's total waits for the one before, so a CPU first adds up so many vectors.
-_VECTORS_A_TURN = 4
+_VECTORS_AN_ITERATION = 4
 
 
 def matvec_as_row_sums(results: Sequence[Node], target: Target) -> list[Node]:
@@ -30,12 +30,13 @@ def _as_row_sums(node: Node, capabilities: Capabilities) -> Node:
     if rows > 1 or k < _SHORTEST_K or not build.is_matrix_transpose(transposed):
         return node
     if (source := behind_reshapes(vector)).op in MAPS | VIEWS:
-        vector = build.reshape(build.copy_of(source), vector.shape)  # or each row recomputes it
+        # The vector is stored, since every row would otherwise compute it again.
+        vector = build.reshape(build.copy_of(source), vector.shape)
     (matrix,) = transposed.operands
     products = build.apply(Op.MULTIPLY, matrix, build.broadcast(vector, matrix.shape))
-    if not capabilities.has_workgroups and k % (_VECTORS_A_TURN * capabilities.lanes) == 0:
-        turns = products.size // (_VECTORS_A_TURN * capabilities.lanes)
-        vectors = build.reshape(products, (turns, _VECTORS_A_TURN, capabilities.lanes))
+    if not capabilities.has_workgroups and k % (_VECTORS_AN_ITERATION * capabilities.lanes) == 0:
+        iterations = products.size // (_VECTORS_AN_ITERATION * capabilities.lanes)
+        vectors = build.reshape(products, (iterations, _VECTORS_AN_ITERATION, capabilities.lanes))
         products = build.reduce(Op.SUM, vectors, [1])
     terms = build.reshape(products, (node.size, products.size // node.size))
     return build.kept_as(build.reshape(build.reduce(Op.SUM, terms, [1]), node.shape), node.dtype)

@@ -1,4 +1,4 @@
-"""Split-K, and its like for reductions and scatters: a long sum as partial sums and their total.
+"""Split-K for products, reductions and scatters: a long sum becomes partial sums and their total.
 
 A schedule asks for this when a result is too small to keep the device busy. The partial sums are
 added in a fixed order, so results repeat bit for bit. Splitting in the graph lets the total fuse
@@ -24,7 +24,7 @@ _WIDEST_CONCATENATION = 4
 
 
 def _cut(x: Node, axis: int, length: int, fill: Scalar) -> Node:
-    """`x` with one axis as (parts, length), filled up at its end."""
+    """`x` with one axis cut into (parts, length), and `fill` after its last element."""
     parts = ceiling_divide(x.shape[axis], length)
     widths = [(0, parts * length - n if at == axis else 0) for at, n in enumerate(x.shape)]
     shape = (*x.shape[:axis], parts, length, *x.shape[axis + 1 :])

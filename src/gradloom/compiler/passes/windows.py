@@ -1,4 +1,4 @@
-"""The views through which convolution and pooling see their images.
+"""The views through which convolution and pooling see their images, such as im2col.
 
 They are never stored. They become index arithmetic in the loads of the kernel that uses them.
 """

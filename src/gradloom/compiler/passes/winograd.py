@@ -31,7 +31,7 @@ _TILE, _TAPS, _SIDE = 4, 3, 6
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 # Making a transformed element, storing it and loading it take as long as so many multiplications.
 _ELEMENT_COST = 60
-_CACHED_ELEMENT_COST = 24  # where it never leaves the kernel
+_CACHED_ELEMENT_COST = 24  # the same cost in a fused kernel, where the element stays in the cache
 
 
 def _evaluating(coefficients: int) -> Array:
@@ -87,7 +87,7 @@ def _filter_panels(g: Array, weights: Node, width: int) -> Node:
     """[in, 3, 3, out] -> [panels, 6, 1, 6, in * width], with zeros past the last channel out."""
     inputs, _, _, outputs = weights.shape
     panels = -(-outputs // width)
-    # Stored, or the transform would gather every element behind a test of its own.
+    # The weights are copied first. Otherwise the transform would test each element's bounds.
     filled = build.copy_of(build.pad(weights, [(0, 0)] * 3 + [(0, panels * width - outputs)]))
     filled = build.reshape(filled, (inputs, _TAPS, _TAPS, panels, width))
     return _transform(g, build.transpose(filled, (1, 2, 3, 0, 4)), panels)
