@@ -17,6 +17,10 @@ class RangeError(GradloomError, IndexError):
     """An index, token or label outside its range."""
 
 
+class Float16RangeError(GradloomError, ArithmeticError):
+    """A model whose values are too large for precision="f16"."""
+
+
 class UsageError(GradloomError, ValueError):
     """An argument or a call that makes no sense where it stands."""
 

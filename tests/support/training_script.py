@@ -16,6 +16,7 @@ from small_runs import problem, weights
 
 import gradloom as gl
 from gradloom import nn, optim, settings
+from gradloom.backends.cpu.device import CpuDevice
 from gradloom.callbacks import Callback, EarlyStopping
 from gradloom.data.examples import TokenWindows
 from gradloom.nn import functional as F
@@ -72,11 +73,20 @@ class Script(Callback):
         run.model[0].weight += 1
 
 
+def spiking_loss(output, y):
+    """The gradient of a row of class 2 overflows in f16, and the loss stays as it is."""
+    spikes = (output - output.detach()) * (y == 2)[:, None] * 1e20
+    return F.cross_entropy(output, y) + spikes.mean()
+
+
 def train(options):
     gl.seed(options.get("seed", 0) + RANK * options.get("seeds_differ", 0))
     data = x, y = problem(options.get("rows", 50), RANK * options.get("data_differs", 0))
     norm = [nn.BatchNorm1d(8)] if options.get("batch_norm") else []
     model = nn.Sequential(nn.Linear(4, 8), *norm, nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3))
+    if options.get("f16"):
+        y[:] = y == 0
+        y[options["f16"]] = 2
     if options.get("text"):
         model = gl.models.GPT(3, 4, layers=1, heads=2, width=8, dropout=0.3)
         data = TokenWindows(y.astype(np.int32), 4)
@@ -93,7 +103,7 @@ def train(options):
     history = gl.fit(
         model,
         data,
-        loss=F.cross_entropy,
+        loss=spiking_loss if options.get("f16") else F.cross_entropy,
         optimizer=optimizer,
         batch_size=16,
         steps=options.get("steps", 10),
@@ -101,6 +111,7 @@ def train(options):
         metrics=options.get("metrics"),
         callbacks=[script, EarlyStopping(patience=1000)] if options.get("best") else [script],
         checkpoint=options.get("checkpoint") and Checkpoint(options["checkpoint"], seconds=0),
+        precision="f16" if options.get("f16") else "f32",
         progress=options.get("progress", False),
     )
     return {
@@ -109,6 +120,7 @@ def train(options):
         "losses": history.steps["loss"].tolist(),
         "weights": weights(model).tolist(),
         "buffers": [buffer.tolist() for buffer in model.buffers()],
+        "updates": optimizer.state_dict()["steps"],
         "device": gl.backends.choice.current_device().info.name,
         "has_mpi": "mpi4py" in sys.modules,
     }
@@ -125,6 +137,7 @@ def result(out, rank=0):
 if __name__ == "__main__":
     epochs._SECONDS_BETWEEN_READS = 0  # callbacks see every step
     replicas._BUCKET_SIZE, replicas._STEPS_BETWEEN_ALIGNMENTS = 30, 6
+    CpuDevice.precisions = ("f16", "f32")
     for options in json.loads(sys.argv[1]):
         if options.get("exits") == RANK:
             sys.exit()

@@ -94,6 +94,16 @@ def test_two_processes_match_one(tmp_path):
 
 
 @needs_mpi
+def test_an_overflow_in_one_process_makes_all_skip_the_step(tmp_path):
+    (options,) = named(tmp_path, {"f16": [7], "rows": 64, "steps": 8, "batch_norm": True})
+    finished = launch(["cpu"] * 2, options)
+    assert finished.returncode == 0, finished.stderr
+    first, second = (result(options["out"], rank) for rank in (0, 1))
+    assert first == second and first["updates"] == 6  # one step in each of two epochs is skipped
+    assert np.isfinite(first["weights"]).all()
+
+
+@needs_mpi
 def test_a_process_on_cpu_and_one_on_webgpu_match_one(tmp_path):
     require("webgpu")
     gl.use_device("reference")

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from gradloom.dtypes import Shape
-from gradloom.errors import RangeError
+from gradloom.errors import Float16RangeError, GradloomError, RangeError
 
 
 class Window(NamedTuple):
@@ -80,6 +80,7 @@ class IndexKind(enum.IntEnum):
     TOKEN = 2
     LABEL = 3
     OVERFLOW = 4  # 0 where an integer result fits its type, and otherwise that type's bits
+    FLOAT16_OVERFLOW = 5  # 0 unless a model has proved too large for precision="f16"
 
 
 class IndexCheck(NamedTuple):
@@ -90,7 +91,13 @@ class IndexCheck(NamedTuple):
     def lowest(self) -> int:
         return -self.limit if self.kind is IndexKind.POSITION else 0
 
-    def error(self, value: int) -> RangeError:
+    def error(self, value: int) -> GradloomError:
+        if self.kind is IndexKind.FLOAT16_OVERFLOW:
+            return Float16RangeError(
+                "The model cannot run in f16: its results are NaN or infinite, whatever the loss "
+                "scale, and float16 ends at 65,504. Scale the inputs, or use precision 'bf16' or "
+                "'f32'. gl.evaluate with precision='f16' names a layer that overflows."
+            )
         allowed = f"{self.lowest} to {self.limit - 1}"
         if self.kind is IndexKind.OVERFLOW:
             # The value that is reported is the number of bits that the type's largest value has.

@@ -53,6 +53,7 @@ class Op(enum.Enum):
     RESHAPE = enum.auto()
     BARRIER = enum.auto()  # the identity, which common subexpression elimination cannot cross
     BIAS = enum.auto()  # the identity, which tells mixed precision that this is a layer's bias
+    UNSCALED = enum.auto()  # the identity, which tells it that this gradient has no loss scale left
     TRANSPOSE = enum.auto()  # the operand's axes in their new order
     BROADCAST = enum.auto()
     SLICE = enum.auto()  # (start, step) for each axis
@@ -129,9 +130,10 @@ ATTENTIONS = _between(Op.ATTENTION, Op.ATTENTION_VALUE_GRADIENT)
 FLASH_ATTENTIONS = _between(Op.FLASH_ATTENTION, Op.FLASH_VALUE_GRADIENT)
 CONVOLUTIONS = _between(Op.CONVOLUTION, Op.CONVOLUTION_WEIGHT_GRADIENT)
 POOLINGS = _between(Op.MAX_POOL, Op.SUM_POOL_GRADIENT)
+PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
 SCANS = frozenset({Op.SCAN, Op.SCAN_RESULT})
 PREDICATES = frozenset({Op.IS_NAN, Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
 # Views that leave every element at its row-major position.
-ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER, Op.BIAS})
+ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER, Op.BIAS, Op.UNSCALED})
 # The map that combines two partial results of each reduction.
 COMBINERS = {Op.SUM: Op.ADD, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}

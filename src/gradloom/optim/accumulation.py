@@ -32,9 +32,9 @@ class Accumulator:
         self._state = state
         self._steps_taken = steps_taken
 
-    def count_call(self, weight: Weight | None) -> Tensor:
-        """The result is the call's share."""
-        share, *counters = self._counted(weight)
+    def count_call(self, weight: Weight | None, is_finite: Tensor | None) -> Tensor:
+        """The result is the call's share. A call whose gradients overflowed is not counted."""
+        share, *counters = self._counted(weight, is_finite)
         for buffer, value in zip((self.calls, self.divisor, self.unit), counters, strict=True):
             buffer.assign(value)
         return share
@@ -45,6 +45,7 @@ class Accumulator:
         gradients: dict[int, Tensor],
         share: Tensor | None,
         is_due: Tensor,
+        is_finite: Tensor | None,
     ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         """By position, each parameter's mean gradient, and whether it is to move by that now."""
         means, conditions = {}, {}
@@ -56,6 +57,9 @@ class Accumulator:
             new_total, new_summed_for, means[position], conditions[position] = self._with_gradient(
                 total.detach(), summed_for.detach(), gradients.get(position), share, divisor, moves
             )
+            if is_finite is not None:
+                new_total = where(is_finite, new_total, total)
+                new_summed_for = where(is_finite, new_summed_for, summed_for)
             total.assign(new_total)
             summed_for.assign(new_summed_for)
         return means, conditions
@@ -67,9 +71,11 @@ class Accumulator:
             buffer.assign(where(is_due, 0, buffer))
 
     @fused
-    def _counted(self, weight: Weight | None) -> list[Tensor]:
+    def _counted(self, weight: Weight | None, is_finite: Tensor | None) -> list[Tensor]:
         """A call's share, and then `calls`, `divisor` and `unit` with that call."""
         value, unit = as_float(1 if weight is None else weight.value), self.unit.detach()
+        if is_finite is not None:
+            value = where(is_finite, value, 0)
         if weight is None or weight.is_sum:
             share = as_float(value != 0)
         else:
@@ -77,7 +83,7 @@ class Accumulator:
             share = value / where(unit == 0, 1, unit)
         is_sum = weight is not None and weight.is_sum
         divisor = where(share == 0, self.divisor, 1) if is_sum else self.divisor + share
-        return [share, self.calls + 1, divisor, unit]
+        return [share, self.calls + (1 if is_finite is None else is_finite), divisor, unit]
 
     @fused
     def _divisor_and_condition(self, is_due: Tensor) -> list[Tensor]:

@@ -11,10 +11,12 @@ from gradloom.optim.accumulation import Accumulator
 from gradloom.optim.clipping import Limit, clip_all
 from gradloom.optim.groups import ParameterGroup, Revision
 from gradloom.optim.options import Options
+from gradloom.optim.overflow import are_finite, keep_buffers_unless
 from gradloom.optim.saving import checked_state_dict, group_dicts
 from gradloom.optim.schedules import Schedule
 from gradloom.optim.state import STEP, StateTable
 from gradloom.tensors.autograd.gradients import Unreached, grad
+from gradloom.tensors.autograd.loss_scaling import LossScale
 from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.ops.arithmetic import where
@@ -54,6 +56,7 @@ class Optimizer(Watched):
         self._state = StateTable()
         self._steps_taken = Buffer(np.int32(0))
         self._accumulator = Accumulator(accumulation_steps, self._state, self._steps_taken)
+        self._loss_scale = LossScale()
         self._revision = Revision()
         self.max_grad_value = max_grad_value
         self.max_grad_norm_per_tensor = max_grad_norm_per_tensor
@@ -127,6 +130,7 @@ class Optimizer(Watched):
         if self._groups:
             self._revision.advance()
         self._groups += (group,)
+        self._loss_scale.serve(parameters)
 
     def _positions(self) -> list[tuple[Parameter, ParameterGroup]]:
         """Each parameter with its group, in the order given."""
@@ -157,8 +161,7 @@ class Optimizer(Watched):
         """Take one step that lowers `loss`."""
         parameters = self.parameters()
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        with no_grad():
-            gradients = grad(loss, trained) if trained else []
+        gradients = self._gradients(loss, trained)
         if trained and all(isinstance(gradient, Unreached) for gradient in gradients):
             warnings.warn(
                 f"The loss depends on none of {type(self).__name__}'s parameters, so the step "
@@ -168,6 +171,13 @@ class Optimizer(Watched):
         remaining = iter(gradients)
         aligned = [next(remaining) if x.requires_grad else None for x in parameters]
         self.step(gradients_with_weight(aligned, weight_of(loss)))
+
+    def _gradients(self, loss: Tensor, trained: Sequence[Parameter]) -> list[Tensor]:
+        """`gl.grad`, with this optimizer's loss scale even if a later one has the parameters."""
+        self._loss_scale.serve(trained)
+        self._loss_scale.is_in_use.set(False)  # gl.grad sets it again if it scales
+        with no_grad():
+            return grad(loss, trained) if trained else []
 
     def step(self, gradients: Iterable[TensorLike] | None = None) -> None:
         """Take one step with one gradient a parameter, in the order given. None skips one."""
@@ -181,17 +191,29 @@ class Optimizer(Watched):
             reached = _reached_gradients(self.parameters(), gradients)
             moving = {position: x for position, x in reached.items() if position in trained}
             weight = weight_of(gradients)
+            is_finite = self._check_for_overflow(list(moving.values()))
+            if is_finite is not None:
+                self._loss_scale.adjust(is_finite)
             if self.accumulation_steps > 1:
-                share = self._accumulator.count_call(weight)
-                self._accumulate(moving, share, self._accumulator.calls == self.accumulation_steps)
-            elif weight is not None and weight.may_be_zero:
+                share = self._accumulator.count_call(weight, is_finite)
+                is_due = self._accumulator.calls == self.accumulation_steps
+                self._accumulate(moving, share, is_due, is_finite)
+                return
+            counts = is_finite
+            if weight is not None and weight.may_be_zero:
                 # Momentum and weight decay would move the parameters in a batch without labels.
-                counts = as_float(weight.value) != 0
-                self._move(moving, dict.fromkeys(moving, counts))
-                self._steps_taken += counts
-            else:
-                self._move(moving, {})
-                self._steps_taken += 1
+                has_labels = as_float(weight.value) != 0
+                counts = has_labels if counts is None else has_labels & counts
+            self._move(moving, {} if counts is None else dict.fromkeys(moving, counts))
+            self._steps_taken += 1 if counts is None else counts
+
+    def _check_for_overflow(self, gradients: Sequence[Tensor]) -> Tensor | None:
+        """Whether gradients that were computed in f16 are finite. None for any others."""
+        if not self._loss_scale.is_in_use.get():
+            return None
+        is_finite = are_finite(gradients)
+        keep_buffers_unless(is_finite, Optimizer)
+        return is_finite
 
     def finish_accumulation(self) -> None:
         """Make an update now of the gradients that have accumulated, if there are any."""
@@ -208,9 +230,13 @@ class Optimizer(Watched):
         return {position: x for position, x in first.values() if x.requires_grad}
 
     def _accumulate(
-        self, gradients: dict[int, Tensor], share: Tensor | None, is_due: Tensor
+        self,
+        gradients: dict[int, Tensor],
+        share: Tensor | None,
+        is_due: Tensor,
+        is_finite: Tensor | None = None,
     ) -> None:
-        self._move(*self._accumulator.add(self._trained(), gradients, share, is_due))
+        self._move(*self._accumulator.add(self._trained(), gradients, share, is_due, is_finite))
         self._accumulator.restart(is_due)
 
     def _move(self, gradients: dict[int, Tensor], conditions: dict[int, Tensor]) -> None:
@@ -271,6 +297,8 @@ class Optimizer(Watched):
             "accumulated": self._accumulator.calls.item(),
             "accumulated_divisor": self._accumulator.divisor.item(),
             "accumulated_unit": self._accumulator.unit.item(),
+            "loss_scale": self._loss_scale.target.item(),
+            "loss_scale_steps": self._loss_scale.good_steps.item(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -289,6 +317,8 @@ class Optimizer(Watched):
         accumulator.divisor.assign(saved.divisor)
         accumulator.unit.assign(saved.unit)
         self._steps_taken.assign(saved.steps)
+        self._loss_scale.target.assign(saved.loss_scale)
+        self._loss_scale.good_steps.assign(saved.loss_scale_steps)
         self._state.restore(self.parameters(), saved.state)
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from gradloom.optim.clipping import checked_limit
 from gradloom.optim.groups import ParameterGroup
 from gradloom.optim.options import Options
 from gradloom.optim.state import GRADIENT_SUM, STEP, SUMMED_FOR, state_dtype, state_shape
+from gradloom.tensors.autograd.loss_scaling import FIRST_TARGET
 from gradloom.tensors.record import TensorLike
 
 
@@ -37,6 +38,9 @@ class Saved(NamedTuple):
     calls: int
     divisor: float
     unit: float
+    # As `LossScale` describes them.
+    loss_scale: float
+    loss_scale_steps: int
 
 
 def group_dicts(groups: Sequence[ParameterGroup]) -> list[dict[str, Any]]:
@@ -72,11 +76,15 @@ def checked_state_dict(optimizer: Recipient, state_dict: Mapping[str, Any]) -> S
     # In the first layout of a state dict, the accumulated calls all have the same weight.
     divisor = checked_number("accumulated_divisor", state_dict.get("accumulated_divisor", calls))
     unit = checked_number("accumulated_unit", state_dict.get("accumulated_unit", 0))
+    scale = checked_number("loss_scale", state_dict.get("loss_scale", FIRST_TARGET))
+    good_steps = checked_count("loss_scale_steps", state_dict.get("loss_scale_steps", 0), lowest=0)
     rates = [
         None if saved.get("scheduled", group.schedule is not None) else saved["lr"]
         for group, saved in zip(optimizer.param_groups, saved_groups, strict=True)
     ]
-    return Saved(settings, rates, limits, state, steps, length, calls, divisor, unit)
+    return Saved(
+        settings, rates, limits, state, steps, length, calls, divisor, unit, scale, good_steps
+    )
 
 
 def _checked_settings(

@@ -10,6 +10,7 @@ from gradloom.graph.node import Node
 
 if TYPE_CHECKING:
     from gradloom.tensors.state import State
+    from gradloom.tensors.tensor import Tensor
     from gradloom.tensors.tracing.attributes import AttributeLog
     from gradloom.tensors.tracing.stored_views import StoredReads
 
@@ -21,6 +22,8 @@ class Trace:
         self.precision = precision
         self.initial: dict[State, Node] = {}  # each state's value when the function starts
         self.assigned: dict[State, Node] = {}  # and its latest, if it was assigned
+        # Buffers as the latest step in f16 left them, to which a later step that overflows returns.
+        self.settled: dict[State, Node] = {}
         self.flags_read: dict[Flag, bool] = {}  # the trace holds only while these keep their values
         self.flags_set: dict[Flag, bool] = {}  # and each replay leaves these so
         self.flags_before: dict[Flag, bool] = {}  # what they were before it set them
@@ -31,6 +34,7 @@ class _Context(threading.local):
     deferred = False  # operations only build nodes; someone further up will run them
     recording = True  # results remember how they were made
     is_scanning = False  # operations build the one step that `gl.scan` repeats
+    loss_scale: "Tensor | None" = None  # by which the backward pass under way is multiplied
     attributes: "AttributeLog | None" = None  # is told of each attribute of a module that is used
     stored_reads: "StoredReads | None" = None  # of the eager forward pass that is running
 
@@ -94,6 +98,15 @@ def reporting_attributes(log: "AttributeLog") -> Iterator[None]:
         yield
     finally:
         context.attributes = before
+
+
+@contextmanager
+def scaling_loss(scale: "Tensor") -> Iterator[None]:
+    before, context.loss_scale = context.loss_scale, scale
+    try:
+        yield
+    finally:
+        context.loss_scale = before
 
 
 @contextmanager

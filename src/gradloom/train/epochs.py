@@ -19,6 +19,7 @@ from gradloom.train.arguments import in_mode
 from gradloom.train.distributed.processes import Processes
 from gradloom.train.distributed.replicas import SharedStep
 from gradloom.train.feeds import Batching, make_feed
+from gradloom.train.float16_range import naming_overflow
 from gradloom.train.forms import Source
 from gradloom.train.metrics.measures import step_values, upgraded_sums, whole_value
 from gradloom.train.run import Steps
@@ -115,9 +116,12 @@ class Evaluation(Epochs):
     ) -> None:
         super().__init__(objective, source, Batching(batch_size), processes)
         self._feed.attach(Step(objective, self._log))
+        self._source, self._batch_size = source, batch_size
 
     def measure(self, after_each_read: Callable[[], None] = lambda: None) -> dict[str, float]:
-        with in_mode(self._objective.model, training=False), no_grad():
+        model = self._objective.model
+        overflows = naming_overflow(model, self._source, self._batch_size)
+        with in_mode(model, training=False), no_grad(), overflows:
             for _ in self._reads(None):
                 after_each_read()
         results = self.results()

@@ -7,6 +7,7 @@ import numpy as np
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, GradloomError
 from gradloom.tensors.state import Parameter
+from gradloom.train.float16_range import find_overflow, inputs_of, is_f16
 from gradloom.train.forms import Source, arrays_at_hand, in_pieces
 from gradloom.train.run import Run, Steps
 from gradloom.train.weights import states_of
@@ -66,6 +67,15 @@ def require_finite_weights(run: Run, copies: Mapping[str, Array] | None = None) 
 
 def _likely_cause(run: Run, losses: Array, rate: float) -> str:
     """`losses` are all the finite ones before."""
+    if not is_f16(run.precision):
+        return _cause_at_any_precision(run, losses, rate)
+    return find_overflow(run.model, inputs_of(run.data, run.batch_size)) or (
+        f"{_cause_at_any_precision(run, losses, rate)} If precision 'bf16' or 'f32' trains, the "
+        "model's values are too large for f16."
+    )
+
+
+def _cause_at_any_precision(run: Run, losses: Array, rate: float) -> str:
     largest = 0.0
     for name, start, piece in _float_pieces(run.data):
         sizes = np.abs(piece)

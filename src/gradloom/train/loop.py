@@ -15,6 +15,7 @@ from gradloom.train.distributed.replicas import Replicas
 from gradloom.train.epochs import Evaluation, Training
 from gradloom.train.feeds import Batching
 from gradloom.train.finite import DivergenceError, require_finite_losses, require_finite_weights
+from gradloom.train.float16_range import naming_overflow
 from gradloom.train.run import Callback, Run
 from gradloom.train.steps import Objective
 
@@ -146,7 +147,8 @@ class Loop:
 
     def _take_steps(self) -> None:
         run = self._run
-        with in_mode(run.model, training=True):
+        overflows = naming_overflow(run.model, run.data, run.batch_size)
+        with in_mode(run.model, training=True), overflows:
             for steps in self._training.reads(self._steps_left):
                 require_finite_losses(run, steps)
                 run.step += len(steps)

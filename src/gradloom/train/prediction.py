@@ -16,13 +16,14 @@ from gradloom.data.images.decoding import Picture, describe_unreadable, read_pic
 from gradloom.data.images.pixels import ImagePreprocessing, list_pictures
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
-from gradloom.errors import DataError, ShapeError, UsageError
+from gradloom.errors import DataError, Float16RangeError, ShapeError, UsageError
 from gradloom.nn.activations import Softmax
 from gradloom.nn.containers import last_layer
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.train.arguments import accepts, in_mode, require_model
+from gradloom.train.float16_range import find_overflow, is_f16
 from gradloom.train.forms import as_source, as_values, is_array, is_batch, is_pair, split_pair
 
 Shares = Literal["none", "largest", "all"]  # Which of each row's probabilities are kept.
@@ -104,6 +105,9 @@ def find_answers(
     with in_mode(model, training=False), no_grad():
         for inputs in batches:
             outputs = _read(forward(*inputs))
+            is_suspect = is_f16(precision) and not np.isfinite(outputs).all()
+            if is_suspect and (finding := find_overflow(model, [inputs])):
+                raise Float16RangeError(finding)
             answers.append(outputs if preprocessing is None else preprocessing.answers(outputs))
             share = preprocessing.probabilities(outputs) if preprocessing and has_shares else None
             if share is not None:

@@ -1,5 +1,6 @@
 """What happens to one batch: the model is measured, and in training the weights move."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from typing import Any
 
 from gradloom.nn.functional.reduction import BatchOfMany, batch_of_many
 from gradloom.optim import Optimizer
+from gradloom.tensors.autograd.loss_scaling import overflow_report
 from gradloom.tensors.autograd.weighting import Weight, weight_of, with_weight
+from gradloom.tensors.ops.maths import isnan
 from gradloom.tensors.ops.randomness import drawing_for
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.train.distributed.processes import Share
+from gradloom.train.float16_range import is_f16
 from gradloom.train.metrics.measures import (
     Answers,
     MeanFunction,
@@ -57,15 +61,20 @@ class Step:
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
         with _drawing_for(share), batch_of_many() as batch:
-            _, measures = self._measure(inputs, targets, batch)
+            output = self._objective.model(*inputs)
+            _, measures = self._measure(output, len(inputs[0]), targets, batch)
+        if isinstance(output, Tensor) and is_f16(self._objective.precision):
+            # A metric such as accuracy would hide an overflow. An output of -inf may be a mask's.
+            first, *others = measures[0]
+            has_overflowed = (isnan(output) | (output == math.inf)).any()
+            measures[0] = [first + overflow_report(has_overflowed), *others]
         self._write(measures, share)
 
     def _measure(
-        self, inputs: Inputs, targets: Any, batch: BatchOfMany
+        self, output: Any, rows: int, targets: Any, batch: BatchOfMany
     ) -> tuple[Tensor | None, list[Measure]]:
         """The loss, which has a weight, and a measure for each of the objective's names."""
-        objective, rows = self._objective, len(inputs[0])
-        output = objective.model(*inputs)
+        objective = self._objective
         loss, measures = None, []
         if objective.loss is not None:
             loss = batch_mean("The loss", objective.loss, output, targets)
@@ -112,7 +121,8 @@ class TrainingStep(Step):
     ) -> tuple[Tensor, list[Measure]]:
         with _drawing_for(share), batch_of_many() as batch:
             inputs = self._augment(inputs) if self._augment else inputs
-            loss, measures = self._measure(inputs, targets, batch)
+            output = self._objective.model(*inputs)
+            loss, measures = self._measure(output, len(inputs[0]), targets, batch)
         weight = weight_of(loss)
         assert loss is not None and weight is not None
         if isinstance(weight.value, Tensor) and self._unlabelled.are_possible(batch):

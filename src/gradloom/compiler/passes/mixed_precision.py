@@ -9,6 +9,10 @@ is decides its type, and its shape never does:
 - A sum with any other float32 tensor, such as a residual stream or an attention mask, is float32.
 - Reductions, state and the function's results are float32.
 
+float16 ends at 65,504 and loses digits below 6e-5, and fusion may store any value. So of the values
+above, it takes only those that are known to be about as large as the operands of products: see
+`_within_float16`.
+
 A program can also ask for 16-bit tensors itself. Their products need no cast at any precision.
 """
 
@@ -21,11 +25,14 @@ from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions,
 from gradloom.dtypes import FLOATS, HALVES, LARGEST_HALF, OPERAND_TYPES, DType
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_views, topological_order
-from gradloom.graph.ops import MAPS, POOLINGS, REDUCTIONS, VIEWS, Op
+from gradloom.graph.ops import MAPS, POOLINGS, PRODUCTS, REDUCTIONS, VIEWS, Op
 
 _SCALINGS = (Op.MULTIPLY, Op.DIVIDE)
 # Each element of their result is an element of an operand, or a sum of a few gradients.
 _MOVES = {Op.CONCATENATE} | POOLINGS - {Op.SUM_POOL}
+_RANGE_KEEPING = _MOVES | {Op.ADD, Op.SUBTRACT, Op.NEGATE, Op.ABS, Op.MAXIMUM, Op.MINIMUM, Op.WHERE}
+_BOUNDED = {Op.TANH, Op.ERF, Op.SIN, Op.COS}
+_SMALLEST_NORMAL = 2.0**-14  # of float16
 
 
 class _Role(enum.Enum):
@@ -59,6 +66,8 @@ def _role_of(node: Node, known: dict[Node, _Role], half: DType) -> _Role:
     roles = {known[x] for x in node.operands if x in known}
     if node.dtype in HALVES:
         return _Role.FULL  # the program has chosen this type, and it stays
+    if node.op is Op.UNSCALED:
+        return _Role.FULL
     if matrix_positions(node):
         return _Role.ACTIVATION
     if node.op is Op.CONSTANT:
@@ -74,6 +83,34 @@ def _role_of(node: Node, known: dict[Node, _Role], half: DType) -> _Role:
     if node.op in REDUCTIONS or node.op is Op.SUM_POOL:
         return _Role.FULL if roles & {_Role.FULL, _Role.HUGE} else _Role.STATISTIC
     return _Role.FULL
+
+
+def _within_float16(order: Sequence[Node], activations: set[Node]) -> set[Node]:
+    """Those of the activations that float16's range suits.
+
+    Operands of products have to fit anyway. So do the results that lead to another product, and
+    their sums and selections. Squares, exponentials and quotients need not fit. Nor does a last
+    product, such as a weight's gradient, which sums over the batch and has the loss scale in it.
+    """
+    operands = {behind_views(x.operands[at]) for x in order for at in matrix_positions(x)}
+    operands |= {behind_views(x.operands[0]) for x in order if x.op is Op.MAX_POOL}
+    lead_to_products = set(topological_order(operands, lambda x: x.op is Op.UNSCALED))
+    fitting: set[Node] = set()
+    for node in order:
+        keeps_range = all(x in fitting for x in node.operands if x.dtype in FLOATS)
+        if node.op is Op.CONSTANT and node.dtype in FLOATS:
+            size = abs(build.decode(node.attribute, node.dtype))
+            fits = size in (0, math.inf) or _SMALLEST_NORMAL <= size <= LARGEST_HALF[DType.FLOAT16]
+        elif node.op in VIEWS:
+            fits = keeps_range or node.op is Op.BIAS
+        elif node in activations and node in lead_to_products:
+            fits = node in operands or node.op in PRODUCTS | _BOUNDED
+            fits |= keeps_range and node.op in _RANGE_KEEPING
+        else:
+            fits = False
+        if fits:
+            fitting.add(node)
+    return activations & fitting
 
 
 def _with_cast_operands(node: Node, half: DType) -> Node:
@@ -97,13 +134,15 @@ def _in_mixed_precision(results: Sequence[Node], half: DType) -> list[Node]:
     for node in (x for x in order if x.dtype in FLOATS):
         roles[node] = _role_of(node, roles, half)
     # The caller gets all the digits of a result, though what is made from it may be 16-bit.
-    returned = set(map(behind_views, results))
+    halved = {x for x in roles if roles[x] is _Role.ACTIVATION} - set(map(behind_views, results))
+    if half is DType.FLOAT16:
+        halved = _within_float16(order, halved)
 
     new: dict[Node, Node] = {}
     for node in order:
         own = node.with_operands(new[x] for x in node.operands) if node.operands else node
-        is_half = roles.get(node) is _Role.ACTIVATION and node not in returned
-        if node.op is Op.BIAS:
+        is_half = node in halved
+        if node.op in (Op.BIAS, Op.UNSCALED):
             (own,) = own.operands
         elif node.op in VIEWS and not (node.op is Op.PAD and any(node.attribute[1])):
             own = _view_of(own)

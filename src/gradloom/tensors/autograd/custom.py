@@ -8,6 +8,7 @@ import numpy as np
 
 from gradloom.errors import ShapeError, UsageError
 from gradloom.tensors.autograd.gradients import history_of
+from gradloom.tensors.autograd.loss_scaling import without_loss_scale
 from gradloom.tensors.ops.arithmetic import sum_to_shape
 from gradloom.tensors.ops.creation import zeros
 from gradloom.tensors.ops.maths import as_float
@@ -48,7 +49,8 @@ def custom_gradient(
         links = _refusals(name, result, list(stand_ins.values()))
         shapes = [operand.shape for operand in operands.values()]
         for number, (place, operand) in enumerate(operands.items()):
-            links.append((operand, functools.partial(_share, name, rule, shapes, number)))
+            share = functools.partial(_share, name, rule, shapes, number)
+            links.append((operand, without_loss_scale(share)))
             # The rule may use the stand-in, and so a second derivative must pass through it.
             stand_ins[place]._links = ((operand, lambda gradient, _: gradient),)
         return with_gradient(as_tensor(result), *links)

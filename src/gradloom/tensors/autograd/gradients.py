@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from gradloom.dtypes import FLOATS
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
+from gradloom.tensors.autograd.loss_scaling import is_scaled, scaled_backward
 from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
 from gradloom.tensors.ops.promotion import cast
 from gradloom.tensors.record import fused
@@ -78,7 +79,12 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     _check(loss, wanted)
 
     one = Tensor._of(build.constant(1, loss.shape, loss._node.dtype))
-    gradients = pull_back([(loss, one)], history_of([loss]), wanted)
+    history = history_of([loss])
+
+    def backward(seed: Tensor) -> list[Tensor | None]:
+        return pull_back([(loss, seed)], history, wanted)
+
+    gradients = scaled_backward(loss, history, backward) if is_scaled(loss) else backward(one)
     complete = [
         Unreached._of(build.constant(0, tensor.shape, tensor._node.dtype))
         if found is None

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradloom.errors import UsageError
 from gradloom.optim import Optimizer
-from gradloom.tensors.autograd.gradients import Unreached, grad
+from gradloom.tensors.autograd.gradients import Unreached
 from gradloom.tensors.autograd.weighting import Weight, gradients_with_weight, weight_of
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.ops.maths import as_float
@@ -76,9 +76,13 @@ class SharedStep(TrainingStep):
         assert weight is not None
         own_weight = as_float(0 if share.is_spare else weight.value)
         total = loss * (own_weight != 0 if weight.is_sum else own_weight)
+        found = zip(trained, self.optimizer._gradients(total, [*trained.values()]), strict=True)
         with no_grad():
-            found = zip(trained, grad(total, trained.values()) if trained else (), strict=True)
-            gradients = {at: x.flatten() for at, x in found if not isinstance(x, Unreached)}
+            reached = {at: x for at, x in found if not isinstance(x, Unreached)}
+            # An overflow reaches every process in the sums, and all skip the step. But running
+            # statistics move in this function, so they are guarded here.
+            self.optimizer._check_for_overflow([*reached.values()])
+            gradients = {at: x.flatten() for at, x in reached.items()}
             gradients[_WEIGHT] = own_weight.flatten()
             layout = _Layout(_in_buckets(gradients), weight.is_sum)
             buckets = [concatenate([gradients[at] for at in bucket]) for bucket in layout.buckets]
