@@ -36,14 +36,14 @@ def product_source():
 
 
 def test_the_fastest_variant_is_used_and_remembered(tiled, monkeypatch):
-    race = tuning.Tuner._race
+    time_plans = compiled.CompiledDevice._time_plans
     sources = []
 
-    def won_by_the_last(self, kernels, slots, blocks):
-        sources.extend(map(current_device().render, kernels))
-        return [*race(self, kernels, slots, blocks)[:-1], 0.0]
+    def won_by_the_last(device, plans, *others):
+        sources.extend(device.render(plan.kernels[0]) for plan in plans)
+        return [*time_plans(device, plans, *others)[:-1], 0.0]
 
-    monkeypatch.setattr(tuning.Tuner, "_race", won_by_the_last)
+    monkeypatch.setattr(compiled.CompiledDevice, "_time_plans", won_by_the_last)
     assert product_source() == sources[-1] != sources[0]
     searched = len(sources)
     assert product_source() == sources[-1]

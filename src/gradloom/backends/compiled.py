@@ -4,6 +4,7 @@ A new one supplies a renderer, and the few calls of its driver that `CompiledDev
 """
 
 import dataclasses
+import functools
 import os
 import sys
 import threading
@@ -25,7 +26,7 @@ from gradloom.backends.matrix_speed import are_matrices_faster
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
 from gradloom.backends.selfcheck import check_once
-from gradloom.backends.tuning import Tuner
+from gradloom.backends.tuning import Tuner, race, sample
 from gradloom.compiler.launch.jobs import first_variant
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import OPERAND_TYPES, Array, DType, Precision, dtype_of
@@ -34,6 +35,7 @@ from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.graph.collector import collector_paused_for
 from gradloom.graph.node import Graph
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface
+from gradloom.kernel.language import Buffer
 from gradloom.kernel.plan import ERROR_WORDS, Kernel, Plan
 from gradloom.outputs import replacing
 
@@ -42,6 +44,8 @@ _SMALLEST_BUDGETED_BLOCK = 16 * 2**20
 
 
 class PagedStorage(Storage):
+    """A tensor's memory: one block, or several pages if it is larger than a binding."""
+
     __slots__ = ("_pool", "blocks", "dtype", "size")
 
     def __init__(self, device: "CompiledDevice", dtype: DType, size: int) -> None:
@@ -67,7 +71,8 @@ class Function:
 class Program(ABC):
     """A plan's launches, bound to memory. Between runs, only what has moved is bound again."""
 
-    # The steps of a loop repeat a few launches. Whether binding one of those binds its equals too.
+    # A scan's iterations repeat a few launches. This says whether binding one of them binds its
+    # equals too.
     binds_equals_together = True
 
     def __init__(self, plan: Plan, functions: list[Function]) -> None:
@@ -156,9 +161,9 @@ class CompiledDevice(Device):
     @abstractmethod
     def render(self, kernel: Kernel) -> str: ...
 
-    @abstractmethod
     def build(self, kernel: Kernel, source: str) -> Any:
-        """Compile and load one kernel."""
+        """Compile and load one kernel. A back end supplies either this or `build_all`."""
+        raise NotImplementedError
 
     @abstractmethod
     def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program: ...
@@ -358,9 +363,30 @@ class CompiledDevice(Device):
         usable = (x for x in self.capabilities.matrices if x.operands not in self._slow_operands)
         matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
         capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
+        tuner = Tuner(self.info, self.render, self._time_plans)
         with collector_paused_for(graph):
-            choose = Tuner(self).choose if settings.tunes() else first_variant
+            choose = tuner.choose if settings.tunes() else first_variant
             return make_plan(graph, capabilities, precision, choose)
+
+    def _time_plans(
+        self, plans: Sequence[Plan], buffers: Sequence[Buffer], rounds: int
+    ) -> list[float]:
+        """Time plans of one kernel each for the tuner, on memory that belongs to no tensor."""
+        sizes = [x.size * self.capabilities.item_size(x.dtype) for x in buffers]
+        with self.in_use():
+            blocks = self.take_blocks(sizes)
+            try:
+                for block, buffer, size in zip(blocks, buffers, sizes, strict=True):
+                    self.write(block, sample(buffer, size))
+                functions = self.compile_kernels([plan.kernels[0] for plan in plans])
+                runs = [
+                    functools.partial(self.program(plan, [function], replayed=True).run, blocks)
+                    for plan, function in zip(plans, functions, strict=True)
+                ]
+                return race(runs, self.wait, rounds)
+            finally:
+                self.pool.returned.extend(blocks)
+                self.pool.release_idle()
 
     def _check_matrix_units(self, precision: Precision) -> None:
         """Set them aside if they are slow, and otherwise raise if they give wrong numbers."""
@@ -383,6 +409,8 @@ class CompiledDevice(Device):
 
 
 class PlanRunner(Executable):
+    """A plan with its compiled kernels and, if it is replayed, the memory of its temporaries."""
+
     def __init__(self, device: CompiledDevice, plan: Plan, *, replayed: bool) -> None:
         self._device, self._replayed = device, replayed
         self._outputs, self._temporaries = plan.outputs, plan.temporaries

@@ -4,13 +4,14 @@ Some drivers offer the instructions on cards that have no matrix unit, and emula
 verdict is kept in the cache, so a device is timed once and its results then repeat bit for bit.
 """
 
-import time
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.device import Device, Executable
+from gradloom.backends.tuning import race
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
@@ -42,11 +43,6 @@ def _seconds(
     values = np.random.default_rng(0).standard_normal(x.shape, np.float32).astype(operands.numpy)
     inputs = [device.upload(values)]
     executables = [prepare(graph, with_matrices) for with_matrices in (False, True)]
-    seconds = np.empty((_ROUNDS, len(executables)))
-    # They take turns, so that other work on the machine meets both.
-    for round_, number in np.ndindex(seconds.shape):
-        began = time.perf_counter()
-        executables[number].run(inputs)
-        device.synchronize()
-        seconds[round_, number] = time.perf_counter() - began
-    return [*seconds[1:].min(axis=0)]
+    return race(
+        [functools.partial(x.run, inputs) for x in executables], device.synchronize, _ROUNDS
+    )

@@ -1,4 +1,9 @@
-"""Writes routines. Python runs while a kernel is built, so a Python loop is an unrolled one."""
+"""The builder, with which a schedule writes a routine: its launch, memory and control flow.
+
+Python runs while a kernel is built. So `for n in range(4)` is an unrolled loop, and `for i in
+builder.loop(4)` is a loop in the kernel. Addresses and conditions are symbolic (`index.py`), so a
+bounds test that always holds is never written.
+"""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -65,12 +70,15 @@ class Builder(Emitter):
         self.routine = Routine(name, self._given(), self._given())
         self._statements = self.routine.body
         self.accesses = 0  # loads and stores so far
-        self._wants_prefetch: Callable[[Prefetch], bool] | None = None  # set in a rehearsal
+        self._wants_prefetch: Callable[[Prefetch], bool] | None = None  # set inside `prefetching`
 
     # The launch.
 
     def choose(self, options: Sequence[Option]) -> Option:
-        """The first, which the schedule expects to be fastest, unless a tuner is trying another."""
+        """One of a schedule's options, best first.
+
+        It is the first unless the autotuner tries another.
+        """
         self.routine.variants = len(options)
         return options[self._variant]
 
@@ -94,7 +102,10 @@ class Builder(Emitter):
         return self.routine.arguments[-1]
 
     def array(self, size: int) -> Buffer:
-        """Floats that belong to the group. They start with any values."""
+        """An array of floats in shared memory, or in a CPU thread's scratch.
+
+        It is uninitialised.
+        """
         self.routine.arrays.append(Buffer(DType.FLOAT32, size, Space.GROUP))
         return self.routine.arrays[-1]
 
@@ -118,7 +129,7 @@ class Builder(Emitter):
         return value
 
     def integer(self, index: Index) -> Value:
-        """The index as data."""
+        """An index as an integer value, for arithmetic that `Index` cannot do."""
         if not index.terms:
             return self.constant(index.constant, Type.INT)
         if index.lanes == 1:
@@ -129,7 +140,10 @@ class Builder(Emitter):
         return self.pack([self.integer(index.at_lane(n)) for n in range(index.lanes)])
 
     def index(self, scalar: Value, low: int, high: int) -> Index:
-        """Data as an index. The caller promises that it lies from `low` to `high` where used."""
+        """An integer value as an index.
+
+        The caller promises that it lies from `low` to `high` where used.
+        """
         return self.remember(
             (scalar, low, high), lambda: variable(low, high, scalar.convert(Type.INDEX))
         )
@@ -180,7 +194,7 @@ class Builder(Emitter):
         type_ = Type.INT if as_bits or buffer.dtype is DType.BOOL else REGISTER_TYPES[buffer.dtype]
         address = self.address(buffer, index)
         if self._wants_prefetch:
-            if index.terms:  # what is always at one place is in the cache already
+            if index.terms:  # a constant address is in the cache already
                 self._prefetch(Prefetch(address))
             value = self.constant(0, type_, index.lanes)
         else:
@@ -206,7 +220,7 @@ class Builder(Emitter):
 
     @contextmanager
     def prefetching(self, is_wanted: Callable[[Prefetch], bool] = lambda _: True) -> Iterator[None]:
-        """A rehearsal: loads and stores inside only ask for their memory, and loads give zeros."""
+        """Inside this, loads and stores only prefetch their memory, and loads give zeros."""
         self._wants_prefetch = is_wanted
         self._known.append({})  # so that no later code takes a zero for the real value
         yield
@@ -224,7 +238,7 @@ class Builder(Emitter):
 
     @contextmanager
     def holding_stores(self) -> Iterator[list[Statement]]:
-        """The list takes the stores inside, with the branches around them, for `release_stores`."""
+        """Delay the stores inside: they go into the yielded list, for `release_stores` to write."""
         start = len(self._statements)
         held: list[Statement] = []
         yield held
@@ -233,7 +247,7 @@ class Builder(Emitter):
         self._statements[start:] = [x for x in written if not _only_stores(x)]
 
     def release_stores(self, held: Sequence[tuple[Sequence[Index], list[Statement]]]) -> None:
-        """Each list of stores takes place where its conditions hold."""
+        """Write stores that were delayed, each list under its conditions."""
         for conditions, alike in itertools.groupby(held, key=lambda own: own[0]):
             with self.when(self.holds(*conditions)):
                 for store in (store for _, stores in alike for store in stores):
@@ -257,6 +271,7 @@ class Builder(Emitter):
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """A branch in the kernel around the code inside."""
         if condition.instruction is Instruction.CONSTANT and condition.attribute:
             yield
             return
@@ -266,7 +281,7 @@ class Builder(Emitter):
             yield
 
     def loop(self, count: int, start: Index = ZERO, limit: int | None = None) -> Iterator[Index]:
-        """A loop in the kernel: `count` turns from `start`, but none at or past `limit`."""
+        """A loop in the kernel: `count` iterations from `start`, but none at or past `limit`."""
         stop = start + count
         limit = stop.high if limit is None else min(limit, stop.high)
         if count == 0 or start.low >= limit:

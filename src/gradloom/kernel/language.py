@@ -1,4 +1,13 @@
-"""The kernel language: typed vector values in single assignment, and structured statements."""
+"""The kernel language: an IR of typed vector values in SSA form, and structured statements.
+
+This file is the plain data that renderers read. Schedules write it through `values.py` and
+`builder.py`. The language is the same for every device, and it names things as follows:
+
+- A *routine* is the code of a kernel. It runs as a range of *groups*, each of which is a thread
+  block (workgroup) on a GPU and one thread's task on a CPU.
+- A *subgroup* is a warp: the threads that can exchange registers.
+- The *lanes* of a value are the elements of a short vector in one thread, not a warp's threads.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +45,7 @@ REGISTER_TYPES = {
 
 
 class Instruction(enum.Enum):
-    """What a value is made by. Operands have the result's lanes, except where it says otherwise."""
+    """The instructions. Operands have the result's lanes, except where a comment says otherwise."""
 
     CONSTANT = enum.auto()  # attribute: the number; a float by its bits
     GIVEN = enum.auto()  # set by a loop or by the launch, not by a statement of its own
@@ -55,8 +64,8 @@ class Instruction(enum.Enum):
     ABS = enum.auto()
     SQRT = enum.auto()
     FLOOR = enum.auto()
-    ROUND = enum.auto()  # a half goes to the even neighbour
-    MINIMUM = enum.auto()  # of a NaN and a number: either
+    ROUND = enum.auto()  # a tie goes to the even neighbour
+    MINIMUM = enum.auto()  # given a NaN and a number, it may return either
     MAXIMUM = enum.auto()
     LESS = enum.auto()
     LESS_EQUAL = enum.auto()
@@ -70,7 +79,7 @@ class Instruction(enum.Enum):
     SELECT = enum.auto()
     CONVERT = enum.auto()  # int to or from float or index; any value for a float out of range
     BITCAST = enum.auto()
-    FENCE = enum.auto()  # the same float, which the driver's compiler cannot see through
+    FENCE = enum.auto()  # an optimisation barrier: the same float, opaque to the driver
     ROUND_TO = enum.auto()  # attribute: a 16-bit float type that the device converts
 
     # Only where the device has approximate maths. Subnormal numbers count as zero.
@@ -91,7 +100,8 @@ class Instruction(enum.Enum):
     PACK = enum.auto()  # scalars -> a vector
     PICK = enum.auto()  # attribute: which lanes of the joined operands; one lane gives a scalar
     UNPACK = enum.auto()  # attribute: a Packing; words -> all the floats in them
-    EXCHANGE = enum.auto()  # the scalar of the subgroup's thread (own number xor the attribute)
+    # A butterfly shuffle: the operand in the thread whose number is ours xor the attribute.
+    EXCHANGE = enum.auto()
 
     __hash__ = object.__hash__
 
@@ -113,11 +123,11 @@ class Space(enum.Enum):
 
 
 class TensorMap(NamedTuple):
-    """A bfloat16 matrix as the tensor memory accelerator sees it. Sizes are (columns, rows)."""
+    """A bfloat16 matrix as NVIDIA's TMA hardware sees it. Sizes are (columns, rows)."""
 
-    offset: int  # elements before its first
+    offset: int  # the position of its first element in the buffer
     row_stride: int
-    extent: tuple[int, int]  # outside, it reads zeros
+    extent: tuple[int, int]  # outside this, loads give zeros
     tile: tuple[int, int]
 
 
@@ -126,11 +136,12 @@ class Buffer:
     dtype: DType
     size: int
     space: Space
-    tag: Any = None  # how its maker finds the memory to bind
+    tag: Any = None  # the compiler's name for the memory to bind here
     is_written: bool = False
     # Whether every access is to four aligned elements. WGSL must declare such a buffer that way.
     is_vectorised: bool = True
-    tensor_map: TensorMap | None = None  # if set, the kernel gets this description of the memory
+    # If set, the kernel's argument points to this tensor map of the memory, not to the memory.
+    tensor_map: TensorMap | None = None
     # It has at most four words, which the kernel only reads. WebGPU binds such a buffer as a
     # uniform one, so it does not count against `Capabilities.bindings`.
     is_uniform: bool = False
@@ -154,7 +165,7 @@ class MatrixAddress(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """A target's own instruction. In `text`, $name is an operand and $result the value."""
+    """Inline assembly. In `text`, $name is an operand and $result the value."""
 
     text: str
     operands: dict[str, Definition | Address]
@@ -188,7 +199,7 @@ class Prefetch(NamedTuple):
     """A hint that the memory will be used soon. Any address is allowed."""
 
     address: Address
-    is_written: bool = False  # then other cores have to give up their copies, which takes as long
+    is_written: bool = False  # the prefetch then also takes the cache line from other cores
 
 
 class Loop(NamedTuple):
@@ -227,7 +238,7 @@ Statement: TypeAlias = (
 
 @dataclass(eq=False)
 class Routine:
-    """What each of a range of groups does. A group is a GPU's workgroup, or a task on a CPU."""
+    """The code that each of a range of groups runs."""
 
     name: str
     group: Definition
@@ -237,7 +248,8 @@ class Routine:
     body: list[Statement] = field(default_factory=list)
     arguments: list[Buffer] = field(default_factory=list)
     arrays: list[Buffer] = field(default_factory=list)  # in Space.GROUP; always float32
-    # Groups that should fit one processor at a time. It limits the registers of a thread.
+    # The groups that should fit one SM at a time, as in CUDA's __launch_bounds__. It limits the
+    # registers of a thread.
     blocks_per_sm: int | None = None
     matrix_shape: MatrixShape | None = None  # of its fragments, if it has any
-    variants: int = 1  # ways to write it, which differ in speed: see `Builder.choose`
+    variants: int = 1  # how many tilings its schedule offers: see `Builder.choose`

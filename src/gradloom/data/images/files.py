@@ -73,7 +73,7 @@ def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
 
 
 @dataclass(frozen=True)
-class Part:
+class ClassFolders:
     """A folder with a subfolder for each class."""
 
     folder: Path
@@ -84,11 +84,11 @@ class Part:
         return [file for inside in self.classes.values() for file in inside]
 
 
-def find_parts(folder: Path, files: list[Path]) -> dict[str, Part]:
+def find_parts(folder: Path, files: list[Path]) -> dict[str, ClassFolders]:
     """The part "train", and "validation" and "test" where they exist. Files may be left over."""
     folder = _unwrapped(folder, files)
     subfolders = _by_subfolder(folder, files)
-    parts: dict[str, Part] = {}
+    parts: dict[str, ClassFolders] = {}
     for name, inside in subfolders.items():
         role = _role(name)
         if role is None:
@@ -145,9 +145,9 @@ def _by_subfolder(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
     return groups
 
 
-def _part(folder: Path, files: list[Path]) -> Part:
+def _part(folder: Path, files: list[Path]) -> ClassFolders:
     classes: Classes = {}
     for name, inside in _by_subfolder(folder, files).items():
         # macOS stores an accent apart from its letter.
         classes.setdefault(unicodedata.normalize("NFC", name).strip() or name, []).extend(inside)
-    return Part(folder, dict(sorted(classes.items())))
+    return ClassFolders(folder, dict(sorted(classes.items())))

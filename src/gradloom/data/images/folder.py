@@ -22,7 +22,7 @@ from gradloom.data.images.decoding import (
 )
 from gradloom.data.images.depth import Ranges, describe_ranges
 from gradloom.data.images.examples import Pictures
-from gradloom.data.images.files import Part, find_parts, find_pictures
+from gradloom.data.images.files import ClassFolders, find_parts, find_pictures
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.splitting import held_out_fraction, shuffled, stratified_split
 from gradloom.dtypes import Array, Shape
@@ -195,7 +195,7 @@ def pictures_to_evaluate(
 
 
 def _shape(
-    part: Part, size: Size, channels: int | None, preprocessing: ImagePreprocessing | None
+    part: ClassFolders, size: Size, channels: int | None, preprocessing: ImagePreprocessing | None
 ) -> Shape:
     """The shape to decode to. Whether new pictures have colour shows only afterwards."""
     if channels is not None and (type(channels) is not int or channels not in MEAN):
@@ -222,7 +222,7 @@ def _sides(size: int | Sequence[int]) -> Shape:
     return sides
 
 
-def _default_size(part: Part) -> tuple[int, int]:
+def _default_size(part: ClassFolders) -> tuple[int, int]:
     """Pictures of one size keep their proportions, and others become square. Few are enlarged."""
     files = part.files
     sizes = upright_sizes(files[:: len(files) // _SIZES_SAMPLED + 1]) or [(1, 1)]
@@ -233,7 +233,7 @@ def _default_size(part: Part) -> tuple[int, int]:
     return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
-def _fingerprint(part: Part) -> str:
+def _fingerprint(part: ClassFolders) -> str:
     """Recognises the pictures by their names, wherever the folder has been moved."""
     depth = len(part.folder.parts)
     names = [file.parts[depth:] for file in part.files]
@@ -241,7 +241,7 @@ def _fingerprint(part: Part) -> str:
 
 
 def _decode(
-    part: Part,
+    part: ClassFolders,
     shape: Shape,
     ranges: Ranges | None,
     unreadable: dict[Path, str],
@@ -273,7 +273,7 @@ def _decode(
     return decoded, ranges
 
 
-def _require_memory(part: Part, count: int, shape: Shape) -> None:
+def _require_memory(part: ClassFolders, count: int, shape: Shape) -> None:
     needed = 2 * count * math.prod(shape)  # splitting copies the pixels
     free = free_host_memory()
     if needed > free:
@@ -285,7 +285,7 @@ def _require_memory(part: Part, count: int, shape: Shape) -> None:
 
 
 def _new_preprocessing(
-    part: Part, decoded: _Decoded, channels: int | None, unreadable: dict[Path, str]
+    part: ClassFolders, decoded: _Decoded, channels: int | None, unreadable: dict[Path, str]
 ) -> ImagePreprocessing:
     labels = sorted(set(decoded.classes))
     if len(labels) == 1:
@@ -302,7 +302,7 @@ def _new_preprocessing(
 
 
 def _hold_out(
-    part: Part, decoded: _Decoded, seed: int, *, joins_copies: bool
+    part: ClassFolders, decoded: _Decoded, seed: int, *, joins_copies: bool
 ) -> tuple[_Decoded, _Decoded, int]:
     """The pictures to train on, those to validate on, and how many copies follow their originals.
 
@@ -370,7 +370,7 @@ def _describe(train: Pictures) -> list[str]:
     ]
 
 
-def _note_left_over(files: list[Path], parts: dict[str, Part]) -> list[str]:
+def _note_left_over(files: list[Path], parts: dict[str, ClassFolders]) -> list[str]:
     placed = {file for part in parts.values() for file in part.files}
     loose = [file for file in files if file not in placed]
     return [f"Left out, as in no class: {len(loose):,}, such as {loose[0]}."] if loose else []

@@ -68,8 +68,8 @@ class ColumnSums:
         subgroup = thread // builder.capabilities.subgroup
         sharer = subgroup * grid.across + place.first_column // tiling.columns
         sharers, fragments = tiling.subgroups * grid.across, tiling.rows // m
-        numbers = [sharer + turn * sharers for turn in range(ceiling_divide(fragments, sharers))]
-        # For each turn: the condition that there is a fragment, its first row, and its sums.
+        numbers = [sharer + n * sharers for n in range(ceiling_divide(fragments, sharers))]
+        # For each fragment: the condition that it exists, its first row, and its sums.
         self._shares = [
             (below(x, fragments), builder.clamp(x, fragments) * m, Accumulators(unit, m, n))
             for x in numbers

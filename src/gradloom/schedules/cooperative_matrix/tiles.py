@@ -105,7 +105,7 @@ class Copy:
 
 
 def _chunks(thread: Index, rows: int, columns: int) -> Iterator[tuple[Index, Index, Index]]:
-    """For each of a thread's turns: the condition that it has a chunk, its row, and its column."""
+    """For each of a thread's copies: the condition that it has a chunk, its row, and its column."""
     across = columns // CHUNK
     for first in range(0, rows * across, thread.high + 1):
         row, chunk = divmod(thread + first, across)
