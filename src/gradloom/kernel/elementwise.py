@@ -76,7 +76,7 @@ def _float_division(builder: Builder, a: Value, b: Value) -> tuple[Value, Value]
     size = abs(b)
     high = _high_half(size)
     left = builder.local(builder.splat(abs(a), lanes))
-    # Long division. Each turn takes off at least 11 of the quotient's 128 bits.
+    # Long division. Each iteration takes off at least 11 of the quotient's 128 bits.
     for _ in builder.loop(14):
         now = left.get()
         digits = (

@@ -34,15 +34,15 @@ def finish(block: Accumulators, memory: Buffer, thread: Index, to: Destination) 
         x for x in _STRIP_WIDTHS if block.columns % x == 0 and height * (x + _ROW_PADDING) <= room
     )
     origin, stride, across = subgroup * room, width + _ROW_PADDING, width // VECTOR_WORDS
-    turns = ceiling_divide(height * across, size)
+    iterations = ceiling_divide(height * across, size)
     is_compact = builder.capabilities.is_emulated or to.columns % VECTOR_WORDS
-    unrolled = 1 if is_compact else min(turns, _MOST_UNROLLED)
+    unrolled = 1 if is_compact else min(iterations, _MOST_UNROLLED)
 
     for top, left in _staged_strips(block, memory, origin, width):
-        for round_ in builder.loop(turns // unrolled):
+        for round_ in builder.loop(iterations // unrolled):
             stores = _HeldStores(builder, to)
-            for turn in range(unrolled):
-                row, vector = divmod((round_ * unrolled + turn) * size + member, across)
+            for offset in range(unrolled):
+                row, vector = divmod((round_ * unrolled + offset) * size + member, across)
                 column = vector * VECTOR_WORDS
                 word = origin + builder.clamp(row, height) * stride + column
                 values = builder.load(memory, word + lane(VECTOR_WORDS))

@@ -29,14 +29,14 @@ _host_generator = np.random.default_rng()
 _last_seed: int | None = None
 
 
-class _Part(threading.local):
+class _Shard(threading.local):
     """The rows of a batch that are being worked on, while other processes have the rest."""
 
     rows: range | None = None
     total = 0
 
 
-_part = _Part()
+_shard = _Shard()
 
 
 def seed(value: int) -> None:
@@ -85,27 +85,27 @@ def drawing_for(rows: range, total: int) -> Iterator[None]:
 
     A draw counts as one for the rows if its first axis is a multiple of their number.
     """
-    before = _part.rows, _part.total
-    _part.rows, _part.total = rows, total
+    before = _shard.rows, _shard.total
+    _shard.rows, _shard.total = rows, total
     try:
         yield
     finally:
-        _part.rows, _part.total = before
+        _shard.rows, _shard.total = before
 
 
 def _draw(shape: Shape) -> Tensor:
     """Uniform in [0, 1)."""
     key = as_tensor(_key)
     _key.assign(key + arange(2))  # the seed stays and the counter advances
-    rows = _part.rows
+    rows = _shard.rows
     if rows is None or not shape or shape[0] % len(rows):
         return record(build.random(key._node, shape))
     each = math.prod(shape) // len(rows)
-    if _part.total * each > INT32_MAX:
+    if _shard.total * each > INT32_MAX:
         # No one process could have the whole batch, so it is enough that the parts differ.
         return record(build.random((key + (1 - arange(2)) * rows.start)._node, shape))
     # A slice is a view, so a kernel computes only the draws inside it.
-    whole = record(build.random(key._node, (_part.total * each,)))
+    whole = record(build.random(key._node, (_shard.total * each,)))
     return whole[rows.start * each : rows.stop * each].reshape(shape)
 
 
