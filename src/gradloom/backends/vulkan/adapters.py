@@ -152,8 +152,12 @@ class Adapter:
 
     @property
     def compute_family(self) -> int | None:
-        """The first family of queues that computes. Drivers list their main one first."""
-        return next((n for n, x in enumerate(self.families) if x.flags & _COMPUTE_QUEUE), None)
+        """A family of queues that compute, if possible one without graphics.
+
+        Such a queue runs beside the desktop's, and takes less time between two launches.
+        """
+        computing = (n for n, x in enumerate(self.families) if x.flags & _COMPUTE_QUEUE)
+        return min(computing, key=lambda n: self.families[n].flags & _GRAPHICS_QUEUE, default=None)
 
     @property
     def transfer_family(self) -> int | None:
@@ -193,6 +197,7 @@ class Adapter:
             threads=threads,
             most_threads=1024 if most_threads == 1024 and not is_software else threads,
             group_memory=min(limits.shared_memory, 48 * 1024),
+            opt_in_group_memory=limits.shared_memory,
             subgroup=features.subgroup,
             bindings=min(limits.storage_buffers, _MOST_BINDINGS),
             binding_bytes=min(limits.storage_buffer_range, largest_allocation, _LARGEST_BINDING),
@@ -216,7 +221,7 @@ class Adapter:
             f"vulkan:{number}",
             properties.name.decode(errors="replace"),
             self.kind,
-            max(local_heaps) if self.kind == "discrete" else None,
+            max(local_heaps, default=None) if self.kind == "discrete" else None,
             f"{words or 'Vulkan'} ({properties.driver_version:#x})",
             (
                 *([f"subgroups of {features.subgroup}"] if features.subgroup > 1 else []),

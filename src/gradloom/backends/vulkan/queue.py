@@ -4,6 +4,7 @@ A fence costs about as much as a submission. So submissions are counted in numbe
 only the last submission of a batch signals a fence, which also covers all earlier ones.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_uint32, c_uint64
@@ -22,6 +23,7 @@ _ONE_TIME, _SIMULTANEOUS = (vk.CommandBufferBeginInfo(flags=flags) for flags in 
 _SUBMISSIONS_A_BATCH = 8
 _BATCHES_AHEAD = 8  # how far the host may run ahead of the GPU
 _MOST_PENDING = 32  # command buffers in one submission
+_POLLING_SECONDS = 0.002
 _WAIT_NANOSECONDS = 10**8  # between two chances for Python to notice Ctrl-C
 
 
@@ -61,6 +63,8 @@ class Queue:
         self._pending = (c_uint64 * _MOST_PENDING)()
         self._submission = vk.SubmitInfo(command_buffers=self._pending)
         self._submission_address = addressof(self._submission)
+        # A software driver needs the core itself.
+        self._polling_seconds = 0 if gpu.adapter.kind == "software" else _POLLING_SECONDS
         self._submitted = 0  # in the open batch
         self._running: deque[_Batch] = deque()
         self.batch = 0  # the number of the open one
@@ -163,14 +167,19 @@ class Queue:
             self.submit(closes_batch=True)
         while self.batch - len(self._running) <= batch:
             fence, clean_ups = self._running[0]
-            waiting = ("vkWaitForFences", gpu.handle, 1, fence, True, _WAIT_NANOSECONDS)
-            while gpu.call(*waiting) == TIMEOUT:
-                pass
+            self._wait_for_fence(fence)
             self._running.popleft()
             gpu.call("vkResetFences", gpu.handle, 1, fence)
             self._spare_fences.append(fence)
             for clean_up in clean_ups:
                 clean_up()
+
+    def _wait_for_fence(self, fence: Any) -> None:
+        """Poll at first, since a thread that sleeps wakes later than a small step ends."""
+        gpu, polls_until = self.gpu, time.perf_counter() + self._polling_seconds
+        timeout = 0
+        while gpu.call("vkWaitForFences", gpu.handle, 1, fence, True, timeout) == TIMEOUT:
+            timeout = 0 if time.perf_counter() < polls_until else _WAIT_NANOSECONDS
 
     def wait(self) -> None:
         if not self.is_idle:

@@ -29,7 +29,7 @@ class _Structure(ctypes.Structure):
         return ctypes.byref(self)
 
 
-def _structure(structure_type: int | None, /, **fields: Any) -> Any:
+def structure(structure_type: int | None, /, **fields: Any) -> Any:
     """A structure that has a type starts with it, and with a pointer to the next in a chain."""
     if structure_type is not None:
         fields = {"type": u32, "next": pointer} | fields
@@ -54,9 +54,9 @@ def chain(first: Any, *others: Any) -> Any:
 
 # What a physical device offers. Fields that start with an underscore stand for unused ones.
 
-ExtensionProperties = _structure(None, name=c_char * 256, version=u32)
-QueueFamilyProperties = _structure(None, flags=u32, count=u32, timestamp_bits=u32, _rest=u32 * 3)
-Limits = _structure(
+ExtensionProperties = structure(None, name=c_char * 256, version=u32)
+QueueFamilyProperties = structure(None, flags=u32, count=u32, timestamp_bits=u32, _rest=u32 * 3)
+Limits = structure(
     None,
     _images=u32 * 7,
     storage_buffer_range=u32,
@@ -76,7 +76,7 @@ Limits = _structure(
     _lines=u32 * 12,
     _copies=u64 * 3,
 )
-Properties = _structure(
+Properties = structure(
     1000059001,
     api_version=u32,
     driver_version=u32,
@@ -88,18 +88,18 @@ Properties = _structure(
     limits=Limits,
     _sparse=u32 * 5,
 )
-IdProperties = _structure(
+IdProperties = structure(
     1000071004, uuid=c_ubyte * 16, _driver=c_ubyte * 16, luid=c_ubyte * 8, _nodes=u32, has_luid=u32
 )
-Maintenance3Properties = _structure(1000168000, _descriptors=u32, largest_allocation=u64)
-DriverProperties = _structure(
+Maintenance3Properties = structure(1000168000, _descriptors=u32, largest_allocation=u64)
+DriverProperties = structure(
     1000196000, id=u32, name=c_char * 256, version=c_char * 256, _conformance=u32
 )
-SubgroupProperties = _structure(1000094000, size=u32, stages=u32, operations=u32, _quads=u32)
-SubgroupSizeProperties = _structure(
+SubgroupProperties = structure(1000094000, size=u32, stages=u32, operations=u32, _quads=u32)
+SubgroupSizeProperties = structure(
     1000225000, smallest=u32, largest=u32, most_in_group=u32, stages=u32
 )
-FloatControlsProperties = _structure(
+FloatControlsProperties = structure(
     1000197000,
     _independence=u32 * 2,
     # Each of these is for 16, 32 and 64 bits.
@@ -109,39 +109,39 @@ FloatControlsProperties = _structure(
     rounds_to_even=u32 * 3,
     _truncates=u32 * 3,
 )
-NvidiaCoreProperties = _structure(1000154001, count=u32, _warps=u32)
-AmdCoreProperties = _structure(1000227000, _features=u32, count=u32)
-CooperativeMatrixProperties = _structure(
+NvidiaCoreProperties = structure(1000154001, count=u32, _warps=u32)
+AmdCoreProperties = structure(1000227000, _features=u32, count=u32)
+CooperativeMatrixProperties = structure(
     1000506001, m=u32, n=u32, k=u32, a=u32, b=u32, c=u32, result=u32, saturates=u32, scope=u32
 )
-MemoryType = _structure(None, flags=u32, heap=u32)
-MemoryHeap = _structure(None, size=u64, flags=u32)
-MemoryProperties = _structure(
+MemoryType = structure(None, flags=u32, heap=u32)
+MemoryHeap = structure(None, size=u64, flags=u32)
+MemoryProperties = structure(
     1000059006, type_count=u32, types=MemoryType * 32, heap_count=u32, heaps=MemoryHeap * 16
 )
-MemoryBudget = _structure(1000237000, budget=u64 * 16, usage=u64 * 16)
+MemoryBudget = structure(1000237000, budget=u64 * 16, usage=u64 * 16)
 
-Features = _structure(1000059000, _core=u32 * 55)
-Storage16BitFeatures = _structure(1000083000, buffers=u32, _rest=u32 * 3)
-Storage8BitFeatures = _structure(1000177000, buffers=u32, _rest=u32 * 2)
-Float16Features = _structure(1000082000, float16=u32, _int8=u32)
-SubgroupSizeFeatures = _structure(1000225002, size_control=u32, full_subgroups=u32)
-MemoryModelFeatures = _structure(1000211000, memory_model=u32, _rest=u32 * 2)
-CooperativeMatrixFeatures = _structure(1000506000, matrices=u32, _robust=u32)
-Bfloat16Features = _structure(1000141000, bfloat16=u32, _dot_product=u32, matrices=u32)
+Features = structure(1000059000, _core=u32 * 55)
+Storage16BitFeatures = structure(1000083000, buffers=u32, _rest=u32 * 3)
+Storage8BitFeatures = structure(1000177000, buffers=u32, _rest=u32 * 2)
+Float16Features = structure(1000082000, float16=u32, _int8=u32)
+SubgroupSizeFeatures = structure(1000225002, size_control=u32, full_subgroups=u32)
+MemoryModelFeatures = structure(1000211000, memory_model=u32, _rest=u32 * 2)
+CooperativeMatrixFeatures = structure(1000506000, matrices=u32, _robust=u32)
+Bfloat16Features = structure(1000141000, bfloat16=u32, _dot_product=u32, matrices=u32)
 
 # Instances, devices and queues.
 
-ApplicationInfo = _structure(
+ApplicationInfo = structure(
     0, name=c_char_p, version=u32, engine=c_char_p, engine_version=u32, api_version=u32
 )
 _NAMES = {"layer_count": u32, "layers": pointer, "extension_count": u32, "extensions": pointer}
-InstanceCreateInfo = _structure(1, flags=u32, application=pointer, **_NAMES)
-QueueCreateInfo = _structure(2, flags=u32, family=u32, count=u32, priorities=pointer)
-DeviceCreateInfo = _structure(
+InstanceCreateInfo = structure(1, flags=u32, application=pointer, **_NAMES)
+QueueCreateInfo = structure(2, flags=u32, family=u32, count=u32, priorities=pointer)
+DeviceCreateInfo = structure(
     3, flags=u32, queue_count=u32, queues=pointer, **_NAMES, features=pointer
 )
-SubmitInfo = _structure(
+SubmitInfo = structure(
     4,
     wait_count=u32,
     waits=pointer,
@@ -151,47 +151,47 @@ SubmitInfo = _structure(
     signal_count=u32,
     signals=pointer,
 )
-FenceCreateInfo = _structure(8, flags=u32)
-SemaphoreCreateInfo = _structure(9, flags=u32)
-QueryPoolCreateInfo = _structure(11, flags=u32, query_type=u32, count=u32, statistics=u32)
-CommandPoolCreateInfo = _structure(39, flags=u32, family=u32)
-CommandBufferAllocateInfo = _structure(40, pool=handle, level=u32, count=u32)
-CommandBufferBeginInfo = _structure(42, flags=u32, inheritance=pointer)
-MemoryBarrier = _structure(46, earlier_access=u32, later_access=u32)
+FenceCreateInfo = structure(8, flags=u32)
+SemaphoreCreateInfo = structure(9, flags=u32)
+QueryPoolCreateInfo = structure(11, flags=u32, query_type=u32, count=u32, statistics=u32)
+CommandPoolCreateInfo = structure(39, flags=u32, family=u32)
+CommandBufferAllocateInfo = structure(40, pool=handle, level=u32, count=u32)
+CommandBufferBeginInfo = structure(42, flags=u32, inheritance=pointer)
+MemoryBarrier = structure(46, earlier_access=u32, later_access=u32)
 
 # Memory.
 
-BufferCreateInfo = _structure(
+BufferCreateInfo = structure(
     12, flags=u32, size=u64, usage=u32, is_concurrent=u32, family_count=u32, families=pointer
 )
-MemoryRequirements = _structure(None, size=u64, alignment=u64, type_bits=u32)
-MemoryAllocateInfo = _structure(5, size=u64, memory_type=u32)
+MemoryRequirements = structure(None, size=u64, alignment=u64, type_bits=u32)
+MemoryAllocateInfo = structure(5, size=u64, memory_type=u32)
 
 # Pipelines and descriptors.
 
-ShaderModuleCreateInfo = _structure(16, flags=u32, size=c_size_t, code=c_char_p)
-PipelineCacheCreateInfo = _structure(17, flags=u32, size=c_size_t, data=c_char_p)
-RequiredSubgroupSize = _structure(1000225001, size=u32)
-ShaderStageCreateInfo = _structure(
+ShaderModuleCreateInfo = structure(16, flags=u32, size=c_size_t, code=c_char_p)
+PipelineCacheCreateInfo = structure(17, flags=u32, size=c_size_t, data=c_char_p)
+RequiredSubgroupSize = structure(1000225001, size=u32)
+ShaderStageCreateInfo = structure(
     18, flags=u32, stage=u32, module=handle, name=c_char_p, specialisation=pointer
 )
-ComputePipelineCreateInfo = _structure(
+ComputePipelineCreateInfo = structure(
     29, flags=u32, stage=ShaderStageCreateInfo, layout=handle, base=handle, base_index=u32
 )
-PipelineLayoutCreateInfo = _structure(
+PipelineLayoutCreateInfo = structure(
     30, flags=u32, count=u32, set_layouts=pointer, range_count=u32, ranges=pointer
 )
-SetLayoutBinding = _structure(
+SetLayoutBinding = structure(
     None, binding=u32, descriptor_type=u32, count=u32, stages=u32, samplers=pointer
 )
-SetLayoutCreateInfo = _structure(32, flags=u32, count=u32, bindings=pointer)
-DescriptorPoolSize = _structure(None, descriptor_type=u32, count=u32)
-DescriptorPoolCreateInfo = _structure(33, flags=u32, most_sets=u32, count=u32, sizes=pointer)
-DescriptorSetAllocateInfo = _structure(34, pool=handle, count=u32, set_layouts=pointer)
-UpdateTemplateEntry = _structure(
+SetLayoutCreateInfo = structure(32, flags=u32, count=u32, bindings=pointer)
+DescriptorPoolSize = structure(None, descriptor_type=u32, count=u32)
+DescriptorPoolCreateInfo = structure(33, flags=u32, most_sets=u32, count=u32, sizes=pointer)
+DescriptorSetAllocateInfo = structure(34, pool=handle, count=u32, set_layouts=pointer)
+UpdateTemplateEntry = structure(
     None, binding=u32, element=u32, count=u32, descriptor_type=u32, offset=c_size_t, stride=c_size_t
 )
-UpdateTemplateCreateInfo = _structure(
+UpdateTemplateCreateInfo = structure(
     1000085000,
     flags=u32,
     count=u32,
