@@ -6,7 +6,7 @@ import numbers
 from gradloom.dtypes import Shape
 from gradloom.errors import UsageError
 from gradloom.tensors.ops import maths
-from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.arithmetic import maximum, minimum, where
 from gradloom.tensors.ops.attention import softmax_gradient
 from gradloom.tensors.ops.maths import as_float, erf, exp, expm1, log
 from gradloom.tensors.ops.promotion import in_float32
@@ -18,7 +18,8 @@ from gradloom.tensors.tensor import Tensor
 # GELU's tanh form is x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(u) = 2 sigmoid(2u).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
-_GELU_SATURATED = 1e4  # the gate is 0 or 1 long before this, and the cube of this is finite
+# Beyond this the gate is 0 or 1 to float32's precision, and up to it the exponential is finite.
+_GELU_SATURATED = 9.9
 
 
 @fused
@@ -93,11 +94,11 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
     x = as_float(input)
 
     def bounded(x: Tensor) -> Tensor:
-        return x.clip(-_GELU_SATURATED, _GELU_SATURATED)
+        return minimum(maximum(x, -_GELU_SATURATED), _GELU_SATURATED)
 
     def gate(x: Tensor) -> Tensor:
         if approximate == "tanh":
-            return sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+            return 1 / (1 + exp(x * (-_GELU_LINEAR - _GELU_CUBIC * (x * x))))
         return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
@@ -109,7 +110,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
             slope = exp(-0.5 * (again * again)) * (1 / math.sqrt(2 * math.pi))
         return gradient * (opened + again * slope)
 
-    return with_gradient(x * gate(bounded(x)), (x, rule))
+    return with_gradient(maximum(x, -_GELU_SATURATED) * gate(bounded(x)), (x, rule))
 
 
 @in_float32("input")
