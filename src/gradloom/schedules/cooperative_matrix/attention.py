@@ -3,7 +3,8 @@
 Each subgroup *owns* some positions of one head, and keeps their operands and results in registers.
 Its group walks over the *other* positions a step at a time, and brings their tiles into shared
 memory. The forward pass and the queries' gradient own queries, and the gradients of keys and values
-own keys. So the scores are computed twice on the way back, and no two groups add to one result.
+own keys. So the scores are computed twice in the backward pass, and no two groups add to one
+result.
 
 In the paper's letters: S is the scores, P their softmax, O the result, and dX the gradient of X.
 """
@@ -52,8 +53,8 @@ def _exp2(x: Value) -> Value:
     return maths.exp(x * math.log(2))
 
 
-class _Walk:
-    """What the three kernels share: the tiles, the walk over the other positions, and S."""
+class _Loop:
+    """What the three kernels share: the tiles, the loop over the other positions, and S."""
 
     def __init__(self, unit: MatrixUnit, attention: Attention, role: Role) -> None:
         builder, shape = unit.builder, attention.shape
@@ -217,28 +218,30 @@ def _kept(run: Value, keep: Value | None) -> Value:
 
 
 def schedule_forward(instruction: MatrixShape, builder: Builder, problem: AttentionForward) -> None:
-    """With an online softmax: when a row's maximum grows, all that it has summed so far shrinks."""
+    """With an online softmax: when a row's maximum grows, all that it has summed so far is
+    rescaled.
+    """
     attention, unit = problem.attention, MatrixUnit(builder, instruction)
-    walk = _Walk(unit, attention, Role.FORWARD)
-    scores, base, queries = walk.scores, walk.to_base_two, walk.own(attention.query)
-    result = Accumulators(unit, walk.layout.owned, walk.width)
+    loop = _Loop(unit, attention, Role.FORWARD)
+    scores, base, queries = loop.scores, loop.to_base_two, loop.own(attention.query)
+    result = Accumulators(unit, loop.layout.owned, loop.width)
     maxima = [builder.local(builder.constant(LOWEST_SCORE, Type.FLOAT)) for _ in scores.rows]
     totals = [builder.local(builder.constant(0, Type.FLOAT)) for _ in scores.rows]
 
-    for keys, values in walk.steps(attention.key, attention.value):
+    for keys, values in loop.steps(attention.key, attention.value):
         weights, shrinks = [], []
-        rows = zip(walk.masked_scores(queries, keys), walk.keeps(), maxima, totals, strict=True)
+        rows = zip(loop.masked_scores(queries, keys), loop.keeps(), maxima, totals, strict=True)
         for run, keep, maximum, total in rows:
             largest = scores.across_sharers(folded(run, Value.at_least), Value.at_least)
             largest = largest.at_least(maximum.get())
             shrinks.append(_exp2((maximum.get() - largest) * base))
-            p = _exp_of_difference(walk, run, largest, base)
+            p = _exp_of_difference(loop, run, largest, base)
             maximum.set(largest)
             total.set(total.get().multiply_add(shrinks[-1], folded(p, operator.add)))
             weights.append(_kept(p, keep))
         (tile,) = scores.as_operands(weights)
         scores.scale_rows(result, shrinks)
-        walk.mix(result, tile, values)
+        loop.mix(result, tile, values)
 
     factors = []
     for row, maximum, total in zip(scores.rows, maxima, totals, strict=True):
@@ -247,19 +250,19 @@ def schedule_forward(instruction: MatrixShape, builder: Builder, problem: Attent
         factors.append(sees_nothing.select(0.0, 1.0 / row_total))
         if problem.store_logsumexp is not None:
             logsumexp = maximum.get().multiply_add(base / _LOG2_E, maths.log(row_total))
-            query = walk.first + row
-            with builder.when(builder.holds(below(query, walk.own_extent), ZERO - scores.sharer)):
+            query = loop.first + row
+            with builder.when(builder.holds(below(query, loop.own_extent), ZERO - scores.sharer)):
                 value = sees_nothing.select(NO_KEYS_LOGSUMEXP, logsumexp)
-                problem.store_logsumexp(walk.head, query, value)
+                problem.store_logsumexp(loop.head, query, value)
     scores.scale_rows(result, factors)
     builder.barrier()  # the epilogue of one subgroup may use another's part of the memory
-    walk.store(result, problem.store)
+    loop.store(result, problem.store)
 
 
-def _exp_of_difference(walk: _Walk, scores: Value, offset: Value, offset_to_base: float) -> Value:
-    if walk.is_prescaled:  # a bias may be so large that its product would round too coarsely
+def _exp_of_difference(loop: _Loop, scores: Value, offset: Value, offset_to_base: float) -> Value:
+    if loop.is_prescaled:  # a bias may be so large that its product would round too coarsely
         return _exp2((scores - offset) * _LOG2_E)
-    return _exp2(scores.multiply_add(walk.to_base_two, offset * -offset_to_base))
+    return _exp2(scores.multiply_add(loop.to_base_two, offset * -offset_to_base))
 
 
 def schedule_backward(
@@ -268,29 +271,29 @@ def schedule_backward(
     """P = exp(S - logsumexp), dP = dO Vᵀ and dS = P (dP - delta). No row needs a reduction."""
     attention, unit = problem.attention, MatrixUnit(builder, instruction)
     role = Role.KEY_GRADIENTS if problem.store_query is None else Role.QUERY_GRADIENT
-    walk = _Walk(unit, attention, role)
+    loop = _Loop(unit, attention, role)
     by_query, by_key = (attention.query, problem.gradient), (attention.key, attention.value)
-    owned, walked = (by_key, by_query) if walk.owns_keys else (by_query, by_key)
-    for_s, for_dp = map(walk.own, owned)
-    new_block = functools.partial(Accumulators, unit, walk.layout.owned, walk.width)
+    owned, walked = (by_key, by_query) if loop.owns_keys else (by_query, by_key)
+    for_s, for_dp = map(loop.own, owned)
+    new_block = functools.partial(Accumulators, unit, loop.layout.owned, loop.width)
     own_gradient = new_block()
     value_gradient = new_block() if problem.store_value else None
 
-    for others in walk.steps(*walked):
+    for others in loop.steps(*walked):
         # These loads come first, so that they are under way during the products.
-        logsumexps = [problem.logsumexp(walk.head, query) for query in walk.queries]
-        deltas = [problem.delta(walk.head, query) for query in walk.queries]
-        s, dp = walk.masked_scores(for_s, others[0]), walk.dots(for_dp, others[1])
+        logsumexps = [problem.logsumexp(loop.head, query) for query in loop.queries]
+        deltas = [problem.delta(loop.head, query) for query in loop.queries]
+        s, dp = loop.masked_scores(for_s, others[0]), loop.dots(for_dp, others[1])
         ds, weights = [], []
-        for row, keep in enumerate(walk.keeps()):
-            p = _exp_of_difference(walk, s[row], logsumexps[row], _LOG2_E)
+        for row, keep in enumerate(loop.keeps()):
+            p = _exp_of_difference(loop, s[row], logsumexps[row], _LOG2_E)
             ds.append(p * (_kept(dp[row], keep) - deltas[row]))
             weights += [_kept(p, keep)] if value_gradient else []
-        tiles = walk.scores.as_operands(*filter(None, (ds, weights)))
-        walk.mix(own_gradient, tiles[0], others[0])
+        tiles = loop.scores.as_operands(*filter(None, (ds, weights)))
+        loop.mix(own_gradient, tiles[0], others[0])
         if value_gradient:
-            walk.mix(value_gradient, tiles[1], others[1])
+            loop.mix(value_gradient, tiles[1], others[1])
 
-    walk.store(own_gradient, problem.store_query or problem.store_key, attention.scale)
+    loop.store(own_gradient, problem.store_query or problem.store_key, attention.scale)
     if value_gradient:
-        walk.store(value_gradient, problem.store_value)
+        loop.store(value_gradient, problem.store_value)
