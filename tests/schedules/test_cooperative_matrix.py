@@ -5,12 +5,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from conftest import require
 from hardware import results_on
 from matrix_simulator import MatrixSimulator
 
 import gradloom as gl
 from gradloom.backends import choice
+from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
+from gradloom.dtypes import OPERAND_TYPES
 from gradloom.kernel.matrices import MatrixUnit
 from gradloom.nn import functional as F
 from gradloom.schedules.cooperative_matrix import attention, matmul, tiling
@@ -52,9 +55,16 @@ def simulated(monkeypatch, name, **limits):
     return Unit(precision)
 
 
-@pytest.fixture(params=[*SIMULATED])
+@pytest.fixture(params=[*SIMULATED, "vulkan-f16", "vulkan-bf16"])
 def unit(request, monkeypatch):
-    return simulated(monkeypatch, request.param)
+    if request.param in SIMULATED:
+        return simulated(monkeypatch, request.param)
+    name, precision = request.param.split("-")
+    require(name)
+    if OPERAND_TYPES[precision] not in {x.operands for x in current_device().capabilities.matrices}:
+        pytest.skip(f"this driver has no cooperative matrices for {precision}")
+    monkeypatch.setenv("GRADLOOM_MATRICES", "1")
+    return Unit(precision)
 
 
 def draw(*shape, seed=0):

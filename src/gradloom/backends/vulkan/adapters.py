@@ -99,6 +99,7 @@ class Adapter:
             keeps_special_values=bool(floats.keeps_special_values[1]),
             rounds_float16=has_float16 and all(control[0] for control in controls),
             has_vulkan_memory_model=bool(self.matrices),
+            is_subgroup_in_lockstep=self.kind == "software",
         )
 
     def _properties(self, structure: Any, extension: str | None = None) -> Any:

@@ -41,7 +41,8 @@ _OPCODES = _table("""
     OpBitwiseAnd=199 OpNot=200 OpBitFieldSExtract=202 OpBitFieldUExtract=203
 
     OpFunction=54 OpFunctionEnd=56 OpLoopMerge=246 OpSelectionMerge=247 OpLabel=248 OpBranch=249
-    OpBranchConditional=250 OpReturn=253 OpControlBarrier=224 OpGroupNonUniformShuffleXor=346
+    OpBranchConditional=250 OpReturn=253 OpControlBarrier=224 OpMemoryBarrier=225
+    OpGroupNonUniformShuffleXor=346
 
     OpTypeCooperativeMatrixKHR=4456 OpCooperativeMatrixLoadKHR=4457
     OpCooperativeMatrixStoreKHR=4458 OpCooperativeMatrixMulAddKHR=4459

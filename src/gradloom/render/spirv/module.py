@@ -26,6 +26,9 @@ class Features:
     # On request, conversions to float16 round to even, and keep subnormal and special values.
     rounds_float16: bool = False
     has_vulkan_memory_model: bool = False  # which cooperative matrices require
+    # A subgroup is one CPU vector, so its threads never have to wait for each other. Lavapipe also
+    # mistakes their control barrier for the workgroup's, and goes wrong if some subgroups skip one.
+    is_subgroup_in_lockstep: bool = False
 
 
 # Scopes, and the bits of memory semantics.
@@ -185,7 +188,10 @@ class Module:
         semantics = _ACQUIRE_RELEASE | _WORKGROUP_MEMORY
         if self.features.has_vulkan_memory_model:
             semantics |= _MAKE_AVAILABLE | _MAKE_VISIBLE
-        self.statement("OpControlBarrier", *map(self.integer, (scope, scope, semantics)))
+        if scope == SUBGROUP and self.features.is_subgroup_in_lockstep:
+            self.statement("OpMemoryBarrier", *map(self.integer, (scope, semantics)))
+        else:
+            self.statement("OpControlBarrier", *map(self.integer, (scope, scope, semantics)))
 
     def atomic(self, opcode: str, pointer: Id, *operands: Id) -> Id:
         """An atomic instruction on a word, which orders no other access."""

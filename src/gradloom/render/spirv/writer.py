@@ -15,14 +15,18 @@ from gradloom.kernel.language import (
     If,
     Instruction,
     Loop,
+    MatrixAddress,
+    MatrixStore,
     Prefetch,
     Register,
     Statement,
     Store,
+    SubgroupBarrier,
     Type,
 )
 from gradloom.kernel.plan import Kernel, Subkernel, array_names
 from gradloom.render.spirv.arrays import VECTOR, Array, floats_of_halves, halves_of_floats
+from gradloom.render.spirv.matrices import USES, Matrices
 from gradloom.render.spirv.module import SUBGROUP, Features, Id, Module
 from gradloom.render.wgsl import grid_of
 
@@ -142,6 +146,8 @@ class Writer:
         }
         for buffer, number in zip(routine.arguments, parameters, strict=True):
             self.arrays[buffer] = self._bound[number]
+        if routine.matrix_shape is not None:
+            self._matrices = Matrices(module, routine.matrix_shape)
         module.statement(";", routine.name)
         own_group = module.integer_value("OpIAdd", group, routine.groups.start - span.start)
         self.ids = {routine.group: [own_group], routine.thread: ["%thread"]}
@@ -167,12 +173,16 @@ class Writer:
                 self._assign(register, value)
             case Store(address, value):
                 self._store(address, value)
+            case MatrixStore(place, value):
+                self._matrices.store(self.ids[value][0], *self._corner(place), place)
             case Loop():
                 self._loop(statement)
             case If(condition, body):
                 self._branch(self.lanes(condition)[0], lambda: self.statements(body))
             case Barrier():
                 self.module.barrier()
+            case SubgroupBarrier():
+                self.module.barrier(SUBGROUP)
             case Prefetch():
                 pass  # a GPU hides the wait with other threads
             case _:
@@ -232,6 +242,9 @@ class Writer:
             offsets = [address.offset * address.unit + lane for lane in range(lanes)]
         return [calculate("OpIAdd", base, offset) if offset else base for offset in offsets]
 
+    def _corner(self, address: MatrixAddress) -> tuple[Array, Id]:
+        return self.arrays[address.corner.buffer], self._positions(address.corner, VECTOR)[0]
+
     def _load(self, value: Definition) -> list[Id]:
         array = self.arrays[value.attribute.buffer]
         positions = self._positions(value.attribute, value.lanes)
@@ -247,6 +260,8 @@ class Writer:
 
     def type_of(self, value: Definition) -> Id:
         """The type of each of a value's ids."""
+        if value.type in USES:
+            return self._matrices.type_of(value.type)
         return self.module.type(_SCALARS[value.type])
 
     def lanes(self, value: Definition) -> list[Id]:
@@ -283,6 +298,11 @@ class Writer:
             case Instruction.PICK:
                 joined = [lane for operand in operands for lane in operand]
                 return [joined[lane] for lane in value.attribute]
+            case Instruction.MATRIX_LOAD:
+                place = value.attribute
+                return [self._matrices.load(value.type, *self._corner(place), place)]
+        if value.type in USES:
+            return [self._matrices.value(value, [x for (x,) in operands])]
         return [self._lane(value, *lanes) for lanes in zip(*operands, strict=True)]
 
     def _lane(self, value: Definition, *operands: Id) -> Id:
@@ -307,6 +327,8 @@ class Writer:
                 return self._is_nan(*operands)
             case Instruction.ROUND_TO:
                 return floats_of_halves(module, halves_of_floats(module, operands), 1)[0]
+            case Instruction.PACK_HALVES:
+                return halves_of_floats(module, operands)
             case Instruction.APPROXIMATE_RECIPROCAL:
                 return module.exact_value("OpFDiv", type, self._float(_ONE_BITS), *operands)
             case Instruction.MAXIMUM_OR_NAN:

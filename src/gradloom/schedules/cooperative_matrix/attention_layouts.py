@@ -76,6 +76,8 @@ def _registers(capabilities: Capabilities, role: Role, layout: Layout, width: in
 
 def ranked_layouts(capabilities: Capabilities, role: Role, shape: AttentionShape) -> list[Layout]:
     """Those that the device has room for. Those that would spill registers come last."""
+    if capabilities.is_emulated:  # which compiles long kernels very slowly
+        return [Layout(2, 16, 16)]
     width, most = padded_width(shape), thread_registers(capabilities)
     usable = [
         x

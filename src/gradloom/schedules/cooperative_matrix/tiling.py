@@ -44,8 +44,8 @@ class Tiling(NamedTuple):
 
 
 TILINGS = (
-    Tiling(128, 128, 32, 2, 2, stages=2),
     Tiling(128, 128, 32, 2, 2),
+    Tiling(128, 128, 64, 2, 4),
     Tiling(128, 128, 32, 2, 4),
     Tiling(128, 64, 64, 4, 2),
     Tiling(64, 128, 64, 2, 4),
@@ -54,6 +54,8 @@ TILINGS = (
     Tiling(32, 64, 128, 2, 4),
     Tiling(32, 32, 32, 2, 2),  # for the smallest devices
 )
+# A GPU in software takes a tenth of a second to compile each multiplication of fragments.
+_EMULATED_TILING = Tiling(32, 32, 16, 2, 2)
 
 # A model of one multiprocessor, in cycles.
 _PRODUCTS_A_CYCLE = 1200
@@ -75,10 +77,9 @@ def is_worthwhile(shape: MatmulShape) -> bool:
 def thread_registers(capabilities: Capabilities) -> int:
     """How many 32-bit registers a thread can have, which no driver reports.
 
-    NVIDIA and AMD, whose subgroups have 32 threads or more, allow 256, and Intel half as many. A
-    GPU in software gets few, because its compiler is slow on long kernels.
+    NVIDIA and AMD, whose subgroups have 32 threads or more, allow 256, and Intel half as many.
     """
-    return 64 if capabilities.is_emulated else 256 if capabilities.subgroup >= 32 else 128
+    return 256 if capabilities.subgroup >= 32 else 128
 
 
 def _accumulator_registers(capabilities: Capabilities, tiling: Tiling) -> int:
@@ -107,7 +108,7 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
         (rows + columns) * _LOADED_ELEMENT,
     )
     working = steps * step + rows * columns * _STORED_ELEMENT
-    waiting = steps * _STEP_LATENCY / tiling.stages + _GROUP_LATENCY
+    waiting = steps * _STEP_LATENCY + _GROUP_LATENCY
     registers = _accumulator_registers(capabilities, tiling) + 64
     resident = max(1, _REGISTER_FILE // (registers * tiling.subgroups * capabilities.subgroup))
     return groups * working + ceiling_divide(groups, resident) * waiting
@@ -117,6 +118,8 @@ def ranked_tilings(
     capabilities: Capabilities, shape: MatmulShape, split_k: int | None = None
 ) -> list[Tiling]:
     """Those that the device has room for, the most promising first."""
+    if capabilities.is_emulated:
+        return [_EMULATED_TILING]
     usable = [x for x in TILINGS if _fits(capabilities, x)]
     if split_k is not None and split_k < shape.k:  # a step must not reach into the next split
         shape, usable = split_shape(shape, split_k), [x for x in usable if split_k % x.k == 0]
