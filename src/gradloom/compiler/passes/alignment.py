@@ -157,10 +157,13 @@ class _Padder:
     # Operands in the padded layout.
 
     def _padding_behind(self, x: Node) -> Padding | None:
-        """The padding of the region that `x` is in, or that it is a view of."""
-        while x not in self._paddings and x.op in VIEWS and _keeps_columns(x, x.shape[-1]):
+        """The padding of the region that `x` is in, or that it shows whole runs of."""
+        views = []
+        while x not in self._paddings and x.op in VIEWS:
+            views.append(x)
             x = x.operands[0]
-        return self._paddings.get(x)
+        padding = self._paddings.get(x)
+        return padding if padding and all(_keeps_columns(y, padding.run) for y in views) else None
 
     def _with_any_padding(self, x: Node, padding: Padding) -> Node:
         """`x` in the padded layout, with loads that test for the padding as little as they can."""
