@@ -53,6 +53,12 @@ def _fold(node: Node) -> Node:
         nothing = build.identity_of(op, node.dtype) if op in REDUCTIONS else 0
         return build.constant(nothing, node.shape, node.dtype)
 
+    if op is Op.MATMUL and operands[0].shape[-1] == 1:
+        # An outer product sums nothing, so mixed precision has no reason to round its operands.
+        # They are often positions and frequencies, which need all their digits.
+        factors = (build.broadcast(x, node.shape) for x in operands)
+        return build.apply(Op.MULTIPLY, *factors).with_dtype(node.dtype)
+
     known = {at: x for at, x in enumerate(operands) if x.op is Op.CONSTANT}
     if known and op in VIEWS - {Op.PAD, Op.REINDEX}:
         return _filled(node, known[0].attribute)
