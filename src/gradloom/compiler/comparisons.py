@@ -14,11 +14,11 @@ from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import MAPS, VIEWS, Op
 
 _COMPARISONS = frozenset({Op.EQUAL, Op.LESS, Op.LESS_EQUAL})
-# Each element of their result is an element of an operand, give or take its sign. A sum counts,
-# because a sum under a one-hot mask picks an element.
-_SELECTIONS = VIEWS | {
-    *(Op.SUM, Op.MAX, Op.MIN, Op.MAXIMUM, Op.MINIMUM, Op.WHERE),
-    *(Op.GATHER, Op.CONCATENATE, Op.NEGATE, Op.ABS),
+# Each element of their result is an element of an operand, give or take its sign and its type. A
+# sum counts, because a sum under a one-hot mask picks an element.
+SELECTIONS = VIEWS | {
+    *(Op.SUM, Op.MAX, Op.MIN, Op.MAX_POOL, Op.MAXIMUM, Op.MINIMUM, Op.WHERE),
+    *(Op.GATHER, Op.CONCATENATE, Op.NEGATE, Op.ABS, Op.CAST),
 }
 
 
@@ -26,7 +26,7 @@ def _origins(node: Node, is_known: Callable[[Node], bool] = lambda _: False) -> 
     """The nodes whose elements may reach `node` unchanged, as far back as one that `is_known`."""
 
     def is_leaf(x: Node) -> bool:
-        return x.op not in _SELECTIONS or x.dtype not in FLOATS or is_known(x)
+        return x.op not in SELECTIONS or x.dtype not in FLOATS or is_known(x)
 
     return set(topological_order([node], is_leaf))
 
@@ -34,7 +34,7 @@ def _origins(node: Node, is_known: Callable[[Node], bool] = lambda _: False) -> 
 def comes_from_arithmetic(node: Node) -> bool:
     """Whether the node, or a value that it selects from, is computed by rounding maps or a sum."""
     floats = (x for x in _origins(node) if x.dtype in FLOATS)
-    return any(x.op in MAPS - _SELECTIONS or x.op is Op.SUM for x in floats)
+    return any(x.op in MAPS - SELECTIONS or x.op is Op.SUM for x in floats)
 
 
 def compared_with_themselves(order: Iterable[Node]) -> set[Node]:

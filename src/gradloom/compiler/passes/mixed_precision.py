@@ -17,15 +17,22 @@ A program can also ask for 16-bit tensors itself. Their products need no cast at
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 
+from gradloom.compiler.comparisons import SELECTIONS
 from gradloom.compiler.queries import matrix_positions
-from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions, rewrite
+from gradloom.compiler.rewriting import (
+    Rule,
+    Target,
+    eliminate_common_subexpressions,
+    rewrite_chosen,
+)
 from gradloom.dtypes import FLOATS, HALVES, LARGEST_HALF, OPERAND_TYPES, DType
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_views, topological_order
-from gradloom.graph.ops import MAPS, POOLINGS, PRODUCTS, REDUCTIONS, VIEWS, Op
+from gradloom.graph.ops import ATTENTIONS, MAPS, POOLINGS, PRODUCTS, REDUCTIONS, VIEWS, Op
 
 _SCALINGS = (Op.MULTIPLY, Op.DIVIDE)
 # Each element of their result is an element of an operand, or a sum of a few gradients.
@@ -43,6 +50,11 @@ class _Role(enum.Enum):
     STATISTIC = enum.auto()  # a float32 reduction of activations, which is weak once broadcast
     FULL = enum.auto()  # it needs float32, and so do sums with it
     HUGE = enum.auto()  # a constant beyond the 16-bit range, so even its multiples need float32
+
+
+def _fills_in_a_value(node: Node) -> bool:
+    """Whether it pads with anything but zeros, which 16 bits might not hold."""
+    return node.op is Op.PAD and any(node.attribute[1])
 
 
 def _role_of_constant(data: bytes, half: DType) -> _Role:
@@ -74,8 +86,8 @@ def _role_of(node: Node, known: dict[Node, _Role], half: DType) -> _Role:
         return _role_of_constant(node.attribute, half)
     if node.op is Op.BIAS or (node.op is Op.BROADCAST and roles == {_Role.STATISTIC}):
         return _Role.WEAK
-    if node.op is Op.PAD and any(node.attribute[1]):
-        return _Role.FULL  # 16 bits might not hold the value that it fills in
+    if _fills_in_a_value(node):
+        return _Role.FULL
     if node.op in VIEWS:
         return roles.pop()
     if node.op in MAPS or node.op in _MOVES:
@@ -121,11 +133,39 @@ def _with_cast_operands(node: Node, half: DType) -> Node:
     )
 
 
-def _multiply_halves_directly(node: Node) -> Node:
-    """Skip the widening of a product's operands, if they all come from one 16-bit type."""
-    sources = [behind_views(node.operands[at]) for at in matrix_positions(node)]
-    types = {x.operands[0].dtype if x.op is Op.CAST else x.dtype for x in sources}
-    return _with_cast_operands(node, *types) if len(types) == 1 and types <= HALVES else node
+def _type_before_widening(x: Node) -> DType:
+    while x.op in VIEWS and not _fills_in_a_value(x):
+        x = x.operands[0]
+    return x.operands[0].dtype if x.op is Op.CAST and x.dtype is DType.FLOAT32 else x.dtype
+
+
+def _multiply_halves_directly(results: Sequence[Node]) -> list[Node]:
+    """Skip the widening of a product's operands, if they all come from one 16-bit type.
+
+    That is exact, except in attention, which then rounds its weights too. So an attention and its
+    gradients skip it only if the program rounds the attention's result anyway.
+    """
+    order = topological_order(results)
+    rounded = (behind_views(x.operands[0]) for x in order if x.op is Op.CAST and x.dtype in HALVES)
+    may_round = {x.operands for x in rounded if x.op is Op.ATTENTION}
+    rules: dict[Node, Rule] = {}
+    for node in order:
+        types = {_type_before_widening(node.operands[at]) for at in matrix_positions(node)}
+        is_allowed = node.op not in ATTENTIONS or node.operands[:5] in may_round
+        if is_allowed and len(types) == 1 and types <= HALVES:
+            rules[node] = functools.partial(_with_cast_operands, half=types.pop())
+    return rewrite_chosen(results, rules)
+
+
+def _returned(results: Sequence[Node]) -> set[Node]:
+    """The results, and the nodes whose elements views and concatenations pass on to them."""
+    return set(topological_order(results, lambda x: x.op not in VIEWS | {Op.CONCATENATE}))
+
+
+def _selects_from_float32(node: Node) -> bool:
+    """Such a selection keeps every digit, or `maximum(x, y) == x` would never hold."""
+    sources = (x for x in node.operands if x.op is not Op.CONSTANT)
+    return node.op in SELECTIONS and any(x.dtype is DType.FLOAT32 for x in sources)
 
 
 def _in_mixed_precision(results: Sequence[Node], half: DType) -> list[Node]:
@@ -134,17 +174,17 @@ def _in_mixed_precision(results: Sequence[Node], half: DType) -> list[Node]:
     for node in (x for x in order if x.dtype in FLOATS):
         roles[node] = _role_of(node, roles, half)
     # The caller gets all the digits of a result, though what is made from it may be 16-bit.
-    halved = {x for x in roles if roles[x] is _Role.ACTIVATION} - set(map(behind_views, results))
+    halved = {x for x in roles if roles[x] is _Role.ACTIVATION} - _returned(results)
     if half is DType.FLOAT16:
         halved = _within_float16(order, halved)
 
     new: dict[Node, Node] = {}
     for node in order:
         own = node.with_operands(new[x] for x in node.operands) if node.operands else node
-        is_half = node in halved
+        is_half = node in halved and not _selects_from_float32(own)
         if node.op in (Op.BIAS, Op.UNSCALED):
             (own,) = own.operands
-        elif node.op in VIEWS and not (node.op is Op.PAD and any(node.attribute[1])):
+        elif node.op in VIEWS and not _fills_in_a_value(node):
             own = _view_of(own)
         elif node.op in MAPS or matrix_positions(node) or node.op in POOLINGS:
             own = _with_cast_operands(own, half).with_dtype(half if is_half else node.dtype)
@@ -171,7 +211,7 @@ def _view_of(view: Node) -> Node:
 def insert_casts(results: Sequence[Node], target: Target) -> list[Node]:
     half = OPERAND_TYPES[target.precision]
     if half is DType.FLOAT32:
-        results = rewrite(results, _multiply_halves_directly)
+        results = _multiply_halves_directly(results)
     else:
         results = _in_mixed_precision(results, half)
     return eliminate_common_subexpressions(results)
