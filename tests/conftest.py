@@ -6,8 +6,10 @@ import os
 import textwrap
 
 import pytest
+import spirv_tools
 
 import gradloom as gl
+from gradloom.render import spirv
 
 os.environ["GRADLOOM_VERIFY"] = "1"  # the compiler checks each graph before and after every pass
 
@@ -18,25 +20,29 @@ DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "vulkan", "webgpu"
 SKIP_REASONS_SHOWN = 5
 
 
-# PoCL takes half a second for each kernel. OpenCL differs from WebGPU only in its renderer and its
-# runtime, which these files and one training cover. In CI its other tests count as long.
-OPENCL_IN_CI = {
+# A software GPU takes up to half a second for each kernel, so CI runs the whole suite on one only.
+# WebGPU and OpenCL differ from Vulkan in their renderers and runtimes, which these files and one
+# training cover. In CI their other tests count as long.
+SAMPLED_DEVICES = ("webgpu", "opencl")
+SAMPLED_FILES = {
     "test_compile",
     "test_devices",
+    "test_numerics",
     "test_operations",
     "test_pitfalls",
     "test_profile",
     "test_random_graphs",
     "test_reliability",
     "test_scan",
+    "test_types",
 }
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items if os.environ.get("CI") else ():
-        is_opencl = "opencl" in item.name.partition("[")[2]
-        if is_opencl and item.path.stem not in OPENCL_IN_CI and "mlp_trains" not in item.name:
+        is_sampled = any(name in item.name.partition("[")[2] for name in SAMPLED_DEVICES)
+        if is_sampled and item.path.stem not in SAMPLED_FILES and "mlp_trains" not in item.name:
             item.add_marker(pytest.mark.long)
 
 
@@ -66,6 +72,15 @@ def _own_cache(tmp_path_factory):
         folder = folder.parent  # which the workers of one run share
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADLOOM_CACHE", str(folder / "gradloom-cache"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _valid_spirv():
+    """Where spirv-val is installed, it checks every module before a driver sees it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if spirv_tools.ARE_INSTALLED:
+            patch.setattr(spirv, "assemble", spirv_tools.validating(spirv.assemble))
         yield
 
 

@@ -120,7 +120,7 @@ def poisons_memory() -> bool:
 
 
 def least_limits() -> bool:
-    """For tests: whether WebGPU gets only the limits that its specification guarantees."""
+    """For tests: whether WebGPU and Vulkan get only what their specifications guarantee."""
     return _is_on("GRADLOOM_LEAST_LIMITS")
 
 

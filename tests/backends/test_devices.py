@@ -91,7 +91,9 @@ def test_a_device_named_from_outside_is_never_replaced(machine, monkeypatch):
         ({"cuda": ["integrated"], "webgpu": ["discrete"], "opencl": ["discrete"]}, "cuda:0"),
         ({"webgpu": ["integrated"], "opencl": ["integrated", "discrete"]}, "opencl:1"),
         ({"webgpu": ["software", "integrated"], "opencl": ["integrated"]}, "webgpu:1"),
-        ({"webgpu": ["software"], "opencl": ["software"]}, "cpu"),
+        ({"vulkan": ["discrete"], "webgpu": ["discrete"], "opencl": ["discrete"]}, "vulkan:0"),
+        ({"vulkan": ["integrated"], "webgpu": ["discrete", "integrated"]}, "webgpu:0"),
+        ({"vulkan": ["software"], "webgpu": ["software"], "opencl": ["software"]}, "cpu"),
     ],
 )
 def test_the_order_of_automatic_choice(machine, backends, best):

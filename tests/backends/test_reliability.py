@@ -75,7 +75,7 @@ def test_the_debug_mode_lets_a_healthy_model_train(monkeypatch):
     assert_close(training_losses(), expected, 1e-6)
 
 
-@pytest.mark.parametrize("name", ["cpu", "webgpu"])
+@pytest.mark.parametrize("name", ["cpu", "vulkan", "webgpu"])
 def test_training_with_poisoned_memory_and_the_least_limits(name, monkeypatch):
     require(name)
     with hardware.using(hardware.HOST):

@@ -30,19 +30,19 @@ from gradloom.schedules.gpu import matmul, tiling
 PAGE = 4096  # floats
 
 
-def webgpu(**limits):
-    require("webgpu")
-    return hardware.limited(open_device("webgpu:0"), **limits)
+def gpu(name="vulkan", **limits):
+    require(name)
+    return hardware.limited(open_device(f"{name}:0"), **limits)
 
 
-@pytest.fixture(scope="module", params=["cpu", "webgpu"])
+@pytest.fixture(scope="module", params=["cpu", "vulkan", "webgpu"])
 def paged(request):
     # As on any real device, a page holds more than the work of one group.
     with mock.patch.object(cpu_maps, "TASK_ELEMENTS", PAGE // 4):
         if request.param == "cpu":
             yield hardware.cpu(bindings=8, binding_bytes=4 * PAGE)
         else:
-            yield webgpu(**GUARANTEED_BY_WEBGPU | {"binding_bytes": 4 * PAGE})
+            yield gpu(request.param, **GUARANTEED_BY_WEBGPU | {"binding_bytes": 4 * PAGE})
 
 
 def ids(count, limit):
@@ -77,9 +77,9 @@ def test_operations_on_paged_tensors(paged, name):
     ("make", "size"),
     [
         (lambda: hardware.cpu(bindings=8, binding_bytes=8 * PAGE * 4), 80 * PAGE + 24),
-        (lambda: webgpu(bindings=8, binding_bytes=4 * PAGE), 10 * PAGE + 24),
+        (lambda: gpu(bindings=8, binding_bytes=4 * PAGE), 10 * PAGE + 24),
     ],
-    ids=["cpu", "webgpu"],
+    ids=["cpu", "vulkan"],
 )
 def test_tensors_of_more_pages_than_there_are_bindings(make, size):
     """Their kernels are launched in pieces."""
@@ -136,7 +136,8 @@ def test_a_tied_embedding_larger_than_a_binding_trains():
     table = np.random.default_rng(0).standard_normal((50_257, 768), np.float32) / 50
     assert table.nbytes > GUARANTEED_BY_WEBGPU["binding_bytes"]
     tokens = np.array([0, 2**25 // 768, 50_256, 45_000])
-    assert_trains_like_the_reference(webgpu(**GUARANTEED_BY_WEBGPU), table, tokens, steps=2)
+    device = gpu("webgpu", **GUARANTEED_BY_WEBGPU)
+    assert_trains_like_the_reference(device, table, tokens, steps=2)
 
 
 def test_a_gpt_with_that_embedding_plans_within_the_guaranteed_limits():
@@ -174,7 +175,7 @@ GROUP_LIMITS = {
 @pytest.mark.parametrize("name", GROUP_LIMITS)
 def test_training_with_kernels_that_share_launches(name):
     """A software GPU would otherwise neither bundle kernels nor unroll them."""
-    device, plans = webgpu(is_emulated=False, **GROUP_LIMITS[name]), []
+    device, plans = gpu(is_emulated=False, **GROUP_LIMITS[name]), []
 
     def keep_plan(*arguments, **options):
         plans.append(make_plan(*arguments, **options))
@@ -191,13 +192,13 @@ def test_long_reductions_in_groups_of_64():
     def function(a):
         return [F.softmax(a, -1), a.mean(0), a.T.max(0), a.mean()]
 
-    assert_matches_reference(webgpu(threads=64), function, normal(67, 1031))
+    assert_matches_reference(gpu(threads=64), function, normal(67, 1031))
 
 
 @pytest.mark.parametrize("number", range(len(tiling.TILINGS)))
 def test_each_tiling_one_past_its_edges(number):
     tile = tiling.TILINGS[number]
-    device = webgpu(is_emulated=False, processors=132, threads=tile.threads)
+    device = gpu(is_emulated=False, processors=132, threads=tile.threads)
     if 4 * max(tile.stage_floats, tile.team_floats) > device.capabilities.group_memory:
         pytest.skip("This GPU has too little shared memory for the tiling.")
     # The tilings take turns with the four layouts, and with scalar and vector edges.
@@ -220,7 +221,7 @@ def test_each_tiling_one_past_its_edges(number):
 
 def test_a_product_deeper_than_the_longest_loop():
     """Lavapipe ends a thread's loops after 65,535 turns. A large result invites no split."""
-    depth, device = 70_000, webgpu(processors=1)
+    depth, device = 70_000, gpu(processors=1)
 
     def product(column):
         wide = gl.broadcast_to(column, (depth, 64))

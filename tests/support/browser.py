@@ -1,5 +1,6 @@
 """A real browser for the tests: Chromium from the PATH, with WebGPU in software."""
 
+import os
 import shutil
 
 import pytest
@@ -25,9 +26,11 @@ def chromium():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         pytest.skip("There is no chromium on the PATH.")
+    # Chromium brings a Vulkan driver of its own, which these variables would hide.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
     with api.sync_playwright() as playwright:
         launched = playwright.chromium.launch(
-            executable_path=program, args=FLAGS, timeout=PATIENCE_MS
+            executable_path=program, args=FLAGS, env=variables, timeout=PATIENCE_MS
         )
         yield launched.new_context()  # one for all tabs, so that they share compiled kernels
         launched.close()

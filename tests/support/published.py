@@ -35,9 +35,10 @@ TINY = {
 }
 
 # Each such test takes a software GPU ten seconds to compile, so there it is a long one.
+_IN_SOFTWARE = ("vulkan", "webgpu", "opencl")
 on_fast_devices = pytest.mark.parametrize(
     "device",
-    [pytest.param(x, marks=[pytest.mark.long] * (x in ("webgpu", "opencl"))) for x in DEVICES],
+    [pytest.param(x, marks=[pytest.mark.long] * (x in _IN_SOFTWARE)) for x in DEVICES],
     indirect=True,
 )
 

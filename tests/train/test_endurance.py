@@ -46,7 +46,7 @@ def test_a_run_keeps_nothing_alive(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["cpu", "webgpu", "opencl", "cuda"])
+@pytest.mark.parametrize("name", ["cpu", "vulkan", "webgpu", "opencl", "cuda"])
 def test_memory_levels_off_over_100_000_steps(name, tmp_path):
     class Meter(Callback):
         def on_epoch_end(self, run, results):
@@ -70,7 +70,7 @@ def test_memory_levels_off_over_100_000_steps(name, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["cpu", "webgpu", "opencl", "cuda"])
+@pytest.mark.parametrize("name", ["cpu", "vulkan", "webgpu", "opencl", "cuda"])
 def test_memory_levels_off_over_1000_models(name):
     require(name)
     readings = []
