@@ -26,13 +26,13 @@ def seeded_model(layers):
         model = gl.models.Llama(VOCABULARY, 8192, layers, 32, WIDTH, hidden=8192, weights="bf16")
     # Drawing 1.7 billion numbers would take longer than all the rest, so a million are repeated.
     drawn = np.random.default_rng(0).normal(0, matrices.DEVIATION, 1_000_003)
-    elements = matrices.encoded(drawn.astype(np.float32), "bf16")
+    elements = matrices.rounded(drawn, "bf16")
     for layer in model.modules():
         if isinstance(layer, gl.nn.RMSNorm):
             layer.weight = initial.constant((WIDTH,), 1)
         elif isinstance(layer, matrices.Packed) and layer is not model.head:
             elements = np.roll(elements, 1)
-            layer.fill_with_elements(np.resize(elements, layer.shape))
+            layer.fill(np.resize(elements, layer.shape))
     matrices.tie(model.head, model.token_embedding)
     model.recomputes = True
     return gl.lora(model, 16)

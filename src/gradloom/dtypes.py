@@ -94,6 +94,10 @@ def is_float(numpy_type: np.dtype[Any]) -> bool:
     return numpy_type.kind == "f" or (numpy_type.kind == "V" and numpy_type.name == "bfloat16")
 
 
+def is_number(numpy_type: np.dtype[Any]) -> bool:
+    return numpy_type.kind in "biu" or is_float(numpy_type)
+
+
 def is_assignable(given: DType, held: DType) -> bool:
     """Whether state of type `held` takes such values. Floats are rounded, but nothing wraps."""
     return held in FLOATS or promoted(given, held) is held
@@ -103,7 +107,7 @@ def _numpy_type(given: DTypeLike) -> np.dtype[Any]:
     try:
         is_bfloat16 = isinstance(given, str) and given == "bfloat16"
         numpy_type = DType.BFLOAT16.numpy if is_bfloat16 else np.dtype(given)
-        if numpy_type.kind in "biu" or is_float(numpy_type):
+        if is_number(numpy_type):
             return numpy_type
     except TypeError:
         pass

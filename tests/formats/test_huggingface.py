@@ -135,10 +135,10 @@ def test_other_formats_round_as_pytorch_does_and_int8_stays_close(llama, tmp_pat
         [1 + 2**-8, 1 + 3 * 2**-8, -3e-41, 0.1, *np.random.default_rng(0).normal(size=99)]
     )
     for format, dtype in ("bf16", torch.bfloat16), ("f16", torch.float16):
-        rounded = matrices.decoded(matrices.encoded(values, format), format)
+        rounded = matrices.rounded(values, format).astype(np.float32)
         np.testing.assert_array_equal(rounded, torch.tensor(values).to(dtype).float())
     with pytest.raises(UsageError, match="too large for f16"):
-        matrices.encoded(np.float32([1e5]), "f16")
+        matrices.rounded(np.float32([1e5]), "f16")
 
     exact, small = gl.load(llama, weights="f32"), gl.load(llama, weights="int8")
     assert exact(IDS).tolist() == gl.load(llama)(IDS).tolist()

@@ -298,3 +298,20 @@ def test_mistakes_in_the_call_are_named(path):
         export_onnx(gl.add, path, (np.ones(2), np.ones(3)))
     with pytest.raises(DataError, match="folder exists"):
         export_onnx(nn.Linear(2, 2), path / "deeper")
+
+
+def test_int8_is_exported_and_16_bit_floats_are_refused(path):
+    def wrapping(x):
+        small = (x * 100).astype("int8")
+        return [small * small + 100, gl.maximum(small, 0).T, small.sum(1), abs(small) / 3]
+
+    assert_exports(path, wrapping, floats(5))
+    quantised = models.Llama(20, 8, 1, 2, 16, hidden=128, weights="int8")
+    assert_exports(path, quantised, integers(0, 20, 8))
+    for model, example, message in [
+        (lambda x: x.astype("bfloat16") * 2, gl.ones((2, 3)), "bfloat16 tensors"),
+        (lambda x: x * 2, gl.ones((2, 3), "float16"), "float16 tensors"),
+        (models.GPT(20, 8, 1, 2, 16, weights="f16"), gl.ones((2, 8), int), "weights='f32'"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            export_onnx(model, path, example)

@@ -360,3 +360,25 @@ def test_other_layers_run_in_a_browser(page, tmp_path, make, shape):
     model, x = make(), np.random.default_rng(0).normal(size=shape)
     open_export(page, model, tmp_path, x)
     assert_same(page.evaluate(PREDICT, [x.ravel().tolist()]), raw_outputs(model, x))
+
+
+def test_narrow_weights_stay_narrow_and_give_the_same_answers(page, tmp_path):
+    class Narrow(nn.Module):
+        def __init__(self):
+            values = np.arange(1003) % 99 - 50
+            self.tables = [nn.Buffer(values, x) for x in ("int8", "float16", "bfloat16")]
+
+        def forward(self, x):
+            terms = (x.astype(table.dtype) * table[-5:] for table in self.tables)
+            return sum(term.astype("float32") for term in terms)
+
+    class Rounding(nn.Module):
+        def forward(self, x):
+            return x.astype("float16")
+
+    model, x = Narrow(), np.float32([[0.1, 1.7, -2.3, 3.9, 1.0]])
+    open_export(page, model, tmp_path / "web", x)
+    assert_same(page.evaluate(PREDICT, x.tolist()), raw_outputs(model, x))
+    assert (tmp_path / "web/weights.bin").stat().st_size == 1004 + 2 * 2008
+    with pytest.raises(gl.GradloomError, match="returns float16"):
+        export_web(Rounding(), tmp_path / "other", x)

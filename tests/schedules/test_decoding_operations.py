@@ -1,74 +1,15 @@
-"""What generation is made of: packed weights, products with one row, and the key-value cache."""
+"""What generation is made of: products with one row, and the key-value cache."""
 
 import hardware
 import numpy as np
 import pytest
-from oracle import assert_close, integers, normal
+from oracle import assert_close, normal
 from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn
 from gradloom.compiler.pipeline import make_plan
 from gradloom.tensors.ops.kv_cache import attend_to_cache, write_rows
-from gradloom.tensors.ops.packed import Packing, unpack
-
-
-def words_of(numbers):
-    data = numbers.tobytes()
-    return np.frombuffer(data + bytes(-len(data) % 4), np.int32)
-
-
-def bfloat16(values):
-    """(its words, its values)"""
-    bits = values.view(np.uint32) >> 16
-    return words_of(bits.astype(np.uint16)), (bits << 16).view(np.float32)
-
-
-def test_every_packed_number(device):
-    every = np.arange(2**16, dtype=np.uint16)
-    expected = {
-        Packing.BFLOAT16: (every.astype(np.uint32) << 16).view(np.float32),
-        Packing.FLOAT16: every.view(np.float16).astype(np.float32),
-        Packing.INT8: every.view(np.int8).astype(np.float32),
-    }
-
-    @gl.compile
-    def unpacked(words):
-        whole = [unpack(words, packing, values.shape) for packing, values in expected.items()]
-        return [(x, x[1::3]) for x in whole]
-
-    for (whole, strided), values in zip(unpacked(words_of(every)), expected.values(), strict=True):
-        is_normal = ~(np.abs(values) < 1.2e-38) | (values == 0)  # a device may flush the others
-        np.testing.assert_array_equal(whole.numpy()[is_normal], values[is_normal])
-        np.testing.assert_array_equal(
-            strided.numpy()[is_normal[1::3]], values[1::3][is_normal[1::3]]
-        )
-
-
-@pytest.mark.parametrize("width", [96, 67])
-def test_packed_weights_in_products_and_lookups(device, width):
-    words, weights = bfloat16(normal(37, width))
-    x, ids = normal(5, width), integers(0, 37, 4)
-
-    @gl.compile
-    def results(words, x, ids):
-        matrix = unpack(words, Packing.BFLOAT16, (37, width))
-        product = x @ matrix.T
-        return (x[:1] * 2) @ matrix.T, product, *gl.grad((product**2).sum(), [x]), matrix[ids]
-
-    expected = 2 * x[:1] @ weights.T, x @ weights.T, 2 * x @ weights.T @ weights, weights[ids]
-    for got, wanted in zip(results(words, x, ids), expected, strict=True):
-        assert_close(got.numpy(), wanted, 1e-5)
-
-
-@pytest.mark.parametrize("rows", [1, 50])
-def test_packed_weights_are_never_stored_whole(rows):
-    def product(words, x):
-        return x @ unpack(words, Packing.FLOAT16, (512, 512)).T
-
-    graph = hardware.graph_of(product, np.zeros(512 * 256, np.int32), normal(rows, 512))
-    for capabilities in hardware.AVX2, hardware.SMALLEST_WEBGPU:
-        assert sum(make_plan(graph, capabilities).temporaries) < 512 * 512 * 2
 
 
 def test_writing_rows(device):

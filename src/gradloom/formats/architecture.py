@@ -89,7 +89,7 @@ def _outline(model: Module) -> dict[str, tuple[Any, ...]]:
     return {
         path: (type(member), member._arguments(), "forward" in vars(member))
         if isinstance(member, Module)
-        else (type(member), member.shape)
+        else (type(member), member.shape, member.dtype)
         for path, member in walk(model)
     }
 

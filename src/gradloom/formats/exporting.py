@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gradloom.dtypes import as_array, as_dtype
+from gradloom.dtypes import as_array, requested_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.formats.inputs import InputForm, input_form
 from gradloom.formats.onnx.sizes import SizeDependenceError
@@ -96,4 +96,4 @@ def _forms_of(example: Any) -> list[InputForm]:
             "example is a batch, or a tuple of batches with equally many rows, but got the shapes "
             f"{[x.shape for x in batches]}. Fix other arguments with a lambda."
         )
-    return [InputForm(x.shape[1:], as_dtype(x.dtype)) for x in batches]
+    return [InputForm(x.shape[1:], requested_dtype(x.dtype)) for x in batches]

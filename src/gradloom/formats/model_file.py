@@ -7,27 +7,27 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 
 from gradloom.data.preprocessing import Preprocessing, preprocessing_from_config
-from gradloom.dtypes import Array, Shape
+from gradloom.dtypes import Shape
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError, printable
 from gradloom.formats import architecture, checksum, trained_inputs
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
 from gradloom.formats.paths import PathLike, as_path
-from gradloom.formats.tensor_file import tensors_in, write_arrays
+from gradloom.formats.tensor_file import TYPES, tensors_in, write_arrays
 from gradloom.formats.untrusted import require_shallow, require_within
-from gradloom.nn.loading import UnmatchedKeys, describe_unmatched, some_names
-from gradloom.nn.module import Module, named_states, walk
+from gradloom.nn import initial
+from gradloom.nn.loading import EarlierForm, UnmatchedKeys, describe_unmatched, some_names
+from gradloom.nn.module import Module, earlier_forms, named_states, walk
 from gradloom.nn.norms import BatchNorm
 from gradloom.outputs import Kind, writing
 from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.state import Parameter, State
 
 MOST_TENSORS = 100_000
-_STORED_TYPES = {"F32": "float32", "I32": "int32", "U8": "uint8", "BOOL": "bool"}
 
 
 class CustomModelError(UsageError):
@@ -241,7 +241,7 @@ def _read_header(path: Path, file: Any) -> Header:
     except DataError as error:
         raise _unreadable(path, error) from None
     for name in names:
-        if (stored_type := file.get_slice(name).get_dtype()) not in _STORED_TYPES:
+        if (stored_type := file.get_slice(name).get_dtype()) not in TYPES:
             raise _unreadable(path, f"the tensor {reprlib.repr(name)} has the type {stored_type}")
     return header
 
@@ -251,21 +251,39 @@ def _stored_names(file: Any, header: Header) -> dict[str, str]:
     return {name: name for name in file.keys()} | header.ties  # noqa: SIM118 (it is no dict)
 
 
-def _mismatch(states: dict[str, State], file: Any, header: Header) -> str | None:
-    """How the file's tensors fail to fit `states`, judged without reading any of them."""
+class _Place(NamedTuple):
+    """A parameter or buffer of the model, and the form in which the file must hold it."""
+
+    name: str
+    state: State
+    form: EarlierForm | None  # None for today's
+
+
+def _places(model: Module, file: Any, header: Header) -> dict[str, _Place]:
+    """By their names in the file, which may be those of an earlier release."""
+    stored_names, forms = _stored_names(file, header), earlier_forms(model)
+    places = {}
+    for name, state in named_states(model).items():
+        form = forms[name] if name in forms and forms[name].name in stored_names else None
+        places[name if form is None else form.name] = _Place(name, state, form)
+    return places
+
+
+def _mismatch(places: dict[str, _Place], file: Any, header: Header) -> str | None:
+    """How the file's tensors fail to fit `places`, judged without reading any of them."""
     stored_names = _stored_names(file, header)
     unmatched = UnmatchedKeys(
-        [name for name in states if name not in stored_names],
-        [name for name in stored_names if name not in states],
+        [name for name in places if name not in stored_names],
+        [name for name in stored_names if name not in places],
     )
     if any(unmatched):
         return describe_unmatched(unmatched)
-    for name, state in states.items():
-        tensor = file.get_slice(stored_names[name])
-        shape, dtype = tuple(tensor.get_shape()), _STORED_TYPES[tensor.get_dtype()]
-        if (shape, dtype) != (state.shape, state.dtype.name):
+    for name, (_, state, form) in places.items():
+        tensor, wanted = file.get_slice(stored_names[name]), form or state._node
+        shape, dtype = tuple(tensor.get_shape()), TYPES[tensor.get_dtype()]
+        if (shape, dtype) != (wanted.shape, wanted.dtype):
             return (
-                f"{name!r} is {state.dtype} of shape {state.shape} in the model, but {dtype} of "
+                f"{name!r} is {wanted.dtype} of shape {wanted.shape} in the model, but {dtype} of "
                 f"shape {shape} in the file"
             )
     return None
@@ -285,8 +303,8 @@ def _build(path: Path, file: Any, header: Header) -> Module:
         model = architecture.build(header.architecture)
     except DataError as error:
         raise _unreadable(path, error) from None
-    placeholders = named_states(model)
-    if mismatch := _mismatch(placeholders, file, header):
+    places = _places(model, file, header)
+    if mismatch := _mismatch(places, file, header):
         raise _unreadable(path, mismatch)
     # The file's ties decide which layers share a parameter, whatever their constructors did.
     modules = {name: member for name, member in walk(model) if isinstance(member, Module)}
@@ -294,15 +312,19 @@ def _build(path: Path, file: Any, header: Header) -> Module:
     digests: dict[str, bytes] = {}
     tensors = tensors_in(path)
     # The largest come first: reading one briefly takes twice its size.
-    places = sorted(_stored_names(file, header).items(), key=lambda x: -placeholders[x[0]].size)
-    for name, stored_name in places:
-        kind = type(placeholders[name])  # Parameter or Buffer
+    names = sorted(_stored_names(file, header).items(), key=lambda x: -places[x[0]].state.size)
+    for name_in_file, stored_name in names:
+        name, placeholder, form = places[name_in_file]
+        kind = type(placeholder)  # Parameter or Buffer
         if stored_name not in states:
             array = tensors[stored_name].read()
-            digests[stored_name], states[stored_name] = checksum.tensor_digest(array), kind(array)
+            digests[stored_name] = checksum.tensor_digest(array)
+            states[stored_name] = initial.holding(kind, form.upgrade(array) if form else array)
             del array
         elif type(states[stored_name]) is not kind:
             raise _unreadable(path, f"it ties a parameter and a buffer, at {name!r}")
+        elif states[stored_name].shape != placeholder.shape:
+            raise _unreadable(path, f"it ties tensors of different shapes, at {name!r}")
         owner, _, attribute = name.rpartition(".")
         setattr(modules[owner], attribute, states[stored_name])
     _require_checksum(path, file, header, digests)
@@ -310,12 +332,13 @@ def _build(path: Path, file: Any, header: Header) -> Module:
 
 
 def _fill(path: Path, file: Any, header: Header, model: Module) -> Module:
-    states = named_states(model)
-    if mismatch := _mismatch(states, file, header):
+    places = _places(model, file, header)
+    if mismatch := _mismatch(places, file, header):
         raise ShapeError(
             f"{path} does not fit this {type(model).__name__}: {mismatch}. Build the model as it "
             "was when it was saved."
         )
+    states = {name: place.state for name, place in places.items()}
     if apart := [name for name, first in header.ties.items() if states[name] is not states[first]]:
         warnings.warn(
             f"In {path}, {some_names(apart)} shared a tensor with another name, but not in this "
@@ -323,7 +346,7 @@ def _fill(path: Path, file: Any, header: Header, model: Module) -> Module:
             stacklevel=4,
         )
     stored_names = _stored_names(file, header)
-    arrays: dict[str, Array] = {name: file.get_tensor(name) for name in set(stored_names.values())}
+    arrays = {name: stored.read() for name, stored in tensors_in(path).items()}
     digests = {name: checksum.tensor_digest(array) for name, array in arrays.items()}
     _require_checksum(path, file, header, digests)
     model.load_state_dict({name: arrays[stored] for name, stored in stored_names.items()})

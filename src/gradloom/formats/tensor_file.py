@@ -1,7 +1,7 @@
 """Reads and writes safetensors files one tensor at a time.
 
-The library's NumPy side has no bfloat16, and it maps the whole file, which then counts as memory
-of the process beside the tensors that were read from it.
+The library maps the whole file, which then counts as memory of the process beside the tensors that
+were read from it.
 """
 
 import json
@@ -14,10 +14,18 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gradloom.dtypes import Array, Shape
+from gradloom.dtypes import Array, DType, Shape
 
-# 16-bit numbers are handled as their bits.
-_ELEMENTS = {"F32": "<f4", "BF16": "<u2", "F16": "<u2", "I32": "<i4", "U8": "u1", "BOOL": "?"}
+# By the names that safetensors gives them.
+TYPES = {
+    "F32": DType.FLOAT32,
+    "BF16": DType.BFLOAT16,
+    "F16": DType.FLOAT16,
+    "I32": DType.INT32,
+    "I8": DType.INT8,
+    "U8": DType.UINT8,
+    "BOOL": DType.BOOL,
+}
 _LENGTH_BYTES = 8
 
 
@@ -29,7 +37,7 @@ class Stored(NamedTuple):
 
     def read(self) -> Array:
         count = math.prod(self.shape)
-        elements = np.fromfile(self.path, _ELEMENTS[self.type], count, offset=self.offset)
+        elements = np.fromfile(self.path, TYPES[self.type].numpy, count, offset=self.offset)
         if elements.size != count:
             raise safetensors.SafetensorError("it became shorter while it was read")
         return elements.reshape(self.shape)
@@ -65,7 +73,7 @@ class Promised(NamedTuple):
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Promised], metadata: dict[str, str]) -> None:
-    sizes = {name: np.dtype(_ELEMENTS[x.type]).itemsize for name, x in tensors.items()}
+    sizes = {name: TYPES[x.type].size for name, x in tensors.items()}
     names = sorted(tensors, key=lambda name: -sizes[name])  # which keeps each one aligned
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
@@ -80,4 +88,4 @@ def write_tensors(path: Path, tensors: Mapping[str, Promised], metadata: dict[st
         for name in names:
             elements = np.ascontiguousarray(tensors[name].make())
             assert (elements.shape, elements.itemsize) == (tensors[name].shape, sizes[name])
-            file.write(elements.data)
+            file.write(elements.reshape(-1).view(np.uint8).data)

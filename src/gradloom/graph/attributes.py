@@ -48,22 +48,6 @@ class CacheAttending(NamedTuple):
     parts: int = 1
 
 
-class Packing(enum.Enum):
-    """A type that is stored several to a word, with the first in the lowest bits."""
-
-    BFLOAT16 = enum.auto()
-    FLOAT16 = enum.auto()
-    INT8 = enum.auto()
-
-    @property
-    def bits(self) -> int:
-        return 8 if self is Packing.INT8 else 16
-
-    @property
-    def per_word(self) -> int:
-        return 32 // self.bits
-
-
 class MatrixUnits(NamedTuple):
     """Marks a product that runs on matrix units, such as tensor cores.
 

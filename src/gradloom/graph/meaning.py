@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.dtypes import HALVES, INT32_MAX, INT32_MIN, INTEGERS, Array, Shape
-from gradloom.graph.attributes import (
-    HASH_LAST_SHIFT,
-    HASH_STEPS,
-    RANDOM_BITS,
-    Packing,
-    Window,
-)
+from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS, Window
 from gradloom.graph.build import decode, group_count, identity_of
 from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, VIEWS, Op
@@ -96,15 +90,6 @@ def _scatter_add(node: Node, values: Array, indices: Array) -> Any:
     part, position = np.nonzero(indices >= 0)
     np.add.at(total, (part, indices[part, position]), values[part, position])
     return total
-
-
-def _unpack(node: Node, words: Array) -> Any:
-    stored = np.ascontiguousarray(words, "<i4")
-    if node.attribute is Packing.BFLOAT16:
-        numbers = (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    else:
-        numbers = stored.view("<f2" if node.attribute is Packing.FLOAT16 else np.int8)
-    return numbers[: node.size].reshape(node.shape)
 
 
 def _write_rows(node: Node, table: Array, values: Array, start: Array) -> Any:
@@ -308,7 +293,6 @@ _WITH_NODE: dict[Op, Callable[..., Any]] = {
     Op.MIN: lambda node, x: x.min(1, initial=identity_of(Op.MIN, node.dtype)),
     Op.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attribute),
     Op.SCATTER_ADD: _scatter_add,
-    Op.UNPACK: _unpack,
     Op.WRITE_ROWS: _write_rows,
     Op.CACHED_ATTENTION: _cached_attention,
     Op.RANDOM: _random,

@@ -71,7 +71,6 @@ class Op(enum.Enum):
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
     SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
-    UNPACK = enum.auto()  # a Packing; int32 [words] -> the float32 of each narrow number in them
     # table [outer, rows, width], values [outer, count, width], the first row -> the new table
     WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)

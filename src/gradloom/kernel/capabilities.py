@@ -52,7 +52,6 @@ class Capabilities:
     # It has a quick exp2 and reciprocal that are off by a few roundings. Only mixed precision uses
     # them.
     has_approximate_maths: bool = False
-    unpacks: bool = False  # one instruction widens a vector of 16-bit or 8-bit numbers
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile
     # The driver's compiler may regroup arithmetic and assume that values are finite, as shader

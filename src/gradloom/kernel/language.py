@@ -99,7 +99,6 @@ class Instruction(enum.Enum):
 
     PACK = enum.auto()  # scalars -> a vector
     PICK = enum.auto()  # attribute: which lanes of the joined operands; one lane gives a scalar
-    UNPACK = enum.auto()  # attribute: a Packing; words -> all the floats in them
     # A butterfly shuffle: the operand in the thread whose number is ours xor the attribute.
     EXCHANGE = enum.auto()
 

@@ -173,5 +173,5 @@ def lora(model: Model, rank: int, alpha: float | None = None) -> Model:
 
 def packed_count(model: nn.Module) -> int:
     """The weights that `parameters()` does not list."""
-    packed = {id(part.words): part.shape for part in model.modules() if isinstance(part, Packed)}
+    packed = {id(part.elements): part.shape for part in model.modules() if isinstance(part, Packed)}
     return sum(rows * columns for rows, columns in packed.values())

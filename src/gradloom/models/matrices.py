@@ -1,28 +1,41 @@
 """A language model's matrices in fewer than 32 bits, and low-rank adapters beside them."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from gradloom import nn
-from gradloom.dtypes import Array, DType
+from gradloom.dtypes import Array, DType, as_array
 from gradloom.errors import UsageError
 from gradloom.graph.attributes import IndexKind
 from gradloom.models.recomputation import is_recomputing
 from gradloom.nn import functional as F
 from gradloom.nn import initial
+from gradloom.nn.loading import EarlierForm
 from gradloom.tensors.ops.indexing import checked_indices, gather_rows
-from gradloom.tensors.ops.packed import Packing, unpack
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.shapes import recomputed
-from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
+from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
 
-PACKINGS = {"bf16": Packing.BFLOAT16, "f16": Packing.FLOAT16, "int8": Packing.INT8}
-FORMATS = ("f32", *PACKINGS)
+
+class Format(NamedTuple):
+    """How a matrix is stored. Model files rely on these values, so none may change."""
+
+    dtype: DType
+    group_size: int | None = None  # of integers: how many neighbours in a row share a scale
+
+
+FORMATS = {
+    "f32": Format(DType.FLOAT32),
+    "bf16": Format(DType.BFLOAT16),
+    "f16": Format(DType.FLOAT16),
+    "int8": Format(DType.INT8, group_size=64),
+}
 
 # GPT-2's start: weights from a normal distribution with this deviation, and biases of zero.
 DEVIATION = 0.02
-_LARGEST_INT8 = 127
 
 
 def linear(inputs: int, outputs: int, deviation: float = DEVIATION, bias: bool = True) -> nn.Linear:
@@ -41,79 +54,98 @@ def embedding(rows: int, width: int) -> nn.Embedding:
     return layer
 
 
-def encoded(values: Array, format: str) -> Array:
-    """float32 as the nearest "bf16" or "f16", each given as its 16 bits."""
-    if format == "f16":
-        with np.errstate(over="ignore"):
-            halves = values.astype(np.float16)
-        if np.isinf(halves).any():
-            raise UsageError(
-                f"A weight of {np.abs(values).max():g} is too large for f16. Use bf16 or f32."
-            )
-        return halves.view(np.uint16)
-    bits = values.view(np.uint32)
-    rounded: Array = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16  # ties go to the even one
-    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
+def rounded(values: Array, format: str) -> Array:
+    """The nearest floats in `format`. An array that has its type already is not copied."""
+    dtype = FORMATS[format].dtype
+    elements = as_array(values, dtype)
+    if dtype is DType.FLOAT16 and elements is not values and np.isinf(elements).any():
+        largest = float(np.abs(values).max())
+        raise UsageError(f"A weight of {largest:g} is too large for f16. Use bf16 or f32.")
+    return elements
 
 
-def decoded(elements: Array, format: str) -> Array:
-    """The inverse of `encoded`. float32 stays as it is."""
-    if format == "bf16":
-        bits: Array = np.left_shift(elements, 16, dtype=np.uint32)
-        return bits.view(np.float32)
-    return elements.view(np.float16).astype(np.float32) if format == "f16" else elements
+def _quantised(values: Array, groups: int, dtype: DType) -> tuple[Array, Array]:
+    """Symmetric (absmax) quantisation: integers [rows, columns], and their scales [rows, groups].
+
+    Each group's largest magnitude becomes the largest integer, so an outlier coarsens only the
+    weights of its own group.
+    """
+    grouped = as_array(values).reshape(len(values), groups, -1)
+    scales = np.maximum(grouped.max(-1), -grouped.min(-1)) / np.iinfo(dtype.numpy).max
+    levels = grouped / np.where(scales == 0, 1, scales)[..., None]
+    return np.rint(levels, out=levels).astype(dtype.numpy).reshape(values.shape), scales
+
+
+def _dequantised(elements: Tensor, scales: Tensor | None) -> Tensor:
+    """The float32 weights of elements [..., columns] and scales [..., groups].
+
+    The compiler computes them inside the loads of the kernel that uses them, and never stores them.
+    """
+    weights = elements.astype("float32")
+    if scales is None:
+        return weights
+    grouped = weights.reshape(*scales.shape, weights.shape[-1] // scales.shape[-1])
+    return (grouped * scales[..., None]).reshape(weights.shape)
 
 
 class Packed(nn.Module):
-    """A frozen matrix of 16-bit numbers, or of 8-bit ones with a scale for each row."""
+    """A frozen matrix of 16-bit floats, or of integers with a scale for each group in a row."""
 
     _argument_names = ("shape", "format")
 
     def __init__(self, shape: tuple[int, ...], format: str) -> None:
         """It has no values until it is filled."""
         self.shape, self.format = shape, format
+        (rows, columns), (dtype, group_size) = shape, FORMATS[format]
+        self.group_scales: nn.Buffer | None = None
         with initial.shapes_only():
-            count = -(-math.prod(shape) // PACKINGS[format].per_word)
-            self.words = initial.buffer((count,), 0, DType.INT32)
-            self.scales = initial.buffer(shape[:1], 0) if format == "int8" else None
+            self.elements = initial.buffer(shape, 0, dtype)
+            if group_size is not None:
+                # A row that does not divide into such groups is one group.
+                groups = 1 if columns % group_size else columns // group_size
+                self.group_scales = initial.buffer((rows, groups), 0)
 
     def fill(self, values: Array) -> None:
-        if self.format != "int8":
-            self.fill_with_elements(encoded(values, self.format))
-            return
-        scales = np.maximum(values.max(1), -values.min(1)) / _LARGEST_INT8
-        levels = values / np.where(scales == 0, 1, scales)[:, None]
-        self.fill_with_elements(np.rint(levels, out=levels).astype(np.int8))
-        self.scales = nn.Buffer(scales)
-
-    def fill_with_elements(self, elements: Array) -> None:
-        data = elements.reshape(-1).view(np.uint8)
-        if spare := -len(data) % 4:
-            data = np.pad(data, (0, spare))
-        self.words = nn.Buffer(data.view(np.int32))
-
-    def elements(self) -> Array:
-        stored = self.words.numpy().view(np.int8 if self.format == "int8" else np.uint16)
-        return stored[: math.prod(self.shape)].reshape(self.shape)
+        """`values` are floats of any width."""
+        dtype = FORMATS[self.format].dtype
+        if self.group_scales is None:
+            elements = rounded(values, self.format)
+        else:
+            elements, scales = _quantised(values, self.group_scales.shape[1], dtype)
+            self.group_scales = nn.Buffer(scales)
+        self.elements = nn.Buffer(elements, dtype.numpy)
 
     def values(self) -> Array:
-        if self.scales is None:
-            return decoded(self.elements(), self.format)
-        scaled: Array = self.elements() * self.scales.numpy()[:, None]
-        return scaled
+        """The matrix as float32."""
+        weights = self.elements.numpy().astype(np.float32)
+        if self.group_scales is not None:
+            grouped = weights.reshape(*self.group_scales.shape, -1)
+            grouped *= self.group_scales.numpy()[..., None]
+        return weights
 
-    def _unpacked(self, words: Tensor) -> Tensor:
-        return unpack(words, PACKINGS[self.format], self.shape)
+    def _earlier_forms(self) -> dict[str, EarlierForm]:
+        """The first release kept the elements' bytes in int32 words, and one scale for each row."""
+        dtype, size = FORMATS[self.format].dtype, math.prod(self.shape)
+
+        def from_words(words: Array) -> Array:
+            return np.ascontiguousarray(words).view(dtype.numpy)[:size].reshape(self.shape)
+
+        word_count = math.ceil(size * dtype.size / 4)
+        forms = {"elements": EarlierForm("words", (word_count,), DType.INT32, from_words)}
+        if self.group_scales is not None:
+            rows, groups = self.group_scales.shape
+            forms["group_scales"] = EarlierForm(
+                "scales", (rows,), DType.FLOAT32, lambda scales: scales[:, None].repeat(groups, 1)
+            )
+        return forms
 
 
 class PackedEmbedding(Packed):
     @fused
     def forward(self, input: TensorLike) -> Tensor:
         ids = checked_indices(input, IndexKind.TOKEN, self.shape[0])
-        rows = gather_rows(self._unpacked(self.words), ids)
-        if self.scales is None:
-            return rows
-        return rows * gather_rows(as_tensor(self.scales), ids)[..., None]
+        scales = None if self.group_scales is None else gather_rows(self.group_scales.detach(), ids)
+        return _dequantised(gather_rows(self.elements.detach(), ids), scales)
 
 
 class PackedLinear(Packed):
@@ -121,17 +153,17 @@ class PackedLinear(Packed):
 
     @fused
     def forward(self, input: TensorLike) -> Tensor:
-        # Tensor cores multiply a copy of the matrix. Each product makes its own, since one that
-        # several shared would be kept from the first to the last, and double the model's size.
-        x, words = as_tensor(input), as_tensor(self.words)
-        if is_recomputing():
-            words = recomputed(words)
+        x, elements = as_float(input), self.elements.detach()
+        scales = None if self.group_scales is None else self.group_scales.detach()
+
+        def matrix(is_repeat: bool) -> Tensor:
+            # Matrix units that lack the elements' type multiply a copy. Each product makes its own,
+            # since a shared one would be kept from the first to the last, and double the model.
+            return _dequantised(recomputed(elements) if is_repeat else elements, scales)
+
         output = with_gradient(
-            F.linear(x, self._unpacked(words)),
-            (x, lambda gradient, _: gradient @ self._unpacked(recomputed(words))),
+            F.linear(x, matrix(is_recomputing())), (x, lambda gradient, _: gradient @ matrix(True))
         )
-        if self.scales is not None:
-            output = output * self.scales
         return output if self.bias is None else output + self.bias
 
 
@@ -166,14 +198,12 @@ def values_of(layer: nn.Module) -> Array:
     return layer.values() if isinstance(layer, Packed) else _weight_of(layer).numpy()
 
 
-def fill(layer: nn.Module, elements: Array, format: str = "f32") -> None:
-    """Give a plain or packed layer the matrix `elements`, which is in `format`."""
-    if not isinstance(layer, Packed):
-        vars(layer)["weight"] = nn.Parameter(decoded(elements, format))
-    elif layer.format == format:
-        layer.fill_with_elements(elements)
+def fill(layer: nn.Module, values: Array) -> None:
+    """Give a plain or packed layer a matrix of floats of any width."""
+    if isinstance(layer, Packed):
+        layer.fill(values)
     else:
-        layer.fill(decoded(elements, format))
+        vars(layer)["weight"] = nn.Parameter(values)
 
 
 def like(layer: nn.Module, format: str) -> nn.Module:
@@ -191,7 +221,7 @@ def like(layer: nn.Module, format: str) -> nn.Module:
 
 def tie(layer: nn.Module, original: nn.Module) -> None:
     """Make `layer` use the very matrix that `original` has."""
-    for name in ("words", "scales") if isinstance(original, Packed) else ("weight",):
+    for name in ("elements", "group_scales") if isinstance(original, Packed) else ("weight",):
         setattr(layer, name, getattr(original, name))
 
 

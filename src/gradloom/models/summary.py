@@ -112,11 +112,11 @@ def summary(
         )
         holders.append(name)
     buffers = model.buffers()
-    words = {id(module.words) for module in model.modules() if isinstance(module, Packed)}
+    packed = {id(module.elements) for module in model.modules() if isinstance(module, Packed)}
     return Summary(
         tuple(rows),
         rows[0].parameters,
         rows[0].trainable,
-        sum(x.size for x in buffers if id(x) not in words),
+        sum(x.size for x in buffers if id(x) not in packed),
         sum(x.size * x.dtype.itemsize for x in [*model.parameters(), *buffers]),
     )

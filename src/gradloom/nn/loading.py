@@ -1,12 +1,12 @@
 """Checks a state dict against a model's parameters and buffers, and only then assigns it."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gradloom.dtypes import Array, DType, as_array, is_assignable, requested_dtype
+from gradloom.dtypes import Array, DType, Shape, as_array, is_assignable, requested_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.state import State
@@ -24,6 +24,29 @@ class UnmatchedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+class EarlierForm(NamedTuple):
+    """How an earlier release stored a parameter or a buffer."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    upgrade: Callable[[Array], Array]  # to today's form
+
+
+def upgraded(
+    values: Mapping[str, TensorLike], forms: Mapping[str, EarlierForm]
+) -> dict[str, TensorLike]:
+    """`values`, with those that have an earlier form under today's names and in today's forms."""
+    result = dict(values)
+    for name, form in forms.items():
+        if form.name in values and name not in values:
+            old = named_array(form.name, values[form.name])
+            if (old.shape, old.dtype) == (form.shape, form.dtype.numpy):
+                result[name] = form.upgrade(old)
+                del result[form.name]
+    return result
+
+
 def some_names(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
@@ -31,13 +54,18 @@ def some_names(names: Sequence[str]) -> str:
 
 
 def load_states(
-    model_name: str, states: Mapping[str, State], values: Mapping[str, TensorLike], strict: bool
+    model_name: str,
+    states: Mapping[str, State],
+    forms: Mapping[str, EarlierForm],
+    values: Mapping[str, TensorLike],
+    strict: bool,
 ) -> UnmatchedKeys:
     if not isinstance(values, Mapping):
         raise DTypeError(
             f"load_state_dict takes a dict of arrays, but got {type(values).__name__}. Pass "
             "other.state_dict(), or read a file with gl.load(path, into=model)."
         )
+    values = upgraded(values, forms)
     unmatched = unmatched_keys(states, values)
     if strict and any(unmatched):
         raise UsageError(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, Type
 from gradloom.errors import UsageError
 from gradloom.nn.display import module_html
 from gradloom.nn.initial import announce_part
-from gradloom.nn.loading import UnmatchedKeys, load_states
+from gradloom.nn.loading import EarlierForm, UnmatchedKeys, load_states
 from gradloom.tensors.context import Flag, context
 from gradloom.tensors.pytorch_hints import OF_MODULES, ForeignHabit
 from gradloom.tensors.record import TensorLike
@@ -160,7 +160,12 @@ class Module(Watched):
 
         With `strict=False`, names may be missing or unknown; they are returned.
         """
-        return load_states(type(self).__name__, named_states(self), state_dict, strict)
+        states, forms = named_states(self), earlier_forms(self)
+        return load_states(type(self).__name__, states, forms, state_dict, strict)
+
+    def _earlier_forms(self) -> dict[str, EarlierForm]:
+        """By attribute, for a built-in layer whose state an earlier release stored differently."""
+        return {}
 
     # Its modes. Compiled functions follow them.
 
@@ -267,6 +272,17 @@ def walk(
 def named_states(module: Module) -> dict[str, State]:
     """Every parameter and buffer inside `module`; a tied one under each of its names."""
     return {name: member for name, member in walk(module) if isinstance(member, State)}
+
+
+def earlier_forms(module: Module) -> dict[str, EarlierForm]:
+    """Those of all the layers inside `module`. Today's names and the earlier ones are dotted."""
+    forms = {}
+    for path, member in walk(module):
+        if isinstance(member, Module):
+            prefix = f"{path}." if path else ""
+            for name, form in member._earlier_forms().items():
+                forms[prefix + name] = form._replace(name=prefix + form.name)
+    return forms
 
 
 def _distinct(named: Iterator[tuple[str, Member]], kind: type[Kind]) -> list[tuple[str, Kind]]:

@@ -4,7 +4,6 @@ import struct
 from typing import NamedTuple
 
 from gradloom.dtypes import HALVES, DType
-from gradloom.graph.attributes import Packing
 from gradloom.kernel.language import (
     Address,
     Assign,
@@ -30,11 +29,6 @@ _ELEMENTS = {
     DType.INT8: "i8",
     DType.UINT8: "i8",
     DType.BOOL: "i8",
-}
-_UNPACKINGS = {
-    Packing.BFLOAT16: ("bfloat", "fpext"),
-    Packing.FLOAT16: ("half", "fpext"),
-    Packing.INT8: ("i8", "sitofp"),
 }
 
 # For floats, for data integers and bools, and for indices.
@@ -258,8 +252,6 @@ class FunctionWriter:
                 return self._pack(value)
             case Instruction.PICK:
                 return self._pick(value)
-            case Instruction.UNPACK:
-                return self._unpack(value)
         raise AssertionError(f"This target has no {instruction}.")
 
     def _binary(self, instruction: Instruction, a: Definition, b: Definition) -> str:
@@ -276,12 +268,6 @@ class FunctionWriter:
             return self.assign(f"freeze {result} {whole}")
         operation = {Type.FLOAT: "sitofp", Type.INDEX: "sext", Type.INT: "trunc"}[value.type]
         return self.assign(f"{operation} {self.typed(source)} to {result}")
-
-    def _unpack(self, value: Definition) -> str:
-        element, widen = _UNPACKINGS[value.attribute]
-        narrow = _vector(element, value.lanes)
-        name = self.assign(f"bitcast {self.typed(value.operands[0])} to {narrow}")
-        return self.assign(f"{widen} {narrow} {name} to {self.type_of(value)}")
 
     def _pack(self, value: Definition) -> str:
         result, vector = self.type_of(value), "poison"

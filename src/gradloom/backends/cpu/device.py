@@ -83,7 +83,6 @@ class CpuDevice(CompiledDevice):
             vector_registers=processor.vector_registers,
             group_memory=SCRATCH_BYTES,
             # Otherwise LLVM would widen a float16 by calling a library that is not there.
-            unpacks=has_float16,
             converts=frozenset({DType.FLOAT16} if has_float16 else ()),
         )
         super().__init__(_describe(processor, threads), capabilities)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gradloom.compiler.comparisons import comes_from_arithmetic, compared_with_themselves
 from gradloom.compiler.fusion.kinds import is_in_rows, is_inline_reduction, needs_own_schedule
 from gradloom.compiler.queries import bindings_needed, matrix_positions
-from gradloom.dtypes import HALVES, Shape
+from gradloom.dtypes import HALVES, DType, Shape
 from gradloom.graph.node import Node, behind_reshapes, behind_views, topological_order
 from gradloom.graph.ops import (
     FLASH_ATTENTIONS,
@@ -39,7 +39,7 @@ _REPEATING = FLASH_ATTENTIONS | {
     Op.SCATTER_ADD,
     Op.CACHED_ATTENTION,
 }
-_GENERATED = (Op.CONSTANT, Op.IOTA, Op.RANDOM, Op.UNPACK)
+_GENERATED = (Op.CONSTANT, Op.IOTA, Op.RANDOM)
 # These bound the recursion that writes a kernel, and the kernel's length.
 _DEEPEST_INLINING = 48
 _LONGEST_INLINING = 2000
@@ -122,11 +122,11 @@ def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
         # A product loads each element many times, so a map is better fused into the kernel that
         # makes the operand. The exception is a map of an input, which no kernel makes, such as the
         # cast and the scaling of a batch of pictures.
-        return (
-            cost is not None
-            and all(source.op is Op.INPUT for source in cost.sources)
-            and sum(source.size > 1 for source in cost.sources) <= 1
-        )
+        if cost is None or any(source.op is not Op.INPUT for source in cost.sources):
+            return False
+        types = [source.dtype for source in cost.sources if source.size > 1]
+        is_quantised = DType.INT8 in types  # such weights come with a tensor of scales
+        return len(types) <= (2 if is_quantised else 1)
     return cost is not None or (len(uses) == 1 and not next(iter(uses)).is_repeated)
 
 

@@ -11,7 +11,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import Cost
 
 # An element of these needs at most one element of each operand.
-_ONE_FOR_ONE = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER, Op.UNPACK}
+_ONE_FOR_ONE = MAPS | VIEWS | {Op.CONCATENATE, Op.GATHER}
 _ATTENTION_PRODUCTS = {
     Op.FLASH_ATTENTION: 2,
     Op.FLASH_LOGSUMEXP: 2,

@@ -16,7 +16,6 @@ from gradloom.kernel.elementwise import apply_map
 from gradloom.kernel.index import Coordinates, Index, flatten
 from gradloom.kernel.language import REGISTER_TYPES, Type
 from gradloom.kernel.plan import ERROR_WORDS
-from gradloom.kernel.unpacking import unpacked
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Reduction
 
@@ -73,9 +72,6 @@ class Evaluator:
                 return self._choose(node, at)
             case Op.GATHER:
                 return self._gather(node, at)
-            case Op.UNPACK:
-                load = functools.partial(self._word, x)
-                return unpacked(builder, node.attribute, load, flatten(at, node.shape))
             case Op.RANDOM:
                 seed, counter = (self.value(x, (Index(n),)) for n in range(2))
                 return maths.uniform(seed, counter, builder.integer(flatten(at, node.shape)))
@@ -110,9 +106,6 @@ class Evaluator:
 
     def _constant(self, data: bytes, dtype: DType, lanes: int = 1) -> Value:
         return self._builder.constant(build.decode(data, dtype), REGISTER_TYPES[dtype], lanes)
-
-    def _word(self, words: Node, position: Index) -> Value:
-        return self.value(words, (position,))
 
     def _by_lane(self, node: Node, at: Coordinates) -> Value:
         lanes = [tuple(index.at_lane(n) for index in at) for n in range(_lanes(at))]

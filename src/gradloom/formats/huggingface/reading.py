@@ -142,17 +142,13 @@ def _require_fit(tensors: dict[str, Stored], expected: dict[str, Shape]) -> None
 
 
 def _fill(layer: nn.Module, part: Part, tensors: dict[str, Stored]) -> None:
-    def joined(suffix: str) -> tuple[Array, str]:
-        pieces = [tensors[f"{name}.{suffix}"] for name in part.theirs]
-        formats = [FORMAT_OF_TYPE[piece.type] for piece in pieces]
-        arrays = [piece.read() for piece in pieces]
-        if len(set(formats)) > 1:
-            return np.concatenate(list(map(matrices.decoded, arrays, formats))), "f32"
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays), formats[0]
+    def joined(suffix: str) -> Array:
+        arrays = [tensors[f"{name}.{suffix}"].read() for name in part.theirs]
+        if len({array.dtype for array in arrays}) > 1:
+            return np.concatenate([array.astype(np.float32) for array in arrays])
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
-    elements, format = joined("weight")
-    matrices.fill(
-        layer, np.ascontiguousarray(elements.T) if part.is_transposed else elements, format
-    )
+    weight = joined("weight")
+    matrices.fill(layer, np.ascontiguousarray(weight.T) if part.is_transposed else weight)
     if bias_of(layer) is not None:
-        vars(layer)["bias"] = nn.Parameter(matrices.decoded(*joined("bias")))
+        vars(layer)["bias"] = nn.Parameter(joined("bias"))

@@ -107,7 +107,7 @@ def _tensors(family: Family, model: LanguageModel, format: str) -> dict[str, Pro
 
 
 def _fits(values: Array, format: str) -> bool:
-    return bool((matrices.decoded(matrices.encoded(values, format), format) == values).all())
+    return bool((matrices.rounded(values, format).astype(values.dtype) == values).all())
 
 
 def _elements(layer: Any, part: Part, is_bias: bool, rows: slice, format: str) -> Array:
@@ -116,7 +116,7 @@ def _elements(layer: Any, part: Part, is_bias: bool, rows: slice, format: str) -
         values: Array = vector.numpy()
     else:
         values = matrices.values_of(layer)[rows]
-    elements = values if format == "f32" else matrices.encoded(values, format)
+    elements = matrices.rounded(values, format)
     return elements.T if part.is_transposed else elements
 
 

@@ -48,7 +48,7 @@ def write_map(writer: Writer, step: Step, operands: Sequence[Value]) -> str:
     if step.op in _LOGICAL:
         return writer.add(("" if dtype is DType.BOOL else "Bitwise") + _LOGICAL[step.op], *names)
     # Runtimes have few kernels for bytes and booleans, so those take a detour through int32.
-    is_narrow = dtype in (DType.BOOL, DType.UINT8)
+    is_narrow = dtype in (DType.BOOL, DType.UINT8, DType.INT8)
     if is_narrow:
         first = 1 if step.op is Op.WHERE else 0
         names[first:] = [writer.cast(name, DType.INT32) for name in names[first:]]

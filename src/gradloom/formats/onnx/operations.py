@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import HALVES, DType
 from gradloom.errors import UsageError
 from gradloom.formats.onnx import windows
 from gradloom.formats.onnx.maps import WRITTEN_MAPS, write_map
@@ -20,12 +20,17 @@ from gradloom.graph.scan import Scan
 _REMEDIES = {
     Op.RANDOM: "ONNX cannot repeat gradloom's random numbers. Put dropout in eval mode, and pass "
     "noise as an input.",
-    Op.UNPACK: "Load the model with gl.load(path, weights='f32').",
 }
 
 
 def write_graph(writer: Writer, graph: Graph, inputs: Iterable[Value]) -> list[Value]:
     """Its outputs, given a value for each of its inputs."""
+    # Runtimes drop pairs of casts between floats, which would change the model's answers.
+    if half := next((step.dtype for step in graph.steps if step.dtype in HALVES), None):
+        raise UsageError(
+            f"The model cannot be exported to ONNX, because it has {half} tensors. Keep them in "
+            "float32; for a language model, load it with gl.load(path, weights='f32')."
+        )
     given = iter(inputs)
     rectified = {
         at: x for at in range(len(graph.steps)) if (x := _rectified(graph, at)) is not None

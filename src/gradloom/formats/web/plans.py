@@ -12,6 +12,7 @@ from gradloom.formats.tracing import trace
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_WORDS, Plan
 from gradloom.render import wgsl
+from gradloom.schedules.problems import round_up
 from gradloom.tensors.tensor import Tensor
 
 # What the WebGPU specification guarantees on every device.
@@ -45,6 +46,12 @@ def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array])
             "A web page runs a model that only reads its state, but this one draws random numbers "
             "or assigns to a buffer in eval mode. Do that only `if self.training`."
         )
+    result = graph.steps[graph.outputs[0]]
+    if BROWSER.item_size(result.dtype) != 4:
+        raise UsageError(
+            f"A web page reads results of 32 bits, but the model returns {result.dtype}. End it "
+            "with .astype('float32')."
+        )
     try:
         plan = make_plan(graph, BROWSER)
     except DeviceError as error:
@@ -55,7 +62,8 @@ def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array])
 
     def pages_for(dtype: DType, size: int) -> list[dict[str, int]]:
         first = len(sizes)
-        sizes.extend(4 * count for count in BROWSER.pages(dtype, size))
+        pages = BROWSER.pages(dtype, size)
+        sizes.extend(round_up(count * BROWSER.item_size(dtype), 4) for count in pages)
         return [{"buffer": at, "bytes": sizes[at]} for at in range(first, len(sizes))]
 
     # An argument that the function ignores gets no pages.
@@ -66,10 +74,9 @@ def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array])
             argument = arguments[source]
             inputs[source]["pages"] = pages_for(as_dtype(argument.dtype), argument.size)
         else:
-            dtype = as_dtype(source.dtype)
+            dtype = source._node.dtype
             weight_pages += pages_for(dtype, source.size)
             weights += _stored_pages(source.numpy(), dtype)
-    result = graph.steps[graph.outputs[0]]
     output_pages = pages_for(*plan.outputs[0])
     description = {
         "inputs": inputs,
@@ -82,9 +89,12 @@ def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array])
 
 
 def _stored_pages(values: Array, dtype: DType) -> list[Array]:
-    flat = np.ascontiguousarray(values, "<f4" if dtype is DType.FLOAT32 else "<i4").reshape(-1)
-    page = BROWSER.page_size(dtype)
-    return [flat[start : start + page] for start in range(0, flat.size, page)]
+    """Each as 32-bit words, which may hold several narrow elements."""
+    held = values if BROWSER.item_size(dtype) == dtype.size else values.astype(np.int32)
+    data = np.ascontiguousarray(held).reshape(-1).view(np.uint8)
+    words = (np.pad(data, (0, -data.size % 4)) if data.size % 4 else data).view(np.int32)
+    page = BROWSER.page_size(dtype) * BROWSER.item_size(dtype) // 4
+    return [words[start : start + page] for start in range(0, words.size, page)]
 
 
 def _describe_launches(plan: Plan) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, is_number
 from gradloom.errors import DataError, DTypeError, printable
 from gradloom.outputs import Kind, writing
 from gradloom.outputs.kinds import begins_with
@@ -53,7 +53,7 @@ def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
         value = value.item()
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and is_number(value.dtype)):
         name = path[1:] if path[1:] not in arrays else f"{path[1:]}#{len(arrays)}"
         arrays[name] = value.numpy() if isinstance(value, Tensor) else np.array(value, order="C")
         return {"tensor": name}
@@ -99,6 +99,7 @@ def write(path: Path, snapshot: Snapshot) -> None:
 
 
 def read(path: Path) -> Any:
+    import ml_dtypes  # noqa: F401 (safetensors asks NumPy for bfloat16 by name)
     import safetensors
 
     try:

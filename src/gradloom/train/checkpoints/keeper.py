@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gradloom.errors import DataError, DTypeError, GradloomError, UsageError
-from gradloom.nn.module import Module
+from gradloom.nn.loading import upgraded
+from gradloom.nn.module import Module, earlier_forms
 from gradloom.optim import Optimizer
 from gradloom.outputs import claiming
 from gradloom.tensors.ops.randomness import last_seed, random_state, set_random_state
@@ -138,7 +139,8 @@ class Keeper:
                     callback.load_state_dict(state["callbacks"][name])
             run.optimizer.load_state_dict(state["optimizer"])
             states, frozen = states_of(run), set(state["frozen"])
-            assign_all(states, state["weights"])
+            forms = earlier_forms(run.model) if isinstance(run.model, Module) else {}
+            assign_all(states, upgraded(state["weights"], forms))
             for name, weight in states.items():
                 if isinstance(weight, Parameter):
                     weight.requires_grad = name not in frozen
