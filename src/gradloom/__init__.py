@@ -14,7 +14,7 @@ from gradloom.models.generation import chat, generate
 from gradloom.models.language_model import lora
 from gradloom.models.summary import summary
 from gradloom.recipes.image import image_recipe
-from gradloom.recipes.table.model import table_recipe
+from gradloom.recipes.table.recipe import table_recipe
 from gradloom.tensors.autograd.custom import custom_gradient
 from gradloom.tensors.autograd.gradients import grad
 from gradloom.tensors.context import no_grad
@@ -130,10 +130,12 @@ _LATE = {
     "export_huggingface": "formats.huggingface.writing",
     "export_onnx": "formats.exporting",
     "export_web": "formats.web",
-    "from_torch": "formats.from_torch",
+    "fine_tuning_recipe": "recipes.fine_tuning",
+    "from_torch": "frontends.torch.weights",
     "load": "formats.loading",
     "pretrained_resnet18": "formats.pretrained",
     "save": "formats.model_file",
+    "text_recipe": "recipes.text",
 }
 
 if TYPE_CHECKING:
@@ -145,6 +147,8 @@ if TYPE_CHECKING:
     from gradloom.formats.pretrained import pretrained_resnet18
     from gradloom.formats.web import export_web
     from gradloom.frontends.torch.weights import from_torch
+    from gradloom.recipes.fine_tuning import fine_tuning_recipe
+    from gradloom.recipes.text import text_recipe
     from gradloom.watch import Watch
 else:
 
@@ -206,6 +210,7 @@ __all__ = [
     "export_onnx",
     "export_web",
     "eye",
+    "fine_tuning_recipe",
     "fit",
     "flip",
     "floor",
@@ -286,6 +291,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensor",
+    "text_recipe",
     "tile",
     "transpose",
     "tril",

@@ -1,8 +1,6 @@
 """The default recipe for a table as scikit-learn estimators, for its pipelines and searches."""
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -13,7 +11,8 @@ from gradloom.data.preprocessing import softmax
 from gradloom.data.tables import table
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
-from gradloom.recipes.table.settings import TableRecipe
+from gradloom.recipes.overrides import Overrides
+from gradloom.recipes.table.settings import TableSettings
 from gradloom.tensors.ops import randomness
 from gradloom.train.prediction import predict
 
@@ -102,23 +101,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             split="random",  # scikit-learn's own splitters measure the estimator
             seed=seed,
         )
-        recipe = TableRecipe.for_data(data, **self._schedule())
-        recipe = dataclasses.replace(recipe, **self._shape())
+        overrides = Overrides(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr)
+        settings = dataclasses.replace(TableSettings.for_data(data, overrides), **self._shape())
         with randomness.preserved():
             randomness.seed(seed)
-            model = recipe.model()
-            self.history_ = dict(recipe.fit(model, data, progress=False))
+            model = settings.model()
+            outcome = settings.table_job(model, data).run("f32", progress=False)
+        self.history_ = dict(outcome.history)
         model.preprocessing = data.preprocessing
         self.model_, self.description_ = model.eval(), data.description
-
-    def _schedule(self) -> dict[str, Any]:
-        if self.lr is not None and not (
-            isinstance(self.lr, numbers.Real) and 0 < float(self.lr) < math.inf
-        ):
-            raise UsageError(f"lr is a number above 0, such as 0.003, but got {self.lr!r}.")
-        counts = {"epochs": self.epochs, "batch_size": self.batch_size}
-        checked = {name: checked_count(name, n) for name, n in counts.items() if n is not None}
-        return {**checked, "lr": self.lr and float(self.lr)}
 
     def _shape(self) -> dict[str, Any]:
         shape: dict[str, Any] = {} if self.dropout is None else {"dropout": float(self.dropout)}

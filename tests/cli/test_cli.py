@@ -1,7 +1,6 @@
 """The command line on IDX files and text, and what all commands share."""
 
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ import gradloom as gl
 from gradloom import nn
 from gradloom.backends import choice
 from gradloom.backends.device import DeviceInfo
-from gradloom.cli.flags import TrainFlags
-from gradloom.cli.kinds.text import Text
+from gradloom.recipes.overrides import Overrides
 
 TINY_GPT = "--layers 1 --heads 2 --width 16 --context 8"
 RHYME = "[red]one[/] :two: three\n"  # would be markup, if we let it
@@ -125,12 +123,13 @@ def test_a_model_with_its_own_scaling_and_label_order_is_evaluated_on_idx_files(
     assert results("evaluate m pictures")["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
-def test_a_text_gets_a_model_sized_to_the_device_and_dropout_only_if_it_is_reread(tmp_path):
+def test_a_text_s_model_is_sized_to_the_device_and_has_dropout_if_it_rereads(tmp_path, monkeypatch):
     (tmp_path / "long.txt").write_text(RHYME * 45_000)
 
     def shape(kind, steps=None, batch_size=None, **more):
-        flags = TrainFlags(data="long.txt", steps=steps, batch_size=batch_size, **more)
-        model = Text().job(flags, kind).model
+        monkeypatch.setattr(choice.current_device(), "info", DeviceInfo("reference", "", kind))
+        overrides = Overrides(steps=steps, batch_size=batch_size)
+        model = gl.text_recipe("long.txt", **more).job(overrides).model
         return [getattr(model, name) for name in ("layers", "heads", "width", "context", "dropout")]
 
     assert shape("cpu") == [4, 4, 128, 64, 0.0]
@@ -311,7 +310,8 @@ def test_training_takes_bf16_where_it_is_faster(tmp_path, monkeypatch, line, off
 
     (tmp_path / "t.csv").write_text("a,b\n" + "1.5,x\n2.5,y\n" * 10)
     monkeypatch.setattr(type(choice.current_device()), "precisions", (*offered, "f32"))
-    monkeypatch.setattr(sys.modules[f"gradloom.cli.{line.split()[0]}"], "fit", stop_at_fit)
+    for module in "demo", "job":
+        monkeypatch.setattr(f"gradloom.recipes.{module}.fit", stop_at_fit)
     told = run(line).err
     assert f"fit got {expected}" in told
     assert (f"Precision: {expected}" in told) == (expected != "f32" and "--precision" not in line)

@@ -65,7 +65,8 @@ def test_training_says_what_it_inferred_and_ends_with_the_baseline(trained):
 
 def test_the_result_is_that_of_the_saved_weights_on_the_rows_held_out(trained):
     price = trained[2]
-    assert set(price) == {"device", "loss", "val_loss", "val_r2", "seconds"}
+    scores = {"loss", "val_loss", "val_r2", "val_r2_low", "val_r2_high"}
+    assert set(price) == {"device", "seconds", *scores}
     assert price["val_r2"] > 0.95
     evaluated = results("evaluate price fruit.csv")
     assert evaluated["r2"] == pytest.approx(price["val_r2"], rel=1e-5)

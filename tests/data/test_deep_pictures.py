@@ -224,7 +224,8 @@ def test_a_checkpoint_resumes_with_the_first_releases_scale_and_split(tmp_path, 
     with working_in(tmp_path):
         with monkeypatch.context() as patch:
             # The first release measured no range and knew no copies. Its checkpoint is left behind.
-            patch.setattr("gradloom.data.images.decoding.measured_ranges", lambda _: {})
+            decoding = sys.modules["gradloom.data.images.decoding"]
+            patch.setattr(decoding, "measured_ranges", lambda _: {})
             patch.setattr(_Decoded, "originals", lambda self: np.arange(len(self.files)))
             patch.setattr(
                 sys.modules["gradloom.cli.train"], "end_checkpoint", lambda *_, **__: None

@@ -15,7 +15,7 @@ from gradloom.data.preprocessing import preprocessing_from_config
 from gradloom.data.tables import ReadOptions, features, inference
 from gradloom.data.tables.reading import read_table
 from gradloom.formats.table_file import require_writable_table, write_table
-from gradloom.recipes.table.settings import TableRecipe
+from gradloom.recipes.overrides import Overrides
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 COUNT = 200
@@ -41,11 +41,8 @@ def types_of(data):
 
 def trained(data, **length):
     gl.seed(0)
-    recipe = TableRecipe.for_data(data, **length)
-    model = recipe.model()
-    history = recipe.fit(model, data, progress=False)
-    model.preprocessing = data.preprocessing
-    return model, history, recipe
+    job = gl.table_recipe(data).job(Overrides(**length))
+    return job.model, job.run("f32", progress=False).history, job
 
 
 def test_the_recipe_is_public_and_its_model_answers_in_labels():
@@ -310,9 +307,9 @@ def test_a_saved_regression_answers_in_the_users_units(random, tmp_path):
     data = gl.data.table(
         {"size": size, "town": town, "price": [f"${p:,.2f}" for p in price]}, "price"
     )
-    model, history, recipe = trained(data, epochs=30, batch_size=20)
-    assert len(history["loss"]) == 30 and recipe.baseline <= 0
-    kept = gl.evaluate(model, data.validation, loss=recipe.loss, batch_size=20)["loss"]
+    model, history, job = trained(data, epochs=30, batch_size=20)
+    assert len(history["loss"]) == 30 and job.baseline.score <= 0
+    kept = gl.evaluate(model, data.validation, loss=job.loss, batch_size=20)["loss"]
     assert kept == pytest.approx(min(history["val_loss"]), rel=1e-4)
     gl.save(model, tmp_path / "model.safetensors")
     (tmp_path / "new.csv").write_text("TOWN;size\nbath;100,5\nAyr;60\n")
@@ -344,8 +341,8 @@ def test_text_trains_a_classifier_whether_packed_or_not(random, monkeypatch):
 def test_training_on_noise_stops_early(random):
     gl.use_device("reference")
     data = gl.data.table({name: random.normal(size=100) for name in "abcdefgy"}, "y")
-    _, history, recipe = trained(data, batch_size=100)
-    assert len(history["loss"]) < recipe.steps
+    _, history, job = trained(data, batch_size=100)
+    assert len(history["loss"]) < job.steps
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the penguins in shared/data")
@@ -389,15 +386,17 @@ def test_text_stays_text_in_a_workbook(tmp_path):
 def test_a_file_name_that_is_no_text_is_written(tmp_path):
     for name in ("a.csv", "a.xlsx"):
         write_table({"file": ["caf\udce9.jpg"], "row": [1]}, tmp_path / name)
-        assert read_table(tmp_path / name, ReadOptions(), ["file"]).texts("file") == ["caf?.jpg"]
+        written = read_table(tmp_path / name, ReadOptions(), ["file"]).texts("file")
+        assert written == ["caf\N{REPLACEMENT CHARACTER}.jpg"]
 
 
 def test_a_table_that_cannot_be_written_leaves_the_old_file(tmp_path):
     path = tmp_path / "a.xlsx"
-    path.write_text("old")
+    write_table({"short": ["x"]}, path)
+    old = path.read_bytes()
     with pytest.raises(gl.GradloomError, match="32,767 characters"):
         write_table({"long": ["x" * 40_000]}, path)
-    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
     for arguments, message in [((path, 2**20), "A sheet holds"), (("a.xls",), r"\.csv, \.tsv")]:
         with pytest.raises(gl.GradloomError, match=message):
             require_writable_table(*arguments)

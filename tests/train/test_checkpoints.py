@@ -385,11 +385,11 @@ def kill_and_resume(folder, runs, steps):
                     time.sleep(chance.uniform(0, 0.005))
                     process.kill()
         assert process.returncode == -signal.SIGKILL
-        inside_saves += any(folder.glob(".gradloom-*"))
+        inside_saves += any(folder.glob(".*.gradloom-*.partial"))
         found = finish(**kept)
         first_steps.append(found["first_step"])
         assert found | {"first_step": 0} == expected
-        assert not any(folder.glob(".gradloom-*"))
+        assert not any(folder.glob(".*.gradloom-*.partial"))
     return first_steps, inside_saves
 
 

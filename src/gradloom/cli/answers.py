@@ -8,10 +8,10 @@ import numpy as np
 
 from gradloom.cli.flags import PredictFlags
 from gradloom.cli.output import tell
-from gradloom.cli.saved import ends_in
 from gradloom.data.preprocessing import Preprocessing
 from gradloom.dtypes import Array
 from gradloom.nn import Module, Softmax
+from gradloom.nn.containers import last_layer
 from gradloom.train.prediction import Predictions, find_answers, predict
 
 # Columns by name, each with a value for each input. None and NaN are empty cells.
@@ -86,7 +86,7 @@ def raw_columns(model: Module, outputs: Array, flags: PredictFlags) -> Columns:
     flags.refuse(["probabilities"], f"needs labels, but {flags.model} has none")
     tell(f"{flags.model} has no labels, so the prediction is the number of its largest output.")
     columns = {"prediction": np.where(np.isnan(outputs).any(1), None, outputs.argmax(1))}
-    if ends_in(model, Softmax):
+    if isinstance(last_layer(model), Softmax):
         columns["probability"] = outputs.max(1)
     return columns | _each("output", outputs)
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 from gradloom.cli.flags import EvaluateFlags
-from gradloom.cli.kinds import kind_of
+from gradloom.cli.kinds import kind_of, load_model
 from gradloom.cli.options import start_device
 from gradloom.cli.output import print_results, tell
-from gradloom.cli.saved import load_model
 from gradloom.train.metrics.reports import ClassificationReport
 
 

@@ -25,6 +25,7 @@ from gradloom.cli.options import (
     count_option,
 )
 from gradloom.errors import UsageError
+from gradloom.recipes.overrides import Overrides, flag_name, refuse
 
 _HELP_GROUPS = ("Table", "Pictures", "Text")  # how the help of a flag for one kind of data begins
 
@@ -75,8 +76,7 @@ class DataFlags:
         return {name: x for name, x in values.items() if x is not None and x is not False}
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
-        for name in self.given(names):
-            raise UsageError(f"{flag_name(name)} {reason}. Leave it out.")
+        refuse(self.given(names), reason)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,9 +180,16 @@ class TrainFlags(DataFlags):
         if not self.watch:
             self.refuse(["port"], "is for the live page of --watch, which was not asked for")
 
-    def length(self, steps_in_epoch: int, default: int) -> int:
-        """How many steps to train for."""
-        return self.epochs * steps_in_epoch if self.epochs else self.steps or default
+    def refuse_without_preprocessing(self) -> None:
+        self.refuse(
+            ["task", "type", "missing", "keep_case", "validation"],
+            f"is for a model with preprocessing, which {self.model} lacks",
+        )
+
+    @property
+    def overrides(self) -> Overrides:
+        precision = self.precision and self.precision.value
+        return Overrides(self.epochs, self.steps, self.batch_size, self.lr, precision)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,10 +223,6 @@ class PredictFlags(DataFlags):
     keep: Annotated[
         list[str] | None, _option("--keep COLUMN", "Table: copy it to the output. May be repeated.")
     ] = None
-
-
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
 
 
 def as_command(function: Callable[[Any], None]) -> Callable[..., None]:

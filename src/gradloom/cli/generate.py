@@ -8,11 +8,11 @@ import typer
 
 from gradloom.cli.options import DeviceOption, Precision, PrecisionOption, start_device
 from gradloom.cli.output import print_stream, tell
-from gradloom.cli.saved import text_parts
 from gradloom.data.decoding import normalized
 from gradloom.formats.loading import load
 from gradloom.models import generation
 from gradloom.nn import Module
+from gradloom.recipes.saved import text_parts
 from gradloom.tensors.ops import randomness
 
 

@@ -8,8 +8,6 @@ import typer
 
 from gradloom.backends.choice import current_device, use_device
 from gradloom.backends.device import DeviceInfo
-from gradloom.cli.output import tell
-from gradloom.tensors.tracing.compile import precision_on
 
 
 class Precision(enum.StrEnum):
@@ -55,14 +53,3 @@ def count_option(help: str) -> Any:
 
 def start_device(name: str | None) -> DeviceInfo:
     return current_device().info if name is None else use_device(name)
-
-
-def training_precision(asked: Precision | None, *, suits_bf16: bool) -> str:
-    if asked is not None and asked is not Precision.MIXED:
-        return asked.value
-    precision = precision_on(current_device(), "mixed" if asked or suits_bf16 else "f32")
-    if asked is None and precision != "f32":
-        tell(
-            f"Precision: {precision}, which is faster on this device (--precision f32 rounds less)."
-        )
-    return precision

@@ -16,10 +16,10 @@ from gradloom.train.distributed.processes import is_first_process
 _FORMATS = {"seconds": ".1f", "mae": ",.6g", "rmse": ",.6g"}
 
 
-def tell(message: str) -> None:
+def tell(*messages: str) -> None:
     """Under mpiexec every process has the same to say, so only the first says it."""
-    if is_first_process():
-        tell_always(message)
+    if messages and is_first_process():
+        tell_always("\n".join(messages))
 
 
 def tell_always(message: str) -> None:

@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gradloom.cli.flags import PredictFlags
-from gradloom.cli.kinds import kind_of
+from gradloom.cli.kinds import kind_of, load_model
 from gradloom.cli.options import start_device
 from gradloom.cli.output import tell
 from gradloom.cli.paths import claim_output
-from gradloom.cli.saved import load_model
 from gradloom.data.tables.wording import counted
 from gradloom.formats.table_file import PREDICTIONS, require_writable_table, write_table
 

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gradloom.cli.flags import TrainFlags, flag_name
+from gradloom.cli.flags import TrainFlags
 from gradloom.cli.output import tell
 from gradloom.errors import DataError
 from gradloom.outputs import Kind
+from gradloom.recipes.overrides import flag_name
 from gradloom.train.checkpoints.file import read_outline
 from gradloom.train.checkpoints.fingerprint import Settings
 from gradloom.train.checkpoints.keeper import Checkpoint

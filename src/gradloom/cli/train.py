@@ -1,5 +1,6 @@
 """`gradloom train`."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -7,30 +8,26 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gradloom import settings
 from gradloom.backends.profiling import profile
 from gradloom.cli.flags import TrainFlags
 from gradloom.cli.kinds import kind_of
-from gradloom.cli.kinds.kind import Job, Kind
-from gradloom.cli.options import start_device, training_precision
+from gradloom.cli.kinds.kind import Kind
+from gradloom.cli.options import Precision, start_device
 from gradloom.cli.output import print_results, tell, tell_held_text, tell_start
 from gradloom.cli.paths import claim_output, is_same_file
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
-from gradloom.cli.saved import before_softmax
 from gradloom.data.tables.reading import is_table_path
 from gradloom.errors import DataError, GradloomError, UsageError
-from gradloom.formats.huggingface.sources import is_hub_name
 from gradloom.formats.model_file import MODEL_FILE, save
-from gradloom.recipes.table.conclusion import Conclusion
+from gradloom.recipes.job import Job, Outcome
+from gradloom.recipes.precision import resumed_precision, training_precision
 from gradloom.tensors.ops import randomness
-from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.checkpoints.file import CHECKPOINT
 from gradloom.train.distributed.processes import is_first_process
-from gradloom.train.fitting import evaluate, fit
 from gradloom.train.run import Callback
-from gradloom.train.starting_weights import KeepStartIfBest
 
 if TYPE_CHECKING:
     from gradloom.watch import Watch
@@ -52,20 +49,21 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
     if flags.tune:
         settings.start_tuning()
     randomness.seed(flags.seed)
-    job = kind.job(flags, device.kind)
-    job.model.preprocessing = job.dataset.preprocessing
+    flags = _with_resumed_precision(flags)
+    job = kind.job(flags)
 
-    tell(job.dataset.description)
+    tell(*job.remarks, job.dataset.description)
     tell_start(job.name, job.model, flags.data, device)
-    precision = training_precision(flags.precision, suits_bf16=job.suits_bf16)
+    precision = training_precision(flags.overrides.precision, suits_16_bits=job.suits_16_bits)
+    tell(*precision.remarks)
     if flags.out is None:
         tell("The model will not be saved. To keep it, add --out MODEL.")
-    contest, is_in_place = _contest(job, flags), _is_in_place(flags)
+    if not job.starts_trained:
+        flags.refuse(["keep_trained"], "is for a trained model, which --model would name")
+    is_in_place = _is_in_place(flags)
     try:
-        results, kept_epoch = _fit(job, flags, precision, watchers, contest)
-        conclusion = (
-            job.conclude(kept_epoch, precision) if job.conclude else Conclusion([], {}, None)
-        )
+        outcome = _run(job, flags, precision.name, watchers)
+        results, conclusion = job.scores(outcome), job.conclude(outcome)
     except (KeyboardInterrupt, SystemExit):
         if flags.out is not None and checkpoint_path(flags.out).exists():
             tell("To go on from there, run the same command with --resume.")
@@ -77,20 +75,21 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
             f"The validation loss is {results['val_loss']}, so the model is not saved. Check the "
             "data for NaN, or start again with a lower --lr."
         )
-    keeps_start = contest is not None and contest.has_won
-    if conclusion.refitted is not None:
-        job.model.preprocessing = conclusion.refitted
+    keeps_start = outcome.rejected is not None
     if keeps_start and is_in_place and conclusion.refitted is None:
         tell(f"{flags.out} stays as it was.")
     elif flags.out is not None:
         _save(job, flags.out)
     seconds = time.perf_counter() - began
-    scores = results | conclusion.other_scores
+    scores = {**results, **conclusion.other_scores}
+    if flags.json and conclusion.interval is not None:  # people read it among the notes
+        low, high = conclusion.interval
+        scores |= {f"val_{job.metric}_low": low, f"val_{job.metric}_high": high}
     print_results({"device": device.name, **scores, "seconds": seconds}, as_json=flags.json)
     verdict = job.baseline.verdict(job.metric, results[f"val_{job.metric}"])
     # The warnings were printed before the run too, but have scrolled away by now.
     warnings = [note for note in job.notes if note.startswith("Warning")]
-    tell("\n".join([*warnings, *conclusion.notes, verdict]))
+    tell(*warnings, *conclusion.notes, verdict)
     for watcher in watchers:
         watcher.conclude(
             [*job.notes, *conclusion.notes, verdict], results | {"baseline": job.baseline.score}
@@ -99,6 +98,13 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
         # After a run in place, the checkpoint keeps --resume from training the model twice.
         # After one that the starting weights won, it is the only copy of the trained ones.
         end_checkpoint(flags.out, stays=is_in_place or keeps_start)
+
+
+def _with_resumed_precision(flags: TrainFlags) -> TrainFlags:
+    if flags.precision is not None or not flags.resume or flags.out is None:
+        return flags
+    stored = resumed_precision(checkpoint_path(flags.out))
+    return dataclasses.replace(flags, precision=next((x for x in Precision if x == stored), None))
 
 
 def _is_in_place(flags: TrainFlags) -> bool:
@@ -166,70 +172,30 @@ def _watchers(flags: TrainFlags) -> "list[Watch]":
     return [Watch(title=title, live=flags.watch, report=flags.report, port=flags.port or 0)]
 
 
-def _contest(job: Job, flags: TrainFlags) -> KeepStartIfBest | None:
-    """The weights of a trained --model compete with those that the run makes of them."""
-    if flags.model is None or not (os.path.exists(flags.model) or is_hub_name(flags.model)):
-        flags.refuse(["keep_trained"], "is for a trained model, which --model would name")
-        return None
-    monitors = (x.monitor for x in job.callbacks if isinstance(x, EarlyStopping) and x.monitor)
-    return None if flags.keep_trained else KeepStartIfBest(job.metric, next(monitors, "val_loss"))
-
-
-def _tell_start_won(contest: KeepStartIfBest, job: Job, flags: TrainFlags) -> None:
-    start, trained = (
-        ", ".join(f"{name} {scores[name]:.4g}" for name in ("val_loss", f"val_{job.metric}"))
-        for scores in (contest.start, contest.trained)
-    )
-    tell(
-        f"Warning: Keeping the weights of {flags.model} ({start}), since training made them worse "
-        f"({trained}). Try a lower --lr. To have the trained weights all the same, run the same "
-        f"command with {'--resume ' if flags.out else ''}--keep-trained."
-    )
-
-
-def _fit(
-    job: Job,
-    flags: TrainFlags,
-    precision: str,
-    watchers: Sequence[Callback],
-    contest: KeepStartIfBest | None,
-) -> tuple[dict[str, float], int]:
-    """Train. Returns what was measured of the weights that the model ends with, and their epoch."""
-    model, validation = before_softmax(job.model), job.dataset.validation
-    shared: dict[str, Any] = {
-        "loss": job.loss,
-        "metrics": [job.metric],
-        "batch_size": job.batch_size,
-        "precision": precision,
-    }
-    callbacks = [*job.callbacks, *([contest] if contest else []), *watchers]
+def _run(job: Job, flags: TrainFlags, precision: str, watchers: Sequence[Callback]) -> Outcome:
     run = functools.partial(
-        fit,
-        model,
-        job.dataset.train,
-        optimizer=job.optimizer,
-        steps=job.steps,
-        callbacks=callbacks,
+        job.run,
+        precision,
+        keep_trained=flags.keep_trained,
+        callbacks=watchers,
         checkpoint=begin_checkpoint(flags, precision, job.settings),
-        **shared,
     )
     if flags.profile:
+        # If nothing needs validation, it waits, so that the table is of training alone.
+        needs_validation = watchers or job.needs_validation(keep_trained=flags.keep_trained)
         with profile() as report:
-            # If nothing needs validation, it waits, so that the table is of training alone.
-            history = run(validation=validation if callbacks else None)
+            outcome = run() if needs_validation else run(validation=None)
         tell(f"\n{report}\n")
     else:
-        history = run(validation=validation)
+        outcome = run()
 
-    if contest is not None and contest.has_won:
-        _tell_start_won(contest, job, flags)
-        return dict(contest.start), 0
-    epoch = len(history["loss"])
-    for callback in job.callbacks:
-        if isinstance(callback, EarlyStopping) and callback.best_epoch is not None:
-            tell(f"Keeping the weights of epoch {callback.best_epoch}, the best of {epoch}.")
-            epoch = callback.best_epoch
-    results = {name: values[epoch - 1] for name, values in history.items()}
-    if "val_loss" not in results:
-        results |= {f"val_{x}": score for x, score in evaluate(model, validation, **shared).items()}
-    return {name: results[name] for name in ("loss", "val_loss", f"val_{job.metric}")}, epoch
+    if outcome.rejected is not None:
+        tell(
+            f"{job.rejection(outcome, str(flags.model))} Try a lower --lr. To have the trained "
+            "weights all the same, run the same command with "
+            f"{'--resume ' if flags.out else ''}--keep-trained."
+        )
+    elif outcome.kept is not None:
+        epochs = len(outcome.history["loss"])
+        tell(f"Keeping the weights of epoch {outcome.kept_epoch}, the best of {epochs}.")
+    return outcome

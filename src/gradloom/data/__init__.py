@@ -1,4 +1,8 @@
-"""Data sets, readers for a user's files, and the preprocessing that a model file stores."""
+"""Data sets, readers for a user's files, and the preprocessing that a model file stores.
+
+The functions `arrays`, `images` and `text` hide the subpackages of the same names, because Python
+binds a subpackage's name only when it first loads it. Reach those with `from ... import`.
+"""
 
 from gradloom.data.arrays.files import arrays
 from gradloom.data.arrays.idx import idx

@@ -3,19 +3,21 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from gradloom import models, nn, optim
-from gradloom.checks import checked_count
 from gradloom.data.images.examples import Pictures
 from gradloom.data.images.folder import MEAN, STD, PictureDataset
 from gradloom.errors import UsageError
-from gradloom.nn import functional as F
+from gradloom.recipes.baselines import commonest_class
+from gradloom.recipes.job import Job
+from gradloom.recipes.networks import mlp
+from gradloom.recipes.overrides import Overrides
+from gradloom.recipes.recipe import Recipe
 from gradloom.train.callbacks import EarlyStopping
-from gradloom.train.fitting import fit
-from gradloom.train.history import History
+from gradloom.train.feeds import Batching
+from gradloom.train.fitting import has_batch_norm
 
 # ResNet-18 shrinks a picture 32 times, which leaves nothing of a smaller one than this.
 _SMALLEST_PHOTOGRAPH = 64
@@ -38,18 +40,17 @@ _TRAINING_FURTHER = _Pace(lr=2e-4, steps=150, fewest_epochs=3, most_epochs=8)
 _FROM_SCRATCH = _Pace(lr=2e-3, steps=1500, fewest_epochs=6, most_epochs=40)
 
 
-@dataclass(frozen=True)
-class ImageRecipe:
-    """A model and how to train it. Train on this `dataset`, which is in the model's colours."""
+@dataclass(eq=False)
+class ImageRecipe(Recipe):
+    """Train on this `dataset`, which is in the model's colours."""
 
-    model: nn.Module
     dataset: PictureDataset
-    description: str
     batch_size: int
     epochs: int
     patience: int
     lr: float
     _pretrained: tuple[nn.Parameter, ...] = field(default=(), repr=False)
+    _starts_trained: bool = field(default=False, repr=False)
 
     def optimizer(self, steps: int, lr: float | None = None) -> optim.Optimizer:
         """AdamW for a run of `steps`: a short warm-up, then a cosine down to zero."""
@@ -67,28 +68,40 @@ class ImageRecipe:
             ]
         )
 
-    def fit(self, *, epochs: int | None = None, **options: Any) -> History:
-        """Train, and keep the weights of the best epoch. `options` go to `gl.fit`."""
-        epochs = self.epochs if epochs is None else checked_count("epochs", epochs)
-        batch_size = checked_count("batch_size", options.setdefault("batch_size", self.batch_size))
-        steps = epochs * math.ceil(len(self.dataset.train) / batch_size)
-        callbacks = [EarlyStopping(patience=self.patience), *options.pop("callbacks", ())]
-        defaults: dict[str, Any] = {
-            "loss": F.cross_entropy,
-            "optimizer": self.optimizer(steps),
-            "validation": self.dataset.validation,
-            "metrics": ["accuracy"],
-        }
-        return fit(
-            self.model, self.dataset.train, epochs=epochs, callbacks=callbacks, **defaults | options
+    def job(self, overrides: Overrides) -> Job:
+        train, batch_size = self.dataset.train, overrides.batch_size or self.batch_size
+        steps_in_epoch = -(-len(train) // batch_size)
+        steps = overrides.length(steps_in_epoch, self.epochs * steps_in_epoch)
+        labels = self.dataset.preprocessing.labels
+        return Job(
+            self.description,
+            self.model,
+            self.dataset,
+            self.optimizer(steps, overrides.lr),
+            batch_size,
+            steps,
+            commonest_class(train.labels, self.dataset.validation.labels, labels),
+            # A length that was asked for is kept to, and only the best epoch is chosen.
+            callbacks=[EarlyStopping(patience=steps if overrides.has_length else self.patience)],
+            starts_trained=self._starts_trained,
         )
+
+    def _job_for_fit(self, overrides: Overrides) -> Job:
+        """`fit(epochs=...)` is a limit: `patience`, which the caller can see, still applies."""
+        job = self.job(overrides)
+        if overrides.epochs is None:
+            return job
+        batching = Batching(job.batch_size, joins_single_row=has_batch_norm(self.model))
+        steps = overrides.epochs * (batching.steps_in_epoch(self.dataset.train) or 1)
+        callbacks = [EarlyStopping(patience=self.patience)]
+        return dataclasses.replace(job, steps=steps, callbacks=callbacks)
 
 
 def image_recipe(dataset: PictureDataset, network: nn.Module | str | None = None) -> ImageRecipe:
     """By default, a pretrained ResNet-18 for photographs, and a new CNN for other pictures.
 
-    `network` may insist on "resnet18" or "cnn", or be a model of your own. The model gets the
-    dataset's preprocessing.
+    `network` may insist on "resnet18", "cnn" or "mlp", or be a model of your own. The model gets
+    the dataset's preprocessing.
     """
     if not isinstance(dataset, PictureDataset):
         raise UsageError(
@@ -97,13 +110,17 @@ def image_recipe(dataset: PictureDataset, network: nn.Module | str | None = None
     if isinstance(network, nn.Module):
         is_trained = network.preprocessing is not None
         pace = _TRAINING_FURTHER if is_trained else _FROM_SCRATCH
-        return _recipe(network, dataset, f"the given {type(network).__name__}", pace)
+        recipe = _recipe(network, dataset, f"the given {type(network).__name__}", pace)
+        return dataclasses.replace(recipe, _starts_trained=is_trained)
+    if network == "mlp":
+        model = mlp(dataset.preprocessing.shape, len(dataset.preprocessing.labels))
+        return _recipe(model, dataset, "mlp", _FROM_SCRATCH)
     if network == "resnet18":
         return _fine_tuning(dataset)
     if network == "cnn":
         return _from_scratch(dataset, "")
     if network is not None:
-        raise UsageError(f"The network is resnet18, cnn or an nn.Module, but got {network!r}.")
+        raise UsageError(f"The network is resnet18, cnn, mlp or an nn.Module, but got {network!r}.")
 
     height, width, channels = dataset.preprocessing.shape
     if channels == 1 or min(height, width) < _SMALLEST_PHOTOGRAPH:

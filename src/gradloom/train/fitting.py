@@ -66,7 +66,7 @@ def fit(
     source = as_source(data)
     held_out = None if validation is None else as_source(validation)
     on_first_batch = functools.partial(_look_at_first_batch, model)
-    batching = Batching(batch_size, bool(shuffle), _has_batch_norm(model), on_first_batch)
+    batching = Batching(batch_size, bool(shuffle), has_batch_norm(model), on_first_batch)
     total_steps, total_epochs = _totals(epochs, steps, batching.steps_in_epoch(source))
     _require_reusable(source, "data", epochs)
     _require_reusable(held_out, "validation", total_epochs)
@@ -124,7 +124,7 @@ def _look_at_first_batch(model: object, batch: Rows) -> None:
     remember_batch(model, some_inputs(batch))
 
 
-def _has_batch_norm(model: object) -> bool:
+def has_batch_norm(model: object) -> bool:
     """It cannot learn from a batch of one row."""
     return isinstance(model, Module) and any(isinstance(x, BatchNorm) for x in model.modules())
 

@@ -65,7 +65,7 @@ class KeepStartIfBest(Callback):
         start, trained, metric = self.start, self.trained, f"val_{self._metric}"
         if not math.isfinite(start["val_loss"] + trained["val_loss"]):
             return math.isfinite(start["val_loss"])
-        gap = start[metric] - trained[metric]
+        gap = start[metric] - trained.get(metric, start[metric])  # a run may have other metrics
         if gap > _CLEAR_GAP or (self._monitor == metric and gap):
             return gap > 0
         return start["val_loss"] < trained["val_loss"]

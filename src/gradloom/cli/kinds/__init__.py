@@ -3,7 +3,7 @@
 import difflib
 import os
 
-from gradloom.cli.flags import DataFlags
+from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags
 from gradloom.cli.kinds.arrays import Arrays
 from gradloom.cli.kinds.chats import Chats
 from gradloom.cli.kinds.idx import Idx
@@ -12,7 +12,8 @@ from gradloom.cli.kinds.pictures import Pictures
 from gradloom.cli.kinds.tables import Tables
 from gradloom.cli.kinds.text import Text
 from gradloom.data.arrays.named import SOURCES
-from gradloom.errors import DataError
+from gradloom.errors import DataError, UsageError
+from gradloom.formats.loading import load
 from gradloom.nn import Module
 
 # The first that recognises DATA gets it. Text takes any file, so it comes last.
@@ -32,6 +33,12 @@ def kind_of(flags: DataFlags, model: Module | None = None) -> Kind:
         if owners and name not in kind.own_flags:
             flags.refuse([name], f"is for {' or '.join(owners)}, but {data} is {kind.name}")
     return kind
+
+
+def load_model(flags: EvaluateFlags | PredictFlags) -> Module:
+    if flags.data.lower().endswith(".safetensors"):
+        raise UsageError(f"MODEL comes before DATA. Swap {flags.model} and {flags.data}.")
+    return load(flags.model)
 
 
 def _neighbours(path: str) -> list[str]:

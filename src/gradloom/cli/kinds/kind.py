@@ -2,63 +2,17 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import ClassVar
 
-from gradloom.backends.device import DeviceKind
 from gradloom.cli.answers import Answers
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
-from gradloom.cli.scoring import Baseline, Evaluation
-from gradloom.data.dataset import Dataset
 from gradloom.errors import UsageError
+from gradloom.formats.loading import load
 from gradloom.nn import Module
-from gradloom.nn.functional import cross_entropy
-from gradloom.optim import Optimizer
-from gradloom.recipes.table.conclusion import Conclusion
-from gradloom.recipes.table.settings import TableRecipe
-from gradloom.train.metrics.measures import MeanFunction
-from gradloom.train.run import Callback
-
-
-@dataclass(frozen=True)
-class Job:
-    """A model, and the way to train it."""
-
-    name: str
-    model: Module
-    dataset: Dataset
-    optimizer: Optimizer
-    batch_size: int
-    steps: int
-    baseline: Baseline
-    loss: MeanFunction = cross_entropy
-    metric: str = "accuracy"
-    callbacks: Sequence[Callback] = ()
-    suits_bf16: bool = True
-    # What follows the run, given the epoch that was kept and the precision. It may train on.
-    conclude: Callable[[int, str], Conclusion] | None = None
-    notes: Sequence[str] = ()  # what the score must be read with, as far as it is known beforehand
-    settings: Mapping[str, Any] = field(default_factory=dict)  # that a resumed run must share
-
-    @classmethod
-    def of_recipe(
-        cls, recipe: TableRecipe, name: str, model: Module, dataset: Dataset, baseline: Baseline
-    ) -> Self:
-        return cls(
-            name,
-            model,
-            dataset,
-            recipe.optimizer(model),
-            recipe.batch_size,
-            recipe.steps,
-            baseline,
-            recipe.loss,
-            recipe.metrics[0],
-            recipe.callbacks(),
-            suits_bf16=False,  # measurements have more digits than it keeps
-        )
+from gradloom.recipes.evaluation import Evaluation
+from gradloom.recipes.job import Job
 
 
 class Kind(ABC):
@@ -71,7 +25,7 @@ class Kind(ABC):
         """Whether DATA, which exists, is of this kind. `model` is what it will be given to."""
 
     @abstractmethod
-    def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job: ...
+    def job(self, flags: TrainFlags) -> Job: ...
 
     @abstractmethod
     def evaluation(self, flags: EvaluateFlags, model: Module) -> Evaluation: ...
@@ -89,3 +43,7 @@ class Kind(ABC):
                 f"but got {flags.model}."
             )
         return Path(flags.model)
+
+    def saved_model(self, flags: TrainFlags, networks: Sequence[str]) -> Module | None:
+        file = self.model_file(flags, networks)
+        return None if file is None else load(file)

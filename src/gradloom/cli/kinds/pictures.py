@@ -8,15 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from gradloom import nn
-from gradloom.backends.device import DeviceKind
-from gradloom.cli import recipes
 from gradloom.cli.answers import Answers, predictions, raw_columns, result_columns
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
-from gradloom.cli.kinds.kind import Job, Kind
+from gradloom.cli.kinds.kind import Kind
 from gradloom.cli.output import tell
 from gradloom.cli.resuming import checkpoint_path
-from gradloom.cli.saved import output_count, taking_images, wrong_data
-from gradloom.cli.scoring import Evaluation, commonest_class, score_classifier
 from gradloom.data.images.decoding import describe_unreadable
 from gradloom.data.images.files import has_pictures, is_picture_file
 from gradloom.data.images.folder import (
@@ -30,11 +26,12 @@ from gradloom.data.images.sorting import SORTED_PICTURES, require_outside, sort_
 from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
-from gradloom.formats.loading import load
 from gradloom.formats.trained_inputs import trained_inputs
 from gradloom.outputs import claiming
+from gradloom.recipes.evaluation import Evaluation, score_classifier
 from gradloom.recipes.image import image_recipe
-from gradloom.train.callbacks import EarlyStopping
+from gradloom.recipes.job import Job
+from gradloom.recipes.saved import output_count, taking_images, wrong_data
 from gradloom.train.checkpoints.file import read_outline
 from gradloom.train.checkpoints.fingerprint import is_same_data
 
@@ -52,9 +49,9 @@ class Pictures(Kind):
             )
         return path.is_dir() or is_picture_file(path)
 
-    def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
-        file = self.model_file(flags, ["resnet18", "cnn", "mlp"])
-        saved = None if file is None else taking_images(load(file))
+    def job(self, flags: TrainFlags) -> Job:
+        saved = self.saved_model(flags, ["resnet18", "cnn", "mlp"])
+        saved = None if saved is None else taking_images(saved)
         read = functools.partial(
             read_folder,
             _folder_of_classes(flags.data),
@@ -68,33 +65,16 @@ class Pictures(Kind):
         known = None if saved is None else _classifier_preprocessing(saved, flags)
         dataset = read(preprocessing=known, may_add_ranges=True)
         preprocessing = dataset.preprocessing
-        if flags.model == "mlp":
-            saved = recipes.mlp(preprocessing.shape, len(preprocessing.labels))
-        elif saved is not None:
+        if saved is not None:
             saved.preprocessing = preprocessing
         network = flags.model if saved is None else saved
-        recipe = image_recipe(dataset, network)
         earlier = as_first_released(preprocessing)
+        recipe = image_recipe(dataset, network)
         if earlier != preprocessing and _resumes_other_data(flags, recipe.dataset):
-            if known is None and saved is not None:
-                saved.preprocessing = None  # the recipe would take the new mlp for a trained one
             recipe = image_recipe(read(preprocessing=earlier), network)
-        dataset = recipe.dataset
-        batch_size = flags.batch_size or recipe.batch_size
-        steps_in_epoch = -(-len(dataset.train) // batch_size)
-        steps = flags.length(steps_in_epoch, recipe.epochs * steps_in_epoch)
-        is_asked = bool(flags.epochs or flags.steps)
-        return Job(
-            recipe.description if saved is None else str(flags.model),
-            recipe.model,
-            dataset,
-            recipe.optimizer(steps, flags.lr),
-            batch_size,
-            steps,
-            commonest_class(dataset.train.labels, dataset.validation.labels, preprocessing.labels),
-            # A length that was asked for is kept to, and only the best epoch is chosen.
-            callbacks=[EarlyStopping(patience=steps if is_asked else recipe.patience)],
-        )
+        if saved is not None:
+            recipe.description = str(flags.model)
+        return recipe.job(flags.overrides)
 
     def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:
         model = taking_images(model)
@@ -105,7 +85,7 @@ class Pictures(Kind):
         if unreadable:
             tell(f"Warning: {describe_unreadable(unreadable.items())}")
         subject = f"{counted(len(pictures), 'picture')}: {part}"
-        return score_classifier(subject, model, pictures, preprocessing.labels, flags)
+        return score_classifier(subject, model, pictures, preprocessing.labels, **flags.running)
 
     def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
         if flags.sort_into is None:
@@ -183,7 +163,7 @@ def _classifier_preprocessing(
         shape = _given_shape(model, flags)
         return ImagePreprocessing(shape, range(output_count(model, shape)))
     if not isinstance(preprocessing, ImagePreprocessing):
-        raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is pictures")
+        raise wrong_data(model, str(flags.model), f"{flags.data} is pictures")
     flags.refuse(
         ["image_size"], f"is for a model that does not know its size, as {flags.model} does"
     )

@@ -1,30 +1,18 @@
 """A table: CSV, Parquet, JSON or a workbook."""
 
 import dataclasses
-import functools
 import math
-from pathlib import Path
 
 import numpy as np
 
 from gradloom import nn
-from gradloom.backends.device import DeviceKind
 from gradloom.cli.answers import Answers, Columns, answer
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
-from gradloom.cli.kinds.kind import Job, Kind
-from gradloom.cli.kinds.plain import plain_job
+from gradloom.cli.kinds.kind import Kind
 from gradloom.cli.output import tell
 from gradloom.cli.resuming import resumed_settings
-from gradloom.cli.saved import before_softmax, wrong_data
-from gradloom.cli.scoring import (
-    Evaluation,
-    commonest_class,
-    score_classes,
-    score_numbers,
-    score_raw,
-    training_mean,
-)
 from gradloom.data.arrays.examples import Part
+from gradloom.data.classes import are_whole
 from gradloom.data.tables import (
     ReadOptions,
     Table,
@@ -33,16 +21,19 @@ from gradloom.data.tables import (
     plain_numbers,
     table,
 )
-from gradloom.data.tables.features import targets_of
 from gradloom.data.tables.learning import AS_OLDER_RUN
 from gradloom.data.tables.numbers import read_numbers
 from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
-from gradloom.formats.loading import load
-from gradloom.recipes.table.conclusion import BEFORE_REFIT, conclude
-from gradloom.recipes.table.settings import TableRecipe
+from gradloom.recipes.evaluation import Evaluation, score_classes, score_numbers, score_raw
+from gradloom.recipes.job import Job
+from gradloom.recipes.logits import before_softmax
+from gradloom.recipes.plain import plain_job
+from gradloom.recipes.saved import wrong_data
+from gradloom.recipes.table.conclusion import BEFORE_REFIT
+from gradloom.recipes.table.recipe import table_recipe
 from gradloom.train.prediction import predict
 
 _READ_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadOptions))
@@ -74,12 +65,15 @@ class Tables(Kind):
             or bool(flags.given(["target", *_READ_OPTIONS]))
         )
 
-    def job(self, flags: TrainFlags, device_kind: DeviceKind) -> Job:
-        file = self.model_file(flags, ["mlp"])
-        saved = None if file is None else load(file)
+    def job(self, flags: TrainFlags) -> Job:
+        saved = self.saved_model(flags, ["mlp"])
         if saved is not None and saved.preprocessing is None:
             x, y = _plain_examples(flags, saved, flags.ignore or [])
-            return plain_job(flags, saved, {"train": Part(x, y[:, None], np.arange(len(x)))})
+            flags.refuse_without_preprocessing()
+            parts = {"train": Part(x, y[:, None], np.arange(len(x)))}
+            return plain_job(
+                saved, str(flags.model), parts, flags.data, flags.seed, flags.overrides
+            )
         choices, resumed = flags.given([*_CHOICES, *_READ_OPTIONS]), resumed_settings(flags)
         is_older_run = resumed is not None and _SPLIT_SETTING not in resumed
         if is_older_run and flags.validation_data is None:
@@ -91,18 +85,10 @@ class Tables(Kind):
             preprocessing=None if saved is None else _preprocessing(saved, flags),
             **choices,
         )
-        recipe = TableRecipe.for_data(
-            dataset, **flags.given(["epochs", "steps", "batch_size", "lr"])
-        )
-        model = recipe.model() if saved is None else saved
-        labels = dataset.preprocessing.labels
-        targets = targets_of(dataset.train), targets_of(dataset.validation)
-        baseline = training_mean(*targets) if labels is None else commonest_class(*targets, labels)
-        split = dataset.preprocessing.split
+        job, split = table_recipe(dataset, saved).job(flags.overrides), dataset.preprocessing.split
         return dataclasses.replace(
-            Job.of_recipe(recipe, str(file or recipe.name), model, dataset, baseline),
-            conclude=functools.partial(conclude, recipe, before_softmax(model), dataset),
-            notes=dataset.notes,
+            job,
+            name=job.name if saved is None else str(flags.model),
             settings={} if is_older_run or split is None else {_SPLIT_SETTING: split.rule},
         )
 
@@ -110,7 +96,7 @@ class Tables(Kind):
         if model.preprocessing is None:
             x, y = _plain_examples(flags, model, [])
             subject = flags.describe_part(counted(len(x), "row"), is_held_out=False)
-            return score_raw(subject, model, x, y, flags)
+            return score_raw(subject, model, x, y, flags.data, **flags.running)
         preprocessing = _preprocessing(model, flags)
         found = preprocessing.read(flags.data, _read_options(flags))
         if flags.target is not None and (
@@ -119,7 +105,7 @@ class Tables(Kind):
             flags.refuse(["target"], f"differs from the model's, {preprocessing.target.name!r}")
         truth = preprocessing.truth(found)
         outputs = _outputs(model, preprocessing, found, flags)[truth.positions]
-        _tell_notes(found)
+        tell(*found.notes)
         if without_target := len(found) - len(truth.positions):
             tell(f"Rows left out for having no {preprocessing.target.name!r}: {without_target:,}.")
 
@@ -153,7 +139,7 @@ class Tables(Kind):
         else:
             inputs = found = _preprocessing(model, flags).read(flags.data, _read_options(flags))
         answers = answer(model, inputs, flags, {"row": found.rows, **_kept(found, flags)})
-        _tell_notes(found)
+        tell(*found.notes)
         return answers
 
 
@@ -173,7 +159,7 @@ def _preprocessing(
     model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags
 ) -> TablePreprocessing:
     if not isinstance(model.preprocessing, TablePreprocessing):
-        raise wrong_data(model, Path(str(flags.model)), f"{flags.data} is a table")
+        raise wrong_data(model, str(flags.model), f"{flags.data} is a table")
     return model.preprocessing
 
 
@@ -185,11 +171,6 @@ def _outputs(
     # A plain function has no preprocessing, which would turn the outputs into answers.
     outputs: Array = predict(network.__call__, batches, **flags.running)
     return outputs
-
-
-def _tell_notes(found: Table) -> None:
-    for note in found.notes:
-        tell(note)
 
 
 def _kept(found: Table, flags: PredictFlags) -> Columns:
@@ -215,7 +196,7 @@ def _plain_inputs(flags: DataFlags, model: nn.Module, leave_out: list[str]) -> t
                 "count, in order, but those named by --keep, --ignore or --target."
             )
         numbers = numbers.reshape(len(numbers), *form.shape)
-    if takes_ids(model) and (numbers == numbers.round()).all():
+    if takes_ids(model) and are_whole(numbers):
         return numbers.astype(np.int32), found
     return numbers, found
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,9 +78,16 @@ class ChatFile(NamedTuple):
     lengths: list[int]
     description: str
 
-    def dataset(self, tokenizer: PretrainedTokenizer, batch_size: int, parts: int = 1) -> Dataset:
+    def dataset(
+        self, tokenizer: PretrainedTokenizer, batch_size: int, parts: int = 1
+    ) -> "ChatDataset":
         train, held_out = (ChatBatches(x, self.lengths, batch_size, parts) for x in self[:2])
-        return Dataset(train, held_out.in_order(), tokenizer, self.description)
+        return ChatDataset(train, held_out.in_order(), tokenizer, self.description, file=self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatDataset(Dataset):
+    file: ChatFile = field(repr=False)  # from which a recipe makes batches of another size
 
 
 def chats(

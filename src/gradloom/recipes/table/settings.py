@@ -4,20 +4,20 @@ benchmarks/table_quality.py holds them against scikit-learn on tables of many ki
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from typing import NamedTuple, Self
 
 from gradloom import nn, optim
+from gradloom.data.dataset import Dataset
 from gradloom.data.tables.assembly import TableDataset
 from gradloom.data.tables.features import targets_of
 from gradloom.models.small import dense_layers
 from gradloom.nn.functional import cross_entropy, mse_loss
+from gradloom.recipes.baselines import Baseline, commonest_class, training_mean
+from gradloom.recipes.job import Job
+from gradloom.recipes.overrides import Overrides
 from gradloom.train.callbacks import EarlyStopping
-from gradloom.train.fitting import fit
-from gradloom.train.history import History
 from gradloom.train.metrics.measures import MeanFunction
 from gradloom.train.run import Callback, Run
 
@@ -48,7 +48,7 @@ _WEIGHT_DECAY = 0.1
 
 
 @dataclass(frozen=True)
-class TableRecipe:
+class TableSettings:
     rows: int
     features: int
     outputs: int
@@ -59,34 +59,17 @@ class TableRecipe:
     batch_size: int
     steps: int
     patience: int  # in epochs
-    baseline: float = math.nan  # the validation score of the commonest class, or of the mean
     has_related_rows: bool = False  # whether whole groups or periods are held out
 
     @classmethod
-    def for_data(
-        cls,
-        dataset: TableDataset,
-        epochs: int | None = None,
-        steps: int | None = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
-    ) -> Self:
+    def for_data(cls, dataset: TableDataset, overrides: Overrides) -> Self:
         known = dataset.preprocessing
-        train, held_out = targets_of(dataset.train), targets_of(dataset.validation)
-        if known.labels is None:
-            spread = float(held_out.var(dtype=np.float64))
-            error = float(np.square(held_out - train.mean()).mean(dtype=np.float64))
-            baseline = 1 - error / spread if spread else 0.0
-        else:
-            baseline = float((held_out == np.bincount(train).argmax()).mean())
         terms = sum(column.width for column in known.columns if column.type == "text")
         is_text = terms == known.features or terms > 1000
-        shape = len(train), known.features, known.outputs, known.task
-        recipe = cls.for_rows(
-            *shape, epochs, steps, batch_size, lr, baseline=baseline, is_text=is_text
-        )
+        shape = len(targets_of(dataset.train)), known.features, known.outputs, known.task
+        settings = cls.for_rows(*shape, overrides, is_text=is_text)
         are_related = known.split is not None and known.split.rule in ("time", "group")
-        return replace(recipe, has_related_rows=are_related)
+        return replace(settings, has_related_rows=are_related)
 
     @classmethod
     def for_rows(
@@ -95,12 +78,8 @@ class TableRecipe:
         features: int,
         outputs: int,
         task: str,
-        epochs: int | None = None,
-        steps: int | None = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
+        overrides: Overrides,
         *,
-        baseline: float = math.nan,
         is_text: bool = False,
     ) -> Self:
         """A length that was asked for is kept to. The default one may stop early."""
@@ -108,12 +87,12 @@ class TableRecipe:
             size = _TEXT if rows < 5000 else _MUCH_TEXT
         else:
             size = next(size for most, size in _SIZES.items() if rows <= most)
-        batch_size = batch_size or size.batch_size
+        batch_size = overrides.batch_size or size.batch_size
         steps_in_epoch = -(-rows // batch_size)
         usual = min(max(size.epochs, -(-size.fewest_steps // steps_in_epoch)), _MOST_EPOCHS)
-        total = steps or (epochs or usual) * steps_in_epoch
+        total = overrides.length(steps_in_epoch, usual * steps_in_epoch)
         # The last gains come as the learning rate falls, so patience is long.
-        patience = total if epochs or steps else max(usual // (3 if is_text else 2), 2)
+        patience = total if overrides.has_length else max(usual // (3 if is_text else 2), 2)
         return cls(
             rows=rows,
             features=features,
@@ -121,11 +100,10 @@ class TableRecipe:
             task=task,
             hidden=size.hidden,
             dropout=size.dropout,
-            lr=lr or size.lr,
+            lr=overrides.lr or size.lr,
             batch_size=batch_size,
             steps=total,
             patience=patience,
-            baseline=baseline,
         )
 
     @property
@@ -137,8 +115,8 @@ class TableRecipe:
         return mse_loss if self.task == "regression" else cross_entropy
 
     @property
-    def metrics(self) -> list[str]:
-        return ["r2" if self.task == "regression" else "accuracy"]
+    def metric(self) -> str:
+        return "r2" if self.task == "regression" else "accuracy"
 
     def model(self) -> nn.Sequential:
         widths = (self.features, *self.hidden)
@@ -155,24 +133,36 @@ class TableRecipe:
             return [_LastMostAccurate("val_accuracy", patience=self.patience)]
         return [EarlyStopping(patience=self.patience)]
 
-    def fit(
+    def job(
         self,
+        name: str,
         model: nn.Module,
-        dataset: TableDataset,
-        callbacks: Iterable[Callback] = (),
-        **options: Any,
-    ) -> History:
-        """`gl.fit` with these settings. `options` go to it too, and take their place."""
-        defaults: dict[str, Any] = {
-            "loss": self.loss,
-            "optimizer": self.optimizer(model),
-            "steps": self.steps,
-            "batch_size": self.batch_size,
-            "validation": dataset.validation,
-            "metrics": self.metrics,
-            "callbacks": [*self.callbacks(), *callbacks],
-        }
-        return fit(model, dataset.train, **defaults | options)
+        dataset: Dataset,
+        baseline: Baseline,
+        *,
+        starts_trained: bool = False,
+    ) -> Job:
+        return Job(
+            name,
+            model,
+            dataset,
+            self.optimizer(model),
+            self.batch_size,
+            self.steps,
+            baseline,
+            self.loss,
+            self.metric,
+            self.callbacks(),
+            suits_16_bits=False,  # measurements have more digits than those keep
+            starts_trained=starts_trained,
+        )
+
+    def table_job(self, model: nn.Module, dataset: TableDataset) -> Job:
+        """The run of a new model, with nothing to follow it."""
+        labels = dataset.preprocessing.labels
+        targets = targets_of(dataset.train), targets_of(dataset.validation)
+        baseline = training_mean(*targets) if labels is None else commonest_class(*targets, labels)
+        return self.job(self.name, model, dataset, baseline)
 
 
 class _LastMostAccurate(EarlyStopping):

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gradloom import nn
-from gradloom.cli.flags import EvaluateFlags, PredictFlags
-from gradloom.cli.output import tell
 from gradloom.data.arrays.scaling import ArrayPreprocessing
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.tables import TablePreprocessing
@@ -17,8 +15,10 @@ from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, ShapeError, UsageError
 from gradloom.formats.huggingface.sources import is_published
 from gradloom.formats.inputs import input_form
-from gradloom.formats.loading import load
 from gradloom.train.prediction import predict
+
+# What messages call a model: where it was loaded from, or a phrase.
+Source: TypeAlias = str | Path
 
 _DATA_OF: dict[type, str] = {
     ImagePreprocessing: "pictures",
@@ -28,7 +28,7 @@ _DATA_OF: dict[type, str] = {
 }
 
 
-def wrong_data(model: nn.Module, path: Path, what_data_is: str) -> UsageError:
+def wrong_data(model: nn.Module, path: Source, what_data_is: str) -> UsageError:
     takes = (name for kind, name in _DATA_OF.items() if isinstance(model.preprocessing, kind))
     name = next(takes, "text" if hasattr(model, "context") else "plain numbers")
     return UsageError(
@@ -37,13 +37,7 @@ def wrong_data(model: nn.Module, path: Path, what_data_is: str) -> UsageError:
     )
 
 
-def load_model(flags: EvaluateFlags | PredictFlags) -> nn.Module:
-    if flags.data.lower().endswith(".safetensors"):
-        raise UsageError(f"MODEL comes before DATA. Swap {flags.model} and {flags.data}.")
-    return load(flags.model)
-
-
-def require_accepted(model: nn.Module, path: Path, x: Array, data: str) -> None:
+def require_accepted(model: nn.Module, path: Source, x: Array, data: str) -> None:
     """For a model without preprocessing. A layer's own error would advise changing the layer."""
     try:
         predict(model, x[:1])
@@ -57,7 +51,7 @@ def require_accepted(model: nn.Module, path: Path, x: Array, data: str) -> None:
         ) from None
 
 
-def text_parts(model: nn.Module, path: Path) -> tuple[Tokenizer, int]:
+def text_parts(model: nn.Module, path: Source) -> tuple[Tokenizer, int]:
     """A language model's tokenizer and context."""
     tokenizer, context = model.preprocessing, getattr(model, "context", None)
     if not isinstance(context, int):
@@ -78,7 +72,7 @@ def text_parts(model: nn.Module, path: Path) -> tuple[Tokenizer, int]:
 
 
 def image_preprocessing(
-    model: nn.Module, path: Path, data: str, shape: Shape
+    model: nn.Module, path: Source, data: str, shape: Shape
 ) -> ImagePreprocessing:
     """That of a classifier for images of `shape`. If it has none stored, its layers decide."""
     preprocessing = model.preprocessing
@@ -99,14 +93,13 @@ def output_count(model: nn.Module, input_shape: Shape) -> int:
     return int(predict(model, np.zeros((1, *input_shape), np.float32)).size)
 
 
-def class_ids(numbers: Array, labels: Sequence[Any], path: Path) -> Array:
+def class_ids(numbers: Array, labels: Sequence[Any], path: Source) -> Array:
     """The data's class numbers as positions among the model's `labels`."""
     names = [str(label) for label in labels]
-    if all(name.removeprefix("-").isdecimal() for name in names):
+    if _are_numbers(labels):
         positions = {int(name): position for position, name in enumerate(names)}
     else:
         positions = {position: position for position in range(len(names))}
-        tell(f"The data's classes are numbers, taken in the model's order: 0 is {names[0]!r}.")
     found, rows = np.unique(numbers, return_inverse=True)
     if unknown := [number for number in found.tolist() if number not in positions]:
         raise DataError(
@@ -117,18 +110,15 @@ def class_ids(numbers: Array, labels: Sequence[Any], path: Path) -> Array:
     return ids
 
 
-def ends_in(model: nn.Module, activation: type[nn.Module]) -> bool:
-    return isinstance(model, nn.Sequential) and isinstance(model[-1], activation)
+def class_order_remarks(labels: Sequence[Any] | None) -> list[str]:
+    """What `class_ids` assumes for a model whose labels are names."""
+    if labels is None or _are_numbers(labels):
+        return []
+    return [f"The data's classes are numbers, taken in the model's order: 0 is {labels[0]!r}."]
 
 
-def before_softmax(model: nn.Module) -> nn.Module:
-    """The same layers, giving logits. Imported classifiers end in a softmax, which ours do not."""
-    if not ends_in(model, nn.Softmax):
-        return model
-    assert isinstance(model, nn.Sequential)
-    shorter = model[:-1]
-    shorter.preprocessing = model.preprocessing
-    return shorter
+def _are_numbers(labels: Sequence[Any]) -> bool:
+    return all(str(label).removeprefix("-").isdecimal() for label in labels)
 
 
 def taking_images(model: nn.Module) -> nn.Module:
