@@ -23,18 +23,18 @@ from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import PRODUCTS, Op
 from gradloom.tensors.context import Flag, context, no_grad, scaling_loss
 from gradloom.tensors.ops.arithmetic import maximum, minimum, where
+from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import fused, record
 from gradloom.tensors.state import Buffer, State
 from gradloom.tensors.tensor import Rule, Tensor
 
-# Gradients may grow 1,000 times from here, and keep all their digits down to a millionth of it.
+# Gradients may grow 500 times from here, and keep all their digits down to a millionth of it.
 FIRST_TARGET = 64.0
 _HIGHEST_TARGET = 4096.0
 _LOWEST_TARGET = 2.0**-24  # float16's smallest number
 _BACKOFF = 4
 _GOOD_STEPS_TO_DOUBLE = 200
 _GOOD_STEPS_TO_RECOVER = 10  # from a target below 1, at which small gradients lose digits
-_SMALLEST_MEASURED = 1e-20  # so that the scale itself stays far inside float32's range
 
 # The backward pass as a function of the loss's own gradient. None stands for no gradient.
 Backward = Callable[[Tensor], list[Tensor | None]]
@@ -160,14 +160,27 @@ def _largest(gradients: Sequence[Node]) -> Tensor:
     return functools.reduce(maximum, ((x.max(-1) if x.ndim else x).max() for x in sizes))
 
 
+def _normaliser(largest: Tensor) -> Tensor:
+    """The power of two that brings `largest` to between 1 and 2, or 1 if that is 0.
+
+    A power of two changes no digits. It is found bit by bit, since a logarithm would be inexact.
+    """
+    normaliser = as_float(2.0**64)
+    for exponent in 64, 32, 16, 8, 4, 2, 1:
+        smaller = normaliser * 2.0**-exponent
+        normaliser = where(largest * smaller >= 1, smaller, normaliser)
+    return where(largest == 0, 1, normaliser)
+
+
 def _scale_for(largest: Tensor, scales: Sequence[LossScale]) -> Tensor:
-    largest = where(largest == 0, 1, largest).clip(min=_SMALLEST_MEASURED)
-    if not scales:
-        return FIRST_TARGET / largest
-    target = functools.reduce(minimum, map(_first_target_in_trace, dict.fromkeys(scales)))
-    # In training, gradients that are too large for float16 without any scaling are a spike. They
-    # overflow and their step is skipped, unless they persist until the target has come down.
-    return target / largest.clip(max=FIRST_TARGET)
+    normaliser, target = _normaliser(largest), as_float(FIRST_TARGET)
+    if scales:
+        target = functools.reduce(minimum, map(_first_target_in_trace, dict.fromkeys(scales)))
+        # In training, gradients that are too large for float16 without any scaling are a spike.
+        # They overflow and their step is skipped, unless they last until the target has come down.
+        normaliser = maximum(normaliser, 1 / FIRST_TARGET)
+    # It is stored, or every kernel that uses it would compute it again.
+    return Tensor._of(build.copy_of((target * normaliser)._node))
 
 
 def _first_target_in_trace(scale: LossScale) -> Tensor:
