@@ -29,15 +29,17 @@ from gradloom.render import host, nvptx
 
 WORKLOADS = ["mlp", "cnn", "gpt-10m"]
 # Each target, with the first PTX version that has it and warp shuffles with a mask.
-PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.3", "sm_80": "7.0", "sm_90a": "8.3"}
+PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.5", "sm_80": "7.0", "sm_90a": "8.3"}
 
 
 def cuda_sources(target):
-    card = ptx.capabilities_for(target, 132, 99 * 1024)
-    precisions = ["f32", "bf16"] if card.matrices else ["f32"]
+    card = ptx.capabilities_for(target, 132, (64 if target == "sm_75" else 99) * 1024)
+    precisions = {"sm_52": ["f32"], "sm_75": ["f32", "f16"]}.get(target, ["f32", "bf16"])
     plans = [
         make_plan(hardware.workload(x, own), card, own) for x in WORKLOADS for own in precisions
     ]
+    if target == "sm_90a":
+        plans.append(make_plan(hardware.workload("gpt-10m", "f16"), card, "f16"))
     return {nvptx.render(kernel): kernel.name for plan in plans for kernel in plan.kernels}
 
 

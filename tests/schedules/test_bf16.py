@@ -1,4 +1,4 @@
-"""bf16 on tensor cores, with Hopper's instructions and without. Other devices compute in f32."""
+"""bf16 and f16 on NVIDIA's tensor cores, with the instructions of Hopper, Ampere and Turing."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ import os
 import warnings
 from unittest import mock
 
+import hardware
 import numpy as np
 import pytest
 import simulator
@@ -16,6 +17,7 @@ import gradloom as gl
 from gradloom import nn, optim
 from gradloom.backends import choice, cuda
 from gradloom.backends.choice import current_device
+from gradloom.backends.cuda import ptx
 from gradloom.backends.reference import HOST
 from gradloom.compiler.memory import row_padding
 from gradloom.nn import functional as F
@@ -34,19 +36,40 @@ def card_without_wgmma():
         return cuda.open_device(0)
 
 
-@pytest.fixture(params=["cuda-wgmma", "cuda-mma.sync", "simulated-wgmma", "simulated-mma.sync"])
+@functools.cache
+def card_as_turing():
+    with mock.patch.object(ptx, "target_for", return_value="sm_75"):
+        return hardware.limited(cuda.open_device(0), opt_in_group_memory=64 * 1024)
+
+
+HALF = "bf16"  # the precision of the running test
+
+
+@pytest.fixture(
+    params=[
+        *(f"cuda-{x}-{half}" for x in ("wgmma", "mma.sync") for half in ("bf16", "f16")),
+        *("cuda-turing-f16", "simulated-wgmma-bf16", "simulated-mma.sync-bf16"),
+    ]
+)
 def tensor_cores(request, monkeypatch):
     """Whether they are real."""
-    where, instruction = request.param.split("-")
+    where, instruction, half = request.param.split("-")
+    monkeypatch.setitem(globals(), "HALF", half)
     if where == "simulated":
-        monkeypatch.setattr(choice, "_current", Simulator(has_warpgroups=instruction == "wgmma"))
+        device = Simulator(instruction == "wgmma", is_turing=instruction == "turing")
+        monkeypatch.setattr(choice, "_current", device)
         return False
     require("cuda")
-    if "bf16" not in current_device().info.features:
-        pytest.skip("this card has no bfloat16 tensor cores")
-    if instruction == "mma.sync":
-        monkeypatch.setattr(choice, "_current", card_without_wgmma())
+    if half not in current_device().info.features:
+        pytest.skip(f"this card has no tensor cores for {half}")
+    if instruction != "wgmma":
+        card = card_as_turing() if instruction == "turing" else card_without_wgmma()
+        monkeypatch.setattr(choice, "_current", card)
     return True
+
+
+def rounded(values):
+    return simulator.widen(simulator.narrow(values, HALF), HALF)
 
 
 def draw(*shape, seed=0):
@@ -60,8 +83,8 @@ def error(got, expected):
     return np.linalg.norm(np.asarray(got) - expected) / np.linalg.norm(expected)
 
 
-def in_bf16(function, *arguments):
-    return gl.compile(function, precision="bf16")(*arguments)
+def in_16_bits(function, *arguments):
+    return gl.compile(function, precision=HALF)(*arguments)
 
 
 def on_reference(function, *arguments):
@@ -74,7 +97,7 @@ def test_a_device_without_tensor_cores_says_so_once_and_computes_in_f32():
     a, b = np.random.default_rng(0).random((2, 32, 32), np.float32)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        products = [in_bf16(lambda a, b: a @ b, a, b) for _ in range(2)]
+        products = [in_16_bits(lambda a, b: a @ b, a, b) for _ in range(2)]
     assert len(caught) <= 1  # none if an earlier test has had it
     assert all("f32 instead of bf16" in str(warning.message) for warning in caught)
     assert error(products[0], a.astype(np.float64) @ b) < 1e-6
@@ -107,14 +130,15 @@ def test_products_in_all_transposes(tensor_cores, batch, rows, columns, depth):
         return [left @ right for left in lefts for right in rights]
 
     expected = a.astype(np.float64) @ b
-    errors = [error(x, expected) for x in in_bf16(products, a, b, a.mT.copy(), b.mT.copy())]
+    errors = [error(x, expected) for x in in_16_bits(products, a, b, a.mT.copy(), b.mT.copy())]
     assert max(errors) < 1e-5, errors
 
 
-def test_operands_round_to_the_nearest_bfloat16(tensor_cores):
-    a = np.full((16, 16), 1 + 3 * 2.0**-9, np.float32)
-    product = in_bf16(lambda a: a @ gl.eye(16), a)
-    np.testing.assert_array_equal(product, np.full_like(a, 1 + 2.0**-7))
+def test_operands_round_to_the_nearest_16_bit_float(tensor_cores):
+    spacing = {"bf16": 2.0**-7, "f16": 2.0**-10}[HALF]
+    a = np.full((16, 16), 1 + 0.75 * spacing, np.float32)
+    product = in_16_bits(lambda a: a @ gl.eye(16), a)
+    np.testing.assert_array_equal(product, np.full_like(a, 1 + spacing))
 
 
 def test_slices_and_epilogues(tensor_cores):
@@ -124,7 +148,7 @@ def test_slices_and_epilogues(tensor_cores):
         return F.gelu(F.linear(x[6:, 8:264], weight[:264], bias) / 16) + residual
 
     arguments = (x, weight, bias, residual)
-    assert error(in_bf16(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
+    assert error(in_16_bits(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
 
 
 @pytest.mark.parametrize(("rows", "columns", "depth"), [(300, 392, 328), (512, 381, 64)])
@@ -136,18 +160,19 @@ def test_warp_specialisation_gives_the_epilogue_a_rounded_product(
         tile_grid, "_RASTER_HEIGHT", 2
     )  # so that few tiles already have a short last sweep
     rows *= 20 if tensor_cores else 1
-    # Eighths up to 1 have exact sums in any order, which bfloat16 rounds in one way only.
-    x, weight = (np.round(np.tanh(draw(n, depth)) * 8) / 8 for n in (rows, columns))
+    # These fractions have exact sums in any order, which round in one way only.
+    x, weight = (np.round(np.tanh(draw(n, depth)) * 32) / 32 for n in (rows, columns))
     residual = draw(rows, columns)
 
     def layer(x, weight, residual):
         stream = F.linear(x, weight) + residual
-        return stream[::-1] + stream  # it is read twice, so it is stored, but it is no result
+        # It is stored, but is no result. In f16 only what leads to another product is rounded.
+        return stream[::-1] + stream, stream[:16, :16] @ gl.eye(16)
 
     sums = x @ weight.T
     is_warp_specialised = has_wgmma(current_device().capabilities)
-    stream = (simulator.widen(simulator.narrow(sums)) if is_warp_specialised else sums) + residual
-    np.testing.assert_array_equal(in_bf16(layer, x, weight, residual), stream[::-1] + stream)
+    stream = (rounded(sums) if is_warp_specialised else sums) + residual
+    np.testing.assert_array_equal(in_16_bits(layer, x, weight, residual)[0], stream[::-1] + stream)
     tiling.split_k_length.cache_clear()
 
 
@@ -165,7 +190,7 @@ def test_a_bias_gradient_comes_out_of_the_weight_gradient(tensor_cores, rows, ou
         return upstream.T @ x, upstream.sum(0)
 
     with mock.patch.object(matmul, "ColumnSumsOfA", wraps=matmul.ColumnSumsOfA) as fused:
-        weight_gradient, bias_gradient = in_bf16(gradients, left, right, x)
+        weight_gradient, bias_gradient = in_16_bits(gradients, left, right, x)
     upstream = left.astype(np.float64) @ right
     assert fused.called
     assert error(weight_gradient, upstream.T @ x) < 1e-5
@@ -180,9 +205,9 @@ def test_rows_that_are_stored_with_gaps(tensor_cores, width):
         return [result, *gl.grad((result * draw(*result.shape)).sum(), [x, first, second])]
 
     arguments = (draw(70, width), draw(width, width + 8), draw(width + 8, 24))
-    got = in_bf16(network, *arguments)
+    got = in_16_bits(network, *arguments)
     with mock.patch.object(row_padding, "_SHORTEST_ROW", 1000):
-        for with_gaps, without in zip(got, in_bf16(network, *arguments), strict=True):
+        for with_gaps, without in zip(got, in_16_bits(network, *arguments), strict=True):
             np.testing.assert_array_equal(with_gaps, without)
     errors = [error(*pair) for pair in zip(got, on_reference(network, *arguments), strict=True)]
     assert max(errors) < 3 * 2.0**-9, errors
@@ -193,7 +218,7 @@ def test_a_product_in_parts_is_a_factor_of_the_next(tensor_cores):
         return x @ down @ up
 
     arguments = (draw(32, 4096), draw(4096, 16), draw(16, 40))
-    assert error(in_bf16(low_rank, *arguments), on_reference(low_rank, *arguments)) < 2.0**-8
+    assert error(in_16_bits(low_rank, *arguments), on_reference(low_rank, *arguments)) < 2.0**-8
 
 
 @pytest.mark.parametrize(
@@ -205,7 +230,7 @@ def test_a_view_that_is_both_a_result_and_a_factor(tensor_cores, view):
         return hidden, hidden @ weight
 
     arguments = (draw(32, 32), draw(32, 32, seed=1))
-    errors = list(map(error, in_bf16(layers, *arguments), on_reference(layers, *arguments)))
+    errors = list(map(error, in_16_bits(layers, *arguments), on_reference(layers, *arguments)))
     assert errors[0] < 1e-5
     assert errors[1] < 2.0**-8
 
@@ -216,7 +241,7 @@ def test_one_matrix_padded_to_a_batch(tensor_cores):
         return gl.pad(a, widths) @ gl.pad(b, widths)
 
     arguments = (draw(1, 256, 64), draw(1, 64, 256))
-    assert error(in_bf16(products, *arguments), on_reference(products, *arguments)) < 1e-5
+    assert error(in_16_bits(products, *arguments), on_reference(products, *arguments)) < 1e-5
 
 
 def test_an_epilogue_that_checks_an_index_inside_a_padding(tensor_cores):
@@ -224,14 +249,14 @@ def test_an_epilogue_that_checks_an_index_inside_a_padding(tensor_cores):
         return x @ x + gl.pad(table[row], ((0, 0), (8, 0)))
 
     arguments = (draw(32, 32), draw(3, 32, 24), np.array(1))
-    assert error(in_bf16(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
+    assert error(in_16_bits(layer, *arguments), on_reference(layer, *arguments)) < 1e-5
 
 
 def test_an_epilogue_checks_no_index_past_the_edge(tensor_cores):
     def looked_up(a, b):
         return gl.arange(5)[(a @ b - 16).astype("int32")]  # a sum of 0 would be out of range
 
-    found = in_bf16(looked_up, np.ones((19, 16), np.float32), np.ones((16, 21), np.float32))
+    found = in_16_bits(looked_up, np.ones((19, 16), np.float32), np.ones((16, 21), np.float32))
     np.testing.assert_array_equal(found, np.zeros((19, 21)))
 
 
@@ -249,7 +274,7 @@ def test_convolution_and_its_gradients(tensor_cores, images, weight, options):
         return [result, *gl.grad((result * draw(*result.shape)).sum(), [images, weight])]
 
     arguments = (draw(*images), draw(*weight))
-    pairs = zip(in_bf16(convolve, *arguments), on_reference(convolve, *arguments), strict=True)
+    pairs = zip(in_16_bits(convolve, *arguments), on_reference(convolve, *arguments), strict=True)
     errors = [error(got, expected) for got, expected in pairs]
     assert max(errors) < 1e-5, errors
 
@@ -287,7 +312,7 @@ def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options)
         return [result, *gl.grad((result * draw(*result.shape, seed=3)).sum(), operands)]
 
     gl.seed(0)
-    got = in_bf16(attend, *arguments)
+    got = in_16_bits(attend, *arguments)
     gl.seed(0)
     errors = [error(*pair) for pair in zip(got, on_reference(attend, *arguments), strict=True)]
     assert max(errors) < ATTENTION_TOLERANCE, errors
@@ -304,7 +329,7 @@ def test_the_lowest_float_masks_a_whole_row(tensor_cores, is_added, kind):
         return F.softmax(gl.where(is_seen == 0, lowest, scores * 0.5 + 1), -1)
 
     arguments = (draw(2, 16, 16), draw(16), np.tri(16, k=-1))
-    assert error(in_bf16(weights, *arguments), on_reference(weights, *arguments)) < 2.0**-8
+    assert error(in_16_bits(weights, *arguments), on_reference(weights, *arguments)) < 2.0**-8
 
 
 def test_the_largest_of_rounded_values_still_gets_its_gradient(tensor_cores):
@@ -312,7 +337,7 @@ def test_the_largest_of_rounded_values_still_gets_its_gradient(tensor_cores):
         scaled = gl.tanh(a @ b / 8)
         return gl.grad(scaled.max(-1).sum() + (scaled @ b).sum() * 0, [scaled])[0]
 
-    shares = in_bf16(gradient, draw(256, 64), draw(64, 64)).numpy()
+    shares = in_16_bits(gradient, draw(256, 64), draw(64, 64)).numpy()
     np.testing.assert_allclose(shares.sum(-1), 1, rtol=2.0**-8)
 
 
@@ -334,8 +359,8 @@ def test_a_gpt_learns_as_in_f32_and_repeats_bit_for_bit(tensor_cores):
 
         return [step().item() for _ in range(10)]
 
-    narrow = losses("bf16")
-    assert narrow == losses("bf16")
+    narrow = losses(HALF)
+    assert narrow == losses(HALF)
     np.testing.assert_allclose(narrow, losses("f32"), rtol=2.0**-8)
     assert narrow[-1] < narrow[0] - 0.1
 
@@ -349,7 +374,7 @@ def test_the_gradients_of_a_gpt(tensor_cores):
         return gl.grad(F.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:]), model.parameters())
 
     errors = [
-        error(*pair) for pair in zip(in_bf16(gradients), on_reference(gradients), strict=True)
+        error(*pair) for pair in zip(in_16_bits(gradients), on_reference(gradients), strict=True)
     ]
     assert max(errors) < 8 * 2.0**-9, errors  # some dozens of roundings, which add in squares
 
@@ -390,7 +415,7 @@ def test_the_gradients_of_models_of_random_sizes(tensor_cores, kind, seed):
     def gradients(inputs, targets):
         return gl.grad(F.cross_entropy(model(inputs), targets), model.parameters())
 
-    step = gl.compile(gradients, precision="bf16")
+    step = gl.compile(gradients, precision=HALF)
     got = [x.numpy() for x in step(inputs, targets)]
     for _ in range(3):  # a race between warps or between kernels would not repeat
         for again, first in zip(step(inputs, targets), got, strict=True):
@@ -405,7 +430,7 @@ def test_the_gradients_of_models_of_random_sizes(tensor_cores, kind, seed):
 def test_weights_stay_float32(tensor_cores):
     weight = nn.Parameter(np.ones((64, 64)))
     optimizer = optim.SGD([weight], lr=2.0**-20)
-    in_bf16(lambda: optimizer.minimize((gl.eye(64) @ weight).sum()))
+    in_16_bits(lambda: optimizer.minimize((gl.eye(64) @ weight).sum()))
     np.testing.assert_array_equal(weight, np.full((64, 64), 1 - 2.0**-20, np.float32))
 
 
@@ -416,7 +441,7 @@ def test_wrong_tensor_cores_are_refused(monkeypatch, tmp_path, has_warpgroups):
     right = simulator.as_fragments
     monkeypatch.setattr(simulator, "as_fragments", lambda sums: right(sums[:, ::-1]))
     with pytest.raises(gl.GradloomError, match=r"wrong numbers.*bf16 is not used.*choose f32"):
-        in_bf16(lambda a: a @ a, draw(16, 16))
+        in_16_bits(lambda a: a @ a, draw(16, 16))
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -428,13 +453,29 @@ def test_a_mask_of_any_shape_stays_float32(tensor_cores, batch, mask_shape):
 
     masks = (np.full(mask_shape, x, np.float32) for x in (np.finfo(np.float32).min, -1000))
     arguments = (draw(batch, 16, 16), *masks)
-    errors = map(error, in_bf16(weights, *arguments), on_reference(weights, *arguments))
+    errors = map(error, in_16_bits(weights, *arguments), on_reference(weights, *arguments))
     assert max(errors) < 2.0**-8
 
 
 def test_precision_does_not_depend_on_a_products_shape(tensor_cores):
     x, weight = np.random.default_rng(0).standard_normal((2, 32, 32), np.float32)
-    rounded = [simulator.widen(simulator.narrow(a)).astype(np.float64) for a in (x, weight)]
+    left, right = [rounded(a).astype(np.float64) for a in (x, weight)]
     for rows, columns in [(32, 32), (32, 3), (1, 32), (5, 1)]:
-        product = in_bf16(lambda a, b: a @ b, x[:rows], weight[:, :columns])
-        assert error(product, (rounded[0] @ rounded[1])[:rows, :columns]) < 1e-6
+        product = in_16_bits(lambda a, b: a @ b, x[:rows], weight[:, :columns])
+        assert error(product, (left @ right)[:rows, :columns]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "tensor_cores", ["simulated-wgmma-f16", "simulated-turing-f16"], indirect=True
+)
+def test_f16_in_the_simulator(tensor_cores, monkeypatch):
+    """The simulator is slow, so it takes one case for each part that depends on the type."""
+    test_operands_round_to_the_nearest_16_bit_float(tensor_cores)
+    test_products_in_all_transposes(tensor_cores, (), 65, 129, 67)
+    test_convolution_and_its_gradients(tensor_cores, (2, 6, 7, 8), (16, 3, 3, 8), {"padding": 1})
+    test_attention_and_its_gradients(tensor_cores, 70, 130, 32, {"is_causal": True})
+    test_a_bias_gradient_comes_out_of_the_weight_gradient(tensor_cores, 2100, 136, 24)
+    if has_wgmma(current_device().capabilities):
+        test_warp_specialisation_gives_the_epilogue_a_rounded_product(
+            tensor_cores, monkeypatch, 512, 381, 64
+        )

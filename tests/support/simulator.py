@@ -33,19 +33,27 @@ WARP = 32
 WARPGROUP = 4 * WARP
 
 
-def widen(bits):
+def widen(bits, name="bf16"):
+    if name == "f16":
+        return bits.view(np.float16).astype(np.float32)
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def narrow(floats):
+def narrow(floats, name="bf16"):
+    if name == "f16":
+        return floats.astype(np.float16).view(np.uint16)
     bits = np.ascontiguousarray(floats).view(np.uint32)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return np.where(np.isnan(floats), 0x7FFF, rounded).astype(np.uint16)
 
 
-def unpack(words):
+def unpack(words, name):
     """[..., n] words -> [..., 2n] floats"""
-    return widen(np.ascontiguousarray(words).view(np.uint16))
+    return widen(np.ascontiguousarray(words).view(np.uint16), name)
+
+
+def half_named_in(text):
+    return "bf16" if "bf16" in text else "f16"
 
 
 def swizzle(byte):
@@ -268,11 +276,14 @@ class Team:
             return self.multiply_in_warpgroups(text, sums, given)
         if "mbarrier" in text:
             return self.use_mbarrier(text, assembly.operands, given, active)
+        half = half_named_in(text)
         match re.match(r"[\w.]*", text)[0]:
             case "max.f32":
                 return np.fmax(given["a"], given["b"])
-            case "cvt.rn.bf16x2.f32":
-                return narrow(np.hstack([given["first"], given["second"]])).view(np.int32)
+            case _ if "cvt.rn" in text:
+                return narrow(np.hstack([given["first"], given["second"]]), half).view(np.int32)
+            case _ if "cvt.f32.f16" in text:
+                return unpack(given["word"], half)[:, [int("$result, high" in text)]]
             case "mov.b32":
                 return given["start"][:, None]
             case "cp.async.cg.shared.global":
@@ -286,9 +297,12 @@ class Team:
             case name if name.startswith("ldmatrix"):
                 return self.load_matrices(given["place"], ".trans" in name)
             case name if name.startswith("mma.sync"):
-                b = unpack(given["b"]).reshape(-1, 8, 4, 2, 2)  # column, then depth 2t + 8r + e
-                b = b.transpose(0, 3, 2, 4, 1).reshape(-1, 16, 8)
-                return sums + as_fragments(as_matrices(unpack(given["a"])) @ b)
+                k = int(re.search(r"k(\d+)", name)[1])
+                b = unpack(given["b"], half).reshape(
+                    -1, 8, 4, k // 8, 2
+                )  # column, then depth 2t + 8r + e
+                b = b.transpose(0, 3, 2, 4, 1).reshape(-1, k, 8)
+                return sums + as_fragments(as_matrices(unpack(given["a"], half)) @ b)
             case _:
                 assert re.match("fence|wgmma.wait_group|exit|.*fence.proxy", text), text
         return sums
@@ -308,7 +322,7 @@ class Team:
         by_thread = (matrices.mT if is_transposed else matrices).reshape(-1, 4, WARP, 2)
         return np.ascontiguousarray(by_thread.swapaxes(1, 2)).view(np.int32).reshape(-1, 4)
 
-    def described(self, low_words, outer, is_transposed):
+    def described(self, low_words, outer, is_transposed, half):
         """[warpgroups, outer, 16] from descriptors with the 128-byte swizzle."""
         words = low_words[::WARPGROUP, :, None]
         start, panel = (words & 0x3FFF) << 4, words >> 16 << 4
@@ -317,16 +331,17 @@ class Team:
             offset = across // 64 * panel + across % 64 * 2 + deep * 128
         else:
             offset = across * 128 + deep * 2
-        return widen(self.shared.view(np.uint16)[swizzle(start + offset) // 2])
+        return widen(self.shared.view(np.uint16)[swizzle(start + offset) // 2], half)
 
     def multiply_in_warpgroups(self, text, sums, given):
+        half = half_named_in(text)
         terms = re.findall(r"\$result, (\S+), b, 1, 1, 1, (?:(\d), )?(\d);", text)
         for number, (a_name, a_transposed, b_transposed) in enumerate(terms):
-            b = self.described(given[f"b{number}"], 2 * sums.shape[1], b_transposed == "1")
+            b = self.described(given[f"b{number}"], 2 * sums.shape[1], b_transposed == "1", half)
             if a_name == "a":
-                a = self.described(given[f"a{number}"], 64, a_transposed == "1")
+                a = self.described(given[f"a{number}"], 64, a_transposed == "1", half)
             else:
-                a = as_matrices(unpack(given[f"a{number}"])).reshape(-1, 64, 16)
+                a = as_matrices(unpack(given[f"a{number}"], half)).reshape(-1, 64, 16)
             sums = sums + as_fragments((a @ b.mT).reshape(-1, 16, b.shape[1]))
         return sums
 
@@ -384,10 +399,11 @@ class Simulator(CompiledDevice):
 
     source_suffix = ".txt"
 
-    def __init__(self, has_warpgroups):
-        info = DeviceInfo("simulator", "NumPy", "software", features=("bf16",))
+    def __init__(self, has_warpgroups=False, is_turing=False):
+        info = DeviceInfo("simulator", "NumPy", "software")
         target = "sm_90a" if has_warpgroups else "sm_80"
-        super().__init__(info, ptx.capabilities_for(target, 2, 227 * 1024))
+        target, kibibytes = ("sm_75", 64) if is_turing else (target, 227)
+        super().__init__(info, ptx.capabilities_for(target, 2, kibibytes * 1024))
 
     def allocate(self, size):
         return np.full(size, 255, np.uint8)

@@ -130,7 +130,8 @@ class CompiledDevice(Device):
         # bf16 comes before f16 because it needs no loss scaling. A GPU without matrix units still
         # gains from 16-bit activations, which halve its memory traffic. A CPU does not.
         halves: tuple[Precision, ...] = ("bf16", "f16")
-        multiplied = {shape.operands for shape in self.capabilities.matrices}
+        shapes = () if settings.uses_matrices() is False else self.capabilities.matrices
+        multiplied = {shape.operands for shape in shapes}
         if not (multiplied or self.capabilities.has_workgroups):
             return ("f32",)
         return (*sorted(halves, key=lambda x: OPERAND_TYPES[x] not in multiplied), "f32")

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Index
@@ -123,6 +124,7 @@ class Located(NamedTuple):
 class Operand(NamedTuple):
     """A or B of a product. Its `outer` axis is the one other than K: A's rows, or B's columns."""
 
+    dtype: DType
     load: Callable[[Index, Index, Index], Value]  # (batch, outer, k)
     is_k_major: bool  # it is contiguous along K; otherwise along the outer axis, if at all
     # So many aligned elements along the contiguous axis load as one vector. It is a power of two.

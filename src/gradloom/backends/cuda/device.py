@@ -52,7 +52,7 @@ def _describe(driver: Driver, number: int) -> DeviceInfo:
     card = driver.get("cuDeviceGet", number, type=c_int)
     name = ctypes.create_string_buffer(256)
     driver.call("cuDeviceGetName", name, len(name), card)
-    release = driver.get("cuDriverGetVersion", type=c_int)
+    release, version = driver.get("cuDriverGetVersion", type=c_int), _version(driver, card)
     return DeviceInfo(
         f"cuda:{number}",
         name.value.decode(),
@@ -60,9 +60,9 @@ def _describe(driver: Driver, number: int) -> DeviceInfo:
         driver.get("cuDeviceTotalMem_v2", card, type=c_size_t),
         f"CUDA {release // 1000}.{release % 1000 // 10}",
         (
-            "sm_{}{}".format(*_version(driver, card)),
+            "sm_{}{}".format(*version),
             f"{_attribute(driver, card, Attribute.MULTIPROCESSORS)} multiprocessors",
-            *(["bf16"] if _version(driver, card) >= ptx.FIRST_WITH_BF16 else []),
+            *(name for name, first in ptx.FIRST_WITH_TENSOR_CORES.items() if version >= first),
         ),
     )
 

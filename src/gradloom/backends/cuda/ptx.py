@@ -13,12 +13,12 @@ from gradloom.kernel.capabilities import Capabilities, MatrixInterface, MatrixSh
 # version newer than itself. Code for a target also runs on later cards, unless it ends in "a".
 PTX_VERSIONS = {
     **dict.fromkeys(["sm_50", "sm_52", "sm_60", "sm_70"], 60),
-    "sm_75": 63,
+    "sm_75": 65,
     "sm_80": 70,
     "sm_90a": 83,
 }
 OLDEST_CARD = (5, 0)  # Maxwell
-FIRST_WITH_BF16 = (8, 0)
+FIRST_WITH_TENSOR_CORES = {"bf16": (8, 0), "f16": (7, 5)}  # that gradloom uses
 _HOPPER_DRIVER = 12030  # the CUDA release that reads its PTX version
 
 
@@ -32,11 +32,12 @@ def target_for(card: tuple[int, int], driver_release: int) -> str:
 def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int) -> Capabilities:
     """The capabilities of a card that runs code for `target`."""
     has_bf16 = target in ("sm_80", "sm_90a")
-    matrices = (
-        [MatrixShape(MatrixInterface.MMA_SYNC, 16, 8, 16, DType.BFLOAT16)] if has_bf16 else []
-    )
+    operands = (DType.BFLOAT16, DType.FLOAT16) if has_bf16 else ()
+    matrices = [MatrixShape(MatrixInterface.MMA_SYNC, 16, 8, 16, x) for x in operands]
+    if target == "sm_75":
+        matrices.append(MatrixShape(MatrixInterface.MMA_SYNC, 16, 8, 8, DType.FLOAT16))
     if target == "sm_90a":  # where n may be any multiple of 8 up to 256
-        matrices.append(MatrixShape(MatrixInterface.WGMMA, 64, 8, 16, DType.BFLOAT16))
+        matrices += [MatrixShape(MatrixInterface.WGMMA, 64, 8, 16, x) for x in operands]
     return Capabilities(
         has_workgroups=True,
         processors=multiprocessors,

@@ -20,7 +20,7 @@ from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
 from gradloom.compiler.lowering.winograd import lower_winograd
 from gradloom.compiler.queries import matmul_shape, matrix_family_of
-from gradloom.dtypes import HALVES, DType, Shape
+from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
@@ -199,7 +199,7 @@ class _Lowering:
         problem = problem._replace(
             split_k=leader.attribute.split_k,
             store_column_sum=self._take_column_sums(),
-            may_round=leader.dtype in HALVES and not self._has_output,
+            may_round=leader.dtype is a.dtype and not self._has_output,
         )
         units.matmul(builder, problem)
 

@@ -107,9 +107,9 @@ def as_operand(
         along_k = is_in_chunks(x, k_axis, units.alignment)
         axis = k_axis if along_k else -3 - k_axis
         return Operand(
-            load, along_k, units.alignment, find, load_chunk, _tensor_map(sources, x, axis)
+            x.dtype, load, along_k, units.alignment, find, load_chunk, _tensor_map(sources, x, axis)
         )
     widths = [_vector_width(builder, sources, x, k_axis, along) for along in (False, True)]
     along_k = widths[True] > widths[False]
     is_plain = _is_plain(sources, x, k_axis, along_k)
-    return Operand(load, along_k, max(widths), find, load_chunk, None, is_plain)
+    return Operand(x.dtype, load, along_k, max(widths), find, load_chunk, None, is_plain)

@@ -5,7 +5,7 @@ float32. Start with `matmul`. The kernels (`matmul`, `warp_specialised` and `att
 from these parts:
 
 - `tiling` chooses the tile size, and `grid` says which tile each group computes.
-- `tiles` lays a tile out in shared memory. Threads fill it with cp.async, or `tma` does.
+- `tiles` lays a tile out in shared memory. Threads fill it, mostly by cp.async, or `tma` does.
 - `mma` multiplies tiles, with mma.sync or wgmma.
 - `epilogue` hands the accumulators to the operations that are fused after the product.
 - `ptx` has one function for each instruction.

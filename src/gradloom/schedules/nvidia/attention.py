@@ -37,8 +37,9 @@ from gradloom.schedules.nvidia.tiles import (
     PANEL,
     Tile,
     finish_copies,
-    start_copy,
+    start_copies,
     tile_words,
+    wait_for_own_copies,
 )
 from gradloom.schedules.problems import (
     LOWEST_SCORE,
@@ -82,7 +83,9 @@ LAYOUTS = {
 
 
 def can_attend(capabilities: Capabilities, shape: AttentionShape) -> bool:
-    return shape.size <= _LARGEST_HEAD
+    # The gradients' kernels hold two tiles of their own positions, and two in each stage.
+    words = 2 * (1 + _STAGES) * tile_words(_OTHERS, round_up(shape.size, PANEL))
+    return shape.size <= _LARGEST_HEAD and 4 * words <= capabilities.most_group_memory
 
 
 class _Loop:
@@ -109,6 +112,12 @@ class _Loop:
             [x for x in layouts if len(own) * tile_words(x.owned, self.width) <= room]
         )
 
+        own_words = tile_words(self.owned, self.width)
+        self._ring = len(own) * own_words
+        words = max(self._ring + ring_words, staging_words(self.owned, self.width))
+        # Where shared memory holds fewer groups than the layout expects, each gets more registers.
+        blocks_per_sm = min(blocks_per_sm, builder.capabilities.most_group_memory // (4 * words))
+
         blocks = ceiling_divide(self.own_extent, self.owned)
         threads = self.owned // WARP_ROWS * WARP
         group, self.thread = builder.launch(shape.heads * blocks, threads, blocks_per_sm)
@@ -121,22 +130,22 @@ class _Loop:
             else WarpMma(builder, self.thread, [self.thread // WARP * WARP_ROWS], ZERO)
         )
 
-        own_words = tile_words(self.owned, self.width)
-        self._ring = len(own) * own_words
-        words = self._ring + ring_words
-        self.memory = builder.array(max(words, staging_words(self.owned, self.width)))
+        self.memory = builder.array(words)
         self._others = [Source(x, self.head, self.other_extent, shape.size) for x in others]
         self.own = [self._tile(Index(n * own_words), self.owned) for n in range(len(own))]
-        for tile, operand in zip(self.own, own, strict=True):
-            source = Source(operand, self.head, self.own_extent, shape.size)
-            start_copy(tile, self.thread, source, self.first, ZERO)
+        copies = [
+            (tile, Source(operand, self.head, self.own_extent, shape.size), self.first, ZERO)
+            for tile, operand in zip(self.own, own, strict=True)
+        ]
+        start_copies(builder, self.thread, copies)()
 
         # Without a bias, the scale folds into the change of base that exp2 needs anyway.
         self.is_prescaled = attention.bias is not None or attention.scale <= 0
         self.to_base_two = _LOG2_E if self.is_prescaled else _LOG2_E * attention.scale
 
     def _tile(self, origin: Index, positions: int) -> Tile:
-        return Tile(self.builder, self.memory, origin, positions, self.width)
+        dtype = self.attention.query.dtype
+        return Tile(self.builder, self.memory, dtype, origin, positions, self.width)
 
     def _other_tiles(self, step: Index) -> list[Tile]:
         count, words = len(self._others), tile_words(_OTHERS, self.width)
@@ -155,20 +164,20 @@ class _Loop:
         elif self.attention.is_causal:
             stop = builder.clamp((self.first + self.owned) // _OTHERS, count + 1)
 
-        def start_loads(step: Index) -> None:
-            with builder.when(builder.holds(stop - step - 1)):
-                for tile, source in zip(self._other_tiles(step), self._others, strict=True):
-                    inside = builder.assuming(step, count)
-                    start_copy(tile, self.thread, source, inside * _OTHERS, ZERO)
-            ptx.cp_async_commit(builder)
+        def start_loads(step: Index) -> Callable[[], None]:
+            first = builder.assuming(step, count) * _OTHERS
+            pairs = zip(self._other_tiles(step), self._others, strict=True)
+            copies = [(tile, source, first, ZERO) for tile, source in pairs]
+            return start_copies(builder, self.thread, copies, stop - step - 1)
 
-        start_loads(start)
+        start_loads(start)()
         for step in builder.between(start, stop):
             finish_copies(builder, pending=0)
-            start_loads(step + 1)
+            land = start_loads(step + 1)
             yield step * _OTHERS, self._other_tiles(step)
+            land()
         # If the loop had no step, the copies of the group's own tiles are still in flight.
-        ptx.cp_async_wait(builder, 0)
+        wait_for_own_copies(builder, 0)
 
     def start_dots(self, own: Tile, other: Tile) -> list[Value]:
         """Start the dot product of each own position with each other position."""

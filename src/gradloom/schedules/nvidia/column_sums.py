@@ -38,7 +38,8 @@ class ColumnSumsOfA:
             sums = self._sums.get()
             for first in range(0, tile.k, self._sharers):
                 place = tile.place_of_chunk(self._sharer + first, self._chunk * CHUNK)
-                sums += ptx.unpaired(builder.load(tile.memory, place + lane(CHUNK // 2)))
+                words = builder.load(tile.memory, place + lane(CHUNK // 2))
+                sums += ptx.unpaired(words, tile.dtype)
             self._sums.set(sums)
 
     def store(self) -> None:

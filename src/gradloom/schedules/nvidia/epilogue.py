@@ -7,6 +7,7 @@ They leave it as whole rows, which makes the epilogue's loads and stores coalesc
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Buffer, Prefetch, Statement, Type
@@ -29,7 +30,11 @@ class Staging(NamedTuple):
     origin: Index
     rows: int
     columns: int
-    is_half: bool = False  # the accumulators are rounded to 16 bits, two to a word
+    dtype: DType = DType.FLOAT32  # a 16-bit type is rounded to, and lies two to a word
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype is not DType.FLOAT32
 
     def _place(self, row: Index, column: Index) -> Index:
         position = row * (self.columns + _ROW_PADDING) + column
@@ -41,7 +46,8 @@ class Staging(NamedTuple):
             for first in range(0, fragment.lanes, 2):
                 row, columns = mma.row_of(first // 2 % 2, number), mma.columns_of(first // 4)
                 if self.is_half:
-                    value = ptx.pair(fragment[first], fragment[first + 1]).bitcast(Type.FLOAT)
+                    word = ptx.pair(fragment[first], fragment[first + 1], self.dtype)
+                    value = word.bitcast(Type.FLOAT)
                 else:
                     value = builder.pick([fragment], [first, first + 1])
                 builder.store(self.memory, self._place(row, columns), value)
@@ -50,7 +56,8 @@ class Staging(NamedTuple):
         place = self._place(row, column)
         if not self.is_half:
             return builder.load(self.memory, place + lane(lanes))
-        values = ptx.unpaired(builder.load(self.memory, place + lane(max(1, lanes // 2))))
+        words = builder.load(self.memory, place + lane(max(1, lanes // 2)))
+        values = ptx.unpaired(words, self.dtype)
         if lanes == 1:
             return builder.holds(below(column % 2, 1)).select(values[0], values[1])
         return values

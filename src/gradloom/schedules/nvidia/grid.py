@@ -35,7 +35,7 @@ class Grid(TileGrid):
         second = first + tile_words(tiling.rows, TILE_K)
         sides = ((problem.a, first, tiling.rows), (problem.b, second, tiling.columns))
         a, b = (
-            Tile(self.builder, self.memory, origin, outer, TILE_K, not x.is_k_major)
+            Tile(self.builder, self.memory, x.dtype, origin, outer, TILE_K, not x.is_k_major)
             for x, origin, outer in sides
         )
         return a, b

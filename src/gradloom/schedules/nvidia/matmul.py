@@ -3,11 +3,13 @@
 A group (a thread block) computes one tile of the result. Each step of its main loop multiplies
 TILE_K of the K axis, while the tiles of the next few steps are being loaded into a ring of stages
 in shared memory. Plain matrices are loaded by TMA where the card has it. Anything else, such as the
-windows of an implicit GEMM convolution, is loaded by the threads with cp.async.
+windows of an implicit GEMM convolution, is loaded by the threads: see `tiles`.
 
 Here every thread loads, multiplies and stores. For Hopper's large products, `warp_specialised`
 gives those jobs to different warps.
 """
+
+from collections.abc import Callable
 
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index
@@ -17,7 +19,7 @@ from gradloom.schedules.nvidia.column_sums import ColumnSumsOfA
 from gradloom.schedules.nvidia.epilogue import Staging, store_together
 from gradloom.schedules.nvidia.grid import Grid, Load
 from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, Mma, WarpgroupMma, WarpMma
-from gradloom.schedules.nvidia.tiles import finish_copies, start_copy
+from gradloom.schedules.nvidia.tiles import finish_copies, start_copies
 from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, ranked_tilings
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
 from gradloom.schedules.nvidia.warp_specialised import schedule_warp_specialised
@@ -53,7 +55,7 @@ class _Group:
         if tiling.warp_columns is None and grid.problem.has_tensor_maps:
             self._loop_with_tma()
         else:
-            self._loop_with_cp_async()
+            self._loop_with_copies()
         fragments = self.mma.finish([accumulator.get() for accumulator in self.accumulators])
         staging = Staging(grid.memory, ZERO, tiling.rows, tiling.columns)
         store_together(self.mma, fragments, staging, grid.destination(self.place))
@@ -72,25 +74,23 @@ class _Group:
         if self.column_sums is not None:
             self.column_sums.add(tiles[0])
 
-    def _loop_with_cp_async(self) -> None:
+    def _loop_with_copies(self) -> None:
         builder, ahead = self.builder, self.tiling.stages - 1
 
-        def start_loads(step: Index) -> None:
-            if step.low < self.steps:
-                with builder.when(builder.holds(below(step, self.steps))):
-                    for load in self._loads(builder.assuming(step, self.steps)):
-                        start_copy(load.tile, self.thread, load.source, load.outer, load.k)
+        def start_loads(step: Index) -> Callable[[], None]:
             # An empty batch is committed too, so that each step adds exactly one.
-            ptx.cp_async_commit(builder)
+            loads = self._loads(builder.assuming(step, self.steps)) if step.low < self.steps else ()
+            return start_copies(builder, self.thread, loads, below(step, self.steps))
 
         for first in range(ahead):
-            start_loads(Index(first))
+            start_loads(Index(first))()
         for step in builder.loop(self.steps):
             # After the barrier in `finish_copies`, no thread still reads the previous step's stage,
             # so the next loads may overwrite it.
             finish_copies(builder, pending=ahead - 1)
-            start_loads(step + ahead)
+            land = start_loads(step + ahead)
             self._multiply(step, pending=0)
+            land()
 
     def _loop_with_tma(self) -> None:
         builder, stages = self.builder, self.tiling.stages

@@ -9,6 +9,7 @@ thread t holds row t / 4 + 8h and column 8j + 2 (t % 4) + e. So each thread has 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type
@@ -57,13 +58,13 @@ class Mma(ABC):
         """Wait for the accumulators, while the last `pending` products may stay in flight."""
         return accumulators
 
-    def as_operand_a(self, fragment: Value, k_block: int) -> Value:
+    def as_operand_a(self, fragment: Value, k_block: int, dtype: DType) -> Value:
         """Sixteen columns of an accumulator, rounded, as the operand A of another product.
 
         The two fragment layouts agree, so no value has to move between threads.
         """
         first = k_block * MMA_K // 2
-        pairs = [ptx.pair(fragment[n], fragment[n + 1]) for n in range(first, first + 8, 2)]
+        pairs = [ptx.pair(fragment[n], fragment[n + 1], dtype) for n in range(first, first + 8, 2)]
         return self.builder.pack(pairs)
 
 
@@ -93,7 +94,7 @@ class WarpMma(Mma):
             if isinstance(a, Tile):
                 lefts = [self._load(a, row, k_block * MMA_K, is_left=True) for row in self.rows]
             else:
-                lefts = [self.as_operand_a(a, k_block)]
+                lefts = [self.as_operand_a(a, k_block, b.dtype)]
             for first in range(0, len(blocks[0]), 2):
                 rights = self._load(
                     b, self.first_column + 8 * first, k_block * MMA_K, is_left=False
@@ -101,7 +102,7 @@ class WarpMma(Mma):
                 for left, own in zip(lefts, blocks, strict=True):
                     for half in range(2):
                         right = builder.pick([rights], [2 * half, 2 * half + 1])
-                        own[first + half] = ptx.mma_sync(own[first + half], left, right)
+                        own[first + half] = ptx.mma_sync(own[first + half], left, right, b.dtype)
         return [builder.pack([block[n] for block in own for n in range(4)]) for own in blocks]
 
 
@@ -123,12 +124,12 @@ class WarpgroupMma(Mma):
             (
                 describe(a, first_row, k_block)
                 if isinstance(a, Tile)
-                else self.as_operand_a(a, k_block),
+                else self.as_operand_a(a, k_block, b.dtype),
                 describe(b, ZERO, k_block),
             )
             for k_block in range(k // MMA_K)
         ]
-        return [ptx.wgmma(accumulators[0], terms)]
+        return [ptx.wgmma(accumulators[0], terms, b.dtype)]
 
     def finish(self, accumulators: list[Value], pending: int = 0) -> list[Value]:
         return [ptx.wgmma_wait(accumulators[0], pending)]

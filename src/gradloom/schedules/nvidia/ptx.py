@@ -1,15 +1,23 @@
 """NVIDIA's PTX instructions, each as a function that writes it as inline assembly.
 
-Two bfloat16 numbers travel in one INT, the first in its low half.
+Two 16-bit floats travel in one INT, the first in its low half.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface
 from gradloom.kernel.language import Address, Instruction, Type
 from gradloom.kernel.values import Value
+
+_TYPE_NAMES = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16"}
+
+
+def is_turing(capabilities: Capabilities) -> bool:
+    """Turing (sm_75) multiplies half as much of K at a time, and has no cp.async."""
+    return all(shape.k == 8 for shape in capabilities.matrices)
 
 
 def has_wgmma(capabilities: Capabilities) -> bool:
@@ -25,17 +33,30 @@ def maximum(a: Value, b: Value) -> Value:
     return a.builder.assembly("max.f32 $result, $a, $b;", (Type.FLOAT, 1), is_pure=True, a=a, b=b)
 
 
-def pair(first: Value, second: Value) -> Value:
-    """Two floats, rounded to bfloat16 and packed into one word."""
-    text = "cvt.rn.bf16x2.f32 $result, $second, $first;"
+def pair(first: Value, second: Value, dtype: DType) -> Value:
+    """Two floats, rounded to `dtype` and packed into one word."""
+    text = f"cvt.rn.{_TYPE_NAMES[dtype]}x2.f32 $result, $second, $first;"
+    if is_turing(first.builder.capabilities):
+        text = (
+            "{ .reg .b16 low, high; cvt.rn.f16.f32 low, $first; cvt.rn.f16.f32 high, $second; "
+            "mov.b32 $result, {low, high}; }"
+        )
     return first.builder.assembly(text, (Type.INT, 1), is_pure=True, first=first, second=second)
 
 
-def unpaired(words: Value) -> Value:
+def unpaired(words: Value, dtype: DType) -> Value:
     """The reverse of `pair`: a vector with the two floats of each word."""
-    bits = words.bitcast(Type.INT)
-    halves = [x for n in range(bits.lanes) for x in (bits[n] << 16, bits[n] & -(1 << 16))]
-    return words.builder.pack(halves).bitcast(Type.FLOAT)
+    builder, bits = words.builder, words.bitcast(Type.INT)
+    if dtype is DType.BFLOAT16:
+        halves = [x for n in range(bits.lanes) for x in (bits[n] << 16, bits[n] & -(1 << 16))]
+        return builder.pack(halves).bitcast(Type.FLOAT)
+
+    def widened(word: Value, half: str) -> Value:
+        split = ".reg .b16 low, high; mov.b32 {low, high}, $word;"
+        text = f"{{ {split} cvt.f32.f16 $result, {half}; }}"
+        return builder.assembly(text, (Type.FLOAT, 1), is_pure=True, word=word)
+
+    return builder.pack([widened(bits[n], x) for n in range(bits.lanes) for x in ("low", "high")])
 
 
 # cp.async: copies from device memory to shared memory that bypass the registers (sm_80).
@@ -57,7 +78,7 @@ def cp_async_wait(builder: Builder, pending: int) -> None:
     builder.assembly(f"cp.async.wait_group {pending};")
 
 
-# mma.sync: products by one warp (sm_80).
+# mma.sync: products by one warp (sm_75).
 
 
 def ldmatrix(builder: Builder, place: Address, *, is_transposed: bool) -> Value:
@@ -69,10 +90,18 @@ def ldmatrix(builder: Builder, place: Address, *, is_transposed: bool) -> Value:
     return builder.assembly(text, (Type.INT, 4), place=place)
 
 
-def mma_sync(accumulator: Value, a: Value, b: Value) -> Value:
+def mma_sync(accumulator: Value, a: Value, b: Value, dtype: DType) -> Value:
     """accumulator [16, 8] + a [16, 16] b [16, 8]"""
-    text = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 $result, $a, $b, $result;"
-    return accumulator.builder.assembly(text, accumulator, a=a, b=b)
+    builder, name = accumulator.builder, _TYPE_NAMES[dtype]
+    k, terms = 16, [(a, b)]
+    if is_turing(builder.capabilities):  # each operand has the first half of K in its first words
+        k, terms = 8, [(builder.pick([a], [2 * n, 2 * n + 1]), b[n]) for n in range(2)]
+    text = f"mma.sync.aligned.m16n8k{k}.row.col.f32.{name}.{name}.f32 $result, $a, $b, $result;"
+    if k == 8:
+        text = text.replace("$b", "{$b}")  # PTX wants a vector, even of one register
+    for left, right in terms:
+        accumulator = builder.assembly(text, accumulator, a=left, b=right)
+    return accumulator
 
 
 # wgmma: asynchronous products by a warpgroup of four warps (sm_90a).
@@ -101,12 +130,15 @@ def describe(
     return Descriptor(((address >> 4) & 0x3FFF) | (panel_bytes // 16 << 16), is_transposed)
 
 
-def wgmma(accumulator: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]]) -> Value:
+def wgmma(
+    accumulator: Value, terms: Sequence[tuple[Descriptor | Value, Descriptor]], dtype: DType
+) -> Value:
     """Start accumulator [64, n] + a [64, 16] b [16, n] for each term, committed as one batch.
 
     `a` is a descriptor, or a fragment in registers.
     """
-    product = f"wgmma.mma_async.sync.aligned.m64n{2 * accumulator.lanes}k16.f32.bf16.bf16"
+    name = _TYPE_NAMES[dtype]
+    product = f"wgmma.mma_async.sync.aligned.m64n{2 * accumulator.lanes}k16.f32.{name}.{name}"
     lines = ["{ .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     operands: dict[str, Value] = {}
     for n, (a, b) in enumerate(terms):

@@ -1,4 +1,4 @@
-"""Swizzled tiles of 16-bit floats in shared memory, and the cp.async copies that fill them.
+"""Swizzled tiles of 16-bit floats in shared memory, and the copies that fill them.
 
 A tile is cut into *panels* 64 columns wide, so that a row of a panel is 128 bytes: all 32 memory
 banks. A row is eight *chunks* of 16 bytes, and chunk c of row r is stored at place c xor (r % 8).
@@ -8,10 +8,13 @@ banks. It is the layout that Hopper's TMA writes and wgmma reads.
 Shared arrays hold float32, so positions in them count words of two elements.
 """
 
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder, below
-from gradloom.kernel.index import Index
+from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Address, Buffer, Type
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.tile_grid import Source
@@ -27,6 +30,7 @@ class Tile(NamedTuple):
 
     builder: Builder
     memory: Buffer
+    dtype: DType
     origin: Index
     outer: int
     k: int
@@ -70,27 +74,79 @@ def tile_words(outer: int, k: int) -> int:
     return outer * k // 2
 
 
-def start_copy(tile: Tile, thread: Index, source: Source, outer: Index, k: Index) -> None:
-    """Every thread starts its share of copying the tile whose corner is at (outer, k)."""
-    builder, across = tile.builder, tile.columns // CHUNK
-    threads = builder.routine.threads
-    assert tile.rows * across % threads == 0
-    for start in range(0, tile.rows * across, threads):
-        row, chunk = divmod(thread + start, across)
-        column = chunk * CHUNK
-        at = (outer + column, k + row) if tile.is_transposed else (outer + row, k + column)
-        buffer, position, conditions = source.operand.locate(source.batch, *at)
-        conditions = [*conditions, below(at[0], source.outer), below(at[1], source.k)]
-        size = builder.constant(16, Type.INT)
-        if any(condition.low < 0 for condition in conditions):
-            # With a size of 0 nothing is read, so the address may be anything.
-            size = builder.holds(*conditions).select(16, 0)
-        ptx.cp_async(tile.chunk(row, column), builder.address(buffer, position), size)
+# A tile to fill, its source, and the position (outer, k) there of its first element.
+_Copy = tuple[Tile, Source, Index, Index]
+
+
+class _Chunk(NamedTuple):
+    """One thread's copy of 16 bytes."""
+
+    tile: Tile
+    place: Index  # in shared memory
+    source: Source
+    at: tuple[Index, Index, Index]  # (batch, outer, k) in the source
+    is_inside: list[Index]
+
+
+def _chunks(thread: Index, copies: Sequence[_Copy]) -> Iterator[_Chunk]:
+    for tile, source, outer, k in copies:
+        across, threads = tile.columns // CHUNK, tile.builder.routine.threads
+        assert tile.rows * across % threads == 0
+        for start in range(0, tile.rows * across, threads):
+            row, chunk = divmod(thread + start, across)
+            column = chunk * CHUNK
+            y, x = (outer + column, k + row) if tile.is_transposed else (outer + row, k + column)
+            place, at = tile.place_of_chunk(row, column), (source.batch, y, x)
+            yield _Chunk(tile, place, source, at, [below(y, source.outer), below(x, source.k)])
+
+
+def start_copies(
+    builder: Builder, thread: Index, copies: Sequence[_Copy], *conditions: Index
+) -> Callable[[], None]:
+    """Every thread starts its share of one batch of copies, which is empty unless conditions hold.
+
+    Call the result as late as possible before `finish_copies`. Without cp.async the chunks travel
+    through registers, and it then stores them.
+    """
+    if ptx.is_turing(builder.capabilities):
+        return _start_through_registers(builder, [*_chunks(thread, copies)], conditions)
+    with builder.when(builder.holds(*conditions)):
+        for tile, place, source, at, is_inside in _chunks(thread, copies):
+            buffer, position, exists = source.operand.locate(*at)
+            size = builder.constant(16, Type.INT)
+            if any(condition.low < 0 for condition in (*exists, *is_inside)):
+                # With a size of 0 nothing is read, so the address may be anything.
+                size = builder.holds(*exists, *is_inside).select(16, 0)
+            target = builder.address(tile.memory, place)
+            ptx.cp_async(target, builder.address(buffer, position), size)
+    ptx.cp_async_commit(builder)
+    return lambda: None
+
+
+def _start_through_registers(
+    builder: Builder, chunks: Sequence[_Chunk], conditions: Sequence[Index]
+) -> Callable[[], None]:
+    zeros, loaded = builder.constant(0, Type.INT, _CHUNK_WORDS), []
+    for chunk in chunks:
+        load = functools.partial(chunk.source.operand.load_chunk, *chunk.at)
+        loaded.append(builder.guarded([*conditions, *chunk.is_inside], load, zeros))
+
+    def store() -> None:
+        with builder.when(builder.holds(*conditions)):
+            for (tile, place, *_), words in zip(chunks, loaded, strict=True):
+                builder.store(tile.memory, place + lane(_CHUNK_WORDS), words.bitcast(Type.FLOAT))
+
+    return store
+
+
+def wait_for_own_copies(builder: Builder, pending: int) -> None:
+    if not ptx.is_turing(builder.capabilities):
+        ptx.cp_async_wait(builder, pending)
 
 
 def finish_copies(builder: Builder, pending: int) -> None:
     """Wait until every thread's copies can be multiplied, except its last `pending` batches."""
-    ptx.cp_async_wait(builder, pending)
+    wait_for_own_copies(builder, pending)
     if ptx.has_wgmma(builder.capabilities):
         ptx.fence_async_proxy(builder)
     builder.barrier()

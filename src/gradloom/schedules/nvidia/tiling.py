@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.nvidia.epilogue import staging_words
 from gradloom.schedules.nvidia.mma import WARPGROUP, WARPGROUP_ROWS
-from gradloom.schedules.nvidia.ptx import has_wgmma
+from gradloom.schedules.nvidia.ptx import has_wgmma, is_turing
 from gradloom.schedules.nvidia.tiles import CHUNK, PANEL, tile_words
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 from gradloom.schedules.tile_grid import split_shape
@@ -57,6 +57,8 @@ WARP_TILINGS = (
     Tiling(128, 64, 3, 2, warp_columns=2),
     Tiling(64, 64, 4, 2, warp_columns=2),
 )
+# Turing has 64 KiB of shared memory, and its loads run only one step ahead, in registers.
+TURING_TILINGS = (Tiling(128, 64, 2, 1, warp_columns=2), Tiling(64, 64, 2, 2, warp_columns=2))
 WARPGROUP_TILINGS = (
     Tiling(128, 256, 4, 1),
     Tiling(192, 192, 4, 1),
@@ -112,7 +114,7 @@ def ranked_tilings(
     capabilities: Capabilities, shape: MatmulShape, *, may_specialise: bool = False
 ) -> list[Tiling]:
     """The tilings that fit the card's shared memory, in order of their estimated time."""
-    tilings: tuple[Tiling, ...] = WARP_TILINGS
+    tilings: tuple[Tiling, ...] = TURING_TILINGS if is_turing(capabilities) else WARP_TILINGS
     if has_wgmma(capabilities):
         tilings = WARPGROUP_TILINGS + (WARP_SPECIALISED_TILINGS if may_specialise else ())
     usable = [tiling for tiling in tilings if 4 * tiling.words < capabilities.most_group_memory]

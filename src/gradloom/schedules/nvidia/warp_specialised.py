@@ -101,7 +101,7 @@ class _Group:
         columns = self.tiling.columns
         words = staging_words(WARPGROUP_ROWS, columns, is_half=True)
         origin = warpgroup * words + self.tiling.ring_words
-        return Staging(self.grid.memory, origin, WARPGROUP_ROWS, columns, is_half=True)
+        return Staging(self.grid.memory, origin, WARPGROUP_ROWS, columns, self.grid.problem.a.dtype)
 
     def _produce(self) -> None:
         grid = self.grid
