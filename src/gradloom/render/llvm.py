@@ -1,4 +1,4 @@
-"""Routines in LLVM's assembly language. `host` and `nvptx` add what differs between targets."""
+"""Routines in LLVM IR. `host` and `nvptx` add what differs between targets."""
 
 import struct
 from typing import NamedTuple

@@ -22,7 +22,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import host
 
-# Less work than this for each thread ends before a sleeping one has woken.
+# A thread is woken only for this much work. Less would end before it had woken.
 _WORK_FOR_A_HELPER = 2**22
 
 
@@ -124,9 +124,6 @@ class CpuDevice(CompiledDevice):
     def render(self, kernel: Kernel) -> str:
         assert 4 * sum(size + 16 for size in kernel.array_sizes().values()) <= SCRATCH_BYTES
         return host.render(kernel, poisons=self.capabilities.poisons)
-
-    def build(self, kernel: Kernel, source: str) -> Loaded:
-        return self._jit.load(source, kernel.name)
 
     def build_all(self, sources: Sequence[tuple[Kernel, str]]) -> list[Loaded]:
         cores = min(self.capabilities.processors, usable_cores())

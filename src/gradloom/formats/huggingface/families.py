@@ -13,7 +13,7 @@ class UnsupportedError(DataError):
     """The model is sound, but would need something that gradloom does not compute."""
 
 
-class Part(NamedTuple):
+class LayerMapping(NamedTuple):
     """One of our layers, and the layers of theirs whose rows it holds."""
 
     ours: str
@@ -30,11 +30,11 @@ class Family(NamedTuple):
     fixed: dict[str, tuple[Any, ...]]  # their key: the values that mean what we compute
     leftovers: tuple[str, ...]  # how the names of stored constants end
 
-    def parts(self, model: LanguageModel) -> Iterator[Part]:
+    def parts(self, model: LanguageModel) -> Iterator[LayerMapping]:
         yield from _llama_parts(model) if isinstance(model, Llama) else _gpt_parts(model)
 
 
-HEAD = Part("head", {"lm_head": None})
+HEAD = LayerMapping("head", {"lm_head": None})
 
 _GPT2 = Family(
     "gpt2",
@@ -98,36 +98,36 @@ _ABSENT: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _gpt_parts(model: LanguageModel) -> Iterator[Part]:
-    yield Part("token_embedding", {"wte": None})
-    yield Part("position_embedding", {"wpe": None})
+def _gpt_parts(model: LanguageModel) -> Iterator[LayerMapping]:
+    yield LayerMapping("token_embedding", {"wte": None})
+    yield LayerMapping("position_embedding", {"wpe": None})
     for number in range(len(model.blocks)):
         ours, theirs = f"blocks.{number}", f"h.{number}"
-        yield Part(f"{ours}.attention_norm", {f"{theirs}.ln_1": None})
-        yield Part(f"{ours}.attention.qkv", {f"{theirs}.attn.c_attn": None}, True)
-        yield Part(f"{ours}.attention.output", {f"{theirs}.attn.c_proj": None}, True)
-        yield Part(f"{ours}.mlp_norm", {f"{theirs}.ln_2": None})
-        yield Part(f"{ours}.mlp.hidden", {f"{theirs}.mlp.c_fc": None}, True)
-        yield Part(f"{ours}.mlp.output", {f"{theirs}.mlp.c_proj": None}, True)
-    yield Part("final_norm", {"ln_f": None})
+        yield LayerMapping(f"{ours}.attention_norm", {f"{theirs}.ln_1": None})
+        yield LayerMapping(f"{ours}.attention.qkv", {f"{theirs}.attn.c_attn": None}, True)
+        yield LayerMapping(f"{ours}.attention.output", {f"{theirs}.attn.c_proj": None}, True)
+        yield LayerMapping(f"{ours}.mlp_norm", {f"{theirs}.ln_2": None})
+        yield LayerMapping(f"{ours}.mlp.hidden", {f"{theirs}.mlp.c_fc": None}, True)
+        yield LayerMapping(f"{ours}.mlp.output", {f"{theirs}.mlp.c_proj": None}, True)
+    yield LayerMapping("final_norm", {"ln_f": None})
 
 
-def _llama_parts(model: Llama) -> Iterator[Part]:
-    yield Part("token_embedding", {"embed_tokens": None})
+def _llama_parts(model: Llama) -> Iterator[LayerMapping]:
+    yield LayerMapping("token_embedding", {"embed_tokens": None})
     heads = {"q": model.heads, "k": model.key_heads, "v": model.key_heads}
     for number in range(len(model.blocks)):
         ours, theirs = f"blocks.{number}", f"layers.{number}"
-        yield Part(f"{ours}.attention_norm", {f"{theirs}.input_layernorm": None})
-        yield Part(
+        yield LayerMapping(f"{ours}.attention_norm", {f"{theirs}.input_layernorm": None})
+        yield LayerMapping(
             f"{ours}.attention.qkv",
             {f"{theirs}.self_attn.{x}_proj": n * model.head_size for x, n in heads.items()},
         )
-        yield Part(f"{ours}.attention.output", {f"{theirs}.self_attn.o_proj": None})
-        yield Part(f"{ours}.mlp_norm", {f"{theirs}.post_attention_layernorm": None})
-        yield Part(f"{ours}.mlp.gate", {f"{theirs}.mlp.gate_proj": None})
-        yield Part(f"{ours}.mlp.hidden", {f"{theirs}.mlp.up_proj": None})
-        yield Part(f"{ours}.mlp.output", {f"{theirs}.mlp.down_proj": None})
-    yield Part("final_norm", {"norm": None})
+        yield LayerMapping(f"{ours}.attention.output", {f"{theirs}.self_attn.o_proj": None})
+        yield LayerMapping(f"{ours}.mlp_norm", {f"{theirs}.post_attention_layernorm": None})
+        yield LayerMapping(f"{ours}.mlp.gate", {f"{theirs}.mlp.gate_proj": None})
+        yield LayerMapping(f"{ours}.mlp.hidden", {f"{theirs}.mlp.up_proj": None})
+        yield LayerMapping(f"{ours}.mlp.output", {f"{theirs}.mlp.down_proj": None})
+    yield LayerMapping("final_norm", {"norm": None})
 
 
 def _unsupported(key: str, value: object) -> UnsupportedError:

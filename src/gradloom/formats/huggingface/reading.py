@@ -11,7 +11,13 @@ from gradloom import nn
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, printable
 from gradloom.formats import architecture
-from gradloom.formats.huggingface.families import HEAD, Family, Part, UnsupportedError, read_config
+from gradloom.formats.huggingface.families import (
+    HEAD,
+    Family,
+    LayerMapping,
+    UnsupportedError,
+    read_config,
+)
 from gradloom.formats.huggingface.sources import CONFIG, Folder, Hub, is_hub_name
 from gradloom.formats.huggingface.tokenizer_files import read_tokenizer
 from gradloom.formats.pretrained import DownloadError
@@ -111,7 +117,7 @@ def _keep_one_if_equal(tensors: dict[str, Stored]) -> bool:
     return True
 
 
-def shapes(part: Part, layers: dict[str, nn.Module]) -> dict[str, Shape]:
+def shapes(part: LayerMapping, layers: dict[str, nn.Module]) -> dict[str, Shape]:
     """Of each of their tensors for this part."""
     layer: Any = layers[part.ours]
     is_norm = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
@@ -141,7 +147,7 @@ def _require_fit(tensors: dict[str, Stored], expected: dict[str, Shape]) -> None
         raise UnsupportedError(f"it has the tensor {reprlib.repr(name)}")
 
 
-def _fill(layer: nn.Module, part: Part, tensors: dict[str, Stored]) -> None:
+def _fill(layer: nn.Module, part: LayerMapping, tensors: dict[str, Stored]) -> None:
     def joined(suffix: str) -> Array:
         arrays = [tensors[f"{name}.{suffix}"].read() for name in part.theirs]
         if len({array.dtype for array in arrays}) > 1:

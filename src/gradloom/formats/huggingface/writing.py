@@ -12,7 +12,7 @@ from gradloom.data.text.subwords import SubwordTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats import architecture
-from gradloom.formats.huggingface.families import FAMILIES, HEAD, Family, Part, write_config
+from gradloom.formats.huggingface.families import FAMILIES, HEAD, Family, LayerMapping, write_config
 from gradloom.formats.huggingface.reading import FORMAT_OF_TYPE, WEIGHTS, bias_of, shapes
 from gradloom.formats.huggingface.sources import CONFIG, Folder
 from gradloom.formats.paths import PathLike, as_path
@@ -110,7 +110,7 @@ def _fits(values: Array, format: str) -> bool:
     return bool((matrices.rounded(values, format).astype(values.dtype) == values).all())
 
 
-def _elements(layer: Any, part: Part, is_bias: bool, rows: slice, format: str) -> Array:
+def _elements(layer: Any, part: LayerMapping, is_bias: bool, rows: slice, format: str) -> Array:
     if is_bias or isinstance(layer, nn.LayerNorm | nn.RMSNorm):
         vector: Any = bias_of(layer) if is_bias else layer.weight
         values: Array = vector.numpy()
