@@ -58,7 +58,7 @@ def parse_arguments():
         "--precision",
         type=names_from(PRECISIONS),
         default="f32",
-        help="f32 (default), bf16 or both",
+        help="any of f32 (default), bf16, f16 and mixed, against which PyTorch runs in bf16",
     )
     add(
         "--no-hopper",
@@ -116,7 +116,7 @@ def our_sides(devices, precision, arguments):
     for device in devices:
         side = Side(f"gradloom `{device}`", "ours", {"device": device})
         yield side
-        if arguments.no_hopper and precision == "bf16" and device.startswith("cuda"):
+        if arguments.no_hopper and precision != "f32" and device.startswith("cuda"):
             label = f"{side.label}, Hopper path off"
             yield side._replace(label=label, variables=(("GRADLOOM_HOPPER", "0"),))
 

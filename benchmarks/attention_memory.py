@@ -15,6 +15,7 @@ from benchmarks.options import PRECISIONS, list_of, positive
 from gradloom import nn
 from gradloom.backends.choice import current_device
 from gradloom.nn import functional as F
+from gradloom.tensors.tracing.compile import precision_on
 
 HEADS, HEAD_SIZE = 12, 64
 
@@ -59,7 +60,7 @@ def main():
     has_failed = False
     for device in arguments.devices:
         info = gl.use_device(device)
-        precision = arguments.precision if arguments.precision in info.features else "f32"
+        precision = precision_on(current_device(), arguments.precision)
         for context in arguments.contexts:
             try:
                 peak = peak_bytes(context, precision)

@@ -91,9 +91,10 @@ class Training:
         return {
             "hardware": ", ".join(filter(None, [info.description, info.driver])),
             "software": f"gradloom, NumPy {np.__version__}",
-            "settings": "the whole step in gl.compile",
+            "settings": "the whole step in gl.compile"
+            + (f", in {device.precisions[0]}" if self._precision == "mixed" else ""),
             "is_emulated": info.kind == "software",
-            "lacks_precision": self._precision not in ("f32", *info.features),
+            "lacks_precision": self._precision not in ("mixed", *device.precisions),
             "peak_device_bytes": None if info.kind == "cpu" else device.pool.peak_bytes,
         }
 

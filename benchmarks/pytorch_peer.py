@@ -7,6 +7,7 @@ from benchmarks.pytorch_models import MODELS
 from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY
 
 STEPS_BEFORE_CAPTURE = 3  # in which PyTorch compiles, tunes and makes the optimizer's state
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "mixed": torch.bfloat16}
 
 
 def _in_our_layout(tensor):
@@ -37,13 +38,14 @@ class Training:
             fused=True,
             capturable=self._is_graphed,
         )
+        self._scaler = torch.amp.GradScaler(device, enabled=precision == "f16")
         inputs, targets = (torch.from_numpy(array).to(device) for array in workload.data(batch))
         self._data = inputs if inputs.is_floating_point() else inputs.long(), targets.long()
 
         def loss_of(inputs, targets):
             # A CUDA graph cannot hold autocast's cache of weights.
-            is_bf16 = self.precision == "bf16"
-            with torch.autocast(device, torch.bfloat16, enabled=is_bf16, cache_enabled=False):
+            half = AUTOCAST_TYPES.get(self.precision)
+            with torch.autocast(device, half, enabled=half is not None, cache_enabled=False):
                 return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
 
         self._loss_of = torch.compile(loss_of) if compiled else loss_of
@@ -55,8 +57,9 @@ class Training:
     def _plain_step(self):
         self._optimizer.zero_grad()
         loss = self._loss_of(*self._data)
-        loss.backward()
-        self._optimizer.step()
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         return loss.detach()
 
     def _step_before_capture(self):
@@ -101,6 +104,7 @@ class Training:
     def change_precision(self, precision):
         """For an eager step, to "f32" or "f64". The optimizer's state is lost."""
         self.precision = precision
+        self._scaler = torch.amp.GradScaler(self._device, enabled=False)
         if precision == "f64":
             torch.backends.cudnn.benchmark = False
             self._model.double()
@@ -109,8 +113,10 @@ class Training:
 
     def describe(self):
         settings = ["fused AdamW", "channels last"]
-        if self.precision == "bf16":
-            settings.append("autocast")
+        if self.precision in AUTOCAST_TYPES:
+            settings.append(f"autocast to {AUTOCAST_TYPES[self.precision]}")
+        if self._scaler.is_enabled():
+            settings.append("GradScaler")
         if self._is_compiled:
             settings.append("torch.compile")
         if self._is_graphed:

@@ -91,9 +91,10 @@ def pytorch_side(workload, weights, arguments):
     from torch.nn import functional as F
 
     from benchmarks.pytorch_models import GPT
+    from benchmarks.pytorch_peer import AUTOCAST_TYPES
 
     device = torch.device(arguments.device)
-    is_cuda, is_bf16 = device.type == "cuda", arguments.precision == "bf16"
+    is_cuda, half = device.type == "cuda", AUTOCAST_TYPES.get(arguments.precision)
     print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if is_cuda else device}")
     torch.manual_seed(arguments.seed)
     model = GPT(workload, arguments.dropout)
@@ -101,13 +102,14 @@ def pytorch_side(workload, weights, arguments):
     model.to(device)
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(decay_groups(parameters), PEAK_RATE, BETAS, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=half is torch.float16)
     rates = learning_rates(arguments.steps)
 
     def loss_of(windows):
         windows = torch.from_numpy(windows).long()
         if is_cuda:  # a copy from pinned memory does not wait for the step before it
             windows = windows.pin_memory().to(device, non_blocking=True)
-        with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
+        with torch.autocast(device.type, half, enabled=half is not None):
             return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
     def train(windows):
@@ -118,9 +120,11 @@ def pytorch_side(workload, weights, arguments):
             group["lr"] = rate
         optimizer.zero_grad()
         loss = loss_of(windows)
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(parameters, LARGEST_NORM)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         return loss.detach()
 
     @torch.no_grad()

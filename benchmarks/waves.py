@@ -93,7 +93,7 @@ def _conclude(entry):
     row |= agreement.judge(row, eager)
     if not entry.is_ours:
         return
-    if row["precision"] == "bf16":
+    if row["precision"] != "f32":
         row["against_peers"] = {
             peer["side"]: agreement.worst_ratio(row, peer)
             for peer in peers

@@ -3,6 +3,7 @@
 A GPU's threads compute on scalars, so vectors appear only where memory is accessed.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -214,7 +215,8 @@ class BraceRenderer(ABC):
         else:
             spelling = self.spellings.get((instruction, value.operands[-1].type))
             spelling = spelling or self.spellings[instruction, None]
-            texts = [spelling.format(*lanes) for lanes in zip(*operands, strict=True)]
+            spell = functools.partial(spelling.format, attribute=value.attribute)
+            texts = [spell(*lanes) for lanes in zip(*operands, strict=True)]
         return [self._declare(self.type_names[value.type], text) for text in texts]
 
     def _position(self, address: Address, scale: int = 1, lane: int = 0) -> str:

@@ -7,6 +7,9 @@ from gradloom.render.braces import COMMON_SPELLINGS, BraceRenderer, Place, finit
 
 _LARGEST_GRID_SIDE = 65535
 
+# The product with a 1 that the compiler cannot see keeps it from dropping both conversions.
+ROUND_TO_FLOAT16 = "f32(f16({0}) * f16(1u - opaque_zero))"
+
 _SPELLINGS = COMMON_SPELLINGS | {
     # Unsigned division is the cheaper one.
     (Instruction.DIVIDE, Type.INDEX): "i32(u32({0}) / u32({1}))",
@@ -18,6 +21,8 @@ _SPELLINGS = COMMON_SPELLINGS | {
     (Instruction.FENCE, None): "bitcast<f32>(bitcast<u32>({0}) | opaque_zero)",
     (Instruction.SHIFT_LEFT, None): "bitcast<i32>(bitcast<u32>({0}) << u32({1}))",
     (Instruction.SHIFT_RIGHT, None): "bitcast<i32>(bitcast<u32>({0}) >> u32({1}))",
+    (Instruction.ROUND_TO, None): ROUND_TO_FLOAT16,
+    (Instruction.EXCHANGE, None): "subgroupShuffleXor({0}, {attribute}u)",
     (Instruction.SELECT, None): "select({2}, {1}, {0})",
 }
 _TYPE_NAMES = {Type.FLOAT: "f32", Type.INT: "i32", Type.INDEX: "i32", Type.BOOL: "bool"}
@@ -29,7 +34,7 @@ def grid_of(kernel: Kernel) -> tuple[int, int]:
     return -(-kernel.groups // rows), rows
 
 
-# WGSL has no element narrower than a word, so these types lie several to a word, with the first in
+# Plain WGSL has no element narrower than a word, so these types lie several to a word, the first in
 # the lowest bits. An int8 is sign-extended, and a 16-bit float is given as its bits.
 _PACKED_BITS = {DType.INT8: 8, DType.FLOAT16: 16, DType.BFLOAT16: 16}
 
@@ -66,6 +71,14 @@ class _Renderer(BraceRenderer):
     type_names = _TYPE_NAMES
     barrier = "workgroupBarrier();"
 
+    def __init__(self, kernel: Kernel, has_float16: bool) -> None:
+        super().__init__(kernel)
+        self._has_float16 = has_float16
+
+    def is_f16(self, place: Place) -> bool:
+        """Whether the elements have WGSL's own type, and need no packing."""
+        return self._has_float16 and place.dtype is DType.FLOAT16
+
     def declaration(self, name: str, type_name: str, text: str, *, is_mutable: bool) -> str:
         return f"{'var' if is_mutable else 'let'} {name}: {type_name} = {text}"
 
@@ -88,12 +101,16 @@ class _Renderer(BraceRenderer):
         )
 
     def load_element(self, place: Place, position: str) -> str:
+        if self.is_f16(place):
+            return f"f32({place.name}[{position}])"
         if place.dtype not in _PACKED_BITS:
             return super().load_element(place, position)
         word, shift = _word_and_shift(place, position)
         return _field(place.dtype, f"atomicLoad(&{word})" if place.is_written else word, shift)
 
     def store_element(self, place: Place, position: str, lane: str) -> str:
+        if self.is_f16(place):
+            return super().store_element(place, position, f"f16({lane})")
         if place.dtype not in _PACKED_BITS:
             return super().store_element(place, position, lane)
         word, shift = _word_and_shift(place, position)
@@ -105,6 +122,8 @@ class _Renderer(BraceRenderer):
         if not place.is_vectorised:
             return None
         stored = f"{place.name}[{position}]"
+        if self.is_f16(place):
+            return "vec4<f32>", f"vec4<f32>({stored})"
         if place.dtype not in _PACKED_BITS:
             return _element_type(place), stored
         words, bits = self._declare(_element_type(place), stored), _PACKED_BITS[place.dtype]
@@ -117,6 +136,8 @@ class _Renderer(BraceRenderer):
     def store_vector(self, place: Place, position: str, lanes: list[str]) -> str | None:
         if not place.is_vectorised:
             return None
+        if self.is_f16(place):
+            return f"{place.name}[{position}] = vec4<f16>(vec4({', '.join(lanes)}));"
         if place.dtype not in _PACKED_BITS:
             return f"{place.name}[{position}] = vec4({', '.join(lanes)});"
         bits = _PACKED_BITS[place.dtype]
@@ -132,12 +153,20 @@ def binding_type(parameter: Parameter) -> str:
     return "storage" if parameter.is_written else "read-only-storage"
 
 
-def render(kernel: Kernel) -> str:
-    """A module whose entry point is `main`, with one binding for each parameter."""
-    out = _Renderer(kernel)
+def render(kernel: Kernel, has_float16: bool = False) -> str:
+    """A module whose entry point is `main`, with one binding for each parameter.
+
+    `has_float16` is for a kernel that was built for a device that converts float16.
+    """
+    out = _Renderer(kernel, has_float16)
+    if has_float16:
+        out.line("enable f16;")
     for number, parameter in enumerate(kernel.parameters):
         access = "read_write" if parameter.is_written else "read"
-        element = _element_type(place_of(number, parameter))
+        place = place_of(number, parameter)
+        element = _element_type(place)
+        if out.is_f16(place):
+            element = "vec4<f16>" if place.is_vectorised else "f16"
         declaration = f"var<storage, {access}> buffer{number}: array<{element}>"
         if parameter.is_uniform:
             declaration = f"var<uniform> buffer{number}: vec4<{element}>"

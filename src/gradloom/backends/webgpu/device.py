@@ -21,8 +21,9 @@ from gradloom import settings
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind
 from gradloom.backends.pool import Block
+from gradloom.backends.webgpu.features import FLOAT16, SUBGROUPS, converts_float16, subgroup_size
 from gradloom.backends.webgpu.timing import TIMESTAMPS, time_dispatches
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, DType
 from gradloom.errors import DeviceError
 from gradloom.kernel.capabilities import UNLIMITED, Capabilities
 from gradloom.kernel.plan import Kernel, Launch, Plan
@@ -76,7 +77,7 @@ def _adapters() -> list[Any]:
 
 def _describe(number: int, adapter: Any) -> DeviceInfo:
     binding = adapter.limits["max-storage-buffer-binding-size"]
-    features = [name for name in ("shader-f16", "subgroup") if name in adapter.features]
+    features = [name for name in (FLOAT16, SUBGROUPS) if name in adapter.features]
     return DeviceInfo(
         f"webgpu:{number}",
         adapter.info["device"],
@@ -86,8 +87,8 @@ def _describe(number: int, adapter: Any) -> DeviceInfo:
     )
 
 
-def _capabilities(info: DeviceInfo, limits: dict[str, int]) -> Capabilities:
-    is_software = info.kind == "software"
+def _capabilities(info: DeviceInfo, gpu: Any) -> Capabilities:
+    is_software, limits = info.kind == "software", gpu.limits
     # wgpu reports all 31 of Metal's buffer slots, but takes one itself for the buffers' lengths.
     most_bindings = 30 if info.driver.startswith("Metal") else 64
     return Capabilities(
@@ -97,7 +98,9 @@ def _capabilities(info: DeviceInfo, limits: dict[str, int]) -> Capabilities:
         group_memory=min(limits["max-compute-workgroup-storage-size"], 48 * 1024),
         bindings=min(limits["max-storage-buffers-per-shader-stage"], most_bindings),
         binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
+        subgroup=subgroup_size(gpu),
         has_bytes=False,
+        converts=frozenset({DType.FLOAT16} if converts_float16(gpu) else ()),
         loop_turns=_LAVAPIPE_LOOP_TURNS if is_software else UNLIMITED,
         is_emulated=is_software,
         has_fast_maths=True,
@@ -157,11 +160,12 @@ class WebGpuDevice(CompiledDevice):
     driver_errors = (wgpu.GPUError,)
 
     def __init__(self, info: DeviceInfo, adapter: Any) -> None:
+        wanted = [TIMESTAMPS, *([] if settings.least_limits() else [FLOAT16, SUBGROUPS])]
         self.gpu = adapter.request_device_sync(
-            required_features=[TIMESTAMPS] if TIMESTAMPS in adapter.features else [],
+            required_features=[name for name in wanted if name in adapter.features],
             required_limits=adapter.limits | (_GUARANTEED if settings.least_limits() else {}),
         )
-        super().__init__(info, _capabilities(info, self.gpu.limits))
+        super().__init__(info, _capabilities(info, self.gpu))
         self._in_flight: deque[int] = deque()
 
     def spare_memory(self) -> int:
@@ -232,7 +236,7 @@ class WebGpuDevice(CompiledDevice):
             checked.wgpuDevicePoll(device, True, [older[-1]])
 
     def render(self, kernel: Kernel) -> str:
-        return wgsl.render(kernel)
+        return wgsl.render(kernel, DType.FLOAT16 in self.capabilities.converts)
 
     def build(self, kernel: Kernel, source: str) -> tuple[Any, Any]:
         """(pipeline, bind group layout). wgpu gives out no binaries; drivers cache their own."""
