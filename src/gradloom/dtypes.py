@@ -111,7 +111,8 @@ def _numpy_type(given: DTypeLike) -> np.dtype[Any]:
             return numpy_type
     except TypeError:
         pass
-    remedy = "Convert the values to numbers first."
+    is_of_values = isinstance(given, np.dtype)
+    remedy = "Convert the values to numbers first." if is_of_values else "Name one of those."
     if isinstance(given, int):
         remedy = "A shape is one argument, as in gl.zeros((2, 3))."
     raise DTypeError(f"Tensors hold {_ALL_TYPES}, but got the type {given}. {remedy}")

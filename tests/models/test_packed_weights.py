@@ -10,9 +10,11 @@ import pytest
 import safetensors.numpy
 from oracle import assert_close, integers, normal
 from packed_run import IDS, small_llama, train
+from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn
+from gradloom.backends import choice
 from gradloom.compiler.pipeline import make_plan
 from gradloom.models.matrices import PackedEmbedding, PackedLinear
 
@@ -49,6 +51,22 @@ def test_products_gradients_and_lookups(device, format, width):
     for found, wanted in zip(results(x, ids), expected, strict=True):
         assert_close(found.numpy(), wanted, 1e-5)
     np.testing.assert_array_equal(linear.values(), weights)
+
+
+@each_format
+@pytest.mark.parametrize("rows", [1, 70])
+def test_mixed_precision_multiplies_them_on_matrix_units(monkeypatch, format, rows):
+    monkeypatch.setattr(choice, "_current", Simulator(has_warpgroups=False))
+    given, x = normal(72, 128), normal(rows, 128)
+    layer, weights = filled(PackedLinear, given, format), expected_weights(given, format)
+
+    @gl.compile(precision="bf16")
+    def results(x):
+        product = layer(x)
+        return product, *gl.grad((product**2).sum(), [x])
+
+    for found, wanted in zip(results(x), [x @ weights.T, 2 * x @ weights.T @ weights], strict=True):
+        assert np.linalg.norm(found.numpy() - wanted) < 2**-7 * np.linalg.norm(wanted)
 
 
 def test_an_outlier_coarsens_only_its_own_group():

@@ -4,12 +4,16 @@ import copy
 import itertools
 import pickle
 
+import hardware
 import ml_dtypes
 import numpy as np
 import pytest
+from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn
+from gradloom.backends import choice
+from gradloom.compiler.pipeline import make_plan
 from gradloom.nn import functional as F
 
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
@@ -237,6 +241,23 @@ def test_products_sum_in_float32(device, half, rows):
     a, b = draws(rows, 131, dtype=half), draws(19, 131, dtype=half)
     found = gl.tensor(a, half) @ gl.tensor(b, half).T
     assert_rounded(found, a.astype(np.float64) @ b.astype(np.float64).T, half)
+
+
+def test_products_of_bfloat16_tensors_use_matrix_units_at_any_precision(monkeypatch):
+    def results(x, w):
+        product = F.linear(x, w)
+        return product, *gl.grad(product.sum(), [x, w])
+
+    x, w = draws(70, 136, dtype="bfloat16"), draws(75, 136, dtype="bfloat16")
+    tensors = gl.tensor(x, "bfloat16"), gl.tensor(w, "bfloat16")
+    graph = hardware.graph_of(F.linear, *tensors)
+    assert make_plan(graph, hardware.AMPERE).matrix_operands
+
+    monkeypatch.setattr(choice, "_current", Simulator(has_warpgroups=False))
+    x, w, ones = x.astype(np.float64), w.astype(np.float64), np.ones((70, 75))
+    expected = x @ w.T, ones @ w, ones.T @ x
+    for found, exact in zip(gl.compile(results)(*tensors), expected, strict=True):
+        assert_rounded(found, exact, "bfloat16")
 
 
 def test_int8_sums_widen_and_products_are_checked(device):
