@@ -114,7 +114,8 @@ def our_results(name, sample, wanted):
 
     def ours(value):
         if isinstance(value, torch.dtype):
-            return str(value).removeprefix("torch.")
+            name = str(value).removeprefix("torch.")
+            return name.replace("64", "32")  # tensors have no wider types
         if not isinstance(value, torch.Tensor):
             return value
         tensor = gl.tensor(value.detach().numpy())
