@@ -17,6 +17,7 @@ from sample_data import FASHION_MNIST, SHAKESPEARE, idx_bytes, require, stripes,
 import gradloom as gl
 from gradloom.data import CharacterTokenizer, ImagePreprocessing
 from gradloom.data.arrays import named
+from gradloom.data.decoding import read_text
 from gradloom.data.preprocessing import preprocessing_from_config
 
 # Preprocessing.
@@ -389,3 +390,23 @@ def test_a_cache_that_cannot_be_written_names_the_setting(mirrors, tmp_path):
     with pytest.raises(gl.GradloomError, match="GRADLOOM_CACHE"):
         gl.data.mnist()
     assert mirrors.requests == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{},{}\n",
+        "{}\t{}\r\n",
+        "À¡÷÷÷É÷ÀÀ,¿÷Î÷÷÷ÀÉÀ,{}{}\n",
+        "東京,{}{}\n",
+        "一{}二{}\n",
+        "ǅ{}…{} ",
+        "A{}|{}\n",
+    ],
+)
+@pytest.mark.parametrize("count", [10, 300])
+def test_the_byte_order_of_unmarked_utf_16_is_found(tmp_path, encoding, line, count):
+    text = "".join(line.format(number, number * 7) for number in range(count))
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.txt") == text.replace("\r", "")

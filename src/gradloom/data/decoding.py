@@ -67,10 +67,18 @@ def _detect_encoding(raw: bytes) -> str | None:
     matches = from_bytes(
         raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
-    best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if 0 in raw:
+        best = max(matches, key=lambda match: _plausibility(str(match)), default=None)
+    else:
+        best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if best is None or (best.encoding == "cp1252" and _is_garbled_as_cp1252(raw)):
         return None
     return best.encoding
+
+
+def _plausibility(text: str) -> int:
+    """In the wrong byte order, line ends and separators turn into signs that nobody writes."""
+    return sum(map(text.count, "\n\r\t ,;")) - text.count("\0")
 
 
 def _is_garbled_as_cp1252(raw: bytes) -> bool:
