@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from gradloom.data.tables.learning import AS_OLDER_RUN
 from gradloom.errors import DataError, DTypeError, GradloomError, UsageError
 from gradloom.nn.loading import upgraded
 from gradloom.nn.module import Module, earlier_forms
@@ -25,6 +26,14 @@ from gradloom.train.epochs import Training
 from gradloom.train.finite import require_finite_weights
 from gradloom.train.run import Callback, Run
 from gradloom.train.weights import assign_all, is_of_model, states_of
+
+# The generation of the readers in `gl.data`. A checkpoint without this field is from the first.
+_READERS = 2
+_EARLIER_READERS = (
+    " It is from gradloom 0.1.0, which read tables and pictures in another way. If the data is "
+    f"unchanged and comes from gl.data.table, pass that split={AS_OLDER_RUN!r}. If it comes from "
+    "gl.data.images, pass that the preprocessing of a model which 0.1.0 saved from the folder."
+)
 
 
 class Checkpoint:
@@ -157,11 +166,11 @@ class Keeper:
             if resumes:
                 state = checkpoint_file.read(self._path)
                 with _reading(self._path):
-                    self._compare(state["own_settings"], state["settings"])
+                    self._compare(state["own_settings"], state["settings"], "readers" in state)
             self._claim = claim.pop_all()
         return state
 
-    def _compare(self, saved_own: Settings, saved: Settings) -> None:
+    def _compare(self, saved_own: Settings, saved: Settings, has_same_readers: bool) -> None:
         own = self._checkpoint.settings
         unset = dict.fromkeys([*own, *saved_own])
         then, now = unset | saved_own | saved, unset | own | self._settings
@@ -170,10 +179,11 @@ class Keeper:
         allowed = [name for name in (LENGTH, SCHEDULE) if name in changed and LENGTH in changed]
         wording = "{} was {} and is now {}"
         if refused := [name for name in changed if name not in allowed]:
+            is_read_anew = not has_same_readers and any(x.endswith("data") for x in refused)
             raise UsageError(
                 f"Cannot resume from {self.name}: "
                 f"{fingerprint.describe(refused, then, now, wording)}. Change that back, or delete "
-                "the checkpoint to start afresh."
+                f"the checkpoint to start afresh.{_EARLIER_READERS * is_read_anew}"
             )
         if allowed:
             warnings.warn(
@@ -199,6 +209,7 @@ class Keeper:
         state = {
             "settings": self._settings,
             "own_settings": self._checkpoint.settings,
+            "readers": _READERS,
             "step": run.step,
             "epoch": run.epoch,
             "stop_reason": stop_reason,
