@@ -29,19 +29,25 @@ def held_out_fraction(count: int, enough: int = _ENOUGH_TO_SCORE) -> float:
     return min(max(enough / count, 0.1), 0.2)
 
 
-def stratified_split(labels: Array, fraction: float, seed: int) -> tuple[Array, Array]:
+def stratified_split(
+    labels: Array, fraction: float, seed: int, is_trained: Array | None = None
+) -> tuple[Array, Array]:
     """The positions to train on and those to hold out, each in rising order.
 
-    Each class gives about `fraction` of its examples, and never its last one.
+    Each class gives about `fraction` of its examples, and never its last one, or one that a model
+    `is_trained` on.
     """
+    is_trained = np.zeros(len(labels), bool) if is_trained is None else is_trained
     order = shuffled(len(labels), seed)
+    order = order[np.argsort(is_trained[order], kind="stable")]
     order = order[np.argsort(labels[order], kind="stable")]
     _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-    quotas = np.minimum((sizes * fraction).astype(int), sizes - 1)
+    most = np.minimum(np.add.reduceat(~is_trained[order], starts, dtype=int), sizes - 1)
+    quotas = np.minimum((sizes * fraction).astype(int), most)
     # Rounding down leaves some over. They come from the classes that it shortchanged most.
     left_over = max(round(len(labels) * fraction), 1) - quotas.sum()
     candidates = shuffled(len(sizes), seed)
-    candidates = candidates[(quotas < sizes - 1)[candidates]]
+    candidates = candidates[(quotas < most)[candidates]]
     candidates = candidates[np.argsort((quotas - sizes * fraction)[candidates], kind="stable")]
     quotas[candidates[:left_over]] += 1
     is_held_out = np.arange(len(order)) < np.repeat(starts + quotas, sizes)

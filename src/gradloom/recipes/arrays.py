@@ -11,10 +11,12 @@ from gradloom.data.arrays.examples import (
     encoded,
     is_picture,
     learn_preprocessing,
+    may_validate_on_learnt_rows,
     with_split,
 )
 from gradloom.data.arrays.scaling import Scaling
 from gradloom.data.dataset import Dataset
+from gradloom.data.trained_examples import UNKNOWN_EXAMPLES
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.recipes.baselines import commonest_class, training_mean
@@ -39,6 +41,7 @@ def array_job(
     seed: int,
 ) -> Job:
     """`parts` come from the file `data`. `name` is that of the `saved` model, or of a new one."""
+    warnings = []
     if saved is None:
         train, held_out, split = divide(parts, data, seed, None)
         preprocessing = learn_preprocessing(train, held_out, task, split, data)
@@ -47,6 +50,8 @@ def array_job(
         known = array_preprocessing(saved, str(name), data)
         train, held_out, split = divide(parts, data, seed, known.split)
         preprocessing = with_split(known, split)
+        if may_validate_on_learnt_rows(known.split, split):
+            warnings.append(UNKNOWN_EXAMPLES)
     targets, held_out_targets = (
         learnt_targets(part, preprocessing, str(name), data) for part in (train, held_out)
     )
@@ -69,7 +74,9 @@ def array_job(
     name, model = _network(name, settings, shape) if saved is None else (str(name), saved)
     model.preprocessing = preprocessing
     job = settings.job(name, model, dataset, baseline, starts_trained=saved is not None)
-    return dataclasses.replace(job, remarks=class_order_remarks(labels))
+    return dataclasses.replace(
+        job, remarks=[*class_order_remarks(labels), *warnings], notes=warnings
+    )
 
 
 def array_preprocessing(model: nn.Module, source: Source, data: str) -> Known:

@@ -17,6 +17,7 @@ from gradloom.data.arrays.examples import (
     require_finite,
 )
 from gradloom.data.arrays.files import read_arrays
+from gradloom.data.trained_examples import flattery_warnings
 from gradloom.recipes.arrays import array_job, array_preprocessing, learnt_targets
 from gradloom.recipes.evaluation import Evaluation, score_classifier, score_numbers, score_raw
 from gradloom.recipes.job import Job
@@ -60,6 +61,8 @@ class Arrays(Kind):
         if preprocessing is None:
             require_accepted(model, flags.model, part.x, flags.data)
             return score_raw(subject, model, part.x, part.y, flags.data, **flags.running)
+        if not (flags.all or is_held_out):
+            tell(*flattery_warnings(preprocessing.split, part.x, "rows"))
         tell(*class_order_remarks(preprocessing.labels))
         targets = learnt_targets(part, preprocessing, flags.model, flags.data)
         examples = encoded(part, targets, preprocessing)

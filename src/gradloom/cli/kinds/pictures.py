@@ -18,12 +18,14 @@ from gradloom.data.images.files import has_pictures, is_picture_file
 from gradloom.data.images.folder import (
     PictureDataset,
     as_first_released,
+    first_channel,
     pictures_to_evaluate,
     read_folder,
 )
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.images.sorting import SORTED_PICTURES, require_outside, sort_images
 from gradloom.data.tables.wording import counted
+from gradloom.data.trained_examples import flattery_warnings
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.trained_inputs import trained_inputs
@@ -84,6 +86,10 @@ class Pictures(Kind):
         )
         if unreadable:
             tell(f"Warning: {describe_unreadable(unreadable.items())}")
+        if not flags.all:
+            tell(
+                *flattery_warnings(preprocessing.split, first_channel(pictures.pixels), "pictures")
+            )
         subject = f"{counted(len(pictures), 'picture')}: {part}"
         return score_classifier(subject, model, pictures, preprocessing.labels, **flags.running)
 

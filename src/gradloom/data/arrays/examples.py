@@ -16,6 +16,7 @@ from gradloom.data.examples import Batch, Rows
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.preprocessing import preprocessing_from_config
 from gradloom.data.splitting import held_out_fraction, stratified_split
+from gradloom.data.trained_examples import TrainedExamples, all_learnt, example_keys
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 
@@ -90,17 +91,33 @@ def divide(
     if "train" not in parts:
         raise DataError(f"{name} has nothing to train on. Add arrays named x_train and y_train.")
     whole = parts["train"]
+    keys = example_keys(whole.x)
     if held_out := parts.get("validation") or parts.get("test"):
-        return whole, held_out, None
+        # No file has the empty fingerprint, so this split is never drawn again.
+        learnt = TrainedExamples(earlier, repeats_split=False).after_training_on(keys)
+        return whole, held_out, {"files": "", "seed": seed, "limit": None, **learnt}
     fingerprint = _fingerprint(whole)
-    if earlier and earlier["files"] == fingerprint:
-        seed = earlier["seed"]  # what the model has trained on must not be held out
-    strata = strata_of(whole.y, len(whole.y))
-    kept, left_out = stratified_split(strata, held_out_fraction(len(strata)), seed)
+    repeats = earlier is not None and earlier["files"] == fingerprint
+    if earlier and repeats:
+        seed = earlier["seed"]  # the same file holds out the same rows again
+    trained = TrainedExamples(earlier, repeats_split=repeats)
+    strata, is_trained = strata_of(whole.y, len(whole.y)), trained.to_avoid(keys)
+    kept, left_out = stratified_split(strata, held_out_fraction(len(strata)), seed, is_trained)
+    if len(left_out) == 0 and is_trained.any():
+        raise all_learnt(name, "rows", "add arrays named x_val and y_val")
     if len(left_out) == 0:
         raise DataError(f"{name} has too few rows to hold any out for validation. Add more.")
-    split = {"files": fingerprint, "seed": seed, "limit": None}
+    learnt = trained.after_training_on(keys[kept])
+    split = {"files": fingerprint, "seed": seed, "limit": None, **learnt}
     return whole._replace(rows=kept), whole._replace(rows=left_out), split
+
+
+def may_validate_on_learnt_rows(earlier: Split, split: Split) -> bool:
+    """Whether `divide` drew `split` from a new file, without knowing what the model had learnt."""
+    if not (split and split["files"]):
+        return False
+    repeats = earlier is not None and earlier["files"] == split["files"]
+    return not TrainedExamples(earlier, repeats_split=repeats).are_known
 
 
 def not_trained_on(parts: dict[str, Part], name: str, split: Split) -> tuple[Part, bool]:

@@ -54,7 +54,8 @@ class Scaling:
 class ArrayPreprocessing(Preprocessing):
     """Examples of one `shape` in. Out comes one of `labels`, or numbers of `target_scaling`.
 
-    `split` has the training file's fingerprint and seed, to hold out the same rows again.
+    `split` has the training file's fingerprint and seed, to hold out the same rows again, and a
+    record of the rows that the model has learnt.
     """
 
     kind = "arrays"

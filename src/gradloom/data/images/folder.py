@@ -25,6 +25,12 @@ from gradloom.data.images.examples import Pictures
 from gradloom.data.images.files import ClassFolders, find_parts, find_pictures
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.splitting import held_out_fraction, shuffled, stratified_split
+from gradloom.data.trained_examples import (
+    UNKNOWN_EXAMPLES,
+    TrainedExamples,
+    all_learnt,
+    example_keys,
+)
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 
@@ -56,6 +62,9 @@ class _Decoded(NamedTuple):
 
     def rows(self, positions: Array) -> "_Decoded":
         return _Decoded(*(column[positions] for column in self))
+
+    def hashes(self) -> Array:
+        return example_keys(first_channel(self.pixels))
 
     def originals(self) -> Array:
         """For each picture, the position of the first one that has the same pixels."""
@@ -120,12 +129,13 @@ def read_folder(
     train_part, held_out_part = parts["train"], parts.get("validation") or parts.get("test")
     shape = _shape(train_part, size, channels, preprocessing)
     fingerprint = _fingerprint(train_part)
-    joins_copies = True
-    if preprocessing and preprocessing.split and preprocessing.split["files"] == fingerprint:
-        # What the model has trained on must not be held out now.
-        seed, limit = preprocessing.split["seed"], limit or preprocessing.split["limit"]
-        joins_copies = "copies" in preprocessing.split
+    joins_copies, repeats = True, False
+    is_further, earlier = preprocessing is not None, preprocessing.split if preprocessing else None
+    if earlier and earlier["files"] == fingerprint:  # the same folder holds out the same again
+        seed, limit = earlier["seed"], limit or earlier["limit"]
+        joins_copies, repeats = "copies" in earlier, limit == earlier["limit"]
         may_add_ranges = False
+    trained = TrainedExamples(earlier, repeats_split=repeats)
 
     unreadable: dict[Path, str] = {}
     known_ranges = None if preprocessing is None else preprocessing.value_ranges
@@ -135,15 +145,20 @@ def read_folder(
     if preprocessing is None:
         preprocessing = _new_preprocessing(train_part, train, channels, unreadable)
     if held_out_part is None:
-        train, held_out, copies = _hold_out(train_part, train, seed, joins_copies=joins_copies)
+        train, held_out, copies = _hold_out(
+            train_part, train, seed, trained, joins_copies=joins_copies
+        )
         split = {"files": fingerprint, "seed": int(seed), "limit": limit}
         notes = [f"{len(held_out.files):,} more are held out for validation."]
         if copies:
             split["copies"] = copies
             notes.append(f"Copies, each on the same side as its original: {copies:,}.")
+        if is_further and not trained.are_known:
+            notes.append(UNKNOWN_EXAMPLES)
     else:
         held_out, _ = _decode(held_out_part, preprocessing.shape, ranges, unreadable, limit, seed)
-        split = None
+        # No folder has the empty fingerprint, so this split is never drawn again.
+        split = {"files": "", "seed": int(seed), "limit": limit}
         notes = [f"The {len(held_out.files):,} in {held_out_part.folder} are for validation."]
         if copies := _count_copies(train, held_out):
             notes.append(
@@ -152,7 +167,9 @@ def read_folder(
             )
     if ranges:
         notes.append(describe_ranges(ranges))
-    preprocessing = preprocessing._replace(split=split, value_ranges=ranges)
+    preprocessing = preprocessing._replace(
+        split=split | trained.after_training_on(train.hashes()), value_ranges=ranges
+    )
     examples = _examples(train, preprocessing, flip=flip, shift=shift)
     lines = [*_describe(examples), *notes, *_note_left_over(files, parts)]
     if unreadable:
@@ -164,6 +181,11 @@ def read_folder(
         description="\n".join(lines),
         unreadable=unreadable,
     )
+
+
+def first_channel(pixels: Array) -> Array:
+    """What a picture is known again by, since a grey one may be decoded as grey or as colour."""
+    return pixels[..., 0]
 
 
 def as_first_released(preprocessing: ImagePreprocessing) -> ImagePreprocessing:
@@ -186,7 +208,8 @@ def pictures_to_evaluate(
         description = f"all of {folder}"
     elif split is not None and split["files"] == _fingerprint(part):
         decoded, _ = _decode(part, shape, ranges, unreadable, split["limit"], split["seed"])
-        _, decoded, _ = _hold_out(part, decoded, split["seed"], joins_copies="copies" in split)
+        trained, joins_copies = TrainedExamples(split, repeats_split=True), "copies" in split
+        _, decoded, _ = _hold_out(part, decoded, split["seed"], trained, joins_copies=joins_copies)
         description = f"the part of {part.folder} that was held out of training"
     else:
         decoded, _ = _decode(part, shape, ranges, unreadable)
@@ -302,7 +325,12 @@ def _new_preprocessing(
 
 
 def _hold_out(
-    part: ClassFolders, decoded: _Decoded, seed: int, *, joins_copies: bool
+    part: ClassFolders,
+    decoded: _Decoded,
+    seed: int,
+    trained: TrainedExamples,
+    *,
+    joins_copies: bool,
 ) -> tuple[_Decoded, _Decoded, int]:
     """The pictures to train on, those to validate on, and how many copies follow their originals.
 
@@ -314,9 +342,15 @@ def _hold_out(
     if len(distinct) == len(set(decoded.classes[distinct])):
         # Each class is one picture, repeated. Only a copy can be held out.
         originals = distinct = everything
-    _, chosen = stratified_split(decoded.classes[distinct], held_out_fraction(len(distinct)), seed)
+    is_trained, fraction = (
+        trained.to_avoid(decoded.hashes()[distinct]),
+        held_out_fraction(len(distinct)),
+    )
+    _, chosen = stratified_split(decoded.classes[distinct], fraction, seed, is_trained)
     is_held_out = np.isin(originals, distinct[chosen])
     kept, held_out = everything[~is_held_out], everything[is_held_out]
+    if len(held_out) == 0 and is_trained.any():
+        raise all_learnt(part.folder, "pictures", "put a val/ folder beside train/")
     if len(held_out) == 0:
         raise DataError(
             f"{part.folder} gives one picture of each class, which leaves none to validate on. "

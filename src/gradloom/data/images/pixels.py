@@ -26,7 +26,8 @@ class ImagePreprocessing(Preprocessing):
 
     The model gets (pixel - mean) / std for each channel, with pixels from 0 to 1. `value_ranges`
     gives black and white for pictures of more than 8 bits, as in {"integer": (0, 4095)}. `split` is
-    what `gl.data.images` needs to recognise its folder and hold out the same pictures again.
+    what `gl.data.images` needs to hold out the same pictures again, and none that the model has
+    learnt.
     """
 
     kind = "images"

@@ -61,12 +61,7 @@ class RowKeys:
 
     def numbered(self, rows: Array) -> Array:
         """Keys for `rows` in which the first, second and later of equal rows differ."""
-        keys = self.of_rows[rows]
-        order = np.argsort(keys, kind="stable")
-        ordered = keys[order]
-        numbers = np.empty(len(keys), np.uint64)
-        numbers[order] = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
-        return _mixed(keys + numbers)
+        return numbered(self.of_rows[rows])
 
 
 @dataclass(frozen=True)
@@ -89,22 +84,36 @@ class RowFilter:
     @classmethod
     def of(cls, keys: RowKeys, rows: Array) -> Self:
         counts_rows = not keys.inputs_are_unique
-        bits = np.zeros(max(8 * min(len(rows), _MANY_ROWS), 4 * len(rows), 64), bool)
-        for places in _probes(
-            keys.numbered(rows) if counts_rows else keys.of_inputs[rows], len(bits)
-        ):
+        own = keys.numbered(rows) if counts_rows else keys.of_inputs[rows]
+        return cls.of_keys(own, counts_rows=counts_rows)
+
+    @classmethod
+    def of_keys(cls, keys: Array, *, counts_rows: bool) -> Self:
+        bits = np.zeros(max(8 * min(len(keys), _MANY_ROWS), 4 * len(keys), 64), bool)
+        for places in _probes(keys, len(bits)):
             bits[places] = True
         return cls(packed(bits), len(bits), counts_rows)
 
     def holds(self, keys: RowKeys) -> Array:
-        own = keys.numbered(np.arange(len(keys.of_rows))) if self.counts_rows else keys.of_inputs
+        return self.holds_keys(numbered(keys.of_rows) if self.counts_rows else keys.of_inputs)
+
+    def holds_keys(self, keys: Array) -> Array:
         bits = unpacked(self.bits, self.size)
-        held: Array = np.logical_and.reduce([bits[places] for places in _probes(own, self.size)])
+        held: Array = np.logical_and.reduce([bits[places] for places in _probes(keys, self.size)])
         return held
 
     @property
     def error_rate(self) -> float:
         return float(unpacked(self.bits, self.size).mean()) ** _PROBES
+
+
+def numbered(keys: Array) -> Array:
+    """New keys, in which the first, second and later of equal ones differ."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    numbers = np.empty(len(keys), np.uint64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(ordered, ordered)
+    return _mixed(keys + numbers)
 
 
 def trained_on(filters: Sequence[RowFilter], keys: RowKeys) -> Array:

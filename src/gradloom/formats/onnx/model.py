@@ -189,8 +189,8 @@ def _properties(model: object) -> dict[str, str]:
     preprocessing = getattr(model, "preprocessing", None)
     labels = getattr(preprocessing, "labels", None)
     config = stored_preprocessing(preprocessing)
-    if config and config["kind"] == "table":
-        config["split"] = None  # only training needs its hashes of the user's rows
+    if config and config["kind"] in ("table", "images", "arrays") and "split" in config:
+        config["split"] = None  # only training needs its hashes of the user's examples
     properties = {
         "preprocessing": config,
         "labels": None if labels is None else list(labels),
