@@ -1,9 +1,9 @@
 """A device that interprets kernels with NumPy, to test tensor-core kernels without a GPU.
 
 Threads run in step, as the rows of arrays: a whole group, or its warps by themselves where they
-form crews. Each runs until it has to wait. NVIDIA's instructions follow the PTX manual.
-Copies arrive only when they are waited for, and fresh memory holds NaN, so a missing wait shows. It
-cannot find a missing barrier among threads that run in step.
+have different roles (warp specialisation). Each runs until it has to wait. NVIDIA's instructions
+follow the PTX manual. Copies arrive only when they are waited for, and fresh memory holds NaN, so a
+missing wait shows. It cannot find a missing barrier among threads that run in step.
 """
 
 import itertools

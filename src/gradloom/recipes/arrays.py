@@ -6,7 +6,7 @@ import math
 from gradloom import nn
 from gradloom.data.arrays.examples import (
     Known,
-    Part,
+    Subset,
     divide,
     encoded,
     is_picture,
@@ -31,7 +31,7 @@ _MOST_PICTURE_EPOCHS = 40
 
 
 def array_job(
-    parts: dict[str, Part],
+    parts: dict[str, Subset],
     data: str,
     name: str | None,
     saved: nn.Module | None,
@@ -85,7 +85,7 @@ def array_preprocessing(model: nn.Module, source: Source, data: str) -> Known:
     return model.preprocessing
 
 
-def learnt_targets(part: Part, preprocessing: Known, source: Source, data: str) -> Array:
+def learnt_targets(part: Subset, preprocessing: Known, source: Source, data: str) -> Array:
     """As the model learns them: class ids, or scaled numbers."""
     scaling = getattr(preprocessing, "target_scaling", None)
     width = 1 if scaling is None else len(scaling.mean)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from gradloom import nn
-from gradloom.data.arrays.examples import Part, divide
+from gradloom.data.arrays.examples import Subset, divide
 from gradloom.data.arrays.files import SomeRows
 from gradloom.data.dataset import Dataset
 from gradloom.dtypes import Array
@@ -24,7 +24,7 @@ from gradloom.train.prediction import predict
 def plain_job(
     model: nn.Module,
     source: str,
-    parts: dict[str, Part],
+    parts: dict[str, Subset],
     data: str,
     seed: int,
     overrides: Overrides,

@@ -11,7 +11,7 @@ from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlag
 from gradloom.cli.kinds.kind import Kind
 from gradloom.cli.output import tell
 from gradloom.cli.resuming import resumed_settings
-from gradloom.data.arrays.examples import Part
+from gradloom.data.arrays.examples import Subset
 from gradloom.data.classes import are_whole
 from gradloom.data.tables import (
     ReadOptions,
@@ -70,7 +70,7 @@ class Tables(Kind):
         if saved is not None and saved.preprocessing is None:
             x, y = _plain_examples(flags, saved, flags.ignore or [])
             flags.refuse_without_preprocessing()
-            parts = {"train": Part(x, y[:, None], np.arange(len(x)))}
+            parts = {"train": Subset(x, y[:, None], np.arange(len(x)))}
             return plain_job(
                 saved, str(flags.model), parts, flags.data, flags.seed, flags.overrides
             )

@@ -29,7 +29,7 @@ _VALUES_SAMPLED = 1 << 22
 _SMALLEST_PICTURE = 8
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     """Some `rows` of inputs and targets."""
 
     x: Array
@@ -41,7 +41,7 @@ class Part(NamedTuple):
         return np.asarray(self.x[self.rows[::stride]])
 
 
-def read_parts(path: Path, targets: str | None) -> dict[str, Part]:
+def read_parts(path: Path, targets: str | None) -> dict[str, Subset]:
     """Whichever of "train", "validation" and "test" have targets. One-hot rows become classes."""
     if targets is not None and not os.path.isfile(targets):
         raise UsageError(
@@ -56,7 +56,7 @@ def read_parts(path: Path, targets: str | None) -> dict[str, Part]:
         y = np.asarray(y).reshape(len(y), -1)
         is_one_hot = y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()
         y = y.argmax(1)[:, None] if is_one_hot else y
-        parts[name] = Part(x[:, None] if x.ndim == 1 else x, y, np.arange(len(x)))
+        parts[name] = Subset(x[:, None] if x.ndim == 1 else x, y, np.arange(len(x)))
     if not parts:
         raise DataError(
             f"{path} has inputs but no targets. Add --target Y.npy, or save both in one file with "
@@ -85,8 +85,8 @@ def require_finite(values: Array, name: str) -> None:
 
 
 def divide(
-    parts: dict[str, Part], name: str, seed: int, earlier: Split
-) -> tuple[Part, Part, Split]:
+    parts: dict[str, Subset], name: str, seed: int, earlier: Split
+) -> tuple[Subset, Subset, Split]:
     """The parts to train and to validate on, and what it takes to find them again."""
     if "train" not in parts:
         raise DataError(f"{name} has nothing to train on. Add arrays named x_train and y_train.")
@@ -120,7 +120,7 @@ def may_validate_on_learnt_rows(earlier: Split, split: Split) -> bool:
     return not TrainedExamples(earlier, repeats_split=repeats).are_known
 
 
-def not_trained_on(parts: dict[str, Part], name: str, split: Split) -> tuple[Part, bool]:
+def not_trained_on(parts: dict[str, Subset], name: str, split: Split) -> tuple[Subset, bool]:
     """What to evaluate a model on, and whether that is less than all of `parts`."""
     if part := parts.get("test") or parts.get("validation"):
         return part, len(parts) > 1
@@ -129,14 +129,14 @@ def not_trained_on(parts: dict[str, Part], name: str, split: Split) -> tuple[Par
     return parts["train"], False
 
 
-def joined(parts: list[Part]) -> Part:
+def joined(parts: list[Subset]) -> Subset:
     if len(parts) == 1:
         return parts[0]
     x, y = np.concatenate([p.x for p in parts]), np.concatenate([p.y for p in parts])
-    return Part(x, y, np.arange(len(x)))
+    return Subset(x, y, np.arange(len(x)))
 
 
-def _fingerprint(part: Part) -> str:
+def _fingerprint(part: Subset) -> str:
     digest = hashlib.sha256(part.y.tobytes())
     digest.update(part.sample().tobytes())
     return digest.hexdigest()[:16]
@@ -147,7 +147,7 @@ def is_picture(shape: Shape) -> bool:
 
 
 def learn_preprocessing(
-    train: Part, held_out: Part, task: str | None, split: Split, name: str
+    train: Subset, held_out: Subset, task: str | None, split: Split, name: str
 ) -> Known:
     """Scales come from the training rows alone."""
     if task not in (None, "classification", "regression"):
@@ -181,7 +181,7 @@ def with_split(preprocessing: Known, split: Split) -> Known:
     return renewed
 
 
-def encoded(part: Part, targets: Array, preprocessing: Known) -> Rows:
+def encoded(part: Subset, targets: Array, preprocessing: Known) -> Rows:
     """`targets` are as the model learns them, for all rows of `part.x`."""
     if len(part.rows) * math.prod(part.x.shape[1:]) <= _VALUES_IN_MEMORY:
         examples = Rows([preprocessing.inputs(part.x[part.rows])], targets[part.rows])
@@ -193,7 +193,7 @@ def encoded(part: Part, targets: Array, preprocessing: Known) -> Rows:
 class _ScaledLate(SomeRows):
     stays_on_host = True
 
-    def __init__(self, part: Part, targets: Array, preprocessing: Known) -> None:
+    def __init__(self, part: Subset, targets: Array, preprocessing: Known) -> None:
         super().__init__((part.x, targets), part.rows)
         self._preprocessing = preprocessing
 
