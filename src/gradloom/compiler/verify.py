@@ -30,7 +30,7 @@ class Form(enum.Enum):
 
     NO_EMPTY_TENSORS = enum.auto()
     NO_COMMON_SUBEXPRESSIONS = enum.auto()
-    OPERANDS_CAST = enum.auto()  # products have operands of the precision's type
+    OPERANDS_CAST = enum.auto()  # operands have the precision's type, if matrix units take that
     ATTENTION_LOWERED = enum.auto()
     WINDOWS_EXPANDED = enum.auto()
     OPERANDS_ALIGNED = enum.auto()  # what runs on matrix units can be copied in chunks
@@ -44,7 +44,8 @@ def _has_no_empty_operand(node: Node, target: Target) -> bool:
 def _has_cast_operands(node: Node, target: Target) -> bool:
     wanted = OPERAND_TYPES[target.precision]
     operands = (node.operands[at] for at in matrix_positions(node))
-    return wanted is DType.FLOAT32 or all(x.dtype is wanted for x in operands)
+    has_units = any(shape.operands is wanted for shape in target.capabilities.matrices)
+    return not has_units or all(x.dtype is wanted for x in operands)
 
 
 def _has_aligned_operands(node: Node, target: Target) -> bool:

@@ -131,11 +131,13 @@ class Operand(NamedTuple):
     vector_width: int
     # The address of (batch, outer, k). Only for matrix units, whose operands are stored tensors.
     locate: Callable[[Index, Index, Index], Located]
-    # The aligned chunk that starts there, as INTs of two elements each. Only for matrix units too.
+    # The aligned chunk that starts there, as INTs of two elements each.
     load_chunk: Callable[[Index, Index, Index], Value]
     # Makes the tensor map for TMA loads of (columns, rows) tiles. None unless it is a plain matrix.
     tensor_map: Callable[[tuple[int, int]], Buffer] | None
     is_plain: bool = False  # it is a stored tensor, contiguous along the whole of one axis
+    # Without matrix units: the elements in a chunk, which no edge cuts. 0 if it has no chunks.
+    chunk: int = 0
 
 
 class Matmul(NamedTuple):

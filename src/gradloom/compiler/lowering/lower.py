@@ -19,7 +19,7 @@ from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
 from gradloom.compiler.lowering.winograd import lower_winograd
-from gradloom.compiler.queries import matmul_shape, matrix_family_of
+from gradloom.compiler.queries import bindings_needed, matmul_shape, matrix_family_of
 from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
@@ -191,7 +191,13 @@ class _Lowering:
         a, b = leader.operands
         builder, sources = self._builder, self._sources
         units = leader.attribute and matrix_family_of(leader, builder.capabilities)
-        left, right = (as_operand(builder, sources, *x, units) for x in ((a, -1), (b, -2)))
+        # Each of the two operands may take another binding, and the error word takes one.
+        bound = bindings_needed([*sources, *self._targets], builder.capabilities)
+        has_room = bound + 3 <= builder.capabilities.bindings
+        left, right = (
+            as_operand(builder, sources, x, k_axis, units, has_spare_binding=has_room)
+            for x, k_axis in ((a, -1), (b, -2))
+        )
         problem = Matmul(shape, left, right, store)
         if units is None:
             self._family.matmul(builder, problem)

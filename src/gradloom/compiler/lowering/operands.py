@@ -7,7 +7,8 @@ from collections.abc import Callable
 from gradloom.compiler.lowering.evaluate import Evaluator
 from gradloom.compiler.lowering.paging import Memory
 from gradloom.compiler.views import as_strided_matrix, is_in_chunks, locate
-from gradloom.graph.node import Node
+from gradloom.dtypes import HALVES
+from gradloom.graph.node import Node, behind_views
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.index import Coordinates, Index, lane, unflatten, variable
 from gradloom.kernel.language import Buffer, TensorMap, Type
@@ -15,6 +16,7 @@ from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Located, MatrixFamily, Operand
 
 _WIDEST_VECTOR = 32
+_CHUNK_LENGTHS = (8, 4)
 
 
 def _extents(x: Node, k_axis: int) -> list[int]:
@@ -61,6 +63,15 @@ def _is_plain(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) 
     return source in sources and position.is_contiguous and not conditions
 
 
+def _chunk_length(sources: dict[Node, Memory], x: Node, axis: int) -> int:
+    """The longest chunks along `axis` in which a stored 16-bit tensor can be read as words."""
+    source = behind_views(x)
+    if x.dtype not in HALVES or source not in sources or not sources[source].is_one_buffer:
+        return 0
+    whole = (n for n in _CHUNK_LENGTHS if x.shape[axis] % n == source.size % n == 0)
+    return next((n for n in whole if is_in_chunks(x, axis, n)), 0)
+
+
 def _tensor_map(
     sources: dict[Node, Memory], x: Node, axis: int
 ) -> Callable[[tuple[int, int]], Buffer] | None:
@@ -77,10 +88,13 @@ def as_operand(
     x: Node,
     k_axis: int,
     units: MatrixFamily | None,
+    *,
+    has_spare_binding: bool = False,
 ) -> Operand:
     """The node `x` as a schedule's operand, whose K is the axis `k_axis` (-1 or -2).
 
     If it is for matrix `units`, passes/matrix_units.py has made sure that they can load it.
+    Chunks are read through a binding of their own, so without matrix units they need a spare one.
     """
     evaluator = Evaluator(builder, sources)
     coordinates = functools.partial(_coordinates, x, k_axis)
@@ -94,22 +108,25 @@ def as_operand(
         source, position, conditions = located
         return Located(sources[source].whole(), sources[source].place_of(position), conditions)
 
-    def load_chunk(batch: Index, outer: Index, k: Index) -> Value:
+    def load_chunk(length: int, batch: Index, outer: Index, k: Index) -> Value:
         located = locate(x, coordinates(batch, outer, k))
-        assert located is not None and units is not None
+        assert located is not None
         source, position, conditions = located
-        memory, words = sources[source], units.alignment // 2
-        first = memory.place_of(position) // units.alignment * words
+        memory, words = sources[source], length // 2
+        first = memory.place_of(position) // length * words
         zeros = builder.constant(0, Type.INT, words)
         return builder.guarded(conditions, lambda: memory.words().load(first + lane(words)), zeros)
 
     if units is not None:
         along_k = is_in_chunks(x, k_axis, units.alignment)
         axis = k_axis if along_k else -3 - k_axis
-        return Operand(
-            x.dtype, load, along_k, units.alignment, find, load_chunk, _tensor_map(sources, x, axis)
-        )
+        chunks = functools.partial(load_chunk, units.alignment)
+        tensor_map = _tensor_map(sources, x, axis)
+        return Operand(x.dtype, load, along_k, units.alignment, find, chunks, tensor_map)
     widths = [_vector_width(builder, sources, x, k_axis, along) for along in (False, True)]
     along_k = widths[True] > widths[False]
     is_plain = _is_plain(sources, x, k_axis, along_k)
-    return Operand(x.dtype, load, along_k, max(widths), find, load_chunk, None, is_plain)
+    axis = k_axis if along_k else -3 - k_axis
+    length = _chunk_length(sources, x, axis) if has_spare_binding else 0
+    chunks = functools.partial(load_chunk, length)
+    return Operand(x.dtype, load, along_k, max(widths), find, chunks, None, is_plain, length)

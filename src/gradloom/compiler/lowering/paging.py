@@ -51,6 +51,11 @@ class Memory:
         (size,) = self._pages
         return self._builder.argument(self.dtype, size, (self.name, 0), tensor_map)
 
+    @property
+    def is_one_buffer(self) -> bool:
+        """Whether the tensor fills one buffer, with no pages, padding or other rows."""
+        return type(self) is Memory and len(self._pages) == 1
+
     def words(self) -> "Memory":
         """The whole buffer of a 16-bit tensor as int32, for moving its elements unconverted."""
         return Memory(self._builder, self.name, DType.INT32, sum(self._pages) // 2)

@@ -4,6 +4,7 @@ Kernels always compute and sum in float32, so a type only says how a value is st
 is decides its type, and its shape never does:
 
 - The operands of products, convolutions and attention are cast, and their results are 16-bit.
+  Without matrix units, weights and arguments are read as they are: a cast would only cost time.
 - A multiple of a 16-bit value has only that many good digits, so it is 16-bit too. So is any other
   function of 16-bit values, constants, layers' biases and statistics of 16-bit values.
 - A sum with any other float32 tensor, such as a residual stream or an attention mask, is float32.
@@ -125,8 +126,10 @@ def _within_float16(order: Sequence[Node], activations: set[Node]) -> set[Node]:
     return activations & fitting
 
 
-def _with_cast_operands(node: Node, half: DType) -> Node:
+def _with_cast_operands(node: Node, half: DType, *, casts_inputs: bool = True) -> Node:
     positions = matrix_positions(node)
+    if not casts_inputs and node.op not in ATTENTIONS:
+        positions = [at for at in positions if behind_views(node.operands[at]).op is not Op.INPUT]
     return node.with_operands(
         build.cast_behind_views(x, half) if at in positions else x
         for at, x in enumerate(node.operands)
@@ -168,7 +171,7 @@ def _selects_from_float32(node: Node) -> bool:
     return node.op in SELECTIONS and any(x.dtype is DType.FLOAT32 for x in sources)
 
 
-def _in_mixed_precision(results: Sequence[Node], half: DType) -> list[Node]:
+def _in_mixed_precision(results: Sequence[Node], half: DType, *, has_units: bool) -> list[Node]:
     order = topological_order(results)
     roles: dict[Node, _Role] = {}
     for node in (x for x in order if x.dtype in FLOATS):
@@ -187,7 +190,8 @@ def _in_mixed_precision(results: Sequence[Node], half: DType) -> list[Node]:
         elif node.op in VIEWS and not _fills_in_a_value(node):
             own = _view_of(own)
         elif node.op in MAPS or matrix_positions(node) or node.op in POOLINGS:
-            own = _with_cast_operands(own, half).with_dtype(half if is_half else node.dtype)
+            own = _with_cast_operands(own, half, casts_inputs=has_units)
+            own = own.with_dtype(half if is_half else node.dtype)
         elif node.op is Op.CONCATENATE and is_half:
             own = own.with_operands(build.cast(x, half) for x in own.operands).with_dtype(half)
         elif node.operands and node.op not in REDUCTIONS:
@@ -213,5 +217,6 @@ def insert_casts(results: Sequence[Node], target: Target) -> list[Node]:
     if half is DType.FLOAT32:
         results = _multiply_halves_directly(results)
     else:
-        results = _in_mixed_precision(results, half)
+        has_units = any(shape.operands is half for shape in target.capabilities.matrices)
+        results = _in_mixed_precision(results, half, has_units=has_units)
     return eliminate_common_subexpressions(results)

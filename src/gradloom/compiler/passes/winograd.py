@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradloom.compiler.passes.windows import patches_of
+from gradloom.compiler.queries import matrix_family_of
 from gradloom.compiler.rewriting import Target, rewrite
 from gradloom.dtypes import INT32_MAX, Array, DType, Shape
 from gradloom.graph import build
@@ -133,7 +134,9 @@ def _is_worthwhile(window: Window, outputs: Shape, weights: Shape, *, is_fused: 
 
 
 def use_winograd(results: Sequence[Node], target: Target) -> list[Node]:
-    return rewrite(results, lambda node: _by_winograd(node, target.capabilities))
+    return rewrite(
+        results, lambda node: build.kept_as(_by_winograd(node, target.capabilities), node.dtype)
+    )
 
 
 def _by_winograd(node: Node, capabilities: Capabilities) -> Node:
@@ -146,8 +149,11 @@ def _by_winograd(node: Node, capabilities: Capabilities) -> Node:
         (outputs, images), weights = node.operands, node
     else:
         return node
-    if any(x.dtype is not DType.FLOAT32 for x in (node, *node.operands)):
-        return node  # the transforms would magnify the rounding of 16-bit tiles
+    # Transformed tiles stay float32, since the last transform would magnify their rounding. So
+    # they are no use to matrix units. The CPU's fused kernel reads and writes only float32.
+    is_float32 = all(x.dtype is DType.FLOAT32 for x in (node, *node.operands))
+    if matrix_family_of(node, capabilities) or not (is_float32 or capabilities.has_workgroups):
+        return node
     is_one_group = images.shape[-1] == weights.shape[-1]
     is_fused = schedule.can_convolve(capabilities, images.shape[-1], outputs.shape[-1])
     if not is_one_group or not _is_worthwhile(

@@ -7,9 +7,12 @@ into accumulators in registers. While they multiply, the next step's loads are i
 
 import functools
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradloom.dtypes import DType
+from gradloom.kernel import conversions
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Type
@@ -58,7 +61,7 @@ class _Span(NamedTuple):
         return [vector * LANES + lane(LANES)]
 
 
-class _Stage:
+class _Stage(ABC):
     """One step of one operand in shared memory, as [k, outer] whatever its order in memory."""
 
     def __init__(self, group: "_Group", operand: Operand, span: _Span, offset: int) -> None:
@@ -66,6 +69,25 @@ class _Stage:
         self._offset, self._stride = offset, span.size + ROW_PADDING
         self.end = offset + group.tiling.k * self._stride
 
+    @abstractmethod
+    def fetch(self, start: Index) -> None:
+        """Start loading the step that begins at `start` along K, into registers."""
+
+    @abstractmethod
+    def store_to_shared(self, origin: Index) -> None: ...
+
+    def _place(self, origin: Index, k: Index, vector: Index) -> Index:
+        return origin + self._offset + k * self._stride + vector * LANES + lane(LANES)
+
+    def read(self, origin: Index, k: Index, vector: Index) -> Value:
+        return self._group.builder.load(self._group.shared, self._place(origin, k, vector))
+
+
+class _ElementStage(_Stage):
+    """Takes any operand, with whatever is inlined into its loads."""
+
+    def __init__(self, group: "_Group", operand: Operand, span: _Span, offset: int) -> None:
+        super().__init__(group, operand, span, offset)
         # Each thread copies some vectors of four along the outer axis. Neighbouring threads take
         # what is adjacent in device memory, so that their loads coalesce.
         builder, length, across = group.builder, group.tiling.k, span.size // LANES
@@ -80,7 +102,6 @@ class _Stage:
             self._copies.append((is_needed, k, vector, register))
 
     def fetch(self, start: Index) -> None:
-        """Start loading the step that begins at `start` along K, into registers."""
         builder, length = self._group.builder, self._group.shape.k
         zeros = builder.constant(0, Type.FLOAT, LANES)
         for is_needed, k, vector, register in self._copies:
@@ -93,17 +114,62 @@ class _Stage:
         values = [self._operand.load(batch, x, k) for x in self._span.clamped(builder, vector)]
         return builder.pack(values) if self._span.is_ragged else values[0]
 
-    def _place(self, origin: Index, k: Index, vector: Index) -> Index:
-        return origin + self._offset + k * self._stride + vector * LANES + lane(LANES)
-
     def store_to_shared(self, origin: Index) -> None:
         builder = self._group.builder
         for is_needed, k, vector, register in self._copies:
             with builder.when(builder.holds(is_needed)):
                 builder.store(self._group.shared, self._place(origin, k, vector), register.get())
 
-    def read(self, origin: Index, k: Index, vector: Index) -> Value:
-        return self._group.builder.load(self._group.shared, self._place(origin, k, vector))
+
+class _ChunkStage(_Stage):
+    """Takes a stored 16-bit operand in whole chunks, which it widens on their way to shared memory.
+
+    A thread that widened each element as it loaded it would wait for the load before it multiplies.
+    """
+
+    def __init__(self, group: "_Group", operand: Operand, span: _Span, offset: int) -> None:
+        super().__init__(group, operand, span, offset)
+        builder, chunk = group.builder, operand.chunk
+        across = (group.tiling.k if operand.is_k_major else span.size) // chunk
+        count = group.tiling.k * span.size // chunk
+        self._copies: list[tuple[Index, Index, Index, Local]] = []
+        for start in range(0, count, group.tiling.threads):
+            line, number = divmod(group.thread + start, across)
+            outer, k = (line, number * chunk) if operand.is_k_major else (number * chunk, line)
+            register = builder.local(builder.constant(0, Type.INT, chunk // 2))
+            self._copies.append((below(group.thread + start, count), outer, k, register))
+
+    def fetch(self, start: Index) -> None:
+        group, span, builder = self._group, self._span, self._group.builder
+        zeros = builder.constant(0, Type.INT, self._operand.chunk // 2)
+        for is_needed, outer, k, register in self._copies:
+            at = span.place(*divmod(outer, LANES)), start + k
+            load = functools.partial(self._operand.load_chunk, group.batch, *at)
+            is_inside = [below(at[0], span.extent), below(at[1], group.shape.k)]
+            register.set(builder.guarded([is_needed, *is_inside], load, zeros))
+
+    def store_to_shared(self, origin: Index) -> None:
+        builder, shared, dtype = self._group.builder, self._group.shared, self._operand.dtype
+        for is_needed, outer, k, register in self._copies:
+            first = origin + self._offset + k * self._stride + outer
+            with builder.when(builder.holds(is_needed)):
+                words = register.get()
+                halves = (x for n in range(words.lanes) for x in (words[n], words[n] >> 16))
+                values = [conversions.from_bits(bits, dtype) for bits in halves]
+                if self._operand.is_k_major:
+                    for n, value in enumerate(values):
+                        builder.store(shared, first + n * self._stride, value)
+                    continue
+                for n in range(0, len(values), LANES):
+                    vector = builder.pack(values[n : n + LANES])
+                    builder.store(shared, first + n + lane(LANES), vector)
+
+
+def _stage_for(group: "_Group", operand: Operand, span: _Span, offset: int) -> _Stage:
+    # Words are widened by integer operations, one for a bfloat16 but ten for a float16.
+    is_cheap = operand.dtype is DType.BFLOAT16
+    kind = _ChunkStage if operand.chunk and is_cheap else _ElementStage
+    return kind(group, operand, span, offset)
 
 
 class _Group:
@@ -127,8 +193,8 @@ class _Group:
         has_room = 2 * 4 * tiling.stage_floats <= builder.capabilities.group_memory
         self.stages = 2 if has_room and self.steps > 1 else 1
         self.shared = builder.array(max(self.stages * tiling.stage_floats, tiling.team_floats))
-        self.a = _Stage(self, problem.a, self.rows, 0)
-        self.b = _Stage(self, problem.b, self.columns, self.a.end)
+        self.a = _stage_for(self, problem.a, self.rows, 0)
+        self.b = _stage_for(self, problem.b, self.columns, self.a.end)
 
         # A thread's rows and columns are vectors of four, spread evenly over the tile.
         self.team, member = divmod(self.thread, tiling.team_size)
