@@ -16,7 +16,9 @@ from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Located, MatrixFamily, Operand
 
 _WIDEST_VECTOR = 32
-_CHUNK_LENGTHS = (8, 4)
+# Without matrix units, a thread takes a pair along K from each of several rows, or one longer chunk
+# along the outer axis.
+_CHUNKS_ALONG_K, _CHUNKS_ACROSS_K = (2,), (8, 4)
 
 
 def _extents(x: Node, k_axis: int) -> list[int]:
@@ -63,12 +65,13 @@ def _is_plain(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) 
     return source in sources and position.is_contiguous and not conditions
 
 
-def _chunk_length(sources: dict[Node, Memory], x: Node, axis: int) -> int:
-    """The longest chunks along `axis` in which a stored 16-bit tensor can be read as words."""
+def _chunk_length(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) -> int:
+    """The longest chunks in which a stored 16-bit tensor can be read as words."""
     source = behind_views(x)
     if x.dtype not in HALVES or source not in sources or not sources[source].is_one_buffer:
         return 0
-    whole = (n for n in _CHUNK_LENGTHS if x.shape[axis] % n == source.size % n == 0)
+    axis, lengths = (k_axis, _CHUNKS_ALONG_K) if along_k else (-3 - k_axis, _CHUNKS_ACROSS_K)
+    whole = (n for n in lengths if x.shape[axis] % n == source.size % n == 0)
     return next((n for n in whole if is_in_chunks(x, axis, n)), 0)
 
 
@@ -126,7 +129,6 @@ def as_operand(
     widths = [_vector_width(builder, sources, x, k_axis, along) for along in (False, True)]
     along_k = widths[True] > widths[False]
     is_plain = _is_plain(sources, x, k_axis, along_k)
-    axis = k_axis if along_k else -3 - k_axis
-    length = _chunk_length(sources, x, axis) if has_spare_binding else 0
+    length = _chunk_length(sources, x, k_axis, along_k) if has_spare_binding else 0
     chunks = functools.partial(load_chunk, length)
     return Operand(x.dtype, load, along_k, max(widths), find, chunks, None, is_plain, length)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gradloom.dtypes import DType
 from gradloom.kernel import conversions
 from gradloom.kernel.builder import Builder, below
-from gradloom.kernel.index import ZERO, Index, lane
+from gradloom.kernel.index import ZERO, Index, lane, unflatten
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Local, Value
 from gradloom.schedules.gpu.tiling import LANES, ROW_PADDING, ranked_tilings
@@ -121,54 +121,63 @@ class _ElementStage(_Stage):
                 builder.store(self._group.shared, self._place(origin, k, vector), register.get())
 
 
-class _ChunkStage(_Stage):
-    """Takes a stored 16-bit operand in whole chunks, which it widens on their way to shared memory.
+class _WordStage(_Stage):
+    """Takes a stored 16-bit operand as words, which it widens on their way to shared memory.
 
     A thread that widened each element as it loaded it would wait for the load before it multiplies.
+    Each copy is one chunk along the outer axis, or else a pair along K from each of four rows. So
+    shared memory only ever gets whole vectors, without which WGSL could not read it by vectors.
     """
 
     def __init__(self, group: "_Group", operand: Operand, span: _Span, offset: int) -> None:
         super().__init__(group, operand, span, offset)
-        builder, chunk = group.builder, operand.chunk
-        across = (group.tiling.k if operand.is_k_major else span.size) // chunk
-        count = group.tiling.k * span.size // chunk
-        self._copies: list[tuple[Index, Index, Index, Local]] = []
+        builder, length = group.builder, group.tiling.k
+        self._loads = LANES if operand.is_k_major else 1  # for each copy
+        self._zeros = builder.constant(0, Type.INT, operand.chunk // 2)
+        count = length * span.size // (self._loads * operand.chunk)
+        self._copies: list[tuple[Index, Index, Index, list[Local]]] = []
         for start in range(0, count, group.tiling.threads):
-            line, number = divmod(group.thread + start, across)
-            outer, k = (line, number * chunk) if operand.is_k_major else (number * chunk, line)
-            register = builder.local(builder.constant(0, Type.INT, chunk // 2))
-            self._copies.append((below(group.thread + start, count), outer, k, register))
+            own = group.thread + start
+            if operand.is_k_major:
+                # Eight neighbours take four pairs of two vectors, which lie in different banks.
+                high_vector, high_pair, low_vector, low_pair = unflatten(
+                    own, (ceiling_divide(own.high + 1, length), length // 8, 2, 4)
+                )
+                k, vector = (high_pair * 4 + low_pair) * 2, high_vector * 2 + low_vector
+            else:
+                k, chunk = divmod(own, span.size // operand.chunk)
+                vector = chunk * (operand.chunk // LANES)
+            registers = [builder.local(self._zeros) for _ in range(self._loads)]
+            self._copies.append((below(own, count), k, vector, registers))
 
     def fetch(self, start: Index) -> None:
         group, span, builder = self._group, self._span, self._group.builder
-        zeros = builder.constant(0, Type.INT, self._operand.chunk // 2)
-        for is_needed, outer, k, register in self._copies:
-            at = span.place(*divmod(outer, LANES)), start + k
-            load = functools.partial(self._operand.load_chunk, group.batch, *at)
-            is_inside = [below(at[0], span.extent), below(at[1], group.shape.k)]
-            register.set(builder.guarded([is_needed, *is_inside], load, zeros))
+        for is_needed, k, vector, registers in self._copies:
+            for n, register in enumerate(registers):
+                at = group.batch, span.place(vector, n), start + k
+                load = functools.partial(self._operand.load_chunk, *at)
+                is_inside = [span.holds(vector, n), below(start + k, group.shape.k)]
+                register.set(builder.guarded([is_needed, *is_inside], load, self._zeros))
 
     def store_to_shared(self, origin: Index) -> None:
-        builder, shared, dtype = self._group.builder, self._group.shared, self._operand.dtype
-        for is_needed, outer, k, register in self._copies:
-            first = origin + self._offset + k * self._stride + outer
+        builder, dtype = self._group.builder, self._operand.dtype
+        for is_needed, k, vector, registers in self._copies:
             with builder.when(builder.holds(is_needed)):
-                words = register.get()
-                halves = (x for n in range(words.lanes) for x in (words[n], words[n] >> 16))
-                values = [conversions.from_bits(bits, dtype) for bits in halves]
-                if self._operand.is_k_major:
-                    for n, value in enumerate(values):
-                        builder.store(shared, first + n * self._stride, value)
-                    continue
-                for n in range(0, len(values), LANES):
-                    vector = builder.pack(values[n : n + LANES])
-                    builder.store(shared, first + n + lane(LANES), vector)
+                words = [x[n] for x in (own.get() for own in registers) for n in range(x.lanes)]
+                values = [conversions.from_bits(x, dtype) for w in words for x in (w, w >> 16)]
+                for n in range(len(values) // LANES):
+                    if self._operand.is_k_major:
+                        place, lanes = self._place(origin, k + n, vector), values[n::2]
+                    else:
+                        place = self._place(origin, k, vector + n)
+                        lanes = values[n * LANES : (n + 1) * LANES]
+                    builder.store(self._group.shared, place, builder.pack(lanes))
 
 
 def _stage_for(group: "_Group", operand: Operand, span: _Span, offset: int) -> _Stage:
     # Words are widened by integer operations, one for a bfloat16 but ten for a float16.
     is_cheap = operand.dtype is DType.BFLOAT16
-    kind = _ChunkStage if operand.chunk and is_cheap else _ElementStage
+    kind = _WordStage if operand.chunk and is_cheap else _ElementStage
     return kind(group, operand, span, offset)
 
 
