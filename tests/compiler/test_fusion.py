@@ -19,7 +19,7 @@ from gradloom.dtypes import HALVES
 from gradloom.nn import functional as F
 
 
-@pytest.fixture(params=["simulated", "webgpu", "opencl", "cuda"])
+@pytest.fixture(params=["simulated", "vulkan", "webgpu", "opencl", "cuda"])
 def gpu(request):
     if request.param == "simulated":
         return hardware.limited(Simulator(has_warpgroups=True), poisons=True)

@@ -30,7 +30,7 @@ DeviceOption = Annotated[
     typer.Option(
         "--device",
         metavar="NAME",
-        help="cpu, cuda[:N], webgpu[:N] or opencl[:N]. Default: the best.",
+        help="cpu, cuda[:N], vulkan[:N], webgpu[:N] or opencl[:N]. Default: the best.",
     ),
 ]
 PrecisionOption = Annotated[Precision, typer.Option("--precision", help="The number format.")]

@@ -139,12 +139,7 @@ class VulkanProgram(Program):
         gpu.run("vkCmdResetQueryPool", recording.commands, pool, 0, count)
         gpu.run("vkCmdWriteTimestamp", recording.commands, _BOTTOM_OF_PIPE, pool, 0)
         for number, launch in enumerate(launches, 1):
-            queue.barrier(recording.commands, BEFORE_KERNELS)
-            for dispatch in slices(self.plan, launch, self._most_work, waits=True):
-                if dispatch.columns.start:  # a long launch goes on in another submission
-                    self._submit_once(recording)
-                    recording = _Recording(queue.begin(), {})
-                self._dispatch(recording, dispatch)
+            recording = self._record_alone(recording, launch)
             gpu.run("vkCmdWriteTimestamp", recording.commands, _BOTTOM_OF_PIPE, pool, number)
         self._submit_once(recording)
         queue.wait()
@@ -153,6 +148,16 @@ class VulkanProgram(Program):
         gpu.call("vkGetQueryPoolResults", gpu.handle, pool, 0, count, *results)
         gpu.destroy("QueryPool", pool)
         return ticks
+
+    def _record_alone(self, recording: _Recording, launch: Launch) -> _Recording:
+        """Add a launch after a barrier, and return the recording in which its last slice is."""
+        for dispatch in slices(self.plan, launch, self._most_work, waits=True):
+            if dispatch.columns.start:
+                self._submit_once(recording)
+                recording = _Recording(self._queue.begin(), {})
+            self._queue.barrier(recording.commands, BEFORE_KERNELS)
+            self._dispatch(recording, dispatch)
+        return recording
 
     def _submit_once(self, recording: _Recording) -> None:
         self._queue.end(recording.commands)
@@ -164,10 +169,6 @@ class VulkanProgram(Program):
         """For a queue that has no timestamps."""
         self._queue.wait()
         began = time.perf_counter()
-        for dispatch in slices(self.plan, launch, self._most_work, waits=True):
-            recording = _Recording(self._queue.begin(), {})
-            self._queue.barrier(recording.commands, BEFORE_KERNELS)
-            self._dispatch(recording, dispatch)
-            self._submit_once(recording)
+        self._submit_once(self._record_alone(_Recording(self._queue.begin(), {}), launch))
         self._queue.wait()
         return time.perf_counter() - began
