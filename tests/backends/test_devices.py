@@ -333,3 +333,17 @@ def test_automatic_choice_warns_of_a_driver_that_crashes(machine):
     machine(cuda="crashes", webgpu=["integrated"])
     with pytest.warns(UserWarning, match="Passing over cuda for webgpu:0.*crashed"):
         assert choice.current_device().info.name == "webgpu:0"
+
+
+def test_webgpu_uses_only_the_features_that_behave(monkeypatch):
+    require("webgpu")
+    from gradloom.backends.webgpu import features
+
+    gpu = gl.backends.choice.current_device().gpu
+    if not (features.converts_float16(gpu) and features.subgroup_size(gpu) > 1):
+        pytest.skip("this adapter lacks float16 or subgroups")
+    truncating = features._FLOAT16_SHADER.replace("vec4<f16>(x)", "vec4<f16>(x * 0.9998)")
+    monkeypatch.setattr(features, "_FLOAT16_SHADER", truncating)
+    scattered = features._SUBGROUP_SHADER.replace("Xor(own,", "Xor(own * 3u,")
+    monkeypatch.setattr(features, "_SUBGROUP_SHADER", scattered)
+    assert not features.converts_float16(gpu) and features.subgroup_size(gpu) == 1
