@@ -45,7 +45,10 @@ def uses_hopper_instructions() -> bool:
 
 
 def uses_matrices() -> bool | None:
-    """Whether products use matrix units, if the user has said. Otherwise the faster way wins."""
+    """Whether products use matrix units, if the user has said.
+
+    Otherwise `cuda` uses its tensor cores, and cooperative matrices are used if they time faster.
+    """
     return _is_on("GRADLOOM_MATRICES") if os.environ.get("GRADLOOM_MATRICES") else None
 
 

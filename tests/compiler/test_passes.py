@@ -25,7 +25,7 @@ def test_what_a_pass_needs_is_left_by_an_earlier_one():
     left = set()
     for own in PASSES:
         assert left >= set(own.needs), own.name
-        left.update(own.leaves)
+        left.update(own.ensures)
 
 
 def test_the_verifier_names_a_pass_that_comes_too_early(monkeypatch):

@@ -21,7 +21,7 @@ import gradloom as gl
 from gradloom.backends import optimiser
 from gradloom.backends.cpu.jit import Processor, this_processor
 from gradloom.backends.cpu.workers import runtime_source
-from gradloom.backends.cuda import ptx
+from gradloom.backends.cuda import targets
 from gradloom.compiler.pipeline import make_plan
 from gradloom.errors import UsageError
 from gradloom.nn import functional as F
@@ -33,7 +33,7 @@ PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.5", "sm_80": "7.0", "sm_90a": "8.3"}
 
 
 def cuda_sources(target):
-    card = ptx.capabilities_for(target, 132, (64 if target == "sm_75" else 99) * 1024)
+    card = targets.capabilities_for(target, 132, (64 if target == "sm_75" else 99) * 1024)
     precisions = {"sm_52": ["f32"], "sm_75": ["f32", "f16"]}.get(target, ["f32", "bf16"])
     plans = [
         make_plan(hardware.workload(x, own), card, own) for x in WORKLOADS for own in precisions
@@ -48,7 +48,7 @@ def test_workloads_become_ptx(target, tmp_path):
     """And machine code, where ptxas is installed. The newest starts at sm_75."""
     ptxas, card = shutil.which("ptxas"), max(target, "sm_75")
     for source, name in cuda_sources(target).items():
-        text = ptx.to_ptx(source, target)
+        text = targets.to_ptx(source, target)
         assert f".version {PTX_TARGETS[target]}\n.target {target}\n" in text
         assert f".entry {name}(" in text
         assert ".extern .func" not in text, "No library is there to link with."
@@ -62,8 +62,10 @@ def test_workloads_become_ptx(target, tmp_path):
 def test_each_card_gets_a_target_that_it_runs():
     expected = {(5, 0): "sm_50", (6, 1): "sm_60", (7, 2): "sm_70", (7, 5): "sm_75"}
     expected |= {(8, 9): "sm_80", (9, 0): "sm_90a", (10, 0): "sm_80", (12, 0): "sm_80"}
-    assert {card: ptx.target_for(card, 13000) for card in expected} == expected
-    assert ptx.target_for((9, 0), 12020) == "sm_80"  # a driver too old for Hopper's instructions
+    assert {card: targets.target_for(card, 13000) for card in expected} == expected
+    assert (
+        targets.target_for((9, 0), 12020) == "sm_80"
+    )  # a driver too old for Hopper's instructions
 
 
 LINUX_X86, AVX2_FEATURES = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma"

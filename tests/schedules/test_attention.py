@@ -302,4 +302,4 @@ def test_a_graph_is_the_same_whichever_device_traced_it():
             hardware.results_on(device, attention(is_causal=True), *arrays)
         graphs.append(prepare.call_args.args[0])
     assert graphs[0] == graphs[1]
-    assert {step.op for step in graphs[0].steps} >= ATTENTIONS
+    assert {node.op for node in graphs[0].flat_nodes} >= ATTENTIONS

@@ -17,7 +17,6 @@ import gradloom as gl
 from gradloom import nn, optim
 from gradloom.backends import choice, cuda
 from gradloom.backends.choice import current_device
-from gradloom.backends.cuda import ptx
 from gradloom.backends.reference import HOST
 from gradloom.compiler.memory import row_padding
 from gradloom.nn import functional as F
@@ -38,7 +37,7 @@ def card_without_wgmma():
 
 @functools.cache
 def card_as_turing():
-    with mock.patch.object(ptx, "target_for", return_value="sm_75"):
+    with mock.patch("gradloom.backends.cuda.targets.target_for", return_value="sm_75"):
         return hardware.limited(cuda.open_device(0), opt_in_group_memory=64 * 1024)
 
 

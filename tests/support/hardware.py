@@ -13,7 +13,7 @@ from gradloom import nn, optim
 from gradloom.backends import choice
 from gradloom.backends.cpu.device import CpuDevice
 from gradloom.backends.cpu.jit import this_processor
-from gradloom.backends.cuda import ptx
+from gradloom.backends.cuda import targets
 from gradloom.backends.reference import HOST
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.nn import functional as F
@@ -21,9 +21,9 @@ from gradloom.nn import functional as F
 AVX2 = Capabilities(
     has_workgroups=False, processors=8, lanes=8, vector_registers=16, group_memory=4 * 2**20
 )
-LARGE_CARD = ptx.capabilities_for("sm_90a", 132, 227 * 1024)
+LARGE_CARD = targets.capabilities_for("sm_90a", 132, 227 * 1024)
 # The same card without Hopper's own instructions.
-AMPERE = ptx.capabilities_for("sm_80", 132, 227 * 1024)
+AMPERE = targets.capabilities_for("sm_80", 132, 227 * 1024)
 GUARANTEED_BY_WEBGPU = {
     "bindings": 8,
     "binding_bytes": 128 * 2**20,
@@ -96,8 +96,8 @@ def graph_of(function, *arrays, precision="f32"):
 def training_step(model, optimizer=None):
     optimizer = optimizer or optim.AdamW(model.parameters())
 
-    def step(inputs, targets):
-        loss = F.cross_entropy(model(inputs), targets)
+    def step(inputs, labels):
+        loss = F.cross_entropy(model(inputs), labels)
         optimizer.minimize(loss)
         return loss
 

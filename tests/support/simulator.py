@@ -12,7 +12,7 @@ import re
 import numpy as np
 
 from gradloom.backends.compiled import CompiledDevice, Program
-from gradloom.backends.cuda import ptx
+from gradloom.backends.cuda import targets
 from gradloom.backends.device import DeviceInfo
 from gradloom.dtypes import HALVES
 from gradloom.kernel.language import (
@@ -403,7 +403,7 @@ class Simulator(CompiledDevice):
         info = DeviceInfo("simulator", "NumPy", "software")
         target = "sm_90a" if has_warpgroups else "sm_80"
         target, kibibytes = ("sm_75", 64) if is_turing else (target, 227)
-        super().__init__(info, ptx.capabilities_for(target, 2, kibibytes * 1024))
+        super().__init__(info, targets.capabilities_for(target, 2, kibibytes * 1024))
 
     def allocate(self, size):
         return np.full(size, 255, np.uint8)

@@ -28,8 +28,8 @@ def _array_of(storage: Storage) -> Array:
 class _Interpreter(Executable):
     def __init__(self, graph: Graph) -> None:
         self._nodes = graph.nodes()
-        self._outputs = [self._nodes[step] for step in graph.outputs]
-        self._updates = [(number, self._nodes[step]) for number, step in graph.updates]
+        self._outputs = [self._nodes[at] for at in graph.outputs]
+        self._updates = [(number, self._nodes[at]) for number, at in graph.updates]
         results = {*self._outputs, *(node for _, node in self._updates)}
         self._last_user = {
             operand: node

@@ -15,10 +15,10 @@ from gradloom.compiler.launch.binding import launches_of
 from gradloom.compiler.launch.jobs import Chooser, JobMaker, first_variant
 from gradloom.compiler.launch.loops import Loop, Stacks, left_for_fusion
 from gradloom.compiler.launch.order import Job, order_stages
-from gradloom.compiler.lowering.lower import STEP_MEMORY
+from gradloom.compiler.lowering.lower import COUNTER_MEMORY
 from gradloom.compiler.lowering.paging import ERROR_MEMORY
 from gradloom.compiler.memory.blocks import StageMemory, assign_blocks
-from gradloom.compiler.memory.storage import Storage
+from gradloom.compiler.memory.storage import StoragePlan
 from gradloom.compiler.passes.alignment import pad_for_alignment
 from gradloom.compiler.passes.attention import lower_attention
 from gradloom.compiler.passes.column_sums import fuse_column_sums
@@ -50,21 +50,21 @@ class Pass(NamedTuple):
     # Each pass walks the whole graph, so it runs only if the traced graph has one of these.
     only_with: frozenset[Op] | set[Op] | None
     needs: Sequence[Form] = ()  # an earlier pass must have left the graph in each of these forms
-    leaves: Sequence[Form] = ()
+    ensures: Sequence[Form] = ()  # this pass leaves the graph in each of these forms
 
 
 _WINDOWS = CONVOLUTIONS | POOLINGS
 _PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
 _SIMPLE = (Form.NO_EMPTY_TENSORS, Form.NO_COMMON_SUBEXPRESSIONS)
-_ONLY_PLAIN_PRODUCTS = (Form.ATTENTION_LOWERED, Form.WINDOWS_EXPANDED)
+_ONLY_MATMULS = (Form.ATTENTION_LOWERED, Form.WINDOWS_EXPANDED)
 
 PASSES = (
-    Pass("simplify", simplify, None, leaves=_SIMPLE),
+    Pass("simplify", simplify, None, ensures=_SIMPLE),
     Pass("prune scans", prune_scans, {Op.SCAN}),
     Pass("concatenate slices' gradients", concatenate_padded_parts, {Op.PAD}),
     Pass("mixed precision", insert_casts, _PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),
     Pass("attention", lower_attention, ATTENTIONS, [Form.OPERANDS_CAST], [Form.ATTENTION_LOWERED]),
-    Pass("simplify attention", simplify, ATTENTIONS, leaves=_SIMPLE),
+    Pass("simplify attention", simplify, ATTENTIONS, ensures=_SIMPLE),
     Pass(
         "alignment padding",
         pad_for_alignment,
@@ -72,26 +72,26 @@ PASSES = (
         [Form.OPERANDS_CAST, Form.ATTENTION_LOWERED],
     ),
     Pass("Winograd", use_winograd, CONVOLUTIONS, [Form.OPERANDS_CAST]),
-    Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, leaves=[Form.WINDOWS_EXPANDED]),
-    Pass("simplify windows", simplify, _WINDOWS, leaves=_SIMPLE),
+    Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, ensures=[Form.WINDOWS_EXPANDED]),
+    Pass("simplify windows", simplify, _WINDOWS, ensures=_SIMPLE),
     Pass("round compared values", round_compared_values, _PRODUCTS, [Form.WINDOWS_EXPANDED]),
-    Pass("matvec", matvec_as_row_sums, _PRODUCTS, _ONLY_PLAIN_PRODUCTS),
+    Pass("matvec", matvec_as_row_sums, _PRODUCTS, _ONLY_MATMULS),
     Pass("flash decoding", split_cached_attention, {Op.CACHED_ATTENTION}),
     Pass(
         "matrix units",
         use_matrix_units,
         _PRODUCTS,
-        [Form.OPERANDS_CAST, *_ONLY_PLAIN_PRODUCTS],
+        [Form.OPERANDS_CAST, *_ONLY_MATMULS],
         [Form.OPERANDS_ALIGNED],
     ),
     Pass("fused column sums", fuse_column_sums, None, [Form.OPERANDS_ALIGNED]),
     Pass("split-K", split_long_sums, None, [Form.NO_EMPTY_TENSORS, Form.OPERANDS_ALIGNED]),
-    Pass("loop counters", add_loop_counters, {Op.SCAN}, leaves=[Form.LOOPS_COUNTED]),
+    Pass("loop counters", add_loop_counters, {Op.SCAN}, ensures=[Form.LOOPS_COUNTED]),
     Pass(
         "common subexpression elimination",
         lambda results, _: eliminate_common_subexpressions(results),
         None,
-        leaves=[Form.NO_COMMON_SUBEXPRESSIONS],
+        ensures=[Form.NO_COMMON_SUBEXPRESSIONS],
     ),
 )
 
@@ -101,14 +101,14 @@ def run_passes(results: Sequence[Node], ops: set[Op], target: Target) -> list[No
     verifies, dumps = settings.verifies(), settings.verbosity() >= 2
     if dumps:
         print(f"gradloom: as traced:\n{listing(results)}", file=sys.stderr)
-    for name, run, only_with, needs, leaves in PASSES:
+    for name, run, only_with, needs, ensures in PASSES:
         if only_with is not None and ops.isdisjoint(only_with):
             continue
         if verifies:
             verify(results, needs, target, f"Before {name}")
         before, results = results, run(results, target)
         if verifies:
-            verify(results, leaves, target, f"After {name}")
+            verify(results, ensures, target, f"After {name}")
             verify_results(before, results, f"After {name}")
         if dumps:
             text = listing(results)
@@ -140,11 +140,11 @@ def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None =
     """With `stacks`, the graph is the body of a loop."""
     capabilities, nodes = target.capabilities, graph.nodes()
     inputs = [node for node in nodes if node.op is Op.INPUT]
-    changed = [(inputs[number], nodes[step]) for number, step in graph.updates]
+    changed = [(inputs[number], nodes[at]) for number, at in graph.updates]
     changed = [(old, new) for old, new in changed if old.size and old is not new]
 
     # The passes.
-    results = [*(nodes[step] for step in graph.outputs), *(new for _, new in changed)]
+    results = [*(nodes[at] for at in graph.outputs), *(new for _, new in changed)]
     results = _each_with_own_memory(run_passes(results, {x.op for x in nodes}, target))
     outputs, new_values = results[: len(graph.outputs)], results[len(graph.outputs) :]
     rows: dict[Node, int] = {}
@@ -162,7 +162,7 @@ def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None =
     plan_body = functools.partial(_plan_loop_body, target=target, choose=choose)
     loops = {x: Loop(x.roots, plan_body) for x in groups if kind_of(x.leader) is Kind.LOOP}
     scratch = {x for group, loop in loops.items() for x in (*group.roots[1:], *loop.scratch)}
-    storage = Storage(groups, outputs, overwrites, scratch, rows, capabilities)
+    storage = StoragePlan(groups, outputs, overwrites, scratch, rows, capabilities)
     maker = JobMaker(storage, capabilities, choose)
     jobs = [maker.of_loop(x, loops[x]) if x in loops else maker.of_group(x) for x in storage.groups]
 
@@ -179,7 +179,7 @@ def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None =
     slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
     if capabilities.poisons:
         stages = [own for stage in stages for own in (*maker.poisoning(stage), stage)]
-    named = {ERROR_MEMORY: ERROR_SLOT} | ({STEP_MEMORY: slots[inputs[-1]][0]} if stacks else {})
+    named = {ERROR_MEMORY: ERROR_SLOT} | ({COUNTER_MEMORY: slots[inputs[-1]][0]} if stacks else {})
     kernels, launches = launches_of(stages, slots, named, capabilities)
     products = [x.leader for x in groups if matrix_family_of(x.leader, capabilities)]
     operands = frozenset(x.operands[0].dtype for x in products)

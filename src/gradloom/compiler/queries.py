@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from gradloom.graph.attributes import MatrixUnits
 from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, FLASH_ATTENTIONS, REDUCTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
@@ -39,6 +40,11 @@ def matrix_positions(node: Node) -> list[int]:
         gradient = 5 if node.op in ATTENTIONS else 6
         return [at for at in (0, 1, 2, gradient) if at < len(node.operands)]
     return []
+
+
+def is_on_matrix_units(node: Node) -> bool:
+    """Whether it is a product that passes/matrix_units.py has marked."""
+    return isinstance(node.attribute, MatrixUnits)
 
 
 def matrix_family_of(node: Node, capabilities: Capabilities) -> MatrixFamily | None:

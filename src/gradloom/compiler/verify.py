@@ -6,7 +6,7 @@ Each check raises an AssertionError that names the node. GRADLOOM_VERIFY=1 switc
 import enum
 from collections.abc import Callable, Iterable, Sequence
 
-from gradloom.compiler.queries import matrix_family_of, matrix_positions
+from gradloom.compiler.queries import is_on_matrix_units, matrix_family_of, matrix_positions
 from gradloom.compiler.rewriting import Target, expression_of
 from gradloom.compiler.views import is_in_chunks
 from gradloom.dtypes import FLOATS, OPERAND_TYPES, DType
@@ -26,7 +26,7 @@ from gradloom.graph.ops import (
 
 
 class Form(enum.Enum):
-    """A property of a whole graph, which one pass leaves and a later one needs."""
+    """A property of a whole graph, which one pass ensures and a later one needs."""
 
     NO_EMPTY_TENSORS = enum.auto()
     NO_COMMON_SUBEXPRESSIONS = enum.auto()
@@ -49,7 +49,7 @@ def _has_cast_operands(node: Node, target: Target) -> bool:
 
 
 def _has_aligned_operands(node: Node, target: Target) -> bool:
-    if node.op not in FLASH_ATTENTIONS and (node.op is not Op.MATMUL or node.attribute is None):
+    if node.op not in FLASH_ATTENTIONS and not is_on_matrix_units(node):
         return True
     if (family := matrix_family_of(node, target.capabilities)) is None:
         return node.op is not Op.MATMUL
@@ -61,7 +61,7 @@ def _has_aligned_operands(node: Node, target: Target) -> bool:
 def _has_counter(node: Node, target: Target) -> bool:
     if node.op is not Op.SCAN:
         return True
-    inputs = sum(step.op is Op.INPUT for step in node.attribute.body.steps)
+    inputs = sum(flat_node.op is Op.INPUT for flat_node in node.attribute.body.flat_nodes)
     return len(node.operands) == inputs + 1
 
 

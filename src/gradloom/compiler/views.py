@@ -81,6 +81,11 @@ def choices_of(node: Node, at: Coordinates) -> tuple[list[Choice], bytes]:
     return choices, build.encode(0, node.dtype)
 
 
+def other_axis(axis: int) -> int:
+    """Of a matrix's two axes, -1 and -2, the one that is not `axis`."""
+    return -2 if axis == -1 else -1
+
+
 def is_in_chunks(x: Node, axis: int, length: int) -> bool:
     """Whether each aligned chunk of `length` elements along `axis` is one in memory too."""
     at = [variable(0, extent - 1, None) for extent in x.shape]
@@ -111,7 +116,7 @@ def as_strided_matrix(x: Node, axis: int) -> StridedMatrix | None:
         return None
     if x.op is Op.PAD and not any(map(any, x.attribute)):
         x = x.operands[0]  # a tile has zeros past the edges of its matrix anyway
-    columns, rows = x.shape[axis], x.shape[-3 - axis]
+    columns, rows = x.shape[axis], x.shape[other_axis(axis)]
     column, row = variable(0, columns - 1, None), variable(0, rows - 1, None)
     matrix = (row, column) if axis == -1 else (column, row)
     located = locate(x, (*(ZERO for _ in x.shape[:-2]), *matrix))

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from gradloom.graph.node import Graph
 
-_FEWEST_STEPS = 2000  # in a smaller graph, one collection takes longer than the pause saves
+_FEWEST_NODES = 2000  # in a smaller graph, one collection takes longer than the pause saves
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def collector_paused() -> Iterator[None]:
 
 def collector_paused_for(graph: Graph) -> AbstractContextManager[None]:
     """A pause for planning. It collects once first: a dead model may still hold device memory."""
-    if len(graph.steps) < _FEWEST_STEPS or not gc.isenabled():
+    if len(graph.flat_nodes) < _FEWEST_NODES or not gc.isenabled():
         return nullcontext()
     gc.collect()
     return collector_paused()

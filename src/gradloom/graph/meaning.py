@@ -42,7 +42,7 @@ def _scan(node: Node, *operands: Array) -> list[Array]:
         for own in nodes:
             given = (values[operand] for operand in own.operands)
             values[own] = next(inputs) if own.op is Op.INPUT else evaluate(own, *given)
-        outputs = [values[nodes[step]] for step in body.outputs]
+        outputs = [values[nodes[at]] for at in body.outputs]
         carried = outputs[:carries]
         rows.append(outputs[carries:])
     return [*carried, *map(np.stack, zip(*(rows[::-1] if is_reversed else rows), strict=True))]

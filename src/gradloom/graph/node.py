@@ -36,8 +36,14 @@ class Node:
     def with_dtype(self, dtype: DType) -> "Node":
         return Node(self.op, self.operands, self.shape, dtype, self.attribute)
 
+    @property
+    def is_copy(self) -> bool:
+        """A cast to the operand's own type. It changes no value, but is always stored."""
+        return self.op is Op.CAST and self.dtype is self.operands[0].dtype
+
     def __repr__(self) -> str:
-        return f"{self.op.name.lower()} {self.dtype}{list(self.shape)}"
+        name = "copy" if self.is_copy else self.op.name.lower()
+        return f"{name} {self.dtype}{list(self.shape)}"
 
 
 def behind_reshapes(node: Node) -> Node:
@@ -94,8 +100,8 @@ def listing(results: Sequence[Node]) -> str:
     return "\n".join([*lines, f"  return {' '.join(names[node] for node in results)}"])
 
 
-class Step(NamedTuple):
-    """A node whose operands are positions in a list."""
+class FlatNode(NamedTuple):
+    """A node whose operands are positions in a list. A `Graph` is such a list."""
 
     op: Op
     operands: tuple[int, ...]
@@ -107,20 +113,22 @@ class Step(NamedTuple):
 class Graph(NamedTuple):
     """A computation without its data. Equal computations are equal, so a graph is a cache key.
 
-    Its inputs are its INPUT steps, in order. A run returns the `outputs`, and then each
-    (input number, step) in `updates` has replaced the contents of that input.
+    Its inputs are its INPUT nodes, in order. A run returns the `outputs`, and then each
+    (input number, position) in `updates` has replaced the contents of that input.
     """
 
-    steps: tuple[Step, ...]
+    flat_nodes: tuple[FlatNode, ...]
     outputs: tuple[int, ...]
     updates: tuple[tuple[int, int], ...] = ()
 
     def nodes(self) -> list[Node]:
-        """A fresh node for each step."""
+        """A fresh `Node` for each flat one."""
         nodes: list[Node] = []
-        for step in self.steps:
-            operands = tuple(map(nodes.__getitem__, step.operands))
-            nodes.append(Node(step.op, operands, step.shape, step.dtype, step.attribute))
+        for flat_node in self.flat_nodes:
+            operands = tuple(map(nodes.__getitem__, flat_node.operands))
+            nodes.append(
+                Node(flat_node.op, operands, flat_node.shape, flat_node.dtype, flat_node.attribute)
+            )
         return nodes
 
 
@@ -133,17 +141,17 @@ def capture(
     results = [*outputs, *(node for update in updates for node in update)]
     positions: dict[Node, int] = {}
     input_numbers: dict[Node, int] = {}
-    steps: list[Step] = []
+    flat_nodes: list[FlatNode] = []
     for node in topological_order(results, is_input):
-        positions[node] = len(steps)
+        positions[node] = len(flat_nodes)
         if is_input(node):
             input_numbers[node] = len(input_numbers)
-            steps.append(Step(Op.INPUT, (), node.shape, node.dtype, None))
+            flat_nodes.append(FlatNode(Op.INPUT, (), node.shape, node.dtype, None))
         else:
             operands = tuple(map(positions.__getitem__, node.operands))
-            steps.append(Step(node.op, operands, node.shape, node.dtype, node.attribute))
+            flat_nodes.append(FlatNode(node.op, operands, node.shape, node.dtype, node.attribute))
     graph = Graph(
-        tuple(steps),
+        tuple(flat_nodes),
         tuple(positions[node] for node in outputs),
         tuple((input_numbers[target], positions[value]) for target, value in updates),
     )

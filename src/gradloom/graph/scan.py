@@ -69,9 +69,9 @@ def make_scan(
 
 def result_of(loop: Node, number: int) -> Node:
     scan: Scan = loop.attribute
-    step = scan.body.steps[scan.body.outputs[number]]
-    shape = step.shape if number < scan.carries else (scan.length, *step.shape)
-    return Node(Op.SCAN_RESULT, (loop,), shape, step.dtype, number)
+    flat_node = scan.body.flat_nodes[scan.body.outputs[number]]
+    shape = flat_node.shape if number < scan.carries else (scan.length, *flat_node.shape)
+    return Node(Op.SCAN_RESULT, (loop,), shape, flat_node.dtype, number)
 
 
 class Pruned(NamedTuple):

@@ -44,6 +44,11 @@ def below(index: Index, limit: int) -> Index:
     return limit - 1 - index
 
 
+def at_least(index: Index, limit: Index | int) -> Index:
+    """The condition index >= limit."""
+    return index - limit
+
+
 def within(index: Index, limit: int) -> list[Index]:
     """The conditions for 0 <= index < limit."""
     return [index, below(index, limit)]
@@ -164,7 +169,11 @@ class Builder(Emitter):
         return variable(min(index.low, limit - 1), limit - 1, self._scalar(index))
 
     def holds(self, *conditions: Index) -> Value:
-        """Whether all the conditions hold, for conditions that are the same in every lane."""
+        """Whether all the conditions hold, for conditions that are the same in every lane.
+
+        A condition is an index, and holds where it is not negative. `below`, `at_least` and
+        `within` make them.
+        """
         tests = [
             self._scalar(condition - condition.constant) >= -condition.constant
             for condition in conditions
@@ -311,7 +320,7 @@ class Builder(Emitter):
         for number in self.loop(-(-count // lanes), start // lanes, whole):
             yield number * lanes + lane(lanes)
         if rest and start.high + count >= limit:
-            with self.when(self.holds(start + count - limit)):
+            with self.when(self.holds(at_least(start + count, limit))):
                 yield whole * lanes + lane(rest)
 
     def guarded(

@@ -82,10 +82,10 @@ class Instruction(enum.Enum):
     FENCE = enum.auto()  # an optimisation barrier: the same float, opaque to the driver
     ROUND_TO = enum.auto()  # attribute: a 16-bit float type that the device converts
 
-    # Only where the device has approximate maths. Subnormal numbers count as zero.
+    # Only where the device has approximate maths. The approximations take subnormals for zero.
     APPROXIMATE_EXP2 = enum.auto()
     APPROXIMATE_RECIPROCAL = enum.auto()
-    MAXIMUM_OR_NAN = enum.auto()  # NaN if either operand is
+    MAXIMUM_OR_NAN = enum.auto()  # exact, and NaN if either operand is
 
     # Only where the device has cooperative matrices. kernel/matrices.py describes them.
     MATRIX_FILL = enum.auto()  # attribute: the number in every element
@@ -122,7 +122,7 @@ class Space(enum.Enum):
 
 
 class TensorMap(NamedTuple):
-    """A bfloat16 matrix as NVIDIA's TMA hardware sees it. Sizes are (columns, rows)."""
+    """A matrix of 16-bit floats as NVIDIA's TMA hardware sees it. Sizes are (columns, rows)."""
 
     offset: int  # the position of its first element in the buffer
     row_stride: int

@@ -47,6 +47,7 @@ def _with_sign_of(x: Value, magnitude: Value) -> Value:
 
 def maximum(a: Value, b: Value) -> Value:
     """The larger, or NaN if either is."""
+    # Both ways are exact. A device with approximate maths also has an instruction for this.
     if a.type is Type.FLOAT and a.builder.capabilities.has_approximate_maths:
         return a.builder.apply(Instruction.MAXIMUM_OR_NAN, a, b)
     return ((a > b) | a.is_nan()).select(a, b) if a.type is Type.FLOAT else a.at_least(b)

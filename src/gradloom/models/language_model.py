@@ -82,7 +82,7 @@ class LanguageModel(nn.Module):
         return ids
 
     def _through_blocks(self, x: Tensor, *others: Any) -> Tensor:
-        recomputes = self.recomputes and context.recording
+        recomputes = self.recomputes and context.grad_enabled
         if recomputes and self.dropout and self.training:
             raise UsageError(
                 "Recomputation would draw other dropout masks than the forward pass did. Build "

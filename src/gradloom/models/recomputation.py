@@ -27,12 +27,12 @@ def is_recomputing() -> bool:
 
 @contextmanager
 def _second_pass() -> Iterator[None]:
-    before = _pass.is_second, context.recording
-    _pass.is_second = context.recording = True
+    before = _pass.is_second, context.grad_enabled
+    _pass.is_second = context.grad_enabled = True
     try:
         yield
     finally:
-        _pass.is_second, context.recording = before
+        _pass.is_second, context.grad_enabled = before
 
 
 def recomputing(block: Module, x: Tensor, *others: Any) -> Tensor:

@@ -12,7 +12,7 @@ from gradloom.render.llvm import FunctionWriter, Pointer
 _GLOBAL = "ptr addrspace(1)"
 _SHARED = "ptr addrspace(3)"
 _WHOLE_WARP = "-1"
-_LAST_LANE = "31"
+_LAST_THREAD_OF_WARP = "31"
 _PURE = "memory(none) willreturn nounwind"
 _REGISTER_CLASSES = {Type.FLOAT: ("float", "f"), Type.INT: ("i32", "r")}
 
@@ -54,7 +54,7 @@ class _Writer(FunctionWriter):
             ("i32", _WHOLE_WARP),
             (result, self.name_of(value.operands[0])),
             ("i32", str(value.attribute)),
-            ("i32", _LAST_LANE),
+            ("i32", _LAST_THREAD_OF_WARP),
         )
 
     def _registers(self, operand: Definition | Address) -> list[_Register]:
@@ -172,7 +172,8 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
     """A module with one kernel, which has the kernel's name and a pointer for each parameter.
 
     One that `starts_early` may be launched as those before it end, and waits for their stores
-    (programmatic dependent launch).
+    (programmatic dependent launch). No kernel has griddepcontrol.launch_dependents, on purpose: the
+    implicit trigger lets the next launch begin once all of this one's groups have exited.
     """
     writer = _Writer()
     if starts_early:

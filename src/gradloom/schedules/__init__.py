@@ -19,6 +19,7 @@ def family_for(capabilities: Capabilities) -> Family:
 
 def matrix_family_for(capabilities: Capabilities, operands: DType) -> MatrixFamily | None:
     """The schedules for the device's matrix units, if those multiply this type."""
+    # Every card with wgmma also has mma.sync. nvidia/tiling.py chooses between the two.
     if capabilities.matrix_shapes(MatrixInterface.MMA_SYNC, operands):
         return nvidia.FAMILY
     return cooperative_matrix.family_for(capabilities, operands)

@@ -6,7 +6,7 @@ The schedules for every kind of matrix unit share this.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradloom.kernel.builder import Builder
+from gradloom.kernel.builder import Builder, at_least
 from gradloom.kernel.index import Index
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Matmul, MatmulShape, Operand, ceiling_divide
@@ -35,7 +35,7 @@ class Source(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """Where a staged tile belongs in a result of [rows, columns], whose edge may cut it off."""
+    """Where a tile belongs in a result of [rows, columns], whose edge may cut it off."""
 
     first_row: Index
     first_column: Index
@@ -69,7 +69,7 @@ class TileGrid:
         sweep, within = divmod(tile, height * across)
         column, row = divmod(within, height)
         if last_height := down % height:
-            is_last = builder.holds(sweep - down // height)
+            is_last = builder.holds(at_least(sweep, down // height))
 
             def either(last: Index, usual: Index) -> Index:
                 chosen = is_last.select(builder.integer(last), builder.integer(usual))

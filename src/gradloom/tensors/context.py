@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Trace:
-    """What a function touched while `gl.compile` watched it."""
+    """The state and flags that a function touched while `gl.compile` watched it.
+
+    It holds no graph. `Recording`, in tracing/recording.py, captures that when the function ends.
+    """
 
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
@@ -32,7 +35,7 @@ class Trace:
 class _Context(threading.local):
     trace: Trace | None = None
     deferred = False  # operations only build nodes; someone further up will run them
-    recording = True  # results remember how they were made
+    grad_enabled = True  # results remember how they were made, so that gradients can flow
     is_scanning = False  # operations build the one step that `gl.scan` repeats
     loss_scale: "Tensor | None" = None  # by which the backward pass under way is multiplied
     attributes: "AttributeLog | None" = None  # is told of each attribute of a module that is used
@@ -73,11 +76,11 @@ class Flag:
 @contextmanager
 def no_grad() -> Iterator[None]:
     """Results made inside keep no history: no gradient flows through them."""
-    before, context.recording = context.recording, False
+    before, context.grad_enabled = context.grad_enabled, False
     try:
         yield
     finally:
-        context.recording = before
+        context.grad_enabled = before
 
 
 @contextmanager

@@ -44,14 +44,14 @@ def _read(storages: Sequence[Storage]) -> list[Array]:
 
 def _constants(graph: Graph) -> list[Array]:
     """Those that are not finite."""
-    steps = (step for step in graph.steps if step.dtype in FLOATS)
+    flat_nodes = (node for node in graph.flat_nodes if node.dtype in FLOATS)
     encoded = (
-        (step.attribute if step.op is Op.CONSTANT else step.attribute[1], step.dtype)
-        for step in steps
-        if step.op in (Op.CONSTANT, Op.PAD)
+        (node.attribute if node.op is Op.CONSTANT else node.attribute[1], node.dtype)
+        for node in flat_nodes
+        if node.op in (Op.CONSTANT, Op.PAD)
     )
     values = (np.array([build.decode(data, dtype)]) for data, dtype in encoded)
-    bodies = (step.attribute.body for step in graph.steps if step.op is Op.SCAN)
+    bodies = (node.attribute.body for node in graph.flat_nodes if node.op is Op.SCAN)
     in_bodies = [value for body in bodies for value in _constants(body)]
     return [value for value in values if not np.isfinite(value).all()] + in_bodies
 

@@ -53,7 +53,7 @@ def record(node: Node, *links: Link) -> Tensor:
     if not context.deferred:
         (node,) = compute([node])
     result = Tensor._of(node)
-    if context.recording and node.dtype in FLOATS:
+    if context.grad_enabled and node.dtype in FLOATS:
         result._links = tuple(link for link in links if link[0]._node.dtype in FLOATS)
         if settings.finds_nan() and context.trace is None and not context.is_scanning:
             result._links = tuple((operand, _watched(rule)) for operand, rule in result._links)

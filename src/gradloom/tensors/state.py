@@ -55,7 +55,7 @@ class State(Tensor):
         if context.trace is None:
             self._is_shared = True
         value = Tensor._of(self._current_node())
-        if context.recording and self._takes_gradients():
+        if context.grad_enabled and self._takes_gradients():
             value._links = ((self, _to_state),)
         return value
 

@@ -9,7 +9,7 @@ from gradloom import settings
 from gradloom.backends import llvm
 from gradloom.backends.cache import cached_kernel
 from gradloom.backends.compiled import CompiledDevice, Function, PagedStorage, Program
-from gradloom.backends.cuda import ptx
+from gradloom.backends.cuda import targets
 from gradloom.backends.cuda.driver import (
     ERROR_LOG_OPTIONS,
     MOST_DYNAMIC_SHARED_MEMORY,
@@ -48,7 +48,7 @@ def _version(driver: Driver, card: int) -> tuple[int, int]:
     )
 
 
-def _describe(driver: Driver, number: int) -> DeviceInfo:
+def _device_info(driver: Driver, number: int) -> DeviceInfo:
     card = driver.get("cuDeviceGet", number, type=c_int)
     name = ctypes.create_string_buffer(256)
     driver.call("cuDeviceGetName", name, len(name), card)
@@ -62,7 +62,7 @@ def _describe(driver: Driver, number: int) -> DeviceInfo:
         (
             "sm_{}{}".format(*version),
             f"{_attribute(driver, card, Attribute.MULTIPROCESSORS)} multiprocessors",
-            *(name for name, first in ptx.FIRST_WITH_TENSOR_CORES.items() if version >= first),
+            *(name for name, first in targets.FIRST_WITH_TENSOR_CORES.items() if version >= first),
         ),
     )
 
@@ -103,12 +103,15 @@ class _Launches(Program):
         self._addresses[launch][:] = [
             block.handle
             if parameter.tensor_map is None
-            else self._describe(block, parameter.tensor_map)
+            else self._tensor_map_address(block, parameter.tensor_map)
             for block, parameter in zip(blocks, parameters, strict=True)
         ]
 
-    def _describe(self, block: Block, tensor_map: TensorMap) -> int:
-        """The device address of the encoded tensor map for the matrix in `block`."""
+    def _tensor_map_address(self, block: Block, tensor_map: TensorMap) -> int:
+        """The device address of the encoded tensor map for the matrix in `block`.
+
+        A tensor map holds its matrix's address, so it is encoded only when a block is bound.
+        """
         if (block, tensor_map) not in self._tensor_maps:
             encoded = encode_tensor_map(self._device.driver, block.handle, tensor_map)
             self._tensor_maps[block, tensor_map] = self._device.upload(encoded)
@@ -159,18 +162,18 @@ class CudaDevice(CompiledDevice):
 
     def __init__(self, driver: Driver, number: int) -> None:
         card = driver.get("cuDeviceGet", number, type=c_int)
-        info, version = _describe(driver, number), _version(driver, card)
-        if version < ptx.OLDEST_CARD:
+        info, version = _device_info(driver, number), _version(driver, card)
+        if version < targets.OLDEST_CARD:
             raise DeviceError(
                 f"{info.description} ({info.features[0]}) is older than Maxwell (sm_50), the "
                 "oldest that the cuda device runs on. Try the opencl or the webgpu device."
             )
         processors = _attribute(driver, card, Attribute.MULTIPROCESSORS)
-        self._target = ptx.target_for(version, driver.get("cuDriverGetVersion", type=c_int))
+        self._target = targets.target_for(version, driver.get("cuDriverGetVersion", type=c_int))
         if self._target == "sm_90a" and not settings.uses_hopper_instructions():
             self._target = "sm_80"
         shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
-        super().__init__(info, ptx.capabilities_for(self._target, processors, shared_memory))
+        super().__init__(info, targets.capabilities_for(self._target, processors, shared_memory))
         self.driver = driver
         self.starts_kernels_early = self._target == "sm_90a"
         self._context = driver.get("cuDevicePrimaryCtxRetain", card)
@@ -225,7 +228,7 @@ class CudaDevice(CompiledDevice):
 
     def _assemble(self, kernel: Kernel, source: str) -> bytes:
         """The driver's own compiler turns PTX into this card's machine code."""
-        text = ptx.to_ptx(source, self._target).encode()
+        text = targets.to_ptx(source, self._target).encode()
         log = ctypes.create_string_buffer(_LOG_BYTES)
         options = (c_int * 2)(*ERROR_LOG_OPTIONS)
         values = (c_void_p * 2)(ctypes.addressof(log), _LOG_BYTES)
@@ -260,7 +263,7 @@ class CudaDevice(CompiledDevice):
 
 def find_devices() -> list[DeviceInfo]:
     driver = load_driver()
-    return [_describe(driver, n) for n in range(driver.get("cuDeviceGetCount", type=c_int))]
+    return [_device_info(driver, n) for n in range(driver.get("cuDeviceGetCount", type=c_int))]
 
 
 def open_device(number: int) -> CudaDevice:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from gradloom.compiler.fusion.inline import Inlining, find_roots
 from gradloom.compiler.fusion.kinds import Kind, is_in_rows, kind_of, leader_of, needs_own_schedule
-from gradloom.compiler.queries import bindings_needed, is_row_reduction
+from gradloom.compiler.queries import bindings_needed, is_on_matrix_units, is_row_reduction
 from gradloom.compiler.views import summed_matrix, transposed_left_operand
 from gradloom.graph.node import Node
 from gradloom.graph.ops import FLASH_ATTENTIONS, Op
@@ -32,15 +32,15 @@ _CPU_COMPANIONS = _COMPANIONS | {Op.FLASH_QUERY_GRADIENT: Op.FLASH_KEY_GRADIENT}
 
 
 @dataclass(eq=False)
-class Group:
+class FusionGroup:
     """A fusion group: the roots that one kernel computes."""
 
     roots: list[Node]  # in topological order
     # The inputs and other groups' roots that it loads, each with the `Use.repeat` of its loads.
     reads: dict[Node, set[int | None]]
     checks_indices: bool = False
-    needs: set["Group"] = field(default_factory=set)  # groups that must run first
-    needed_by: set["Group"] = field(default_factory=set)
+    needs: set["FusionGroup"] = field(default_factory=set)  # groups that must run first
+    needed_by: set["FusionGroup"] = field(default_factory=set)
     # Each group has one bit. `ancestors` has the bits of all groups that must run before this one,
     # so a test for a path between two groups takes one AND.
     bit: int = 0
@@ -50,7 +50,7 @@ class Group:
     def leader(self) -> Node:
         return leader_of(self.roots)
 
-    def run_after(self, earlier: "Group") -> None:
+    def run_after(self, earlier: "FusionGroup") -> None:
         self.needs.add(earlier)
         earlier.needed_by.add(self)
         inherited, waiting = earlier.ancestors | earlier.bit, [self]
@@ -78,7 +78,7 @@ def _walk_same_elements(roots: list[Node]) -> bool:
 
 def _products_of_column_sums(roots: Sequence[Node]) -> dict[Node, Node]:
     """For each partial column sum that has one, a product whose split-K runs over its blocks."""
-    split = (x for x in roots if x.op is Op.MATMUL and x.attribute and x.attribute.split_k)
+    split = (x for x in roots if is_on_matrix_units(x) and x.attribute.split_k)
     products = {
         (matrix, x.attribute.split_k): x for x in split if (matrix := transposed_left_operand(x))
     }
@@ -98,13 +98,13 @@ class _Fusion:
         for root in inlining.roots:
             for source in inlining.reads[root]:
                 self._readers[source].add(root)
-        self.groups: dict[Node, Group] = {}
+        self.groups: dict[Node, FusionGroup] = {}
         self._products = _products_of_column_sums(inlining.roots)
         self._partners = self._products | {x: sums for sums, x in self._products.items()}
-        self._attentions: dict[Hashable, Group] = {}
+        self._attentions: dict[Hashable, FusionGroup] = {}
 
     def add(self, root: Node, reads: dict[Node, set[int | None]], checks_indices: bool) -> None:
-        group = Group([root], dict(reads), checks_indices, bit=1 << self._positions[root])
+        group = FusionGroup([root], dict(reads), checks_indices, bit=1 << self._positions[root])
         self.groups[root] = group
         for source in reads:
             if source in self.groups:
@@ -134,7 +134,7 @@ class _Fusion:
             group = self.groups[root]
             if root.op is not Op.PARTIAL_COLUMN_SUM or any(map(is_row_reduction, group.roots)):
                 continue
-            shared: Counter[Group] = Counter()
+            shared: Counter[FusionGroup] = Counter()
             for source in group.reads:
                 if source.size == root.operands[0].size:
                     readers = sorted(self._readers[source], key=self._positions.__getitem__)
@@ -146,7 +146,7 @@ class _Fusion:
                     self._merge(group, other)
                     break
 
-    def _can_merge(self, producer: Group, consumer: Group) -> bool:
+    def _can_merge(self, producer: FusionGroup, consumer: FusionGroup) -> bool:
         roots = producer.roots + consumer.roots
         if any(self._products[x] not in roots for x in roots if x in self._products):
             return False  # partial column sums must join their product first
@@ -175,7 +175,7 @@ class _Fusion:
     def is_stored(self, root: Node, together: Iterable[Node]) -> bool:
         return root in self._results or not self._readers[root].issubset(together)
 
-    def _merge(self, producer: Group, consumer: Group) -> None:
+    def _merge(self, producer: FusionGroup, consumer: FusionGroup) -> None:
         consumer.roots = sorted(producer.roots + consumer.roots, key=self._positions.__getitem__)
         for source, repeats in producer.reads.items():
             consumer.reads[source] = consumer.reads.get(source, set()) | repeats
@@ -192,7 +192,9 @@ class _Fusion:
             later.run_after(consumer)
 
 
-def _groups(inlining: Inlining, results: set[Node], capabilities: Capabilities) -> list[Group]:
+def _groups(
+    inlining: Inlining, results: set[Node], capabilities: Capabilities
+) -> list[FusionGroup]:
     fusion = _Fusion(inlining, results, capabilities)
     for root in inlining.roots:
         fusion.add(root, inlining.reads[root], root in inlining.checkers)
@@ -200,7 +202,9 @@ def _groups(inlining: Inlining, results: set[Node], capabilities: Capabilities) 
     return list(dict.fromkeys(fusion.groups.values()))
 
 
-def fuse(results: Sequence[Node], updates: set[Node], capabilities: Capabilities) -> list[Group]:
+def fuse(
+    results: Sequence[Node], updates: set[Node], capabilities: Capabilities
+) -> list[FusionGroup]:
     """The kernels that compute `results`, of which the `updates` will overwrite state.
 
     An update has to wait for every check of an index. If a check was fused into a kernel that needs

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gradloom.compiler.comparisons import comes_from_arithmetic, compared_with_themselves
 from gradloom.compiler.fusion.kinds import is_in_rows, is_inline_reduction, needs_own_schedule
-from gradloom.compiler.queries import bindings_needed, matrix_positions
+from gradloom.compiler.queries import bindings_needed, is_on_matrix_units, matrix_positions
 from gradloom.dtypes import HALVES, DType, Shape
 from gradloom.graph.node import Node, behind_reshapes, behind_views, topological_order
 from gradloom.graph.ops import (
@@ -165,13 +165,16 @@ def _inline(order: Sequence[Node], forced: set[Node], stored: set[Node]) -> Inli
 def _always_roots(order: Iterable[Node]) -> set[Node]:
     roots: set[Node] = set()
     for node in order:
-        if node.op in FLASH_ATTENTIONS or (node.op is Op.MATMUL and node.attribute is not None):
-            # These kernels copy their matrices from memory, and cannot compute them on the way.
+        if node.op in FLASH_ATTENTIONS or is_on_matrix_units(node):
+            # These kernels read their matrices from memory, and cannot compute them on the way.
+            # In float32 they can still generate a constant, but 16-bit tiles are filled by copying
+            # bytes, so there even a constant must be stored. An input is in memory already.
             matrices = (behind_views(node.operands[at]) for at in matrix_positions(node))
-            is_copied = node.operands[0].dtype in HALVES
-            roots.update(x for x in matrices if x.operands or (is_copied and x.op is not Op.INPUT))
-        is_copy = node.op is Op.CAST and node.dtype is node.operands[0].dtype
-        if needs_own_schedule(node) or is_copy:
+            copies_bytes = node.operands[0].dtype in HALVES
+            roots.update(
+                x for x in matrices if x.operands or (copies_bytes and x.op is not Op.INPUT)
+            )
+        if needs_own_schedule(node) or node.is_copy:
             roots.add(node)
         if node.op is Op.SCAN:
             roots.update(x for x in map(behind_reshapes, node.operands) if x.operands)

@@ -7,22 +7,22 @@ word, and runs after the kernels that may write it.
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.fusion.groups import FusionGroup
 from gradloom.compiler.fusion.kinds import Kind, kind_of
 from gradloom.graph import build
 from gradloom.graph.node import Node
 
 
 def place_updates(
-    groups: Sequence[Group], updates: Sequence[tuple[Node, Node]]
-) -> tuple[list[Group], dict[Node, Node]]:
+    groups: Sequence[FusionGroup], updates: Sequence[tuple[Node, Node]]
+) -> tuple[list[FusionGroup], dict[Node, Node]]:
     """The groups, with any copies, and for each root that overwrites state the input it replaces.
 
     `updates` are pairs of an input and its new value.
     """
     makers = {root: group for group in groups for root in group.roots}
     checkers = [group for group in groups if group.checks_indices]
-    readers: dict[Node, list[Group]] = defaultdict(list)
+    readers: dict[Node, list[FusionGroup]] = defaultdict(list)
     for group in groups:
         for source in group.reads:
             readers[source].append(group)
@@ -34,7 +34,7 @@ def place_updates(
         if not _can_overwrite(writer, old) or any(x.ancestors & writer.bit for x in others):
             # The old value is needed for longer, so the new one waits in a temporary.
             maker, others = writer, readers[old]
-            writer = Group([build.copy_of(new)], {new: {1}})
+            writer = FusionGroup([build.copy_of(new)], {new: {1}})
             writer.run_after(maker)
             copies.append(writer)
             new = writer.roots[0]
@@ -46,7 +46,7 @@ def place_updates(
     return [*groups, *copies], overwrites
 
 
-def _can_overwrite(writer: Group, old: Node) -> bool:
+def _can_overwrite(writer: FusionGroup, old: Node) -> bool:
     kind = kind_of(writer.leader)
     if writer.checks_indices or kind is Kind.LOOP:
         return False  # it would learn too late that the state must stay as it is

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from gradloom.dtypes import DType
 from gradloom.graph import build
-from gradloom.graph.node import Graph, Node, Step
+from gradloom.graph.node import FlatNode, Graph, Node
 from gradloom.graph.ops import Op
 from gradloom.graph.scan import Scan
 from gradloom.kernel.capabilities import Capabilities
@@ -45,14 +45,14 @@ def left_for_fusion(capabilities: Capabilities, rows: dict[Node, int]) -> Capabi
 
 def _with_counter(scan: Scan) -> Graph:
     """The body with one more input and one more output, both last."""
-    counter = len(scan.body.steps)
+    counter = len(scan.body.flat_nodes)
     stride = build.encode(-1 if scan.is_reversed else 1, DType.INT32)
-    steps = (
-        Step(Op.INPUT, (), (), DType.INT32, None),
-        Step(Op.CONSTANT, (), (), DType.INT32, stride),
-        Step(Op.ADD, (counter, counter + 1), (), DType.INT32, None),
+    counting = (
+        FlatNode(Op.INPUT, (), (), DType.INT32, None),
+        FlatNode(Op.CONSTANT, (), (), DType.INT32, stride),
+        FlatNode(Op.ADD, (counter, counter + 1), (), DType.INT32, None),
     )
-    return Graph(scan.body.steps + steps, (*scan.body.outputs, counter + 2))
+    return Graph(scan.body.flat_nodes + counting, (*scan.body.outputs, counter + 2))
 
 
 class Loop:
@@ -77,8 +77,8 @@ class Loop:
 
         # Where each output ends up. A carry that only the loop itself needs has no result.
         given = {result.attribute: result for result in results}
-        outputs = [body.steps[step] for step in body.outputs]
-        self._results = [given.get(n) or _spare(step) for n, step in enumerate(outputs)]
+        outputs = [body.flat_nodes[at] for at in body.outputs]
+        self._results = [given.get(n) or _spare(flat_node) for n, flat_node in enumerate(outputs)]
         self._double_buffers = {
             n: (_spare(outputs[n]), _spare(outputs[n])) for _, n in self._carries
         }
@@ -123,5 +123,5 @@ class Loop:
         ]
 
 
-def _spare(step: Step) -> Node:
-    return build.leaf(step.shape, step.dtype)
+def _spare(flat_node: FlatNode) -> Node:
+    return build.leaf(flat_node.shape, flat_node.dtype)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.fusion.groups import FusionGroup
 from gradloom.compiler.launch.loops import Loop
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
@@ -21,7 +21,7 @@ _LARGE_RESULT = 2**22  # elements
 class Job:
     """A fusion group after lowering: its routines, and the tensors that they bind."""
 
-    group: Group
+    group: FusionGroup
     routines: list[Routine]
     tensors: list[Node]  # as its `KernelSpec` numbers them
     created: list[Node]  # the tensors that need new memory

@@ -24,7 +24,10 @@ from gradloom.schedules.problems import (
 
 
 def lower_attention(
-    builder: Builder, roots: list[Node], sources: dict[Node, Memory], targets: dict[Node, Memory]
+    builder: Builder,
+    roots: list[Node],
+    sources: dict[Node, Memory],
+    root_memories: dict[Node, Memory],
 ) -> None:
     query, key, value, bias, keep, largest, *backward = roots[0].operands
     batch, heads, queries, _ = query.shape
@@ -46,12 +49,12 @@ def lower_attention(
         def store(head: Index, position: Index, feature: Index, value: Value) -> None:
             example, own_head = unflatten(head, (batch, heads))
             at = (example, position, own_head, feature)
-            targets[results[op]].store(flatten(at, results[op].shape), value)
+            root_memories[results[op]].store(flatten(at, results[op].shape), value)
 
         return store if op in results else None
 
     def store_logsumexp(head: Index, position: Index, value: Value) -> None:
-        targets[results[Op.FLASH_LOGSUMEXP]].store(head * queries + position, value)
+        root_memories[results[Op.FLASH_LOGSUMEXP]].store(head * queries + position, value)
 
     scale, is_causal = roots[0].attribute
     attention = Attention(

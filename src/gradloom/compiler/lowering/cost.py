@@ -23,11 +23,14 @@ _ATTENTION_PRODUCTS = {
 
 def cost_of(spec: KernelSpec, capabilities: Capabilities) -> Cost:
     nodes = spec.graph.nodes()
-    roots = [nodes[step] for step in spec.graph.outputs]
+    roots = [nodes[at] for at in spec.graph.outputs]
     needed = _elements_needed(nodes, roots)
     inputs = (node for node in nodes if node.op is Op.INPUT)
-    stored = zip(spec.targets, roots, strict=True)
-    moved = [*enumerate(inputs), *((target.tensor, root) for target, root in stored if target)]
+    stored = zip(spec.locations, roots, strict=True)
+    moved = [
+        *enumerate(inputs),
+        *((location.tensor, root) for location, root in stored if location),
+    ]
     return Cost(
         # The results of one attention kernel share their products.
         flops=max(map(_flops, roots)),

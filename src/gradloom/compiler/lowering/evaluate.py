@@ -80,8 +80,9 @@ class Evaluator:
             case Op.LESS | Op.EQUAL if (answer := self._compare_position(node, at)) is not None:
                 return answer
         operands = [self.value(operand, at) for operand in node.operands]
-        # The fence makes each map round by itself, so that fusing maps changes no result. WHERE
-        # rounds nothing, and needs no fence.
+        # A driver with fast maths could contract two fused maps into an FMA, or regroup them, and
+        # so change their float32 result. The fence forbids that. On other devices, such as cuda, it
+        # writes no code. WHERE does no arithmetic, and needs no fence.
         operands = [x if op is Op.WHERE else x.fenced() for x in operands]
         return apply_map(builder, op, node.dtype, *operands)
 

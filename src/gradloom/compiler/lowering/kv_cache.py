@@ -11,7 +11,7 @@ from gradloom.schedules.problems import CachedAttention, Map
 
 
 def row_writing(
-    builder: Builder, node: Node, loads: Evaluator, target: Memory, *, is_in_place: bool
+    builder: Builder, node: Node, loads: Evaluator, memory: Memory, *, is_in_place: bool
 ) -> Map:
     table, values, start = node.operands
     (outer, rows, width), count = table.shape, values.shape[1]
@@ -21,7 +21,7 @@ def row_writing(
         row = loads.value(start, ()) + builder.integer(own)
         with builder.when((row >= 0) & (row < rows)):
             at = (block, builder.index(row, 0, rows - 1), column)
-            target.store(flatten(at, node.shape), loads.value(values, (block, own, column)))
+            memory.store(flatten(at, node.shape), loads.value(values, (block, own, column)))
 
     def any_row(place: Index, column: Index) -> None:
         block, row = divmod(place, rows)
@@ -29,13 +29,13 @@ def row_writing(
         nearest = builder.index(own.at_least(0).at_most(count - 1), 0, count - 1)
         new = loads.value(values, (block, nearest, column))
         old = loads.value(table, (block, row, column))
-        target.store(place * width + column, ((own >= 0) & (own < count)).select(new, old))
+        memory.store(place * width + column, ((own >= 0) & (own < count)).select(new, old))
 
     return Map(outer * count, width, new_row) if is_in_place else Map(outer * rows, width, any_row)
 
 
 def cached_attention(
-    builder: Builder, node: Node, loads: Evaluator, target: Memory
+    builder: Builder, node: Node, loads: Evaluator, memory: Memory
 ) -> CachedAttention:
     """The queries are numbered through all examples, heads and positions."""
     (query, keys, values, start), (scale, parts) = node.operands, node.attribute
@@ -50,7 +50,7 @@ def cached_attention(
         return loads.value(table, (example, head // (heads // key_heads), row, feature))
 
     def store(number: Index, part: Index, feature: Index, value: Value) -> None:
-        target.store((number * parts + part) * node.shape[-1] + feature, value)
+        memory.store((number * parts + part) * node.shape[-1] + feature, value)
 
     def store_logsumexp(number: Index, part: Index, value: Value) -> None:
         store(number, part, size + lane(LOGSUMEXP_PLACES), value)

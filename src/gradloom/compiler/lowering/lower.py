@@ -19,7 +19,12 @@ from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
 from gradloom.compiler.lowering.winograd import lower_winograd
-from gradloom.compiler.queries import bindings_needed, matmul_shape, matrix_family_of
+from gradloom.compiler.queries import (
+    bindings_needed,
+    is_on_matrix_units,
+    matmul_shape,
+    matrix_family_of,
+)
 from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, behind_reshapes
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
@@ -32,7 +37,7 @@ from gradloom.schedules import family_for
 from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
 from gradloom.schedules.transforms import transformed
 
-STEP_MEMORY = "step"  # the name of a scan's counter: the row that its loop has reached
+COUNTER_MEMORY = "counter"  # the name of a scan's counter: the row that its loop has reached
 _NAMED_MAPS = 3
 
 
@@ -40,12 +45,12 @@ class Stored(NamedTuple):
     """How a tensor lies in memory."""
 
     dtype: DType
-    # Usually 1. In a scan's body the tensor may be one row of a sequence, which has so many.
-    rows: int
+    # Usually 1. In a scan's body the tensor may be one row of a sequence, which has so many rows.
+    sequence_length: int
     padded_rows: Slice | None  # where its rows are, if there is padding between them
 
 
-class Destination(NamedTuple):
+class RootLocation(NamedTuple):
     """Where a root is stored."""
 
     tensor: int
@@ -61,7 +66,7 @@ class KernelSpec(NamedTuple):
     """
 
     graph: Graph
-    targets: tuple[Destination | None, ...]  # for each root, if it is stored
+    locations: tuple[RootLocation | None, ...]  # for each root, if it is stored
     tensors: tuple[Stored, ...]
     has_output: bool = False  # some root is a result that the caller gets
 
@@ -78,45 +83,47 @@ class _Lowering:
         self, spec: KernelSpec, capabilities: Capabilities, only: range | None, variant: int
     ) -> None:
         self._nodes = spec.graph.nodes()
-        self._roots = [self._nodes[step] for step in spec.graph.outputs]
+        self._roots = [self._nodes[at] for at in spec.graph.outputs]
         self._has_output = spec.has_output
         self._leader = leader_of(self._roots)
         self._family = family_for(capabilities)
         self._builder = Builder(self._name(), capabilities, only, variant)
         inputs = (node for node in self._nodes if node.op is Op.INPUT)
         self._sources = {node: self._memory(spec, n, node) for n, node in enumerate(inputs)}
-        self._targets = {
-            root: self._destination(spec, root, target)
-            for root, target in zip(self._roots, spec.targets, strict=True)
-            if target is not None
+        self._root_memories = {
+            root: self._root_memory(spec, root, location)
+            for root, location in zip(self._roots, spec.locations, strict=True)
+            if location is not None
         }
         self._loads = Evaluator(self._builder, self._sources)
 
-    def _destination(self, spec: KernelSpec, root: Node, target: Destination) -> Memory:
-        memory = self._memory(spec, target.tensor, root, target.slice)
-        return GuardedState(memory) if target.is_state else memory
+    def _root_memory(self, spec: KernelSpec, root: Node, location: RootLocation) -> Memory:
+        memory = self._memory(spec, location.tensor, root, location.slice)
+        return GuardedState(memory) if location.is_state else memory
 
     def _memory(
         self, spec: KernelSpec, number: int, node: Node, own: Slice | None = None
     ) -> Memory:
-        builder, (dtype, rows, padded_rows) = self._builder, spec.tensors[number]
-        if rows == 1:
+        builder, (dtype, length, padded_rows) = self._builder, spec.tensors[number]
+        if length == 1:
             size = own.span(node.size) if own else node.size
             memory = Memory(builder, number, dtype, padded_rows.span(size) if padded_rows else size)
             return functools.reduce(SliceOfMemory, filter(None, (padded_rows, own)), memory)
-        counter = Memory(builder, STEP_MEMORY, DType.INT32, 1)
-        row = builder.index(builder.remember(STEP_MEMORY, lambda: counter.load(ZERO)), 0, rows - 1)
-        return RowOfMemory(builder, number, dtype, node.size, rows, row)
+        counter = Memory(builder, COUNTER_MEMORY, DType.INT32, 1)
+        reached = builder.remember(COUNTER_MEMORY, lambda: counter.load(ZERO))
+        row = builder.index(reached, 0, length - 1)
+        return RowOfMemory(builder, number, dtype, node.size, length, row)
 
     def _name(self) -> str:
+        """The kind of kernel, its sizes other than 1, and the first few fused operations."""
         leader, kind = self._leader, kind_of(self._leader)
         if kind is Kind.MATMUL:
             sizes: Shape = matmul_shape(leader)
         else:
             sizes = leader.operands[0].shape if kind in (Kind.ROWS, Kind.COLUMNS) else leader.shape
         parts = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
-        parts = [step.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for step in parts]
-        parts = [step for step in parts if step != kind.name]
+        parts = [name.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for name in parts]
+        parts = [name for name in parts if name != kind.name]
         parts = list(dict.fromkeys(parts))[:_NAMED_MAPS]
         extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
         return "_".join([kind.name, extents, *parts]).lower()
@@ -139,7 +146,9 @@ class _Lowering:
             buffer.is_uniform = True
         return routine
 
-    def _finish(self, at: Coordinates, shape: Shape, leader_value: Value | None = None) -> None:
+    def _store_roots(
+        self, at: Coordinates, shape: Shape, leader_value: Value | None = None
+    ) -> None:
         """The epilogue: compute and store the roots at one element, given the leader's value."""
         known: dict[Node, Callable[[], Value]] = {}
         evaluator = Evaluator(self._builder, self._sources, known)
@@ -150,10 +159,10 @@ class _Lowering:
                 if leader_value is not None and root is self._leader
                 else evaluator.compute(root, own)
             )
-            known[root] = given(as_stored(self._targets, root, value))
+            known[root] = given(as_stored(self._root_memories, root, value))
         # The stores come last, because a root may overwrite what another reads.
-        for root, target in self._targets.items():
-            target.store(flatten(at, shape), known[root]())
+        for root, memory in self._root_memories.items():
+            memory.store(flatten(at, shape), known[root]())
 
     def _map(self) -> None:
         size = self._leader.size
@@ -165,7 +174,7 @@ class _Lowering:
         ]
         columns = math.gcd(*lengths) if lengths else size
         shape = (size // columns, columns)
-        problem = Map(*shape, lambda row, column: self._finish((row, column), shape))
+        problem = Map(*shape, lambda row, column: self._store_roots((row, column), shape))
         self._family.map(self._builder, problem)
 
     def _columns(self) -> None:
@@ -178,7 +187,7 @@ class _Lowering:
             inner,
             reduction_of(self._builder, leader),
             lambda *at: self._loads.value(x, at),
-            lambda outer, column, total: self._finish((outer, column), leader.shape, total),
+            lambda outer, column, total: self._store_roots((outer, column), leader.shape, total),
         )
         self._family.columns(self._builder, problem)
 
@@ -186,13 +195,15 @@ class _Lowering:
         leader, shape = self._leader, matmul_shape(self._leader)
 
         def store(batch: Index, row: Index, column: Index, total: Value) -> None:
-            self._finish((*unflatten(batch, leader.shape[:-2]), row, column), leader.shape, total)
+            at = (*unflatten(batch, leader.shape[:-2]), row, column)
+            self._store_roots(at, leader.shape, total)
 
         a, b = leader.operands
         builder, sources = self._builder, self._sources
-        units = leader.attribute and matrix_family_of(leader, builder.capabilities)
+        is_marked = is_on_matrix_units(leader)
+        units = matrix_family_of(leader, builder.capabilities) if is_marked else None
         # Each of the two operands may take another binding, and the error word takes one.
-        bound = bindings_needed([*sources, *self._targets], builder.capabilities)
+        bound = bindings_needed([*sources, *self._root_memories], builder.capabilities)
         has_room = bound + 3 <= builder.capabilities.bindings
         left, right = (
             as_operand(builder, sources, x, k_axis, units, has_spare_binding=has_room)
@@ -205,6 +216,8 @@ class _Lowering:
         problem = problem._replace(
             split_k=leader.attribute.split_k,
             store_column_sum=self._take_column_sums(),
+            # A product that is typed as 16-bit may be rounded before its epilogue, which warp
+            # specialisation does. But what the caller gets from this kernel keeps all its digits.
             may_round=leader.dtype is a.dtype and not self._has_output,
         )
         units.matmul(builder, problem)
@@ -215,8 +228,8 @@ class _Lowering:
         if sums is None:
             return None
         self._roots.remove(sums)
-        target = self._targets.pop(sums)
-        return lambda part, row, total: target.store(flatten((part, row), sums.shape), total)
+        memory = self._root_memories.pop(sums)
+        return lambda part, row, total: memory.store(flatten((part, row), sums.shape), total)
 
     def _transform(self) -> None:
         """One element of the map is a whole square, so that each input is loaded once."""
@@ -229,7 +242,7 @@ class _Lowering:
             for y, n, value in transformed(
                 matrix, lambda *in_square: self._loads.value(x, (*in_square, *at))
             ):
-                self._finish((outer, y, middle, n, inner), leader.shape, value)
+                self._store_roots((outer, y, middle, n, inner), leader.shape, value)
 
         self._family.map(self._builder, Map(shape[0], shape[1], element, work=side**2))
 
@@ -239,27 +252,27 @@ class _Lowering:
             self._builder,
             leader,
             self._loads,
-            lambda at, value: self._finish(at, leader.shape, value),
+            lambda at, value: self._store_roots(at, leader.shape, value),
         )
 
     def _attention(self) -> None:
-        lower_attention(self._builder, self._roots, self._sources, self._targets)
+        lower_attention(self._builder, self._roots, self._sources, self._root_memories)
 
     def _write(self) -> None:
-        leader, target = self._leader, self._targets[self._leader]
+        leader, memory = self._leader, self._root_memories[self._leader]
         table = self._sources.get(behind_reshapes(leader.operands[0]))
-        is_in_place = table is not None and table.name == target.name
-        problem = row_writing(self._builder, leader, self._loads, target, is_in_place=is_in_place)
+        is_in_place = table is not None and table.name == memory.name
+        problem = row_writing(self._builder, leader, self._loads, memory, is_in_place=is_in_place)
         self._family.map(self._builder, problem)
 
     def _cached_attention(self) -> None:
         builder, leader = self._builder, self._leader
-        problem = cached_attention(builder, leader, self._loads, self._targets[leader])
+        problem = cached_attention(builder, leader, self._loads, self._root_memories[leader])
         self._family.cached_attention(builder, problem)
 
     def _scatter(self) -> None:
         leader = self._leader
-        (values, indices), result = leader.operands, self._targets[leader]
+        (values, indices), result = leader.operands, self._root_memories[leader]
         parts, count, width = values.shape
         problem = Scatter(
             parts,
@@ -276,7 +289,7 @@ class _Lowering:
         self._family.scatter(self._builder, problem)
 
     def _rows(self) -> None:
-        program = RowProgram(self._builder, self._roots, self._sources, self._targets)
+        program = RowProgram(self._builder, self._roots, self._sources, self._root_memories)
         self._family.rows(self._builder, program.problem())
 
 

@@ -20,8 +20,8 @@ def given(value: Value) -> Callable[[], Value]:
     return lambda: value
 
 
-def as_stored(targets: dict[Node, Memory], root: Node, value: Value) -> Value:
-    return targets[root].as_stored(value) if root in targets else value
+def as_stored(root_memories: dict[Node, Memory], root: Node, value: Value) -> Value:
+    return root_memories[root].as_stored(value) if root in root_memories else value
 
 
 class RowProgram:
@@ -35,9 +35,9 @@ class RowProgram:
         builder: Builder,
         roots: list[Node],
         sources: dict[Node, Memory],
-        targets: dict[Node, Memory],
+        root_memories: dict[Node, Memory],
     ) -> None:
-        self._builder, self._sources, self._targets = builder, sources, targets
+        self._builder, self._sources, self._root_memories = builder, sources, root_memories
         self._shape = next(filter(is_in_rows, roots)).operands[0].shape[:2]
         self._column_sums = [root for root in roots if root.op is Op.PARTIAL_COLUMN_SUM]
         others = [root for root in roots if root.op is not Op.PARTIAL_COLUMN_SUM]
@@ -56,7 +56,7 @@ class RowProgram:
             return Rows(rows, columns, self._run)
 
         def store(root: Node, block: Index, column: Index, total: Value) -> None:
-            self._targets[root].store(block * columns + column, total)
+            self._root_memories[root].store(block * columns + column, total)
 
         column_sums = ColumnSums(
             self._column_sums[0].attribute, [functools.partial(store, x) for x in self._column_sums]
@@ -77,12 +77,12 @@ class RowProgram:
                 if root not in reductions:
                     evaluator = Evaluator(self._builder, self._sources, self._row_values)
                     value = evaluator.compute(root, unflatten(row.number, root.shape))
-                    self._row_values[root] = given(as_stored(self._targets, root, value))
+                    self._row_values[root] = given(as_stored(self._root_memories, root, value))
         if self._column_sums:
             row.add_to_column_sums(functools.partial(self._terms, row, self._column_sums))
-        if any(root in self._targets for root in self._per_element):
+        if any(root in self._root_memories for root in self._per_element):
             row.each(functools.partial(self._element, row))
-        if stored := [root for root in self._per_row if root in self._targets]:
+        if stored := [root for root in self._per_row if root in self._root_memories]:
             row.once(lambda: self._store({x: self._row_values[x]() for x in stored}, row.number))
 
     def _fetch(self, row: Row, column: Index) -> None:
@@ -100,7 +100,7 @@ class RowProgram:
             at = reshape((row.number, column), self._shape, root.shape)
             compute = functools.partial(evaluator.compute, root, at)
             value = self._builder.remember((root, at), lambda: row.keep(root, column, compute))
-            return as_stored(self._targets, root, value)
+            return as_stored(self._root_memories, root, value)
 
         known.update((root, functools.partial(element_of, root)) for root in self._per_element)
         return evaluator
@@ -111,9 +111,9 @@ class RowProgram:
 
     def _element(self, row: Row, column: Index) -> Callable[[], None]:
         evaluator = self._evaluator(row, column)
-        values = {x: evaluator.value(x, ()) for x in self._per_element if x in self._targets}
+        values = {x: evaluator.value(x, ()) for x in self._per_element if x in self._root_memories}
         return lambda: self._store(values, flatten((row.number, column), self._shape))
 
     def _store(self, values: dict[Node, Value], position: Index) -> None:
         for root, value in values.items():
-            self._targets[root].store(position, value)
+            self._root_memories[root].store(position, value)

@@ -9,7 +9,7 @@ WebGPU cannot bind one buffer both for reading and for writing.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gradloom.compiler.memory.storage import Storage
+from gradloom.compiler.memory.storage import StoragePlan
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 
@@ -26,7 +26,7 @@ class StageMemory(NamedTuple):
 
 def assign_blocks(
     stages: Sequence[StageMemory],
-    storage: Storage,
+    storage: StoragePlan,
     capabilities: Capabilities,
 ) -> tuple[dict[Node, list[int]], list[int]]:
     """The block for each page of each temporary, and the bytes of each block."""
@@ -56,14 +56,14 @@ def assign_blocks(
     return blocks | {node: blocks[_first_holder(node, storage)] for node in storage.reuses}, sizes
 
 
-def _first_holder(node: Node, storage: Storage) -> Node:
+def _first_holder(node: Node, storage: StoragePlan) -> Node:
     """The temporary whose memory this one takes over in place, or else itself."""
     while node in storage.reuses:
         node = storage.reuses[node]
     return node
 
 
-def _lifetimes(stages: Sequence[StageMemory], storage: Storage) -> dict[Node, int]:
+def _lifetimes(stages: Sequence[StageMemory], storage: StoragePlan) -> dict[Node, int]:
     """For each temporary that needs a block, the stages in which it holds it, as a bit set."""
     first: dict[Node, int] = {}
     last: dict[Node, int] = {}

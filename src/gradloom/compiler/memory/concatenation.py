@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.fusion.groups import FusionGroup
 from gradloom.compiler.fusion.kinds import Kind, kind_of
 from gradloom.compiler.lowering.layouts import Slice
 from gradloom.graph.node import Node, behind_reshapes
@@ -30,13 +30,13 @@ class Place(NamedTuple):
 
 
 def concatenate_in_place(
-    groups: Sequence[Group], temporaries: set[Node], capabilities: Capabilities
-) -> tuple[list[Group], dict[Node, Place]]:
+    groups: Sequence[FusionGroup], temporaries: set[Node], capabilities: Capabilities
+) -> tuple[list[FusionGroup], dict[Node, Place]]:
     """The groups that are still needed, and the place of each root that lies inside another."""
     makers = {root: group for group in groups for root in group.roots}
     readers = Counter(source for group in groups for source in group.reads)
     places: dict[Node, Place] = {}
-    dropped: set[Group] = set()
+    dropped: set[FusionGroup] = set()
     for group in groups:
         whole = group.roots[-1]
         if len(group.roots) > 1 or whole.op is not Op.CONCATENATE or whole not in temporaries:
@@ -70,7 +70,7 @@ def _parts(whole: Node) -> Iterator[tuple[Node, Slice]]:
         offset += run
 
 
-def _hand_over(copying: Group, writers: Sequence[Group]) -> Group:
+def _hand_over(copying: FusionGroup, writers: Sequence[FusionGroup]) -> FusionGroup:
     """Put the writers in the copying kernel's place, and return the one that will run first.
 
     They run one after another, because WebGPU cannot bind a buffer twice for writing.

@@ -7,7 +7,7 @@ the requests, and a product of two such matrices takes 1.7 times as long on an H
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.fusion.groups import FusionGroup
 from gradloom.compiler.lowering.layouts import Slice
 from gradloom.compiler.queries import matrix_family_of
 from gradloom.compiler.views import as_strided_matrix, is_in_chunks
@@ -21,7 +21,7 @@ _SHORTEST_ROW = 2  # in multiples of the alignment, so that padding adds less th
 
 
 def pad_rows(
-    groups: Sequence[Group], temporaries: set[Node], capabilities: Capabilities
+    groups: Sequence[FusionGroup], temporaries: set[Node], capabilities: Capabilities
 ) -> dict[Node, Slice]:
     """Where the rows lie, for each temporary that is stored with padding between them."""
     # For each matrix, the (row length, alignment) that its readers want. None rules padding out.

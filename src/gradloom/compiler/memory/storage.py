@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from gradloom.compiler.fusion.groups import Group
+from gradloom.compiler.fusion.groups import FusionGroup
 from gradloom.compiler.fusion.kinds import is_in_rows
 from gradloom.compiler.lowering.lower import Stored
 from gradloom.compiler.memory.concatenation import concatenate_in_place
@@ -13,21 +13,23 @@ from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 
 
-class Storage:
+class StoragePlan:
+    """Which nodes of one plan get memory, and how they lie in it."""
+
     def __init__(
         self,
-        groups: Sequence[Group],
+        groups: Sequence[FusionGroup],
         outputs: Sequence[Node],
         overwrites: dict[Node, Node],
         scratch: set[Node],
-        rows: dict[Node, int],
+        sequence_lengths: dict[Node, int],
         capabilities: Capabilities,
     ) -> None:
-        """`scratch` is what loops need while they run, and `rows` the length of each sequence."""
+        """`scratch` is what loops need while they run."""
         # A result that the caller gets only a view of counts as an output too.
         self.outputs = {*outputs, *map(behind_views, outputs)}
         self.overwrites = overwrites  # new state -> the input that it replaces
-        self._rows = rows
+        self._sequence_lengths = sequence_lengths
 
         read = {source for group in groups for source in group.reads}
         self._tensors = {*outputs, *overwrites, *read, *scratch}
@@ -47,7 +49,7 @@ class Storage:
         return node in self._tensors
 
     def __getitem__(self, node: Node) -> Stored:
-        return Stored(node.dtype, self._rows.get(node, 1), self._padded.get(node))
+        return Stored(node.dtype, self._sequence_lengths.get(node, 1), self._padded.get(node))
 
     def _reuse_dying_temporaries(self) -> dict[Node, Node]:
         """Buffer reuse: each temporary that may overwrite another, mapped to that other.

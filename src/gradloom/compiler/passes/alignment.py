@@ -1,8 +1,9 @@
 """Alignment padding: computes on padded rows, so that products can load aligned vectors.
 
-Matrix units copy their operands in aligned chunks of 8 elements, and a convolution loads vectors
-only if its channels divide into them. A width of 500 or a head size of 60 fits neither. Copying
-each operand would cost a kernel, and the kernel that made it would have no aligned vectors either.
+A kernel for matrix units fills its tiles in aligned chunks of 8 elements, and a convolution loads
+vectors only if its channels divide into them. A width of 500 or a head size of 60 fits neither.
+Copying each operand would cost a kernel, and the kernel that made it would have no aligned vectors
+either.
 
 So this pass pads the last axis of a whole *region*: an operand that needs it, and every node that
 shares its columns, such as the maps that lead up to it. A region begins at products, whose weights

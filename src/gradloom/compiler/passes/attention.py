@@ -96,7 +96,7 @@ def decompose_attention(results: Sequence[Node]) -> list[Node]:
             return decomposed(node) if node.op in ATTENTIONS else node
         nodes = node.attribute.body.nodes()
         inputs = [x for x in nodes if x.op is Op.INPUT]
-        outputs = decompose_attention([nodes[step] for step in node.attribute.body.outputs])
+        outputs = decompose_attention([nodes[at] for at in node.attribute.body.outputs])
         # Naming the inputs first keeps all of them, and in their order.
         body, _ = capture([*inputs, *outputs])
         scan = node.attribute._replace(body=body._replace(outputs=body.outputs[len(inputs) :]))

@@ -16,7 +16,12 @@ from collections.abc import Iterator, Sequence
 
 from gradloom.compiler.passes.padded_axes import untrimmed_rows
 from gradloom.compiler.passes.split import with_split_k
-from gradloom.compiler.queries import is_row_reduction, matmul_shape, matrix_family_of
+from gradloom.compiler.queries import (
+    is_on_matrix_units,
+    is_row_reduction,
+    matmul_shape,
+    matrix_family_of,
+)
 from gradloom.compiler.rewriting import Connections, Rule, Target, rewrite_chosen
 from gradloom.compiler.views import StridedMatrix, summed_matrix, transposed_left_operand
 from gradloom.dtypes import FLOATS, DType, Shape
@@ -49,7 +54,7 @@ def _from_split_k(product: Node, *, length: int) -> Node:
 def _in_products(order: list[Node], capabilities: Capabilities) -> Iterator[tuple[Node, Rule]]:
     """Rules for each sum that a product can make, and for that product."""
     products: dict[StridedMatrix | None, tuple[Node, int]] = {}
-    for node in (x for x in order if x.op is Op.MATMUL and x.attribute is not None):
+    for node in filter(is_on_matrix_units, order):
         family, shape = matrix_family_of(node, capabilities), matmul_shape(node)
         is_long = family is not None and family.sums_columns and shape.k >= _SHORTEST_K
         if family and is_long and (matrix := transposed_left_operand(node)):

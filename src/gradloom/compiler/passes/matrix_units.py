@@ -1,7 +1,9 @@
 """Marks the products that run on matrix units, and copies the operands that those cannot load.
 
-Matrix units, such as tensor cores, fill their tiles by copying aligned chunks of a stored tensor.
-An operand may be any view, a convolution's windows included, as long as its chunks are whole.
+Matrix units, such as tensor cores, are fed from tiles in shared memory. A kernel fills those by
+copying aligned chunks of a stored tensor, on NVIDIA's cards with cp.async or TMA. Such a copy moves
+bytes, and cannot convert or compute. An operand may be any view, a convolution's windows included,
+as long as its chunks are whole.
 """
 
 from collections.abc import Sequence
@@ -23,19 +25,21 @@ def _aligned_copy(x: Node, alignment: int) -> Node:
     return build.corner(build.copy_of(padded), x.shape)
 
 
-def _loadable(x: Node, alignment: int, k_axis: int, other_axis: int | None = None) -> Node:
+def _loadable(x: Node, alignment: int, k_axis: int, outer_axis: int | None = None) -> Node:
     """`x` with whole chunks along its K axis, or along the other if that may be contiguous."""
     source = behind_views(x)
 
     def is_whole(axis: int) -> bool:
         # A last chunk that is too long brings along what follows it in memory. Along K that would
         # be summed. Along the other axis it only gives results past the edge, which nobody stores.
+        # There it is enough that the source's size keeps the last chunk inside the buffer.
         return (x.shape[axis] if axis == k_axis else source.size) % alignment == 0
 
-    axes = [axis for axis in (k_axis, other_axis) if axis and is_in_chunks(x, axis, alignment)]
+    allowed = [k_axis] if outer_axis is None else [k_axis, outer_axis]
+    axes = [axis for axis in allowed if is_in_chunks(x, axis, alignment)]
     if axes and all(map(is_whole, axes)):
         return x
-    if other_axis and build.is_matrix_transpose(x):
+    if outer_axis is not None and build.is_matrix_transpose(x):
         # The same copy then serves a product and its gradients.
         return build.transpose_matrices(_aligned_copy(x.operands[0], alignment))
     return _aligned_copy(x, alignment)

@@ -8,7 +8,7 @@ is decides its type, and its shape never does:
 - A multiple of a 16-bit value has only that many good digits, so it is 16-bit too. So is any other
   function of 16-bit values, constants, layers' biases and statistics of 16-bit values.
 - A sum with any other float32 tensor, such as a residual stream or an attention mask, is float32.
-- Reductions, state and the function's results are float32.
+- Reductions, state and what the function returns are float32.
 
 float16 ends at 65,504 and loses digits below 6e-5, and fusion may store any value. So of the values
 above, it takes only those that are known to be about as large as the operands of products: see
@@ -142,13 +142,13 @@ def _type_before_widening(x: Node) -> DType:
     return x.operands[0].dtype if x.op is Op.CAST and x.dtype is DType.FLOAT32 else x.dtype
 
 
-def _multiply_halves_directly(results: Sequence[Node]) -> list[Node]:
+def _multiply_halves_directly(returned: Sequence[Node]) -> list[Node]:
     """Skip the widening of a product's operands, if they all come from one 16-bit type.
 
     That is exact, except in attention, which then rounds its weights too. So an attention and its
     gradients skip it only if the program rounds the attention's result anyway.
     """
-    order = topological_order(results)
+    order = topological_order(returned)
     rounded = (behind_views(x.operands[0]) for x in order if x.op is Op.CAST and x.dtype in HALVES)
     may_round = {x.operands for x in rounded if x.op is Op.ATTENTION}
     rules: dict[Node, Rule] = {}
@@ -157,12 +157,12 @@ def _multiply_halves_directly(results: Sequence[Node]) -> list[Node]:
         is_allowed = node.op not in ATTENTIONS or node.operands[:5] in may_round
         if is_allowed and len(types) == 1 and types <= HALVES:
             rules[node] = functools.partial(_with_cast_operands, half=types.pop())
-    return rewrite_chosen(results, rules)
+    return rewrite_chosen(returned, rules)
 
 
-def _returned(results: Sequence[Node]) -> set[Node]:
-    """The results, and the nodes whose elements views and concatenations pass on to them."""
-    return set(topological_order(results, lambda x: x.op not in VIEWS | {Op.CONCATENATE}))
+def _passed_to_caller(returned: Sequence[Node]) -> set[Node]:
+    """The returned nodes, and those whose elements views and concatenations pass on to them."""
+    return set(topological_order(returned, lambda x: x.op not in VIEWS | {Op.CONCATENATE}))
 
 
 def _selects_from_float32(node: Node) -> bool:
@@ -171,13 +171,13 @@ def _selects_from_float32(node: Node) -> bool:
     return node.op in SELECTIONS and any(x.dtype is DType.FLOAT32 for x in sources)
 
 
-def _in_mixed_precision(results: Sequence[Node], half: DType, *, has_units: bool) -> list[Node]:
-    order = topological_order(results)
+def _in_mixed_precision(returned: Sequence[Node], half: DType, *, has_units: bool) -> list[Node]:
+    order = topological_order(returned)
     roles: dict[Node, _Role] = {}
     for node in (x for x in order if x.dtype in FLOATS):
         roles[node] = _role_of(node, roles, half)
-    # The caller gets all the digits of a result, though what is made from it may be 16-bit.
-    halved = {x for x in roles if roles[x] is _Role.ACTIVATION} - _returned(results)
+    # The caller gets all the digits of a returned value, though what is made from it may be 16-bit.
+    halved = {x for x in roles if roles[x] is _Role.ACTIVATION} - _passed_to_caller(returned)
     if half is DType.FLOAT16:
         halved = _within_float16(order, halved)
 
@@ -199,7 +199,7 @@ def _in_mixed_precision(results: Sequence[Node], half: DType, *, has_units: bool
             pairs = zip(own.operands, node.operands, strict=True)
             own = own.with_operands(build.cast(x, old.dtype) for x, old in pairs)
         new[node] = own
-    return [build.cast(new[node], node.dtype) for node in results]
+    return [build.cast(new[node], node.dtype) for node in returned]
 
 
 def _view_of(view: Node) -> Node:
@@ -213,10 +213,11 @@ def _view_of(view: Node) -> Node:
 
 
 def insert_casts(results: Sequence[Node], target: Target) -> list[Node]:
+    """The graph's `results` are what the function returns, and the new values of its state."""
     half = OPERAND_TYPES[target.precision]
     if half is DType.FLOAT32:
-        results = _multiply_halves_directly(results)
+        returned = _multiply_halves_directly(results)
     else:
         has_units = any(shape.operands is half for shape in target.capabilities.matrices)
-        results = _in_mixed_precision(results, half, has_units=has_units)
-    return eliminate_common_subexpressions(results)
+        returned = _in_mixed_precision(results, half, has_units=has_units)
+    return eliminate_common_subexpressions(returned)

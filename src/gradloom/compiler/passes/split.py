@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from gradloom.compiler.passes.padded_axes import trims_little, untrimmed_rows
-from gradloom.compiler.queries import matmul_shape, matrix_family_of
+from gradloom.compiler.queries import is_on_matrix_units, matmul_shape, matrix_family_of
 from gradloom.compiler.rewriting import Target, rewrite
 from gradloom.dtypes import FLOATS, DType, Scalar
 from gradloom.graph import build
@@ -79,7 +79,7 @@ def _split_reduction(node: Node, capabilities: Capabilities) -> Node:
 
 def _split_product(node: Node, capabilities: Capabilities) -> Node:
     shape, rank = matmul_shape(node), len(node.shape)
-    if node.attribute is not None:
+    if is_on_matrix_units(node):
         family = matrix_family_of(node, capabilities)
         assert family is not None
         part = family.split_k_length(capabilities, shape)

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from gradloom.dtypes import INT32_MAX, INT32_MIN, DType
 from gradloom.formats.onnx.writer import Value, Writer
 from gradloom.graph.attributes import IndexKind
-from gradloom.graph.node import Step
+from gradloom.graph.node import FlatNode
 from gradloom.graph.ops import PREDICATES, Op
 
 _OPERATORS = {
@@ -39,25 +39,25 @@ _OPERATORS = {
 _LOGICAL = {Op.NOT: "Not", Op.AND: "And", Op.OR: "Or", Op.XOR: "Xor"}
 
 
-def write_map(writer: Writer, step: Step, operands: Sequence[Value]) -> str:
+def write_map(writer: Writer, node: FlatNode, operands: Sequence[Value]) -> str:
     names, dtype = [x.name for x in operands], operands[-1].dtype
-    if step.op is Op.CAST:
-        return _cast(writer, operands[0], step.dtype)
-    if step.op is Op.CHECK_INDEX:
-        return _check_index(writer, step, names[0])
-    if step.op in _LOGICAL:
-        return writer.add(("" if dtype is DType.BOOL else "Bitwise") + _LOGICAL[step.op], *names)
+    if node.op is Op.CAST:
+        return _cast(writer, operands[0], node.dtype)
+    if node.op is Op.CHECK_INDEX:
+        return _check_index(writer, node, names[0])
+    if node.op in _LOGICAL:
+        return writer.add(("" if dtype is DType.BOOL else "Bitwise") + _LOGICAL[node.op], *names)
     # Runtimes have few kernels for bytes and booleans, so those take a detour through int32.
     is_narrow = dtype in (DType.BOOL, DType.UINT8, DType.INT8)
     if is_narrow:
-        first = 1 if step.op is Op.WHERE else 0
+        first = 1 if node.op is Op.WHERE else 0
         names[first:] = [writer.cast(name, DType.INT32) for name in names[first:]]
         dtype = DType.INT32
-    if step.op in _COMPOSITES:
-        result = _COMPOSITES[step.op](writer, dtype, *names)
+    if node.op in _COMPOSITES:
+        result = _COMPOSITES[node.op](writer, dtype, *names)
     else:
-        result = writer.add(_OPERATORS[step.op], *names)
-    return writer.cast(result, step.dtype) if is_narrow and step.op not in PREDICATES else result
+        result = writer.add(_OPERATORS[node.op], *names)
+    return writer.cast(result, node.dtype) if is_narrow and node.op not in PREDICATES else result
 
 
 def _cast(writer: Writer, x: Value, dtype: DType) -> str:
@@ -71,10 +71,10 @@ def _cast(writer: Writer, x: Value, dtype: DType) -> str:
     return whole if dtype is DType.INT32 else writer.cast(whole, dtype)
 
 
-def _check_index(writer: Writer, step: Step, indices: str) -> str:
+def _check_index(writer: Writer, node: FlatNode, indices: str) -> str:
     """Gather from 0, 1, 2, ...: it counts a negative index from the end, and fails past the end."""
-    limit = writer.size(step.attribute.limit, DType.INT32)
-    if step.attribute.kind is not IndexKind.POSITION:  # a negative token is a mistake too
+    limit = writer.size(node.attribute.limit, DType.INT32)
+    if node.attribute.kind is not IndexKind.POSITION:  # a negative token is a mistake too
         is_negative = writer.add("Less", indices, writer.size(0, DType.INT32))
         indices = writer.add("Where", is_negative, limit, indices)
     return writer.add("Gather", writer.count_to(limit), indices)

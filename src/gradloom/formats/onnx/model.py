@@ -24,7 +24,7 @@ from gradloom.formats.onnx.sizes import (
 from gradloom.formats.onnx.writer import Value, Writer, declaration
 from gradloom.formats.tracing import Traced, trace
 from gradloom.graph import build
-from gradloom.graph.node import Graph, Step
+from gradloom.graph.node import FlatNode, Graph
 from gradloom.graph.ops import Op
 from gradloom.nn.module import Module, named_states
 from gradloom.tensors.state import State
@@ -116,40 +116,41 @@ class _Held:
 
 
 def _with_sources(traced: Traced) -> Graph:
-    """Each input step gets its source as its attribute, so that traces can be compared."""
+    """Each input gets its source as its attribute, so that traces can be compared."""
     sources = iter(traced.sources)
-    steps = [
-        _sourced(step, next(sources)) if step.op is Op.INPUT else step
-        for step in traced.graph.steps
+    flat_nodes = [
+        _sourced(node, next(sources)) if node.op is Op.INPUT else node
+        for node in traced.graph.flat_nodes
     ]
-    if traced.assigned and not any(step.op is Op.RANDOM for step in steps):  # which is named later
+    is_random = any(node.op is Op.RANDOM for node in flat_nodes)  # a later error names that
+    if traced.assigned and not is_random:
         raise UsageError(
             "The model cannot be exported to ONNX, because it uses the operation 'assign' on a "
             "parameter or buffer, and an ONNX model has no state. Return the new value instead."
         )
-    return traced.graph._replace(steps=tuple(steps))
+    return traced.graph._replace(flat_nodes=tuple(flat_nodes))
 
 
-def _sourced(step: Step, source: int | Tensor) -> Step:
+def _sourced(node: FlatNode, source: int | Tensor) -> FlatNode:
     if isinstance(source, int):
-        return step._replace(attribute=source)
+        return node._replace(attribute=source)
     if isinstance(source, State):
-        return step._replace(attribute=_Held(source))
+        return node._replace(attribute=_Held(source))
     # np.zeros((len(x), n)) and np.arange(len(x)) follow the batch size, as no stored array can.
     flat = source.numpy().reshape(-1)
     if flat.size and (flat == flat[0]).all():
-        return step._replace(op=Op.CONSTANT, attribute=build.encode(flat[0], step.dtype))
-    if step.dtype is DType.INT32 and np.array_equal(flat, np.arange(flat.size)):
-        return step._replace(op=Op.IOTA)
-    return step._replace(attribute=_Captured(flat.reshape(step.shape)))
+        return node._replace(op=Op.CONSTANT, attribute=build.encode(flat[0], node.dtype))
+    if node.dtype is DType.INT32 and np.array_equal(flat, np.arange(flat.size)):
+        return node._replace(op=Op.IOTA)
+    return node._replace(attribute=_Captured(flat.reshape(node.shape)))
 
 
 def _graph_inputs(
     writer: Writer, graph: Graph, model: object, arguments: Sequence[Value]
 ) -> list[Value]:
-    steps = [step for step in graph.steps if step.op is Op.INPUT]
-    held = [step for step in steps if not isinstance(step.attribute, int)]
-    weight_bytes = sum(math.prod(step.shape) * step.dtype.numpy.itemsize for step in held)
+    inputs = [node for node in graph.flat_nodes if node.op is Op.INPUT]
+    held = [node for node in inputs if not isinstance(node.attribute, int)]
+    weight_bytes = sum(math.prod(node.shape) * node.dtype.numpy.itemsize for node in held)
     if weight_bytes > _MOST_WEIGHT_BYTES:
         raise UsageError(
             f"An ONNX file holds {_MOST_WEIGHT_BYTES:,} bytes of weights, but the model has "
@@ -158,8 +159,8 @@ def _graph_inputs(
     states = named_states(model) if isinstance(model, Module) else {}
     names = {id(state): name for name, state in reversed(states.items())}
     values = []
-    for step in steps:
-        source = step.attribute
+    for node in inputs:
+        source = node.attribute
         if isinstance(source, int):
             values.append(arguments[source])
             continue
@@ -167,7 +168,7 @@ def _graph_inputs(
             name = writer.weight(names.get(id(source.state), "weight"), source.state.numpy())
         else:
             name = writer.weight("array", source.array)
-        values.append(Value(name, step.shape, step.dtype, step.shape))
+        values.append(Value(name, node.shape, node.dtype, node.shape))
     return values
 
 

@@ -1,4 +1,4 @@
-"""Each step of a graph as ONNX nodes."""
+"""Each node of a graph as ONNX nodes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from gradloom.formats.onnx.maps import WRITTEN_MAPS, write_map
 from gradloom.formats.onnx.sizes import Formula, Size, weighted_sum
 from gradloom.formats.onnx.writer import Value, Writer, declaration
 from gradloom.graph.build import decode
-from gradloom.graph.node import Graph, Step
+from gradloom.graph.node import FlatNode, Graph
 from gradloom.graph.ops import Op
 from gradloom.graph.scan import Scan
 
@@ -26,38 +26,38 @@ _REMEDIES = {
 def write_graph(writer: Writer, graph: Graph, inputs: Iterable[Value]) -> list[Value]:
     """Its outputs, given a value for each of its inputs."""
     # Runtimes drop pairs of casts between floats, which would change the model's answers.
-    if half := next((step.dtype for step in graph.steps if step.dtype in HALVES), None):
+    if half := next((node.dtype for node in graph.flat_nodes if node.dtype in HALVES), None):
         raise UsageError(
             f"The model cannot be exported to ONNX, because it has {half} tensors. Keep them in "
             "float32; for a language model, load it with gl.load(path, weights='f32')."
         )
     given = iter(inputs)
     rectified = {
-        at: x for at in range(len(graph.steps)) if (x := _rectified(graph, at)) is not None
+        at: x for at in range(len(graph.flat_nodes)) if (x := _rectified(graph, at)) is not None
     }
     needed = set(graph.outputs)
-    for at in reversed(range(len(graph.steps))):
+    for at in reversed(range(len(graph.flat_nodes))):
         if at in needed:
-            needed.update([rectified[at]] if at in rectified else graph.steps[at].operands)
+            needed.update([rectified[at]] if at in rectified else graph.flat_nodes[at].operands)
     values: dict[int, Any] = {}  # of a scan, the list of its results
-    for at, step in enumerate(graph.steps):
-        if step.op is Op.INPUT:
+    for at, node in enumerate(graph.flat_nodes):
+        if node.op is Op.INPUT:
             values[at] = next(given)
         elif at in needed and at in rectified:
             x = values[rectified[at]]
             values[at] = x._replace(name=writer.add("Relu", x.name))
         elif at in needed:
-            values[at] = _write_step(writer, step, [values[place] for place in step.operands])
+            values[at] = _write_node(writer, node, [values[place] for place in node.operands])
     return [values[at] for at in graph.outputs]
 
 
 def _rectified(graph: Graph, at: int) -> int | None:
-    """The x of a step that is where(x <= 0, 0, x). Runtimes fuse a Relu into its layer."""
-    step = graph.steps[at]
-    if step.op is not Op.WHERE or step.dtype is not DType.FLOAT32:
+    """The x of a node that is where(x <= 0, 0, x). Runtimes fuse a Relu into its layer."""
+    node = graph.flat_nodes[at]
+    if node.op is not Op.WHERE or node.dtype is not DType.FLOAT32:
         return None
-    condition, otherwise, x = step.operands
-    test = graph.steps[condition]
+    condition, otherwise, x = node.operands
+    test = graph.flat_nodes[condition]
     is_test = test.op is Op.LESS_EQUAL and test.operands[0] == x
     return (
         x if is_test and _is_zero(graph, test.operands[1]) and _is_zero(graph, otherwise) else None
@@ -65,34 +65,34 @@ def _rectified(graph: Graph, at: int) -> int | None:
 
 
 def _is_zero(graph: Graph, at: int) -> bool:
-    step = graph.steps[at]
-    if step.op in (Op.BROADCAST, Op.RESHAPE):
-        return _is_zero(graph, step.operands[0])
-    return step.op is Op.CONSTANT and step.attribute == bytes(4)
+    node = graph.flat_nodes[at]
+    if node.op in (Op.BROADCAST, Op.RESHAPE):
+        return _is_zero(graph, node.operands[0])
+    return node.op is Op.CONSTANT and node.attribute == bytes(4)
 
 
-def _write_step(writer: Writer, step: Step, operands: list[Any]) -> Any:
-    if step.op is Op.SCAN:
-        return _scan(writer, step.attribute, operands)
-    if step.op is Op.SCAN_RESULT:
-        name = operands[0][step.attribute]
-        return Value(name, step.shape, step.dtype, step.shape)
-    if step.op is Op.CONSTANT:
-        return Value(_constant(writer, step.attribute, step.dtype), step.shape, step.dtype, ())
-    if 0 in step.shape:  # runtimes disagree about slices and sums of nothing
-        return Value(writer.size(0, step.dtype), step.shape, step.dtype, ())
-    is_of_scalar = step.op in (Op.RESHAPE, Op.TRANSPOSE, Op.SLICE) and operands[0].held == ()
-    if is_of_scalar or step.op in (Op.BROADCAST, Op.BARRIER):
-        return operands[0]._replace(shape=step.shape)
-    if step.op in WRITTEN_MAPS:
-        return Value(write_map(writer, step, operands), step.shape, step.dtype, _joined(operands))
-    if step.op not in _WRITERS:
-        remedy = _REMEDIES.get(step.op, "Export a model that does without it.")
+def _write_node(writer: Writer, node: FlatNode, operands: list[Any]) -> Any:
+    if node.op is Op.SCAN:
+        return _scan(writer, node.attribute, operands)
+    if node.op is Op.SCAN_RESULT:
+        name = operands[0][node.attribute]
+        return Value(name, node.shape, node.dtype, node.shape)
+    if node.op is Op.CONSTANT:
+        return Value(_constant(writer, node.attribute, node.dtype), node.shape, node.dtype, ())
+    if 0 in node.shape:  # runtimes disagree about slices and sums of nothing
+        return Value(writer.size(0, node.dtype), node.shape, node.dtype, ())
+    is_of_scalar = node.op in (Op.RESHAPE, Op.TRANSPOSE, Op.SLICE) and operands[0].held == ()
+    if is_of_scalar or node.op in (Op.BROADCAST, Op.BARRIER):
+        return operands[0]._replace(shape=node.shape)
+    if node.op in WRITTEN_MAPS:
+        return Value(write_map(writer, node, operands), node.shape, node.dtype, _joined(operands))
+    if node.op not in _WRITERS:
+        remedy = _REMEDIES.get(node.op, "Export a model that does without it.")
         raise UsageError(
             f"The model cannot be exported to ONNX, because it uses the operation "
-            f"{step.op.name.lower()!r}. {remedy}"
+            f"{node.op.name.lower()!r}. {remedy}"
         )
-    return Value(_WRITERS[step.op](writer, step, *operands), step.shape, step.dtype, step.shape)
+    return Value(_WRITERS[node.op](writer, node, *operands), node.shape, node.dtype, node.shape)
 
 
 def _joined(operands: Sequence[Value]) -> tuple[Size, ...]:
@@ -107,44 +107,44 @@ def _constant(writer: Writer, value: bytes | Size, dtype: DType) -> str:
     return writer.size(value, dtype)
 
 
-def _iota(writer: Writer, step: Step) -> str:
-    count = writer.add("ReduceProd", writer.sizes([1, *step.shape]), keepdims=0)
-    return writer.reshape(writer.count_to(writer.cast(count, DType.INT32)), step.shape)
+def _iota(writer: Writer, node: FlatNode) -> str:
+    count = writer.add("ReduceProd", writer.sizes([1, *node.shape]), keepdims=0)
+    return writer.reshape(writer.count_to(writer.cast(count, DType.INT32)), node.shape)
 
 
-def _slice(writer: Writer, step: Step, x: Value) -> str:
-    starts, strides = zip(*step.attribute, strict=True)
+def _slice(writer: Writer, node: FlatNode, x: Value) -> str:
+    starts, strides = zip(*node.attribute, strict=True)
     if any(isinstance(stride, Formula) for stride in strides):
         raise UsageError("ONNX export needs slices whose step does not change with the batch size.")
     # Backwards, the end may be before element 0, which only counting from the far end can say.
     ends = [
         weighted_sum((1, start), (stride, count), (-1 if stride < 0 else 0, extent))
-        for start, stride, count, extent in zip(starts, strides, step.shape, x.shape, strict=True)
+        for start, stride, count, extent in zip(starts, strides, node.shape, x.shape, strict=True)
     ]
     bounds = map(writer.sizes, (starts, ends, range(len(starts)), strides))
     return writer.add("Slice", writer.whole(x), *bounds)
 
 
-def _pad(writer: Writer, step: Step, x: Value) -> str:
-    before, fill = step.attribute
+def _pad(writer: Writer, node: FlatNode, x: Value) -> str:
+    before, fill = node.attribute
     after = [
         weighted_sum((1, result), (-1, extent), (-1, start))
-        for result, extent, start in zip(step.shape, x.shape, before, strict=True)
+        for result, extent, start in zip(node.shape, x.shape, before, strict=True)
     ]
     widths = writer.sizes([*before, *after])
-    return writer.add("Pad", writer.whole(x), widths, _constant(writer, fill, step.dtype))
+    return writer.add("Pad", writer.whole(x), widths, _constant(writer, fill, node.dtype))
 
 
-def _reduce(writer: Writer, step: Step, x: Value) -> str:
-    operator = {Op.SUM: "ReduceSum", Op.MAX: "ReduceMax", Op.MIN: "ReduceMin"}[step.op]
+def _reduce(writer: Writer, node: FlatNode, x: Value) -> str:
+    operator = {Op.SUM: "ReduceSum", Op.MAX: "ReduceMax", Op.MIN: "ReduceMin"}[node.op]
     return writer.add(operator, writer.whole(x), writer.sizes([1]), keepdims=0)
 
 
-def _scatter_add(writer: Writer, step: Step, values: Value, indices: Value) -> str:
+def _scatter_add(writer: Writer, node: FlatNode, values: Value, indices: Value) -> str:
     """The index -1 stands for no row. In ONNX it is the last, so one more is added and cut off."""
-    parts, rows, width = step.shape
+    parts, rows, width = node.shape
     zeros = Value(
-        writer.size(0, step.dtype), (parts, weighted_sum((1, rows), (1, 1)), width), step.dtype, ()
+        writer.size(0, node.dtype), (parts, weighted_sum((1, rows), (1, 1)), width), node.dtype, ()
     )
     column = writer.add("Unsqueeze", writer.whole(indices), writer.sizes([2]))
     places = writer.add("Expand", column, writer.sizes(values.shape))
@@ -163,7 +163,7 @@ def _scan(writer: Writer, scan: Scan, operands: list[Value]) -> list[str]:
     """Fixed values need no passing: a body sees the names around it."""
     count = scan.carries + scan.items
     outer = [writer.whole(x) for x in operands[:count]]
-    types = [(step.shape, step.dtype) for step in scan.body.steps if step.op is Op.INPUT][:count]
+    types = [(x.shape, x.dtype) for x in scan.body.flat_nodes if x.op is Op.INPUT][:count]
     if not scan.items:  # ONNX takes the number of steps from a sequence
         outer.append(writer.count_to(writer.size(scan.length, DType.INT32)))
         types.append(((), DType.INT32))
@@ -185,10 +185,10 @@ def _scan(writer: Writer, scan: Scan, operands: list[Value]) -> list[str]:
 
 
 def _operator(name: str, attribute: str | None = None) -> Callable[..., str]:
-    """For an operation that ONNX has as it is. It may have a name for the step's attribute."""
+    """For an operation that ONNX has as it is. It may have a name for the node's attribute."""
 
-    def write(writer: Writer, step: Step, *operands: Value) -> str:
-        attributes = {} if attribute is None else {attribute: step.attribute}
+    def write(writer: Writer, node: FlatNode, *operands: Value) -> str:
+        attributes = {} if attribute is None else {attribute: node.attribute}
         return writer.add(name, *map(writer.whole, operands), **attributes)
 
     return write
@@ -196,7 +196,7 @@ def _operator(name: str, attribute: str | None = None) -> Callable[..., str]:
 
 _WRITERS: dict[Op, Callable[..., str]] = {
     Op.IOTA: _iota,
-    Op.RESHAPE: lambda writer, step, x: writer.reshape(writer.whole(x), step.shape),
+    Op.RESHAPE: lambda writer, node, x: writer.reshape(writer.whole(x), node.shape),
     Op.TRANSPOSE: _operator("Transpose", "perm"),
     Op.SLICE: _slice,
     Op.PAD: _pad,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.errors import UsageError
 from gradloom.graph.build import decode
-from gradloom.graph.node import Graph, Step
+from gradloom.graph.node import FlatNode, Graph
 from gradloom.graph.ops import Op
 
 
@@ -66,21 +66,23 @@ class SizeDependenceError(UsageError):
 
 def generalise(graphs: Sequence[Graph], points: Sequence[Point]) -> Graph:
     """One graph in which a Formula stands for each number that varies, also a constant's value."""
-    if len({(len(graph.steps), graph.outputs) for graph in graphs}) > 1:
+    if len({(len(graph.flat_nodes), graph.outputs) for graph in graphs}) > 1:
         raise SizeDependenceError("it runs different operations at different sizes")
-    steps = zip(*(graph.steps for graph in graphs), strict=True)
-    return graphs[0]._replace(steps=tuple(_step(versions, points) for versions in steps))
+    flat_nodes = zip(*(graph.flat_nodes for graph in graphs), strict=True)
+    return graphs[0]._replace(
+        flat_nodes=tuple(_merged_node(versions, points) for versions in flat_nodes)
+    )
 
 
-def _step(versions: Sequence[Step], points: Sequence[Point]) -> Step:
+def _merged_node(versions: Sequence[FlatNode], points: Sequence[Point]) -> FlatNode:
     first = versions[0]
-    if len({(step.op, step.operands, step.dtype) for step in versions}) > 1:
+    if len({(node.op, node.operands, node.dtype) for node in versions}) > 1:
         raise SizeDependenceError("it runs different operations at different sizes")
-    attributes = [step.attribute for step in versions]
+    attributes = [node.attribute for node in versions]
     if first.op is Op.CONSTANT and len(set(attributes)) > 1:
         values = [decode(attribute, first.dtype) for attribute in attributes]
         attributes = [int(value) if value % 1 == 0 else value for value in values]
-    shape = _merge([step.shape for step in versions], points, first.op)
+    shape = _merge([node.shape for node in versions], points, first.op)
     return first._replace(shape=shape, attribute=_merge(attributes, points, first.op))
 
 

@@ -9,23 +9,23 @@ import numpy as np
 from gradloom.formats.onnx.sizes import Size, SizeDependenceError, weighted_sum
 from gradloom.formats.onnx.writer import Value, Writer
 from gradloom.graph.attributes import Window
-from gradloom.graph.node import Step
+from gradloom.graph.node import FlatNode
 from gradloom.graph.ops import Op
 
 
-def convolution(writer: Writer, step: Step, images: Value, weights: Value) -> str:
+def convolution(writer: Writer, node: FlatNode, images: Value, weights: Value) -> str:
     return _channels_first(
-        writer, "Conv", [images, weights], step.attribute, group=_groups(images.shape, weights)
+        writer, "Conv", [images, weights], node.attribute, group=_groups(images.shape, weights)
     )
 
 
-def transposed_convolution(writer: Writer, step: Step, images: Value, weights: Value) -> str:
-    window = _fixed_window(step.attribute)
+def transposed_convolution(writer: Writer, node: FlatNode, images: Value, weights: Value) -> str:
+    window = _fixed_window(node.attribute)
     # The last pixels of the result, which no window reaches.
     beyond = [
         weighted_sum((1, result), (1, sum(padding) - span + stride), (-stride, extent))
         for result, extent, padding, span, stride in zip(
-            step.shape[1:-1],
+            node.shape[1:-1],
             images.shape[1:-1],
             window.padding,
             window.span,
@@ -38,14 +38,14 @@ def transposed_convolution(writer: Writer, step: Step, images: Value, weights: V
         "ConvTranspose",
         [images, weights],
         window,
-        group=_groups(step.shape, weights),
+        group=_groups(node.shape, weights),
         output_padding=_fixed(beyond),
     )
 
 
-def pool(writer: Writer, step: Step, images: Value) -> str:
-    window = _fixed_window(step.attribute)
-    is_max = step.op is Op.MAX_POOL
+def pool(writer: Writer, node: FlatNode, images: Value) -> str:
+    window = _fixed_window(node.attribute)
+    is_max = node.op is Op.MAX_POOL
     # onnxruntime takes no padding that is as large as the window.
     if any(max(pair) >= size for pair, size in zip(window.padding, window.size, strict=True)):
         before, after = zip((0, 0), *window.padding, (0, 0), strict=True)

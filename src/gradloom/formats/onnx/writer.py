@@ -14,7 +14,7 @@ from gradloom.formats.onnx.sizes import BATCH, LENGTH, Size, factors
 
 
 class Value(NamedTuple):
-    """A step's result. A broadcast is put off, since ONNX's maps broadcast by themselves."""
+    """A node's result. A broadcast is put off, since ONNX's maps broadcast by themselves."""
 
     name: str
     shape: tuple[Size, ...]

@@ -46,7 +46,7 @@ def compile_for_web(function: Callable[..., Tensor], arguments: Sequence[Array])
             "A web page runs a model that only reads its state, but this one draws random numbers "
             "or assigns to a buffer in eval mode. Do that only `if self.training`."
         )
-    result = graph.steps[graph.outputs[0]]
+    result = graph.flat_nodes[graph.outputs[0]]
     if BROWSER.item_size(result.dtype) != 4:
         raise UsageError(
             f"A web page reads results of 32 bits, but the model returns {result.dtype}. End it "

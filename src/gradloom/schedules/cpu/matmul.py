@@ -8,7 +8,7 @@ which stays in the L1 cache. The microkernel multiplies each strip by each panel
 import math
 from functools import partial
 
-from gradloom.kernel.builder import Builder
+from gradloom.kernel.builder import Builder, at_least
 from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.language import Type
 from gradloom.schedules.cpu.blocking import ranked_blockings
@@ -74,7 +74,7 @@ class _Task:
                 self._prefetch_stores(strip, panel, k_block)
                 self._prefetch_next_strips(strip, place, panel - first_panel, k_block)
             self._multiply_tile(strip, place, panel - first_panel, k_block, held)
-        with builder.when(builder.holds(k_block - (self.k_blocks - 1))):
+        with builder.when(builder.holds(at_least(k_block, self.k_blocks - 1))):
             self._store_strip(strip, held)
 
     def _multiply_tile(
@@ -87,7 +87,7 @@ class _Task:
 
         tile = Tile(builder, block.tile)
         if self.k_blocks > 1:
-            with builder.when(builder.holds(k_block - 1)):
+            with builder.when(builder.holds(at_least(k_block, 1))):
                 tile.fill(lambda row, column: builder.load(self.accumulators, held_at(row, column)))
         load_a = self.strips.reader(strip, place, start)
         for k in steps(builder, start, start + block.k_block, self.shape.k):
@@ -110,7 +110,7 @@ class _Task:
 
     def _prefetch_stores(self, strip: Index, panel: Index, k_block: Index) -> None:
         builder, shape, tile = self.builder, self.shape, self.block.tile
-        with builder.when(builder.holds(k_block - (self.k_blocks - 1))):
+        with builder.when(builder.holds(at_least(k_block, self.k_blocks - 1))):
             for row in builder.loop(tile.rows, self.strips.top(strip)):
                 for offset in range(0, tile.columns, CACHE_LINE):
                     column = builder.clamp(panel * tile.columns + offset, shape.columns)

@@ -68,7 +68,7 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
     if x._node.dtype is dtype:
         return x
     result = Tensor._of(build.cast(x._node, dtype))
-    if x._node.dtype in FLOATS and dtype in FLOATS and context.recording:
+    if x._node.dtype in FLOATS and dtype in FLOATS and context.grad_enabled:
         result._links = ((x, same_gradient),)
     return result
 

@@ -49,11 +49,11 @@ class _Traces(TakingTurns):
         self._count = 0
 
     def call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        device, recording = current_device(), context.recording
+        device, grad_enabled = current_device(), context.grad_enabled
         # The usual call passes only tensors, like the one before it, and skips the search.
         types = [(x._node.shape, x._node.dtype) for x in arguments if type(x) is Tensor]
         is_plain = len(types) == len(arguments) and not keywords
-        plain_call = (types, device, recording) if is_plain else None
+        plain_call = (types, device, grad_enabled) if is_plain else None
         with self._lock:
             if is_plain and plain_call == self._last_plain_call:
                 _, replay, guards = self._entries[0]
@@ -62,7 +62,7 @@ class _Traces(TakingTurns):
             self._last_plain_call = None
             leaves: list[Any] = []
             structure = take_apart((arguments, keywords), describe_argument, leaves)
-            replay = self._find_or_trace((structure, device, recording), leaves)
+            replay = self._find_or_trace((structure, device, grad_enabled), leaves)
             self._last_plain_call = plain_call if replay.guards else None
             return replay.run(leaves)
 
@@ -101,16 +101,16 @@ class _Traces(TakingTurns):
                 return replay.executable
         return device.prepare(graph, replayed=True, precision=precision)
 
-    def _explain(self, structure: Structure, device: Device, recording: bool) -> None:
+    def _explain(self, structure: Structure, device: Device, grad_enabled: bool) -> None:
         if not self._entries:
             return  # every trace so far has raised
-        old_structure, old_device, was_recording = self._entries[0].key
+        old_structure, old_device, was_enabled = self._entries[0].key
         (old_positional, old_keywords), (positional, keywords) = old_structure[2], structure[2]
         cause = (
             first_difference(old_positional, positional, "arguments")
             or first_difference(old_keywords, keywords, "keywords")
             or (device is not old_device and "the device changed")
-            or (recording != was_recording and "gl.no_grad() was entered or left")
+            or (grad_enabled != was_enabled and "gl.no_grad() was entered or left")
             or ((attribute := self._entries[0].guards.changed) and f"{attribute} changed")
             or "a train or eval mode or a frozen parameter changed"
         )
@@ -161,6 +161,10 @@ def compile(function: Callable[..., Any] | None = None, *, precision: str = "f32
     Tensors, arrays and floats among the arguments are inputs; other arguments, and Python values
     that the function captures, are constants. Parameters and buffers are found by themselves,
     and a change to a module or an optimizer that the function uses traces it again.
+
+    `precision` is "f32" (true float32), "bf16" or "f16" (mixed precision: products and activations
+    in that type, with float32 sums and state), or "mixed", which takes the one of those three that
+    suits the device best.
     """
     if precision not in (*OPERAND_TYPES, "mixed"):
         raise UsageError(f"precision is 'f32', 'bf16', 'f16' or 'mixed', but got {precision!r}.")

@@ -1,4 +1,7 @@
-"""Compiles LLVM IR to PTX, which needs no GPU."""
+"""The PTX targets, such as sm_80: what each can do, and how LLVM IR is compiled for it.
+
+Nothing here needs a GPU.
+"""
 
 import functools
 from typing import Any
@@ -47,7 +50,8 @@ def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int)
         subgroup=32,
         converts=HALVES if has_bf16 else frozenset({DType.FLOAT16}),
         matrices=tuple(matrices),
-        has_approximate_maths=has_bf16,  # max.NaN is as new as bfloat16
+        # The approximations are older, but the flag also promises max.NaN, which came with sm_80.
+        has_approximate_maths=has_bf16,
     )
 
 
