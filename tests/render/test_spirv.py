@@ -4,11 +4,14 @@ import dataclasses
 import re
 
 import hardware
+import numpy as np
 import pytest
 import spirv_tools
+from matrix_simulator import with_matrices
 
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import DType
+from gradloom.nn import functional as F
 from gradloom.render import spirv
 
 pytestmark = spirv_tools.needed
@@ -40,12 +43,31 @@ def canonical(module):
     return re.sub(r"%\d+", lambda id_: f"%{numbers.setdefault(id_[0], len(numbers))}", text)
 
 
+def assert_is_valid_and_assembles_as_with_spirv_as(source):
+    spirv_tools.validate(ours := spirv.assemble(source))
+    theirs = spirv_tools.run("spirv-as", source.encode(), "--target-env", "spv1.3", "-o", "-")
+    assert canonical(ours) == canonical(theirs)
+
+
 @pytest.mark.parametrize(("device", "precision"), [("bare", "f32"), ("full", "f16")])
 def test_modules_are_valid_and_assemble_as_with_spirv_as(device, precision):
     for source in sources(device, precision):
-        spirv_tools.validate(ours := spirv.assemble(source))
-        theirs = spirv_tools.run("spirv-as", source.encode(), "--target-env", "spv1.3", "-o", "-")
-        assert canonical(ours) == canonical(theirs)
+        assert_is_valid_and_assembles_as_with_spirv_as(source)
+
+
+@pytest.mark.parametrize(("shape", "precision"), [((16, 16, 16), "bf16"), ((8, 16, 16), "f16")])
+def test_modules_with_cooperative_matrices(shape, precision):
+    def layer(x, weight, bias):
+        heads = F.linear(x, weight, bias).reshape(32, 1, 64, 32)
+        return F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    arrays = (np.zeros(shape, np.float32) for shape in ((2048, 32), (32, 32), 32))
+    graph = hardware.graph_of(hardware.with_gradients(layer), *arrays, precision=precision)
+    plan = make_plan(graph, with_matrices(shape, 32), precision)
+    texts = [spirv.render(kernel, EVERYTHING) for kernel in plan.kernels]
+    assert sum("OpCooperativeMatrixMulAddKHR" in text for text in texts) >= 5
+    for text in texts:
+        assert_is_valid_and_assembles_as_with_spirv_as(text)
 
 
 def test_all_float_arithmetic_is_marked_no_contraction():

@@ -6,17 +6,19 @@ from unittest import mock
 import numpy as np
 import pytest
 from conftest import require
-from hardware import results_on
+from hardware import results_on, using
 from matrix_simulator import MatrixSimulator
 
 import gradloom as gl
-from gradloom.backends import choice
+from gradloom import nn
+from gradloom.backends import choice, compiled, matrix_speed, vulkan
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.dtypes import OPERAND_TYPES
+from gradloom.kernel.builder import Builder
 from gradloom.kernel.matrices import MatrixUnit
 from gradloom.nn import functional as F
-from gradloom.schedules.cooperative_matrix import attention, matmul, tiling
+from gradloom.schedules.cooperative_matrix import attention, attention_layouts, matmul, tiling
 
 # (m, n, k), the subgroup's size, and the precision.
 SIMULATED = {
@@ -55,7 +57,11 @@ def simulated(monkeypatch, name, **limits):
     return Unit(precision)
 
 
-@pytest.fixture(params=[*SIMULATED, "vulkan-f16", "vulkan-bf16"])
+VULKAN = ["vulkan-f16", "vulkan-bf16"]
+only_vulkan = pytest.mark.parametrize("unit", VULKAN, indirect=True)
+
+
+@pytest.fixture(params=[*SIMULATED, *VULKAN])
 def unit(request, monkeypatch):
     if request.param in SIMULATED:
         return simulated(monkeypatch, request.param)
@@ -70,12 +76,12 @@ def unit(request, monkeypatch):
 def draw(*shape, seed=0):
     """Numbers that both 16-bit types hold exactly, so that their products are exact too."""
     values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-    return np.round(values * 32) / 32
+    return np.round(values * 16) / 16
 
 
 def error(got, expected):
     expected = np.asarray(expected, np.float64)
-    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+    return np.linalg.norm(np.asarray(got) - expected) / np.linalg.norm(expected)
 
 
 def assert_multiplies_in_all_transposes(unit, batch, rows, columns, k):
@@ -90,7 +96,7 @@ def assert_multiplies_in_all_transposes(unit, batch, rows, columns, k):
 
 
 @pytest.mark.parametrize(
-    "sizes", [((), 16, 16, 16), ((), 65, 37, 67), ((), 24, 32, 700), ((2,), 40, 70, 24)], ids=str
+    "sizes", [((), 16, 16, 16), ((), 41, 37, 67), ((), 24, 32, 700), ((2,), 20, 38, 24)], ids=str
 )
 def test_products_in_all_transposes(unit, sizes):
     assert_multiplies_in_all_transposes(unit, *sizes)
@@ -186,3 +192,103 @@ def assert_attends(unit, queries, keys, size, **options):
 )
 def test_attention_and_its_gradients(unit, queries, keys, size, options):
     assert_attends(unit, queries, keys, size, **options)
+
+
+@pytest.mark.parametrize("layout", attention_layouts.LAYOUTS[1:], ids=str)
+def test_every_attention_layout(monkeypatch, layout):
+    monkeypatch.setattr(attention, "ranked_layouts", lambda *_: [layout])
+    assert_attends(simulated(monkeypatch, "nvidia"), 70, 70, 16, is_causal=True)
+
+
+@pytest.mark.parametrize("barrier", ["barrier", "subgroup_barrier"])
+def test_the_simulator_notices_missing_barriers(monkeypatch, barrier):
+    monkeypatch.setattr(Builder, barrier, lambda _: None)
+    with pytest.raises(AssertionError, match=r"not equal|a missing barrier"):
+        assert_multiplies_in_all_transposes(simulated(monkeypatch, "nvidia"), (), 32, 32, 16)
+
+
+# Sizes that only a real card runs in a test's time. They reach the large tiles, and any race.
+
+
+@pytest.fixture
+def card(unit):
+    if current_device().info.kind == "software":
+        pytest.skip("too large without a GPU")
+    return unit
+
+
+@only_vulkan
+@pytest.mark.parametrize(
+    "sizes", [((), 4099, 1003, 501), ((), 264, 392, 20000), ((70,), 256, 256, 64)], ids=str
+)
+def test_large_products(card, sizes):
+    assert_multiplies_in_all_transposes(card, *sizes)
+
+
+@only_vulkan
+@pytest.mark.parametrize("size", [64, 80, 128])
+def test_long_attention(card, size):
+    assert_attends(card, 1000, 1000, size, is_causal=True, dropout_p=0.1, enable_gqa=True)
+
+
+@only_vulkan
+@pytest.mark.parametrize("name", ["gpt", "llama", "cnn"])
+def test_the_gradients_of_a_model_are_right_and_repeat(card, name):
+    generator = np.random.default_rng(0)
+    gl.seed(0)
+    if name == "cnn":
+        layers = [nn.Conv2d(5, 40, 3, padding=1), nn.GELU(), nn.Conv2d(40, 70, 3), nn.Tanh()]
+        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(11 * 9 * 70, 301))
+        batch = draw(60, 13, 11, 5), generator.integers(0, 301, 60)
+    else:
+        model = (gl.models.GPT if name == "gpt" else gl.models.Llama)(301, 150, 2, 3, 156)
+        batch = generator.integers(0, 301, (2, 40, 150))
+
+    def gradients(inputs, targets):
+        loss = F.cross_entropy(model(inputs), targets)
+        return gl.grad(loss * 1024, model.parameters())  # so that float16 keeps the small ones
+
+    first = card(gradients, *batch)
+    for again, gradient in zip(card(lambda *x: gradients(*x), *batch), first, strict=True):
+        np.testing.assert_array_equal(again, gradient)
+    gl.use_device("cpu")
+    errors = [*map(error, first, gl.compile(gradients)(*batch))]
+    assert max(errors) < 8 * ROUNDING[card.precision], errors
+
+
+# Whether matrices are used at all.
+
+
+def uses_matrices(device):
+    """For a product, which must be right either way."""
+    a = draw(16, 16)
+    product = gl.compile(lambda a: a @ a, precision="f16")
+    with using(device), mock.patch.object(device, "program", wraps=device.program) as program:
+        np.testing.assert_array_equal(product(a), a @ a)
+    return bool(program.call_args.args[0].matrix_operands)
+
+
+@pytest.mark.parametrize(
+    ("setting", "are_faster", "are_used"),
+    [("", True, True), ("", False, False), ("1", False, True), ("0", True, False)],
+)
+def test_slow_matrices_are_set_aside_unless_the_user_insists(
+    monkeypatch, tmp_path, setting, are_faster, are_used
+):
+    monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
+    monkeypatch.setenv("GRADLOOM_MATRICES", setting)
+    monkeypatch.setattr(compiled, "check_once", lambda *_: None)
+    timing = mock.Mock(return_value=[1.0, 0.5 if are_faster else 2.0])
+    monkeypatch.setattr(matrix_speed, "_seconds", timing)
+    for _ in range(2):  # as in two processes
+        assert uses_matrices(MatrixSimulator((16, 16, 16), 32, checks=True)) == are_used
+    assert timing.call_count == (0 if setting else 1)
+
+
+def test_a_real_timing_keeps_the_matrices_of_a_card_and_not_those_of_lavapipe(monkeypatch):
+    require("vulkan")
+    device = vulkan.open_device(0)
+    if not device.capabilities.matrices or device.info.kind == "integrated":
+        pytest.skip("it is not known which way is faster here")
+    monkeypatch.delenv("GRADLOOM_MATRICES", raising=False)
+    assert uses_matrices(device) == (device.info.kind == "discrete")

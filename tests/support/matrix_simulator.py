@@ -8,7 +8,7 @@ their accesses to a word of shared memory, unless both only read it.
 import numpy as np
 from simulator import Simulator, Team
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import HALVES, DType
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface, MatrixShape
 from gradloom.kernel.language import (
     Assign,
@@ -109,22 +109,23 @@ class Subgroup(Team):
 
 def with_matrices(shape, subgroup, **limits):
     """The capabilities of a small card whose instruction has this (m, n, k)."""
-    halves = (DType.FLOAT16, DType.BFLOAT16)
     usual = {"processors": 2, "most_threads": 1024, "group_memory": 32 * 1024}
     return Capabilities(
         has_workgroups=True,
         subgroup=subgroup,
         converts=frozenset({DType.FLOAT16}),
         has_approximate_maths=True,
-        matrices=tuple(MatrixShape(MatrixInterface.COOPERATIVE, *shape, x) for x in halves),
+        matrices=tuple(MatrixShape(MatrixInterface.COOPERATIVE, *shape, x) for x in HALVES),
         **usual | limits,
     )
 
 
 class MatrixSimulator(Simulator):
-    def __init__(self, shape, subgroup, **limits):
+    def __init__(self, shape, subgroup, *, checks=False, **limits):
         super().__init__(has_warpgroups=False)
         self.capabilities = with_matrices(shape, subgroup, **limits)
+        if not checks:  # tests cover more than the self-check, which takes seconds to simulate
+            self._trusted_operands.update(HALVES)
 
     def teams_of(self, routine, group):
         if routine.matrix_shape is None:
@@ -133,6 +134,3 @@ class MatrixSimulator(Simulator):
         assert 4 * sum(x.size for x in routine.arrays) <= self.capabilities.group_memory
         firsts = range(0, routine.threads, size)
         return [Subgroup(routine, group, range(first, first + size)) for first in firsts]
-
-    def _check_matrix_units(self, precision):
-        """The tests check more than this would, and each simulation of it takes seconds."""

@@ -49,6 +49,7 @@ class Capabilities:
     # The 16-bit floats that an instruction converts. The others take a few integer operations.
     converts: frozenset[DType] = frozenset()
     matrices: tuple[MatrixShape, ...] = ()
+    operand_copies: int = 1  # threads that hold each element of a cooperative matrix's operand
     # It has a quick exp2 and reciprocal that are off by a few roundings. Only mixed precision uses
     # them.
     has_approximate_maths: bool = False

@@ -16,6 +16,7 @@ _GRAPHICS_QUEUE, _COMPUTE_QUEUE, _TRANSFER_QUEUE = 0x1, 0x2, 0x4
 _SHUFFLES = 0x11  # the basic subgroup operations, and shuffles
 _SUBGROUP_SCOPE = 3
 _FLOAT32 = 1
+_AMD = 0x1002  # its PCI vendor id
 _OPERAND_TYPES = {0: DType.FLOAT16, 1000141000: DType.BFLOAT16}
 _KINDS: dict[int, DeviceKind] = {2: "discrete", 4: "software"}
 # A card that two drivers list goes to the one that is not here, or else to the earlier: AMD's own
@@ -191,6 +192,7 @@ class Adapter:
         if features.subgroup > 1 and self.subgroup_sizes.stages & COMPUTE_STAGE:
             most_threads = min(most_threads, features.subgroup * self.subgroup_sizes.most_in_group)
         threads = 256 if most_threads >= 256 else 64
+        is_amd = self.properties.vendor == _AMD
         largest_allocation = self._properties(vk.Maintenance3Properties).largest_allocation
         return Capabilities(
             has_workgroups=True,
@@ -203,8 +205,11 @@ class Adapter:
             bindings=min(limits.storage_buffers, _MOST_BINDINGS),
             binding_bytes=min(limits.storage_buffer_range, largest_allocation, _LARGEST_BINDING),
             has_bytes=features.has_8_bit_storage,
+            # Vulkan cannot ask for bfloat16 to be rounded to even, and NVIDIA's driver truncates.
             converts=frozenset({DType.FLOAT16} if features.rounds_float16 else ()),
             matrices=self.matrices,
+            # In RDNA3, every 16 threads of a subgroup hold the whole of each operand.
+            operand_copies=max(1, features.subgroup // 16) if is_amd else 1,
             has_approximate_maths=features.keeps_special_values,
             loop_turns=_LAVAPIPE_LOOP_TURNS if is_software else UNLIMITED,
             is_emulated=is_software,

@@ -59,7 +59,7 @@ _CAPABILITIES = _table("""
     BFloat16CooperativeMatrixKHR=5118 VulkanMemoryModel=5345 CooperativeMatrixKHR=6022
 """)
 _ENUMERANTS = _table("""
-    None=0 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0
+    None=0 DontUnroll=2 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0
     LocalSize=17 DenormPreserve=4459 SignedZeroInfNanPreserve=4461 RoundingModeRTE=4462
     Input=1 Uniform=2 Workgroup=4 Function=7 StorageBuffer=12 NonPrivatePointer=32
 

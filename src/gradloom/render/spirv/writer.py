@@ -217,7 +217,9 @@ class Writer:
         module.label(header)
         counter = module.value("OpLoad", uint, variable)
         goes_on = module.value("OpSLessThan", module.type("bool"), counter, *self.lanes(loop.stop))
-        module.statement("OpLoopMerge", end, step, "None")
+        # Loops over matrices come unrolled as far as the registers allow, and more would spill.
+        has_matrices = "CooperativeMatrixKHR" in module.capabilities
+        module.statement("OpLoopMerge", end, step, "DontUnroll" if has_matrices else "None")
         module.statement("OpBranchConditional", goes_on, body, end)
         module.label(body)
         self.ids[loop.counter] = [counter]
@@ -326,7 +328,10 @@ class Writer:
             case Instruction.IS_NAN:
                 return self._is_nan(*operands)
             case Instruction.ROUND_TO:
-                return floats_of_halves(module, halves_of_floats(module, operands), 1)[0]
+                # NVIDIA's compiler drops a conversion there and back if it can see both halves.
+                word = halves_of_floats(module, operands)
+                hidden = module.integer_value("OpBitwiseOr", word, self._opaque_zero)
+                return floats_of_halves(module, hidden, 1)[0]
             case Instruction.PACK_HALVES:
                 return halves_of_floats(module, operands)
             case Instruction.APPROXIMATE_RECIPROCAL:

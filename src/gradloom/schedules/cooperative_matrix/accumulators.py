@@ -28,18 +28,21 @@ class Accumulators:
             (top, left): unit.builder.local(zeros) for top in self._tops for left in self._lefts
         }
 
+    def operands(self, a: Fragments, b: Fragments, first_k: int) -> list[Value]:
+        """For one instruction's length of K: a column of A's fragments, then a row of B's."""
+        return [a(top, first_k) for top in self._tops] + [b(left, first_k) for left in self._lefts]
+
+    def multiply(self, operands: Sequence[Value]) -> None:
+        """Add the product of `operands`, each of which serves a row or a column of the block."""
+        count = len(self._tops)
+        for left, b in zip(self._lefts, operands[count:], strict=True):
+            for top, a in zip(self._tops, operands[:count], strict=True):
+                own = self._fragments[top, left]
+                own.set(self.unit.multiply_add(a, b, own.get()))
+
     def add_product(self, a: Fragments, b: Fragments, k: int) -> None:
-        """Each operand's fragment is loaded once, and serves a whole row or column of the block."""
-        unit = self.unit
-        totals = {corner: own.get() for corner, own in self._fragments.items()}
-        for first in range(0, k, unit.shape.k):
-            column_of_a = {top: a(top, first) for top in self._tops}
-            for left in self._lefts:
-                of_b = b(left, first)
-                for top, of_a in column_of_a.items():
-                    totals[top, left] = unit.multiply_add(of_a, of_b, totals[top, left])
-        for corner, own in self._fragments.items():
-            own.set(totals[corner])
+        for first_k in range(0, k, self.unit.shape.k):
+            self.multiply(self.operands(a, b, first_k))
 
     def scale_rows(self, memory: Buffer, origin: Index, stride: int) -> None:
         """By a [rows, n] matrix in shared memory, in which each row repeats its factor."""

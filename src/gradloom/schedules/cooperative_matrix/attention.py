@@ -29,7 +29,7 @@ from gradloom.schedules.cooperative_matrix.attention_layouts import (
 )
 from gradloom.schedules.cooperative_matrix.epilogue import finish
 from gradloom.schedules.cooperative_matrix.scores import Scores, folded
-from gradloom.schedules.cooperative_matrix.tiles import Copy, Tile, pipelined
+from gradloom.schedules.cooperative_matrix.tiles import Copy, Tile, tile_words
 from gradloom.schedules.problems import (
     LOWEST_SCORE,
     NO_KEYS_LOGSUMEXP,
@@ -44,7 +44,6 @@ from gradloom.schedules.problems import (
 from gradloom.schedules.tile_grid import Destination, Source
 
 _LOG2_E = math.log2(math.e)
-KEYS_LEFT = True
 
 
 def _exp2(x: Value) -> Value:
@@ -73,31 +72,36 @@ class _Loop:
         # Under a causal mask late queries and early keys have the most to do, so they go first.
         self._group_first = (block if self.owns_keys else blocks - 1 - block) * self._span
         self.first = self._group_first + subgroup * layout.owned
+        skips = attention.is_causal and self.owns_keys
+        self._first_step = self._group_first // layout.step if skips else ZERO
 
         self.memory = builder.array(layout.words(role, self.width))
         self._extent = layout.scores_extent(role)
-        tiles = layout.stages * layout.stage_words(self.width)
-        origin = tiles + subgroup * layout.scores_words(role)
+        self._stages_origin = layout.own_words(role, self.width)
+        stages_end = self._stages_origin + layout.stages * layout.stage_words(self.width)
+        origin = stages_end + subgroup * layout.scores_words(role)
         self.scores = Scores(unit, self.memory, origin, member, self._extent)
 
         # Without a bias, the scale folds into the change of base that exp2 needs anyway.
         self.is_prescaled = attention.bias is not None or attention.scale <= 0
         self.to_base_two = _LOG2_E if self.is_prescaled else _LOG2_E * attention.scale
-        self._owns_a = self.owns_keys == KEYS_LEFT
 
     def _source(self, operand: Operand, extent: int) -> Source:
         return Source(operand, self.head, extent, self.attention.shape.size)
 
-    def own(self, operand: Operand) -> Fragments:
-        """Load the subgroup's positions of an operand into registers, where they stay."""
-        builder, shape = self.builder, self.unit.shape
-        tile = Tile(self.unit, self.memory, ZERO, self._span, self.width)
+    def own(self, operand: Operand, number: int = 0) -> Fragments:
+        """Load the subgroup's positions of an operand, into registers if there are enough."""
+        builder, shape, stays = self.builder, self.unit.shape, self.layout.reloads_own
+        origin = Index(stays * number * tile_words(self._span, self.width))
+        tile = Tile(self.unit, self.memory, origin, self._span, self.width)
         copy = Copy(tile, self.thread, self._source(operand, self.own_extent))
         copy.fetch(self._group_first, ZERO)
         copy.publish(tile)
-        builder.barrier()
-        type_, side = (Type.MATRIX_A, shape.m) if self._owns_a else (Type.MATRIX_B, shape.n)
+        type_, side = (Type.MATRIX_A, shape.m) if self.owns_keys else (Type.MATRIX_B, shape.n)
         load = from_tile(tile, type_, self.first - self._group_first)
+        if stays:
+            return load  # each step has a barrier before it loads
+        builder.barrier()
         fragments = {
             (outer, k): load(outer, k)
             for outer in range(0, self.layout.owned, side)
@@ -108,30 +112,35 @@ class _Loop:
 
     def steps(self, *operands: Operand) -> Iterator[Sequence[Tile]]:
         """A loop that yields the operands' tiles for each step that the mask leaves any of."""
-        builder, layout, is_causal = self.builder, self.layout, self.attention.is_causal
+        builder, layout = self.builder, self.layout
         count = ceiling_divide(self.other_extent, layout.step)
-        start, stop = ZERO, Index(count)
-        if is_causal and self.owns_keys:
-            start = self._group_first // layout.step
-        elif is_causal:
+        stop = Index(count)
+        if self.attention.is_causal and not self.owns_keys:
             stop = builder.clamp((self._group_first + self._span - 1) // layout.step + 1, count + 1)
 
-        def tiles(stage: Index) -> tuple[Tile, Tile]:
-            origin = stage * layout.stage_words(self.width)
+        def tiles_of(step: Index) -> tuple[Tile, Tile]:
+            origin = self._stages_origin + step % layout.stages * layout.stage_words(self.width)
             first = Tile(self.unit, self.memory, origin, layout.step, self.width)
             return first, first._replace(origin=first.end)
 
-        def corners(step: Index) -> list[tuple[Index, Index]]:
-            return [(step * layout.step, ZERO) for _ in operands]
+        def fetch(step: Index) -> None:
+            for copy in copies:
+                copy.fetch(builder.clamp(step, count) * layout.step, ZERO)
 
         sources = (self._source(operand, self.other_extent) for operand in operands)
-        copies = [Copy(tiles(ZERO)[0], self.thread, source) for source in sources]
-        for step, own in pipelined(builder, (start, stop), layout.stages, copies, corners, tiles):
+        copies = [Copy(tiles_of(ZERO)[0], self.thread, source) for source in sources]
+        fetch(self._first_step)
+        for step in builder.between(self._first_step, stop):
+            tiles = tiles_of(step)
+            for copy, tile in zip(copies, tiles, strict=True):
+                copy.publish(tile)
+            builder.barrier()
+            fetch(step + 1)
             firsts = (self.first, step * layout.step)
             self._first_query, self._first_key = firsts[::-1] if self.owns_keys else firsts
-            sees_any = self._first_query + (self._extent[0] - 1) - self._first_key
-            with builder.when(builder.holds(sees_any if is_causal else ZERO)):
-                yield own
+            yield tiles
+            if layout.stages == 1:
+                builder.barrier()
 
     @property
     def queries(self) -> list[Index]:
@@ -139,15 +148,40 @@ class _Loop:
         extent = self.attention.shape.queries
         return [self.builder.clamp(self._first_query + row, extent) for row in self.scores.rows]
 
+    def for_queries(self, load: Callable[[Index, Index], Value]) -> Callable[[], list[Value]]:
+        """A function that each step calls once, for load(head, query) of the thread's queries.
+
+        Where the queries change, their values are loaded a step ahead, so that nothing waits.
+        """
+        builder, extent = self.builder, self.attention.shape.queries
+
+        def values(first: Index) -> list[Value]:
+            return [load(self.head, builder.clamp(first + row, extent)) for row in self.scores.rows]
+
+        if not self.owns_keys:
+            return values(self.first).copy
+        registers = [builder.local(x) for x in values(self._first_step * self.layout.step)]
+
+        def take() -> list[Value]:
+            taken = [register.get() for register in registers]
+            following = values(self._first_query + self.layout.step)
+            for register, value in zip(registers, following, strict=True):
+                register.set(value)
+            return taken
+
+        return take
+
     def dots(self, own: Fragments, other: Tile) -> list[Value]:
-        """The thread's part of [queries, keys], the dot products of own and other positions."""
-        extent = self._extent[::-1] if KEYS_LEFT else self._extent
-        block = Accumulators(self.unit, *extent)
-        if self._owns_a:
+        """The thread's part of [queries, keys], the dot products of own and other positions.
+
+        Keys are the product's rows, because NVIDIA's fragments then store without bank conflicts.
+        """
+        block = Accumulators(self.unit, *self._extent[::-1])
+        if self.owns_keys:
             block.add_product(own, from_tile(other, Type.MATRIX_B), self.width)
         else:
             block.add_product(from_tile(other, Type.MATRIX_A), own, self.width)
-        return self.scores.read(block, is_transposed=KEYS_LEFT)
+        return self.scores.read(block)
 
     def mix(self, block: Accumulators, weights: Tile, other: Tile) -> None:
         """Add the other positions' features to `block`, with weights that are [queries, keys]."""
@@ -209,6 +243,7 @@ class _Loop:
         def store_scaled(position: Index, feature: Index, value: Value) -> None:
             store(self.head, position, feature, value if scale == 1 else value * scale)
 
+        self.builder.barrier()  # a subgroup's epilogue takes memory that the others have used
         to = Destination(self.first, ZERO, self.own_extent, self.attention.shape.size, store_scaled)
         finish(block, self.memory, self.thread, to)
 
@@ -255,7 +290,6 @@ def schedule_forward(instruction: MatrixShape, builder: Builder, problem: Attent
                 value = sees_nothing.select(NO_KEYS_LOGSUMEXP, logsumexp)
                 problem.store_logsumexp(loop.head, query, value)
     scores.scale_rows(result, factors)
-    builder.barrier()  # the epilogue of one subgroup may use another's part of the memory
     loop.store(result, problem.store)
 
 
@@ -274,15 +308,14 @@ def schedule_backward(
     loop = _Loop(unit, attention, role)
     by_query, by_key = (attention.query, problem.gradient), (attention.key, attention.value)
     owned, walked = (by_key, by_query) if loop.owns_keys else (by_query, by_key)
-    for_s, for_dp = map(loop.own, owned)
+    for_s, for_dp = loop.own(owned[0]), loop.own(owned[1], 1)
     new_block = functools.partial(Accumulators, unit, loop.layout.owned, loop.width)
     own_gradient = new_block()
     value_gradient = new_block() if problem.store_value else None
+    statistics = [loop.for_queries(load) for load in (problem.logsumexp, problem.delta)]
 
     for others in loop.steps(*walked):
-        # These loads come first, so that they are under way during the products.
-        logsumexps = [problem.logsumexp(loop.head, query) for query in loop.queries]
-        deltas = [problem.delta(loop.head, query) for query in loop.queries]
+        logsumexps, deltas = (take() for take in statistics)
         s, dp = loop.masked_scores(for_s, others[0]), loop.dots(for_dp, others[1])
         ds, weights = [], []
         for row, keep in enumerate(loop.keeps()):

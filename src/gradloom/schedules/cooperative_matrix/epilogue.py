@@ -18,8 +18,7 @@ from gradloom.schedules.tile_grid import Destination
 
 _ROW_PADDING = 8  # words, so that the rows of a fragment start in different banks
 _STRIP_WIDTHS = (64, 32, 16, 8)
-_MOST_UNROLLED = 8  # vectors of a thread, whose loads can be under way together
-_MOST_HELD_ACCESSES = 16  # each may take up a vector of registers
+_MOST_UNROLLED = 4  # vectors of a thread, whose loads can be under way together
 
 LEAST_STAGING_WORDS = 16 * (16 + _ROW_PADDING)  # for each subgroup
 
@@ -40,14 +39,15 @@ def finish(block: Accumulators, memory: Buffer, thread: Index, to: Destination) 
 
     for top, left in _staged_strips(block, memory, origin, width):
         for round_ in builder.loop(iterations // unrolled):
-            stores = _HeldStores(builder, to)
+            held = []
             for offset in range(unrolled):
                 row, vector = divmod((round_ * unrolled + offset) * size + member, across)
                 column = vector * VECTOR_WORDS
                 word = origin + builder.clamp(row, height) * stride + column
                 values = builder.load(memory, word + lane(VECTOR_WORDS))
-                stores.add(below(row, height), top + row, left + column, values)
-            stores.release()
+                for inside, stores in _run_epilogue(builder, to, top + row, left + column, values):
+                    held.append(([below(row, height), *inside], stores))
+            builder.release_stores(held)
 
 
 def _staged_strips(
@@ -72,29 +72,19 @@ def _staged_strips(
         builder.subgroup_barrier()
 
 
-class _HeldStores:
-    """Runs the epilogue on vectors, and holds its stores back so that later loads can pass them."""
+def _run_epilogue(
+    builder: Builder, to: Destination, row: Index, column: Index, values: Value
+) -> Iterator[tuple[list[Index], list[Statement]]]:
+    """Computes a vector's results, and yields the stores with their conditions, to be made later.
 
-    def __init__(self, builder: Builder, to: Destination) -> None:
-        self._builder, self._to = builder, to
-        self._held: list[tuple[list[Index], list[Statement]]] = []
-        self._released = builder.accesses
-
-    def add(self, is_needed: Index, row: Index, column: Index, values: Value) -> None:
-        """Places past an edge compute as the last one does, and store nothing."""
-        builder, to = self._builder, self._to
-        lanes = next(n for n in (4, 2, 1) if to.columns % n == 0)
-        row, count = to.first_row + row, to.columns // lanes
-        for first in range(0, VECTOR_WORDS, lanes):
-            vector = (to.first_column + column + first) // lanes
-            columns = builder.clamp(vector, count) * lanes + lane(lanes)
-            own = builder.pick([values], range(first, first + lanes))
-            with builder.holding_stores() as stores:
-                to.store(builder.clamp(row, to.rows), columns, own)
-            self._held.append(([is_needed, below(row, to.rows), below(vector, count)], stores))
-        if builder.accesses - self._released >= _MOST_HELD_ACCESSES:
-            self.release()
-
-    def release(self) -> None:
-        self._builder.release_stores(self._held)
-        self._held, self._released = [], self._builder.accesses
+    Places past an edge compute as the last one does, so that only the stores need a branch.
+    """
+    lanes = next(n for n in (4, 2, 1) if to.columns % n == 0)
+    row, count = to.first_row + row, to.columns // lanes
+    for first in range(0, VECTOR_WORDS, lanes):
+        vector = (to.first_column + column + first) // lanes
+        columns = builder.clamp(vector, count) * lanes + lane(lanes)
+        own = builder.pick([values], range(first, first + lanes))
+        with builder.holding_stores() as stores:
+            to.store(builder.clamp(row, to.rows), columns, own)
+        yield [below(row, to.rows), below(vector, count)], stores

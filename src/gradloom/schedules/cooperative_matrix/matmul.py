@@ -2,7 +2,7 @@
 
 A group computes one tile of the result, and each of its subgroups one block of that tile. In each
 step along K, the threads copy a tile of A and one of B into shared memory, from where the subgroups
-load fragments and multiply them.
+load fragments and multiply them. Meanwhile the next step's tiles are on their way into registers.
 """
 
 from gradloom.kernel.builder import Builder, below
@@ -13,44 +13,109 @@ from gradloom.kernel.matrices import MatrixUnit
 from gradloom.kernel.values import Value
 from gradloom.schedules.cooperative_matrix.accumulators import Accumulators, from_tile
 from gradloom.schedules.cooperative_matrix.epilogue import finish
-from gradloom.schedules.cooperative_matrix.tiles import Copy, Tile, pipelined
+from gradloom.schedules.cooperative_matrix.tiles import Copy, Tile
 from gradloom.schedules.cooperative_matrix.tiling import Tiling, ranked_tilings
 from gradloom.schedules.problems import Matmul, ceiling_divide
 from gradloom.schedules.tile_grid import Destination, Place, TileGrid
 
 
+class _Group:
+    def __init__(self, unit: MatrixUnit, problem: Matmul) -> None:
+        builder, capabilities = unit.builder, unit.builder.capabilities
+        tiling = builder.choose(ranked_tilings(capabilities, problem.shape, problem.split_k))
+        self.builder, self.tiling = builder, tiling
+        self.grid = TileGrid(builder, problem, tiling.rows, tiling.columns, tiling.k)
+        group, thread = builder.launch(self.grid.count, tiling.subgroups * capabilities.subgroup)
+        self.thread, self.place = thread, self.grid.place(group)
+
+        self.memory = builder.array(tiling.words)
+        a = Tile(unit, self.memory, ZERO, tiling.rows, tiling.k, problem.a.is_k_major)
+        b = Tile(unit, self.memory, a.end, tiling.columns, tiling.k, problem.b.is_k_major)
+        self.tiles = (a, b)
+        pairs = zip(self.tiles, self.grid.sources(self.place), strict=True)
+        self.copies = [Copy(tile, thread, source) for tile, source in pairs]
+
+        self.block = Accumulators(unit, *tiling.block)
+        y, x = divmod(thread // capabilities.subgroup, tiling.across)
+        self.top, self.left = y * self.block.rows, x * self.block.columns
+        self.fragments = (
+            from_tile(a, Type.MATRIX_A, self.top),
+            from_tile(b, Type.MATRIX_B, self.left),
+        )
+        self.column_sums = None
+        if problem.store_column_sum is not None:
+            self.column_sums = ColumnSums(unit, self.grid, tiling, self.place, thread)
+
+    def run(self) -> None:
+        self._fetch(ZERO)
+        if self.tiling.loads_ahead:
+            self._multiply_loading_ahead()
+        else:
+            self._multiply()
+        place = self.place
+        own = Place(place.result, place.first_row + self.top, place.first_column + self.left)
+        finish(self.block, self.memory, self.thread, self.grid.destination(own))
+        if self.column_sums is not None:
+            self.column_sums.store(self.memory)
+
+    def _multiply(self) -> None:
+        for step in self.builder.loop(self.grid.steps):
+            self._advance_to(step)
+            self.block.add_product(*self.fragments, self.tiling.k)
+            self._add_column_sums()
+            self.builder.barrier()
+
+    def _multiply_loading_ahead(self) -> None:
+        """The same, with fragments loaded one instruction's length of K before they are needed.
+
+        A step's last fragments are multiplied after the next step's first have been requested, so
+        the matrix units have work while the tiles change.
+        """
+        builder, block, length = self.builder, self.block, self.block.unit.shape.k
+
+        def multiply_all_but_last() -> list[Value]:
+            operands = [register.get() for register in firsts]
+            for first_k in range(length, self.tiling.k, length):
+                following = block.operands(*self.fragments, first_k)
+                block.multiply(operands)
+                operands = following
+            self._add_column_sums()
+            builder.barrier()
+            return operands
+
+        self._advance_to(ZERO)
+        firsts = [builder.local(fragment) for fragment in block.operands(*self.fragments, 0)]
+        for step in builder.loop(self.grid.steps - 1):
+            lasts = multiply_all_but_last()
+            self._advance_to(step + 1)
+            for register, fragment in zip(firsts, block.operands(*self.fragments, 0), strict=True):
+                register.set(fragment)
+            block.multiply(lasts)
+        block.multiply(multiply_all_but_last())
+
+    def _fetch(self, step: Index) -> None:
+        first_k = self.grid.first_k(self.place, step)
+        for copy, outer in zip(
+            self.copies, (self.place.first_row, self.place.first_column), strict=True
+        ):
+            copy.fetch(outer, first_k)
+
+    def _advance_to(self, step: Index) -> None:
+        """Put the step's tiles, which have been fetched, in shared memory, and fetch the next."""
+        for copy, tile in zip(self.copies, self.tiles, strict=True):
+            copy.publish(tile)
+        self.builder.barrier()
+        # Fetching the last tiles twice costs less than a branch, which loads could not leave.
+        if step.low + 1 < self.grid.steps:
+            self._fetch(self.builder.clamp(step + 1, self.grid.steps))
+
+    def _add_column_sums(self) -> None:
+        if self.column_sums is not None:
+            self.column_sums.add(self.tiles[0])
+
+
 def schedule_matmul(instruction: MatrixShape, builder: Builder, problem: Matmul) -> None:
-    unit, capabilities = MatrixUnit(builder, instruction), builder.capabilities
-    tiling = builder.choose(ranked_tilings(capabilities, problem.shape, problem.split_k))
-    grid = TileGrid(builder, problem, tiling.rows, tiling.columns, tiling.k)
-    group, thread = builder.launch(grid.count, tiling.subgroups * capabilities.subgroup)
-    memory, place = builder.array(tiling.words), grid.place(group)
-    subgroup = thread // capabilities.subgroup
-    block = Accumulators(unit, *tiling.block)
-    top, left = subgroup // tiling.across * block.rows, subgroup % tiling.across * block.columns
-    sums = ColumnSums(unit, grid, tiling, place, thread) if problem.store_column_sum else None
-
-    def tiles(stage: Index) -> tuple[Tile, Tile]:
-        origin = stage * tiling.stage_words
-        a = Tile(unit, memory, origin, tiling.rows, tiling.k, problem.a.is_k_major)
-        return a, Tile(unit, memory, a.end, tiling.columns, tiling.k, problem.b.is_k_major)
-
-    def corners(step: Index) -> list[tuple[Index, Index]]:
-        return [(x, grid.first_k(place, step)) for x in (place.first_row, place.first_column)]
-
-    pairs = zip(tiles(ZERO), grid.sources(place), strict=True)
-    copies = [Copy(tile, thread, source) for tile, source in pairs]
-    steps = ZERO, Index(grid.steps)
-    for _, (a, b) in pipelined(builder, steps, tiling.stages, copies, corners, tiles):
-        operands = from_tile(a, Type.MATRIX_A, top), from_tile(b, Type.MATRIX_B, left)
-        block.add_product(*operands, tiling.k)
-        if sums is not None:
-            sums.add(a)
-
-    own = Place(place.result, place.first_row + top, place.first_column + left)
-    finish(block, memory, thread, grid.destination(own))
-    if sums is not None:
-        sums.store(memory)
+    _Group(MatrixUnit(builder, instruction), problem).run()
 
 
 class ColumnSums:
@@ -76,10 +141,10 @@ class ColumnSums:
         ]
 
     def add(self, a: Tile) -> None:
-        builder, ones = self._unit.builder, self._unit.filled(Type.MATRIX_B, 1)
-        for is_own, top, sums in self._shares:
-            with builder.when(builder.holds(is_own)):
-                sums.add_product(from_tile(a, Type.MATRIX_A, top), lambda *_: ones, a.k)
+        """A subgroup without a fragment repeats the last one, which keeps the loop branch-free."""
+        ones = self._unit.filled(Type.MATRIX_B, 1)
+        for _, top, sums in self._shares:
+            sums.add_product(from_tile(a, Type.MATRIX_A, top), lambda *_: ones, a.k)
 
     def store(self, memory: Buffer) -> None:
         """Every column of the product holds the sums, and the first is stored."""

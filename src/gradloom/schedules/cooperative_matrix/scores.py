@@ -41,11 +41,11 @@ class Scores:
         self.count = self._keys // self._sharers
         self.first_key = self.sharer * self.count
 
-    def read(self, block: Accumulators, *, is_transposed: bool) -> list[Value]:
-        """The thread's part of the block, as a vector for each of its rows."""
+    def read(self, block: Accumulators) -> list[Value]:
+        """The thread's part of a [keys, queries] block, as a vector for each of its queries."""
         builder, stride = self._builder, self._keys + VECTOR_WORDS
         builder.subgroup_barrier()
-        block.store(self._memory, self._origin, stride, is_transposed=is_transposed)
+        block.store(self._memory, self._origin, stride, is_transposed=True)
         builder.subgroup_barrier()
 
         def run_of(row: Index) -> Value:

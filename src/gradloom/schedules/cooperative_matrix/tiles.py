@@ -9,10 +9,10 @@ An operand is found chunk by chunk, so it may be the im2col view of a convolutio
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradloom.kernel.builder import Builder, below
+from gradloom.kernel.builder import below
 from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Buffer, Type
 from gradloom.kernel.matrices import VECTOR_WORDS, MatrixUnit
@@ -72,7 +72,11 @@ class Tile(NamedTuple):
 
 
 class Copy:
-    """One thread's share of copying tiles like `tile`, by way of its registers."""
+    """One thread's share of copying tiles like `tile`, by way of its registers.
+
+    A loop fetches the next step's tile before it multiplies this one, and so hides the wait for
+    device memory (software pipelining).
+    """
 
     def __init__(self, tile: Tile, thread: Index, source: Source) -> None:
         self._builder, self._source = tile.unit.builder, source
@@ -98,6 +102,7 @@ class Copy:
         return source.operand.load_chunk(source.batch, outer, k)
 
     def publish(self, tile: Tile) -> None:
+        """Store what was fetched. Other threads see it after the next barrier."""
         builder = self._builder
         for is_needed, row, column, register in self._chunks:
             with builder.when(builder.holds(is_needed)):
@@ -116,40 +121,3 @@ def _chunks(thread: Index, rows: int, columns: int) -> Iterator[tuple[Index, Ind
             later, sooner = divmod(within, _BANK_CHUNKS // across)
             row = block * _BANK_CHUNKS + sooner * across + later
         yield below(thread + first, rows * across), row, chunk * CHUNK
-
-
-def pipelined(
-    builder: Builder,
-    steps: tuple[Index, Index],
-    stages: int,
-    copies: Sequence[Copy],
-    corners: Callable[[Index], Sequence[tuple[Index, Index]]],
-    tiles: Callable[[Index], Sequence[Tile]],
-) -> Iterator[tuple[Index, Sequence[Tile]]]:
-    """A loop over `steps`, (start, stop), that yields each step with its tiles in shared memory.
-
-    This is software pipelining: the next step's tiles are on their way into registers while the
-    loop's body multiplies. `corners(step)` are their places in the operands, and `tiles(stage)` in
-    shared memory. With two stages (double buffering) a step needs one barrier, and otherwise two.
-    """
-    start, stop = steps
-
-    def fetch(step: Index) -> None:
-        if step.low < stop.high:
-            with builder.when(builder.holds(stop - step - 1)):
-                inside = builder.assuming(step, stop.high)
-                for copy, corner in zip(copies, corners(inside), strict=True):
-                    copy.fetch(*corner)
-
-    fetch(start)
-    for step in builder.between(start, stop):
-        own = tiles(step % stages)
-        for copy, tile in zip(copies, own, strict=True):
-            copy.publish(tile)
-        builder.barrier()
-        fetch(step + 1)
-        yield step, own
-        if stages == 1:
-            builder.barrier()
-    if stages > 1:
-        builder.barrier()  # so that the caller may use the tiles' memory for something else

@@ -9,6 +9,7 @@ from gradloom.schedules.cooperative_matrix.tiles import tile_words
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 from gradloom.schedules.tile_grid import split_shape
 
+LONGEST_SIDE = 16  # of an instruction that the schedules can use
 _THINNEST = 16
 _SHORTEST_SPLIT = 64
 
@@ -21,7 +22,7 @@ class Tiling(NamedTuple):
     k: int
     down: int
     across: int
-    stages: int = 1
+    loads_ahead: bool = False  # fragments are double-buffered in registers
 
     @property
     def subgroups(self) -> int:
@@ -33,18 +34,16 @@ class Tiling(NamedTuple):
         return self.rows // self.down, self.columns // self.across
 
     @property
-    def stage_words(self) -> int:
-        """Enough for both tiles, whichever way they lie."""
-        sides = (self.rows, self.columns)
-        return sum(max(tile_words(x, self.k), tile_words(self.k, x)) for x in sides)
-
-    @property
     def words(self) -> int:
-        return max(self.stages * self.stage_words, self.subgroups * LEAST_STAGING_WORDS)
+        """Enough for both tiles, whichever way they lie, and afterwards for the epilogue."""
+        sides = (self.rows, self.columns)
+        tiles = sum(max(tile_words(x, self.k), tile_words(self.k, x)) for x in sides)
+        return max(tiles, self.subgroups * LEAST_STAGING_WORDS)
 
 
 TILINGS = (
-    Tiling(128, 128, 32, 2, 2),
+    Tiling(128, 128, 64, 2, 2, loads_ahead=True),
+    Tiling(128, 128, 32, 2, 2, loads_ahead=True),
     Tiling(128, 128, 64, 2, 4),
     Tiling(128, 128, 32, 2, 4),
     Tiling(128, 64, 64, 4, 2),
@@ -54,19 +53,19 @@ TILINGS = (
     Tiling(32, 64, 128, 2, 4),
     Tiling(32, 32, 32, 2, 2),  # for the smallest devices
 )
-# A GPU in software takes a tenth of a second to compile each multiplication of fragments.
-_EMULATED_TILING = Tiling(32, 32, 16, 2, 2)
 
-# A model of one multiprocessor, in cycles.
-_PRODUCTS_A_CYCLE = 1200
-_SHARED_ELEMENT = 1 / 64  # stored to shared memory, or loaded from it
-_LOADED_ELEMENT = 0.05  # from the cache, while all multiprocessors load
-_STORED_ELEMENT = 0.25
-_STEP_LATENCY = 700
+# A model of one multiprocessor, in cycles, fitted on an H200. It has no term for multiplying,
+# because moving the operands takes longer in every one of these tilings.
+_FRAGMENT_ELEMENT = 0.016  # from shared memory into a fragment
+_COPIED_ELEMENT = 0.039  # from device memory into shared memory
+_STORED_ELEMENT = 0.15
+_STEP_LATENCY = 250
 _GROUP_LATENCY = 2500
 _SECOND_KERNEL = 4500
 _PARTIAL_SUM = 0.4  # written, and read again
 _REGISTER_FILE = 65536
+
+_ADDRESS_REGISTERS = 16
 
 
 def is_worthwhile(shape: MatmulShape) -> bool:
@@ -82,35 +81,43 @@ def thread_registers(capabilities: Capabilities) -> int:
     return 256 if capabilities.subgroup >= 32 else 128
 
 
-def _accumulator_registers(capabilities: Capabilities, tiling: Tiling) -> int:
-    return tiling.rows * tiling.columns // (tiling.subgroups * capabilities.subgroup)
+def emulated_side(capabilities: Capabilities) -> int:
+    """The side of an emulated GPU's blocks, which are as small as its instructions allow.
+
+    Its compiler takes a tenth of a second for every multiplication in a kernel.
+    """
+    return min(LONGEST_SIDE, max(max(x.m, x.n, x.k) for x in capabilities.matrices))
+
+
+def _registers(capabilities: Capabilities, tiling: Tiling) -> int:
+    """An estimate for one thread. Half of the next operands are loaded beside those in use."""
+    height, width = tiling.block
+    operands = 3 * (height + width) * LONGEST_SIDE // 4 * capabilities.operand_copies
+    fetched = (tiling.rows + tiling.columns) * tiling.k // 2 // tiling.subgroups
+    return (height * width + operands + fetched) // capabilities.subgroup + _ADDRESS_REGISTERS
 
 
 def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
-    """Half of the registers stay free for the operands."""
-    return (
-        tiling.subgroups * capabilities.subgroup <= capabilities.most_threads
+    has_registers = _registers(capabilities, tiling) <= thread_registers(capabilities)
+    return tiling == TILINGS[-1] or (
+        has_registers
+        and tiling.subgroups * capabilities.subgroup <= capabilities.most_threads
         and 4 * tiling.words <= capabilities.group_memory
-        and 2 * _accumulator_registers(capabilities, tiling) <= thread_registers(capabilities)
     )
 
 
 def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
     """How long the busiest multiprocessor takes. The groups that it holds at once wait together."""
-    rows, columns, k = tiling.rows, tiling.columns, tiling.k
+    rows, columns = tiling.rows, tiling.columns
     groups = shape.batch * ceiling_divide(shape.rows, rows) * ceiling_divide(shape.columns, columns)
     groups = ceiling_divide(groups, capabilities.processors)
-    steps = ceiling_divide(shape.k, k)
-    shared = rows * (tiling.across + 1) + columns * (tiling.down + 1)
-    step = k * max(
-        rows * columns / _PRODUCTS_A_CYCLE,
-        shared * _SHARED_ELEMENT,
-        (rows + columns) * _LOADED_ELEMENT,
-    )
+    steps = ceiling_divide(shape.k, tiling.k)
+    loaded = rows * tiling.across + columns * tiling.down
+    step = tiling.k * (loaded * _FRAGMENT_ELEMENT + (rows + columns) * _COPIED_ELEMENT)
     working = steps * step + rows * columns * _STORED_ELEMENT
     waiting = steps * _STEP_LATENCY + _GROUP_LATENCY
-    registers = _accumulator_registers(capabilities, tiling) + 64
-    resident = max(1, _REGISTER_FILE // (registers * tiling.subgroups * capabilities.subgroup))
+    registers = _registers(capabilities, tiling) * tiling.subgroups * capabilities.subgroup
+    resident = max(1, _REGISTER_FILE // registers)
     return groups * working + ceiling_divide(groups, resident) * waiting
 
 
@@ -119,7 +126,8 @@ def ranked_tilings(
 ) -> list[Tiling]:
     """Those that the device has room for, the most promising first."""
     if capabilities.is_emulated:
-        return [_EMULATED_TILING]
+        side = 2 * emulated_side(capabilities)
+        return [Tiling(side, side, side, 2, 2)]
     usable = [x for x in TILINGS if _fits(capabilities, x)]
     if split_k is not None and split_k < shape.k:  # a step must not reach into the next split
         shape, usable = split_shape(shape, split_k), [x for x in usable if split_k % x.k == 0]
