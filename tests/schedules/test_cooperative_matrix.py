@@ -1,6 +1,7 @@
 """Products, convolutions and attention on cooperative matrices: on Vulkan, and simulated."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,7 @@ from matrix_simulator import MatrixSimulator
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.backends import choice, compiled, matrix_speed, vulkan
+from gradloom.backends import choice, compiled, matrix_speed, tuning, vulkan
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.dtypes import OPERAND_TYPES
@@ -58,10 +59,11 @@ def simulated(monkeypatch, name, **limits):
 
 
 VULKAN = ["vulkan-f16", "vulkan-bf16"]
+UNITS = [*SIMULATED, *VULKAN]
 only_vulkan = pytest.mark.parametrize("unit", VULKAN, indirect=True)
 
 
-@pytest.fixture(params=[*SIMULATED, *VULKAN])
+@pytest.fixture(params=UNITS)
 def unit(request, monkeypatch):
     if request.param in SIMULATED:
         return simulated(monkeypatch, request.param)
@@ -71,6 +73,20 @@ def unit(request, monkeypatch):
         pytest.skip(f"this driver has no cooperative matrices for {precision}")
     monkeypatch.setenv("GRADLOOM_MATRICES", "1")
     return Unit(precision)
+
+
+def cases(names, *rows):
+    """Parametrizes a test with each row on each unit.
+
+    Simulating is slow, and so is lavapipe's compiler. So the simulated units take turns with the
+    rows, `vulkan` takes every other one, and the other pairs run with the long tests.
+    """
+    pairs = []
+    for (number, row), (turn, name) in itertools.product(enumerate(rows), enumerate(UNITS)):
+        is_quick = number % 2 == 0 if name in VULKAN else number % len(SIMULATED) == turn
+        marks = [] if is_quick else [pytest.mark.long]
+        pairs.append(pytest.param(name, *row, marks=marks, id=f"{name}-{row}"))
+    return pytest.mark.parametrize(("unit", *names), pairs, indirect=["unit"])
 
 
 def draw(*shape, seed=0):
@@ -95,18 +111,22 @@ def assert_multiplies_in_all_transposes(unit, batch, rows, columns, k):
         np.testing.assert_array_equal(product, a.astype(np.float64) @ b)
 
 
-@pytest.mark.parametrize(
-    "sizes", [((), 16, 16, 16), ((), 41, 37, 67), ((), 24, 32, 700), ((2,), 20, 38, 24)], ids=str
+@cases(
+    ("batch", "rows", "columns", "k"),
+    ((), 24, 32, 700),
+    ((2,), 20, 38, 24),
+    ((), 41, 37, 67),
+    ((), 16, 16, 16),
 )
-def test_products_in_all_transposes(unit, sizes):
-    assert_multiplies_in_all_transposes(unit, *sizes)
+def test_products_in_all_transposes(unit, batch, rows, columns, k):
+    assert_multiplies_in_all_transposes(unit, batch, rows, columns, k)
 
 
 @pytest.mark.parametrize("tile", tiling.TILINGS, ids=str)
 def test_every_tiling(monkeypatch, tile):
     unit = simulated(monkeypatch, "nvidia", group_memory=64 * 1024)
     monkeypatch.setattr(matmul, "ranked_tilings", lambda *_: [tile])
-    assert_multiplies_in_all_transposes(unit, (), 72, tile.columns + 8, 2 * tile.k + 8)
+    assert_multiplies_in_all_transposes(unit, (), tile.rows - 8, tile.columns - 8, 2 * tile.k + 8)
 
 
 def test_slices_and_epilogues(unit):
@@ -124,6 +144,7 @@ def test_an_epilogue_checks_no_index_past_the_edge(unit):
     np.testing.assert_array_equal(found, np.zeros((19, 21)))
 
 
+@pytest.mark.parametrize("unit", ["nvidia", "intel", *VULKAN], indirect=True)
 def test_a_bias_gradient_comes_out_of_the_weight_gradient(unit):
     def gradients(left, right, x):
         upstream = left @ right  # which is exact in 16 bits
@@ -140,13 +161,12 @@ def test_operands_that_are_larger_than_a_binding(monkeypatch):
     assert_multiplies_in_all_transposes(unit, (), 40, 48, 72)
 
 
-@pytest.mark.parametrize(
+@cases(
     ("images", "weight", "options"),
-    [
-        ((2, 6, 6, 16), (24, 3, 3, 16), {"padding": 1}),
-        ((2, 9, 7, 24), (40, 3, 2, 24), {"stride": 2, "padding": (1, 0), "dilation": (1, 2)}),
-        ((1, 7, 9, 3), (21, 5, 5, 3), {"padding": 2}),
-    ],
+    ((2, 6, 6, 16), (24, 3, 3, 16), {"padding": 1}),
+    ((2, 9, 7, 24), (40, 3, 2, 24), {"stride": 2, "padding": (1, 0), "dilation": (1, 2)}),
+    ((1, 8, 8, 8), (16, 3, 3, 8), {"stride": 2, "padding": 1}),
+    ((1, 7, 9, 3), (21, 5, 5, 3), {"padding": 2}),
 )
 def test_convolution_and_its_gradients(unit, images, weight, options):
     def convolve(images, weight):
@@ -177,18 +197,16 @@ def assert_attends(unit, queries, keys, size, **options):
     assert max(errors) < 3 * ROUNDING[unit.precision], errors
 
 
-@pytest.mark.parametrize(
+@cases(
     ("queries", "keys", "size", "options"),
-    [
-        (140, 140, 16, {"is_causal": True}),
-        (20, 70, 64, {"is_causal": True}),
-        (70, 20, 128, {"is_causal": True}),
-        (1, 65, 50, {"scale": -0.1}),
-        (40, 51, 24, {"mask": "bool"}),
-        (40, 52, 16, {"mask": "float", "is_causal": True}),
-        (50, 50, 16, {"dropout_p": 0.3, "is_causal": True}),
-        (32, 64, 32, {"enable_gqa": True}),
-    ],
+    (140, 140, 16, {"is_causal": True}),
+    (20, 70, 64, {"is_causal": True}),
+    (32, 64, 32, {"enable_gqa": True}),
+    (1, 65, 50, {"scale": -0.1}),
+    (40, 51, 24, {"mask": "bool"}),
+    (40, 52, 16, {"mask": "float", "is_causal": True}),
+    (50, 50, 16, {"dropout_p": 0.3, "is_causal": True}),
+    (70, 20, 128, {"is_causal": True}),
 )
 def test_attention_and_its_gradients(unit, queries, keys, size, options):
     assert_attends(unit, queries, keys, size, **options)
@@ -278,14 +296,26 @@ def test_slow_matrices_are_set_aside_unless_the_user_insists(
     monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
     monkeypatch.setenv("GRADLOOM_MATRICES", setting)
     monkeypatch.setattr(compiled, "check_once", lambda *_: None)
-    timing = mock.Mock(return_value=[1.0, 0.5 if are_faster else 2.0])
-    monkeypatch.setattr(matrix_speed, "_seconds", timing)
-    for _ in range(2):  # as in two processes
-        assert uses_matrices(MatrixSimulator((16, 16, 16), 32, checks=True)) == are_used
-    assert timing.call_count == (0 if setting else 1)
+    monkeypatch.setitem(matrix_speed._SIDES, "discrete", 16)
+    # On this clock a plain product takes two seconds, and one on matrices takes one or three.
+    ticks, real = [], MatrixSimulator.teams_of
+
+    def teams_of(device, routine, group):
+        ticks.append(2 if routine.matrix_shape is None else 1 if are_faster else 3)
+        return real(device, routine, group)
+
+    clock = mock.Mock(**{"perf_counter.side_effect": lambda: sum(ticks)})
+    monkeypatch.setattr(MatrixSimulator, "teams_of", teams_of)
+    monkeypatch.setattr(tuning, "time", clock)
+    for is_first in True, False:  # as in two processes
+        device = MatrixSimulator((16, 16, 16), 32, checks=True)
+        device.info = dataclasses.replace(device.info, kind="discrete")
+        clock.reset_mock()
+        assert uses_matrices(device) == are_used
+        assert clock.perf_counter.called == (is_first and not setting)
 
 
-def test_a_real_timing_keeps_the_matrices_of_a_card_and_not_those_of_lavapipe(monkeypatch):
+def test_a_cards_matrices_win_the_timing_and_lavapipes_are_not_timed(monkeypatch):
     require("vulkan")
     device = vulkan.open_device(0)
     if not device.capabilities.matrices or device.info.kind == "integrated":

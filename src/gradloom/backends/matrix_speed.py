@@ -17,6 +17,7 @@ from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
 
 _ROUNDS = 5  # the first of which warms up
+_SIDES = {"discrete": 3072, "integrated": 1536}  # of the matrices
 _FASTER, _SLOWER = b"faster", b"slower"
 
 
@@ -25,6 +26,8 @@ def are_matrices_faster(
 ) -> bool:
     """`prepare(graph, with_matrices)` compiles a graph for the device either way."""
     info = device.info
+    if info.kind == "software":  # whose compiler alone takes longer than they could save
+        return False
     key = digest("speed", info.description, info.driver, operands.name)
     if (verdict := read_entry("checks", key)) is None:
         plain, matrices = _seconds(device, operands, prepare)
@@ -37,7 +40,7 @@ def _seconds(
     device: Device, operands: DType, prepare: Callable[[Graph, bool], Executable]
 ) -> list[float]:
     """For one square product, large enough to hide the cost of a launch: (plain, matrices)."""
-    side = {"software": 192, "discrete": 3072}.get(device.info.kind, 1536)
+    side = _SIDES[device.info.kind]
     x = build.leaf((side, side), operands)
     graph, _ = capture([build.matmul(x, build.transpose_matrices(x)).with_dtype(DType.FLOAT32)])
     values = np.random.default_rng(0).standard_normal(x.shape, np.float32).astype(operands.numpy)

@@ -44,8 +44,7 @@ class Tiling(NamedTuple):
 TILINGS = (
     Tiling(128, 128, 64, 2, 2, loads_ahead=True),
     Tiling(128, 128, 32, 2, 2, loads_ahead=True),
-    Tiling(128, 128, 64, 2, 4),
-    Tiling(128, 128, 32, 2, 4),
+    Tiling(128, 128, 32, 2, 4),  # the largest that RDNA3 has the registers for
     Tiling(128, 64, 64, 4, 2),
     Tiling(64, 128, 64, 2, 4),
     Tiling(128, 32, 64, 8, 1),
