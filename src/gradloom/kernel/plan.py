@@ -7,6 +7,8 @@ from typing import NamedTuple
 from gradloom.dtypes import DType
 from gradloom.kernel.language import Buffer, Routine, TensorMap
 
+_LARGEST_GRID_SIDE = 65535  # that Vulkan and WebGPU guarantee
+
 
 class Parameter(NamedTuple):
     """How a kernel binds one buffer."""
@@ -49,6 +51,12 @@ class Kernel(NamedTuple):
     @property
     def groups(self) -> int:
         return sum(len(subkernel.routine.groups) for subkernel in self.subkernels)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The groups as (columns, rows), for Vulkan and WebGPU. The last row may have spares."""
+        rows = -(-self.groups // _LARGEST_GRID_SIDE)
+        return -(-self.groups // rows), rows
 
     @property
     def threads(self) -> int:

@@ -5,8 +5,6 @@ from gradloom.kernel.language import Instruction, Type
 from gradloom.kernel.plan import Kernel, Parameter
 from gradloom.render.braces import COMMON_SPELLINGS, BraceRenderer, Place, finite_float, place_of
 
-_LARGEST_GRID_SIDE = 65535
-
 # The product with a 1 that the compiler cannot see keeps it from dropping both conversions.
 ROUND_TO_FLOAT16 = "f32(f16({0}) * f16(1u - opaque_zero))"
 
@@ -26,12 +24,6 @@ _SPELLINGS = COMMON_SPELLINGS | {
     (Instruction.SELECT, None): "select({2}, {1}, {0})",
 }
 _TYPE_NAMES = {Type.FLOAT: "f32", Type.INT: "i32", Type.INDEX: "i32", Type.BOOL: "bool"}
-
-
-def grid_of(kernel: Kernel) -> tuple[int, int]:
-    """The groups to dispatch along x and y. The last row may have some to spare."""
-    rows = -(-kernel.groups // _LARGEST_GRID_SIDE)
-    return -(-kernel.groups // rows), rows
 
 
 # Plain WGSL has no element narrower than a word, so these types lie several to a word, the first in
@@ -178,7 +170,7 @@ def render(kernel: Kernel, has_float16: bool = False) -> str:
             size // 4 if is_vectorised else size,
         )
         out.line(f"var<workgroup> {name}: array<{element}, {count}>;")
-    columns, rows = grid_of(kernel)
+    columns, rows = kernel.grid
     out.line(f"@compute @workgroup_size({kernel.threads})")
     inputs = "@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) own: u32"
     with out.block(f"fn main({inputs})"):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradloom.kernel.plan import Launch, Plan
-from gradloom.render.wgsl import grid_of
 
 
 class Dispatch(NamedTuple):
@@ -41,7 +40,7 @@ def levels(plan: Plan) -> list[list[Launch]]:
 
 def slices(plan: Plan, launch: Launch, most_work: int, *, waits: bool) -> Iterator[Dispatch]:
     """The launch as dispatches of about `most_work` or less. Its groups are independent."""
-    columns, rows = grid_of(plan.kernels[launch.kernel])
+    columns, rows = plan.kernels[launch.kernel].grid
     count = max(1, min(columns, -(-launch.cost.work // most_work)))
     for number in range(count):
         own = range(columns * number // count, columns * (number + 1) // count)

@@ -116,7 +116,7 @@ class _WebGpuProgram(Program):
         self._dispatches: dict[Launch, list[Any]] = {}
         for launch in set(plan.launches):
             pipeline, _ = functions[launch.kernel].handle
-            grid = wgsl.grid_of(plan.kernels[launch.kernel])
+            grid = plan.kernels[launch.kernel].grid
             self._dispatches[launch] = [pipeline._internal, None, *grid]
         self._submissions = [
             [self._dispatches[launch] for launch in launches]

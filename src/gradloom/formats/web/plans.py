@@ -110,7 +110,7 @@ def _describe_launches(plan: Plan) -> dict[str, Any]:
         "kernels": [
             {
                 "name": kernel.name,
-                "groups": wgsl.grid_of(kernel),
+                "groups": kernel.grid,
                 "bindings": [wgsl.binding_type(parameter) for parameter in kernel.parameters],
                 "source": wgsl.render(kernel),
             }

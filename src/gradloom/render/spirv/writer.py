@@ -28,7 +28,6 @@ from gradloom.kernel.plan import Kernel, Subkernel, array_names
 from gradloom.render.spirv.arrays import VECTOR, Array, floats_of_halves, halves_of_floats
 from gradloom.render.spirv.matrices import USES, Matrices
 from gradloom.render.spirv.module import SUBGROUP, Features, Id, Module
-from gradloom.render.wgsl import grid_of
 
 _SCALARS = {Type.FLOAT: "float", Type.INT: "uint", Type.INDEX: "uint", Type.BOOL: "bool"}
 _INFINITY_BITS, _ONE_BITS, _SIZE_BITS = 0x7F800000, 0x3F800000, 0x7FFFFFFF
@@ -92,7 +91,7 @@ class Writer:
 
     def text(self) -> str:
         module, kernel = self.module, self.kernel
-        columns, rows = grid_of(kernel)
+        columns, rows = kernel.grid
         with module.in_prologue():
             place = module.built_in("WorkgroupId", module.type("uint", 3))
             group, row, self._opaque_zero = (
@@ -217,9 +216,12 @@ class Writer:
         module.label(header)
         counter = module.value("OpLoad", uint, variable)
         goes_on = module.value("OpSLessThan", module.type("bool"), counter, *self.lanes(loop.stop))
-        # Loops over matrices come unrolled as far as the registers allow, and more would spill.
-        has_matrices = "CooperativeMatrixKHR" in module.capabilities
-        module.statement("OpLoopMerge", end, step, "DontUnroll" if has_matrices else "None")
+        # A loop over matrices or with a barrier comes unrolled and pipelined as its schedule wants.
+        # A driver that unrolls it further makes it slower, and may spill registers.
+        is_scheduled = "CooperativeMatrixKHR" in module.capabilities or any(
+            isinstance(statement, Barrier) for statement in loop.body
+        )
+        module.statement("OpLoopMerge", end, step, "DontUnroll" if is_scheduled else "None")
         module.statement("OpBranchConditional", goes_on, body, end)
         module.label(body)
         self.ids[loop.counter] = [counter]
