@@ -124,6 +124,7 @@ def test_time_is_an_input_only_where_its_trend_lasts(random):
 
 
 def test_later_rows_get_the_latest_level_or_go_on_with_a_trend(random):
+    gl.seed(0)
     frame, day = independent(random, 360).assign(date=days(360)), np.arange(360)
     for change in (6.0 * (day >= 255), day / 30):
         table = frame.assign(y=frame.y + change)
