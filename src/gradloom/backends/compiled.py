@@ -123,18 +123,20 @@ class CompiledDevice(Device):
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
         self._errors: Block | None = None
         self._trusted_operands: set[DType] = set()
+        self._timed_operands: set[DType] = set()
         self._slow_operands: set[DType] = set()  # whose matrix instructions are left unused
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
         # bf16 comes before f16 because it needs no loss scaling. A GPU without matrix units still
         # gains from 16-bit activations, which halve its memory traffic. A CPU does not.
-        halves: tuple[Precision, ...] = ("bf16", "f16")
         shapes = () if settings.uses_matrices() is False else self.capabilities.matrices
         multiplied = {shape.operands for shape in shapes}
         if not (multiplied or self.capabilities.has_workgroups):
             return ("f32",)
-        return (*sorted(halves, key=lambda x: OPERAND_TYPES[x] not in multiplied), "f32")
+        if multiplied == {DType.FLOAT16} and not self._has_slow_matrices("f16"):
+            return ("f16", "bf16", "f32")
+        return ("bf16", "f16", "f32")
 
     # What a back end supplies.
 
@@ -389,18 +391,29 @@ class CompiledDevice(Device):
                 self.pool.returned.extend(blocks)
                 self.pool.release_idle()
 
-    def _check_matrix_units(self, precision: Precision) -> None:
-        """Set them aside if they are slow, and otherwise raise if they give wrong numbers."""
+    def _has_slow_matrices(self, precision: Precision) -> bool:
+        """Whether this type's matrix instructions are only emulated. It may time them, once."""
         operands = OPERAND_TYPES[precision]
 
         def prepare(graph: Graph, with_matrices: bool) -> Executable:
             return PlanRunner(self, self._plan(graph, precision, with_matrices), replayed=True)
 
-        may_be_slow = self.capabilities.matrix_shapes(MatrixInterface.COOPERATIVE, operands)
-        is_timed = may_be_slow and settings.uses_matrices() is None
-        if is_timed and not are_matrices_faster(self, operands, prepare):
-            self._slow_operands.add(operands)
+        shapes = (x for x in self.capabilities.matrices if x.operands is operands)
+        # Turing's instruction, whose K is 8, also runs on cards without tensor cores: GTX 16.
+        may_be_slow = any(x.interface is MatrixInterface.COOPERATIVE or x.k == 8 for x in shapes)
+        with self.in_use():
+            is_open = operands not in self._timed_operands and settings.uses_matrices() is None
+            if may_be_slow and is_open:
+                if not are_matrices_faster(self, operands, prepare):
+                    self._slow_operands.add(operands)
+                self._timed_operands.add(operands)
+        return operands in self._slow_operands
+
+    def _check_matrix_units(self, precision: Precision) -> None:
+        """Raise if they give wrong numbers, unless they are slow and so are never used."""
+        if self._has_slow_matrices(precision):
             return
+        operands = OPERAND_TYPES[precision]
         self._trusted_operands.add(operands)  # so that the check's own plan may run
         try:
             check_once(self, precision)
