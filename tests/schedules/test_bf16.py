@@ -15,7 +15,7 @@ from simulator import Simulator
 
 import gradloom as gl
 from gradloom import nn, optim
-from gradloom.backends import choice, cuda
+from gradloom.backends import choice, compiled, cuda
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.compiler.memory import row_padding
@@ -54,6 +54,7 @@ def tensor_cores(request, monkeypatch):
     """Whether they are real."""
     where, instruction, half = request.param.split("-")
     monkeypatch.setitem(globals(), "HALF", half)
+    monkeypatch.setenv("GRADLOOM_MATRICES", "1")  # or Turing's would be timed first
     if where == "simulated":
         device = Simulator(instruction == "wgmma", is_turing=instruction == "turing")
         monkeypatch.setattr(choice, "_current", device)
@@ -478,3 +479,11 @@ def test_f16_in_the_simulator(tensor_cores, monkeypatch):
         test_warp_specialisation_gives_the_epilogue_a_rounded_product(
             tensor_cores, monkeypatch, 512, 381, 64
         )
+
+
+@pytest.mark.parametrize(("is_fast", "expected"), [(True, "f16"), (False, "bf16")])
+def test_mixed_is_f16_on_turing_unless_it_lacks_tensor_cores(monkeypatch, is_fast, expected):
+    monkeypatch.delenv("GRADLOOM_MATRICES", raising=False)
+    monkeypatch.setattr(compiled, "are_matrices_faster", lambda *_: is_fast)
+    assert Simulator(is_turing=True).precisions[0] == expected
+    assert Simulator().precisions[0] == "bf16"

@@ -39,7 +39,7 @@ from gradloom.compiler.verify import Form, verify, verify_results
 from gradloom.dtypes import Precision
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, behind_reshapes, listing
-from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, POOLINGS, Op
+from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, POOLINGS, PRODUCTS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_SLOT, Plan
 
@@ -54,7 +54,6 @@ class Pass(NamedTuple):
 
 
 _WINDOWS = CONVOLUTIONS | POOLINGS
-_PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
 _SIMPLE = (Form.NO_EMPTY_TENSORS, Form.NO_COMMON_SUBEXPRESSIONS)
 _ONLY_MATMULS = (Form.ATTENTION_LOWERED, Form.WINDOWS_EXPANDED)
 
@@ -62,25 +61,25 @@ PASSES = (
     Pass("simplify", simplify, None, ensures=_SIMPLE),
     Pass("prune scans", prune_scans, {Op.SCAN}),
     Pass("concatenate slices' gradients", concatenate_padded_parts, {Op.PAD}),
-    Pass("mixed precision", insert_casts, _PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),
+    Pass("mixed precision", insert_casts, PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),
     Pass("attention", lower_attention, ATTENTIONS, [Form.OPERANDS_CAST], [Form.ATTENTION_LOWERED]),
     Pass("simplify attention", simplify, ATTENTIONS, ensures=_SIMPLE),
     Pass(
         "alignment padding",
         pad_for_alignment,
-        _PRODUCTS,
+        PRODUCTS,
         [Form.OPERANDS_CAST, Form.ATTENTION_LOWERED],
     ),
     Pass("Winograd", use_winograd, CONVOLUTIONS, [Form.OPERANDS_CAST]),
     Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, ensures=[Form.WINDOWS_EXPANDED]),
     Pass("simplify windows", simplify, _WINDOWS, ensures=_SIMPLE),
-    Pass("round compared values", round_compared_values, _PRODUCTS, [Form.WINDOWS_EXPANDED]),
-    Pass("matvec", matvec_as_row_sums, _PRODUCTS, _ONLY_MATMULS),
+    Pass("round compared values", round_compared_values, PRODUCTS, [Form.WINDOWS_EXPANDED]),
+    Pass("matvec", matvec_as_row_sums, PRODUCTS, _ONLY_MATMULS),
     Pass("flash decoding", split_cached_attention, {Op.CACHED_ATTENTION}),
     Pass(
         "matrix units",
         use_matrix_units,
-        _PRODUCTS,
+        PRODUCTS,
         [Form.OPERANDS_CAST, *_ONLY_MATMULS],
         [Form.OPERANDS_ALIGNED],
     ),

@@ -136,6 +136,8 @@ def _require_hashable(structure: Structure) -> None:
 
 def precision_on(device: Device, asked: str) -> Precision:
     """The precision in which `device` computes when a program asks for `asked`."""
+    if asked == "f32":
+        return "f32"  # a device may have to time its matrix units before it can list precisions
     if asked == "mixed":
         return device.precisions[0]
     return next((x for x in device.precisions if x == asked), "f32")
