@@ -47,7 +47,8 @@ def uses_hopper_instructions() -> bool:
 def uses_matrices() -> bool | None:
     """Whether products use matrix units, if the user has said.
 
-    Otherwise `cuda` uses its tensor cores, and cooperative matrices are used if they time faster.
+    Otherwise they are used. Only those that may be emulated, which are cooperative matrices and
+    Turing's, must first time faster than the ordinary schedule.
     """
     return _is_on("GRADLOOM_MATRICES") if os.environ.get("GRADLOOM_MATRICES") else None
 
