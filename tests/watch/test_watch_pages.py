@@ -13,6 +13,7 @@ from sample_data import FASHION_MNIST, require, stripes, write_part
 import gradloom as gl
 from gradloom import nn, optim
 from gradloom.callbacks import EarlyStopping
+from gradloom.data.arrays.named import named_part
 from gradloom.data.arrays.scaling import ArrayPreprocessing
 from gradloom.nn import functional as F
 from gradloom.watch import landscape, recent
@@ -219,7 +220,7 @@ def test_fashion_mnist_has_its_names_on_both_pages(page, folder):
     )
 
     succeed("convert m web --to web")
-    images, labels = gl.data.named.named_part("fashion-mnist", "test")
+    images, labels = named_part("fashion-mnist", "test")
     Image.fromarray(np.uint8(255 * images[labels == 1][0, ..., 0])).save("trousers.png")
     page.goto((folder / "web" / "index.html").as_uri())
     page.set_input_files("input", "trousers.png")
