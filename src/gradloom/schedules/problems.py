@@ -105,7 +105,7 @@ class Columns(NamedTuple):
 
 
 class MatmulShape(NamedTuple):
-    """For each of the batch, [rows, k] times [k, columns]. BLAS calls these sizes M, K and N."""
+    """For each of the batch, [rows, k] times [k, columns]. BLAS calls rows M, and columns N."""
 
     batch: int
     rows: int
@@ -133,9 +133,10 @@ class Operand(NamedTuple):
     locate: Callable[[Index, Index, Index], Located]
     # The aligned chunk that starts there, as INTs of two elements each.
     load_chunk: Callable[[Index, Index, Index], Value]
-    # Makes the tensor map for TMA loads of (columns, rows) tiles. None unless it is a plain matrix.
-    tensor_map: Callable[[tuple[int, int]], Buffer] | None
-    is_plain: bool = False  # it is a stored tensor, contiguous along the whole of one axis
+    # Describes a tensor map for TMA loads of (columns, rows) tiles; the back end encodes it when it
+    # binds the memory. None unless the operand is one strided matrix, with evenly spaced rows.
+    make_tensor_map: Callable[[tuple[int, int]], Buffer] | None
+    is_contiguous: bool = False  # it is a stored tensor, contiguous along the whole of one axis
     # Without matrix units: the elements in a chunk, which no edge cuts. 0 if it has no chunks.
     chunk: int = 0
 
@@ -153,11 +154,12 @@ class Matmul(NamedTuple):
     # If set, it gets each row of A summed over each part of K, as (part, row, value). These are the
     # column sums of Aᵀ, such as the gradient of a bias.
     store_column_sum: Callable[[Index, Index, Value], None] | None = None
-    may_round: bool = False  # `store` may get accumulators that are rounded to 16 bits
+    # `store` may get accumulators that are rounded to 16 bits, as warp specialisation gives them.
+    may_round: bool = False
 
     @property
     def has_tensor_maps(self) -> bool:
-        return self.a.tensor_map is not None and self.b.tensor_map is not None
+        return self.a.make_tensor_map is not None and self.b.make_tensor_map is not None
 
 
 class Scatter(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gradloom.compiler.lowering.evaluate import Evaluator
 from gradloom.compiler.lowering.paging import Memory
-from gradloom.compiler.views import as_strided_matrix, is_in_chunks, locate
+from gradloom.compiler.views import as_strided_matrix, is_in_chunks, locate, other_axis
 from gradloom.dtypes import HALVES
 from gradloom.graph.node import Node, behind_views
 from gradloom.kernel.builder import Builder
@@ -23,7 +23,12 @@ _CHUNKS_ALONG_K, _CHUNKS_ACROSS_K = (2,), (8, 4)
 
 def _extents(x: Node, k_axis: int) -> list[int]:
     """The operand's sizes as (batch, outer, k)."""
-    return [math.prod(x.shape[:-2]), x.shape[-3 - k_axis], x.shape[k_axis]]
+    return [math.prod(x.shape[:-2]), x.shape[other_axis(k_axis)], x.shape[k_axis]]
+
+
+def _place_in_extents(along_k: bool) -> int:
+    """Which of (batch, outer, k) is the K axis, or else the outer one."""
+    return 2 if along_k else 1
 
 
 def _coordinates(x: Node, k_axis: int, batch: Index, outer: Index, k: Index) -> Coordinates:
@@ -38,7 +43,7 @@ def _vector_width(
 
     def accesses(lanes: int) -> int:
         draft = Builder("draft", builder.capabilities)
-        extents, axis = _extents(x, k_axis), 1 + along_k
+        extents, axis = _extents(x, k_axis), _place_in_extents(along_k)
         extents[axis] //= lanes
         place, _ = draft.launch(math.prod(extents))
         at = list(unflatten(place, extents))
@@ -47,17 +52,18 @@ def _vector_width(
         Evaluator(draft, memories).value(x, _coordinates(x, k_axis, *at))
         return draft.accesses
 
-    longest = min(_WIDEST_VECTOR, _extents(x, k_axis)[1 + along_k])
+    longest = min(_WIDEST_VECTOR, _extents(x, k_axis)[_place_in_extents(along_k)])
     width, alone = 1, accesses(1)
     while 2 * width <= longest and accesses(2 * width) <= alone:
         width *= 2
     return width
 
 
-def _is_plain(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) -> bool:
+def _is_contiguous(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bool) -> bool:
     extents = _extents(x, k_axis)
     at = [variable(0, extent - 1, None) for extent in extents]
-    at[1 + along_k] = lane(extents[1 + along_k])
+    axis = _place_in_extents(along_k)
+    at[axis] = lane(extents[axis])
     located = locate(x, _coordinates(x, k_axis, *at))
     if located is None:
         return False
@@ -70,19 +76,20 @@ def _chunk_length(sources: dict[Node, Memory], x: Node, k_axis: int, along_k: bo
     source = behind_views(x)
     if x.dtype not in HALVES or source not in sources or not sources[source].is_one_buffer:
         return 0
-    axis, lengths = (k_axis, _CHUNKS_ALONG_K) if along_k else (-3 - k_axis, _CHUNKS_ACROSS_K)
+    axis, lengths = (k_axis, _CHUNKS_ALONG_K) if along_k else (other_axis(k_axis), _CHUNKS_ACROSS_K)
     whole = (n for n in lengths if x.shape[axis] % n == source.size % n == 0)
     return next((n for n in whole if is_in_chunks(x, axis, n)), 0)
 
 
-def _tensor_map(
+def _tensor_map_maker(
     sources: dict[Node, Memory], x: Node, axis: int
 ) -> Callable[[tuple[int, int]], Buffer] | None:
-    if (rows := as_strided_matrix(x, axis)) is None:
+    if (matrix := as_strided_matrix(x, axis)) is None:
         return None
-    memory = sources[rows.source]
-    first, second = (memory.place_of(Index(rows.offset + n * rows.stride)).constant for n in (0, 1))
-    return lambda tile: memory.whole(TensorMap(first, second - first, rows.extent, tile))
+    memory = sources[matrix.source]
+    starts = (Index(matrix.offset + n * matrix.stride) for n in (0, 1))  # of the first two rows
+    first, second = (memory.place_of(start).constant for start in starts)
+    return lambda tile: memory.whole(TensorMap(first, second - first, matrix.extent, tile))
 
 
 def as_operand(
@@ -122,13 +129,13 @@ def as_operand(
 
     if units is not None:
         along_k = is_in_chunks(x, k_axis, units.alignment)
-        axis = k_axis if along_k else -3 - k_axis
+        axis = k_axis if along_k else other_axis(k_axis)
         chunks = functools.partial(load_chunk, units.alignment)
-        tensor_map = _tensor_map(sources, x, axis)
-        return Operand(x.dtype, load, along_k, units.alignment, find, chunks, tensor_map)
+        make_tensor_map = _tensor_map_maker(sources, x, axis)
+        return Operand(x.dtype, load, along_k, units.alignment, find, chunks, make_tensor_map)
     widths = [_vector_width(builder, sources, x, k_axis, along) for along in (False, True)]
     along_k = widths[True] > widths[False]
-    is_plain = _is_plain(sources, x, k_axis, along_k)
+    is_contiguous = _is_contiguous(sources, x, k_axis, along_k)
     length = _chunk_length(sources, x, k_axis, along_k) if has_spare_binding else 0
     chunks = functools.partial(load_chunk, length)
-    return Operand(x.dtype, load, along_k, max(widths), find, chunks, None, is_plain, length)
+    return Operand(x.dtype, load, along_k, max(widths), find, chunks, None, is_contiguous, length)

@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
         operand = self.operand._replace(
             load=lambda batch, outer, k: load(batch, k, outer),
             is_k_major=not is_contiguous,
-            is_plain=False,
+            is_contiguous=False,
         )
         return Matrix(operand, self.batch, self.k, self.outer)
 
@@ -222,7 +222,7 @@ class _StripsByK(Strips):
 
     def _numbers(self) -> Iterator[Index]:
         """A loop over the strips. It is unrolled, except for views, whose loads take much code."""
-        is_short = self._a.operand.is_plain
+        is_short = self._a.operand.is_contiguous
         return map(Index, range(self.count)) if is_short else self._builder.loop(self.count)
 
     def reader(self, strip: Index, place: Index, start: Index) -> Callable[[Index, int], Value]:
@@ -231,7 +231,7 @@ class _StripsByK(Strips):
 
 
 def is_read_in_place(a: Operand) -> bool:
-    return a.is_plain and a.is_k_major
+    return a.is_contiguous and a.is_k_major
 
 
 def strips_of(builder: Builder, a: Matrix, height: int, k_block: int, most: int) -> Strips:

@@ -21,8 +21,8 @@ from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.epilogue import (
-    Staging,
-    staging_words,
+    EpilogueBuffer,
+    epilogue_buffer_words,
     store_together,
 )
 from gradloom.schedules.nvidia.mma import (
@@ -57,7 +57,7 @@ from gradloom.schedules.problems import (
 from gradloom.schedules.tile_grid import Destination, Source
 
 _OTHERS = 64
-_BLOCKS = _OTHERS // 8
+_OCTETS = _OTHERS // 8
 _STAGES = 2
 _LARGEST_HEAD = 2 * PANEL
 _LOG2_E = math.log2(math.e)
@@ -114,7 +114,7 @@ class _Loop:
 
         own_words = tile_words(self.owned, self.width)
         self._ring = len(own) * own_words
-        words = max(self._ring + ring_words, staging_words(self.owned, self.width))
+        words = max(self._ring + ring_words, epilogue_buffer_words(self.owned, self.width))
         # Where shared memory holds fewer groups than the layout expects, each gets more registers.
         blocks_per_sm = min(blocks_per_sm, builder.capabilities.most_group_memory // (4 * words))
 
@@ -137,7 +137,8 @@ class _Loop:
             (tile, Source(operand, self.head, self.own_extent, shape.size), self.first, ZERO)
             for tile, operand in zip(self.own, own, strict=True)
         ]
-        start_copies(builder, self.thread, copies)()
+        store_from_registers = start_copies(builder, self.thread, copies)
+        store_from_registers()
 
         # Without a bias, the scale folds into the change of base that exp2 needs anyway.
         self.is_prescaled = attention.bias is not None or attention.scale <= 0
@@ -170,12 +171,13 @@ class _Loop:
             copies = [(tile, source, first, ZERO) for tile, source in pairs]
             return start_copies(builder, self.thread, copies, stop - step - 1)
 
-        start_loads(start)()
+        store_from_registers = start_loads(start)  # only Turing needs this: see `start_copies`
+        store_from_registers()
         for step in builder.between(start, stop):
             finish_copies(builder, pending=0)
-            land = start_loads(step + 1)
+            store_from_registers = start_loads(step + 1)
             yield step * _OTHERS, self._other_tiles(step)
-            land()
+            store_from_registers()
         # If the loop had no step, the copies of the group's own tiles are still in flight.
         wait_for_own_copies(builder, 0)
 
@@ -187,20 +189,20 @@ class _Loop:
         """Start adding the other positions' features, times `weights`, to the accumulator."""
         return self.mma.start([accumulator], weights, other.transposed(), _OTHERS)
 
-    def own_position(self, half: int) -> Index:
-        return self.first + self.mma.row_of(half)
+    def own_position(self, row_half: int) -> Index:
+        return self.first + self.mma.row_of(row_half)
 
-    def by_row(self, halves: Sequence[Value], lanes: int = _OTHERS // 2) -> Value:
+    def by_row(self, of_rows: Sequence[Value], lanes: int = _OTHERS // 2) -> Value:
         """A fragment in which each of the thread's two rows has one value."""
-        return self.builder.pack([halves[lane // 2 % 2] for lane in range(lanes)])
+        return self.builder.pack([of_rows[lane // 2 % 2] for lane in range(lanes)])
 
     def gather(self, first_other: Index, load: Callable[[Index, Index], Value]) -> Value:
         """A fragment of load(query, key). Positions past an edge repeat the last one."""
         builder, lanes = self.builder, []
-        for block in range(_BLOCKS):
-            others = first_other + self.mma.columns_of(block)
-            for half in range(2):
-                own = builder.clamp(self.own_position(half), self.own_extent)
+        for octet in range(_OCTETS):
+            others = first_other + self.mma.columns_of(octet)
+            for row_half in range(2):
+                own = builder.clamp(self.own_position(row_half), self.own_extent)
                 for n in range(2):
                     other = builder.clamp(others.at_lane(n), self.other_extent)
                     lanes.append(load(other, own) if self.owns_keys else load(own, other))
@@ -232,9 +234,9 @@ class _Loop:
         scores = builder.local(dots)
         with builder.when(~builder.holds(*is_clear)):
             visible = [
-                builder.holds(*is_visible(self.own_position(half), others.at_lane(n)))
-                for others in (first_other + self.mma.columns_of(j) for j in range(_BLOCKS))
-                for half in range(2)
+                builder.holds(*is_visible(self.own_position(row_half), others.at_lane(n)))
+                for others in (first_other + self.mma.columns_of(j) for j in range(_OCTETS))
+                for row_half in range(2)
                 for n in range(2)
             ]
             scores.set(builder.pack(visible).select(dots, -math.inf))
@@ -250,14 +252,13 @@ class _Loop:
         if store is not None:
             extent = (self.own_extent, self.attention.shape.size)
             to = Destination(self.first, ZERO, *extent, functools.partial(store, self.head))
-            store_together(
-                self.mma, [accumulator], Staging(self.memory, ZERO, self.owned, self.width), to
-            )
+            buffer = EpilogueBuffer(self.memory, ZERO, self.owned, self.width)
+            store_together(self.mma, [accumulator], buffer, to)
 
 
-def _fold_half(fragment: Value, half: int, combine: Callable[[Value, Value], Value]) -> Value:
+def _fold_row(fragment: Value, row_half: int, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine this thread's elements in one of its two rows."""
-    lanes = (fragment[lane] for lane in range(fragment.lanes) if lane // 2 % 2 == half)
+    lanes = (fragment[lane] for lane in range(fragment.lanes) if lane // 2 % 2 == row_half)
     return functools.reduce(combine, lanes)
 
 
@@ -278,36 +279,35 @@ def schedule_forward(builder: Builder, problem: AttentionForward) -> None:
     row_sums = [builder.local(builder.constant(0, Type.FLOAT)) for _ in range(2)]
 
     for first_key, (keys, values) in loop.steps():
-        (dots,) = mma.finish(loop.start_dots(loop.own[0], keys))
+        (dots,) = mma.wait(loop.start_dots(loop.own[0], keys))
         scores = loop.scores(dots, first_key)
         largest, rescales = [], []
-        for half, maximum in enumerate(maxima):
-            own = _across_quad(_fold_half(scores, half, ptx.maximum), ptx.maximum)
+        for row_half, maximum in enumerate(maxima):
+            own = _across_quad(_fold_row(scores, row_half, ptx.maximum), ptx.maximum)
             largest.append(ptx.maximum(own, maximum.get()))
-            rescales.append(ptx.exp2((maximum.get() - largest[half]) * base))
-            maximum.set(largest[half])
+            rescales.append(ptx.exp2((maximum.get() - largest[row_half]) * base))
+            maximum.set(largest[row_half])
         if loop.is_prescaled:
             # Subtract first: with a huge bias, score * base would round too coarsely.
             weights = ptx.exp2((scores - loop.by_row(largest)) * base)
         else:
             weights = ptx.exp2(scores.multiply_add(base, loop.by_row([x * -base for x in largest])))
-        for half, row_sum in enumerate(row_sums):
-            row_sum.set(
-                row_sum.get().multiply_add(rescales[half], _fold_half(weights, half, operator.add))
-            )
+        for row_half, row_sum in enumerate(row_sums):
+            earlier, added = row_sum.get(), _fold_row(weights, row_half, operator.add)
+            row_sum.set(earlier.multiply_add(rescales[row_half], added))
         rescaled = output.get() * loop.by_row(rescales, loop.k // 2)
         output.set(
-            *mma.finish(loop.start_weighted_sum(rescaled, loop.kept(weights, first_key), values))
+            *mma.wait(loop.start_weighted_sum(rescaled, loop.kept(weights, first_key), values))
         )
 
     scales = []
-    for half in range(2):
-        whole_sum = _across_quad(row_sums[half].get(), operator.add)
+    for row_half in range(2):
+        whole_sum = _across_quad(row_sums[row_half].get(), operator.add)
         sees_nothing = whole_sum.equals(0.0)
         scales.append(sees_nothing.select(0.0, 1.0 / whole_sum))
         if problem.store_logsumexp is not None:
-            logsumexp = maxima[half].get().multiply_add(base / _LOG2_E, maths.log(whole_sum))
-            query = loop.own_position(half)
+            logsumexp = maxima[row_half].get().multiply_add(base / _LOG2_E, maths.log(whole_sum))
+            query = loop.own_position(row_half)
             with builder.when(
                 builder.holds(below(query, loop.own_extent), below(loop.thread % 4, 1))
             ):
@@ -332,22 +332,20 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
         dots = loop.start_dots(loop.own[0], others[0])
         weight_gradients = loop.start_dots(loop.own[1], others[1])  # gradient · value
         logsumexps = loop.gather(first_other, lambda query, _: problem.logsumexp(loop.head, query))
-        scores = loop.scores(mma.finish(dots, pending=1)[0], first_other)
+        scores = loop.scores(mma.wait(dots, pending=1)[0], first_other)
         if loop.is_prescaled:
             weights = ptx.exp2((scores - logsumexps) * _LOG2_E)
         else:
             weights = ptx.exp2(scores.multiply_add(loop.to_base_two, logsumexps * -_LOG2_E))
         deltas = loop.gather(first_other, lambda query, _: problem.delta(loop.head, query))
-        score_gradients = weights * (
-            loop.kept(mma.finish(weight_gradients)[0], first_other) - deltas
-        )
+        score_gradients = weights * (loop.kept(mma.wait(weight_gradients)[0], first_other) - deltas)
         pending = loop.start_weighted_sum(own_gradient.get(), score_gradients, others[0])
         if problem.store_value is not None:
             kept = loop.kept(weights, first_other)
             value_gradient.set(
-                *mma.finish(loop.start_weighted_sum(value_gradient.get(), kept, others[1]))
+                *mma.wait(loop.start_weighted_sum(value_gradient.get(), kept, others[1]))
             )
-        own_gradient.set(*mma.finish(pending))
+        own_gradient.set(*mma.wait(pending))
 
     loop.store(own_gradient.get() * attention.scale, problem.store_query or problem.store_key)
     loop.store(value_gradient.get(), problem.store_value)

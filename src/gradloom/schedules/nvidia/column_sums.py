@@ -32,7 +32,7 @@ class ColumnSumsOfA:
         self._is_own = [group - summing_group, summing_group - group]
 
     def add(self, tile: Tile) -> None:
-        assert tile.is_transposed
+        assert tile.is_mn_major
         builder = tile.builder
         with builder.when(builder.holds(*self._is_own)):
             sums = self._sums.get()

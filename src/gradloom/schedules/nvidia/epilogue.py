@@ -1,7 +1,7 @@
 """The epilogue: takes a product's accumulators to the operations that are fused after it.
 
-A fragment's rows are scattered over a warp, so the accumulators are first staged in shared memory.
-They leave it as whole rows, which makes the epilogue's loads and stores coalesce.
+A fragment's rows are scattered over a warp, so the accumulators first go to the *epilogue buffer*
+in shared memory. They leave it as whole rows, which makes the epilogue's loads and stores coalesce.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _LEAST_ROWS_FOR_TWO_PATHS = 256
 _CACHE_LINE = 32  # floats
 
 
-class Staging(NamedTuple):
+class EpilogueBuffer(NamedTuple):
     """Shared memory that holds [rows, columns] of accumulators on their way to the epilogue."""
 
     memory: Buffer
@@ -63,22 +63,22 @@ class Staging(NamedTuple):
         return values
 
 
-def staging_words(rows: int, columns: int, *, is_half: bool = False) -> int:
+def epilogue_buffer_words(rows: int, columns: int, *, is_half: bool = False) -> int:
     return rows * (columns + _ROW_PADDING) // (2 if is_half else 1)
 
 
 class _Strip(NamedTuple):
-    """One thread's share of a strip: the same few columns, in some rows of the staging."""
+    """One thread's share of a strip: the same few columns, in some rows of the epilogue buffer."""
 
     builder: Builder
-    staging: Staging
+    buffer: EpilogueBuffer
     to: Destination
-    top: Index  # the strip's first row in the staging
+    top: Index  # the strip's first row in the buffer
     rows: list[Index]  # counted from `top`
     column: Index
     lanes: int
 
-    def finish(self, registers: int, *, is_whole: bool) -> None:
+    def run(self, registers: int, *, is_whole: bool) -> None:
         """Run the epilogue on each row, with up to `registers` spent on delaying its stores.
 
         A load cannot pass an earlier store, so delaying the stores lets several rows' loads
@@ -94,10 +94,10 @@ class _Strip(NamedTuple):
             held: list[tuple[list[Index], list[Statement]]] = []
             accesses = 0  # loads and stores since the last release; each may hold a vector
             for row in self.rows:
-                products = self.staging.read(builder, self.top + row, self.column, lanes)
+                sums = self.buffer.read(builder, self.top + row, self.column, lanes)
                 before = builder.accesses
                 with builder.holding_stores() as stores:
-                    to.store(builder.clamp(top + row, to.rows), columns, products)
+                    to.store(builder.clamp(top + row, to.rows), columns, sums)
                 held.append(([below(top + row, to.rows)], stores))
                 accesses += builder.accesses - before
                 if accesses * lanes >= registers or row is self.rows[-1]:
@@ -105,10 +105,10 @@ class _Strip(NamedTuple):
                     held, accesses = [], 0
 
 
-def finish(
-    builder: Builder, staging: Staging, thread: Index, to: Destination, unroll: int = 8
+def run_epilogue(
+    builder: Builder, buffer: EpilogueBuffer, thread: Index, to: Destination, unroll: int = 8
 ) -> None:
-    """Run the epilogue on every staged element, with all the threads in the range of `thread`.
+    """Run the epilogue on the whole buffer, with all the threads in the range of `thread`.
 
     A warp takes a *strip* at a time, which is one panel wide and gives each thread up to `unroll`
     rows. A thread keeps its columns for the whole strip, so it loads their bias only once. A larger
@@ -116,9 +116,9 @@ def finish(
     """
     lanes = next(n for n in (4, 2, 1) if to.columns % n == 0)
     across = min(PANEL // lanes, WARP)  # the threads that share one row
-    warps, panels = (thread.high + 1) // WARP, staging.columns // PANEL
-    height = min(unroll * WARP // across, staging.rows * panels // warps)
-    strips = staging.rows // height * panels
+    warps, panels = (thread.high + 1) // WARP, buffer.columns // PANEL
+    height = min(unroll * WARP // across, buffer.rows * panels // warps)
+    strips = buffer.rows // height * panels
     assert strips % warps == 0
     own_row, own_vector = divmod(thread % WARP, across)
     for iteration in builder.loop(strips // warps):
@@ -129,29 +129,29 @@ def finish(
         is_whole = builder.holds(below(top + height - 1, to.rows))
         for across_panel in builder.loop(PANEL // (across * lanes)):
             column = panel * PANEL + (across_panel * across + own_vector) * lanes
-            strip = _Strip(builder, staging, to, down * height, rows, column, lanes)
+            strip = _Strip(builder, buffer, to, down * height, rows, column, lanes)
             if to.rows % height == 0:
                 with builder.when(is_begun):
-                    strip.finish(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
+                    strip.run(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
             elif to.rows < _LEAST_ROWS_FOR_TWO_PATHS:
                 with builder.when(is_begun):
-                    strip.finish(2 * _SPARE_REGISTERS, is_whole=False)
+                    strip.run(2 * _SPARE_REGISTERS, is_whole=False)
             else:
                 # Whole strips get code without a test for each row, so their rows can overlap.
                 with builder.when(is_whole):
-                    strip.finish(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
+                    strip.run(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
                 with builder.when(is_begun & ~is_whole):
-                    strip.finish(_SPARE_REGISTERS, is_whole=False)
+                    strip.run(_SPARE_REGISTERS, is_whole=False)
 
 
-def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination) -> None:
+def prefetch(builder: Builder, buffer: EpilogueBuffer, thread: Index, to: Destination) -> None:
     """Prefetch the large tensors that the epilogue will read, such as a residual."""
 
     def is_wanted(request: Prefetch) -> bool:
         return not request.is_written and request.address.buffer.size >= to.rows * to.columns
 
-    across = staging.columns // _CACHE_LINE
-    for first in range(0, staging.rows * across, thread.high + 1):
+    across = buffer.columns // _CACHE_LINE
+    for first in range(0, buffer.rows * across, thread.high + 1):
         row, line = divmod(thread + first, across)
         row = builder.clamp(to.first_row + row, to.rows)
         column = builder.clamp(to.first_column + line * _CACHE_LINE, to.columns)
@@ -160,14 +160,14 @@ def prefetch(builder: Builder, staging: Staging, thread: Index, to: Destination)
 
 
 def store_together(
-    mma: Mma, accumulators: Sequence[Value], staging: Staging, to: Destination
+    mma: Mma, accumulators: Sequence[Value], buffer: EpilogueBuffer, to: Destination
 ) -> None:
-    """Stage the accumulators and run the epilogue, with every thread of the group.
+    """Buffer the accumulators and run the epilogue, with every thread of the group.
 
-    The staging reuses the memory of the operands' tiles, so a barrier comes first.
+    The buffer reuses the memory of the operands' tiles, so a barrier comes first.
     """
     builder = mma.builder
     builder.barrier()
-    staging.write(mma, accumulators)
+    buffer.write(mma, accumulators)
     builder.barrier()
-    finish(builder, staging, mma.thread, to)
+    run_epilogue(builder, buffer, mma.thread, to)

@@ -1,5 +1,6 @@
 """The grid of a product: which tile of the result a group computes, and what it loads for it."""
 
+import functools
 from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder
@@ -34,8 +35,9 @@ class Grid(TileGrid):
         first = stage * tiling.stage_words
         second = first + tile_words(tiling.rows, TILE_K)
         sides = ((problem.a, first, tiling.rows), (problem.b, second, tiling.columns))
+        tile = functools.partial(Tile, self.builder, self.memory)
         a, b = (
-            Tile(self.builder, self.memory, x.dtype, origin, outer, TILE_K, not x.is_k_major)
+            tile(x.dtype, origin, outer, TILE_K, is_mn_major=not x.is_k_major)
             for x, origin, outer in sides
         )
         return a, b

@@ -2,8 +2,8 @@
 
 A group (a thread block) computes one tile of the result. Each step of its main loop multiplies
 TILE_K of the K axis, while the tiles of the next few steps are being loaded into a ring of stages
-in shared memory. Plain matrices are loaded by TMA where the card has it. Anything else, such as the
-windows of an implicit GEMM convolution, is loaded by the threads: see `tiles`.
+in shared memory. With wgmma, TMA loads them if both operands have tensor maps. Anything else, such
+as the windows of an implicit GEMM convolution, is loaded by the threads: see `tiles`.
 
 Here every thread loads, multiplies and stores. For Hopper's large products, `warp_specialised`
 gives those jobs to different warps.
@@ -11,12 +11,12 @@ gives those jobs to different warps.
 
 from collections.abc import Callable
 
-from gradloom.kernel.builder import Builder, below
+from gradloom.kernel.builder import Builder, at_least, below
 from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.values import Value
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.column_sums import ColumnSumsOfA
-from gradloom.schedules.nvidia.epilogue import Staging, store_together
+from gradloom.schedules.nvidia.epilogue import EpilogueBuffer, store_together
 from gradloom.schedules.nvidia.grid import Grid, Load
 from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, Mma, WarpgroupMma, WarpMma
 from gradloom.schedules.nvidia.tiles import finish_copies, start_copies
@@ -29,8 +29,9 @@ from gradloom.schedules.tile_grid import split_shape
 
 def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
     """This warp's share of the tile, and the number of columns in that share."""
-    if tiling.warp_columns is None:
+    if tiling.uses_wgmma:
         return WarpgroupMma(builder, thread), tiling.columns
+    assert tiling.warp_columns is not None
     y, x = divmod(thread // WARP, tiling.warp_columns)
     height = tiling.rows * tiling.warp_columns // (tiling.threads // WARP)
     width = tiling.columns // tiling.warp_columns
@@ -38,7 +39,9 @@ def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
     return WarpMma(builder, thread, rows, x * width), width
 
 
-class _Group:
+class _MatmulWriter:
+    """Writes the code that each thread block runs."""
+
     def __init__(self, builder: Builder, problem: Matmul, tiling: Tiling) -> None:
         self.builder, self.tiling = builder, tiling
         self.grid = Grid(builder, problem, tiling)
@@ -52,13 +55,13 @@ class _Group:
 
     def run(self) -> None:
         tiling, grid = self.tiling, self.grid
-        if tiling.warp_columns is None and grid.problem.has_tensor_maps:
+        if tiling.uses_wgmma and grid.problem.has_tensor_maps:
             self._loop_with_tma()
         else:
             self._loop_with_copies()
-        fragments = self.mma.finish([accumulator.get() for accumulator in self.accumulators])
-        staging = Staging(grid.memory, ZERO, tiling.rows, tiling.columns)
-        store_together(self.mma, fragments, staging, grid.destination(self.place))
+        fragments = self.mma.wait([accumulator.get() for accumulator in self.accumulators])
+        buffer = EpilogueBuffer(grid.memory, ZERO, tiling.rows, tiling.columns)
+        store_together(self.mma, fragments, buffer, grid.destination(self.place))
         if self.column_sums is not None:
             self.column_sums.store()
 
@@ -68,7 +71,7 @@ class _Group:
     def _multiply(self, step: Index, pending: int) -> None:
         tiles = self.grid.tiles(step % self.tiling.stages)
         fragments: list[Value] = [accumulator.get() for accumulator in self.accumulators]
-        fragments = self.mma.finish(self.mma.start(fragments, *tiles, TILE_K), pending)
+        fragments = self.mma.wait(self.mma.start(fragments, *tiles, TILE_K), pending)
         for accumulator, value in zip(self.accumulators, fragments, strict=True):
             accumulator.set(value)
         if self.column_sums is not None:
@@ -82,20 +85,23 @@ class _Group:
             loads = self._loads(builder.assuming(step, self.steps)) if step.low < self.steps else ()
             return start_copies(builder, self.thread, loads, below(step, self.steps))
 
+        # `store_from_registers` does nothing except on Turing, which has no cp.async. There a tile
+        # waits in registers while the previous one is multiplied.
         for first in range(ahead):
-            start_loads(Index(first))()
+            store_from_registers = start_loads(Index(first))
+            store_from_registers()
         for step in builder.loop(self.steps):
             # After the barrier in `finish_copies`, no thread still reads the previous step's stage,
             # so the next loads may overwrite it.
             finish_copies(builder, pending=ahead - 1)
-            land = start_loads(step + ahead)
+            store_from_registers = start_loads(step + ahead)
             self._multiply(step, pending=0)
-            land()
+            store_from_registers()
 
     def _loop_with_tma(self) -> None:
         builder, stages = self.builder, self.tiling.stages
-        stage_full, is_leader = Mbarriers(builder, stages), below(self.thread, 1)
-        with builder.when(builder.holds(is_leader)):
+        stage_full, is_first_thread = Mbarriers(builder, stages), below(self.thread, 1)
+        with builder.when(builder.holds(is_first_thread)):
             acquire_tensor_maps(self.grid)
             stage_full.initialise(arrivals=1)
             ptx.fence_async_proxy(builder)
@@ -109,12 +115,14 @@ class _Group:
             if self.steps > stages:
                 builder.barrier()
                 refilled = step - 1 + stages
-                with builder.when(builder.holds(is_leader, step - 1, below(refilled, self.steps))):
+                is_due = at_least(step, 1), below(refilled, self.steps)
+                with builder.when(builder.holds(is_first_thread, *is_due)):
                     start_tma_loads(self._loads(refilled), stage_full.at(refilled % stages))
 
 
 def schedule_matmul(builder: Builder, problem: Matmul) -> None:
     shape = split_shape(problem.shape, problem.split_k or problem.shape.k)
+    # Warp specialisation loads by TMA, and passes accumulators to its epilogue warps in 16 bits.
     may_specialise = problem.has_tensor_maps and problem.may_round
     tiling = builder.choose(
         ranked_tilings(builder.capabilities, shape, may_specialise=may_specialise)
@@ -122,4 +130,4 @@ def schedule_matmul(builder: Builder, problem: Matmul) -> None:
     if tiling.is_warp_specialised:
         schedule_warp_specialised(builder, problem, tiling)
     else:
-        _Group(builder, problem, tiling).run()
+        _MatmulWriter(builder, problem, tiling).run()

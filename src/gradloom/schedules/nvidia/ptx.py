@@ -114,20 +114,26 @@ class Descriptor(NamedTuple):
     NVIDIA's PTX ISA manual.
     """
 
-    low_word: Value  # the address and the distance between panels, in units of 16 bytes
-    is_transposed: bool  # the tile is MN-major rather than K-major
+    low_word: Value  # the start address, and the leading dimension's byte offset
+    is_mn_major: bool  # otherwise the tile is K-major
 
 
-# Every descriptor has 1,024 bytes from each eight rows to the next, and the same swizzle mode.
-_DESCRIPTOR_HIGH_WORD = 1024 // 16 | 1 << 30
+# The fields of a descriptor's two words. Addresses and offsets count units of 16 bytes.
+_UNIT_BITS = 4
+_ADDRESS_MASK = 0x3FFF  # bits 0 to 13 of the low word
+_LEADING_OFFSET_SHIFT = 16  # bits 16 to 29 of the low word: from one panel to the next
+_STRIDE_OFFSET = 1024 >> _UNIT_BITS  # bits 0 to 13 of the high word: from eight rows to the next
+_SWIZZLE_128_BYTES = 1 << 30  # bits 30 and 31 of the high word
+_DESCRIPTOR_HIGH_WORD = _STRIDE_OFFSET | _SWIZZLE_128_BYTES
 
 
 def describe(
-    builder: Builder, start: Address, panel_bytes: int, *, is_transposed: bool
+    builder: Builder, start: Address, panel_bytes: int, *, is_mn_major: bool
 ) -> Descriptor:
     text = "mov.b32 $result, $start;"
     address = builder.assembly(text, (Type.INT, 1), is_pure=True, start=start)
-    return Descriptor(((address >> 4) & 0x3FFF) | (panel_bytes // 16 << 16), is_transposed)
+    leading_offset = panel_bytes >> _UNIT_BITS << _LEADING_OFFSET_SHIFT
+    return Descriptor(((address >> _UNIT_BITS) & _ADDRESS_MASK) | leading_offset, is_mn_major)
 
 
 def wgmma(
@@ -138,22 +144,22 @@ def wgmma(
     `a` is a descriptor, or a fragment in registers.
     """
     name = _TYPE_NAMES[dtype]
-    product = f"wgmma.mma_async.sync.aligned.m64n{2 * accumulator.lanes}k16.f32.{name}.{name}"
+    columns = 2 * accumulator.lanes  # 128 threads share 64 rows, so each holds half a row's worth
+    product = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name}"
     lines = ["{ .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     operands: dict[str, Value] = {}
     for n, (a, b) in enumerate(terms):
         operands[f"b{n}"] = b.low_word
         lines.append(f"mov.b64 b, {{$b{n}, {_DESCRIPTOR_HIGH_WORD}}};")
-        # The three ones mean: add to the accumulator, and negate neither A nor B.
+        # The three ones mean: add to the accumulator, and negate neither A nor B. A transpose
+        # flag follows for each operand in shared memory: 0 if it is K-major, 1 if it is MN-major.
         if isinstance(a, Descriptor):
             operands[f"a{n}"] = a.low_word
             lines.append(f"mov.b64 a, {{$a{n}, {_DESCRIPTOR_HIGH_WORD}}};")
-            lines.append(
-                f"{product} $result, a, b, 1, 1, 1, {a.is_transposed:d}, {b.is_transposed:d};"
-            )
+            lines.append(f"{product} $result, a, b, 1, 1, 1, {a.is_mn_major:d}, {b.is_mn_major:d};")
         else:
             operands[f"a{n}"] = a
-            lines.append(f"{product} $result, $a{n}, b, 1, 1, 1, {b.is_transposed:d};")
+            lines.append(f"{product} $result, $a{n}, b, 1, 1, 1, {b.is_mn_major:d};")
     lines.append("wgmma.commit_group.sync.aligned; }")
     return accumulator.builder.assembly(" ".join(lines), accumulator, is_pure=False, **operands)
 

@@ -5,7 +5,8 @@ banks. A row is eight *chunks* of 16 bytes, and chunk c of row r is stored at pl
 With this swizzle the same chunk of eight rows, which is what tensor cores read, lies in different
 banks. It is the layout that Hopper's TMA writes and wgmma reads.
 
-Shared arrays hold float32, so positions in them count words of two elements.
+The kernel language declares every shared array as float32. A tile only uses that as 32-bit words,
+each with the bits of two 16-bit elements, so positions count words. Nothing is widened.
 """
 
 import functools
@@ -26,7 +27,11 @@ _ROW_WORDS = PANEL // 2
 
 
 class Tile(NamedTuple):
-    """A tile of an operand. Its columns run along the axis that is contiguous in device memory."""
+    """[outer, k] of an operand, stored in rows along the axis that is contiguous in device memory.
+
+    Those rows run along K in a K-major tile, such as both of `x @ w.T`. They run along the outer
+    axis (M or N) in an MN-major one, such as the `w` of `x @ w`.
+    """
 
     builder: Builder
     memory: Buffer
@@ -34,27 +39,27 @@ class Tile(NamedTuple):
     origin: Index
     outer: int
     k: int
-    is_transposed: bool = False  # MN-major: the columns run along the outer axis, not along K
+    is_mn_major: bool = False
 
     @property
-    def rows(self) -> int:
-        return self.k if self.is_transposed else self.outer
+    def stored_rows(self) -> int:
+        return self.k if self.is_mn_major else self.outer
 
     @property
-    def columns(self) -> int:
-        return self.outer if self.is_transposed else self.k
+    def stored_columns(self) -> int:
+        return self.outer if self.is_mn_major else self.k
 
     @property
     def panel_words(self) -> int:
-        return self.rows * _ROW_WORDS
+        return self.stored_rows * _ROW_WORDS
 
     def transposed(self) -> "Tile":
         """The same memory, for a product that sums over its other axis."""
-        return self._replace(outer=self.k, k=self.outer, is_transposed=not self.is_transposed)
+        return self._replace(outer=self.k, k=self.outer, is_mn_major=not self.is_mn_major)
 
     def corner(self, outer: Index, k: Index) -> Address:
         """The address of an element before swizzling, as the hardware takes it."""
-        row, column = (k, outer) if self.is_transposed else (outer, k)
+        row, column = (k, outer) if self.is_mn_major else (outer, k)
         panel, within = divmod(column, PANEL)
         place = self.origin + panel * self.panel_words + row * _ROW_WORDS + within // 2
         return self.builder.address(self.memory, place)
@@ -90,12 +95,12 @@ class _Chunk(NamedTuple):
 
 def _chunks(thread: Index, copies: Sequence[_Copy]) -> Iterator[_Chunk]:
     for tile, source, outer, k in copies:
-        across, threads = tile.columns // CHUNK, tile.builder.routine.threads
-        assert tile.rows * across % threads == 0
-        for start in range(0, tile.rows * across, threads):
+        across, threads = tile.stored_columns // CHUNK, tile.builder.routine.threads
+        assert tile.stored_rows * across % threads == 0
+        for start in range(0, tile.stored_rows * across, threads):
             row, chunk = divmod(thread + start, across)
             column = chunk * CHUNK
-            y, x = (outer + column, k + row) if tile.is_transposed else (outer + row, k + column)
+            y, x = (outer + column, k + row) if tile.is_mn_major else (outer + row, k + column)
             place, at = tile.place_of_chunk(row, column), (source.batch, y, x)
             yield _Chunk(tile, place, source, at, [below(y, source.outer), below(x, source.k)])
 
@@ -105,8 +110,9 @@ def start_copies(
 ) -> Callable[[], None]:
     """Every thread starts its share of one batch of copies, which is empty unless conditions hold.
 
-    Call the result as late as possible before `finish_copies`. Without cp.async the chunks travel
-    through registers, and it then stores them.
+    Turing has no cp.async, so there the chunks are loaded into registers, and the function that is
+    returned stores them. Call it as late as possible before `finish_copies`. On other cards it does
+    nothing.
     """
     if ptx.is_turing(builder.capabilities):
         return _start_through_registers(builder, [*_chunks(thread, copies)], conditions)

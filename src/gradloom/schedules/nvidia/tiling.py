@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.schedules.nvidia.epilogue import staging_words
+from gradloom.schedules.nvidia.epilogue import epilogue_buffer_words
 from gradloom.schedules.nvidia.mma import WARPGROUP, WARPGROUP_ROWS
 from gradloom.schedules.nvidia.ptx import has_wgmma, is_turing
 from gradloom.schedules.nvidia.tiles import CHUNK, PANEL, tile_words
@@ -13,10 +13,13 @@ from gradloom.schedules.tile_grid import split_shape
 
 TILE_K = PANEL  # the length of K in one step of the main loop
 _THINNEST = 16
+_MMA_SYNC_THREADS = 256
+_WORD_BYTES = 4
+_MOST_PARTS = 132  # of split-K: one for each SM of an H100
 
 
 class Tiling(NamedTuple):
-    """A group computes [rows, columns] of the result."""
+    """A group computes [rows, columns] of the result: so much of M, and of N."""
 
     rows: int
     columns: int
@@ -28,9 +31,13 @@ class Tiling(NamedTuple):
     is_warp_specialised: bool = False
 
     @property
+    def uses_wgmma(self) -> bool:
+        return self.warp_columns is None
+
+    @property
     def threads(self) -> int:
         """The threads that multiply. Warp specialisation adds others."""
-        return 256 if self.warp_columns else self.rows // WARPGROUP_ROWS * WARPGROUP
+        return self.rows // WARPGROUP_ROWS * WARPGROUP if self.uses_wgmma else _MMA_SYNC_THREADS
 
     @property
     def stage_words(self) -> int:
@@ -42,40 +49,46 @@ class Tiling(NamedTuple):
 
     @property
     def words(self) -> int:
-        """The shared memory that a group needs.
+        """The shared memory that a group needs, in 32-bit words.
 
-        Without warp specialisation a group has only one tile, so its staging can reuse the ring.
+        Without warp specialisation a group has one tile, so the epilogue buffer reuses the ring.
         """
-        staging = staging_words(self.rows, self.columns, is_half=self.is_warp_specialised)
+        buffer = epilogue_buffer_words(self.rows, self.columns, is_half=self.is_warp_specialised)
         return (
-            self.ring_words + staging if self.is_warp_specialised else max(self.ring_words, staging)
+            self.ring_words + buffer if self.is_warp_specialised else max(self.ring_words, buffer)
         )
 
 
-WARP_TILINGS = (
-    Tiling(128, 128, 3, 2, warp_columns=4),
-    Tiling(128, 64, 3, 2, warp_columns=2),
-    Tiling(64, 64, 4, 2, warp_columns=2),
+AMPERE_TILINGS = (
+    Tiling(128, 128, stages=3, blocks_per_sm=2, warp_columns=4),
+    Tiling(128, 64, stages=3, blocks_per_sm=2, warp_columns=2),
+    Tiling(64, 64, stages=4, blocks_per_sm=2, warp_columns=2),
 )
 # Turing has 64 KiB of shared memory, and its loads run only one step ahead, in registers.
-TURING_TILINGS = (Tiling(128, 64, 2, 1, warp_columns=2), Tiling(64, 64, 2, 2, warp_columns=2))
-WARPGROUP_TILINGS = (
-    Tiling(128, 256, 4, 1),
-    Tiling(192, 192, 4, 1),
-    Tiling(128, 192, 5, 1),
-    Tiling(128, 128, 3, 2),
-    Tiling(128, 64, 4, 2),
-    WARP_TILINGS[-1],
+TURING_TILINGS = (
+    Tiling(128, 64, stages=2, blocks_per_sm=1, warp_columns=2),
+    Tiling(64, 64, stages=2, blocks_per_sm=2, warp_columns=2),
 )
-WARP_SPECIALISED_TILINGS = (Tiling(128, 192, 4, 1, is_warp_specialised=True),)
+HOPPER_TILINGS = (
+    Tiling(128, 256, stages=4, blocks_per_sm=1),
+    Tiling(192, 192, stages=4, blocks_per_sm=1),
+    Tiling(128, 192, stages=5, blocks_per_sm=1),
+    Tiling(128, 128, stages=3, blocks_per_sm=2),
+    Tiling(128, 64, stages=4, blocks_per_sm=2),
+    # wgmma's tiles have at least 128 rows here, so a small product fills more SMs with mma.sync.
+    Tiling(64, 64, stages=4, blocks_per_sm=2, warp_columns=2),
+)
+WARP_SPECIALISED_TILINGS = (Tiling(128, 192, stages=4, blocks_per_sm=1, is_warp_specialised=True),)
 
 # The cost model of one SM. Costs are in cycles, and were fitted on an H100.
-_WGMMA_PRODUCTS_A_CYCLE = 1600
-_MMA_SYNC_PRODUCTS_A_CYCLE = 900
+_WGMMA_FMAS_A_CYCLE = 1600
+_MMA_SYNC_FMAS_A_CYCLE = 900
 _LOADED_ELEMENT = 0.051  # from the L2 cache, while all SMs are loading
 _STEP_LATENCY = 300
 _GROUP_LATENCY = 2500
 _STORED_ELEMENT = 0.21
+# Groups that share an SM hide some of each other's prologue and epilogue. This much is left.
+_EXPOSED_SHARE = 0.65
 _EPILOGUE_HAND_OVER = 1300
 _SECOND_KERNEL = 3500
 _PARTIAL_SUM = 0.4  # one element of a split-K part, written and read again
@@ -97,7 +110,7 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
     down, across = ceiling_divide(shape.rows, rows), ceiling_divide(shape.columns, columns)
     tiles = ceiling_divide(shape.batch * down * across, capabilities.processors)
     steps = ceiling_divide(shape.k, TILE_K)
-    rate = _MMA_SYNC_PRODUCTS_A_CYCLE if tiling.warp_columns else _WGMMA_PRODUCTS_A_CYCLE
+    rate = _WGMMA_FMAS_A_CYCLE if tiling.uses_wgmma else _MMA_SYNC_FMAS_A_CYCLE
     # `width` is the average number of B's columns that a tile really loads.
     width = shape.columns / across if tiles > 1 else min(columns, shape.columns)
     multiplied = rows * (width if tiling.is_warp_specialised else columns)
@@ -105,8 +118,7 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
     ends = _GROUP_LATENCY + rows * columns * _STORED_ELEMENT
     if tiling.is_warp_specialised:
         return tiles * (steps * step + _EPILOGUE_HAND_OVER) + ends
-    # Groups that share an SM hide some of each other's prologue and epilogue.
-    exposed = tiles if min(tiles, tiling.blocks_per_sm) == 1 else 0.65 * tiles
+    exposed = tiles if min(tiles, tiling.blocks_per_sm) == 1 else _EXPOSED_SHARE * tiles
     return max(tiles * steps * step, steps * _STEP_LATENCY) + exposed * ends
 
 
@@ -114,10 +126,10 @@ def ranked_tilings(
     capabilities: Capabilities, shape: MatmulShape, *, may_specialise: bool = False
 ) -> list[Tiling]:
     """The tilings that fit the card's shared memory, in order of their estimated time."""
-    tilings: tuple[Tiling, ...] = TURING_TILINGS if is_turing(capabilities) else WARP_TILINGS
+    tilings: tuple[Tiling, ...] = TURING_TILINGS if is_turing(capabilities) else AMPERE_TILINGS
     if has_wgmma(capabilities):
-        tilings = WARPGROUP_TILINGS + (WARP_SPECIALISED_TILINGS if may_specialise else ())
-    usable = [tiling for tiling in tilings if 4 * tiling.words < capabilities.most_group_memory]
+        tilings = HOPPER_TILINGS + (WARP_SPECIALISED_TILINGS if may_specialise else ())
+    usable = [x for x in tilings if _WORD_BYTES * x.words < capabilities.most_group_memory]
     return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
 
 
@@ -127,12 +139,12 @@ def split_k_length(capabilities: Capabilities, shape: MatmulShape) -> int:
 
     def cycles(k: int) -> float:
         split, is_whole = split_shape(shape, k), k == shape.k
-        tiling = ranked_tilings(capabilities, split, may_specialise=is_whole and shape.batch == 1)[
-            0
-        ]
+        may_specialise = is_whole and shape.batch == 1
+        tiling = ranked_tilings(capabilities, split, may_specialise=may_specialise)[0]
         own = _cycles(capabilities, split, tiling)
         sums = split.batch * split.rows * split.columns / capabilities.processors
         return own if is_whole else own + _SECOND_KERNEL + sums * _PARTIAL_SUM
 
-    lengths = {round_up(ceiling_divide(shape.k, count), TILE_K) for count in range(2, 133)}
+    counts = range(2, _MOST_PARTS + 1)
+    lengths = {round_up(ceiling_divide(shape.k, count), TILE_K) for count in counts}
     return min([shape.k, *sorted(x for x in lengths if x < shape.k)], key=cycles)

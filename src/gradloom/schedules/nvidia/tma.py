@@ -40,8 +40,9 @@ class Mbarriers:
 
 
 def _tensor_map(load: Load) -> Address:
-    assert load.source.operand.tensor_map is not None
-    return load.tile.builder.address(load.source.operand.tensor_map((PANEL, load.tile.rows)), ZERO)
+    assert load.source.operand.make_tensor_map is not None
+    tensor_map = load.source.operand.make_tensor_map((PANEL, load.tile.stored_rows))
+    return load.tile.builder.address(tensor_map, ZERO)
 
 
 def acquire_tensor_maps(grid: Grid) -> None:
@@ -59,8 +60,8 @@ def start_tma_loads(loads: Sequence[Load], mbarrier: Address) -> None:
     ptx.mbarrier_expect_bytes(builder, mbarrier, size)
     for load in loads:
         tile = load.tile
-        row, column = (load.k, load.outer) if tile.is_transposed else (load.outer, load.k)
-        for panel in range(tile.columns // PANEL):
+        row, column = (load.k, load.outer) if tile.is_mn_major else (load.outer, load.k)
+        for panel in range(tile.stored_columns // PANEL):
             ptx.tma_load(
                 builder.address(tile.memory, tile.origin + panel * tile.panel_words),
                 _tensor_map(load),

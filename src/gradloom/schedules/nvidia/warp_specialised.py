@@ -1,6 +1,6 @@
 """Warp specialisation: a persistent kernel for large matrix products on Hopper.
 
-    producer ── ring of tiles ──> consumer warps ── staged accumulators ──> epilogue warps
+    producer ── ring of tiles ──> consumer warps ── epilogue buffers ──> epilogue warps
 
 Each SM runs one group, which computes one tile of the result after another. The producer is a
 single thread that issues TMA loads. Two consumer warpgroups run wgmma, each on its own 64 rows, and
@@ -11,7 +11,7 @@ After the start, the roles never meet at a group barrier. Each buffer between tw
 mbarrier that says "full" and one that says "empty". An mbarrier shows only the parity of its phase,
 which is enough because no role can get a whole phase ahead of the next.
 
-Accumulators are staged as 16-bit floats. In float32 they would take the room of the ring's fourth
+The epilogue buffers hold 16-bit floats. In float32 they would take the room of the ring's fourth
 stage, without which the consumers wait for memory a tenth of the time.
 """
 
@@ -19,10 +19,10 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradloom.kernel.builder import Builder, below, within
+from gradloom.kernel.builder import Builder, at_least, below, within
 from gradloom.kernel.index import ZERO, Index
 from gradloom.schedules.nvidia import epilogue, ptx
-from gradloom.schedules.nvidia.epilogue import Staging, staging_words
+from gradloom.schedules.nvidia.epilogue import EpilogueBuffer, epilogue_buffer_words
 from gradloom.schedules.nvidia.grid import Grid
 from gradloom.schedules.nvidia.mma import WARP, WARPGROUP, WARPGROUP_ROWS, WarpgroupMma
 from gradloom.schedules.nvidia.tiles import PANEL
@@ -37,7 +37,9 @@ _MOST_STEPS_AHEAD = 16
 _EPILOGUE_UNROLL = 16  # Epilogue warps are few, so each must have many loads in flight.
 
 
-class _Group:
+class _MatmulWriter:
+    """Writes the code that each thread block runs."""
+
     def __init__(self, builder: Builder, problem: Matmul, tiling: Tiling) -> None:
         self.builder, self.tiling = builder, tiling
         self.grid = Grid(builder, problem, tiling)
@@ -45,7 +47,7 @@ class _Group:
         # Each consumer warpgroup has one epilogue warp for each panel of columns.
         self.epilogue_threads = tiling.columns // PANEL * WARP
         self.stage_full, self.stage_empty = (Mbarriers(builder, tiling.stages) for _ in range(2))
-        self.staging_full, self.staging_empty = (
+        self.buffer_full, self.buffer_empty = (
             Mbarriers(builder, self.warpgroups) for _ in range(2)
         )
         self.last_width = last_width(problem.shape, tiling)
@@ -68,8 +70,8 @@ class _Group:
         with builder.when(builder.holds(below(self.thread, 1))):
             self.stage_full.initialise(arrivals=1)
             self.stage_empty.initialise(arrivals=consumers // WARP)
-            self.staging_full.initialise(arrivals=WARPGROUP)
-            self.staging_empty.initialise(arrivals=self.epilogue_threads)
+            self.buffer_full.initialise(arrivals=WARPGROUP)
+            self.buffer_empty.initialise(arrivals=self.epilogue_threads)
             ptx.fence_async_proxy(builder)
         builder.barrier()
         with self._role(consumers + epilogues, 1):
@@ -97,11 +99,13 @@ class _Group:
     def _phase_and_stage(self, wave: Index, step: Index) -> tuple[Index, Index]:
         return divmod(wave * self.grid.steps + step, self.tiling.stages)
 
-    def _staging(self, warpgroup: Index) -> Staging:
+    def _epilogue_buffer(self, warpgroup: Index) -> EpilogueBuffer:
         columns = self.tiling.columns
-        words = staging_words(WARPGROUP_ROWS, columns, is_half=True)
+        words = epilogue_buffer_words(WARPGROUP_ROWS, columns, is_half=True)
         origin = warpgroup * words + self.tiling.ring_words
-        return Staging(self.grid.memory, origin, WARPGROUP_ROWS, columns, self.grid.problem.a.dtype)
+        return EpilogueBuffer(
+            self.grid.memory, origin, WARPGROUP_ROWS, columns, self.grid.problem.a.dtype
+        )
 
     def _produce(self) -> None:
         grid = self.grid
@@ -118,7 +122,7 @@ class _Group:
             if self.last_width == columns or self.grid.across == 1:
                 self._multiply_tile(thread, wave, self.last_width)
                 continue
-            is_last = builder.holds(place.first_column - (self.grid.across - 1) * columns)
+            is_last = builder.holds(at_least(place.first_column, (self.grid.across - 1) * columns))
             for condition, width in (~is_last, columns), (is_last, self.last_width):
                 with builder.when(condition):
                     self._multiply_tile(thread, wave, width)
@@ -130,7 +134,7 @@ class _Group:
 
         def release_stage(step: Index) -> None:
             """Each warp tells the producer that it has read a step's stage. Step -1 has none."""
-            with builder.when(builder.holds(below(thread % WARP, 1), step)):
+            with builder.when(builder.holds(below(thread % WARP, 1), at_least(step, 0))):
                 self.stage_empty.arrive(self._phase_and_stage(wave, step)[1])
 
         accumulator = builder.local(*mma.zeros(width))
@@ -138,27 +142,27 @@ class _Group:
             phase, stage = self._phase_and_stage(wave, step)
             self.stage_full.wait(stage, phase)
             fragments = mma.start([accumulator.get()], *self.grid.tiles(stage), TILE_K)
-            accumulator.set(*mma.finish(fragments, pending=1))
+            accumulator.set(*mma.wait(fragments, pending=1))
             release_stage(step - 1)
-        fragments = mma.finish([accumulator.get()])
+        fragments = mma.wait([accumulator.get()])
         release_stage(Index(steps - 1))
-        self.staging_empty.wait(warpgroup, wave - 1)
-        self._staging(warpgroup).write(WarpgroupMma(builder, own), fragments)
-        self.staging_full.arrive(warpgroup)
+        self.buffer_empty.wait(warpgroup, wave - 1)
+        self._epilogue_buffer(warpgroup).write(WarpgroupMma(builder, own), fragments)
+        self.buffer_full.arrive(warpgroup)
 
     def _run_epilogue(self, thread: Index) -> None:
         builder = self.builder
         warpgroup, own = divmod(thread, self.epilogue_threads)
-        staging = self._staging(warpgroup)
+        buffer = self._epilogue_buffer(warpgroup)
         for wave, place in self._places():
             first_row = place.first_row + warpgroup * WARPGROUP_ROWS
             to = self.grid.destination(place._replace(first_row=first_row))
             if self.grid.steps <= _MOST_STEPS_AHEAD:
-                epilogue.prefetch(builder, staging, own, to)
-            self.staging_full.wait(warpgroup, wave)
-            epilogue.finish(builder, staging, own, to, _EPILOGUE_UNROLL)
-            self.staging_empty.arrive(warpgroup)
+                epilogue.prefetch(builder, buffer, own, to)
+            self.buffer_full.wait(warpgroup, wave)
+            epilogue.run_epilogue(builder, buffer, own, to, _EPILOGUE_UNROLL)
+            self.buffer_empty.arrive(warpgroup)
 
 
 def schedule_warp_specialised(builder: Builder, problem: Matmul, tiling: Tiling) -> None:
-    _Group(builder, problem, tiling).run()
+    _MatmulWriter(builder, problem, tiling).run()
