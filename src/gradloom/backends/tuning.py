@@ -14,7 +14,7 @@ from gradloom.backends.device import DeviceInfo
 from gradloom.dtypes import FLOATS, Array
 from gradloom.errors import OutOfMemoryError
 from gradloom.kernel.language import Buffer, Routine
-from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Plan, Subkernel
+from gradloom.kernel.plan import Cost, Kernel, KernelParameter, Launch, Plan, Subkernel
 
 _MOST_VARIANTS = 6  # a schedule puts the most promising first
 _REPEATS = 8  # launches in one timing, so that the host's share of it is small
@@ -24,7 +24,7 @@ _LEAST_GAIN = 0.02  # a smaller gain may be noise
 
 def _kernel_of(routine: Routine) -> Kernel:
     subkernel = Subkernel(routine, tuple(range(len(routine.arguments))))
-    return Kernel((subkernel,), tuple(map(Parameter.of, routine.arguments)))
+    return Kernel((subkernel,), tuple(map(KernelParameter.of, routine.arguments)))
 
 
 def sample(buffer: Buffer, size: int) -> Array:

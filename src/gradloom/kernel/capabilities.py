@@ -51,7 +51,7 @@ class Capabilities:
     matrices: tuple[MatrixShape, ...] = ()
     operand_copies: int = 1  # threads that hold each element of a cooperative matrix's operand
     # It has a quick exp2 and reciprocal that are off by a few roundings. Only mixed precision uses
-    # them.
+    # them. The flag also offers MAXIMUM_OR_NAN, which is exact, but comes with the same devices.
     has_approximate_maths: bool = False
     loop_turns: int = UNLIMITED  # of one thread, in all its loops together
     is_emulated: bool = False  # a GPU in software: long kernels take it very long to compile

@@ -10,7 +10,7 @@ from gradloom.kernel.language import Buffer, Routine, TensorMap
 _LARGEST_GRID_SIDE = 65535  # that Vulkan and WebGPU guarantee
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     """How a kernel binds one buffer."""
 
     dtype: DType
@@ -20,8 +20,8 @@ class Parameter(NamedTuple):
     is_uniform: bool = False
 
     @staticmethod
-    def of(buffer: Buffer) -> "Parameter":
-        return Parameter(
+    def of(buffer: Buffer) -> "KernelParameter":
+        return KernelParameter(
             buffer.dtype,
             buffer.is_written,
             buffer.is_vectorised,
@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
     """Independent routines in one launch (horizontal fusion). Each takes a range of the groups."""
 
     subkernels: tuple[Subkernel, ...]
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[KernelParameter, ...]
 
     @property
     def name(self) -> str:

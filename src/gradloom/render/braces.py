@@ -28,7 +28,7 @@ from gradloom.kernel.language import (
     Store,
     Type,
 )
-from gradloom.kernel.plan import Kernel, Parameter, Subkernel, array_names
+from gradloom.kernel.plan import Kernel, KernelParameter, Subkernel, array_names
 
 COMPONENTS = "xyzw"
 
@@ -66,7 +66,7 @@ class Place(NamedTuple):
     is_written: bool = True
 
 
-def place_of(number: int, parameter: Parameter) -> Place:
+def place_of(number: int, parameter: KernelParameter) -> Place:
     dtype, is_written, is_vectorised, *_ = parameter
     return Place(f"buffer{number}", dtype, is_vectorised, False, is_written)
 

@@ -2,7 +2,7 @@
 
 from gradloom.dtypes import DType
 from gradloom.kernel.language import Instruction, Type
-from gradloom.kernel.plan import Kernel, Parameter
+from gradloom.kernel.plan import Kernel, KernelParameter
 from gradloom.render.braces import COMMON_SPELLINGS, BraceRenderer, Place, finite_float, place_of
 
 # The product with a 1 that the compiler cannot see keeps it from dropping both conversions.
@@ -138,7 +138,7 @@ class _Renderer(BraceRenderer):
         return f"{place.name}[{position}] = {_element_type(place)}({', '.join(words)});"
 
 
-def binding_type(parameter: Parameter) -> str:
+def binding_type(parameter: KernelParameter) -> str:
     """WebGPU's name for the way in which a parameter is bound."""
     if parameter.is_uniform:
         return "uniform"

@@ -6,7 +6,7 @@ from gradloom.compiler.launch.order import Job
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import Cost, Kernel, Launch, Parameter, Subkernel
+from gradloom.kernel.plan import Cost, Kernel, KernelParameter, Launch, Subkernel
 
 
 def launches_of(
@@ -42,14 +42,14 @@ def _bind(
     together: Sequence[tuple[Job, Routine]], slots: dict[Node, list[int]], named: dict[str, int]
 ) -> tuple[Kernel, tuple[int, ...]]:
     """The kernel for routines that share a launch, and the slot for each of its parameters."""
-    numbers: dict[tuple[int, Parameter], int] = {}
+    numbers: dict[tuple[int, KernelParameter], int] = {}
     subkernels = []
     for job, routine in together:
         own = []
         for buffer in routine.arguments:
             name, page = buffer.tag
             slot = named[name] if name in named else slots[job.tensors[name]][page]
-            own.append(numbers.setdefault((slot, Parameter.of(buffer)), len(numbers)))
+            own.append(numbers.setdefault((slot, KernelParameter.of(buffer)), len(numbers)))
         subkernels.append(Subkernel(routine, tuple(own)))
     kernel = Kernel(tuple(subkernels), tuple(parameter for _, parameter in numbers))
     return kernel, tuple(slot for slot, _ in numbers)

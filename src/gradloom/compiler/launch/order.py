@@ -9,7 +9,7 @@ from gradloom.compiler.launch.loops import Loop
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
 from gradloom.kernel.language import Routine
-from gradloom.kernel.plan import Cost, Parameter, array_sizes
+from gradloom.kernel.plan import Cost, KernelParameter, array_sizes
 
 _MOST_ROUTINES = 16  # different routines in one launch
 # Work for one processor that takes about as long as a few launches or barriers.
@@ -44,12 +44,12 @@ def _only_updates(job: Job) -> bool:
 
 def _can_bind(jobs: Sequence[Job], capabilities: Capabilities) -> bool:
     """Routines share the binding of a tensor that they use in the same way."""
-    distinct: set[tuple[Node | str, int, Parameter]] = set()
+    distinct: set[tuple[Node | str, int, KernelParameter]] = set()
     for job in jobs:
         for buffer in job.routines[0].arguments:
             name, page = buffer.tag
             tensor = name if isinstance(name, str) else job.tensors[name]
-            distinct.add((tensor, page, Parameter.of(buffer)))
+            distinct.add((tensor, page, KernelParameter.of(buffer)))
     uniforms = sum(parameter.is_uniform for *_, parameter in distinct)
     return uniforms <= MOST_UNIFORMS and len(distinct) - uniforms <= capabilities.bindings
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from gradloom.dtypes import DType
 from gradloom.kernel.language import Type
-from gradloom.kernel.plan import Parameter
+from gradloom.kernel.plan import KernelParameter
 from gradloom.render.spirv.module import Id, Module
 
 VECTOR = 4  # elements in an aligned access
@@ -59,7 +59,7 @@ class Array:
         return array
 
     @staticmethod
-    def bound(module: Module, binding: int, parameter: Parameter) -> "Array":
+    def bound(module: Module, binding: int, parameter: KernelParameter) -> "Array":
         """The buffer of a kernel's parameter. A uniform one is a single vector of four words."""
         decorations = ["DescriptorSet 0", f"Binding {binding}"]
         if parameter.is_uniform:

@@ -27,7 +27,7 @@ from gradloom.schedules.cooperative_matrix.attention_layouts import (
     padded_width,
     ranked_layouts,
 )
-from gradloom.schedules.cooperative_matrix.epilogue import finish
+from gradloom.schedules.cooperative_matrix.epilogue import run_epilogue
 from gradloom.schedules.cooperative_matrix.scores import Scores, folded
 from gradloom.schedules.cooperative_matrix.tiles import Copy, Tile, tile_words
 from gradloom.schedules.problems import (
@@ -245,7 +245,7 @@ class _Loop:
 
         self.builder.barrier()  # a subgroup's epilogue takes memory that the others have used
         to = Destination(self.first, ZERO, self.own_extent, self.attention.shape.size, store_scaled)
-        finish(block, self.memory, self.thread, to)
+        run_epilogue(block, self.memory, self.thread, to)
 
 
 def _kept(run: Value, keep: Value | None) -> Value:

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.schedules.cooperative_matrix.epilogue import LEAST_STAGING_WORDS
+from gradloom.schedules.cooperative_matrix.epilogue import LEAST_BUFFER_WORDS
 from gradloom.schedules.cooperative_matrix.scores import scores_words
 from gradloom.schedules.cooperative_matrix.tiles import CHUNK, tile_words
 from gradloom.schedules.cooperative_matrix.tiling import (
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
         return max(
             tile_words(self.subgroups * self.owned, width),
             self.own_words(role, width) + self.stages * self.stage_words(width) + scores,
-            self.subgroups * LEAST_STAGING_WORDS,
+            self.subgroups * LEAST_BUFFER_WORDS,
         )
 
 

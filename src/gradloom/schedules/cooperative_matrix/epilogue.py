@@ -20,10 +20,10 @@ _ROW_PADDING = 8  # words, so that the rows of a fragment start in different ban
 _STRIP_WIDTHS = (64, 32, 16, 8)
 _MOST_UNROLLED = 4  # vectors of a thread, whose loads can be under way together
 
-LEAST_STAGING_WORDS = 16 * (16 + _ROW_PADDING)  # for each subgroup
+LEAST_BUFFER_WORDS = 16 * (16 + _ROW_PADDING)  # for each subgroup
 
 
-def finish(block: Accumulators, memory: Buffer, thread: Index, to: Destination) -> None:
+def run_epilogue(block: Accumulators, memory: Buffer, thread: Index, to: Destination) -> None:
     """`to` is where the subgroup's block goes. All of `memory` must be free."""
     builder, height = block.unit.builder, block.unit.shape.m
     size = builder.capabilities.subgroup
@@ -37,7 +37,7 @@ def finish(block: Accumulators, memory: Buffer, thread: Index, to: Destination) 
     is_compact = builder.capabilities.is_emulated or to.columns % VECTOR_WORDS
     unrolled = 1 if is_compact else min(iterations, _MOST_UNROLLED)
 
-    for top, left in _staged_strips(block, memory, origin, width):
+    for top, left in _buffered_strips(block, memory, origin, width):
         for round_ in builder.loop(iterations // unrolled):
             held = []
             for offset in range(unrolled):
@@ -50,7 +50,7 @@ def finish(block: Accumulators, memory: Buffer, thread: Index, to: Destination) 
             builder.release_stores(held)
 
 
-def _staged_strips(
+def _buffered_strips(
     block: Accumulators, memory: Buffer, origin: Index, width: int
 ) -> Iterator[tuple[Index, Index]]:
     """A loop that yields each strip's corner while the strip is in shared memory.

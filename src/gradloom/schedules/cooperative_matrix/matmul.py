@@ -12,7 +12,7 @@ from gradloom.kernel.language import Buffer, Type
 from gradloom.kernel.matrices import MatrixUnit
 from gradloom.kernel.values import Value
 from gradloom.schedules.cooperative_matrix.accumulators import Accumulators, from_tile
-from gradloom.schedules.cooperative_matrix.epilogue import finish
+from gradloom.schedules.cooperative_matrix.epilogue import run_epilogue
 from gradloom.schedules.cooperative_matrix.tiles import Copy, Tile
 from gradloom.schedules.cooperative_matrix.tiling import Tiling, ranked_tilings
 from gradloom.schedules.problems import Matmul, ceiling_divide
@@ -54,7 +54,7 @@ class _Group:
             self._multiply()
         place = self.place
         own = Place(place.result, place.first_row + self.top, place.first_column + self.left)
-        finish(self.block, self.memory, self.thread, self.grid.destination(own))
+        run_epilogue(self.block, self.memory, self.thread, self.grid.destination(own))
         if self.column_sums is not None:
             self.column_sums.store(self.memory)
 
@@ -157,4 +157,4 @@ class ColumnSums:
         for is_own, top, sums in self._shares:
             with builder.when(builder.holds(is_own)):
                 to = Destination(place.first_row + top, ZERO, problem.shape.rows, 1, store_sum)
-                finish(sums, memory, self._thread, to)
+                run_epilogue(sums, memory, self._thread, to)

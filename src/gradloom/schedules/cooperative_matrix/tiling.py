@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.schedules.cooperative_matrix.epilogue import LEAST_STAGING_WORDS
+from gradloom.schedules.cooperative_matrix.epilogue import LEAST_BUFFER_WORDS
 from gradloom.schedules.cooperative_matrix.tiles import tile_words
 from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 from gradloom.schedules.tile_grid import split_shape
@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
         """Enough for both tiles, whichever way they lie, and afterwards for the epilogue."""
         sides = (self.rows, self.columns)
         tiles = sum(max(tile_words(x, self.k), tile_words(self.k, x)) for x in sides)
-        return max(tiles, self.subgroups * LEAST_STAGING_WORDS)
+        return max(tiles, self.subgroups * LEAST_BUFFER_WORDS)
 
 
 TILINGS = (
