@@ -139,8 +139,10 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.DIVIDE: maths.divide,
     Op.MAXIMUM: maths.maximum,
     Op.MINIMUM: maths.minimum,
-    Op.LESS: operator.lt,
-    Op.LESS_EQUAL: operator.le,
+    # A shader compiler turns where(x <= y, y, x) into max(x, y), which drops a NaN, unless it
+    # cannot see that the compared values are the selected ones.
+    Op.LESS: lambda a, b: a.disguised() < b.disguised(),
+    Op.LESS_EQUAL: lambda a, b: a.disguised() <= b.disguised(),
     Op.EQUAL: _equal,
     Op.AND: operator.and_,
     Op.OR: operator.or_,

@@ -140,7 +140,11 @@ class Value(Definition):
 
     def fenced(self) -> Value:
         """The same value behind an optimisation barrier, which fast maths cannot regroup across."""
-        is_opaque = self.instruction in (Instruction.CONSTANT, Instruction.LOAD, Instruction.FENCE)
+        return self if self.instruction is Instruction.LOAD else self.disguised()
+
+    def disguised(self) -> Value:
+        """The same value, which fast maths cannot tell to be the same, even if it is a load."""
+        is_opaque = self.instruction in (Instruction.CONSTANT, Instruction.FENCE)
         if is_opaque or self.type is not Type.FLOAT or not self.builder.capabilities.has_fast_maths:
             return self
         return self.builder.apply(Instruction.FENCE, self)
