@@ -3,6 +3,9 @@
 The oracle is the same program in float32. Most tests run on `cpu`, made to compute in f16.
 """
 
+import copy
+import gc
+
 import hardware
 import numpy as np
 import pytest
@@ -220,6 +223,42 @@ def test_the_scale_comes_down_until_gradients_that_grow_fit(is_compiled):
         whole(draw(4, 8) / 100) if is_compiled else apply(find_in_f16(draw(4, 8) / 100))
     assert [0 < x.state_dict()["steps"] < 8 for x in optimizers] == [True, False]
     assert np.isfinite(first.weight.numpy()).all()
+
+
+@pytest.mark.parametrize("twist", ["clipped by value", "a later one", "a dead one", "a copy"])
+def test_step_sees_an_overflow_of_gl_grad(twist):
+    """The overflow gives infinities and no NaN, since all the numbers are positive."""
+    first, second = nn.Parameter(np.ones((8, 8)) / 8), gl.ones((8, 8))
+    optimizer = optim.SGD([first], lr=1e-9)
+    others = [optim.SGD([first], lr=1e-9)] if twist in ("a later one", "a dead one") else []
+    if twist == "a dead one":
+        others.clear()
+        gc.collect()
+    if twist == "a copy":
+        first, optimizer = copy.deepcopy((first, optimizer))
+
+    @gl.compile(precision="f16")
+    def step(x):
+        gradients = gl.grad(((x @ first * 1e5) @ second).sum(), [first])
+        is_clipped = twist == "clipped by value"
+        optimizer.step(optim.clip_grad_value(gradients, 1) if is_clipped else gradients)
+
+    for _ in range(8):
+        step(np.full((4, 8), 0.01, np.float32))
+    # The gradient grows 8e5 times, which fits once the target has fallen five times, to 1/16.
+    assert optimizer.state_dict()["steps"] == 3
+    assert np.isfinite(first.numpy()).all()
+
+
+def test_a_replaced_optimizers_target_does_not_count():
+    model = smooth_network()
+    old = optim.SGD(model.parameters(), lr=0.1)
+    old.load_state_dict(old.state_dict() | {"loss_scale": 2.0**-24})
+    new = optim.SGD(model.parameters(), lr=0.1)
+    errors = errors_of(
+        lambda x, y: gl.grad(F.cross_entropy(model(x), y), new.parameters()), *problem()
+    )
+    assert errors.max() < TOLERANCE
 
 
 def test_two_optimizers_of_one_loss_share_its_backward_pass():

@@ -321,6 +321,11 @@ class Optimizer(Watched):
         self._loss_scale.good_steps.assign(saved.loss_scale_steps)
         self._state.restore(self.parameters(), saved.state)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's loss scale serves the copy's parameters."""
+        self.__dict__.update(state)
+        self._loss_scale.serve(self.parameters())
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._groups))})"
 

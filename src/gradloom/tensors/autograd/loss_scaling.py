@@ -11,6 +11,7 @@ after an overflow, and raises it again after many good steps.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
@@ -47,16 +48,22 @@ class LossScale:
         self.target = Buffer(np.float32(FIRST_TARGET))
         self.good_steps = Buffer(np.int32(0))  # since the target last changed
         self.is_in_use = Flag(False)  # whether the latest gradients were scaled, and may overflow
+        self.is_current = Flag(True)  # false from when another takes over until its own next step
 
     def serve(self, parameters: Iterable[State]) -> None:
         """From now on `gl.grad` uses this target for any loss that depends on the parameters."""
-        _scales.update(dict.fromkeys(map(id, parameters), self))
+        ids = set(map(id, parameters))
+        _served.setdefault(self, set()).update(ids)
+        if len(scales := _scales_serving(ids)) > 1:
+            for scale in scales:
+                scale.is_current.set(scale is self)
 
     def adjust(self, is_finite: Tensor) -> None:
         """Follow the outcome of one step. An overflow at the lowest target is reported."""
         target, good_steps = self._adjusted(is_finite)
         self.target.assign(target)
         self.good_steps.assign(good_steps)
+        self.is_current.set(True)
 
     @fused
     def _adjusted(self, is_finite: Tensor) -> list[Tensor]:
@@ -70,8 +77,12 @@ class LossScale:
         ]
 
 
-# By a parameter's id. The optimizer that holds the scale also keeps the parameter alive.
-_scales: weakref.WeakValueDictionary[int, LossScale] = weakref.WeakValueDictionary()
+# The ids of each scale's parameters. The optimizer that holds the scale also keeps those alive.
+_served: weakref.WeakKeyDictionary[LossScale, set[int]] = weakref.WeakKeyDictionary()
+
+
+def _scales_serving(ids: set[int]) -> list[LossScale]:
+    return [scale for scale, served in list(_served.items()) if not served.isdisjoint(ids)]
 
 
 def overflow_report(has_overflowed: Tensor) -> Tensor:
@@ -98,7 +109,7 @@ def scaled_backward(
         return unscaled
     with no_grad():
         largest = _largest(_recomputed(entering, loss._node))
-        scale = _scale_for(largest, [_scales[id(x)] for x in history if id(x) in _scales])
+        scale = _scale_for(largest, _scales_serving(set(map(id, history))))
     with scaling_loss(scale):
         gradients = backward(scale.reshape(loss.shape))
     return [None if x is None else _unscaled(x, scale) for x in gradients]
@@ -175,7 +186,12 @@ def _normaliser(largest: Tensor) -> Tensor:
 def _scale_for(largest: Tensor, scales: Sequence[LossScale]) -> Tensor:
     normaliser, target = _normaliser(largest), as_float(FIRST_TARGET)
     if scales:
-        target = functools.reduce(minimum, map(_first_target_in_trace, dict.fromkeys(scales)))
+        # Any of the optimizers may get the gradients. But one that has been replaced would never
+        # raise its target again, so that target does not count.
+        for scale in scales:
+            scale.is_in_use.set(True)
+        current = [x for x in scales if x.is_current.get()] or scales
+        target = functools.reduce(minimum, map(_first_target_in_trace, current))
         # In training, gradients that are too large for float16 without any scaling are a spike.
         # They overflow and their step is skipped, unless they last until the target has come down.
         normaliser = maximum(normaliser, 1 / FIRST_TARGET)
@@ -186,12 +202,13 @@ def _scale_for(largest: Tensor, scales: Sequence[LossScale]) -> Tensor:
 def _first_target_in_trace(scale: LossScale) -> Tensor:
     """Optimizers that minimize one loss in turn get equal scales, and share the backward pass."""
     assert context.trace is not None
-    scale.is_in_use.set(True)
     scale.target._current_node()
     return Tensor._of(context.trace.initial[scale.target])
 
 
 def _unscaled(gradient: Tensor, scale: Tensor) -> Tensor:
-    result = (gradient * (1 / scale)).astype(gradient.dtype)
+    """An overflow becomes NaN, because clipping would turn an infinity into a finite number."""
+    true = gradient * (1 / scale)
+    result = where(abs(true) == math.inf, math.nan, true).astype(gradient.dtype)
     marked = Node(Op.UNSCALED, (result._node,), result.shape, result._node.dtype)
     return record(marked, (result, lambda gradient, _: gradient))
