@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 from small_runs import fit, leave_no_room, network, on_reference, problem, row_losses, weights  # noqa: F401
@@ -319,6 +320,8 @@ def test_nan_in_the_data_is_named_before_training():
         ((spoiled, y), {}, r"The data has NaN in x, first at \[37, 2\]"),
         ((x, spoiled[:, 2]), {}, r"NaN in y, first at \[37\]"),
         ((gl.tensor(spoiled), y), {}, r"NaN in x, first at \[37, 2\]"),
+        ((spoiled.astype(ml_dtypes.bfloat16), y), {}, r"NaN in x, first at \[37, 2\]"),
+        ((gl.tensor(spoiled).astype("bfloat16"), y), {}, r"NaN in x, first at \[37, 2\]"),
         (((x, spoiled), y), {}, r"NaN in x\[1\]"),
         (in_batches(spoiled, y), {}, r"NaN in x of batch 2, first at \[5, 2\]"),
         (iter([(spoiled, y)]), {}, r"NaN in x, first at \[37, 2\]"),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, is_float
 from gradloom.errors import DataError, GradloomError
 from gradloom.tensors.state import Parameter
 from gradloom.train.float16_range import find_overflow, inputs_of, is_f16
@@ -22,7 +22,7 @@ class DivergenceError(GradloomError, ArithmeticError):
 
 def _float_pieces(source: Source) -> Iterator[tuple[str, int, Array]]:
     for name, array in arrays_at_hand(source).items():
-        if array.dtype.kind == "f" and array.size:
+        if is_float(array.dtype) and array.size:
             yield from ((name, start, piece) for start, piece in in_pieces(array))
 
 
