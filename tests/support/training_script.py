@@ -121,6 +121,7 @@ def train(options):
         "weights": weights(model).tolist(),
         "buffers": [buffer.tolist() for buffer in model.buffers()],
         "updates": optimizer.state_dict()["steps"],
+        "loss_scale": optimizer.state_dict()["loss_scale"],
         "device": gl.backends.choice.current_device().info.name,
         "has_mpi": "mpi4py" in sys.modules,
     }

@@ -400,6 +400,22 @@ def test_killed_runs_end_with_the_same_weights(tmp_path):
 
 
 @posix_only
+def test_a_killed_run_in_f16_ends_with_the_same_weights_and_loss_scale(tmp_path):
+    environment = os.environ | {"GRADLOOM_DEVICE": "cpu", "GRADLOOM_THREADS": "1"}
+    # The first batch overflows in each epoch, so every checkpoint has a scale that has fallen.
+    options = {"f16": [7], "rows": 48, "batches": True, "steps": 24, "batch_norm": True}
+    whole = options | {"out": tmp_path / "whole"}
+    kept = options | {"out": tmp_path / "resumed", "checkpoint": tmp_path / "checkpoint"}
+    command = training_script.command(whole, kept | {"at": 9, "does": "die_in_a_save"})
+    assert subprocess.run(command, env=environment, check=False).returncode == -signal.SIGKILL
+    subprocess.run(training_script.command(kept), env=environment, check=True)
+    expected, found = (training_script.result(x["out"]) for x in (whole, kept))
+    assert expected["updates"] == 16 and expected["loss_scale"] == 64 / 4**8
+    assert 0 < found["first_step"] < 24
+    assert found | {"first_step": 0} == expected
+
+
+@posix_only
 @pytest.mark.long
 def test_fifty_killed_runs_end_with_the_same_weights(tmp_path):
     first_steps, inside_saves = kill_and_resume(tmp_path, runs=50, steps=150)
