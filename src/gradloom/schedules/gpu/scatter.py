@@ -5,6 +5,7 @@ there are no atomics, and results repeat. A group's threads first look through a
 together, and list the *hits* on the group's rows. Then each goes through that list.
 """
 
+import itertools
 import math
 
 from gradloom.dtypes import DType
@@ -128,11 +129,15 @@ class _Group:
         block, member = divmod(self._thread, _COUNTED_TOGETHER)
 
         def sums(counts: list[Value], own_place: Index) -> tuple[Value, Value]:
-            before = total = builder.constant(0, Type.FLOAT)
-            for place, count in enumerate(counts):
-                total += count
-                before = (builder.integer(own_place) > place).select(total, before)
-            return before, total
+            *befores, total = itertools.accumulate(counts, initial=builder.constant(0, Type.FLOAT))
+            # Each bit of the place halves the candidates. A comparison for each candidate would
+            # take more scalar registers than AMD's GPUs have.
+            while len(befores) > 1:
+                own_place, bit = divmod(own_place, 2)
+                is_even = builder.holds(below(bit, 1))
+                pairs = zip(befores[::2], befores[1::2], strict=True)
+                befores = [is_even.select(even, odd) for even, odd in pairs]
+            return befores[0], total
 
         builder.store(by_thread, self._thread, own)
         builder.barrier()
