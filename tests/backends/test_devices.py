@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import types
+from types import SimpleNamespace
 from unittest import mock
 
 import fake_backends
@@ -333,6 +334,19 @@ def test_automatic_choice_warns_of_a_driver_that_crashes(machine):
     machine(cuda="crashes", webgpu=["integrated"])
     with pytest.warns(UserWarning, match="Passing over cuda for webgpu:0.*crashed"):
         assert choice.current_device().info.name == "webgpu:0"
+
+
+@pytest.mark.parametrize(
+    ("vendor", "name", "size"),
+    [(0x8086, "Arc A770", 8), (0, "Intel(R) Iris(TM) Plus Graphics", 8), (0, "Apple M2", 32)],
+)
+def test_webgpu_does_not_trust_one_shaders_subgroups_on_intel(monkeypatch, vendor, name, size):
+    pytest.importorskip("wgpu")
+    from gradloom.backends.webgpu import features
+
+    monkeypatch.setattr(features, "_run", lambda *_: [np.full(64, 31, np.uint32)])
+    adapter = SimpleNamespace(info={"vendor_id": vendor, "device": name})
+    assert features.subgroup_size(SimpleNamespace(features={"subgroup"}, adapter=adapter)) == size
 
 
 def test_webgpu_uses_only_the_features_that_behave(monkeypatch):

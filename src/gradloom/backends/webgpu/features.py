@@ -68,7 +68,9 @@ def subgroup_size(gpu: Any) -> int:
     size = int(distances[0]) + 1
     if size.bit_count() != 1 or (distances != size - 1).any():
         return 1
-    return min(size, 8 if gpu.adapter.info["vendor_id"] == _INTEL else 32)
+    info = gpu.adapter.info  # Metal gives no vendor id, so on a Mac only the name tells
+    is_intel = info["vendor_id"] == _INTEL or "intel" in info["device"].lower()
+    return min(size, 8 if is_intel else 32)
 
 
 def converts_float16(gpu: Any) -> bool:
