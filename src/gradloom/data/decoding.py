@@ -16,6 +16,7 @@ _NOT_WESTERN = re.compile(rb"[^\0-\x7f\xa0]{4,}|[\xc2-\xc5][\x80-\xbf]|\xe2[\x80
 _CHARACTERS_CHECKED = 1 << 16
 _CONTROL_CHARACTER = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f]")  # not tabs, line ends or escapes
 _DOS_END_OF_FILE = "\x1a"
+_CHANGED_OR_REFUSED = f"\r\0{_DOS_END_OF_FILE}".encode()
 
 
 def read_text(path: Path) -> str:
@@ -48,6 +49,16 @@ def decode(path: Path, raw: bytes, encoding: str | None = None, other_remedy: st
         ) from None
     _require_text(path, text)
     return normalized(text)
+
+
+def as_utf8(path: Path, raw: bytes, encoding: str | None = None, other_remedy: str = "") -> bytes:
+    """What `decode` gives, in UTF-8. Plain ASCII is that already, which saves two large copies."""
+    start = raw[:_CHARACTERS_CHECKED].decode("ascii", "replace")
+    is_plain = raw.isascii() and not any(byte in raw for byte in _CHANGED_OR_REFUSED)
+    if encoding is None and is_plain and start.strip():
+        _require_text(path, start)
+        return raw
+    return decode(path, raw, encoding, other_remedy).encode("utf-8", "replace")
 
 
 def normalized(text: str) -> str:

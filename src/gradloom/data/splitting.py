@@ -37,12 +37,16 @@ def stratified_split(
     Each class gives about `fraction` of its examples, and never its last one, or one that a model
     `is_trained` on.
     """
-    is_trained = np.zeros(len(labels), bool) if is_trained is None else is_trained
     order = shuffled(len(labels), seed)
-    order = order[np.argsort(is_trained[order], kind="stable")]
+    if is_trained is not None:
+        order = order[np.argsort(is_trained[order], kind="stable")]
     order = order[np.argsort(labels[order], kind="stable")]
-    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-    most = np.minimum(np.add.reduceat(~is_trained[order], starts, dtype=int), sizes - 1)
+    ordered = labels[order]
+    starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+    sizes = np.diff(starts, append=len(labels))
+    most = sizes - 1
+    if is_trained is not None:
+        most = np.minimum(np.add.reduceat(~is_trained[order], starts, dtype=int), most)
     quotas = np.minimum((sizes * fraction).astype(int), most)
     # Rounding down leaves some over. They come from the classes that it shortchanged most.
     left_over = max(round(len(labels) * fraction), 1) - quotas.sum()
@@ -50,5 +54,7 @@ def stratified_split(
     candidates = candidates[(quotas < most)[candidates]]
     candidates = candidates[np.argsort((quotas - sizes * fraction)[candidates], kind="stable")]
     quotas[candidates[:left_over]] += 1
-    is_held_out = np.arange(len(order)) < np.repeat(starts + quotas, sizes)
-    return np.sort(order[~is_held_out]), np.sort(order[is_held_out])
+    is_held_out = np.zeros(len(order), bool)
+    for start, quota in zip(starts, quotas, strict=True):
+        is_held_out[order[start : start + quota]] = True
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)

@@ -5,6 +5,7 @@ numbers. So Python looks at each spelling once, and NumPy or Arrow does the work
 """
 
 import datetime
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -55,8 +56,7 @@ class Cells(ABC):
         """Cells from all over the column. Not at even steps, which rows in a cycle would fool."""
         if len(self) <= size:
             return self
-        golden_steps = np.arange(size) * (math.sqrt(5) - 1) / 2 % 1
-        return self.take(np.unique((golden_steps * len(self)).astype(np.intp)))
+        return self.take(_scattered(len(self), size))
 
     def holds_truths(self) -> bool:
         """Whether these are typed booleans."""
@@ -125,6 +125,12 @@ def spelled(value: Any) -> str:
     if isinstance(value, datetime.timedelta):
         return spelled(value.total_seconds())
     return "" if value is None else str(value)
+
+
+@functools.lru_cache(maxsize=8)  # Every column of a table asks for the same ones.
+def _scattered(length: int, count: int) -> Array:
+    golden_steps = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1
+    return np.unique((golden_steps * length).astype(np.intp))
 
 
 def _is_number(value: Any) -> bool:

@@ -22,6 +22,8 @@ _SAMPLE_BYTES = 1 << 18
 _ROWS_IN_BLOCK = 4096
 _BLOCK_BYTES = (1 << 19, 1 << 24)  # the least and the most
 _NEWLINE, _QUOTE, _SPACE = b'\n" '
+_ZERO, _PLUS, _MINUS, _POINT = b"0+-."
+_LINE_END = np.array([_NEWLINE], np.uint8)
 
 
 class Block(NamedTuple):
@@ -35,6 +37,16 @@ class Block(NamedTuple):
         """The text with empty cells added, so that every row has `width` of them."""
         places = np.repeat(self.row_ends, width - self.widths)
         return np.insert(self.text, places, ord(delimiter)) if len(places) else self.text
+
+    def has_plain_integers(self, delimiter: str) -> bool:
+        """False if any cell may be an integer that is written like 007, +7 or -0."""
+        text = np.concatenate([_LINE_END, self.text, _LINE_END])
+        before, first, second, third = text[:-3], text[1:-2], text[2:-1], text[3:]
+        is_odd = (first == _ZERO) & (second - _ZERO < 10)  # Bytes below "0" wrap around.
+        is_odd |= first == _PLUS
+        is_odd |= (first == _MINUS) & (second == _ZERO) & (third != _POINT)
+        # Line ends, tabs and spaces all come before the quote in ASCII.
+        return not (is_odd & ((before == ord(delimiter)) | (before <= _QUOTE))).any()
 
 
 def find_delimiter(text: bytes) -> str:
@@ -79,18 +91,28 @@ def _block(text: Array, delimiter: int, has_quotes: bool) -> Block:
         )
     row_ends = np.flatnonzero(is_row_end)
     row_starts = np.append(0, row_ends[:-1] + 1)
-    return Block(text, row_ends, np.add.reduceat(is_delimiter, row_starts, dtype=np.int32) + 1)
+    narrowest = np.min_scalar_type((row_ends - row_starts).max())  # is the fastest to count in
+    delimiters = np.add.reduceat(is_delimiter.view(np.uint8), row_starts, dtype=narrowest)
+    return Block(text, row_ends, delimiters.astype(np.int32) + 1)
 
 
 def _padding(text: Array, is_row_end: Array, is_delimiter: Array) -> Array:
     """The positions of the spaces at either end of a cell."""
-    spaces = np.flatnonzero(text == _SPACE)
+    is_space, is_edge = text == _SPACE, is_row_end | is_delimiter
+    if not (is_space[0] or _touch(is_space, is_edge)):  # Most files have spaces only between words.
+        return np.zeros(0, np.intp)
+    spaces = np.flatnonzero(is_space)
     firsts = spaces[np.diff(spaces, prepend=-2) > 1]  # of each run of spaces
     lasts = spaces[np.diff(spaces, append=len(text) + 1) > 1]
     before, after = firsts - 1, lasts + 1  # Position -1 is the block's last row end.
-    is_padding = is_row_end[before] | is_delimiter[before] | is_row_end[after] | is_delimiter[after]
+    is_padding = is_edge[before] | is_edge[after]
     padding: Array = spaces[np.repeat(is_padding, after - firsts)]
     return padding
+
+
+def _touch(is_one: Array, is_other: Array) -> bool:
+    """Whether a byte of one kind stands beside a byte of the other."""
+    return bool((is_one[1:] & is_other[:-1]).any() or (is_one[:-1] & is_other[1:]).any())
 
 
 def _is_strictly_quoted(text: bytes, delimiter: int) -> bool:

@@ -148,8 +148,9 @@ def _fit_number(source: Source) -> Decision:
         if not found.style and (kind := _type_of_integers(source, found.values)):
             return FITTERS[kind](source)
     note_strays(table, column, found, "number")
+    typical = typical_size(values)
     scale = Scale.of(values)
-    fitted = NumberColumn(source.name, scale, found.style, typical_size(values))
+    fitted = NumberColumn(source.name, scale, found.style, typical)
     details = _range(found.values, scale, spelled_number)
     unit = f"in {escaped(found.style)}, " if found.style else ""
     return Decision("number", unit + details, fitted, found.values)
@@ -187,7 +188,7 @@ def _are_distinct(values: Array) -> bool:
 
 
 def _range(values: Array, scale: Scale, spell: Callable[[float], str]) -> str:
-    missing = int(np.isnan(values).sum())
+    missing = int(np.count_nonzero(np.isnan(values)))
     if missing == len(values):
         return "empty"
     details = f"{spell(np.fmin.reduce(values))} to {spell(np.fmax.reduce(values))}"
@@ -201,12 +202,13 @@ def _fit_date(source: Source) -> Decision:
         return Decision("unused", reason)
     note_strays(source.table, source.column, found, "date")
     present = days[~np.isnan(days)]
+    present_days = np.floor(present)
     span = np.ptp(present) if len(present) else 0
     # A cycle is of use if it has come round. Its overtones let a model single out a weekend.
     periods = [_YEAR, _YEAR / 2] if span >= _YEAR else []
-    if span >= 2 * _WEEK and np.ptp(np.floor(present) % _WEEK):
+    if span >= 2 * _WEEK and np.ptp(present_days.astype(np.int64) % int(_WEEK)):
         periods += [_WEEK, _WEEK / 2, _WEEK / 3]
-    if span and np.ptp(present % _DAY):
+    if span and np.ptp(present - present_days):
         periods += [_DAY, _DAY / 2, _DAY / 3]
     scale = Scale.of(days)
     fitted = DateColumn(source.name, scale, tuple(periods), found.style or None)

@@ -83,5 +83,5 @@ def _cells(values: arrow.Array) -> Cells:
     # Integers with gaps become text, because floats would round a long identifier.
     is_text = _Type.is_string(kind) or _Type.is_large_string(kind) or _Type.is_string_view(kind)
     if is_text or _Type.is_integer(kind) or _Type.is_date(kind) or _Type.is_timestamp(kind):
-        return ArrowCells(values.cast(_Type.large_string()))
+        return ArrowCells([values.cast(_Type.large_string())])
     return ValueCells(values.to_pylist())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradloom.data.decoding import decode, read_bytes
+from gradloom.data.decoding import as_utf8, read_bytes
 from gradloom.data.tables.compression import inner_suffix, unpacked
 from gradloom.data.tables.csv_repair import find_delimiter
 from gradloom.data.tables.frames import frame_table, is_frame
@@ -29,7 +29,7 @@ _WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _SUFFIXES = {".csv", ".tsv", ".tab", ".parquet", ".pq", *_JSON_SUFFIXES, *_WORKBOOK_SUFFIXES}
 _UNREAD_SUFFIXES = {".feather", ".arrow"}
 _PARQUET_MARK = b"PAR1"
-_JSON_START = re.compile(r'\s*+\[?\s*+\{\s*+"')
+_JSON_START = re.compile(rb'\s*+\[?\s*+\{\s*+"')
 _NAME_THE_ENCODING = ", or name its encoding with --encoding (in Python, encoding=)"
 _NO_DELIMITER = "\x1f"  # a control character that text does not have
 
@@ -72,13 +72,11 @@ def _from_file(path: Path, options: ReadOptions, expected: Sequence[str]) -> Tab
         from gradloom.data.tables.parquet import parquet_table  # This loads Arrow.
 
         return parquet_table(str(path), content, options)
-    text = decode(path, content, options.encoding, _NAME_THE_ENCODING)
-    if inner_suffix(path) in _JSON_SUFFIXES or _JSON_START.match(text):
+    content = as_utf8(path, content, options.encoding, _NAME_THE_ENCODING)
+    if inner_suffix(path) in _JSON_SUFFIXES or _JSON_START.match(content):
+        text = content.decode()
+        del content  # Each form of a large file is freed as soon as the next one exists.
         return json_table(str(path), text, options, expected)
-    # Each form of a large file is freed as soon as the next one exists.
-    del content
-    content = text.encode("utf-8", "replace")
-    del text
     grid = _csv_grid(str(path), content, options, expected)
     del content
     return table_in(grid, options, expected)

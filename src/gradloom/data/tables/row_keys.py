@@ -7,7 +7,7 @@ import base64
 import binascii
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,11 +16,14 @@ import numpy as np
 from gradloom.data.tables.stored import damaged
 from gradloom.data.tables.targets import Answers
 from gradloom.data.tables.terms import Bags
+from gradloom.data.tables.threads import map_slices
 from gradloom.dtypes import Array
 
 _PROBES = 3  # the bits that a row sets in a filter
 _MANY_ROWS = 100_000  # from here on, a filter has four bits a row and not eight
 _SAMPLE = 5000
+_ROWS_IN_CACHE = 1 << 15
+_ODD_FACTOR = np.uint64(0x9E3779B97F4A7C15)  # 2**64 divided by the golden ratio
 _RARE_TWINS = 0.25  # the equal rows that a row may expect by chance, and still count as unique
 
 
@@ -30,17 +33,16 @@ class RowKeys:
     def __init__(self, values: Sequence[Any], answers: Answers) -> None:
         """`values` has what each of the model's columns read from the table."""
         count = len(answers.positions)
-        rows = slice(None) if count == answers.positions[-1] + 1 else answers.positions
-        self.of_inputs, chance = np.zeros(count, np.uint64), 1.0
-        for column in values:
-            bits = _bits(column)[rows][:count]
-            self.of_inputs = _mixed(self.of_inputs + bits)
-            chance *= chance_of_equality(bits)
-        bits = _bits(answers.strata)
-        self.of_rows = _mixed(self.of_inputs + bits)
+        columns = [_bag_hashes(x) if isinstance(x, Bags) else x for x in values]
+        rows = slice(count) if count == answers.positions[-1] + 1 else answers.positions
+        self.of_inputs = _hashes(columns, answers.positions[-1] + 1)[rows]
+        self.of_rows = _mixed(self.of_inputs + _bits(answers.strata))
+        sample = _sample(count)
+        some = answers.positions[sample]
+        chance = math.prod(chance_of_equality(_bits(column[some])) for column in columns)
         # Both figures are the number of equal rows that a row would have if columns were unrelated.
         self.twins_by_inputs = chance * count
-        self._twins = self.twins_by_inputs * chance_of_equality(bits)
+        self._twins = self.twins_by_inputs * chance_of_equality(_bits(answers.strata[sample]))
 
     @property
     def inputs_are_unique(self) -> bool:
@@ -53,7 +55,10 @@ class RowKeys:
 
     def originals(self) -> Array | None:
         """For each row, the first that equals it. None if chance explains all the equal rows."""
-        if not self.rows_are_unique or np.diff(np.sort(self.of_rows)).all():
+        if not self.rows_are_unique:
+            return None
+        ordered = np.sort(self.of_rows)
+        if not (ordered[1:] == ordered[:-1]).any():
             return None
         _, first, kinds, counts = np.unique(self.of_rows, True, True, True)
         twins = float(counts @ (counts - 1)) / len(kinds)
@@ -133,8 +138,7 @@ def is_beyond_chance(filters: Sequence[RowFilter], keys: RowKeys, is_trained: Ar
 
 def chance_of_equality(values: Array) -> float:
     """The probability that two rows drawn at random have the same value."""
-    if len(values) > _SAMPLE:
-        values = values[np.random.RandomState(0).randint(len(values), size=_SAMPLE)]
+    values = values[_sample(len(values))]
     counts = np.unique(values, return_counts=True)[1]
     return float(counts @ (counts - 1)) / max(len(values) * (len(values) - 1), 1)
 
@@ -154,20 +158,49 @@ def unpacked(text: str, count: int) -> Array:
     return np.unpackbits(np.frombuffer(data, np.uint8), count=count).view(bool)
 
 
-def _bits(column: Any) -> Array:
-    """uint64 for each row, equal where the cells mean the same."""
-    if isinstance(column, Bags):
-        sums = np.append(np.uint64(0), _mixed(column.ids.astype(np.uint64)).cumsum())
-        bags: Array = np.diff(sums[column.starts])[column.codes]
-        return bags
+def _sample(count: int) -> Array:
+    if count <= _SAMPLE:
+        return np.arange(count)
+    return np.random.RandomState(0).randint(count, size=_SAMPLE)
+
+
+def _hashes(columns: Sequence[Array], count: int) -> Array:
+    """One hash for each of the first `count` rows."""
+
+    def of_part(part: slice) -> Array:
+        keys = np.zeros(part.stop - part.start, np.uint64)
+        for column in columns:
+            # One round is enough to keep the columns apart. The full mix comes once, at the end.
+            keys += _bits(column[part])
+            keys *= _ODD_FACTOR
+            keys ^= keys >> np.uint64(29)
+        return _mixed(keys)
+
+    return np.concatenate(map_slices(of_part, count, _ROWS_IN_CACHE))
+
+
+def _bag_hashes(column: Bags) -> Array:
+    sums = np.append(np.uint64(0), _mixed(column.ids.astype(np.uint64)).cumsum())
+    hashes: Array = np.diff(sums[column.starts])[column.codes]
+    return hashes
+
+
+def _bits(column: Array) -> Array:
+    """uint64 for each row, equal where the cells mean the same. Hashes stay as they are."""
+    if column.dtype == np.uint64:
+        return column
+    numbers = np.fmin(column, np.inf, dtype=np.float64)  # Every NaN becomes infinity.
+    numbers += 0.0  # -0.0 becomes 0.0.
     # Saving a table again may change the last digits, so the lowest 20 bits are rounded away.
-    numbers = np.where(np.isnan(column), np.inf, column.astype(np.float64) + 0.0)
-    return (numbers.view(np.uint64) + np.uint64(1 << 19)) >> np.uint64(20)
+    bits: Array = numbers.view(np.uint64)
+    bits += np.uint64(1 << 19)
+    bits >>= np.uint64(20)
+    return bits
 
 
 def _mixed(keys: Array) -> Array:
     """The finaliser of SplitMix64, in which every bit of the result depends on every bit."""
-    keys = keys + np.uint64(0x9E3779B97F4A7C15)
+    keys = keys + _ODD_FACTOR
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         keys ^= keys >> np.uint64(shift)
         keys *= np.uint64(factor)
@@ -175,6 +208,11 @@ def _mixed(keys: Array) -> Array:
     return keys
 
 
-def _probes(keys: Array, size: int) -> list[Array]:
-    low, high = keys & np.uint64(0xFFFFFFFF), keys >> np.uint64(32)
-    return [((low + np.uint64(n) * high) % np.uint64(size)).astype(np.intp) for n in range(_PROBES)]
+def _probes(keys: Array, size: int) -> Iterator[Array]:
+    """Double hashing. A product and a shift bring 32 bits into range faster than a remainder."""
+    low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+    for _ in range(_PROBES):
+        places = np.multiply(low, size, dtype=np.uint64)
+        places >>= np.uint64(32)
+        yield places.view(np.int64)
+        low += high

@@ -48,6 +48,7 @@ class Scale:
 
     @classmethod
     def of(cls, values: Array) -> Self:
+        """Overwrites `values`, because another array of their size costs more than all the sums."""
         is_missing = np.isnan(values)
         present = values[~is_missing] if is_missing.any() else values
         present = present if len(present) else np.zeros(1)
@@ -64,7 +65,7 @@ class Scale:
         # A new value may lie a whole range outside the known ones. Further out, it is held there.
         reach = most - least
         mean, flags_missing = float(present.mean()), bool(is_missing.any())
-        offsets = present - mean
+        offsets = np.subtract(present, mean, out=present)
         deviation = float(np.square(offsets, out=offsets).mean()) ** 0.5 if reach else 1.0
         return cls(median, least - reach, most + reach, mean, deviation or 1.0, flags_missing, tail)
 
@@ -76,9 +77,11 @@ class Scale:
         is_missing = np.isnan(values)
         filled = values.clip(self.low, self.high)
         filled[is_missing] = self.fill
-        out[:, 0] = (filled - self.mean) / self.deviation
         if tail := self.tail:
             squeezed = np.arcsinh((filled - tail.centre) / tail.width)
             out[:, 1] = (squeezed - tail.mean) / tail.deviation
+        filled -= self.mean
+        filled /= self.deviation
+        out[:, 0] = filled
         if self.flags_missing:
             out[:, self.width - 1] = is_missing

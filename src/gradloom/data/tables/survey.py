@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -65,11 +66,13 @@ class Survey:
         """[rows, goals], standardised: the target without outliers, or its commonest classes."""
         if self.has_classes:
             common = np.argsort(-np.bincount(self.targets), kind="stable")[:_MOST_CLASSES]
-            goals = (self.targets[:, None] == common).astype(np.float64)
+            goals = (self.targets == common[:, None]).astype(np.float64)
         else:
-            goals = self.targets.clip(*np.quantile(self.targets, [0.01, 0.99]))[:, None]
-        deviations = goals.std(0)
-        standardised: Array = (goals - goals.mean(0)) / np.where(deviations, deviations, 1)
+            goals = self.targets.clip(*np.quantile(self.targets, [0.01, 0.99]))[None]
+        for goal in goals:  # Each is contiguous, which NumPy sums many times faster.
+            goal -= goal.mean()
+            goal /= math.sqrt(np.einsum("i,i", goal, goal) / len(goal)) or 1
+        standardised: Array = goals.T
         return standardised
 
     def some_words(self, column: int) -> list[str]:
@@ -118,8 +121,16 @@ def joint_codes(columns: Sequence[Array]) -> Array:
     """A number from 0 for each combination of codes."""
     joint = np.zeros(len(columns[0]), np.int64)
     for codes in columns:
-        joint = np.unique(joint * (int(codes.max()) + 2) + codes + 1, return_inverse=True)[1]
+        joint = _ranks(joint * (int(codes.max()) + 2) + codes + 1)
     return joint
+
+
+def _ranks(codes: Array) -> Array:
+    """Renumbers codes from 0 without holes, in order. Counting is faster than sorting."""
+    if codes.max() > len(codes):
+        return np.unique(codes, return_inverse=True)[1]
+    ranks: Array = (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
+    return ranks
 
 
 def run_count(values: Array) -> int:

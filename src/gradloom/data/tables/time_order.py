@@ -172,8 +172,9 @@ def follows_row_order(survey: Survey, originals: Array | None) -> bool:
 
 def _follows_neighbours(goals: Array, least: float) -> bool:
     """Whether the lag-1 autocorrelation of centred `goals` is above `least`, and above chance."""
-    spread = float(np.square(goals).sum())
-    correlation = float((goals[1:] * goals[:-1]).sum()) / spread if spread > 1e-9 else 0.0
+    spread = float(np.einsum("ij,ij", goals, goals))
+    products = float(np.einsum("ij,ij", goals[1:], goals[:-1]))
+    correlation = products / spread if spread > 1e-9 else 0.0
     return correlation >= max(least, 4 / len(goals) ** 0.5)
 
 
