@@ -43,16 +43,17 @@ def make(kind: str, rows: int) -> pd.DataFrame:
 
 
 def measure_here(side: str, path: str) -> None:
-    before, began = peak_resident_bytes(), time.perf_counter()
+    before, began, used = peak_resident_bytes(), time.perf_counter(), time.process_time()
     if side == "pandas":
         pd.read_csv(path)
     else:
         gl.data.table(path, "label")
-    print(json.dumps([time.perf_counter() - began, (peak_resident_bytes() - before) / 1e6]))
+    seconds = [time.perf_counter() - began, time.process_time() - used]
+    print(json.dumps([*seconds, (peak_resident_bytes() - before) / 1e6]))
 
 
 def measure(runs: list[tuple[str, Path]], repeats: int) -> np.ndarray:
-    """The least seconds and megabytes of each run. They take turns, so they share any noise."""
+    """Each run's least seconds, processor seconds and MB. Runs take turns, and so share noise."""
     command = [sys.executable, "-m", "benchmarks.table_speed", "--one"]
     rounds = [
         [json.loads(subprocess.check_output([*command, side, path])) for side, path in runs]
@@ -81,12 +82,13 @@ def main() -> None:
                 if not path.exists():
                     make(kind, rows).to_csv(path, index=False)
             runs = [("pandas", large), ("gradloom", large), ("gradloom", small)]
-            (peer_seconds, _), ours, fewer = measure(runs, arguments.repeats)
+            (peer_seconds, peer_processor, _), ours, fewer = measure(runs, arguments.repeats)
             growth = ours / fewer
             print(
                 f"{kind:9}{ours[0]:5.2f} s, {ours[0] / peer_seconds:.1f} times pandas; "
-                f"{ours[1]:.0f} MB. For ten times the rows, {growth[0]:.1f} times the time and "
-                f"{growth[1]:.1f} times the memory.",
+                f"{ours[1]:.2f} processor seconds, {ours[1] / peer_processor:.1f} times pandas; "
+                f"{ours[2]:.0f} MB. For ten times the rows, {growth[0]:.1f} times the time and "
+                f"{growth[2]:.1f} times the memory.",
                 flush=True,
             )
             is_met &= ours[0] <= MOST_OF_PANDAS * peer_seconds and max(growth) <= MOST_GROWTH

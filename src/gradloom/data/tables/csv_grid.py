@@ -28,7 +28,7 @@ class CsvGrid(Grid):
         """`text` is UTF-8, and its lines end with \\n."""
         self.name, self.delimiter = name, delimiter
         _keep_freed_memory()
-        blocks = list(tidy_blocks(text, delimiter))
+        blocks = tidy_blocks(text, delimiter)
         self.widths = np.concatenate([block.widths for block in blocks])
         # Arrow skips empty lines, which would change the rows' numbers. With two cells, none is.
         width = max(int(self.widths.max()), 2)

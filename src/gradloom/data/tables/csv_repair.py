@@ -6,11 +6,11 @@ number with spaces around it. Titles, totals and hand-typed cells break all thre
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from gradloom.data.tables.threads import map_slices
 from gradloom.dtypes import Array
 
 # Commas come last: they also stand in numbers and sentences, so they lose a tie.
@@ -62,21 +62,23 @@ def find_delimiter(text: bytes) -> str:
     return max((d for d in _DELIMITERS if ord(d) in sample), key=even_rows, default=",")
 
 
-def tidy_blocks(text: bytes, delimiter: str) -> Iterator[Block]:
+def tidy_blocks(text: bytes, delimiter: str) -> list[Block]:
     text = text if text.endswith(b"\n") else text + b"\n"
     has_quotes = _QUOTE in text
     if has_quotes and not _is_strictly_quoted(text, ord(delimiter)):
         text = _requoted(text, delimiter)
     row_bytes = _SAMPLE_BYTES // max(text.count(b"\n", 0, _SAMPLE_BYTES), 1)
     size, start = int(np.clip(_ROWS_IN_BLOCK * row_bytes, *_BLOCK_BYTES)), 0
+    pieces: list[tuple[Array, int, bool]] = []
     while start < len(text):
         end = text.find(b"\n", start + size) + 1 or len(text)
         quotes = text.count(b'"', start, end) if has_quotes else 0
         while quotes % 2:  # This line end is inside a cell.
             end, before = text.index(b"\n", end) + 1, end
             quotes += text.count(b'"', before, end)
-        yield _block(np.frombuffer(text, np.uint8)[start:end], ord(delimiter), quotes > 0)
+        pieces.append((np.frombuffer(text, np.uint8)[start:end], ord(delimiter), quotes > 0))
         start = end
+    return map_slices(lambda part: _block(*pieces[part.start]), len(pieces), 1)
 
 
 def _block(text: Array, delimiter: int, has_quotes: bool) -> Block:
