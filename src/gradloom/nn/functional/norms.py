@@ -40,6 +40,8 @@ def _centred_rows(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     rough_mean = x.mean(axes, keepdims=True)
     rough = x - rough_mean
     error, squares = rough.mean(axes, keepdims=True), (rough * rough).mean(axes, keepdims=True)
+    # An error within a few roundings of the spread is itself only noise, and is left alone.
+    error = where(error * error > squares * (8 * _FLOAT32_EPSILON) ** 2, error, 0)
     variance, noise = squares - error * error, squares * (8 * _FLOAT32_EPSILON)
     return x - (rough_mean + error), where(variance > noise, variance, noise)
 
