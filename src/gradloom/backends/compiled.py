@@ -48,11 +48,14 @@ class PagedStorage(Storage):
 
     __slots__ = ("_pool", "blocks", "dtype", "size")
 
-    def __init__(self, device: "CompiledDevice", dtype: DType, size: int) -> None:
+    def __init__(
+        self, device: "CompiledDevice", dtype: DType, size: int, pages: list[int] | None = None
+    ) -> None:
+        """`pages` are the bytes of each block. A replay knows them, and spares the arithmetic."""
         self.device, self._pool = device, device.pool
         self.dtype, self.size = dtype, size
         self.blocks: list[Block] = []
-        for page_bytes in device.page_bytes(dtype, size):
+        for page_bytes in pages or device.page_bytes(dtype, size):
             self.blocks.append(device.take_block(page_bytes))
 
     def __del__(self) -> None:
@@ -427,12 +430,13 @@ class PlanRunner(Executable):
 
     def __init__(self, device: CompiledDevice, plan: Plan, *, replayed: bool) -> None:
         self._device, self._replayed = device, replayed
-        self._outputs, self._temporaries = plan.outputs, plan.temporaries
+        self._outputs = [(*output, device.page_bytes(*output)) for output in plan.outputs]
+        self._temporaries = plan.temporaries
         self._checks_indices = plan.checks_indices
         self._errors = device.error_block()
         found = device.pool.find_scratch(plan.temporaries) if replayed else []
         lacking = [plan.temporaries[at] for at, scratch in enumerate(found) if scratch is None]
-        self._output_bytes = sum(sum(device.page_bytes(*output)) for output in plan.outputs)
+        self._output_bytes = sum(sum(pages) for _, _, pages in self._outputs)
         device.require_room(self._output_bytes + sum(lacking if replayed else plan.temporaries))
         new = map(device.pool.as_scratch, device.take_blocks(lacking))
         self._scratch = [scratch or next(new) for scratch in found]
@@ -454,7 +458,7 @@ class PlanRunner(Executable):
         device = self._device
         if self._output_bytes >= _SMALLEST_BUDGETED_BLOCK:
             device.require_room(self._output_bytes)
-        outputs = [PagedStorage(device, dtype, size) for dtype, size in self._outputs]
+        outputs = [PagedStorage(device, *output) for output in self._outputs]
         if self._program is None:
             return [*outputs]
         blocks = [self._errors]
