@@ -8,7 +8,7 @@ from gradloom.graph.ops import Op
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.conversions import rounded
-from gradloom.kernel.language import Type
+from gradloom.kernel.language import Instruction, Type
 from gradloom.kernel.values import Value
 
 _LARGEST_FLOAT_IN_INT32 = 2.0**31 - 128
@@ -51,6 +51,20 @@ def _subtract(a: Value, b: Value) -> Value:
 def _equal(a: Value, b: Value) -> Value:
     # A shader compiler may take x == x for granted.
     return a.equals(b) & ~a.is_nan() if a.type is Type.FLOAT else a.equals(b)
+
+
+def _ordered(holds: Value, a: Value, b: Value) -> Value:
+    """The comparison of `a` with `b`, made false for a NaN, which fast maths may answer either way.
+
+    Callers compare disguised values. Otherwise a shader compiler turns where(x <= y, y, x) into
+    max(x, y), which drops a NaN too.
+    """
+    if a.type is not Type.FLOAT or not a.builder.capabilities.has_fast_maths:
+        return holds
+    for x in a, b:
+        if x.instruction is not Instruction.CONSTANT:
+            holds &= ~x.is_nan()
+    return holds
 
 
 def _integer_division(a: Value, b: Value) -> tuple[Value, Value]:
@@ -139,10 +153,8 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.DIVIDE: maths.divide,
     Op.MAXIMUM: maths.maximum,
     Op.MINIMUM: maths.minimum,
-    # A shader compiler turns where(x <= y, y, x) into max(x, y), which drops a NaN, unless it
-    # cannot see that the compared values are the selected ones.
-    Op.LESS: lambda a, b: a.disguised() < b.disguised(),
-    Op.LESS_EQUAL: lambda a, b: a.disguised() <= b.disguised(),
+    Op.LESS: lambda a, b: _ordered(a.disguised() < b.disguised(), a, b),
+    Op.LESS_EQUAL: lambda a, b: _ordered(a.disguised() <= b.disguised(), a, b),
     Op.EQUAL: _equal,
     Op.AND: operator.and_,
     Op.OR: operator.or_,
