@@ -171,6 +171,14 @@ def test_clip_keeps_nan(device, wrap):
     assert_close(got.numpy(), [[NAN] * 3, [NAN] * 3, [NAN, 2, NAN], [NAN, 1, NAN]])
 
 
+def test_nan_compares_false_on_either_side(device):
+    def compared(a, b):
+        return a == b, a != b, a < b, a <= b, a > b, a >= b, a == a, b == 1
+
+    a, b = np.float32([1, NAN, NAN, 1, 0]), np.float32([NAN, 1, NAN, 1, INF])
+    np.testing.assert_array_equal(compiled(compared, a, b), compared(a, b))
+
+
 def test_activations_and_losses_keep_nan(device):
     def run(x):
         functions = [F.relu, F.leaky_relu, F.elu, F.sigmoid, F.silu, F.gelu, F.softmax, gl.sign]

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from gradloom.dtypes import FLOATS, INT32_MAX, INT32_MIN, DType
 from gradloom.graph.ops import Op
@@ -34,7 +35,7 @@ def _cast(x: Value, dtype: DType) -> Value:
             return x
         return x.select(1.0, 0.0) if dtype in FLOATS else x.select(1, 0)
     if dtype is DType.BOOL:
-        return ~_equal(x, x.builder.constant(0, x.type))
+        return ~_compare(Value.equals, x, x.builder.constant(0, x.type))
     if dtype in FLOATS:
         return rounded(x if x.type is Type.FLOAT else x.convert(Type.FLOAT), dtype)
     if x.type is Type.INT:
@@ -48,19 +49,15 @@ def _subtract(a: Value, b: Value) -> Value:
     return a * 0.0 + 0.0 if a is b and a.type is Type.FLOAT else a - b
 
 
-def _equal(a: Value, b: Value) -> Value:
-    # A shader compiler may take x == x for granted.
-    return a.equals(b) & ~a.is_nan() if a.type is Type.FLOAT else a.equals(b)
+def _compare(relation: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """A comparison that is false for a NaN, which fast maths may answer either way.
 
-
-def _ordered(holds: Value, a: Value, b: Value) -> Value:
-    """The comparison of `a` with `b`, made false for a NaN, which fast maths may answer either way.
-
-    Callers compare disguised values. Otherwise a shader compiler turns where(x <= y, y, x) into
+    It compares disguised values. Otherwise a shader compiler turns where(x <= y, y, x) into
     max(x, y), which drops a NaN too.
     """
     if a.type is not Type.FLOAT or not a.builder.capabilities.has_fast_maths:
-        return holds
+        return relation(a, b)
+    holds = relation(a.disguised(), b.disguised())
     for x in a, b:
         if x.instruction is not Instruction.CONSTANT:
             holds &= ~x.is_nan()
@@ -153,9 +150,9 @@ _MAPS: dict[Op, Callable[..., Value]] = {
     Op.DIVIDE: maths.divide,
     Op.MAXIMUM: maths.maximum,
     Op.MINIMUM: maths.minimum,
-    Op.LESS: lambda a, b: _ordered(a.disguised() < b.disguised(), a, b),
-    Op.LESS_EQUAL: lambda a, b: _ordered(a.disguised() <= b.disguised(), a, b),
-    Op.EQUAL: _equal,
+    Op.LESS: partial(_compare, operator.lt),
+    Op.LESS_EQUAL: partial(_compare, operator.le),
+    Op.EQUAL: partial(_compare, Value.equals),
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.XOR: operator.xor,
