@@ -62,6 +62,7 @@ from gradloom.tensors.ops.creation import (
     zeros_like,
 )
 from gradloom.tensors.ops.cumulative import cumprod, cumsum, prod
+from gradloom.tensors.ops.einsum import einsum
 from gradloom.tensors.ops.indexing import take, take_along_axis
 from gradloom.tensors.ops.maths import (
     ceil,
@@ -77,17 +78,39 @@ from gradloom.tensors.ops.maths import (
     log1p,
     log2,
     log10,
+    nan_to_num,
     round,
+    rsqrt,
     sin,
     sqrt,
     square,
     tan,
     tanh,
+    trunc,
 )
 from gradloom.tensors.ops.products import matmul
 from gradloom.tensors.ops.randomness import seed
-from gradloom.tensors.ops.reductions import all, any, argmax, argmin, max, mean, min, std, sum, var
+from gradloom.tensors.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    logsumexp,
+    max,
+    mean,
+    min,
+    std,
+    sum,
+    var,
+)
 from gradloom.tensors.ops.repeating import repeat, roll, tile
+from gradloom.tensors.ops.scattering import (
+    bincount,
+    put_along_axis,
+    scatter,
+    scatter_add,
+    segment_sum,
+)
 from gradloom.tensors.ops.shapes import (
     broadcast_to,
     concatenate,
@@ -102,6 +125,7 @@ from gradloom.tensors.ops.shapes import (
     swapaxes,
     transpose,
 )
+from gradloom.tensors.ops.sorting import argsort, median, searchsorted, sort, topk
 from gradloom.tensors.ops.trigonometry import (
     arccos,
     arccosh,
@@ -182,6 +206,8 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
+    "bincount",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -200,6 +226,7 @@ __all__ = [
     "data",
     "devices",
     "divide",
+    "einsum",
     "equal",
     "erf",
     "evaluate",
@@ -239,17 +266,20 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsumexp",
     "lora",
     "matmul",
     "max",
     "maximum",
     "mean",
+    "median",
     "metrics",
     "min",
     "minimum",
     "models",
     "moveaxis",
     "multiply",
+    "nan_to_num",
     "negative",
     "nn",
     "no_grad",
@@ -263,18 +293,25 @@ __all__ = [
     "pretrained_resnet18",
     "prod",
     "profile",
+    "put_along_axis",
     "random",
     "remainder",
     "repeat",
     "reshape",
     "roll",
     "round",
+    "rsqrt",
     "save",
     "scan",
+    "scatter",
+    "scatter_add",
+    "searchsorted",
     "seed",
+    "segment_sum",
     "sign",
     "sin",
     "sinh",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -293,9 +330,11 @@ __all__ = [
     "tensor",
     "text_recipe",
     "tile",
+    "topk",
     "transpose",
     "tril",
     "triu",
+    "trunc",
     "use_device",
     "var",
     "where",

@@ -31,6 +31,7 @@ from gradloom.compiler.passes.rounding import round_compared_values
 from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
 from gradloom.compiler.passes.simplify import simplify
 from gradloom.compiler.passes.slice_gradients import concatenate_padded_parts
+from gradloom.compiler.passes.sorting import expand_sorts
 from gradloom.compiler.passes.split import split_long_sums
 from gradloom.compiler.passes.winograd import use_winograd
 from gradloom.compiler.queries import matrix_family_of
@@ -83,6 +84,7 @@ PASSES = (
         [Form.OPERANDS_CAST, *_ONLY_MATMULS],
         [Form.OPERANDS_ALIGNED],
     ),
+    Pass("merge sort", expand_sorts, {Op.ARGSORT}, [Form.NO_EMPTY_TENSORS]),
     Pass("fused column sums", fuse_column_sums, None, [Form.OPERANDS_ALIGNED]),
     Pass("split-K", split_long_sums, None, [Form.NO_EMPTY_TENSORS, Form.OPERANDS_ALIGNED]),
     Pass("loop counters", add_loop_counters, {Op.SCAN}, ensures=[Form.LOOPS_COUNTED]),

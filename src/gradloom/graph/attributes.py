@@ -57,6 +57,11 @@ class MatrixUnits(NamedTuple):
     split_k: int | None = None
 
 
+class RunSorting(NamedTuple):
+    run_length: int
+    is_descending: bool
+
+
 class IndexKind(enum.IntEnum):
     """What an index stands for. The numbers are those that kernels report; 0 is no error."""
 
@@ -65,6 +70,7 @@ class IndexKind(enum.IntEnum):
     LABEL = 3
     OVERFLOW = 4  # 0 where an integer result fits its type, and otherwise that type's bits
     FLOAT16_OVERFLOW = 5  # 0 unless a model has proved too large for precision="f16"
+    BIN = 6  # of bincount or segment_sum
 
 
 class IndexCheck(NamedTuple):
@@ -99,6 +105,11 @@ class IndexCheck(NamedTuple):
             return RangeError(
                 f"The model has {self.limit} classes, so labels run from {allowed}, but got label "
                 f"{value}. Number the classes from 0, or give the last layer more outputs."
+            )
+        if self.kind is IndexKind.BIN:
+            return RangeError(
+                f"There are {self.limit} bins or segments, so their numbers run from {allowed}, "
+                f"but got {value}. Number them from 0, or ask for more."
             )
         if self.kind is IndexKind.TOKEN:
             return RangeError(

@@ -205,6 +205,11 @@ def scatter_add(values: Node, indices: Node, rows: int) -> Node:
     return Node(Op.SCATTER_ADD, (values, indices), (parts, rows, width), _computed(values.dtype))
 
 
+def argsort(rows: Node, count: int, *, is_descending: bool) -> Node:
+    assert count <= rows.shape[1] and (rows.dtype in FLOATS or rows.dtype is DType.INT32)
+    return Node(Op.ARGSORT, (rows,), (rows.shape[0], count), DType.INT32, is_descending)
+
+
 def random(key: Node, shape: Shape) -> Node:
     return Node(Op.RANDOM, (key,), shape, DType.FLOAT32)
 

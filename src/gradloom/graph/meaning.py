@@ -92,6 +92,13 @@ def _scatter_add(node: Node, values: Array, indices: Array) -> Any:
     return total
 
 
+def _argsort(node: Node, rows: Array) -> Any:
+    if not node.attribute:
+        return np.argsort(rows, stable=True)[:, : node.shape[1]]
+    backwards = np.argsort(rows[:, ::-1], stable=True)[:, ::-1]  # so that ties keep their order
+    return rows.shape[1] - 1 - backwards[:, : node.shape[1]]
+
+
 def _write_rows(node: Node, table: Array, values: Array, start: Array) -> Any:
     rows = int(start) + np.arange(values.shape[1])
     is_inside = (rows >= 0) & (rows < table.shape[1])
@@ -293,6 +300,7 @@ _WITH_NODE: dict[Op, Callable[..., Any]] = {
     Op.MIN: lambda node, x: x.min(1, initial=identity_of(Op.MIN, node.dtype)),
     Op.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attribute),
     Op.SCATTER_ADD: _scatter_add,
+    Op.ARGSORT: _argsort,
     Op.WRITE_ROWS: _write_rows,
     Op.CACHED_ATTENTION: _cached_attention,
     Op.RANDOM: _random,

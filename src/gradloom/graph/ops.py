@@ -71,6 +71,13 @@ class Op(enum.Enum):
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
     SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
+    # [rows, length] -> the positions [rows, count] of each row's first elements in order. The sort
+    # is stable, and NaN is largest. The attribute is whether the order is descending.
+    ARGSORT = enum.auto()
+    # The steps of its merge sort, which give runs of (key, position) as [rows, runs, length, 2].
+    # Only the compiler makes these: see compiler/passes/sorting.py.
+    SORT_RUNS = enum.auto()  # RunSorting
+    MERGE_RUNS = enum.auto()
     # table [outer, rows, width], values [outer, count, width], the first row -> the new table
     WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)

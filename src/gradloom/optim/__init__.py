@@ -5,6 +5,7 @@ from gradloom.optim.adadelta import Adadelta
 from gradloom.optim.adagrad import Adagrad
 from gradloom.optim.adam import Adam, AdamW
 from gradloom.optim.clipping import clip_grad_norm, clip_grad_value
+from gradloom.optim.muon import Muon
 from gradloom.optim.optimizer import Optimizer
 from gradloom.optim.rmsprop import RMSprop
 from gradloom.optim.schedules import warmup_cosine
@@ -16,6 +17,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Muon",
     "Optimizer",
     "RMSprop",
     "clip_grad_norm",

@@ -18,6 +18,7 @@ class Kind(enum.Enum):
     TRANSFORM = enum.auto()
     WINOGRAD = enum.auto()
     SCATTER = enum.auto()
+    SORT = enum.auto()
     ATTENTION = enum.auto()
     WRITE = enum.auto()
     CACHED_ATTENTION = enum.auto()
@@ -30,6 +31,8 @@ _KINDS = {
     Op.WINOGRAD: Kind.WINOGRAD,
     Op.WINOGRAD_FILTER_GRADIENT: Kind.WINOGRAD,
     Op.SCATTER_ADD: Kind.SCATTER,
+    Op.SORT_RUNS: Kind.SORT,
+    Op.MERGE_RUNS: Kind.SORT,
     Op.WRITE_ROWS: Kind.WRITE,
     Op.CACHED_ATTENTION: Kind.CACHED_ATTENTION,
     Op.PARTIAL_COLUMN_SUM: Kind.ROWS,

@@ -18,6 +18,7 @@ from gradloom.compiler.lowering.layouts import GuardedState, RowOfMemory, Slice,
 from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
+from gradloom.compiler.lowering.sorting import run_merging, run_sorting
 from gradloom.compiler.lowering.winograd import lower_winograd
 from gradloom.compiler.queries import (
     bindings_needed,
@@ -137,6 +138,7 @@ class _Lowering:
             Kind.TRANSFORM: self._transform,
             Kind.WINOGRAD: self._winograd,
             Kind.SCATTER: self._scatter,
+            Kind.SORT: self._sort,
             Kind.ATTENTION: self._attention,
             Kind.WRITE: self._write,
             Kind.CACHED_ATTENTION: self._cached_attention,
@@ -287,6 +289,11 @@ class _Lowering:
             ),
         )
         self._family.scatter(self._builder, problem)
+
+    def _sort(self) -> None:
+        builder, leader = self._builder, self._leader
+        pose = run_sorting if leader.op is Op.SORT_RUNS else run_merging
+        self._family.map(builder, pose(builder, leader, self._loads, self._root_memories[leader]))
 
     def _rows(self) -> None:
         program = RowProgram(self._builder, self._roots, self._sources, self._root_memories)

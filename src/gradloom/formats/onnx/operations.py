@@ -159,6 +159,20 @@ def _scatter_add(writer: Writer, node: FlatNode, values: Value, indices: Value) 
     return writer.add("Slice", total, *(writer.sizes([n]) for n in (0, -1, 1)))
 
 
+def _argsort(writer: Writer, node: FlatNode, rows: Value) -> str:
+    """TopK is stable too, but leaves NaN's place open. In float64 it can stand above infinity."""
+    keys = writer.whole(rows)
+    if rows.dtype is DType.FLOAT32:
+        lowest, highest, above = (writer.constant(n, "float64") for n in (-1e39, 1e39, 1e40))
+        finite = writer.add(
+            "Clip", writer.add("Cast", keys, to=onnx.TensorProto.DOUBLE), lowest, highest
+        )
+        keys = writer.add("Where", writer.add("IsNaN", keys), above, finite)
+    names = [writer.new_name("topk") for _ in range(2)]
+    writer.add_named("TopK", [keys, writer.sizes(node.shape[1:])], names, largest=node.attribute)
+    return writer.cast(names[1], DType.INT32)
+
+
 def _scan(writer: Writer, scan: Scan, operands: list[Value]) -> list[str]:
     """Fixed values need no passing: a body sees the names around it."""
     count = scan.carries + scan.items
@@ -206,6 +220,7 @@ _WRITERS: dict[Op, Callable[..., str]] = {
     Op.CONCATENATE: _operator("Concat", "axis"),
     Op.GATHER: _operator("Gather"),
     Op.SCATTER_ADD: _scatter_add,
+    Op.ARGSORT: _argsort,
     Op.MATMUL: _operator("MatMul"),
     Op.CONVOLUTION: windows.convolution,
     Op.CONVOLUTION_INPUT_GRADIENT: windows.transposed_convolution,

@@ -42,11 +42,11 @@ def gather_rows(table: Tensor, rows: Tensor) -> Tensor:
     )
     return record(
         build.reshape(node, rows.shape + table.shape[1:]),
-        (table, lambda gradient, _: _scatter_rows(gradient, rows, table.shape)),
+        (table, lambda gradient, _: scatter_rows(gradient, rows, table.shape)),
     )
 
 
-def _scatter_rows(values: Tensor, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+def scatter_rows(values: Tensor, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Zeros of `shape`, with each of `values` added to its row."""
     node = build.scatter_add(
         build.reshape(values._node, (1, rows.size, math.prod(shape[1:]))),

@@ -2,7 +2,9 @@
 
 import math
 
-from gradloom.dtypes import FLOATS, DType
+import numpy as np
+
+from gradloom.dtypes import FLOATS, LARGEST_HALF, DType
 from gradloom.graph.ops import Op
 from gradloom.tensors.ops.arithmetic import apply, where, zero_rule
 from gradloom.tensors.ops.promotion import in_float32, promote, widened
@@ -70,6 +72,14 @@ def sqrt(x: TensorLike) -> Tensor:
     return apply(Op.SQRT, [as_float(x)], lambda gradient, result: gradient / (2 * result))
 
 
+@in_float32("x")
+@fused
+def rsqrt(x: TensorLike) -> Tensor:
+    """`1 / sqrt(x)`."""
+    x = as_float(x)
+    return with_gradient(1 / sqrt(x), (x, lambda gradient, result: gradient * (-0.5 * result / x)))
+
+
 def square(x: TensorLike) -> Tensor:
     """`x * x`."""
     return as_tensor(x) ** 2
@@ -131,6 +141,13 @@ def round(x: TensorLike) -> Tensor:
     return _whole(Op.ROUND, x)
 
 
+@fused
+def trunc(x: TensorLike) -> Tensor:
+    """The nearest whole number toward zero."""
+    x = as_tensor(x)
+    return where(x < 0, ceil(x), floor(x))
+
+
 def isnan(x: TensorLike) -> Tensor:
     """Whether each element is NaN."""
     return apply(Op.IS_NAN, [as_float(x)])
@@ -146,3 +163,16 @@ def isinf(x: TensorLike) -> Tensor:
 def isfinite(x: TensorLike) -> Tensor:
     """Whether each element is neither NaN nor infinite."""
     return ~(isinf(x) | isnan(x))
+
+
+@fused
+def nan_to_num(
+    x: TensorLike, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """`x` with numbers in place of NaN and the infinities; by default 0 and the type's limits."""
+    x = as_tensor(x)
+    if x._node.dtype not in FLOATS:
+        return x
+    largest = LARGEST_HALF.get(x._node.dtype, float(np.finfo(np.float32).max))
+    above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return where(isnan(x), nan, where(isinf(x), where(x > 0, above, below).astype(x.dtype), x))

@@ -9,7 +9,7 @@ from gradloom.graph import build
 from gradloom.graph.ops import Op
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.axes import resolve_axes, resolve_axis
-from gradloom.tensors.ops.maths import as_float, isnan, sqrt
+from gradloom.tensors.ops.maths import as_float, exp, isinf, isnan, log, sqrt
 from gradloom.tensors.ops.overflow import checked_int32
 from gradloom.tensors.ops.promotion import in_float32, promote
 from gradloom.tensors.ops.shapes import broadcast_to, strided_slice
@@ -92,6 +92,20 @@ def mean(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     x = as_float(x)
     count = _count("mean", x, axis)
     return sum(x, axis, keepdims=keepdims) / count
+
+
+@numpy_keywords
+@in_float32("x")
+@fused
+def logsumexp(x: TensorLike, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` along `axis`, without its overflow."""
+    x = as_float(x)
+    if _count("logsumexp", x, axis) == 0:
+        return log(sum(x, axis, keepdims=keepdims))
+    largest = max(x.detach(), axis, keepdims=True)
+    shift = where(isinf(largest), 0, largest)
+    total = sum(exp(x - shift), axis, keepdims=keepdims)
+    return log(total) + shift.reshape(total.shape)
 
 
 def first_along(x: Tensor, axes: Axes) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradloom.checks import checked_choice
 from gradloom.dtypes import DType, Scalar, require_fit
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
@@ -164,8 +165,14 @@ def flip(x: TensorLike, axis: Axes = None) -> Tensor:
     return strided_slice(x, [range(n)[:: -1 if at in axes else 1] for at, n in enumerate(x.shape)])
 
 
-def pad(x: TensorLike, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor:
-    """Surround `x` with a constant. `pad_width` is n, (before, after), or one such pair an axis."""
+def pad(
+    x: TensorLike, pad_width: Any, mode: str = "constant", *, constant_values: Scalar = 0
+) -> Tensor:
+    """Surround `x` with a border. `pad_width` is n, (before, after), or one such pair an axis.
+
+    `mode` is NumPy's "constant", "reflect", "symmetric", "edge" or "wrap".
+    """
+    checked_choice("The mode of pad", mode, "constant", "reflect", "symmetric", "edge", "wrap")
     x = as_tensor(x)
     try:
         pairs = np.broadcast_to(pad_width, (x.ndim, 2))
@@ -184,9 +191,39 @@ def pad(x: TensorLike, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor
         )
     require_fit(constant_values, x._node.dtype)
     widths = [(int(before), int(after)) for before, after in pairs]
+    if mode != "constant":
+        return _padded_with_itself(x, widths, mode)
     inside = [range(before, before + n) for (before, _), n in zip(widths, x.shape, strict=True)]
     node = build.pad(x._node, widths, constant_values)
     return record(node, (x, lambda gradient, _: strided_slice(gradient, inside)))
+
+
+@fused
+def _padded_with_itself(x: Tensor, widths: Sequence[tuple[int, int]], mode: str) -> Tensor:
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            if x.shape[axis] == 0:
+                raise ShapeError(f"pad has nothing to repeat along axis {axis} of {x.shape}.")
+            first = flip(_border(flip(x, axis), axis, before, mode), axis)
+            x = concatenate([first, x, _border(x, axis, after, mode)], axis)
+    return as_tensor(x)
+
+
+def _border(x: Tensor, axis: int, width: int, mode: str) -> Tensor:
+    """The `width` elements that follow the end of `axis`. They are one period, repeated."""
+    whole = range(x.shape[axis])
+    if mode == "edge" or len(whole) == 1:
+        period = [whole[-1:]]
+    else:
+        periods = {"wrap": [whole], "symmetric": [whole[::-1], whole]}
+        period = periods.get(mode, [whole[-2::-1], whole[1:]])
+    if width <= len(period[0]):
+        return slice_axis(x, axis, period[0][:width])
+    once = expand_dims(concatenate([slice_axis(x, axis, part) for part in period], axis), axis)
+    copies = -(-width // once.shape[axis + 1])
+    repeated = broadcast_to(once, (*once.shape[:axis], copies, *once.shape[axis + 1 :]))
+    joined = (*x.shape[:axis], copies * once.shape[axis + 1], *x.shape[axis + 1 :])
+    return slice_axis(reshape(repeated, joined), axis, range(width))
 
 
 @numpy_keywords
