@@ -1,6 +1,7 @@
 """The cpu device's memory and threads."""
 
 import mmap
+import time
 from unittest import mock
 
 import hardware
@@ -10,8 +11,7 @@ import pytest
 from oracle import normal
 
 import gradloom as gl
-from gradloom.backends import optimiser
-from gradloom.backends.cpu import children
+from gradloom.backends import children, optimiser
 from gradloom.backends.cpu.jit import this_processor
 from gradloom.backends.cpu.memory import Arena
 from gradloom.backends.cpu.workers import task_table
@@ -68,13 +68,18 @@ def test_many_short_stages_on_more_threads_than_cores():
 
 @pytest.mark.parametrize("child_works", [True, False])
 def test_children_compile_to_the_same_code_or_leave_it_to_us(monkeypatch, child_works):
-    processor = this_processor()
+    machine = this_processor().machine()
     sources = [f"define i32 @answer() {{ ret i32 {number} }}" for number in range(100, 112)]
-    expected = {x: optimiser.object_code(x, processor.machine()) for x in sources}
+    expected = {x: optimiser.machine_code(x, machine) for x in sources}
     assert len(set(expected.values())) == len(sources)
     monkeypatch.setattr(children, "_START", len(sources[0]))
     if not child_works:
         monkeypatch.setattr(optimiser, "__file__", "absent.py")
-    here = mock.Mock(side_effect=expected.__getitem__)
-    assert children.compile_all(sources, processor, 3, here) == expected
-    assert here.call_count == (5 if child_works else 12)
+
+    def slowly(source, _):
+        time.sleep(0.05)  # so that a child gets its turn
+        return expected[source]
+
+    with mock.patch.object(optimiser, "machine_code", side_effect=slowly) as here:
+        assert children.compile_all(sources, machine, 3) == expected
+    assert (here.call_count < len(sources)) == child_works

@@ -100,7 +100,7 @@ def small_step(name):
 def assembly_of(source, processor):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    machine = processor.machine()
+    machine = processor.machine().create()
     return machine.emit_assembly(optimiser.optimised(source, machine))
 
 
@@ -132,7 +132,9 @@ def test_a_training_step_compiles_for_other_processors(name, step):
         assert f"{kernel}:" in assembly
         if kernel.startswith(("matmul", "winograd", "attention")):
             assert re.search(instruction, assembly), kernel
-        if re.search(r"^\s+(callq|blr?)\s", assembly, re.MULTILINE):
+        routine, _ = assembly.split(f"{kernel}:")  # the entry point follows, and calls it
+        assert "routine:" in routine
+        if re.search(r"^\s+(callq|blr?)\s", routine, re.MULTILINE):
             assert name == "sse2" and any(function in assembly for function in ROUNDING), kernel
         if name == "windows":
             frames = re.findall(r"subq\s+\$(\d+), %rsp", assembly)

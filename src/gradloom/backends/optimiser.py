@@ -1,12 +1,13 @@
 """Optimises LLVM IR, for the CPU or for an NVIDIA GPU.
 
-Run as a program, it compiles for the CPU: see `cpu/children.py`. It imports nothing of gradloom, so
+Run as a program, it compiles for its parent: see `children.py`. It imports nothing of gradloom, so
 that it starts in a tenth of a second.
 """
 
+import functools
 import json
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as binding
 
@@ -34,20 +35,45 @@ def initialise_host() -> None:
     binding.initialize_native_asmparser()
 
 
-def host_machine(triple: str, name: str, features: str) -> Any:
-    target = binding.Target.from_triple(triple)
-    return target.create_target_machine(cpu=name, features=features, jit=True)
+class Machine(NamedTuple):
+    """What to compile for."""
+
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
+
+    def create(self) -> Any:
+        """LLVM's own description of it."""
+        if self.is_gpu:
+            binding.initialize_all_targets()
+            binding.initialize_all_asmprinters()
+        else:
+            initialise_host()
+        options = {"codemodel": "default"} if self.is_gpu else {"jit": True}
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(cpu=self.name, features=self.features, **options)
 
 
-def object_code(source: str, machine: Any) -> bytes:
-    return bytes(machine.emit_object(optimised(source, machine)))
+_created = functools.cache(Machine.create)
+
+
+def machine_code(source: str, machine: Machine) -> bytes:
+    """Object code for a CPU, or PTX for a GPU."""
+    created = _created(machine)
+    module = optimised(source, created)
+    if machine.is_gpu:
+        return str(created.emit_assembly(module)).encode()
+    return bytes(created.emit_object(module))
 
 
 def _main() -> None:
-    processor, sources = json.load(sys.stdin)
-    initialise_host()
-    machine = host_machine(*processor)
-    json.dump([object_code(source, machine).hex() for source in sources], sys.stdout)
+    for line in sys.stdin:
+        source, machine = json.loads(line)
+        print(json.dumps(machine_code(source, Machine(*machine)).hex()), flush=True)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ def render(kernel: Kernel, *, poisons: bool = False) -> str:
     writer.names[routine.group] = writer.assign(f"add nsw i64 %group, {routine.groups.start}")
 
     # The routine is a function of its own, because only parameters can be declared not to overlap.
+    # It is never inlined, or LLVM would optimise it twice: once by itself and once in its caller.
     entry, names, offset = [], [], 0
     for number in range(len(kernel.parameters)):
         names.append(f"%buffer{number}")
@@ -49,7 +50,7 @@ def render(kernel: Kernel, *, poisons: bool = False) -> str:
     parameters = ", ".join(["i64 %group", *(f"ptr noalias {name}" for name in names)])
     return "\n".join(
         [
-            f"define internal void @routine({parameters}) #0 {writer.body()}",
+            f"define internal void @routine({parameters}) noinline #0 {writer.body()}",
             f"define void @{kernel.name}(ptr %buffers, i64 %group, ptr %scratch) #0 {{",
             *entry,
             f"  call void @routine({parameters})",

@@ -9,7 +9,7 @@ import llvmlite.binding as binding
 from gradloom import settings
 from gradloom.backends import llvm, optimiser
 from gradloom.backends.cache import cached_kernels
-from gradloom.backends.cpu.children import compile_all
+from gradloom.backends.children import compile_all
 from gradloom.errors import UsageError
 
 # A linker keeps some 9 KB for each library that it has had, until it goes itself.
@@ -53,8 +53,8 @@ class Processor(NamedTuple):
         kept = [f"+{feature}" for feature in _FEATURES_WITHIN[limit] if self.has(feature)]
         return Processor(self.triple, "x86-64", ",".join(kept))
 
-    def machine(self) -> Any:
-        return optimiser.host_machine(*self)
+    def machine(self) -> optimiser.Machine:
+        return optimiser.Machine(*self)
 
 
 def this_processor() -> Processor:
@@ -82,12 +82,8 @@ class Jit:
         self._numbers = itertools.count()
 
     def compile(self, sources: Sequence[str], cores: int = 1) -> list[bytes]:
-        def here(source: str) -> bytes:
-            with llvm.lock:
-                return optimiser.object_code(source, self._machine)
-
         return cached_kernels(
-            sources, self._target, lambda new: compile_all(new, self._processor, cores, here)
+            sources, self._target, lambda new: compile_all(new, self._machine, cores)
         )
 
     def load(self, source: str, function: str) -> Loaded:
@@ -101,7 +97,7 @@ class Jit:
             number = next(self._numbers)
             if number % _LIBRARIES_IN_A_LINKER == 0:
                 self._linker = binding.create_lljit_compiler(
-                    self._processor.machine(), use_jit_link=self._processor.needs_jit_link
+                    self._machine.create(), use_jit_link=self._processor.needs_jit_link
                 )
             library = parts.link(self._linker, f"library{number}")
             return Loaded(library[function], self._linker, library)

@@ -3,11 +3,13 @@
 import ctypes
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 from gradloom import settings
 from gradloom.backends import llvm
-from gradloom.backends.cache import cached_kernel
+from gradloom.backends.cache import cached_kernels
+from gradloom.backends.children import compile_all
 from gradloom.backends.compiled import CompiledDevice, Function, PagedStorage, Program
 from gradloom.backends.cuda import targets
 from gradloom.backends.cuda.driver import (
@@ -27,6 +29,7 @@ from gradloom.backends.cuda.tensor_maps import encode_tensor_map
 from gradloom.backends.cuda.timing import time_launches
 from gradloom.backends.cuda.uploads import Uploader
 from gradloom.backends.device import DeviceInfo
+from gradloom.backends.host import usable_cores
 from gradloom.backends.pool import Block
 from gradloom.dtypes import Array
 from gradloom.errors import DeviceError
@@ -226,9 +229,12 @@ class CudaDevice(CompiledDevice):
     def render(self, kernel: Kernel) -> str:
         return nvptx.render(kernel, self.starts_kernels_early)
 
-    def _assemble(self, kernel: Kernel, source: str) -> bytes:
+    def dialect(self) -> object:
+        return self._target
+
+    def _assemble(self, kernel: Kernel, text: bytes) -> bytes:
         """The driver's own compiler turns PTX into this card's machine code."""
-        text = targets.to_ptx(source, self._target).encode()
+        self.enter()  # this may be a new thread
         log = ctypes.create_string_buffer(_LOG_BYTES)
         options = (c_int * 2)(*ERROR_LOG_OPTIONS)
         values = (c_void_p * 2)(ctypes.addressof(log), _LOG_BYTES)
@@ -244,10 +250,19 @@ class CudaDevice(CompiledDevice):
         finally:
             call("cuLinkDestroy", linker)
 
-    def build(self, kernel: Kernel, source: str) -> _Loaded:
-        self.enter()  # this may be a new thread
+    def build_all(self, sources: Sequence[tuple[Kernel, str]]) -> list[_Loaded]:
+        kernels, machine = {source: x for x, source in sources}, targets.machine_for(self._target)
+
+        def assemble(source: str, ptx: bytes) -> bytes:
+            return self._assemble(kernels[source], ptx)
+
         target = f"{self.info.description} {self.info.driver} {self._target} {llvm.VERSION}"
-        binary = cached_kernel(source, target, lambda: self._assemble(kernel, source))
+        binaries = cached_kernels(
+            [*kernels], target, lambda new: compile_all(new, machine, usable_cores(), assemble)
+        )
+        return [*map(self._load, kernels.values(), binaries)]
+
+    def _load(self, kernel: Kernel, binary: bytes) -> _Loaded:
         module = self.driver.get("cuModuleLoadData", binary)
         loaded = _Loaded(self.driver.get("cuModuleGetFunction", module, kernel.name.encode()))
         self.destroy_with(loaded, "cuModuleUnload", module)

@@ -3,11 +3,6 @@
 Nothing here needs a GPU.
 """
 
-import functools
-from typing import Any
-
-import llvmlite.binding as binding
-
 from gradloom.backends import llvm, optimiser
 from gradloom.dtypes import HALVES, DType
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface, MatrixShape
@@ -55,16 +50,10 @@ def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int)
     )
 
 
-@functools.cache
-def _machine(target: str) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return binding.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(
-        cpu=target, features=f"+ptx{PTX_VERSIONS[target]}", codemodel="default"
-    )
+def machine_for(target: str) -> optimiser.Machine:
+    return optimiser.Machine("nvptx64-nvidia-cuda", target, f"+ptx{PTX_VERSIONS[target]}")
 
 
 def to_ptx(source: str, target: str) -> str:
     with llvm.lock:
-        machine = _machine(target)
-        return str(machine.emit_assembly(optimiser.optimised(source, machine)))
+        return optimiser.machine_code(source, machine_for(target)).decode()
