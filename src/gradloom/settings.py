@@ -102,6 +102,21 @@ def verifies() -> bool:
     return _is_on("GRADLOOM_VERIFY")
 
 
+def watches_passes() -> bool:
+    """Whether the compiler's passes must really run, even for a graph whose plan is stored."""
+    return verifies() or verbosity() >= 2
+
+
+# No plan depends on these variables. Any other may, even one that is added later.
+_NOT_OF_THE_COMPILER = {f"GRADLOOM_{name}" for name in ("CACHE", "DEVICE", "KERNELS", "VERBOSE")}
+
+
+def of_the_compiler() -> list[tuple[str, str]]:
+    """The variables that are set and may change a plan, with their values."""
+    names = {x for x in os.environ if x.startswith("GRADLOOM_")} - _NOT_OF_THE_COMPILER
+    return [(name, os.environ[name]) for name in sorted(names)]
+
+
 def kernel_folder() -> Path | None:
     """A folder that receives the source of every generated kernel."""
     folder = os.environ.get("GRADLOOM_KERNELS")

@@ -7,7 +7,9 @@ module first. A program that uses gradloom as a library keeps Python's own handl
 import os
 import signal
 import sys
+import time
 
+BEGAN = time.time()  # No other module of gradloom has been read yet.
 INTERRUPTED = 128 + signal.SIGINT  # The exit code that a shell reports for Ctrl-C.
 
 

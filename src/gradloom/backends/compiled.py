@@ -26,6 +26,7 @@ from gradloom.backends.matrix_speed import are_matrices_faster
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
 from gradloom.backends.selfcheck import check_once
+from gradloom.backends.stored_plans import plan_key, read_plan, write_plan
 from gradloom.backends.tuning import Tuner, race, sample
 from gradloom.compiler.launch.jobs import first_variant
 from gradloom.compiler.pipeline import make_plan
@@ -166,6 +167,10 @@ class CompiledDevice(Device):
 
     @abstractmethod
     def render(self, kernel: Kernel) -> str: ...
+
+    def dialect(self) -> object:
+        """As plain data, whatever `render` reads besides the kernel and the capabilities."""
+        return None
 
     def build(self, kernel: Kernel, source: str) -> Any:
         """Compile and load one kernel. A back end supplies either this or `build_all`."""
@@ -335,7 +340,7 @@ class CompiledDevice(Device):
             return list(threads.map(lambda job: self.build(*job), sources))
 
     def compile_kernels(self, kernels: Sequence[Kernel]) -> list[Function]:
-        sources = [self.render(kernel) for kernel in kernels]
+        sources = [kernel.source or self.render(kernel) for kernel in kernels]
         keys = [digest(source) for source in sources]
         functions = {key: found for key in keys if (found := self._functions.get(key))}
         missing = {
@@ -369,10 +374,18 @@ class CompiledDevice(Device):
         usable = (x for x in self.capabilities.matrices if x.operands not in self._slow_operands)
         matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
         capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
-        tuner = Tuner(self.info, self.render, self._time_plans)
+        target = type(self).__name__, self.info.description, self.info.driver, self.dialect()
+        key = plan_key(graph, *target, capabilities, precision)
+        if key and (stored := read_plan(key)):
+            return stored
+        tuner = Tuner(self.info, self.render, self._time_plans, {})
         with collector_paused_for(graph):
             choose = tuner.choose if settings.tunes() else first_variant
-            return make_plan(graph, capabilities, precision, choose)
+            plan = make_plan(graph, capabilities, precision, choose)
+            plan.kernels = [x._replace(source=self.render(x)) for x in plan.kernels]
+        if key:
+            write_plan(key, plan, tuner.choices)
+        return plan
 
     def _time_plans(
         self, plans: Sequence[Plan], buffers: Sequence[Buffer], rounds: int

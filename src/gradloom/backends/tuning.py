@@ -5,7 +5,7 @@ The fastest is kept in the cache, so only the first run on a device pays for the
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,14 @@ _MOST_VARIANTS = 6  # a schedule puts the most promising first
 _REPEATS = 8  # launches in one timing, so that the host's share of it is small
 _ROUNDS = 4
 _LEAST_GAIN = 0.02  # a smaller gain may be noise
+
+# The variant that each kernel was given, by the key of its entry in the cache.
+Choices: TypeAlias = dict[str, int]
+
+
+def still_hold(choices: Choices) -> bool:
+    """False once a search's result has been deleted or replaced, or if it never finished."""
+    return all(read_entry("tuning", key) == b"%d" % number for key, number in choices.items())
 
 
 def _kernel_of(routine: Routine) -> Kernel:
@@ -56,6 +64,7 @@ class Tuner(NamedTuple):
     render: Callable[[Kernel], str]
     # The seconds of each plan in so many rounds, on new memory with a slot for each buffer.
     time_plans: Callable[[Sequence[Plan], Sequence[Buffer], int], list[float]]
+    choices: Choices  # `choose` adds to these
 
     def choose(self, write: Callable[[int], list[Routine]]) -> list[Routine]:
         """`write(n)` gives a kernel's routines in its variant n."""
@@ -66,7 +75,9 @@ class Tuner(NamedTuple):
         info, source = self.info, self.render(_kernel_of(usual[0]))
         key = digest(info.description, info.driver, source, str(count))
         if (found := read_entry("tuning", key)) is not None:
+            self.choices[key] = int(found)
             return write(int(found))
+        self.choices[key] = 0
         variants = {0: usual} | {number: write(number) for number in range(1, count)}
         routines = {number: own[0] for number, own in variants.items() if len(own) == 1}
         try:
@@ -74,7 +85,7 @@ class Tuner(NamedTuple):
         except OutOfMemoryError:  # the step itself may still fit, since it shares memory
             return usual
         seconds[0] *= 1 - _LEAST_GAIN
-        fastest = min(seconds, key=seconds.__getitem__)
+        fastest = self.choices[key] = min(seconds, key=seconds.__getitem__)
         write_entry("tuning", key, str(fastest).encode())
         return variants[fastest]
 

@@ -244,7 +244,8 @@ class Routine:
     thread: Definition
     groups: range = range(1)
     threads: int = 1
-    body: list[Statement] = field(default_factory=list)
+    # A stored plan has its kernels' source in place of their statements.
+    body: list[Statement] = field(default_factory=list, metadata={"is_stored": False})
     arguments: list[Buffer] = field(default_factory=list)
     arrays: list[Buffer] = field(default_factory=list)  # in Space.GROUP; always float32
     # The groups that should fit one SM at a time, as in CUDA's __launch_bounds__. It limits the

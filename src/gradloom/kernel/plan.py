@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
 
     subkernels: tuple[Subkernel, ...]
     parameters: tuple[KernelParameter, ...]
+    source: str | None = None  # in a device's language, once that device has rendered it
 
     @property
     def name(self) -> str:

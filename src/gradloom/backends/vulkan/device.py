@@ -71,6 +71,9 @@ class VulkanDevice(CompiledDevice):
     def render(self, kernel: Kernel) -> str:
         return spirv.render(kernel, self.features)
 
+    def dialect(self) -> object:
+        return self.features
+
     def build(self, kernel: Kernel, source: str) -> Pipeline:
         try:
             return self.pipelines.build(kernel, source)
