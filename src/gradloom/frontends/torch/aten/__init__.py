@@ -1,0 +1,18 @@
+"""PyTorch's ATen operators in terms of our tensor functions, in a file for each topic."""
+
+from gradloom.frontends.torch.aten import (  # noqa: F401 (importing them fills the table)
+    attention,
+    creation,
+    indexing,
+    layers,
+    losses,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    shapes,
+    writes,
+)
+from gradloom.frontends.torch.aten.table import OPERATORS
+
+__all__ = ["OPERATORS"]

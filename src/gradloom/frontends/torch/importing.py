@@ -1,0 +1,39 @@
+"""`gl.import_torch`: a PyTorch module as a model of ours."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from gradloom.errors import DTypeError
+from gradloom.frontends.torch.library import Library
+from gradloom.frontends.torch.model import TorchModel
+from gradloom.tensors.context import Trace, deferring
+
+
+def import_torch(module: Any, example: Any) -> TorchModel:
+    """A model that computes what the PyTorch `module` does, with a copy of its weights.
+
+    `example` is a tensor, a tuple of them, or a dict of keyword arguments. The model is called as
+    the module is, in PyTorch's layouts and with any sizes that the module takes. It starts in the
+    module's mode, and `state_dict()` has the module's keys and shapes.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        raise DTypeError(
+            f"gl.import_torch takes a torch.nn.Module, but got {type(module).__name__}. Build the "
+            "module, load its weights into it, and pass that."
+        )
+    from gradloom.frontends.torch.tracing.source import Source, copied_states, unwrapped
+
+    module = unwrapped(module)
+    states = copied_states(module)
+    source = Source(module)
+    model = TorchModel(source.outline(states), states, Library([], {}, source.trace))
+    model._set_modes(source.modes())
+    # A run that computes nothing finds what cannot be imported now, and not at the first batch.
+    with deferring(Trace("f32")):
+        if isinstance(example, Mapping):
+            model(**example)
+        else:
+            model(*example if isinstance(example, tuple | list) else [example])
+    return model

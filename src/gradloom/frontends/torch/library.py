@@ -1,0 +1,117 @@
+"""A model's programs, and the choice of the one that serves a call.
+
+A trace follows one path through the module's Python, and its guards say for which sizes that path
+is the right one. While the PyTorch module is at hand, any other call is traced when it first comes.
+A model from a file has only the programs that were saved.
+"""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeAlias
+
+from gradloom.dtypes import Array
+from gradloom.errors import GradloomError, ShapeError, UsageError, printable
+from gradloom.frontends.torch import calls, sizes
+from gradloom.frontends.torch.calls import Call
+from gradloom.frontends.torch.program import Program
+
+# It makes the program for a call, and adds that program's constants to the dict.
+Tracer: TypeAlias = Callable[[Call, dict[str, Array]], Program]
+
+_REMEDY = (
+    "A file holds the calls that were made before it was saved. Import the PyTorch module again, "
+    "call the model once in this way, and then save it."
+)
+
+
+class Library:
+    def __init__(
+        self, programs: list[Program], constants: dict[str, Array], tracer: Tracer | None = None
+    ) -> None:
+        self.programs, self.constants, self._tracer = programs, constants, tracer
+        self._examples: list[Call] = []  # the first call with each set of arguments
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # It holds no weights, so copies of a model can share it.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Library, (self.programs, self.constants)
+
+    def _alike(self, call: Call) -> Iterator[Program]:
+        """The programs for these arguments, in any mode and for any sizes."""
+        for program in self.programs:
+            # By their text, because 1, 1.0 and True are equal but are different arguments.
+            if program.types == call.types and repr(program.inputs) == repr(call.inputs):
+                yield program
+
+    def program_for(self, call: Call) -> tuple[Program, list[Any]]:
+        """The program, and the values of its sizes."""
+        for program in self._alike(call):
+            if program.modes == call.modes:
+                values = sizes.evaluate(program.sizes, call.shapes)
+                if all(values[guard] for guard in program.guards):
+                    return program, values
+        if self._tracer is None:
+            raise self._refusal(call)
+        program = self._tracer(call, self.constants)
+        if not any(self._alike(call)):
+            self._examples.append(call)
+        self.programs.append(program)
+        return program, sizes.evaluate(program.sizes, call.shapes)
+
+    def complete(self, train_modes: str) -> None:
+        """Trace what a file is likely to meet: both modes, and leading lengths of 1 or more."""
+        while self._examples:
+            example = self._examples.pop()
+            for modes in dict.fromkeys(["0" * len(train_modes), train_modes]):
+                call = example._replace(modes=modes)
+                try:
+                    self.program_for(call)
+                except GradloomError as error:
+                    warnings.warn(f"The file will not run in {_mode(call)}. {error}", stacklevel=2)
+                    continue
+                for neighbour in _neighbours(call):
+                    with contextlib.suppress(GradloomError):  # the module need not take these sizes
+                        self.program_for(neighbour)
+
+    def _refusal(self, call: Call) -> GradloomError:
+        alike = list(self._alike(call))
+        if not alike:
+            saved = dict.fromkeys(calls.signature(x.inputs, x.types) for x in self.programs)
+            return UsageError(
+                f"This model takes ({printable(') or ('.join(saved), 1000)}), but got "
+                f"({calls.signature(call.inputs, call.types)}). {_REMEDY}"
+            )
+        program = next((x for x in alike if x.modes == call.modes), None)
+        if program is None:
+            return UsageError(f"This model was not saved in {_mode(call)}. {_REMEDY}")
+        values, names = sizes.evaluate(program.sizes, call.shapes), calls.input_names(call.inputs)
+        broken = next(guard for guard in program.guards if not values[guard])
+        shapes = ", ".join(f"{name} {x}" for name, x in zip(names, call.shapes, strict=True))
+        return ShapeError(
+            f"This model needs {printable(sizes.in_words(program.sizes, broken, names))}, but got "
+            f"the shapes {shapes}. {_REMEDY}"
+        )
+
+
+def _mode(call: Call) -> str:
+    if "1" not in call.modes:
+        return "eval mode"
+    return "train mode" + (" with these parts in eval mode" if "0" in call.modes else "")
+
+
+def _neighbours(call: Call) -> Iterator[Call]:
+    """The call with other lengths on its first two axes, around 1, where code often branches."""
+    first = next((shape for shape in call.shapes if shape), ())
+    choices = [dict.fromkeys((length, 1, max(length, 3))) for length in first[:2]]
+    for lengths in itertools.product(*choices):
+        shapes = [
+            tuple(
+                lengths[axis] if axis < len(lengths) and length == first[axis] else length
+                for axis, length in enumerate(shape)
+            )
+            for shape in call.shapes
+        ]
+        yield call._replace(shapes=shapes)
