@@ -155,6 +155,10 @@ class CompiledDevice(Device):
     def write(self, block: Block, values: Array) -> None:
         """Copy contiguous `values`, which may change as soon as this returns."""
 
+    def clear(self, block: Block, size: int) -> None:
+        """Set the block's first `size` bytes to zero."""
+        self.write(block, np.zeros(size, np.uint8))
+
     @abstractmethod
     def read(self, block: Block, values: Array) -> None:
         """Fill contiguous `values`, after all earlier work."""
@@ -281,6 +285,14 @@ class CompiledDevice(Device):
             storage = PagedStorage(self, dtype, array.size)
             for block, page in self._pages_of(storage, array.reshape(-1)):
                 self.write(block, np.ascontiguousarray(page, self._stored_type(dtype)))
+        return storage
+
+    def zeros(self, dtype: DType, size: int) -> PagedStorage:
+        pages = self.page_bytes(dtype, size)
+        with self.in_use():
+            storage = PagedStorage(self, dtype, size, pages)
+            for block, page_bytes in zip(storage.blocks, pages, strict=True):
+                self.clear(block, page_bytes)
         return storage
 
     def download(self, storage: Storage) -> Array:

@@ -1,11 +1,13 @@
 """What the tensor layer needs of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gradloom.dtypes import Array, Precision
+import numpy as np
+
+from gradloom.dtypes import Array, DType, Precision
 from gradloom.graph.node import Graph
 
 DeviceKind = Literal["discrete", "integrated", "software", "cpu"]
@@ -33,6 +35,15 @@ class Storage:
         self.device = device
 
 
+class Deferred(Storage):
+    """Elements that do not exist yet. `make` computes them on any device, always the same."""
+
+    __slots__ = ("make",)
+
+    def __init__(self, device: "Device", make: Callable[["Device"], Storage]) -> None:
+        self.device, self.make = device, make
+
+
 class Executable(ABC):
     """A graph that is ready to run on one device."""
 
@@ -52,6 +63,9 @@ class Device(ABC):
     @abstractmethod
     def upload(self, array: Array) -> Storage:
         """A copy of `array`, which the caller may change as soon as this returns."""
+
+    def zeros(self, dtype: DType, size: int) -> Storage:
+        return self.upload(np.zeros(size, dtype.numpy))
 
     @abstractmethod
     def download(self, storage: Storage) -> Array:

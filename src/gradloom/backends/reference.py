@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
+from gradloom.backends.device import Deferred, Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, total_host_memory
 from gradloom.dtypes import Array, Precision
 from gradloom.graph.meaning import evaluate
@@ -89,6 +89,8 @@ def move(storage: Storage, device: Device) -> Storage:
     """A copy of `storage` on `device`."""
     if storage.device is device:
         return device.copy(storage)
+    if isinstance(storage, Deferred):
+        return storage.make(device)
     if isinstance(storage, HostStorage):
         return device.upload(storage.array)
     return device.upload(storage.device.download(storage))

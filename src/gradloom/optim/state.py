@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gradloom.dtypes import Array, Shape
+from gradloom.dtypes import Array, Shape, as_dtype
+from gradloom.tensors import deferred
 from gradloom.tensors.state import Buffer, Parameter
 from gradloom.tensors.tensor import Tensor
 
@@ -32,7 +33,8 @@ class StateTable:
     def buffer(self, position: int, parameter: Parameter, name: str) -> Buffer:
         buffers = self._buffers.setdefault(position, {})
         if name not in buffers:
-            buffers[name] = Buffer(np.zeros(state_shape(parameter, name), state_dtype(name)))
+            zeros = deferred.zeros(state_shape(parameter, name), as_dtype(state_dtype(name)))
+            buffers[name] = Buffer.starting_as(zeros)
         return buffers[name]
 
     def snapshot(self) -> dict[int, dict[str, Tensor]]:

@@ -43,6 +43,13 @@ class State(Tensor):
         self._links = ()
         self._is_shared = isinstance(value, Tensor)
 
+    @classmethod
+    def starting_as(cls, node: Node) -> Self:
+        """State with the value of an input node that no tensor has."""
+        state = cls(0.0)
+        state._node = node
+        return state
+
     def _current_node(self) -> Node:
         trace = context.trace
         if trace is None:

@@ -112,6 +112,9 @@ class CpuDevice(CompiledDevice):
     def write(self, block: Block, values: Array) -> None:
         block.handle.bytes[: values.nbytes] = values.view(np.uint8)
 
+    def clear(self, block: Block, size: int) -> None:
+        block.handle.bytes[:size] = 0
+
     def read(self, block: Block, values: Array) -> None:
         values.view(np.uint8)[:] = block.handle.bytes[: values.nbytes]
 

@@ -211,6 +211,9 @@ class CudaDevice(CompiledDevice):
     def write(self, block: Block, values: Array) -> None:
         self._uploader.send(block.handle, values)
 
+    def clear(self, block: Block, size: int) -> None:
+        self.driver.call("cuMemsetD8Async", block.handle, 0, size, self.stream)
+
     def read(self, block: Block, values: Array) -> None:
         place = values.ctypes.data
         self.driver.call("cuMemcpyDtoHAsync_v2", place, block.handle, values.nbytes, self.stream)

@@ -58,6 +58,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuMemcpyHtoDAsync_v2": [_address, _pointer, c_size_t, _pointer],
     "cuMemcpyDtoHAsync_v2": [_pointer, _address, c_size_t, _pointer],
     "cuMemcpyDtoDAsync_v2": [_address, _address, c_size_t, _pointer],
+    "cuMemsetD8Async": [_address, ctypes.c_ubyte, c_size_t, _pointer],
     "cuStreamCreate": [_pointer, c_uint],
     "cuStreamSynchronize": [_pointer],
     "cuStreamWaitEvent": [_pointer, _pointer, c_uint],
