@@ -95,7 +95,8 @@ def test_every_decoding_step_of_a_gpt_has_transformers_logits(device, tmp_path):
 
 def check_decoding(tmp_path, family, dtype):
     folder = write_tiny(tmp_path, family, dtype)
-    model, oracle = gl.load(folder), theirs(folder)
+    # With float32 weights the cache is float32 too. test_families.py has the 16-bit cache.
+    model, oracle = gl.load(folder, weights="f32"), theirs(folder)
     # The first prompt's padding reaches past the context. The second ends in single tokens.
     for length, count in (535, 5), (70, 12), (1, 3):
         assert worst_decoding_error(model, oracle, integers(0, 283, length).tolist(), count) < 1e-4
@@ -206,13 +207,17 @@ def test_a_chat_is_laid_out_and_answered_as_by_transformers(llama, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "qwen2"}, "model_type is 'qwen2'.*does not implement"),
+        ({"model_type": "mamba"}, "model_type is 'mamba'.*does not implement"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling's type is 'linear'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling's type is 'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "lacks the tensor layers.0.self_attn.q_proj.bias"),
+        ({"sliding_window": 5}, "sliding_window"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "tilt": 1}}, "rope_scaling's tilt"),
+        ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor is a positive number"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 1}, "the tensor 'layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),

@@ -95,11 +95,24 @@ def test_a_sentencepiece_tokenizer(tmp_path, settings, token_map):
         ("gpt2", {"add_prefix_space": True, "add_bos_token": True}),
         ("llama", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
         ("llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("qwen3", {"tokenizer_class": "Qwen2Tokenizer", "pad_token": "<|start|>"}),
         ("llama", {"added_tokens_decoder": {"280": {"content": "<|start|>", "rstrip": True}}}),
     ],
 )
 def test_a_byte_level_tokenizer(tmp_path, family, settings):
     edit_json(write_tiny(tmp_path, family) / "tokenizer_config.json", **settings)
+    assert_as_in_transformers(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("phi3", "LlamaTokenizer"), ("mistral", "LlamaTokenizer"), ("gemma3_text", "GemmaTokenizer")],
+)
+def test_a_family_has_a_say_in_the_class(tmp_path, family, name):
+    write_sentencepiece(write_tiny(tmp_path, family))
+    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=name, **tokens)
     assert_as_in_transformers(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""Frozen matrices of 16 and 8 bits: their values, their memory, and their files."""
+"""Frozen matrices of 16, 8 and 4 bits: their values, their memory, and their files."""
 
 import json
 import zipfile
@@ -69,6 +69,53 @@ def test_mixed_precision_multiplies_them_on_matrix_units(monkeypatch, format, ro
         assert np.linalg.norm(found.numpy() - wanted) < 2**-7 * np.linalg.norm(wanted)
 
 
+def test_4_bit_products_gradients_and_lookups(device):
+    given, x, ids = normal(37, 160), normal(5, 160), integers(0, 37, 4)
+    linear, embedding = (filled(kind, given, "q4") for kind in (PackedLinear, PackedEmbedding))
+    words = linear.elements.numpy().astype(np.int64)
+    levels = (words[..., None] >> 4 * np.arange(8) & 15) - 8
+    weights = levels.reshape(37, 160) * linear.group_scales.numpy().repeat(32, 1).astype(float)
+
+    @gl.compile
+    def results(x, ids):
+        product = linear(x)
+        return linear(x[:1] * 2), product, *gl.grad((product**2).sum(), [x]), embedding(ids)
+
+    expected = 2 * x[:1] @ weights.T, x @ weights.T, 2 * x @ weights.T @ weights, weights[ids]
+    for found, wanted in zip(results(x, ids), expected, strict=True):
+        assert_close(found.numpy(), wanted, 1e-5)
+    np.testing.assert_array_equal(linear.values(), weights)
+
+
+def test_4_bits_round_better_than_by_the_largest_magnitude_alone():
+    weights = normal(64, 256)
+    weights[0, :32], weights[1, :32] = 0, 1e-12
+    groups = weights.reshape(-1, 32)[16:]
+    steps = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1) / -8
+    plain = np.rint(groups / steps).clip(-8, 7) * steps
+    found = filled(PackedLinear, weights, "q4").values()
+    assert np.square(found[2:] - weights[2:]).sum() < 0.95 * np.square(plain - groups).sum()
+    assert not found[:2, :32].any()
+    for wrong in np.nan, 1e7:
+        with pytest.raises(gl.errors.UsageError, match="too large to be quantised"):
+            filled(PackedLinear, np.full((1, 32), wrong, np.float32), "q4")
+
+
+def test_adapters_train_over_4_bits_and_stay_with_them_in_a_file(tmp_path):
+    gl.use_device("reference")
+    model = gl.lora(gl.models.Llama(11, 8, 1, 2, 32, hidden=40, weights="q4"), 2)
+    formats = [x.format for x in model.modules() if hasattr(x, "format")]
+    assert formats == ["q8", "q4", "q4", "q4", "q4", "int8", "q8"]
+    ids, optimizer = integers(0, 11, 4, 8), gl.optim.Adam(model.parameters(), lr=0.02)
+    losses = []
+    for _ in range(8):
+        losses.append(nn.functional.cross_entropy(model(ids[:, :-1]), ids[:, 1:]))
+        optimizer.minimize(losses[-1])
+    assert losses[-1].item() < losses[0].item() - 0.05
+    gl.save(model, tmp_path / "model")
+    assert gl.load(tmp_path / "model")(ids).tolist() == model(ids).tolist()
+
+
 def test_an_outlier_coarsens_only_its_own_group():
     weights = normal(3, 256)
     weights[:, 5], weights[2, 128:] = 1000, 0
@@ -76,7 +123,7 @@ def test_an_outlier_coarsens_only_its_own_group():
     assert errors[:, 64:].max() < 0.02 and errors[:, :64].max() > 1
 
 
-@each_format
+@pytest.mark.parametrize("format", ["bf16", "f16", "int8", "q4"])
 @pytest.mark.parametrize("rows", [1, 50])
 def test_the_float32_weights_are_never_stored(format, rows):
     layer = filled(PackedLinear, normal(512, 512), format)
@@ -87,7 +134,9 @@ def test_the_float32_weights_are_never_stored(format, rows):
     graph = hardware.graph_of(step, normal(rows, 512))
     for capabilities in hardware.AVX2, hardware.SMALLEST_WEBGPU:
         assert sum(make_plan(graph, capabilities).temporaries) < 512 * 512 * 3
-        assert capabilities.item_size(layer.elements._node.dtype) == (1 if format == "int8" else 2)
+        assert capabilities.item_size(layer.elements._node.dtype) * layer.elements.size == (
+            512 * 512 * {"q4": 4, "int8": 8}.get(format, 16) // 8
+        )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])

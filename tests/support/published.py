@@ -1,5 +1,6 @@
 """Folders that transformers wrote, with seeded weights, and its answers for them."""
 
+import copy
 import json
 
 import numpy as np
@@ -21,18 +22,19 @@ TEMPLATE = (
 START, END = 280, 281
 
 # The context is long enough that prompts are read in chunks.
-TINY = {
-    "gpt2": {"n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 540},
-    "llama": {
-        "hidden_size": 64,
-        "intermediate_size": 72,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "num_hidden_layers": 2,
-        "max_position_embeddings": 540,
-        "rope_theta": 500.0,
-    },
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 72,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 540,
+    "rope_theta": 500.0,
+    "pad_token_id": None,
 }
+TINY = {"gpt2": {"n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 540}} | dict.fromkeys(
+    ["llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma3_text"], _LLAMA
+)
 
 # Each such test takes a software GPU ten seconds to compile, so there it is a long one.
 _IN_SOFTWARE = ("vulkan", "webgpu", "opencl")
@@ -46,6 +48,7 @@ on_fast_devices = pytest.mark.parametrize(
 def seeded(family, deviation=0.1, **config):
     """No norm or bias keeps its first value, which would hide a mix-up."""
     torch.manual_seed(0)
+    config = copy.deepcopy(config)  # transformers changes the rotary settings in place
     ends = {"bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(family, initializer_range=deviation, **ends | config)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()

@@ -70,6 +70,10 @@ def small_layers():
 def later_layers():
     """Types that are newer than files/every-type-v1.safetensors."""
     return [
+        models.Decoder(
+            3, 4, 2, 1, 2, window=2, global_layers=[1], qk_norm=True, biases=["qkv"], logit_cap=9
+        ),
+        models.Llama(3, 4, 1, 1, 2, rotary_scaling={"rope_type": "linear", "factor": 2}),
         nn.ELU(0.5),
         nn.GroupNorm(2, 4, 0.1),
         nn.GroupNorm(1, 2, affine=False),

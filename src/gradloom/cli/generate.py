@@ -21,6 +21,7 @@ class Weights(enum.StrEnum):
     BF16 = "bf16"
     F16 = "f16"
     INT8 = "int8"
+    Q4 = "q4"
 
 
 LanguageModelArgument = Annotated[
@@ -45,7 +46,7 @@ SeedOption = Annotated[
 WeightsOption = Annotated[
     Weights | None,
     typer.Option(
-        "--weights", help="The format of a GPT's or Llama's matrices. Default: as stored."
+        "--weights", help="The format of a language model's matrices. Default: as stored."
     ),
 ]
 

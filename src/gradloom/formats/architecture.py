@@ -179,7 +179,13 @@ def _require_plain(name: str, arguments: dict[str, Any]) -> None:
 
 
 def _is_plain(value: object, levels_of_lists: int = 2) -> bool:
-    """Whether it is None, a number, a short string, or a short list of those or of such lists."""
+    """Whether it is None, a number, a short string, or a short list of those or of such lists.
+
+    A dict with strings for keys counts as a list.
+    """
+    if isinstance(value, dict):
+        has_names = all(isinstance(key, str) for key in value)
+        return has_names and _is_plain([*value, *value.values()], levels_of_lists)
     if isinstance(value, list | tuple):
         # Floats, such as a loss's class weights, are never sizes or counts.
         is_short = len(value) <= LONGEST_ARGUMENT or all(type(item) is float for item in value)

@@ -11,7 +11,7 @@ from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.predecessors.opening import import_model, library_of
 from gradloom.formats.predecessors.tensorloop import Hints
 from gradloom.models.language_model import LanguageModel, repack
-from gradloom.models.matrices import FORMATS
+from gradloom.models.matrices import WEIGHTS
 from gradloom.nn.module import Module
 
 Model = TypeVar("Model", bound=Module)
@@ -40,8 +40,8 @@ def load(
 ) -> Module:
     """The model in a file, in eval mode. A class of your own needs `into`, built by you.
 
-    `path` may also be a GPT-2 or a Llama model's Hugging Face folder or hub name. `weights` keeps
-    such a model's matrices in "f32", "bf16", "f16" or "int8", instead of as they were stored.
+    `path` may also be a language model's Hugging Face folder or hub name. `weights` keeps such a
+    model's matrices in "f32", "bf16", "f16", "int8" or "q4", instead of as they were stored.
 
     It also opens the files of neurex and intricate, and tensorloop's folders.
     `tensorloop_version`, `vocabulary` and `files` say what such a folder does not record.
@@ -52,9 +52,9 @@ def load(
             f"into= takes a model that is already built, such as into=Net(), but got {into!r}."
         )
     hints = Hints(tensorloop_version, None if vocabulary is None else as_path(vocabulary), files)
-    if weights is not None and (weights not in FORMATS or into is not None):
+    if weights is not None and (weights not in WEIGHTS or into is not None):
         raise UsageError(
-            f"weights= is one of {', '.join(FORMATS)}, and does not go with into=, but got "
+            f"weights= is one of {', '.join(WEIGHTS)}, and does not go with into=, but got "
             f"{weights!r}."
         )
     try:
@@ -91,7 +91,7 @@ def _in_format(model: Module, weights: str | None) -> Module:
         return model
     if not isinstance(model, LanguageModel):
         raise UsageError(
-            f"Only a GPT or a Llama can change the format of its weights, but this is a "
+            f"Only a language model can change the format of its weights, but this is a "
             f"{type(model).__name__}. Leave that out."
         )
     repack(model, weights)

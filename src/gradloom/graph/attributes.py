@@ -45,7 +45,13 @@ class CacheAttending(NamedTuple):
     """With several `parts`, the result is [queries, parts, size + LOGSUMEXP_PLACES]."""
 
     scale: float
+    window: int | None = None  # a query sees at most so many rows, its own included
     parts: int = 1
+
+
+# A word holds so many 4-bit integers, the first in its lowest bits. NIBBLE_ZERO is added to each.
+NIBBLES = 8
+NIBBLE_ZERO = 8
 
 
 class MatrixUnits(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.dtypes import FLOATS, HALVES, INT32_MAX, DType, Scalar, Shape
-from gradloom.graph.attributes import IndexCheck, Window
+from gradloom.graph.attributes import NIBBLES, IndexCheck, Window
 from gradloom.graph.node import Node
 from gradloom.graph.ops import PREDICATES, VIEWS, Op
 
@@ -196,6 +196,13 @@ def reduce(op: Op, x: Node, axes: Sequence[int]) -> Node:
 
 def gather(table: Node, indices: Node) -> Node:
     return Node(Op.GATHER, (table, indices), (indices.size, table.shape[1]), table.dtype)
+
+
+def dequantise(elements: Node, scales: Node) -> Node:
+    rows, columns = elements.shape
+    columns *= NIBBLES if elements.dtype is DType.INT32 else 1
+    assert scales.shape[0] == rows and columns % scales.shape[1] == 0
+    return Node(Op.DEQUANTISE, (elements, scales), (rows, columns), DType.FLOAT32)
 
 
 def scatter_add(values: Node, indices: Node, rows: int) -> Node:

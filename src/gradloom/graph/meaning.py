@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradloom.dtypes import HALVES, INT32_MAX, INT32_MIN, INTEGERS, Array, Shape
-from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, RANDOM_BITS, Window
+from gradloom.graph.attributes import HASH_LAST_SHIFT, HASH_STEPS, NIBBLE_ZERO, RANDOM_BITS, Window
 from gradloom.graph.build import decode, group_count, identity_of
 from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, VIEWS, Op
@@ -107,6 +107,16 @@ def _write_rows(node: Node, table: Array, values: Array, start: Array) -> Any:
     return written
 
 
+def dequantised(elements: Array, scales: Array) -> Array:
+    if elements.dtype == np.int32:
+        pairs = np.ascontiguousarray(elements, "<i4").view(np.uint8)
+        elements = np.stack([pairs & 15, pairs >> 4], -1).view(np.int8) - NIBBLE_ZERO
+    size = elements.size // max(scales.size, 1)
+    grouped = elements.reshape(*scales.shape, size) * scales.astype(np.float32)[..., None]
+    weights: Array = grouped.reshape(len(scales), scales.shape[1] * size)
+    return weights
+
+
 def _hash(x: Any) -> Any:
     for shift, multiplier in HASH_STEPS:
         x = (x ^ (x >> shift)) * np.uint32(multiplier)
@@ -143,8 +153,9 @@ def _cached_attention(node: Node, query: Array, keys: Array, values: Array, star
     result = np.zeros(node.shape)
     for place in range(query.shape[2]):
         if (seen := int(start) + place + 1) > 0:
+            first = max(seen - (node.attribute.window or seen), 0)
             key, value = (
-                x[:, :, :seen].repeat(query.shape[1] // x.shape[1], 1).astype(np.float64)
+                x[:, :, first:seen].repeat(query.shape[1] // x.shape[1], 1).astype(np.float64)
                 for x in (keys, values)
             )
             scores = query[:, :, place, None] @ key.mT * node.attribute.scale
@@ -301,6 +312,7 @@ _WITH_NODE: dict[Op, Callable[..., Any]] = {
     Op.CONCATENATE: lambda node, *parts: np.concatenate(parts, node.attribute),
     Op.SCATTER_ADD: _scatter_add,
     Op.ARGSORT: _argsort,
+    Op.DEQUANTISE: lambda node, elements, scales: dequantised(elements, scales),
     Op.WRITE_ROWS: _write_rows,
     Op.CACHED_ATTENTION: _cached_attention,
     Op.RANDOM: _random,

@@ -70,6 +70,9 @@ class Op(enum.Enum):
 
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
+    # elements [rows, n], scales [rows, groups] -> each integer times its group's scale. The
+    # elements are int8, or int32 words of NIBBLES 4-bit integers: see attributes.py.
+    DEQUANTISE = enum.auto()
     SCATTER_ADD = enum.auto()  # values [parts, count, width], indices -> [parts, rows, width]
     # [rows, length] -> the positions [rows, count] of each row's first elements in order. The sort
     # is stable, and NaN is largest. The attribute is whether the order is descending.

@@ -1,16 +1,18 @@
 """Runs a language model one token after another, with a key-value cache where it can."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from gradloom.backends.choice import current_device
-from gradloom.models.gpt import GPT, Block, CausalSelfAttention
-from gradloom.models.kv_cache import LayerCache
-from gradloom.models.language_model import LanguageModel
-from gradloom.models.llama import GroupedAttention, Llama, LlamaBlock
+from gradloom.dtypes import DType, Precision
+from gradloom.errors import UsageError
+from gradloom.models.blocks import Attention, Block
+from gradloom.models.decoder import GPT, Decoder, Llama
+from gradloom.models.kv_cache import LayerCache, Past
+from gradloom.models.language_model import packed_count
 from gradloom.models.sampling import MOST_UNREAD, Sampler, Sampling
 from gradloom.nn import Buffer, Dropout
 from gradloom.nn.module import Module, evaluating, walk
@@ -25,88 +27,160 @@ LONGEST_SLIDING_CONTEXT = 512
 # A cache has this many rows times a power of four, so that few sizes are ever compiled.
 _FEWEST_ROWS = 256
 _CHUNK, _CARD_CHUNK = 64, 256  # tokens of a prompt that are read at once
+_LONGEST_CHUNK = 2048  # on matrix units, where a chunk is as long as the prompt if it can be
 # A chunk takes as long as about so many single tokens. A short prompt then compiles only one plan.
 _FEW_TOKENS = 12
+# A smaller model's prompt takes no longer in float32 than its launches do, so it is not rounded.
+_FEWEST_WEIGHTS_FOR_MATRIX_UNITS = 2**23
 
 
-class Decoder:
-    """Two plans: one reads a chunk of the prompt, and one turns a token into the next logits."""
+def _prompt_precision(model: Decoder) -> Precision:
+    """16 bits where the device has matrix units, and the weights have no more bits than that."""
+    if packed_count(model) < _FEWEST_WEIGHTS_FOR_MATRIX_UNITS:
+        return "f32"
+    fastest_first = current_device().precisions
+    if fastest_first[0] == "f32":
+        return "f32"
+    # The weights' own type needs no copy of them.
+    return next((x for x in fastest_first if x == model.weights), fastest_first[0])
 
-    def __init__(self, model: LanguageModel, rows: int, sampler: Sampler) -> None:
+
+def _power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class CachedDecoder:
+    """One plan turns a token into the next logits, and a few read chunks of the prompt."""
+
+    def __init__(self, model: Decoder, rows: int, sampler: Sampler) -> None:
         self.rows, self.sampler = rows, sampler
-        self._context = model.context
+        self._context, self._short_length = model.context, model.short_length
         self._cached: list[int] = []  # the tokens whose keys and values the caches hold
-        self._length = length = Buffer(np.int32(0))
-        caches = [LayerCache(rows) for _ in model.blocks]
+        self._start = start = Buffer(np.int32(0))  # how many of them the next input follows
+        # The length of the text when it was last read, which decides LongRoPE's frequencies.
+        self._length, self._is_long = (length := Buffer(np.int32(0))), False
+        # float16 has three more bits than bfloat16, and keys and values do not need the range.
+        dtype = DType.FLOAT32 if model.weights == "f32" else DType.FLOAT16
+        self._caches = caches = [
+            LayerCache.empty(model.key_heads, rows, model.head_size, dtype) for _ in model.blocks
+        ]
+        self._precision = _prompt_precision(model)
+        self._chunk_readers: dict[tuple[bool, int | None], Callable[..., None]] = {}
         # A decoder is kept for as long as its model lives, so it must not keep the model alive.
-        own = weakref.proxy(model)
-
-        def read_chunk(ids: Tensor, start: Tensor) -> None:
-            own.read(ids, caches, start)
+        self._model = own = weakref.proxy(model)
 
         def read_token() -> None:
-            x = own.read(sampler.token.reshape(1, 1), caches, length.detach())
+            pasts = [Past(cache, start.detach()) for cache in caches]
+            x = own.read(sampler.token.reshape(1, 1), pasts, length.detach())
             sampler.logits.assign(own.logits(x).reshape(-1)[: sampler.logits.size])
-            length.assign(length + 1)
+            start.assign(start + 1)
 
-        self._read_chunk, self._read_token = compile(read_chunk), compile(read_token)
+        self._read_token = compile(read_token)
 
     def forget(self) -> None:
         self._cached = []
 
     def tokens(self, prompt: Sequence[int], count: int, ahead: int | None = None) -> Iterator[int]:
         """The ids that follow `prompt`. `ahead` of them are drawn between two reads."""
-        is_card = current_device().info.kind == "discrete"
         if ahead is None:  # a card would stand idle while each token is read back
-            ahead = MOST_UNREAD if is_card else 1
+            ahead = MOST_UNREAD if current_device().info.kind == "discrete" else 1
         slides = self._context <= LONGEST_SLIDING_CONTEXT
-        chunk = self.rows if slides else _CARD_CHUNK if is_card else _CHUNK
-        text = list(prompt[-self._context :])
-        self._go_to(text, chunk)
+        text, room = list(prompt[-self._context :]), 0
         while count:
-            if len(text) > self._context:
-                text = text[-self._context :] if slides else text[-(self._context // 2) :]
-                self._go_to(text, chunk)
-            burst = min(ahead, count, self._context + 1 - len(text))
+            if not room:
+                if len(text) > self._context:
+                    text = text[-self._context :] if slides else text[-(self._context // 2) :]
+                room = self._go_to(text)
+            burst = min(ahead, count, room)
             with no_grad():
                 for _ in range(burst):
                     self._read_token()
                     self.sampler.draw()
-            drawn = self.sampler.read(burst)
+            try:
+                drawn = self.sampler.read(burst)
+            except UsageError:
+                self._clear()
+                if self._precision != "f16":
+                    raise
+                # Some models, such as Gemma, have activations beyond float16's range.
+                self._precision, self._chunk_readers, room = "f32", {}, 0
+                continue
             text += drawn
             self._cached += text[-burst - 1 : -1]
-            count -= burst
+            count, room = count - burst, room - burst
             yield from drawn
 
-    def _go_to(self, text: list[int], chunk: int) -> None:
-        """Have all but the last token in the caches, and that one as the next input."""
+    def _clear(self) -> None:
+        """A masked attention would spread a NaN even from a row that it hides."""
+        self.forget()
+        for cache in self._caches:
+            for table in cache:
+                table.assign(0)
+
+    def _go_to(self, text: list[int]) -> int:
+        """Have all but the last token in the caches, and that one as the next input.
+
+        Returns how many tokens may be drawn before the text must be read anew.
+        """
+        is_long = self._short_length is not None and len(text) > self._short_length
+        if is_long != self._is_long:
+            self.forget()
+        self._is_long = is_long
+        self._length.assign(np.int32(len(text)))
         *earlier, last = text
         pairs = enumerate(zip(earlier, self._cached, strict=False))
         same = next((at for at, (a, b) in pairs if a != b), min(len(earlier), len(self._cached)))
-        self._cached = earlier[:same]
-        # Padding writes rows that no query sees before a real token has overwritten them.
-        padded = np.array([earlier + [0] * chunk], np.int32)
-        start, few = same, min(_FEW_TOKENS, chunk // 4)
+        self._cached, start = earlier[:same], same
         with no_grad():
-            while len(earlier) - start > few:
-                self._read_chunk(padded[:, start : start + chunk], np.array(start, np.int32))
-                start = min(start + chunk, len(earlier))
-            self._length.assign(np.int32(start))
+            while size := self._chunk_size(len(earlier) - start):
+                # Padding writes rows that no query sees before a real token has overwritten them.
+                ids = np.array([(earlier[start : start + size] + [0] * size)[:size]], np.int32)
+                self._chunk_reader(start, size)(ids, np.array(start, np.int32))
+                start = min(start + size, len(earlier))
+            self._start.assign(np.int32(start))
             for token in earlier[start:]:
                 self.sampler.token.assign(np.int32(token))
                 self._read_token()
         self._cached = earlier
         self.sampler.token.assign(np.int32(last))
+        short = min(self._short_length or self._context, self._context)
+        return (self._context if is_long else short) + 1 - len(text)
+
+    def _chunk_size(self, unread: int) -> int:
+        """The tokens to read at once, or 0 if it is better to read them one by one."""
+        if self._context <= LONGEST_SLIDING_CONTEXT:
+            size = self.rows
+        elif self._precision != "f32":
+            size = min(max(_power_of_two_above(unread), _CARD_CHUNK), _LONGEST_CHUNK)
+        else:
+            size = _CARD_CHUNK if current_device().info.kind == "discrete" else _CHUNK
+        return size if unread > min(_FEW_TOKENS, size // 4) else 0
+
+    def _chunk_reader(self, first: int, size: int) -> Callable[..., None]:
+        has_earlier, masked_rows = True, None
+        if self._precision != "f32":
+            has_earlier = first > 0
+            masked_rows = min(_power_of_two_above(first + size), self.rows) if first else None
+        if (has_earlier, masked_rows) not in self._chunk_readers:
+            model, caches, length = self._model, self._caches, self._length
+
+            def read_chunk(ids: Tensor, start: Tensor) -> None:
+                pasts = [Past(cache, start, has_earlier, masked_rows) for cache in caches]
+                model.read(ids, pasts, length.detach())
+
+            reader = compile(read_chunk, precision=self._precision)
+            self._chunk_readers[has_earlier, masked_rows] = reader
+        return self._chunk_readers[has_earlier, masked_rows]
 
 
 # The decoder that each model last used, and what it was made for.
-_idle: weakref.WeakKeyDictionary[Module, tuple[object, Decoder]] = weakref.WeakKeyDictionary()
+_idle: weakref.WeakKeyDictionary[Module, tuple[object, CachedDecoder]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
 def decoder_for(
-    model: LanguageModel, length: int, vocab_size: int, banned: Sequence[int] = ()
-) -> Iterator[Decoder]:
+    model: Decoder, length: int, vocab_size: int, banned: Sequence[int] = ()
+) -> Iterator[CachedDecoder]:
     """One for texts of `length` tokens, which nobody else uses meanwhile."""
     rows = _FEWEST_ROWS
     while rows < length:
@@ -118,7 +192,7 @@ def decoder_for(
     known, decoder = _idle.pop(model, (None, None))
     if decoder is None or decoder.rows < rows or known != purpose:
         del decoder  # first, to free its memory for the new one
-        decoder = Decoder(model, rows, Sampler(vocab_size, banned))
+        decoder = CachedDecoder(model, rows, Sampler(vocab_size, banned))
     try:
         yield decoder
     finally:
@@ -127,16 +201,15 @@ def decoder_for(
 
 def _can_use_cache(model: Module) -> bool:
     """Not if a user's own code has a say in the logits."""
-    if type(model) not in (GPT, Llama):
+    if type(model) not in (Decoder, GPT, Llama):
         return False
-    assert isinstance(model, LanguageModel)
+    assert isinstance(model, Decoder)
     modules = model.modules()
     return (
         all(type(x).__module__.startswith("gradloom.") for x in modules)
         and not any("forward" in vars(x) for x in modules)
         and all(
-            isinstance(block, Block | LlamaBlock)
-            and isinstance(block.attention, CausalSelfAttention | GroupedAttention)
+            isinstance(block, Block) and isinstance(block.attention, Attention)
             for block in model.blocks
         )
         # The cached path leaves out its own dropout layers, and knows of no others.
@@ -163,7 +236,7 @@ def continuation(
     if not _can_use_cache(model):
         yield from _without_cache(model, prompt, count, sampling, vocab_size, banned)
         return
-    assert isinstance(model, LanguageModel)
+    assert isinstance(model, Decoder)
     vocab_size = min(vocab_size, model.vocab_size)
     with decoder_for(model, len(prompt) + count, vocab_size, banned) as decoder:
         if not is_unchanged:

@@ -1,4 +1,4 @@
-"""What GPT and Llama share: the format of their matrices, adapters, and recomputation."""
+"""What a decoder has besides its architecture: packed matrices, adapters, and recomputation."""
 
 import inspect
 import warnings
@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from gradloom import nn
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.models import matrices
-from gradloom.models.kv_cache import LayerCache
 from gradloom.models.matrices import Adapted, Packed, PackedLinear
 from gradloom.models.recomputation import recomputing
 from gradloom.nn import initial
@@ -51,8 +50,9 @@ class LanguageModel(nn.Module):
     def _arguments(self) -> dict[str, Any]:
         """Keyword-only arguments are left out while they have their defaults."""
         arguments = super()._arguments()
-        family = next(kind for kind in type(self).__mro__ if LanguageModel in kind.__bases__)
-        for name, parameter in inspect.signature(vars(family)["__init__"]).parameters.items():
+        built_in = (x for x in type(self).__mro__ if x.__module__.startswith("gradloom."))
+        constructor = next(vars(x)["__init__"] for x in built_in if "__init__" in vars(x))
+        for name, parameter in inspect.signature(constructor).parameters.items():
             is_optional = parameter.kind is parameter.KEYWORD_ONLY
             if is_optional and getattr(self, name) != parameter.default:
                 arguments[name] = getattr(self, name)
@@ -67,10 +67,6 @@ class LanguageModel(nn.Module):
     def recomputes(self, value: bool) -> None:
         self._recomputes.set(bool(value))
 
-    def read(self, ids: Tensor, caches: Sequence[LayerCache], start: Tensor) -> Tensor:
-        """The last block's output, in eval mode, for ids that follow `start` cached tokens."""
-        raise NotImplementedError
-
     def _checked_ids(self, tokens: TensorLike) -> Tensor:
         ids = as_tensor(tokens)
         if ids.ndim != 2 or not 1 <= ids.shape[1] <= self.context:
@@ -81,15 +77,16 @@ class LanguageModel(nn.Module):
             )
         return ids
 
-    def _through_blocks(self, x: Tensor, *others: Any) -> Tensor:
+    def _through_blocks(self, x: Tensor, others: Sequence[tuple[Any, ...]]) -> Tensor:
+        """`others` has each block's further arguments."""
         recomputes = self.recomputes and context.grad_enabled
         if recomputes and self.dropout and self.training:
             raise UsageError(
                 "Recomputation would draw other dropout masks than the forward pass did. Build "
                 "the model with dropout=0, or set model.recomputes = False."
             )
-        for block in self.blocks:
-            x = recomputing(block, x, *others) if recomputes else block(x, *others)
+        for block, own in zip(self.blocks, others, strict=True):
+            x = recomputing(block, x, *own) if recomputes else block(x, *own)
         if self.weights != "f32" and self.lora_rank is None:
             x = with_gradient(x, (x, self._warn_of_frozen_matrices))
         return x
@@ -102,11 +99,6 @@ class LanguageModel(nn.Module):
             stacklevel=2,
         )
         return gradient
-
-    def logits(self, x: Tensor) -> Tensor:
-        """Of the last block's output."""
-        logits: Tensor = self.head(self.final_norm(x))
-        return logits
 
 
 Model = TypeVar("Model", bound=LanguageModel)
@@ -127,14 +119,16 @@ def _has_values(model: nn.Module) -> bool:
 
 def repack(model: LanguageModel, weights: str) -> None:
     """Keep the model's matrices in this format from now on. Norms and biases stay float32."""
-    check_choice(model, "weights", weights, *matrices.FORMATS)
+    check_choice(model, "weights", weights, *matrices.WEIGHTS)
     if weights == model.weights:
         return
     has_values = _has_values(model)
     places = [(model, "token_embedding", model.token_embedding), *_linear_layers(model)]
     while places:  # so that each old matrix is freed as soon as the new one stands
         owner, name, layer = places.pop(0)
-        new = matrices.like(layer, weights)
+        # An error in the head goes straight into the logits, and costs far more than any other.
+        is_head = name == "head" or (name == "token_embedding" and model.tied)
+        new = matrices.like(layer, weights, is_sensitive=is_head)
         if model.tied and layer is model.head:
             matrices.tie(new, model.token_embedding)
         elif has_values:
@@ -146,13 +140,15 @@ def repack(model: LanguageModel, weights: str) -> None:
 
 
 def lora(model: Model, rank: int, alpha: float | None = None) -> Model:
-    """Freeze a GPT or a Llama, and give each matrix in its blocks an adapter to train instead.
+    """Freeze a language model, and give each matrix in its blocks an adapter to train instead.
 
     An adapter adds `alpha / rank` times a product of that rank; by default, twice the product. It
     starts at zero. The model is changed in place, and returned.
     """
     if not isinstance(model, LanguageModel):
-        raise DTypeError(f"gl.lora takes a GPT or a Llama, but got {type(model).__name__}.")
+        raise DTypeError(
+            f"gl.lora takes a GPT, a Llama or a Decoder, but got {type(model).__name__}."
+        )
     if model.lora_rank is not None:
         raise UsageError(
             f"The model has adapters of rank {model.lora_rank} already. Train those further, or "

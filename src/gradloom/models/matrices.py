@@ -8,7 +8,10 @@ import numpy as np
 from gradloom import nn
 from gradloom.dtypes import Array, DType, as_array
 from gradloom.errors import UsageError
-from gradloom.graph.attributes import IndexKind
+from gradloom.graph import build
+from gradloom.graph.attributes import NIBBLES, IndexKind
+from gradloom.graph.meaning import dequantised
+from gradloom.models.quantisation import to_4_bits, to_8_bits
 from gradloom.models.recomputation import is_recomputing
 from gradloom.nn import functional as F
 from gradloom.nn import initial
@@ -16,7 +19,7 @@ from gradloom.nn.loading import EarlierForm
 from gradloom.tensors.ops.indexing import checked_indices, gather_rows
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.shapes import recomputed
-from gradloom.tensors.record import TensorLike, fused, with_gradient
+from gradloom.tensors.record import TensorLike, fused, record, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 
@@ -25,6 +28,7 @@ class Format(NamedTuple):
 
     dtype: DType
     group_size: int | None = None  # of integers: how many neighbours in a row share a scale
+    scale_type: DType = DType.FLOAT32
 
 
 FORMATS = {
@@ -32,7 +36,12 @@ FORMATS = {
     "bf16": Format(DType.BFLOAT16),
     "f16": Format(DType.FLOAT16),
     "int8": Format(DType.INT8, group_size=64),
+    # These two hold exactly what GGUF's Q4_0 and Q8_0 hold. A word of q4 has eight weights.
+    "q4": Format(DType.INT32, 32, DType.FLOAT16),
+    "q8": Format(DType.INT8, 32, DType.FLOAT16),
 }
+# What a whole model can be kept in. `like` says which format each of its matrices then has.
+WEIGHTS = ("f32", "bf16", "f16", "int8", "q4")
 
 # GPT-2's start: weights from a normal distribution with this deviation, and biases of zero.
 DEVIATION = 0.02
@@ -64,28 +73,16 @@ def rounded(values: Array, format: str) -> Array:
     return elements
 
 
-def _quantised(values: Array, groups: int, dtype: DType) -> tuple[Array, Array]:
-    """Symmetric (absmax) quantisation: integers [rows, columns], and their scales [rows, groups].
-
-    Each group's largest magnitude becomes the largest integer, so an outlier coarsens only the
-    weights of its own group.
-    """
-    grouped = as_array(values).reshape(len(values), groups, -1)
-    scales = np.maximum(grouped.max(-1), -grouped.min(-1)) / np.iinfo(dtype.numpy).max
-    levels = grouped / np.where(scales == 0, 1, scales)[..., None]
-    return np.rint(levels, out=levels).astype(dtype.numpy).reshape(values.shape), scales
-
-
 def _dequantised(elements: Tensor, scales: Tensor | None) -> Tensor:
     """The float32 weights of elements [..., columns] and scales [..., groups].
 
     The compiler computes them inside the loads of the kernel that uses them, and never stores them.
     """
-    weights = elements.astype("float32")
     if scales is None:
-        return weights
-    grouped = weights.reshape(*scales.shape, weights.shape[-1] // scales.shape[-1])
-    return (grouped * scales[..., None]).reshape(weights.shape)
+        return elements.astype("float32")
+    operands = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1])._node for x in (elements, scales))
+    weights = record(build.dequantise(*operands))
+    return weights.reshape(*elements.shape[:-1], weights.shape[-1])
 
 
 class Packed(nn.Module):
@@ -96,35 +93,42 @@ class Packed(nn.Module):
     def __init__(self, shape: tuple[int, ...], format: str) -> None:
         """It has no values until it is filled."""
         self.shape, self.format = shape, format
-        (rows, columns), (dtype, group_size) = shape, FORMATS[format]
+        (rows, columns), (dtype, group_size, scale_type) = shape, FORMATS[format]
         self.group_scales: nn.Buffer | None = None
         with initial.shapes_only():
-            self.elements = initial.buffer(shape, 0, dtype)
+            stored = columns // NIBBLES if dtype is DType.INT32 else columns
+            self.elements = initial.buffer((rows, stored), 0, dtype)
             if group_size is not None:
                 # A row that does not divide into such groups is one group.
                 groups = 1 if columns % group_size else columns // group_size
-                self.group_scales = initial.buffer((rows, groups), 0)
+                self.group_scales = initial.buffer((rows, groups), 0, scale_type)
 
     def fill(self, values: Array) -> None:
         """`values` are floats of any width."""
-        dtype = FORMATS[self.format].dtype
-        if self.group_scales is None:
-            elements = rounded(values, self.format)
+        dtype, group_size, scale_type = FORMATS[self.format]
+        if group_size is None or self.group_scales is None:
+            self.hold(rounded(values, self.format))
+        elif dtype is DType.INT32:
+            self.hold(*to_4_bits(values, group_size))
         else:
-            elements, scales = _quantised(values, self.group_scales.shape[1], dtype)
-            self.group_scales = nn.Buffer(scales)
-        self.elements = nn.Buffer(elements, dtype.numpy)
+            self.hold(*to_8_bits(values, self.group_scales.shape[1], scale_type))
+
+    def hold(self, elements: Array, scales: Array | None = None) -> None:
+        """Take elements and scales that are in this format already."""
+        self.elements = nn.Buffer(elements, elements.dtype)
+        if scales is not None:
+            self.group_scales = nn.Buffer(scales, scales.dtype)
 
     def values(self) -> Array:
         """The matrix as float32."""
-        weights = self.elements.numpy().astype(np.float32)
-        if self.group_scales is not None:
-            grouped = weights.reshape(*self.group_scales.shape, -1)
-            grouped *= self.group_scales.numpy()[..., None]
-        return weights
+        if self.group_scales is None:
+            return self.elements.numpy().astype(np.float32)
+        return dequantised(self.elements.numpy(), self.group_scales.numpy())
 
     def _earlier_forms(self) -> dict[str, EarlierForm]:
         """The first release kept the elements' bytes in int32 words, and one scale for each row."""
+        if FORMATS[self.format].scale_type is not DType.FLOAT32:
+            return {}
         dtype, size = FORMATS[self.format].dtype, math.prod(self.shape)
 
         def from_words(words: Array) -> Array:
@@ -206,9 +210,15 @@ def fill(layer: nn.Module, values: Array) -> None:
         vars(layer)["weight"] = nn.Parameter(values)
 
 
-def like(layer: nn.Module, format: str) -> nn.Module:
-    """A layer of the same kind, shape and bias, whose matrix is in `format` and has no values."""
+def like(layer: nn.Module, format: str, *, is_sensitive: bool = False) -> nn.Module:
+    """A layer of the same kind, shape and bias, whose matrix is in `format` and has no values.
+
+    In place of 4 bits it gets 8 if it `is_sensitive`, or if its rows do not divide into groups.
+    """
     rows, columns = shape = shape_of(layer)
+    if format == "q4":
+        is_whole = columns % (FORMATS[format].group_size or 1) == 0
+        format = "int8" if not is_whole else "q8" if is_sensitive else format
     with initial.shapes_only():
         if isinstance(layer, nn.Embedding | PackedEmbedding):
             return (

@@ -10,7 +10,8 @@ from gradloom.backends.device import DeviceKind
 from gradloom.checks import checked_count
 from gradloom.data.tables.wording import counted
 from gradloom.data.text.tokenizer import Tokenizer
-from gradloom.models.gpt import GPT, CausalSelfAttention
+from gradloom.models.blocks import Attention
+from gradloom.models.decoder import GPT
 from gradloom.recipes.fine_tuning import is_pretrained, tuning_on_prose
 from gradloom.recipes.job import Job
 from gradloom.recipes.overrides import Overrides, refuse
@@ -143,5 +144,5 @@ def _set_dropout(model: GPT, share: float) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = share
-        elif isinstance(module, GPT | CausalSelfAttention):
+        elif isinstance(module, GPT | Attention):
             module.dropout = share

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gradloom.compiler.comparisons import comes_from_arithmetic, compared_with_themselves
 from gradloom.compiler.fusion.kinds import is_in_rows, is_inline_reduction, needs_own_schedule
 from gradloom.compiler.queries import bindings_needed, is_on_matrix_units, matrix_positions
-from gradloom.dtypes import HALVES, DType, Shape
+from gradloom.dtypes import HALVES, Shape
 from gradloom.graph.node import Node, behind_reshapes, behind_views, topological_order
 from gradloom.graph.ops import (
     FLASH_ATTENTIONS,
@@ -95,7 +95,7 @@ class _Cost(NamedTuple):
 def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
     cheap: dict[Node, _Cost] = {}
     for node in order:
-        is_simple = node.op in MAPS or node.op in VIEWS
+        is_simple = node.op in MAPS or node.op in VIEWS or node.op is Op.DEQUANTISE
         if node in forced or not (is_simple or node.op in _GENERATED):
             continue
         costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
@@ -125,7 +125,8 @@ def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
         if cost is None or any(source.op is not Op.INPUT for source in cost.sources):
             return False
         types = [source.dtype for source in cost.sources if source.size > 1]
-        is_quantised = DType.INT8 in types  # such weights come with a tensor of scales
+        # Quantised weights come with a tensor of scales.
+        is_quantised = behind_views(node.operands[0]).op is Op.DEQUANTISE
         return len(types) <= (2 if is_quantised else 1)
     return cost is not None or (len(uses) == 1 and not next(iter(uses)).is_repeated)
 

@@ -7,7 +7,7 @@ from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory
 from gradloom.compiler.views import PLAIN_VIEWS, behind_plain_views, choices_of, locate, viewed
 from gradloom.dtypes import DType
 from gradloom.graph import build
-from gradloom.graph.attributes import IndexCheck
+from gradloom.graph.attributes import NIBBLE_ZERO, NIBBLES, IndexCheck
 from gradloom.graph.node import Node
 from gradloom.graph.ops import COMBINERS, REDUCTIONS, Op
 from gradloom.kernel import maths
@@ -72,6 +72,8 @@ class Evaluator:
                 return self._choose(node, at)
             case Op.GATHER:
                 return self._gather(node, at)
+            case Op.DEQUANTISE:
+                return self._dequantise(node, at)
             case Op.RANDOM:
                 seed, counter = (self.value(x, (Index(n),)) for n in range(2))
                 return maths.uniform(seed, counter, builder.integer(flatten(at, node.shape)))
@@ -136,6 +138,17 @@ class Evaluator:
             return self._by_lane(node, at)
         row = self._builder.index(self.value(indices, at[:1]), 0, table.shape[0] - 1)
         return self.value(table, (row, at[1]))
+
+    def _dequantise(self, node: Node, at: Coordinates) -> Value:
+        (elements, scales), (row, column) = node.operands, at
+        if elements.dtype is DType.INT32:
+            word, place = divmod(column, NIBBLES)
+            shifted = self.value(elements, (row, word)) >> self._builder.integer(place) * 4
+            level = (shifted & 15) - NIBBLE_ZERO
+        else:
+            level = self.value(elements, at)
+        group = column // (node.shape[1] // scales.shape[1])
+        return level.convert(Type.FLOAT) * self.value(scales, (row, group))
 
     def _check(self, indices: Value, check: IndexCheck) -> Value:
         """Report an index that is out of range to the error word, and go on with index 0."""

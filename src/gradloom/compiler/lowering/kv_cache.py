@@ -38,15 +38,20 @@ def cached_attention(
     builder: Builder, node: Node, loads: Evaluator, memory: Memory
 ) -> CachedAttention:
     """The queries are numbered through all examples, heads and positions."""
-    (query, keys, values, start), (scale, parts) = node.operands, node.attribute
+    (query, keys, values, start), (scale, window, parts) = node.operands, node.attribute
     (_, heads, count, size), (_, key_heads, rows, _) = query.shape, keys.shape
 
-    def seen(number: Index) -> Value:
+    def end(number: Index) -> Value:
         last = loads.value(start, ()) + builder.integer(number % count)
         return (last + 1).at_least(0).at_most(rows)
 
+    def seen(number: Index) -> Value:
+        return end(number) if window is None else end(number).at_most(window)
+
     def cached(table: Node, number: Index, row: Index, feature: Index) -> Value:
         example, head, _ = unflatten(number, query.shape[:3])
+        if window is not None:  # the schedule counts rows from the first that the query sees
+            row = builder.index(builder.integer(row) + end(number) - seen(number), 0, rows - 1)
         return loads.value(table, (example, head // (heads // key_heads), row, feature))
 
     def store(number: Index, part: Index, feature: Index, value: Value) -> None:
@@ -57,7 +62,7 @@ def cached_attention(
 
     return CachedAttention(
         query.size // size,
-        rows,
+        window or rows,
         size,
         parts,
         scale,

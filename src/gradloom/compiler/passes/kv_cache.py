@@ -22,7 +22,7 @@ def split_cached_attention(results: Sequence[Node], target: Target) -> list[Node
 def _in_parts(node: Node, capabilities: Capabilities) -> Node:
     if node.op is not Op.CACHED_ATTENTION:
         return node
-    size, rows = node.shape[-1], node.operands[1].shape[2]
+    size, rows = node.shape[-1], node.attribute.window or node.operands[1].shape[2]
     queries = node.size // size
     parts = family_for(capabilities).cache_parts(capabilities, queries, rows)
     if parts == 1:

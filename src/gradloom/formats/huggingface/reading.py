@@ -10,27 +10,27 @@ import safetensors
 from gradloom import nn
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, printable
-from gradloom.formats import architecture
-from gradloom.formats.huggingface.families import (
-    HEAD,
-    Family,
-    LayerMapping,
+from gradloom.formats.huggingface.configs import (
     UnsupportedError,
+    empty_model,
     read_config,
+    text_config,
 )
+from gradloom.formats.huggingface.families import FAMILIES, Family, LayerMapping
 from gradloom.formats.huggingface.sources import CONFIG, Folder, Hub, is_hub_name
 from gradloom.formats.huggingface.tokenizer_files import read_tokenizer
 from gradloom.formats.pretrained import DownloadError
 from gradloom.formats.tensor_file import Stored, tensors_in
-from gradloom.models import matrices
-from gradloom.models.language_model import LanguageModel
+from gradloom.models import Decoder, matrices
 
 WEIGHTS = "model.safetensors"
 FORMAT_OF_TYPE = {"F32": "f32", "BF16": "bf16", "F16": "f16"}
 _INDEX = "model.safetensors.index.json"
+# In a Gemma 3 that also reads pictures, the parts that text does not pass through.
+_VISION = ("vision_tower.", "multi_modal_projector.")
 
 
-def read_published(path: Path, weights: str | None) -> LanguageModel:
+def read_published(path: Path, weights: str | None) -> Decoder:
     """The model in a folder or under a hub name. By default its matrices keep their format."""
     start = f"Cannot load {path.as_posix()}"
     try:
@@ -39,8 +39,8 @@ def read_published(path: Path, weights: str | None) -> LanguageModel:
         raise
     except UnsupportedError as error:
         raise DataError(
-            f"{start}: {error}, which gradloom does not implement. It runs GPT-2 and Llama models "
-            "with plain rotary positions, from safetensors in f32, f16 or bf16."
+            f"{start}: {error}, which gradloom does not implement. It runs the model types "
+            f"{', '.join(x.model_type for x in FAMILIES)}, from safetensors in f32, f16 or bf16."
         ) from None
     except (DataError, safetensors.SafetensorError) as error:
         raise DataError(
@@ -49,40 +49,42 @@ def read_published(path: Path, weights: str | None) -> LanguageModel:
         ) from None
 
 
-def _read(folder: Folder, weights: str | None) -> LanguageModel:
-    config = folder.json(CONFIG)
+def _read(folder: Folder, weights: str | None) -> Decoder:
+    whole = folder.json(CONFIG)
+    config = text_config(whole)
     family, arguments = read_config(config)
-    _empty(family, arguments)  # a config that makes no sense is refused before any download
+    empty_model(family, arguments)  # a config that makes no sense is refused before any download
     tokenizer = read_tokenizer(folder, config)
+    stored_tensors = _tensors(folder)
+    if config is not whole:
+        stored_tensors = {
+            name.replace("language_model.", ""): stored
+            for name, stored in stored_tensors.items()
+            if not name.removeprefix("model.").startswith(_VISION)
+        }
     tensors = {
-        name.removeprefix(family.prefix): stored
-        for name, stored in _tensors(folder).items()
-        if not name.endswith(family.leftovers)
+        name.removeprefix(family.names.prefix): stored
+        for name, stored in stored_tensors.items()
+        if not name.endswith(family.names.leftovers)
     }
     for name, stored in tensors.items():
         if stored.type not in FORMAT_OF_TYPE:
             raise UnsupportedError(f"its tensor {reprlib.repr(name)} has the type {stored.type}")
     if arguments["tied"]:
-        arguments["tied"] = _keep_one_if_equal(tensors)
+        arguments["tied"] = _keep_one_if_equal(tensors, family)
     types = {stored.type for stored in tensors.values() if len(stored.shape) == 2}
     own_format = FORMAT_OF_TYPE[types.pop()] if len(types) == 1 else "f32"
-    model = _empty(family, arguments | {"weights": weights or own_format})
+    model = empty_model(family, arguments | {"weights": weights or own_format})
 
     layers = dict(model.named_modules())
-    parts = [*family.parts(model), *([] if model.tied else [HEAD])]
+    parts = list(family.parts(model))
     _require_fit(tensors, {n: x for part in parts for n, x in shapes(part, layers).items()})
     # The largest come first: reading one briefly takes twice its size.
-    for part in sorted(parts, key=lambda part: part.ours not in ("token_embedding", "head")):
-        _fill(layers[part.ours], part, tensors)
+    for part in sorted(parts, key=lambda part: part.ours[0] not in ("token_embedding", "head")):
+        _fill([layers[name] for name in part.ours], part, tensors, family.norm_offset)
     if model.tied:
         matrices.tie(model.head, model.token_embedding)
     model.preprocessing = tokenizer
-    return model
-
-
-def _empty(family: Family, arguments: dict[str, Any]) -> LanguageModel:
-    model = architecture.build({"type": family.kind.__name__, "arguments": arguments})
-    assert isinstance(model, LanguageModel)
     return model
 
 
@@ -103,28 +105,28 @@ def _tensors(folder: Folder) -> dict[str, Stored]:
     return tensors
 
 
-def _keep_one_if_equal(tensors: dict[str, Stored]) -> bool:
+def _keep_one_if_equal(tensors: dict[str, Stored], family: Family) -> bool:
     """Whether the head is the embedding. A file may hold it under either name, or under both."""
-    head = tensors.get("lm_head.weight")
-    name = next((x for x in ("wte.weight", "embed_tokens.weight") if x in tensors), None)
+    head, name = tensors.get("lm_head.weight"), f"{family.names.ends['token_embedding']}.weight"
     if head is None:
         return True
-    if name is None:
-        name = "wte.weight" if "wpe.weight" in tensors else "embed_tokens.weight"
-    elif not np.array_equal(head.read(), tensors[name].read()):
+    if name in tensors and not np.array_equal(head.read(), tensors[name].read()):
         return False
     tensors[name] = tensors.pop("lm_head.weight")
     return True
 
 
+def is_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.LayerNorm | nn.RMSNorm)
+
+
 def shapes(part: LayerMapping, layers: dict[str, nn.Module]) -> dict[str, Shape]:
     """Of each of their tensors for this part."""
-    layer: Any = layers[part.ours]
-    is_norm = isinstance(layer, nn.LayerNorm | nn.RMSNorm)
-    all_rows, *rest = layer.weight.shape if is_norm else matrices.shape_of(layer)
+    layer: Any = layers[part.ours[0]]  # layers that are stacked have equal shapes
+    own_rows, *rest = layer.weight.shape if is_norm(layer) else matrices.shape_of(layer)
     found = {}
     for name, rows in part.theirs.items():
-        shape = (rows or all_rows, *rest)
+        shape = (rows or own_rows * len(part.ours), *rest)
         found[f"{name}.weight"] = shape[::-1] if part.is_transposed else shape
         if bias_of(layer) is not None:
             found[f"{name}.bias"] = shape[:1]
@@ -147,7 +149,9 @@ def _require_fit(tensors: dict[str, Stored], expected: dict[str, Shape]) -> None
         raise UnsupportedError(f"it has the tensor {reprlib.repr(name)}")
 
 
-def _fill(layer: nn.Module, part: LayerMapping, tensors: dict[str, Stored]) -> None:
+def _fill(
+    layers: list[nn.Module], part: LayerMapping, tensors: dict[str, Stored], norm_offset: float
+) -> None:
     def joined(suffix: str) -> Array:
         arrays = [tensors[f"{name}.{suffix}"].read() for name in part.theirs]
         if len({array.dtype for array in arrays}) > 1:
@@ -155,6 +159,11 @@ def _fill(layer: nn.Module, part: LayerMapping, tensors: dict[str, Stored]) -> N
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     weight = joined("weight")
-    matrices.fill(layer, np.ascontiguousarray(weight.T) if part.is_transposed else weight)
-    if bias_of(layer) is not None:
-        vars(layer)["bias"] = nn.Parameter(joined("bias"))
+    if norm_offset and is_norm(layers[0]):
+        weight = weight.astype(np.float32) + norm_offset
+    weight = np.ascontiguousarray(weight.T) if part.is_transposed else weight
+    for layer, rows in zip(layers, np.split(weight, len(layers)), strict=True):
+        matrices.fill(layer, rows)
+    if bias_of(layers[0]) is not None:
+        for layer, rows in zip(layers, np.split(joined("bias"), len(layers)), strict=True):
+            vars(layer)["bias"] = nn.Parameter(rows)

@@ -11,6 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 Fields: TypeAlias = dict[str, Any]
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark for a space
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class TokenizerClass(NamedTuple):
@@ -54,19 +58,52 @@ def _llama(settings: Fields) -> Fields:
     }
 
 
+def _qwen2(settings: Fields) -> Fields:
+    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated"}
+    step = {"type": "ByteLevel", "trim_offsets": True, "use_regex": False}
+    step["add_prefix_space"] = bool(settings.get("add_prefix_space"))
+    steps = {"type": "Sequence", "pretokenizers": [words | {"invert": False}, step]}
+    return {"model": _bpe(), "normalizer": {"type": "NFC"}, "pre_tokenizer": steps, "decoder": step}
+
+
+def _gemma(settings: Fields) -> Fields:
+    return {
+        "model": _bpe(fuse_unk=True, byte_fallback=True, unk_token="<unk>"),
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+        "pre_tokenizer": None,
+        "decoder": _llama({"add_prefix_space": False})["decoder"],
+    }
+
+
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 GPT2 = TokenizerClass(dict.fromkeys(_LLAMA_TOKENS, "<|endoftext|>"), _gpt2)
 _CLASSES = {
     "GPT2Tokenizer": GPT2,
     "LlamaTokenizer": TokenizerClass(_LLAMA_TOKENS, _llama),
     "CodeLlamaTokenizer": TokenizerClass(_LLAMA_TOKENS, lambda x: _llama(x | {"legacy": False})),
+    "Qwen2Tokenizer": TokenizerClass(
+        dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"), _qwen2
+    ),
+    "GemmaTokenizer": TokenizerClass(
+        {f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad", "mask")}, _gemma
+    ),
 }
-_CLASS_OF_FAMILY = {"gpt2": "GPT2Tokenizer"}
+# For a folder that names no class.
+_CLASS_OF_FAMILY = {
+    "gpt2": "GPT2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "gemma3_text": "GemmaTokenizer",
+}
+# For these families transformers does not ask the folder.
+_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("mistral", "phi3"), "TokenizersBackend"
+)
 
 
 def class_of(definition: Fields, settings: Fields, config: Fields) -> TokenizerClass | None:
     """None if `definition`, the content of tokenizer.json, holds as it is."""
     name = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    name = _FORCED_CLASS.get(config["model_type"], name)
     found = _CLASSES.get(
         str(name or _CLASS_OF_FAMILY.get(config["model_type"])).removesuffix("Fast")
     )
@@ -74,10 +111,13 @@ def class_of(definition: Fields, settings: Fields, config: Fields) -> TokenizerC
         case {"model": {"merges": list()}}:
             # Some folders name Llama 2's class for the byte-level tokenizer of Llama 3.
             steps = str([definition.get("pre_tokenizer"), definition.get("decoder")])
-            return found if found is GPT2 or "'ByteLevel'" not in steps else None
+            is_byte_level = found is not None and found.splitting in (_gpt2, _qwen2)
+            return found if is_byte_level or "'ByteLevel'" not in steps else None
     return None
 
 
 def rebuilt(definition: Fields, kind: TokenizerClass, settings: Fields) -> Fields:
     parts = kind.splitting(settings)
-    return definition | parts | {"normalizer": None, "model": definition["model"] | parts["model"]}
+    return (
+        definition | {"normalizer": None} | parts | {"model": definition["model"] | parts["model"]}
+    )

@@ -1,10 +1,13 @@
-"""`gl.export_huggingface`: a GPT or a Llama as a folder that transformers loads."""
+"""`gl.export_huggingface`: a language model as a folder that transformers loads."""
 
 import functools
+import itertools
 import json
 import warnings
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from gradloom import nn
 from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
@@ -12,13 +15,13 @@ from gradloom.data.text.subwords import SubwordTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats import architecture
-from gradloom.formats.huggingface.families import FAMILIES, HEAD, Family, LayerMapping, write_config
-from gradloom.formats.huggingface.reading import FORMAT_OF_TYPE, WEIGHTS, bias_of, shapes
+from gradloom.formats.huggingface.configs import family_of, write_config
+from gradloom.formats.huggingface.families import HEAD, Family, LayerMapping
+from gradloom.formats.huggingface.reading import FORMAT_OF_TYPE, WEIGHTS, bias_of, is_norm, shapes
 from gradloom.formats.huggingface.sources import CONFIG, Folder
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.tensor_file import Promised, write_tensors
-from gradloom.models import matrices
-from gradloom.models.language_model import LanguageModel
+from gradloom.models import Decoder, matrices
 from gradloom.outputs import FolderKind, writing
 from gradloom.outputs.kinds import begins_with
 
@@ -64,14 +67,18 @@ def export_huggingface(model: nn.Module, folder: PathLike, *, force: bool = Fals
     Adapters are merged into the matrices, which are then float32: 16 bits would round away much
     of what the adapters have learnt. With `force`, another model in the folder is replaced too.
     """
-    family = next((x for x in FAMILIES if type(model) is x.kind), None)
-    if family is None or "custom" in architecture.describe(model):
+    if not isinstance(model, Decoder) or "custom" in architecture.describe(model):
+        article = "a changed" if isinstance(model, Decoder) else "a"
         raise UsageError(
-            "Only a GPT or a Llama with the layers that it was built with fits a Hugging Face "
-            f"folder, but this is {'a' if family is None else 'a changed'} {type(model).__name__}. "
-            "Export it to ONNX instead."
+            "Only a GPT, a Llama or a Decoder with the layers that it was built with fits a "
+            f"Hugging Face folder, but this is {article} {type(model).__name__}. Export it to "
+            "ONNX instead."
         )
-    assert isinstance(model, LanguageModel)
+    if (family := family_of(model)) is None:
+        raise UsageError(
+            "No model type of transformers that gradloom knows has this Decoder's combination of "
+            "settings. Keep it in a model file, or export it to ONNX."
+        )
     target = as_path(folder)
     is_exact = model.weights in _TORCH_NAMES and model.lora_rank is None
     format = model.weights if is_exact else "f32"
@@ -85,23 +92,23 @@ def export_huggingface(model: nn.Module, folder: PathLike, *, force: bool = Fals
             (temporary / name).write_text(text)
 
 
-def _tensors(family: Family, model: LanguageModel, format: str) -> dict[str, Promised]:
+def _tensors(family: Family, model: Decoder, format: str) -> dict[str, Promised]:
     layers = dict(model.named_modules())
     tensors = {}
-    for part in [*family.parts(model), *([] if model.tied else [HEAD])]:
-        first_row = 0
+    for part in family.parts(model):
+        own_layers = [layers[name] for name in part.ours]
+        offset = family.norm_offset if is_norm(own_layers[0]) else 0.0
+        ends = [*itertools.accumulate(filter(None, part.theirs.values()), initial=0), None]
         for name, shape in shapes(part, layers).items():
             is_bias = name.endswith(".bias")
-            count = part.theirs[name.rpartition(".")[0]]
-            rows = (
-                slice(None) if count is None else slice(first_row, first_row := first_row + count)
-            )
+            number = list(part.theirs).index(name.rpartition(".")[0])
+            rows = slice(ends[number], ends[number + 1])
             # What we keep in float32 stays so, unless 16 bits hold it exactly.
-            make = functools.partial(_elements, layers[part.ours], part, is_bias, rows)
-            is_packed = isinstance(layers[part.ours], matrices.Packed) and not is_bias
+            make = functools.partial(_elements, own_layers, part, is_bias, rows, offset)
+            is_packed = isinstance(own_layers[0], matrices.Packed) and not is_bias
             is_kept = format == "f32" or is_packed or _fits(make("f32"), format)
             own = format if is_kept else "f32"
-            key = name if part is HEAD else family.prefix + name
+            key = name if part is HEAD else family.names.prefix + name
             tensors[key] = Promised(_TYPE_OF_FORMAT[own], shape, functools.partial(make, own))
     return tensors
 
@@ -110,17 +117,24 @@ def _fits(values: Array, format: str) -> bool:
     return bool((matrices.rounded(values, format).astype(values.dtype) == values).all())
 
 
-def _elements(layer: Any, part: LayerMapping, is_bias: bool, rows: slice, format: str) -> Array:
-    if is_bias or isinstance(layer, nn.LayerNorm | nn.RMSNorm):
-        vector: Any = bias_of(layer) if is_bias else layer.weight
-        values: Array = vector.numpy()
-    else:
-        values = matrices.values_of(layer)[rows]
-    elements = matrices.rounded(values, format)
+def _elements(
+    layers: list[Any], part: LayerMapping, is_bias: bool, rows: slice, offset: float, format: str
+) -> Array:
+    def values_of(layer: Any) -> Array:
+        if is_bias or is_norm(layer):
+            vector: Any = bias_of(layer) if is_bias else layer.weight
+            values: Array = vector.numpy() - offset
+            return values
+        return matrices.values_of(layer)
+
+    stacked = (
+        values_of(layers[0]) if len(layers) == 1 else np.concatenate([*map(values_of, layers)])
+    )
+    elements = matrices.rounded(stacked[rows], format)
     return elements.T if part.is_transposed else elements
 
 
-def _tokenizer_files(model: LanguageModel) -> tuple[dict[str, Any], dict[str, Any]]:
+def _tokenizer_files(model: Decoder) -> tuple[dict[str, Any], dict[str, Any]]:
     """The files by name, and the config's ids of the first and the last token."""
     tokenizer = model.preprocessing
     token_ids: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None}

@@ -140,6 +140,17 @@ def _reduce(writer: Writer, node: FlatNode, x: Value) -> str:
     return writer.add(operator, writer.whole(x), writer.sizes([1]), keepdims=0)
 
 
+def _dequantise(writer: Writer, node: FlatNode, elements: Value, scales: Value) -> str:
+    """Of int8. Words of 4-bit integers have float16 scales, and were refused for those."""
+    groups = scales.shape[1]
+    assert isinstance(groups, int)  # only the rows follow the input
+    size = node.shape[1] // groups
+    levels = writer.cast(writer.whole(elements), DType.FLOAT32)
+    grouped = writer.reshape(levels, (*scales.shape, size))
+    factors = writer.reshape(writer.whole(scales), (*scales.shape, 1))
+    return writer.reshape(writer.add("Mul", grouped, factors), node.shape)
+
+
 def _scatter_add(writer: Writer, node: FlatNode, values: Value, indices: Value) -> str:
     """The index -1 stands for no row. In ONNX it is the last, so one more is added and cut off."""
     parts, rows, width = node.shape
@@ -219,6 +230,7 @@ _WRITERS: dict[Op, Callable[..., str]] = {
     Op.MIN: _reduce,
     Op.CONCATENATE: _operator("Concat", "axis"),
     Op.GATHER: _operator("Gather"),
+    Op.DEQUANTISE: _dequantise,
     Op.SCATTER_ADD: _scatter_add,
     Op.ARGSORT: _argsort,
     Op.MATMUL: _operator("MatMul"),

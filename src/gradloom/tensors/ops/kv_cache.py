@@ -37,13 +37,18 @@ def write_rows(table: TensorLike, values: TensorLike, start: TensorLike) -> Tens
 
 @fused
 def attend_to_cache(
-    query: TensorLike, keys: TensorLike, values: TensorLike, start: TensorLike, scale: float
+    query: TensorLike,
+    keys: TensorLike,
+    values: TensorLike,
+    start: TensorLike,
+    scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """Attention of query [batch, heads, count, size] to [batch, key heads, rows, size].
 
-    Query i sees the rows up to `start` + i, and later rows cost nothing.
+    Query i sees the rows up to `start` + i, or the last `window` of them. Others cost nothing.
     """
-    query, keys, values = operands = [as_float(x) for x in (query, keys, values)]
+    query, keys, values = operands = [as_float(query), as_tensor(keys), as_tensor(values)]
     is_alike = query.ndim == keys.ndim == 4 and keys.shape == values.shape and keys.size > 0
     if not is_alike or query.shape[::3] != keys.shape[::3] or query.shape[1] % keys.shape[1]:
         raise ShapeError(
@@ -52,7 +57,8 @@ def attend_to_cache(
             f"{query.shape}, {keys.shape} and {values.shape}."
         )
     nodes = (*(x._node for x in operands), _row(start))
-    node = Node(Op.CACHED_ATTENTION, nodes, query.shape, DType.FLOAT32, CacheAttending(scale))
+    attending = CacheAttending(scale, window if window and window < keys.shape[2] else None)
+    node = Node(Op.CACHED_ATTENTION, nodes, query.shape, DType.FLOAT32, attending)
     return record(node, *((x, _refuse) for x in operands))
 
 

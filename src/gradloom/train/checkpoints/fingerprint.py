@@ -32,6 +32,13 @@ Settings: TypeAlias = dict[str, Any]
 LENGTH = "the length of the run"
 SCHEDULE = "the learning-rate schedule"
 _DIFFERENCES_SHOWN = 3
+# Built-in layers as the first release's checkpoints name them, and as they are named now.
+_RENAMED_LAYERS = {
+    "CausalSelfAttention": "Attention",
+    "GroupedAttention": "Attention",
+    "LlamaBlock": "Block",
+    "SwiGLU": "MLP",
+}
 
 
 def fixed_settings(run: Run, shuffle: bool) -> Settings:
@@ -156,6 +163,8 @@ def _is_same(name: str, first: Any, second: Any) -> bool:
     if name == SCHEDULE and np.shape(first) == np.shape(second):
         rounding = 1e-4 * np.max(first, initial=0)  # which differs between devices
         return bool(np.allclose(first, second, rtol=0, atol=rounding))
+    if name.startswith("layer ") and _RENAMED_LAYERS.get(str(first)) == second:
+        return True
     return bool(first == second) or (first != first and second != second)  # NaN
 
 
