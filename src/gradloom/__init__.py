@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from gradloom import startup as startup
 
 # isort: split
-from gradloom import callbacks, data, metrics, models, nn, optim, random
+from gradloom import callbacks, data, fft, metrics, models, nn, optim, random
 from gradloom.backends.choice import devices, use_device
 from gradloom.backends.profiling import profile
 from gradloom.errors import GradloomError
@@ -18,6 +18,8 @@ from gradloom.recipes.table.recipe import table_recipe
 from gradloom.tensors.autograd.custom import custom_gradient
 from gradloom.tensors.autograd.gradients import grad
 from gradloom.tensors.context import no_grad
+from gradloom.tensors.fourier.short_time import istft, stft
+from gradloom.tensors.ops.algebra import cdist, diag, diagonal, norm, outer, trace
 from gradloom.tensors.ops.arithmetic import (
     abs,
     add,
@@ -53,6 +55,8 @@ from gradloom.tensors.ops.creation import (
     eye,
     full,
     full_like,
+    linspace,
+    meshgrid,
     ones,
     ones_like,
     tensor,
@@ -111,6 +115,7 @@ from gradloom.tensors.ops.scattering import (
     scatter_add,
     segment_sum,
 )
+from gradloom.tensors.ops.selecting import nonzero, unique
 from gradloom.tensors.ops.shapes import (
     broadcast_to,
     concatenate,
@@ -156,6 +161,7 @@ _LATE = {
     "export_web": "formats.web",
     "fine_tuning_recipe": "recipes.fine_tuning",
     "from_torch": "frontends.torch.weights",
+    "import_torch": "frontends.torch.importing",
     "load": "formats.loading",
     "pretrained_resnet18": "formats.pretrained",
     "save": "formats.model_file",
@@ -170,6 +176,7 @@ if TYPE_CHECKING:
     from gradloom.formats.model_file import save
     from gradloom.formats.pretrained import pretrained_resnet18
     from gradloom.formats.web import export_web
+    from gradloom.frontends.torch.importing import import_torch
     from gradloom.frontends.torch.weights import from_torch
     from gradloom.recipes.fine_tuning import fine_tuning_recipe
     from gradloom.recipes.text import text_recipe
@@ -213,6 +220,7 @@ __all__ = [
     "bitwise_xor",
     "broadcast_to",
     "callbacks",
+    "cdist",
     "ceil",
     "chat",
     "clip",
@@ -225,6 +233,8 @@ __all__ = [
     "custom_gradient",
     "data",
     "devices",
+    "diag",
+    "diagonal",
     "divide",
     "einsum",
     "equal",
@@ -237,6 +247,7 @@ __all__ = [
     "export_onnx",
     "export_web",
     "eye",
+    "fft",
     "fine_tuning_recipe",
     "fit",
     "flip",
@@ -250,13 +261,16 @@ __all__ = [
     "greater",
     "greater_equal",
     "image_recipe",
+    "import_torch",
     "invert",
     "is_first_process",
     "isfinite",
     "isinf",
     "isnan",
+    "istft",
     "less",
     "less_equal",
+    "linspace",
     "load",
     "log",
     "log1p",
@@ -273,6 +287,7 @@ __all__ = [
     "maximum",
     "mean",
     "median",
+    "meshgrid",
     "metrics",
     "min",
     "minimum",
@@ -283,10 +298,13 @@ __all__ = [
     "negative",
     "nn",
     "no_grad",
+    "nonzero",
+    "norm",
     "not_equal",
     "ones",
     "ones_like",
     "optim",
+    "outer",
     "pad",
     "power",
     "predict",
@@ -318,6 +336,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stft",
     "subtract",
     "sum",
     "summary",
@@ -331,10 +350,12 @@ __all__ = [
     "text_recipe",
     "tile",
     "topk",
+    "trace",
     "transpose",
     "tril",
     "triu",
     "trunc",
+    "unique",
     "use_device",
     "var",
     "where",

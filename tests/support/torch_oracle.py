@@ -79,9 +79,9 @@ def channels_first(function):
 
 def our_layout(module, tensor):
     """A parameter or buffer of PyTorch's `module`, as our layer keeps it."""
-    if isinstance(module, torch.nn.ConvTranspose2d) and tensor.ndim == 4:
-        by_group = tensor.chunk(module.groups)  # each [in / groups, out / groups, height, width]
-        return torch.cat([part.permute(1, 2, 3, 0) for part in by_group])
+    if getattr(module, "transposed", False) and tensor.ndim > 2:
+        by_group = tensor.chunk(module.groups)  # each [in / groups, out / groups, *kernel]
+        return torch.cat([part.movedim(0, -1) for part in by_group])
     return tensor.movedim(1, -1) if tensor.ndim > 2 else tensor
 
 

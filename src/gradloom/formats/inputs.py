@@ -97,8 +97,12 @@ def _taken_by(module: nn.Module) -> list[InputForm]:
             return sequences(module.input_size)
         case nn.MultiheadAttention():
             return sequences(module.embed_dim)
-        case nn.Conv1d():
+        case nn.Conv1d() | nn.ConvTranspose1d():
             return sequences(module.in_channels)
         case nn.Conv2d() | nn.ConvTranspose2d():
             return [InputForm((n, n, module.in_channels), is_guess=True) for n in _SIDES]
+        case nn.Conv3d() | nn.ConvTranspose3d():
+            return [InputForm((n, n, n, module.in_channels), is_guess=True) for n in _SIDES]
+        case nn.RNNCell() | nn.LSTMCell() | nn.GRUCell():
+            return [InputForm((module.input_size,))]
     return []

@@ -1,10 +1,12 @@
 """Activations and dropout as layers. `inplace` is accepted and unused: tensors never change."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from gradloom.nn import functional as F
-from gradloom.nn.checks import check_choice, checked_number
+from gradloom.nn import initial
+from gradloom.nn.checks import check_choice, checked_number, checked_size
+from gradloom.nn.functional.activations import channel_dropout
 from gradloom.nn.module import Module
 from gradloom.tensors.ops.axes import whole_numbers
 from gradloom.tensors.record import TensorLike
@@ -55,6 +57,73 @@ class ELU(Module):
 
     def forward(self, input: TensorLike) -> Tensor:
         return F.elu(input, self.alpha)
+
+
+class ReLU6(Module):
+    """Limits elements to the range from 0 to 6."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.relu6(input)
+
+
+class Hardsigmoid(Module):
+    """A sigmoid of straight lines, which rises from -3 to 3."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.hardsigmoid(input)
+
+
+class Hardswish(Module):
+    """x * hardsigmoid(x)"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.hardswish(input)
+
+
+class Mish(Module):
+    """x * tanh(softplus(x))"""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.mish(input)
+
+
+class PReLU(Module):
+    """Multiplies negative elements by a slope that is learnt: one, or one for each channel."""
+
+    _argument_names = ("num_parameters", "init")
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.num_parameters = checked_size(self, "num_parameters", num_parameters)
+        self.init = checked_number(self, "init", init, lowest=-math.inf)
+        self.weight = initial.constant((self.num_parameters,), self.init)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.prelu(input, self.weight)
+
+
+class Softplus(Module):
+    """log(1 + exp(beta * x)) / beta, a smooth ReLU."""
+
+    _argument_names = ("beta", "threshold")
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta = checked_number(self, "beta", beta, lowest=-math.inf)
+        self.threshold = checked_number(self, "threshold", threshold, lowest=-math.inf)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return F.softplus(input, self.beta, self.threshold)
 
 
 class Sigmoid(Module):
@@ -126,3 +195,28 @@ class Dropout(Module):
     def forward(self, input: TensorLike) -> Tensor:
         # The mode is read only if it matters, which spares compiled functions a second trace.
         return F.dropout(input, self.p, self.p > 0 and self.training)
+
+
+class _ChannelDropout(Dropout):
+    _rank: ClassVar[int]
+
+    def forward(self, input: TensorLike) -> Tensor:
+        return channel_dropout(self._rank, input, self.p, self.p > 0 and self.training)
+
+
+class Dropout1d(_ChannelDropout):
+    """Dropout of whole channels of [batch, length, channels]."""
+
+    _rank = 1
+
+
+class Dropout2d(_ChannelDropout):
+    """Dropout of whole channels of [batch, height, width, channels]."""
+
+    _rank = 2
+
+
+class Dropout3d(_ChannelDropout):
+    """Dropout of whole channels of [batch, depth, height, width, channels]."""
+
+    _rank = 3

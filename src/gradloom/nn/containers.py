@@ -11,8 +11,13 @@ from gradloom.tensors.tracing.watched import PARTS, attributes_of
 _UNPACK = " After an RNN, LSTM or GRU, put nn.LastStep() or nn.EveryStep()."
 
 
-class Container(Module):
-    """Its layers are its attributes, named "0", "1" and so on unless they were given names."""
+class Assembly(Module):
+    """A module that is built from other modules. A model file describes it by those."""
+
+    @classmethod
+    def _empty(cls) -> Self:
+        """One to which `_put` can give its layers."""
+        return cls()
 
     def _layers(self) -> dict[str, Module]:
         follow(self, PARTS)
@@ -36,6 +41,10 @@ class Container(Module):
         if hasattr(self, name) and not isinstance(getattr(self, name), Module):
             raise UsageError(f"{container} uses the name {name!r} itself. Give the layer another.")
         setattr(self, name, layer)
+
+
+class Container(Assembly):
+    """Its layers are its attributes, named "0", "1" and so on unless they were given names."""
 
     def _name_at(self, index: int) -> str:
         names = list(self._layers())

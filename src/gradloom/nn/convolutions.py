@@ -4,10 +4,9 @@ import math
 from typing import ClassVar
 
 from gradloom.errors import UsageError
-from gradloom.nn import functional as F
 from gradloom.nn import initial
 from gradloom.nn.checks import checked_channels, checked_size
-from gradloom.nn.functional.convolutions import convolution, transposed_cuts
+from gradloom.nn.functional.convolutions import convolution, transposed_convolution, transposed_cuts
 from gradloom.nn.functional.windows import (
     Lengths,
     Padding,
@@ -89,11 +88,16 @@ class Conv2d(Convolution):
     _rank = 2
 
 
-class ConvTranspose2d(Convolution):
-    """Each pixel adds a window to the output, so a stride makes the images larger."""
+class Conv3d(Convolution):
+    """A convolution of volumes [batch, depth, height, width, in_channels]."""
+
+    _rank = 3
+
+
+class TransposedConvolution(Convolution):
+    """What the transposed convolutions share."""
 
     _argument_names = (*Convolution._argument_names, "output_padding")
-    _rank = 2
 
     def __init__(
         self,
@@ -107,8 +111,9 @@ class ConvTranspose2d(Convolution):
         bias: bool = True,
         dilation: Lengths = 1,
     ) -> None:
-        self.output_padding = as_lengths("output_padding", output_padding, 2, 0)
-        transposed_cuts(unpadded_window(kernel_size, stride, dilation, 2), padding, output_padding)
+        self.output_padding = as_lengths("output_padding", output_padding, self._rank, 0)
+        window = unpadded_window(kernel_size, stride, dilation, self._rank)
+        transposed_cuts(window, padding, output_padding)
         super().__init__(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
         )
@@ -118,4 +123,24 @@ class ConvTranspose2d(Convolution):
 
     def forward(self, input: TensorLike) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return F.conv_transpose2d(self._checked_input(input), self.weight, self.bias, *settings)
+        return transposed_convolution(
+            self._rank, self._checked_input(input), self.weight, self.bias, *settings
+        )
+
+
+class ConvTranspose1d(TransposedConvolution):
+    """Each step adds a window to the output, so a stride makes the sequences longer."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(TransposedConvolution):
+    """Each pixel adds a window to the output, so a stride makes the images larger."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(TransposedConvolution):
+    """Each voxel adds a window to the output, so a stride makes the volumes larger."""
+
+    _rank = 3

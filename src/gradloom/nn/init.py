@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
+
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.tensors.context import context
@@ -20,6 +22,8 @@ __all__ = [
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
+    "trunc_normal_",
     "uniform_",
     "xavier_normal_",
     "xavier_uniform_",
@@ -28,7 +32,7 @@ __all__ = [
 
 Assigned = TypeVar("Assigned", bound=State)
 
-_LINEAR = ("linear", "conv1d", "conv2d", "conv_transpose2d", "sigmoid")
+_LINEAR = ("linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"))
 _GAINS = {**dict.fromkeys(_LINEAR, 1.0), "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 
 
@@ -81,6 +85,56 @@ def normal_(tensor: Assigned, mean: float = 0.0, std: float = 1.0) -> Assigned:
     return _drawn(
         tensor, lambda shape: host_generator().standard_normal(shape, "float32") * std + mean
     )
+
+
+def _standard_normal_between(low: float, high: float, count: int) -> Array:
+    """Rejection sampling, from a proposal that suits the range, however narrow or far it is."""
+    if high <= 0:
+        return -_standard_normal_between(-high, -low, count)
+    generator, nearest = host_generator(), max(low, 0)
+    if (high - low) * max(nearest, 1) <= 2:
+        draws = generator.uniform(low, high, count)
+        is_kept = generator.exponential(2, count) >= draws**2 - nearest**2
+    elif low > 0.5:  # a tail, which falls almost like an exponential
+        draws = low + generator.exponential(1 / low, count)
+        is_kept = (draws <= high) & (generator.exponential(2, count) >= (draws - low) ** 2)
+    else:
+        draws = generator.standard_normal(count)
+        is_kept = (low <= draws) & (draws <= high)
+    if not is_kept.all():
+        draws[~is_kept] = _standard_normal_between(low, high, count - int(is_kept.sum()))
+    return draws
+
+
+def trunc_normal_(
+    tensor: Assigned, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> Assigned:
+    """Draws of a normal distribution that lie from `a` to `b`, which are values, not deviations."""
+    if not (0 < std < math.inf and a < b and math.isfinite(mean)):
+        raise UsageError(
+            f"trunc_normal_ needs a std above 0 and a below b, but got std={std}, a={a} and b={b}."
+        )
+
+    def draw(shape: Shape) -> Array:
+        standard = _standard_normal_between((a - mean) / std, (b - mean) / std, math.prod(shape))
+        return np.reshape(np.clip(standard * std + mean, a, b), shape)
+
+    return _drawn(tensor, draw)
+
+
+def orthogonal_(tensor: Assigned, gain: float = 1.0) -> Assigned:
+    """As a matrix [out, the rest], it gets orthonormal rows or columns, times `gain`."""
+    if len(_shape_of(tensor)) < 2:
+        raise ShapeError(f"orthogonal_ needs two or more axes, but got shape {tensor.shape}.")
+
+    def draw(shape: Shape) -> Array:
+        rows, columns = shape[0], math.prod(shape[1:])
+        q, r = np.linalg.qr(host_generator().standard_normal(sorted((rows, columns))[::-1]))
+        # The factorisation has a convention for signs, which would favour some matrices.
+        q = q * np.where(np.diag(r) < 0, -gain, gain)
+        return np.reshape(q if rows >= columns else q.T, shape)
+
+    return _drawn(tensor, draw)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

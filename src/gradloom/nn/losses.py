@@ -62,6 +62,54 @@ class HuberLoss(_Loss):
         return F.huber_loss(input, target, self.reduction, self.delta)
 
 
+class SmoothL1Loss(_Loss):
+    """The absolute error, rounded off to a parabola where it is below `beta`."""
+
+    _argument_names = ("reduction", "beta")
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.beta = checked_number(self, "beta", beta)
+
+    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
+        return F.smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
+
+
+class KLDivLoss(_Loss):
+    """The Kullback-Leibler divergence of probabilities from predicted log probabilities."""
+
+    _argument_names = ("reduction", "log_target")
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        check_choice(self, "reduction", reduction, "mean", "batchmean", "sum", "none")
+        self.reduction, self.log_target = reduction, bool(log_target)
+
+    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
+        return F.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+
+
+class CTCLoss(_Loss):
+    """The loss of log probabilities [batch, time, classes] against unaligned labels."""
+
+    _argument_names = ("blank", "reduction", "zero_infinity")
+
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        super().__init__(reduction=reduction)
+        (self.blank,), self.zero_infinity = whole_numbers("Blanks", [blank]), bool(zero_infinity)
+
+    def forward(
+        self,
+        log_probs: TensorLike,
+        targets: TensorLike,
+        input_lengths: TensorLike = None,
+        target_lengths: TensorLike = None,
+    ) -> Tensor:
+        settings = self.blank, self.reduction, self.zero_infinity
+        return F.ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)
+
+
 class _WeightedLoss(_Loss):
     _argument_names: ClassVar[tuple[str, ...]] = ("weight", "reduction")
 

@@ -1,6 +1,7 @@
 """Layers that normalise over the last axes, over groups of channels, or over the batch."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from gradloom.dtypes import DType, Shape
 from gradloom.errors import ShapeError, UsageError
@@ -110,12 +111,8 @@ class GroupNorm(Module):
         return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class BatchNorm(Module):
-    """Gives each channel mean 0 and variance 1, then scales and shifts it.
-
-    In train mode it uses the batch's statistics, and keeps running ones for eval mode. With
-    `momentum=None` those are the mean over all the batches so far.
-    """
+class ChannelNorm(Module):
+    """The weights and running statistics that batch and instance normalisation share."""
 
     _argument_names = ("num_features", "eps", "momentum", "affine", "track_running_stats", "bias")
 
@@ -153,6 +150,14 @@ class BatchNorm(Module):
     def _keep_statistics(self, keep: bool) -> None:
         self.statistics_frozen = keep
 
+
+class BatchNorm(ChannelNorm):
+    """Gives each channel mean 0 and variance 1, then scales and shifts it.
+
+    In train mode it uses the batch's statistics, and keeps running ones for eval mode. With
+    `momentum=None` those are the mean over all the batches so far.
+    """
+
     def _checked_input(self, input: TensorLike) -> Tensor:
         raise NotImplementedError
 
@@ -187,3 +192,55 @@ class BatchNorm2d(BatchNorm):
 
     def _checked_input(self, input: TensorLike) -> Tensor:
         return checked_channels(self, input, 2, self.num_features)
+
+
+class BatchNorm3d(BatchNorm):
+    """Batch normalisation of volumes [batch, depth, height, width, features]."""
+
+    def _checked_input(self, input: TensorLike) -> Tensor:
+        return checked_channels(self, input, 3, self.num_features)
+
+
+class InstanceNorm(ChannelNorm):
+    """Gives each channel of each example mean 0 and variance 1.
+
+    With `track_running_stats`, eval mode uses the running statistics instead.
+    """
+
+    _rank: ClassVar[int]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, bias=bias)
+
+    def forward(self, input: TensorLike) -> Tensor:
+        x = checked_channels(self, input, self._rank, self.num_features)
+        states = self.running_mean, self.running_var, self.weight, self.bias
+        uses_own = not self.track_running_stats or (self.training and not self.statistics_frozen)
+        return F.instance_norm(x, *states, uses_own, self.momentum or 0.0, self.eps)
+
+
+class InstanceNorm1d(InstanceNorm):
+    """Instance normalisation of [batch, length, features]."""
+
+    _rank = 1
+
+
+class InstanceNorm2d(InstanceNorm):
+    """Instance normalisation of [batch, height, width, features]."""
+
+    _rank = 2
+
+
+class InstanceNorm3d(InstanceNorm):
+    """Instance normalisation of [batch, depth, height, width, features]."""
+
+    _rank = 3

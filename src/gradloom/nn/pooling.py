@@ -56,6 +56,12 @@ class MaxPool2d(_MaxPool):
     _rank = 2
 
 
+class MaxPool3d(_MaxPool):
+    """The largest element of each window of [batch, depth, height, width, channels]."""
+
+    _rank = 3
+
+
 class _AvgPool(_Pool):
     _argument_names: ClassVar[tuple[str, ...]] = (*_Pool._argument_names, "count_include_pad")
     divisor_override: int | None = None
@@ -104,6 +110,12 @@ class AvgPool2d(_AvgPool):
             self.divisor_override = checked_size(self, "divisor_override", divisor_override)
 
 
+class AvgPool3d(AvgPool2d):
+    """The mean of each window of [batch, depth, height, width, channels]."""
+
+    _rank = 3
+
+
 class _AdaptivePool(Module):
     _argument_names = ("output_size",)
     _rank: ClassVar[int]
@@ -144,3 +156,15 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     """Average pooling of any height and width to `output_size`. With 1, it is global pooling."""
 
     _rank = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """Average pooling of any volume to `output_size`. With 1, it is global pooling."""
+
+    _rank = 3
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """Max pooling of any volume to `output_size`. With 1, it is global pooling."""
+
+    _rank = 3

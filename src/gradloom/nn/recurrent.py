@@ -4,33 +4,22 @@ A step is traced once and scanned, so compiling takes no longer for a long seque
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from gradloom.dtypes import Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.nn import functional as F
 from gradloom.nn import initial
+from gradloom.nn.cells import NONLINEARITIES, Memory, gru_step, lstm_step
 from gradloom.nn.checks import check_choice, checked_number, checked_size
 from gradloom.nn.module import Module
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.creation import arange, zeros
-from gradloom.tensors.ops.maths import as_float, tanh
-from gradloom.tensors.ops.shapes import concatenate, split, stack
+from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.shapes import concatenate, stack
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.scan import scan
-
-# What one step hands to the next, each [batch, hidden_size]. The first is also the step's output.
-Memory: TypeAlias = tuple[Tensor, ...]
-
-_NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": tanh,
-    "relu": F.relu,
-    "sigmoid": F.sigmoid,
-    "softmax": F.softmax,
-    "linear": as_tensor,
-}
 
 
 class Recurrent(Module):
@@ -204,14 +193,14 @@ class RNN(Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
     ) -> None:
-        check_choice(self, "nonlinearity", nonlinearity, *_NONLINEARITIES)
+        check_choice(self, "nonlinearity", nonlinearity, *NONLINEARITIES)
         self.nonlinearity = nonlinearity
         super().__init__(
             input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
         )
 
     def _step(self, from_input: Tensor, from_hidden: Tensor, memory: Memory) -> Memory:
-        return (_NONLINEARITIES[self.nonlinearity](from_input + from_hidden),)
+        return (NONLINEARITIES[self.nonlinearity](from_input + from_hidden),)
 
 
 class LSTM(Recurrent):
@@ -219,11 +208,7 @@ class LSTM(Recurrent):
 
     _gates = 4
     _memories = 2
-
-    def _step(self, from_input: Tensor, from_hidden: Tensor, memory: Memory) -> Memory:
-        admit, keep, candidate, show = split(from_input + from_hidden, 4, axis=-1)
-        cell = F.sigmoid(keep) * memory[1] + F.sigmoid(admit) * tanh(candidate)
-        return F.sigmoid(show) * tanh(cell), cell
+    _step = staticmethod(lstm_step)
 
 
 class GRU(Recurrent):
@@ -231,12 +216,7 @@ class GRU(Recurrent):
 
     _gates = 3
     _joins_biases = False
-
-    def _step(self, from_input: Tensor, from_hidden: Tensor, memory: Memory) -> Memory:
-        input_reset, input_keep, input_new = split(from_input, 3, axis=-1)
-        hidden_reset, hidden_keep, hidden_new = split(from_hidden, 3, axis=-1)
-        candidate = tanh(input_new + F.sigmoid(input_reset + hidden_reset) * hidden_new)
-        return (candidate + F.sigmoid(input_keep + hidden_keep) * (memory[0] - candidate),)
+    _step = staticmethod(gru_step)
 
 
 def _output_and_hidden(layer: Module, result: Any) -> tuple[Tensor, Tensor]:

@@ -10,12 +10,14 @@ from gradloom.optim.optimizer import Optimizer, Parameters, Settings, descent_gr
 from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
 from gradloom.tensors.ops.arithmetic import maximum
-from gradloom.tensors.ops.maths import expm1, sqrt
+from gradloom.tensors.ops.maths import expm1, log, sqrt
 from gradloom.tensors.tensor import Tensor
 
 
-def _bias_correction(beta: float, step: Tensor) -> Tensor | float:
+def _bias_correction(beta: Tensor | float, step: Tensor) -> Tensor | float:
     """1 - beta ** step, without the cancellation that float32 suffers in the first steps."""
+    if isinstance(beta, Tensor):
+        return -expm1(step * log(beta))
     return -expm1(step * math.log(beta)) if beta else 1.0
 
 

@@ -63,6 +63,8 @@ class ParameterGroup(Mapping[str, Any]):
         self._constant_rate = Buffer(np.float32(self._written_rate))
         self._is_set_on_device = False  # by a compiled function, whose replays the host misses
         self.initial_lr: float | None = None  # the rate that the first scheduler found
+        # A momentum that changes on every step lives on the device, as the rate does.
+        self._momentum: Buffer | Schedule | None = None
         self._check_settings = check_settings
         self._steps_taken = steps_taken
 
@@ -98,6 +100,35 @@ class ParameterGroup(Mapping[str, Any]):
         else:
             self._written_rate = _as_number(self.rate()) if isinstance(lr, Tensor) else lr
 
+    def _with_momentum(self, momentum: Tensor | float) -> dict[str, Any]:
+        if "betas" in self.settings:
+            return {**self.settings, "betas": (momentum, self.settings["betas"][1])}
+        return {**self.settings, "momentum": momentum}
+
+    def _written_momentum(self) -> Any:
+        return self.settings["betas"][0] if "betas" in self.settings else self.settings["momentum"]
+
+    def set_momentum(self, momentum: float | Schedule) -> None:
+        """Set "momentum", or the first of "betas", so that a compiled step need not trace again."""
+        if callable(momentum):
+            self.revision.advance()
+            self._momentum = momentum
+        elif isinstance(self._momentum, Buffer) and momentum and self._written_momentum():
+            self._momentum.assign(momentum)
+            self.settings = self._with_momentum(momentum)
+        else:  # a momentum of 0 keeps no state, so a change to or from it needs a new trace
+            self.replace_settings(self._with_momentum(momentum))
+            self.revision.advance()
+            self._momentum = Buffer(np.float32(momentum))
+
+    def settings_now(self) -> dict[str, Any]:
+        """The settings of the next step. A momentum from `set_momentum` is a tensor."""
+        if self._momentum is None:
+            return self.settings
+        if isinstance(self._momentum, Buffer):
+            return self._with_momentum(self._momentum.detach())
+        return self._with_momentum(self._momentum(self._steps_taken.detach()))
+
     def __getitem__(self, name: str) -> Any:
         if name == "params":
             return self.parameters
@@ -125,6 +156,8 @@ class ParameterGroup(Mapping[str, Any]):
         if settings != self.settings:
             self.revision.advance()
             self.settings, self._values = settings, tuple(settings.values())
+            if isinstance(self._momentum, Buffer):
+                self._momentum.assign(self._written_momentum())
 
     def __iter__(self) -> Iterator[str]:
         return iter(["params", "lr", *self.settings])

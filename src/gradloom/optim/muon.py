@@ -105,5 +105,5 @@ class Muon(Optimizer):
             factor = 0.2 * math.sqrt(max(rows, columns))
         else:
             factor = math.sqrt(max(1, rows / columns))
-        change: Tensor = lr * factor * direction
-        return value * (1 - lr * settings["weight_decay"]) - change
+        moved: Tensor = value * (1 - lr * settings["weight_decay"]) - lr * factor * direction
+        return moved

@@ -273,7 +273,7 @@ class Optimizer(Watched):
         before = [parameter.detach(), *state.values()]
         if STEP in state:
             state[STEP] = state[STEP] + 1
-        value = self.update(before[0], gradient, state, lr, group.settings)
+        value = self.update(before[0], gradient, state, lr, group.settings_now())
         if not isinstance(value, Tensor) or state.keys() != buffers.keys():
             raise UsageError(
                 f"{type(self).__name__}.update must return the parameter's next value, and keep "

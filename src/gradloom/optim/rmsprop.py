@@ -68,6 +68,6 @@ class RMSprop(Optimizer):
             # Under a steady gradient the two are equal, and rounding may leave less than 0.
             square = (square - mean**2).clip(min=0)
         direction: Tensor = gradient / (sqrt(square) + settings["eps"])
-        if momentum:
+        if "momentum_buffer" in state:
             direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
         return value - lr * direction

@@ -60,7 +60,7 @@ class SGD(Optimizer):
     ) -> Tensor:
         momentum, dampening = settings["momentum"], settings["dampening"]
         gradient = descent_gradient(value, gradient, settings)
-        if momentum:
+        if "momentum_buffer" in state:
             # As in PyTorch, the first gradient enters whole.
             share = where(state["step"] == 1, 1, 1 - dampening) if dampening else 1
             velocity = momentum * state["momentum_buffer"] + share * gradient

@@ -25,6 +25,8 @@ _OF_EITHER = {
     "unsqueeze": "Use gl.expand_dims(tensor, axis), or index with None.",
     "clamp": "Use clip().",
     "gather": "Use gl.take_along_axis(tensor, indices, axis).",
+    "index_add": "Use gl.scatter_add(tensor, indices, values, axis).",
+    "scatter_reduce": "Use gl.put_along_axis(tensor, indices, values, axis, reduce=...).",
     "masked_fill": "Use gl.where(mask, value, tensor).",
     "pow": "Use the operator **.",
     "mm bmm dot": "Use the operator @.",
@@ -52,7 +54,19 @@ OF_TENSORS = _spellings(
         "repeat": "Use gl.tile for PyTorch's repeat, and gl.repeat for NumPy's.",
         **{
             name: f"It is a function: gl.{name}."
-            for name in ("abs", "exp", "log", "sqrt", "tanh", "matmul", "split")
+            for name in (
+                "matmul",
+                "split",
+                "sort",
+                "argsort",
+                "topk",
+                "median",
+                "norm",
+                "nonzero",
+                "unique",
+                "scatter",
+                "scatter_add",
+            )
         },
         "contiguous": "Leave it out: the compiler chooses layouts.",
         "to": "Use astype() for a type. Tensors follow gl.use_device() by themselves.",
@@ -93,6 +107,9 @@ _OF_PACKAGES = {
             "array asarray as_tensor from_numpy": "Use gl.tensor.",
             "rand": "Use gl.random.uniform(size=shape).",
             "randn": "Use gl.random.normal(size=shape).",
+            "randint randperm bernoulli multinomial": "See gl.random: integers, permutation, "
+            "bernoulli and categorical.",
+            "linalg": "Use gl.norm, gl.einsum, gl.trace and the operator @.",
             "manual_seed": "Use gl.seed.",
             "float32 float16 bfloat16 half int32 int8 uint8 bool": "Types are NumPy's, or their "
             "names, such as 'float32' and 'bfloat16'.",
@@ -108,7 +125,7 @@ _OF_PACKAGES = {
         {
             "ModuleDict ParameterDict ParameterList": "Use a plain dict or list.",
             "Dense": "Use nn.Linear(in_features, out_features).",
-            "TransformerEncoder": "Put several nn.TransformerEncoderLayer in an nn.Sequential.",
+            "Transformer": "Use an nn.TransformerEncoder and an nn.TransformerDecoder.",
             "utils": "To clip gradients, pass max_grad_norm= to the optimizer.",
         }
     ),

@@ -12,6 +12,7 @@ from gradloom.dtypes import Array, DType, Shape
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
+from gradloom.tensors.dlpack import HOST_DEVICE, capsule_of
 from gradloom.tensors.eager import data_node, download
 from gradloom.tensors.pytorch_hints import OF_TENSORS, ForeignHabit, numpy_keywords
 
@@ -86,6 +87,25 @@ class Tensor:
             raise UsageError("Reading a tensor always copies it. Leave out copy=False.")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A copy on the host, for another library. Shared memory would let it change the tensor."""
+        if copy is False or dl_device not in (None, HOST_DEVICE):
+            raise BufferError(
+                "A tensor goes through DLPack as a copy on the CPU. Leave out copy=False and the "
+                "device, and move the result."
+            )
+        return capsule_of(self.numpy(), max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST_DEVICE
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -134,6 +154,75 @@ class Tensor:
 
     def clip(self, min: TensorLike = None, max: TensorLike = None) -> Tensor:
         return arithmetic.clip(self, min, max)
+
+    def abs(self) -> Tensor:
+        return arithmetic.abs(self)
+
+    def sign(self) -> Tensor:
+        return arithmetic.sign(self)
+
+    def exp(self) -> Tensor:
+        return maths.exp(self)
+
+    def expm1(self) -> Tensor:
+        return maths.expm1(self)
+
+    def log(self) -> Tensor:
+        return maths.log(self)
+
+    def log1p(self) -> Tensor:
+        return maths.log1p(self)
+
+    def log2(self) -> Tensor:
+        return maths.log2(self)
+
+    def log10(self) -> Tensor:
+        return maths.log10(self)
+
+    def sqrt(self) -> Tensor:
+        return maths.sqrt(self)
+
+    def rsqrt(self) -> Tensor:
+        return maths.rsqrt(self)
+
+    def square(self) -> Tensor:
+        return maths.square(self)
+
+    def sin(self) -> Tensor:
+        return maths.sin(self)
+
+    def cos(self) -> Tensor:
+        return maths.cos(self)
+
+    def tan(self) -> Tensor:
+        return maths.tan(self)
+
+    def tanh(self) -> Tensor:
+        return maths.tanh(self)
+
+    def erf(self) -> Tensor:
+        return maths.erf(self)
+
+    def floor(self) -> Tensor:
+        return maths.floor(self)
+
+    def ceil(self) -> Tensor:
+        return maths.ceil(self)
+
+    def round(self) -> Tensor:
+        return maths.round(self)
+
+    def trunc(self) -> Tensor:
+        return maths.trunc(self)
+
+    def isnan(self) -> Tensor:
+        return maths.isnan(self)
+
+    def isinf(self) -> Tensor:
+        return maths.isinf(self)
+
+    def isfinite(self) -> Tensor:
+        return maths.isfinite(self)
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return shapes.reshape(self, shapes.spread_or_sequence(shape))
@@ -208,6 +297,14 @@ class Tensor:
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return reductions.argmin(self, axis, keepdims=keepdims)
 
+    @numpy_keywords
+    def cumprod(self, axis: int | None = None) -> Tensor:
+        return cumulative.cumprod(self, axis)
+
+    @numpy_keywords
+    def logsumexp(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return reductions.logsumexp(self, axis, keepdims=keepdims)
+
     def __getitem__(self, key: Any) -> Tensor:
         return indexing.index(self, key)
 
@@ -236,25 +333,25 @@ class Tensor:
         return products.matmul(other, self)
 
     def __add__(self, other: TensorLike) -> Tensor:
-        return arithmetic.add(self, other)
+        return NotImplemented if _is_complex(other) else arithmetic.add(self, other)
 
     def __radd__(self, other: TensorLike) -> Tensor:
         return arithmetic.add(other, self)
 
     def __sub__(self, other: TensorLike) -> Tensor:
-        return arithmetic.subtract(self, other)
+        return NotImplemented if _is_complex(other) else arithmetic.subtract(self, other)
 
     def __rsub__(self, other: TensorLike) -> Tensor:
         return arithmetic.subtract(other, self)
 
     def __mul__(self, other: TensorLike) -> Tensor:
-        return arithmetic.multiply(self, other)
+        return NotImplemented if _is_complex(other) else arithmetic.multiply(self, other)
 
     def __rmul__(self, other: TensorLike) -> Tensor:
         return arithmetic.multiply(other, self)
 
     def __truediv__(self, other: TensorLike) -> Tensor:
-        return arithmetic.divide(self, other)
+        return NotImplemented if _is_complex(other) else arithmetic.divide(self, other)
 
     def __rtruediv__(self, other: TensorLike) -> Tensor:
         return arithmetic.divide(other, self)
@@ -326,6 +423,11 @@ for _name, _spelling in OF_TENSORS.items():
     setattr(Tensor, _name, _refused_attribute(_name, _spelling))
 
 
+def _is_complex(value: object) -> bool:
+    """Whether it is a `gl.fft.Complex`, which does its own arithmetic with tensors."""
+    return isinstance(value, tuple) and hasattr(value, "imag")
+
+
 def _is_no_number(value: object) -> bool:
     return value is None or isinstance(value, str)
 
@@ -339,6 +441,7 @@ from gradloom.tensors.ops import (  # noqa: E402
     arithmetic,
     cumulative,
     indexing,
+    maths,
     products,
     reductions,
     shapes,

@@ -9,7 +9,7 @@ from typing import Any
 from gradloom.checks import checked_count, checked_number
 from gradloom.errors import UsageError
 from gradloom.optim import Optimizer
-from gradloom.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from gradloom.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from gradloom.train.arguments import require_optimizer
 from gradloom.train.metrics.measures import better_direction
 from gradloom.train.run import Callback, KeptEpoch, Run
@@ -132,7 +132,8 @@ class SwitchOptimizer(Callback):
 class StepScheduler(Callback):
     """Steps a scheduler of `optim.lr_scheduler` after each epoch that its optimizer has trained.
 
-    `monitor` is the result that a ReduceLROnPlateau watches.
+    `monitor` is the result that a ReduceLROnPlateau watches. A OneCycleLR is stepped by each update
+    instead, unless its cycle has exactly one step an epoch.
     """
 
     def __init__(self, scheduler: LRScheduler, monitor: str | None = None) -> None:
@@ -149,14 +150,30 @@ class StepScheduler(Callback):
                     f"ReduceLROnPlateau has mode={self.scheduler.mode!r}, so it would lower the "
                     f"rate while {self._name} improves. Give it mode={mode!r}."
                 )
+        if (
+            isinstance(cycle := self.scheduler, OneCycleLR)
+            and cycle.total_steps != run.total_epochs
+        ):
+            updates = (run.total_steps or 0) // cycle.optimizer.accumulation_steps
+            if cycle.optimizer is run.optimizer and cycle.total_steps < updates:
+                raise UsageError(
+                    f"OneCycleLR's cycle has {cycle.total_steps} steps, but this run makes "
+                    f"{updates} updates. Give it total_steps={updates}."
+                )
+            cycle.start_following()
 
     def on_epoch_end(self, run: Run, results: Mapping[str, float]) -> None:
-        if self.scheduler.optimizer is not run.optimizer:
+        is_following = getattr(self.scheduler, "first_update", None) is not None
+        if is_following or self.scheduler.optimizer is not run.optimizer:
             return
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(results[self._name])
         else:
             self.scheduler.step()
+
+    def on_end(self, run: Run) -> None:
+        if isinstance(self.scheduler, OneCycleLR):
+            self.scheduler.stop_following()
 
     def state_dict(self) -> dict[str, Any]:
         return self.scheduler.state_dict()

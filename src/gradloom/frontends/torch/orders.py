@@ -286,7 +286,7 @@ class Orders:
         source, *weights = node.operands
         self._fit(source, Images(_width(source), source.shape[0]))
         kernel = _state_behind(weights[0]) if weights else None
-        if kernel is not None and kernel.ndim in (3, 4):
+        if kernel is not None and kernel.ndim in (3, 4, 5):
             if node.op is Op.CONVOLUTION_INPUT_GRADIENT:
                 self.transposed_kernels[id(kernel)] = _width(source) // kernel.shape[-1]
             elif behind_reshapes(weights[0]).attribute is kernel:

@@ -10,10 +10,11 @@ from gradloom.dtypes import Array, Shape, as_array
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.frontends.torch.orders import Orders
 from gradloom.models.tracing import Call, as_inputs, require_module, tensors_in, trace_calls
-from gradloom.nn.convolutions import Convolution
+from gradloom.nn.cells import Cell
+from gradloom.nn.convolutions import Convolution, TransposedConvolution
 from gradloom.nn.loading import describe_unmatched, named_array, some_names, unmatched_keys
 from gradloom.nn.module import Module, evaluating, named_states
-from gradloom.nn.norms import BatchNorm
+from gradloom.nn.norms import ChannelNorm
 from gradloom.nn.recurrent import Recurrent
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.state import State
@@ -119,7 +120,7 @@ def _read_orders(model: Module, calls: list[Call], guess_images: bool) -> Orders
         orders.place = f"in or just before {kind} {name!r}" if name else f"in {kind}'s forward"
         # None of their operations is a window, so only the type shows that these take images.
         if (
-            isinstance(module, BatchNorm | nn.GroupNorm | nn.Upsample)
+            isinstance(module, ChannelNorm | nn.GroupNorm | nn.Upsample)
             and inputs
             and inputs[0].ndim > 2
         ):
@@ -139,11 +140,13 @@ def _converted(
     orders = _read_orders(model, calls, guess_images)
     unused = []
     for name, module in model.named_modules():
-        if isinstance(module, nn.ConvTranspose2d):
+        if isinstance(module, TransposedConvolution):
             orders.transposed_kernels[id(module.weight)] = module.groups
         elif isinstance(module, Convolution):
             orders.kernels.add(id(module.weight))
-        elif isinstance(module, nn.Linear | nn.Embedding | nn.MultiheadAttention | Recurrent):
+        elif isinstance(
+            module, nn.Linear | nn.Embedding | nn.MultiheadAttention | Recurrent | Cell
+        ):
             orders.matrices.update(map(id, module.parameters()))
         if isinstance(module, nn.Linear) and id(module.weight) not in orders.axes:
             unused.append(name)

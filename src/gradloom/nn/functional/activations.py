@@ -4,11 +4,12 @@ import math
 import numbers
 
 from gradloom.dtypes import Shape
-from gradloom.errors import UsageError
+from gradloom.errors import ShapeError, UsageError
+from gradloom.nn.functional.windows import extent_of
 from gradloom.tensors.ops import maths
 from gradloom.tensors.ops.arithmetic import maximum, minimum, where
 from gradloom.tensors.ops.attention import softmax_gradient
-from gradloom.tensors.ops.maths import as_float, erf, exp, expm1, log
+from gradloom.tensors.ops.maths import as_float, erf, exp, expm1, log, log1p
 from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.randomness import uniform
 from gradloom.tensors.ops.shapes import recomputed
@@ -52,6 +53,60 @@ def elu(input: TensorLike, alpha: float = 1.0) -> Tensor:
     x = as_float(input)
     # Clipped, or the branch that is not taken would overflow, and make the gradient NaN.
     return where(x > 0, x, alpha * expm1(x.clip(max=0)))
+
+
+@in_float32("input", "weight")
+@fused
+def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
+    """`leaky_relu` with slopes that are learnt: one, or one for each channel of the last axis."""
+    x, slopes = as_float(input), as_float(weight)
+    if slopes.size != 1 and slopes.shape != x.shape[-1:]:
+        raise ShapeError(
+            f"prelu takes one slope, or one a channel, but got shape {slopes.shape} for an input "
+            f"of shape {x.shape}. Channels come last."
+        )
+    return where(x > 0, x, x * (slopes.reshape(()) if slopes.size == 1 else slopes))
+
+
+@fused
+def relu6(input: TensorLike) -> Tensor:
+    """`min(max(x, 0), 6)`."""
+    x = as_tensor(input)
+    return where(x <= 0, 0, where(x >= 6, 6, x))
+
+
+@in_float32("input")
+@fused
+def hardsigmoid(input: TensorLike) -> Tensor:
+    """`relu6(x + 3) / 6`."""
+    return relu6(as_float(input) + 3) / 6
+
+
+@in_float32("input")
+@fused
+def hardswish(input: TensorLike) -> Tensor:
+    """`x * hardsigmoid(x)`."""
+    x = as_float(input)
+    return where(x <= -3, 0, x * hardsigmoid(x))
+
+
+@in_float32("input")
+@fused
+def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
+    x = as_float(input)
+    scaled = x * beta
+    curve = maximum(scaled, 0) + log1p(exp(-abs(scaled)))
+    curve = with_gradient(curve, (scaled, lambda gradient, _: gradient * sigmoid(scaled)))
+    return curve / beta if threshold == math.inf else where(scaled > threshold, x, curve / beta)
+
+
+@in_float32("input")
+@fused
+def mish(input: TensorLike) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    x = as_float(input)
+    return x * tanh(softplus(x))
 
 
 def tanh(input: TensorLike) -> Tensor:
@@ -160,3 +215,30 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     if not training or p == 0:
         return x
     return where(uniform(size=x.shape) < p, 0, x * _kept_scale(p))
+
+
+@in_float32("input")
+@fused
+def channel_dropout(rank: int, input: TensorLike, p: float, training: bool) -> Tensor:
+    check_probability(p)
+    x = as_tensor(input)
+    extent_of(f"dropout{rank}d", x, rank)
+    if not training or p == 0:
+        return x
+    is_dropped = uniform(size=(len(x), *(1,) * rank, x.shape[-1])) < p
+    return where(is_dropped, 0, x * _kept_scale(p))
+
+
+def dropout1d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of [batch, length, channels]."""
+    return channel_dropout(1, input, p, training)
+
+
+def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of [batch, height, width, channels]."""
+    return channel_dropout(2, input, p, training)
+
+
+def dropout3d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of [batch, depth, height, width, channels]."""
+    return channel_dropout(3, input, p, training)

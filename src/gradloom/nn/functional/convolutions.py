@@ -1,5 +1,7 @@
 """Convolutions. Channels come last, and every weight is [out, *kernel, in / groups]."""
 
+import functools
+
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph.attributes import Window
 from gradloom.nn.functional.affine import affine
@@ -85,6 +87,19 @@ def conv2d(
     return convolution(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Lengths = 1,
+    padding: Padding = 0,
+    dilation: Lengths = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Convolve [batch, depth, height, width, in] with weight [out, *kernel, in / groups]."""
+    return convolution(3, input, weight, bias, stride, padding, dilation, groups)
+
+
 def transposed_cuts(
     window: Window, padding: Padding, output_padding: Lengths
 ) -> list[tuple[int, int]]:
@@ -92,7 +107,8 @@ def transposed_cuts(
 
     A negative cut adds elements that no window reaches.
     """
-    extras = as_lengths("output_padding", output_padding, 2, 0)
+    rank = len(window.size)
+    extras = as_lengths("output_padding", output_padding, rank, 0)
     if padding == "same" and any(extras):
         raise UsageError("padding='same' decides the output's size, so leave out output_padding.")
     limits = tuple(map(max, window.stride, window.dilation))
@@ -102,7 +118,7 @@ def transposed_cuts(
             f"{output_padding}."
         )
     overlaps = [span - stride for span, stride in zip(window.span, window.stride, strict=True)]
-    sides = padding_sides(padding, 2, [max(overlap, 0) for overlap in overlaps])
+    sides = padding_sides(padding, rank, [max(overlap, 0) for overlap in overlaps])
     if padding == "same":
         extras = tuple(max(-overlap, 0) for overlap in overlaps)
     return [(before, after - extra) for (before, after), extra in zip(sides, extras, strict=True)]
@@ -110,6 +126,57 @@ def transposed_cuts(
 
 @in_float32("input", "weight", "bias")
 @fused
+def transposed_convolution(
+    rank: int,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike,
+    stride: Lengths,
+    padding: Padding,
+    output_padding: Lengths,
+    groups: int,
+    dilation: Lengths,
+) -> Tensor:
+    name, images, weight = f"conv_transpose{rank}d", as_float(input), as_float(weight)
+    places = extent_of(name, images, rank)
+    _check_weight(name, images, weight, groups, rank)
+    window = unpadded_window(weight.shape[1:-1], stride, dilation, rank)
+    cuts = transposed_cuts(window, padding, output_padding)
+    window = window._replace(padding=tuple((before, max(after, 0)) for before, after in cuts))
+    extent = tuple(
+        (count - 1) * step + span - sum(sides)
+        for count, step, span, sides in zip(
+            places, window.stride, window.span, window.padding, strict=True
+        )
+    )
+    if min(*extent, *places) < 1:
+        raise ShapeError(
+            f"{name}'s padding {padding!r} leaves nothing of its output for an input of "
+            f"shape {images.shape} (channels come last). Use less padding or a larger input."
+        )
+    image_extent = (1, *extent) if rank == 1 else extent
+    result = as_images(
+        functools.partial(convolve_transposed, extent=image_extent), images, weight, window=window
+    )
+    result = pad(result, [(0, 0), *((0, max(-after, 0)) for _, after in cuts), (0, 0)])
+    return affine(name, result, weight.shape[:1], bias=bias)
+
+
+def conv_transpose1d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Lengths = 1,
+    padding: Padding = 0,
+    output_padding: Lengths = 0,
+    groups: int = 1,
+    dilation: Lengths = 1,
+) -> Tensor:
+    """Each step of [batch, length, in] adds a window of weight [out, kernel, in / groups]."""
+    settings = stride, padding, output_padding, groups, dilation
+    return transposed_convolution(1, input, weight, bias, *settings)
+
+
 def conv_transpose2d(
     input: TensorLike,
     weight: TensorLike,
@@ -124,23 +191,20 @@ def conv_transpose2d(
 
     With padding="same", the output is `stride` times as high and as wide as the input.
     """
-    images, weight = as_float(input), as_float(weight)
-    places = extent_of("conv_transpose2d", images, 2)
-    _check_weight("conv_transpose2d", images, weight, groups, 2)
-    window = unpadded_window(weight.shape[1:-1], stride, dilation, 2)
-    cuts = transposed_cuts(window, padding, output_padding)
-    window = window._replace(padding=tuple((before, max(after, 0)) for before, after in cuts))
-    extent = tuple(
-        (count - 1) * step + span - sum(sides)
-        for count, step, span, sides in zip(
-            places, window.stride, window.span, window.padding, strict=True
-        )
-    )
-    if min(*extent, *places) < 1:
-        raise ShapeError(
-            f"conv_transpose2d's padding {padding!r} leaves nothing of its output for an input of "
-            f"shape {images.shape} (channels come last). Use less padding or a larger input."
-        )
-    result = convolve_transposed(images, weight, window, extent)
-    result = pad(result, [(0, 0), *((0, max(-after, 0)) for _, after in cuts), (0, 0)])
-    return affine("conv_transpose2d", result, weight.shape[:1], bias=bias)
+    settings = stride, padding, output_padding, groups, dilation
+    return transposed_convolution(2, input, weight, bias, *settings)
+
+
+def conv_transpose3d(
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike = None,
+    stride: Lengths = 1,
+    padding: Padding = 0,
+    output_padding: Lengths = 0,
+    groups: int = 1,
+    dilation: Lengths = 1,
+) -> Tensor:
+    """`conv_transpose2d` for volumes [batch, depth, height, width, in]."""
+    settings = stride, padding, output_padding, groups, dilation
+    return transposed_convolution(3, input, weight, bias, *settings)

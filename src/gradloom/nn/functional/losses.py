@@ -1,9 +1,12 @@
 """Losses of predicted numbers, and of probabilities that something is so."""
 
+import math
+
+from gradloom.checks import checked_choice, checked_number
 from gradloom.errors import ShapeError, UsageError
-from gradloom.nn.functional.activations import sigmoid
+from gradloom.nn.functional.activations import softplus
 from gradloom.nn.functional.reduction import reduce
-from gradloom.tensors.ops.arithmetic import clip, common_shape, maximum
+from gradloom.tensors.ops.arithmetic import clip, common_shape, where
 from gradloom.tensors.ops.maths import as_float, exp, log, log1p
 from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
@@ -94,6 +97,40 @@ def huber_loss(
 
 @in_float32("input", "target")
 @fused
+def smooth_l1_loss(
+    input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """The absolute error, rounded off to a parabola where it is below `beta`."""
+    beta, error = checked_number("beta", beta), _error("smooth_l1_loss", input, target)
+    size = abs(error)
+    if beta:
+        size = where(size < beta, error * error * (0.5 / beta), size - 0.5 * beta)
+    return reduce(size, reduction)
+
+
+@in_float32("input", "target")
+@fused
+def kl_div(
+    input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """The Kullback-Leibler divergence of the probabilities `target` from the logarithms `input`.
+
+    "batchmean" gives the mean divergence of an example, and "mean" also divides by the classes.
+    """
+    checked_choice("reduction", reduction, "mean", "batchmean", "sum", "none")
+    logs, truth = _paired("kl_div", input, target)
+    chances = exp(truth) if log_target else truth
+    # An impossible class adds nothing, even where its logarithms are infinite.
+    is_possible = chances != 0
+    true_logs = where(is_possible, truth, 0) if log_target else log(where(is_possible, truth, 1))
+    losses = chances * (true_logs - where(is_possible, logs, 0))
+    if reduction == "batchmean":
+        return reduce(losses.sum(range(1, losses.ndim)), "mean")
+    return reduce(losses, reduction)
+
+
+@in_float32("input", "target")
+@fused
 def binary_cross_entropy(
     input: TensorLike, target: TensorLike, weight: TensorLike = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -113,9 +150,7 @@ def binary_cross_entropy(
 
 
 def _softplus(x: Tensor) -> Tensor:
-    """log(1 + exp(x)), which does not overflow."""
-    value = maximum(x, 0) + log1p(exp(-abs(x)))
-    return with_gradient(value, (x, lambda gradient, _: gradient * sigmoid(x)))
+    return softplus(x, threshold=math.inf)
 
 
 @in_float32("input", "target")

@@ -1,4 +1,4 @@
-"""Pooling over sequences [batch, length, channels] and images [batch, height, width, channels]."""
+"""Pooling over sequences, images and volumes, whose channels come last."""
 
 import math
 from collections.abc import Sequence
@@ -109,6 +109,18 @@ def max_pool2d(
     return max_pooling(2, input, kernel_size, stride, padding, dilation, ceil_mode)
 
 
+def max_pool3d(
+    input: TensorLike,
+    kernel_size: Lengths,
+    stride: Lengths | None = None,
+    padding: Padding = 0,
+    dilation: Lengths = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The maximum of each window of [batch, depth, height, width, channels]."""
+    return max_pooling(3, input, kernel_size, stride, padding, dilation, ceil_mode)
+
+
 def _outer_product(by_axis: Sequence[Array]) -> Tensor | float:
     """A factor for each place, which broadcasts to [*places, 1]. The device multiplies it out."""
     product: Tensor | float = 1.0
@@ -169,6 +181,21 @@ def avg_pool2d(
     """The mean of each window of [batch, height, width, channels]."""
     return average_pooling(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+def avg_pool3d(
+    input: TensorLike,
+    kernel_size: Lengths,
+    stride: Lengths | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of [batch, depth, height, width, channels]."""
+    return average_pooling(
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     )
 
 
@@ -238,6 +265,11 @@ def adaptive_max_pool2d(input: TensorLike, output_size: OutputSize) -> Tensor:
     return adaptive_max_pooling(2, input, output_size)
 
 
+def adaptive_max_pool3d(input: TensorLike, output_size: OutputSize) -> Tensor:
+    """The maxima of `output_size` windows that cover [batch, depth, height, width, channels]."""
+    return adaptive_max_pooling(3, input, output_size)
+
+
 def adaptive_avg_pool1d(input: TensorLike, output_size: OutputSize) -> Tensor:
     """The means of `output_size` windows that cover [batch, length, channels]."""
     return adaptive_average_pooling(1, input, output_size)
@@ -246,3 +278,8 @@ def adaptive_avg_pool1d(input: TensorLike, output_size: OutputSize) -> Tensor:
 def adaptive_avg_pool2d(input: TensorLike, output_size: OutputSize) -> Tensor:
     """The means of `output_size` windows that cover [batch, height, width, channels]."""
     return adaptive_average_pooling(2, input, output_size)
+
+
+def adaptive_avg_pool3d(input: TensorLike, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover [batch, depth, height, width, channels]."""
+    return adaptive_average_pooling(3, input, output_size)

@@ -1,6 +1,7 @@
 """What convolution and pooling share: their arguments as a Window, and the shapes that they take.
 
-`rank` is the number of axes that a window slides along: 1 for sequences, and 2 for images.
+`rank` is the number of axes that a window slides along: 1 for sequences, 2 for images and 3 for
+volumes.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ Sides: TypeAlias = tuple[tuple[int, int], ...]
 def as_lengths(name: str, given: Lengths, rank: int, lowest: int = 1) -> Shape:
     numbers = whole_numbers(name, given)
     if len(numbers) not in (1, rank) or min(numbers) < lowest:
-        or_pair = ", or a pair of them" if rank == 2 else ""
+        or_pair = {1: "", 2: ", or a pair of them"}.get(rank, f", or {rank} of them")
         raise UsageError(f"{name} is a whole number from {lowest} up{or_pair}, but got {given!r}.")
     return numbers * (rank // len(numbers))
 
@@ -73,8 +74,9 @@ def padded(window: Window, padding: Padding, extent: Shape) -> Window:
 
 
 def describe_input(rank: int, channels: int | str = "channels") -> str:
-    axes = "images [batch, height, width" if rank == 2 else "sequences [batch, length"
-    return f"{axes}, {channels}]"
+    kinds = {1: "sequences", 2: "images", 3: "volumes"}
+    axes = "length" if rank == 1 else ", ".join(("depth", "height", "width")[-rank:])
+    return f"{kinds[rank]} [batch, {axes}, {channels}]"
 
 
 ADD_AN_AXIS = "Add a channel axis with x[..., None], or a batch axis with x[None]."
@@ -100,7 +102,7 @@ def require_fit(name: str, x: Tensor, window: Window) -> None:
 
 def as_images(operation: Callable[..., Tensor], *operands: Tensor, window: Window) -> Tensor:
     """operation(*operands, window), where a sequence is an image of one row."""
-    if len(window.size) == 2:
+    if len(window.size) > 1:
         return operation(*operands, window)
     size, stride, padding, dilation = window
     flat = Window((1, *size), (1, *stride), ((0, 0), *padding), (1, *dilation))

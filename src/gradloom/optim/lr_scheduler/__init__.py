@@ -6,8 +6,10 @@ from gradloom.optim.lr_scheduler.curves import (
     ExponentialLR,
     LambdaLR,
     LinearLR,
+    MultiStepLR,
     StepLR,
 )
+from gradloom.optim.lr_scheduler.one_cycle import OneCycleLR
 from gradloom.optim.lr_scheduler.plateau import ReduceLROnPlateau
 from gradloom.optim.lr_scheduler.sequence import SequentialLR
 
@@ -17,6 +19,8 @@ __all__ = [
     "LRScheduler",
     "LambdaLR",
     "LinearLR",
+    "MultiStepLR",
+    "OneCycleLR",
     "ReduceLROnPlateau",
     "SequentialLR",
     "StepLR",

@@ -19,14 +19,17 @@ class LRScheduler:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
+        self._take(optimizer)
+        self.base_lrs: list[float] = []  # each group's rate before any scheduler changed it
+        self._check_groups()
+        self._start()
+
+    def _take(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise UsageError(
                 f"{type(self).__name__} takes the optimizer first, but got {optimizer!r}."
             )
         self.optimizer = optimizer
-        self.base_lrs: list[float] = []  # each group's rate before any scheduler changed it
-        self._check_groups()
-        self._start()
 
     def get_lr(self) -> list[float]:
         """Each group's rate for the epoch `last_epoch`, which counts from 0."""

@@ -5,7 +5,7 @@ a change by hand, add up.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from gradloom.checks import checked_count, checked_number
 from gradloom.errors import UsageError
@@ -24,6 +24,21 @@ class StepLR(LRScheduler):
     def get_lr(self) -> list[float]:
         is_due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
         return [rate * self.gamma if is_due else rate for rate in self.get_last_lr()]
+
+
+class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each epoch in `milestones`."""
+
+    def __init__(self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1) -> None:
+        if not isinstance(milestones, Iterable):
+            raise UsageError(f"milestones is a list of epochs, but got {milestones!r}.")
+        self.milestones = [checked_count("A milestone", epoch, lowest=0) for epoch in milestones]
+        self.gamma = checked_number("gamma", gamma)
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[float]:
+        factor = self.gamma ** self.milestones.count(self.last_epoch)
+        return [rate * factor for rate in self.get_last_lr()]
 
 
 class ExponentialLR(LRScheduler):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gradloom.checks import checked_choice, checked_count
 from gradloom.dtypes import (
     INTEGERS,
     DType,
@@ -109,6 +110,44 @@ def arange(
         return tensor(np.arange(start, stop, step), dtype)
     values = record(build.iota((len(numbers),))) * numbers.step + numbers.start
     return values if dtype is None else values.astype(dtype)
+
+
+@fused
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, along a new first axis."""
+    count = checked_count("The num of linspace", num, lowest=0)
+    if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
+        require_addressable((count,), count)
+        exact = np.linspace(start, stop, count, endpoint)
+        return tensor(np.floor(exact) if requested_dtype(dtype) in INTEGERS else exact, dtype)
+    start, stop = (as_tensor(end).astype("float32") for end in (start, stop))
+    steps = arange(count).reshape(count, *(1,) * max(start.ndim, stop.ndim))
+    share = steps / max(count - 1 if endpoint else count, 1)
+    # Each half counts from its own end, so that both ends are exact.
+    values = where(share < 0.5, start + (stop - start) * share, stop - (stop - start) * (1 - share))
+    return (values // 1 if requested_dtype(dtype) in INTEGERS else values).astype(dtype)
+
+
+@fused
+def meshgrid(*axes: TensorLike, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """Each vector, repeated along the others. As in NumPy, "xy" exchanges the first two axes."""
+    checked_choice("indexing", indexing, "xy", "ij")
+    vectors, places = [as_tensor(x).flatten() for x in axes], list(range(len(axes)))
+    if indexing == "xy" and len(axes) > 1:
+        places[:2] = 1, 0
+    shape = [vectors[place].size for place in places]
+    lines = (
+        x.reshape(x.size, *(1,) * (len(axes) - 1 - at))
+        for x, at in zip(vectors, places, strict=True)
+    )
+    return tuple(broadcast_to(line, shape) for line in lines)
 
 
 @fused

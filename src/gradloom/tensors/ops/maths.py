@@ -172,7 +172,8 @@ def nan_to_num(
     """`x` with numbers in place of NaN and the infinities; by default 0 and the type's limits."""
     x = as_tensor(x)
     if x._node.dtype not in FLOATS:
-        return x
+        return as_tensor(x)
     largest = LARGEST_HALF.get(x._node.dtype, float(np.finfo(np.float32).max))
     above, below = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    return where(isnan(x), nan, where(isinf(x), where(x > 0, above, below).astype(x.dtype), x))
+    limit = where(x > 0, float(above), below).astype(x.dtype)
+    return where(isnan(x), nan, where(isinf(x), limit, x))

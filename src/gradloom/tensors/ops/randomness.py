@@ -109,16 +109,16 @@ def _draw(shape: Shape) -> Tensor:
     return whole[rows.start * each : rows.stop * each].reshape(shape)
 
 
-def _shape_of_draw(name: str, size: Size, *parameters: Tensor) -> Shape:
+def shape_of_draw(name: str, size: Size, *parameters: Tensor) -> Shape:
     """Every element gets a draw of its own, so the parameters may not stretch `size`."""
     shapes = [parameter.shape for parameter in parameters]
     if size is None:
-        return common_shape(name, shapes)
+        return common_shape(name, shapes or [()])
     shape = as_shape(size)
     if common_shape(name, [shape, *shapes]) != shape:
         raise ShapeError(
             f"{name} got size {shape}, which is too small for parameters of shapes "
-            f"{shapes[0]} and {shapes[1]}. Leave out the size."
+            f"{' and '.join(map(str, shapes))}. Leave out the size."
         )
     return shape
 
@@ -127,7 +127,7 @@ def _shape_of_draw(name: str, size: Size, *parameters: Tensor) -> Shape:
 def uniform(low: TensorLike = 0.0, high: TensorLike = 1.0, size: Size = None) -> Tensor:
     """Draws spread evenly from `low` up to `high`."""
     start, stop = as_float(low), as_float(high)
-    draws = _draw(_shape_of_draw("uniform", size, start, stop))
+    draws = _draw(shape_of_draw("uniform", size, start, stop))
     if isinstance(low, int | float) and isinstance(high, int | float) and (low, high) == (0, 1):
         return draws
     return draws * (stop - start) + start
@@ -137,6 +137,6 @@ def uniform(low: TensorLike = 0.0, high: TensorLike = 1.0, size: Size = None) ->
 def normal(loc: TensorLike = 0.0, scale: TensorLike = 1.0, size: Size = None) -> Tensor:
     """Normal draws, by the Box-Muller transform. They are always finite."""
     mean, deviation = as_float(loc), as_float(scale)
-    shape = _shape_of_draw("normal", size, mean, deviation)
+    shape = shape_of_draw("normal", size, mean, deviation)
     radius = sqrt(-2 * log(1 - _draw(shape)))
     return radius * cos(2 * math.pi * _draw(shape)) * deviation + mean

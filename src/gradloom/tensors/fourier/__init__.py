@@ -1,0 +1,1 @@
+"""Fourier transforms, and the complex numbers that they give."""
