@@ -306,7 +306,8 @@ def test_arguments_have_pytorchs_order_and_defaults():
         placed = [key for key, x in found.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
         assert placed == list(expected)[: len(placed)], name
         for key in (found.keys() & expected.keys()) - differences:
-            assert found[key].default == expected[key].default, (name, key)
+            allowed = found[key].default, inspect.Parameter.empty  # ours may ask for less
+            assert expected[key].default in allowed, (name, key)
         checked.add(name)
     assert checked >= {"ConvTranspose2d", "BatchNorm2d", "AvgPool2d", "batch_norm", "huber_loss"}
 

@@ -65,7 +65,7 @@ def grid_sample(
     grid: TensorLike,
     mode: str = "bilinear",
     padding_mode: str = "zeros",
-    align_corners: bool | None = False,
+    align_corners: bool | None = None,
 ) -> Tensor:
     """Images [batch, height, width, channels] at the points (x, y) of `grid` [batch, *places, 2].
 
@@ -104,7 +104,7 @@ def grid_sample(
 @in_float32("theta")
 @fused
 def affine_grid(
-    theta: TensorLike, size: Sequence[int], align_corners: bool | None = False
+    theta: TensorLike, size: Sequence[int], align_corners: bool | None = None
 ) -> Tensor:
     """The grid for `grid_sample` of the affine maps `theta` [batch, 2, 3], or [batch, 3, 4].
 
