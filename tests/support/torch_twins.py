@@ -1,6 +1,7 @@
 """Compares an imported model with the PyTorch module that it came from."""
 
 import copy
+import logging
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch.utils import _pytree
 import gradloom as gl
 from gradloom import optim
 from gradloom.frontends.torch.importing import import_torch
+
+# pytest listens to every logger, and PyTorch then formats a stack for each symbolic length.
+torch._logging._internal.trace_log = logging.Logger("unheard")
 
 
 def call(model, inputs):

@@ -4,6 +4,7 @@ A description is one of these:
 
     {"type": "Linear", "arguments": {"in_features": 2, "out_features": 3, "bias": true}}
     {"type": "Sequential", "layers": {"0": description, "1": description}}
+    {"type": "TorchModel", "graph": {...}}      an imported model, whose class checks the graph
     {"same_as": "0.1"}      the very layer that was described earlier under this dotted name
 
 Files keep descriptions for ever. Types and arguments may be added, but none may change its meaning,
@@ -11,6 +12,7 @@ and an added argument needs a default that gives the earlier behaviour.
 """
 
 import functools
+import importlib
 import inspect
 import itertools
 import json
@@ -21,6 +23,7 @@ from gradloom import models, nn
 from gradloom.errors import DataError, GradloomError
 from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
 from gradloom.formats.predecessors.tensorloop_model import TensorloopTransformer
+from gradloom.frontends.imported import ImportedModel
 from gradloom.nn import initial
 from gradloom.nn.containers import Container
 from gradloom.nn.module import Module, walk
@@ -30,6 +33,9 @@ MOST_PARTS = 30_000  # modules, parameters and buffers
 DEEPEST_NESTING = 32
 LONGEST_NAME = 500  # characters of a dotted name
 LONGEST_ARGUMENT = 1_000  # characters of a string, or items of a list
+
+# The models that hold a foreign graph, and where each is defined.
+IMPORTED_TYPES = {"TorchModel": "gradloom.frontends.torch.model"}
 
 
 @functools.cache
@@ -70,6 +76,10 @@ def _describe(module: Module, path: str, paths: dict[int, str]) -> dict[str, Any
     if id(module) in paths:
         return {"same_as": paths[id(module)]}
     name = type(module).__name__
+    if isinstance(module, ImportedModel):
+        for inner_path, inner in module.named_modules():
+            paths.setdefault(id(inner), _joined(path, inner_path))
+        return {"type": name, "graph": json.loads(json.dumps(module._graph()))}
     if stored_types().get(name) is not type(module):
         raise DataError(f"{name} is not a layer of its own")
     if isinstance(module, Container) and _is_described_by_layers(type(module)):
@@ -122,6 +132,10 @@ class _Builder:
             case {"type": str(name), "arguments": dict(arguments), **others}:
                 _refuse_unknown(f"{reprlib.repr(name)} has the fields", others)
                 module = _layer(name, arguments)
+            case {"type": str(name), "graph": dict(graph), **others} if name in IMPORTED_TYPES:
+                _refuse_unknown(f"{name} has the fields", others)
+                kind = getattr(importlib.import_module(IMPORTED_TYPES[name]), name)
+                module = kind._from_graph(graph)
             case {"same_as": str(earlier)} if earlier in self._built:
                 module = self._built[earlier]
             case _:

@@ -22,7 +22,6 @@ from gradloom.formats.untrusted import require_shallow, require_within
 from gradloom.nn import initial
 from gradloom.nn.loading import EarlierForm, UnmatchedKeys, describe_unmatched, some_names
 from gradloom.nn.module import Module, earlier_forms, named_states, walk
-from gradloom.nn.norms import BatchNorm
 from gradloom.outputs import Kind, writing
 from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.state import Parameter, State
@@ -92,8 +91,10 @@ def save(
         write_arrays(temporary, arrays, {METADATA_KEY: checksum.with_checksum(text, arrays)})
 
 
-def _batch_norms(model: Module) -> dict[str, BatchNorm]:
-    return {name: part for name, part in model.named_modules() if isinstance(part, BatchNorm)}
+def _batch_norms(model: Module) -> dict[str, Any]:
+    """Ours, and those of an imported model."""
+    parts = model.named_modules()
+    return {name: part for name, part in parts if hasattr(type(part), "statistics_frozen")}
 
 
 def stored_metadata(model: object) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch._decomp
 import torch._refs
-from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -22,6 +21,7 @@ from gradloom.frontends.torch.calls import as_nest
 from gradloom.frontends.torch.program import Argument
 from gradloom.frontends.torch.tracing import numbers
 from gradloom.frontends.torch.tracing.recorder import Recorder, Slot, View
+from gradloom.frontends.torch.tracing.shape_rules import fake_results, run
 from gradloom.frontends.torch.tracing.symbols import SYMBOLIC, Symbols
 from gradloom.frontends.torch.tracing.values import Unsupported, our_array, our_type
 
@@ -65,7 +65,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         self._slots: dict[int, tuple[torch.Tensor, Slot]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, FakeTensor]] = {}
         self._decomposing: list[Any] = []
-        self.known = numbers.KnownValues(self)
+        self.known = numbers.KnownValues()
 
     # Tensors.
 
@@ -95,6 +95,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             fake = self.empty(tensor.shape, tensor.dtype)
             self.bind(fake, Slot(self.recorder.constant(array), array.dtype.name))
             self.stand_in(tensor, fake)
+            self.known.note_constant(fake, tensor)
         return self._fakes[id(tensor)][1]
 
     def slot(self, tensor: torch.Tensor) -> Slot:
@@ -133,11 +134,11 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         name = name_of(operator)
         family = name.partition(".")[0]
         if operator.namespace in ("prim", "profiler") or family in _QUERIES:
-            return _run(operator, arguments, keywords)
+            return run(operator, arguments, keywords)
         if family in _ASSERTIONS:
             return None
         if family in numbers.READERS:
-            return self.known.read(family, arguments)
+            return self.known.read(operator, arguments)
         if family == "index" and any(x is not None and x.dtype in _MASKS for x in arguments[1]):
             raise _data_dependent(operator)
         if family in _CONVERSIONS:
@@ -169,7 +170,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
 
     def _record(self, operator: Any, name: str, given: Any, keywords: Any) -> Any:
         arguments = self._arguments(operator, given, keywords)
-        made = _run(_SHAPE_RULES.get(name, operator), given, keywords)
+        made = fake_results(operator, name, given, keywords)
         is_single = isinstance(made, torch.Tensor)
         results = [made] if is_single else list(made)
         first = given[0] if given and isinstance(given[0], torch.Tensor) else None
@@ -177,7 +178,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             return made  # such as dropout in eval mode
         dtypes = [our_type(x.dtype) for x in results]
         values = self.recorder.emit(name, arguments, dtypes)
-        self.known.note(name, given, keywords, operator, results)
+        self.known.note(operator, given, keywords, made)
         for at, (result, value, dtype) in enumerate(zip(results, values, dtypes, strict=True)):
             slot = Slot(value, dtype)
             if first is not None and _share_memory(first, result):
@@ -193,7 +194,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
     def _convert(self, operator: Any, given: Any, keywords: Any) -> Any:
         source = given[0]
         given = [torch.device("cpu") if isinstance(x, torch.device) else x for x in given]
-        made = _run(operator, given, keywords)
+        made = run(operator, given, keywords)
         if made is not source:
             base, dtype = self.slot(source), our_type(made.dtype)
             (value,) = self.recorder.emit("alias", [self.recorder.read(base)], [dtype])
@@ -202,7 +203,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             self.bind(
                 made, Slot(value, dtype, *((view, None, base.root.version) if is_shared else ()))
             )
-            self.known.note("alias", given, keywords, operator, [made])
+            self.known.note(operator, given, keywords, made)
         return made
 
     def _write(self, operator: Any, name: str, given: Any, keywords: Any) -> Any:
@@ -218,8 +219,9 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         if name.partition(".")[0] in _RESHAPES_IN_PLACE:
             slot = copy.copy(self.slot(made))
             if name != "detach_":
-                _run(operator, given, keywords)
+                run(operator, given, keywords)
             self.bind(given[0], slot)
+            self.known.note_write(given[0], made)
             return given[0]
         for target, result in zip(targets, _pytree.tree_leaves(made), strict=True):
             if outs and target.numel() == 0:
@@ -233,7 +235,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             (value,) = self.recorder.emit("alias", [value], [slot.dtype])
         has_history = target.is_floating_point() and not torch.is_grad_enabled()
         self.recorder.write(slot, value, keeps_history=has_history)
-        self.known.forget(target)
+        self.known.note_write(target, source)
 
     def _decompose(self, operator: Any, given: Any, keywords: Any) -> Any:
         rules: list[Callable[..., Any]] = []
@@ -269,11 +271,6 @@ def _data_dependent(operator: Any) -> Unsupported:
     )
 
 
-def _run(operator: Any, arguments: Any, keywords: Any) -> Any:
-    with enable_python_dispatcher():
-        return operator(*arguments, **keywords)
-
-
 def _default(argument: Any) -> Any:
     return argument.default_value if argument.has_default_value() else None
 
@@ -295,24 +292,3 @@ def _plain_twin(operator: Any) -> Any:
             if not overload._schema.is_mutable and inputs(overload) == inputs(operator):
                 return overload
     return None
-
-
-def _copy_shape(target: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    return torch.empty_like(target)
-
-
-def _squeezed(x: torch.Tensor, axes: Any = None) -> torch.Tensor:
-    """Asks of each length whether it is 1, so that a guard keeps the number of axes right."""
-    asked = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
-    return aten.squeeze.dims(x, [axis for axis in asked if x.ndim and bool(x.shape[axis] == 1)])
-
-
-# Functions that find results' shapes in place of PyTorch's, which would add needless guards, or
-# too few. Strides do not matter to us, so a view need not fit them.
-_SHAPE_RULES: dict[str, Any] = {
-    "copy": _copy_shape,
-    "squeeze": _squeezed,
-    "squeeze.dim": _squeezed,
-    "squeeze.dims": _squeezed,
-    "view": aten.reshape.default,
-}

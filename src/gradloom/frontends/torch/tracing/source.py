@@ -149,7 +149,7 @@ class Source:
         fake_mode = FakeTensorMode(shape_env=symbols.environment, static_shapes=True)
         dispatcher = Dispatcher(recorder, symbols, fake_mode)
         functions = Functions(dispatcher)
-        with _tracing_settings():
+        with _tracing_settings(), self._symbolic_len():
             tensors = []
             for number, ((dtype, _), shape) in enumerate(zip(call.types, call.shapes, strict=True)):
                 lengths = symbols.shape(number, shape, free_axes)
@@ -179,6 +179,23 @@ class Source:
             functions.backwards,
         )
 
+    @contextmanager
+    def _symbolic_len(self) -> Iterator[None]:
+        """Python's `len` makes a plain integer, which would fix the program to one batch size.
+
+        So the files that define the modules get a `len` of their own for a while.
+        """
+        forwards = (inspect.unwrap(type(part).forward) for _, part in self._parts)
+        spaces = {id(x): x for forward in forwards if (x := getattr(forward, "__globals__", None))}
+        changed = [space for space in spaces.values() if "len" not in space]
+        for space in changed:
+            space["len"] = _length
+        try:
+            yield
+        finally:
+            for space in changed:
+                del space["len"]
+
     def _fake_states(self, dispatcher: Dispatcher) -> dict[str, torch.Tensor]:
         """Puts fake tensors in the places of the parameters and buffers."""
         made: dict[int, torch.Tensor] = {}
@@ -204,6 +221,10 @@ class Source:
         names = itertools.takewhile(arguments.__contains__, itertools.chain(self._arguments, extra))
         positional = [arguments.pop(name) for name in names]
         return self._module(*positional, **arguments)
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
 @contextmanager

@@ -1,0 +1,153 @@
+"""Finds the fake results of an operator.
+
+PyTorch finds most shapes by taking the operator apart, which is slow with symbolic lengths, and
+adds guards that only its own kernels need. The commonest operators have short rules here instead.
+A rule returns None for arguments that it does not know, and PyTorch then decides.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+
+aten = torch.ops.aten
+
+
+def run(operator: Any, arguments: Any, keywords: Any) -> Any:
+    with enable_python_dispatcher():
+        return operator(*arguments, **keywords)
+
+
+def fake_results(operator: Any, name: str, arguments: Any, keywords: Any) -> Any:
+    made = _RULES[name](*arguments, **keywords) if name in _RULES else None
+    return run(operator, arguments, keywords) if made is None else made
+
+
+def _example(length: Any) -> int:
+    """The length in the call that is being traced. Asking adds no guard."""
+    return length if isinstance(length, int) else int(length.node.hint)
+
+
+def _like(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
+    """Its axes lie in memory as `x`'s do, which decides whether a later reshape is a view."""
+    if not x.is_floating_point():
+        return None
+    strides = [_example(stride) for stride in x.stride()] if len(shape) == x.ndim else []
+    order = range(len(shape))
+    if strides and all(strides):
+        order = sorted(order, key=lambda axis: -strides[axis])  # type: ignore[assignment]
+    steps, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        steps[axis] = step
+        step = step * shape[axis] if axis != order[0] else step
+    return torch.empty_strided(shape, steps, dtype=x.dtype)
+
+
+def _same(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor | None:
+    return _like(x, x.shape)
+
+
+def _softmax(x: torch.Tensor, dim: int, dtype: Any = None) -> torch.Tensor | None:
+    return torch.empty(x.shape, dtype=dtype or x.dtype)
+
+
+def _spelling(length: Any) -> Any:
+    return length if isinstance(length, int) else length.node.expr
+
+
+def _arithmetic(a: Any, b: Any, *_: Any, **__: Any) -> torch.Tensor | None:
+    if not isinstance(a, torch.Tensor):
+        return None
+    if not isinstance(b, torch.Tensor):
+        return _like(a, a.shape) if isinstance(b, int | float) else None
+    rank = max(a.ndim, b.ndim)
+    shape = []
+    for first, second in zip(*([1] * (rank - x.ndim) + list(x.shape) for x in (a, b)), strict=True):
+        if _spelling(first) != _spelling(second) and 1 not in (_spelling(first), _spelling(second)):
+            return None
+        shape.append(second if _spelling(first) == 1 else first)
+    return _like(a if a.ndim == rank else b, shape) if a.dtype == b.dtype else None
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
+    fits = weight.ndim == 2 and x.ndim and x.shape[-1] == weight.shape[1]
+    return torch.empty((*x.shape[:-1], weight.shape[0]), dtype=x.dtype) if fits else None
+
+
+def _windows(
+    x: torch.Tensor, channels: Any, size: Any, stride: Any, padding: Any, dilation: Any
+) -> Any:
+    rank = x.ndim - 2
+    options = (list(x) * rank if len(x) == 1 else x for x in (size, stride, padding, dilation))
+    lengths = [
+        (length + (2 * side - spread * (window - 1) - 1)) // step + 1
+        for length, window, step, side, spread in zip(x.shape[2:], *options, strict=True)
+    ]
+    return _like(x, [x.shape[0], channels, *lengths]) if min(map(_example, lengths)) > 0 else None
+
+
+def _convolution(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any = None,
+    stride: Any = (1,),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    groups: int = 1,
+) -> Any:
+    if x.ndim != weight.ndim or x.shape[1] != weight.shape[1] * groups:
+        return None
+    return _windows(x, weight.shape[0], weight.shape[2:], stride, padding, dilation)
+
+
+def _max_pool(
+    x: torch.Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    if ceil_mode or x.ndim != 4:
+        return None
+    return _windows(x, x.shape[1], size, stride or size, padding, dilation)
+
+
+def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> torch.Tensor | None:
+    batches = {_spelling(x.shape[0]) for x in (query, key, value)}
+    if (
+        len(batches) > 1
+        or {x.ndim for x in (query, key, value)} != {4}
+        or query.shape[1] < key.shape[1]
+    ):
+        return None
+    return _like(query, (*query.shape[:-1], value.shape[-1]))
+
+
+def _squeezed(x: torch.Tensor, axes: Any = None) -> Any:
+    """Asks of each length whether it is 1, so that a guard keeps the number of axes right."""
+    asked = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    return run(aten.squeeze.dims, (x, [a for a in asked if x.ndim and bool(x.shape[a] == 1)]), {})
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    name: rule
+    for names, rule in {
+        "batch_norm group_norm instance_norm layer_norm rms_norm": _same,
+        "relu gelu silu sigmoid tanh hardtanh hardswish hardsigmoid leaky_relu mish": _same,
+        "neg exp log sqrt rsqrt sin cos": _same,
+        "softmax.int log_softmax.int": _softmax,
+        "add.Tensor sub.Tensor mul.Tensor div.Tensor pow.Tensor_Scalar": _arithmetic,
+        "dropout": lambda x, p, training: _same(x) if training and p else x,
+        "copy": lambda x, *_, **__: torch.empty_like(x),
+        "linear": _linear,
+        "conv1d conv2d conv3d": _convolution,
+        "max_pool2d": _max_pool,
+        "scaled_dot_product_attention": _attention,
+        "squeeze squeeze.dim squeeze.dims": _squeezed,
+        # Our layouts differ from PyTorch's kernels', so a view need not fit the strides.
+        "view": lambda x, shape: run(aten.reshape.default, (x, shape), {}),
+    }.items()
+    for name in names.split()
+}

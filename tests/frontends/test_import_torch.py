@@ -1,0 +1,138 @@
+"""gl.import_torch on modules that each use one feature of PyTorch."""
+
+import numpy as np
+import pytest
+
+import gradloom as gl
+from gradloom.frontends.torch.importing import import_torch
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+from torch_twins import assert_twins  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    gl.seed(0)
+    gl.use_device("reference")
+
+
+class After(nn.Module):
+    """A function of what a linear layer gives, so that there are weights to train."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(4, 6), function
+
+    def forward(self, x):
+        return self.function(self.linear(x))
+
+
+def test_a_cnn_takes_any_batch_and_picture_size():
+    module = nn.Sequential(
+        nn.Conv2d(3, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.ConvTranspose2d(4, 6, 3, stride=2, groups=2),
+        nn.GroupNorm(2, 6),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(24, 2),
+    )
+    assert_twins(module, torch.randn(2, 3, 8, 8), torch.randn(1, 3, 9, 7), torch.randn(40, 3, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 5, 2, bidirectional=True, proj_size=3),
+        lambda: nn.GRU(4, 5, batch_first=True),
+        lambda: nn.RNN(4, 5, bias=False, nonlinearity="relu"),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
+        lambda: nn.Sequential(nn.Conv1d(3, 3, 2), nn.InstanceNorm1d(3, track_running_stats=True)),
+    ],
+)
+def test_layers_over_sequences(make):
+    assert_twins(make(), torch.randn(2, 3, 4), torch.randn(5, 3, 4))
+
+
+def _slices(x):
+    y = torch.zeros(len(x), 8)
+    y[:, 1:7] = x
+    y[0, ::2] += x[0, :4]
+    return y
+
+
+def _old_view(x):
+    row, other = x[0], x.t()[1:]
+    x.mul_(3)
+    other.unsqueeze_(0).add_(1)
+    return row + x
+
+
+def _chunks(x):
+    y = x * 1
+    y.view(-1, 2, 3).permute(2, 0, 1)[1] = 5
+    y[x > 0] = 0.5
+    y[[0, 1], [2, 3]] = x[:2, 0]
+    y.diagonal().mul_(2)
+    return y
+
+
+def _without_gradient(x):
+    with torch.no_grad():
+        scale = x.abs().max()
+    y = x / scale
+    y.data.clamp_(-0.5, 0.5)
+    return y
+
+
+class _Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient * ctx.saved_tensors[0].cos(), None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _slices,
+        _old_view,
+        _chunks,
+        _without_gradient,
+        lambda x: _Reversed.apply(x, 2.0) + x,
+        lambda x: x * 2 if len(x) > 3 else x / len(x) ** 0.5,
+        lambda x: F.normalize(F.elu(x)) @ torch.tensor([1.0, 2, 3, 4, 5, 6]),
+    ],
+)
+def test_writes_branches_and_custom_gradients(function):
+    assert_twins(After(function), torch.randn(3, 4), torch.randn(2, 4), torch.randn(7, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "reads a tensor's value"),
+        (lambda x: x[x > 0], "aten.index.* depends on the data"),
+        (lambda x: x.nonzero(), "aten.nonzero depends on the data"),
+    ],
+)
+def test_a_refusal_names_the_operator_the_module_and_the_line(function, words):
+    line = f"in 0, at .*test_import_torch.py:{function.__code__.co_firstlineno}"
+    with pytest.raises(gl.GradloomError, match=f"{line}.*{words}"):
+        import_torch(nn.Sequential(After(function)), torch.randn(3, 4))
+
+
+def test_dropout_follows_the_mode():
+    model = import_torch(nn.Dropout(0.25), torch.ones(2))
+    assert np.mean(model(np.ones(4000)).numpy() == 0) == pytest.approx(0.25, abs=0.03)
+    assert model.eval()(np.ones(4000)).numpy().all()
