@@ -40,7 +40,7 @@ class DType(enum.Enum):
         numpy_type: np.dtype[Any] = np.dtype(self.value)
         return numpy_type
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """In bytes."""
         return 2 if self in HALVES else self.numpy.itemsize

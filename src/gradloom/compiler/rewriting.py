@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gradloom.dtypes import Precision
-from gradloom.graph.node import Node, topological_order
+from gradloom.graph.node import Node, Results, topological_order
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 
 Rule = Callable[[Node], Node]
+_INPUT = Op.INPUT  # Python 3.11 is slow to look up a member of an enum
 
 
 class Target(NamedTuple):
@@ -20,27 +21,50 @@ class Target(NamedTuple):
     is_loop_body: bool = False  # some of its tensors are then one row of a sequence
 
 
-def _rewritten(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> list[Node]:
-    """`rule` gets each node as it was, and a copy of it that has the new operands."""
-    replacements: dict[Node, Node] = {}
+def _rewritten(
+    results: Sequence[Node], usual: Rule | None, own: Mapping[Node, Rule], *, merges: bool = False
+) -> Results:
+    """A node's rule gets a copy of it that has the new operands. All passes spend their time here.
+
+    With `merges`, each new node is replaced by the first that computes the same.
+    """
+    changed: dict[Node, Node] = {}
+    are_unchanged, latest = changed.keys().isdisjoint, changed.get
+    first: dict[Hashable, Node] = {}
     for node in topological_order(results):
-        operands = tuple(map(replacements.__getitem__, node.operands))
-        replacements[node] = rule(
-            node, node if operands == node.operands else node.with_operands(operands)
-        )
-    return [replacements[node] for node in results]
+        new, operands = node, node.operands
+        if not are_unchanged(operands):
+            operands = tuple(map(latest, operands, operands))
+            new = Node(node.op, operands, node.shape, node.dtype, node.attribute)
+        if rule := usual or (own and own.get(node)):
+            new = rule(new)
+        if merges and new.op is not _INPUT:
+            new = first.setdefault((new.op, new.operands, new.shape, new.dtype, new.attribute), new)
+        if new is not node:
+            changed[node] = new
+    return Results(map(latest, results, results)) if changed else _unchanged(results)
+
+
+def _unchanged(results: Sequence[Node]) -> Results:
+    return results if type(results) is Results else Results(results)
 
 
 def rewrite(results: Sequence[Node], rule: Rule) -> list[Node]:
     """Replace every node, operands first, with what `rule` makes of it."""
-    return _rewritten(results, lambda _, node: rule(node))
+    return _rewritten(results, rule, {})
 
 
 def rewrite_chosen(results: Sequence[Node], rules: Mapping[Node, Rule]) -> list[Node]:
     """Replace the nodes that an analysis of the whole graph has chosen, each by its own rule."""
-    if not rules:
-        return list(results)
-    return _rewritten(results, lambda old, new: rules[old](new) if old in rules else new)
+    return _rewritten(results, None, rules) if rules else _unchanged(results)
+
+
+def rewrite_and_merge(results: Sequence[Node], rule: Rule) -> list[Node]:
+    """`rewrite` and common subexpression elimination in one walk.
+
+    It merges only the nodes that `rule` returns, and not any new operands of theirs.
+    """
+    return _rewritten(results, rule, {}, merges=True)
 
 
 def expression_of(node: Node) -> Hashable:
@@ -52,8 +76,11 @@ def expression_of(node: Node) -> Hashable:
 
 def eliminate_common_subexpressions(results: Sequence[Node]) -> list[Node]:
     """Compute equal nodes once. This is how a gradient rule shares the forward pass's values."""
-    first: dict[Hashable, Node] = {}
-    return rewrite(results, lambda node: first.setdefault(expression_of(node), node))
+    if type(results) is Results and results.when_distinct == results:
+        return results
+    distinct = _rewritten(results, None, {}, merges=True)
+    distinct.when_distinct = [*distinct]
+    return distinct
 
 
 class Connections:

@@ -1,17 +1,20 @@
 """Where the elements of a view lie in the tensor behind it, found by index arithmetic."""
 
+import functools
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gradloom.dtypes import DType, Shape
 from gradloom.graph import build
-from gradloom.graph.node import Node
+from gradloom.graph.node import Node, behind_views
 from gradloom.graph.ops import VIEWS, Op
 from gradloom.kernel.builder import within
 from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, lane, reshape, variable
 
 # Views in which every element exists in the operand, so that no condition guards its load.
 PLAIN_VIEWS = VIEWS - {Op.PAD, Op.REINDEX}
+_ANSWERS_KEPT = 1024
 
 
 def behind_plain_views(node: Node) -> Node:
@@ -86,8 +89,30 @@ def other_axis(axis: int) -> int:
     return -2 if axis == -1 else -1
 
 
+@functools.lru_cache(_ANSWERS_KEPT)
+def _interned(op: Op, operands: tuple[Node, ...], shape: Shape, dtype: DType, note: Any) -> Node:
+    return Node(op, operands, shape, dtype, note)
+
+
+def _stand_in(x: Node) -> Node:
+    """The same views of an input. Equal layers get the very same node, and so share an answer."""
+    views = []
+    while x.op in VIEWS:
+        views.append(x)
+        x = x.operands[0]
+    x = _interned(Op.INPUT, (), x.shape, x.dtype, None)
+    for view in reversed(views):
+        x = _interned(view.op, (x,), view.shape, view.dtype, view.attribute)
+    return x
+
+
 def is_in_chunks(x: Node, axis: int, length: int) -> bool:
     """Whether each aligned chunk of `length` elements along `axis` is one in memory too."""
+    return _is_in_chunks(_stand_in(x), axis, length)
+
+
+@functools.lru_cache(_ANSWERS_KEPT)
+def _is_in_chunks(x: Node, axis: int, length: int) -> bool:
     at = [variable(0, extent - 1, None) for extent in x.shape]
     at[axis] = variable(0, (x.shape[axis] - 1) // length, None) * length + lane(length)
     located = locate(x, tuple(at))
@@ -112,6 +137,12 @@ class StridedMatrix(NamedTuple):
 
 def as_strided_matrix(x: Node, axis: int) -> StridedMatrix | None:
     """How `x` is stored, if it is one such matrix, with rows that run along `axis` (-1 or -2)."""
+    matrix = _as_strided_matrix(_stand_in(x), axis)
+    return None if matrix is None else matrix._replace(source=behind_views(x))
+
+
+@functools.lru_cache(_ANSWERS_KEPT)
+def _as_strided_matrix(x: Node, axis: int) -> StridedMatrix | None:
     if math.prod(x.shape[:-2]) > 1:
         return None
     if x.op is Op.PAD and not any(map(any, x.attribute)):

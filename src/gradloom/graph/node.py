@@ -60,10 +60,27 @@ def behind_views(node: Node) -> Node:
     return node
 
 
+class Results(list[Node]):
+    """A graph's results, with what is known of the graph, for the passes that leave it alone.
+
+    Each fact is kept with a copy of the list, so a change to the list voids it.
+    """
+
+    _ordered: tuple[list[Node], list[Node]] = ([], [])  # (the results, their topological order)
+    when_distinct: list[Node] | None = None  # the results when no two nodes were found equal
+
+    def order(self) -> list[Node]:
+        if self._ordered[0] != self:
+            self._ordered = ([*self], topological_order([*self]))
+        return self._ordered[1].copy()
+
+
 def topological_order(
     results: Iterable[Node], is_leaf: Callable[[Node], bool] | None = None
 ) -> list[Node]:
     """Every node that `results` need, operands first. It does not look behind an `is_leaf`."""
+    if type(results) is Results and is_leaf is None:
+        return results.order()
     order: list[Node] = []
     seen: set[Node] = set()
     # An explicit stack: a deep model is deeper than Python's recursion limit.
@@ -124,32 +141,36 @@ class Graph(NamedTuple):
     def nodes(self) -> list[Node]:
         """A fresh `Node` for each flat one."""
         nodes: list[Node] = []
-        for flat_node in self.flat_nodes:
-            operands = tuple(map(nodes.__getitem__, flat_node.operands))
-            nodes.append(
-                Node(flat_node.op, operands, flat_node.shape, flat_node.dtype, flat_node.attribute)
-            )
+        node_at = nodes.__getitem__
+        for op, operands, shape, dtype, attribute in self.flat_nodes:
+            nodes.append(Node(op, tuple(map(node_at, operands)), shape, dtype, attribute))
         return nodes
 
 
 def capture(
     outputs: Sequence[Node],
     updates: Sequence[tuple[Node, Node]] = (),
-    is_input: Callable[[Node], bool] = lambda node: node.op is Op.INPUT,
+    is_input: Callable[[Node], bool] | None = None,
 ) -> tuple[Graph, list[Node]]:
-    """The graph of `outputs` and of (input, new value) `updates`, and the nodes it takes in."""
+    """The graph of `outputs` and of (input, new value) `updates`, and the nodes it takes in.
+
+    Those are the INPUT nodes, unless `is_input` names others.
+    """
     results = [*outputs, *(node for update in updates for node in update)]
     positions: dict[Node, int] = {}
     input_numbers: dict[Node, int] = {}
     flat_nodes: list[FlatNode] = []
+    fields: tuple[Any, ...]
+    position_of = positions.__getitem__
     for node in topological_order(results, is_input):
         positions[node] = len(flat_nodes)
-        if is_input(node):
+        if is_input(node) if is_input else node.op is Op.INPUT:
             input_numbers[node] = len(input_numbers)
-            flat_nodes.append(FlatNode(Op.INPUT, (), node.shape, node.dtype, None))
+            fields = Op.INPUT, (), node.shape, node.dtype, None
         else:
-            operands = tuple(map(positions.__getitem__, node.operands))
-            flat_nodes.append(FlatNode(node.op, operands, node.shape, node.dtype, node.attribute))
+            operands = tuple(map(position_of, node.operands))
+            fields = node.op, operands, node.shape, node.dtype, node.attribute
+        flat_nodes.append(tuple.__new__(FlatNode, fields))  # which skips a call in Python
     graph = Graph(
         tuple(flat_nodes),
         tuple(positions[node] for node in outputs),

@@ -43,16 +43,23 @@ class Variable(Atom):
 class Division(Atom):
     """The quotient or the remainder of a numerator that is never negative."""
 
-    __slots__ = ("divisor", "is_remainder", "numerator")
+    __slots__ = ("_quotient", "divisor", "is_remainder", "numerator")
 
     def __init__(self, numerator: Index, divisor: int, *, is_remainder: bool) -> None:
         self.numerator, self.divisor, self.is_remainder = numerator, divisor, is_remainder
         self.lanes = numerator.lanes
+        self._quotient: Index | None = None
         self.key = (numerator.terms[-1][0].key[0], 1 + is_remainder, divisor, numerator.key)
         if is_remainder:
             self.low, self.high = 0, divisor - 1
         else:
             self.low, self.high = numerator.low // divisor, numerator.high // divisor
+
+    def quotient(self) -> Index:
+        """The simplified quotient, which every sum that has the remainder asks for."""
+        if self._quotient is None:
+            self._quotient = self.numerator // self.divisor
+        return self._quotient
 
 
 Term = tuple[Atom, int]
@@ -61,18 +68,30 @@ Term = tuple[Atom, int]
 class Index:
     """An affine expression: constant + the sum of coefficient * atom. Division rounds down."""
 
-    __slots__ = ("constant", "high", "key", "lanes", "low", "terms")
+    # Writing one kernel makes tens of thousands of these, so this class is written for speed.
+    __slots__ = ("_key", "constant", "high", "lanes", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: Iterable[Term] = ()) -> None:
-        self.constant = constant
-        self.terms = tuple(terms)
-        self.key: tuple[Any, ...] = (constant, *[(atom.key, scale) for atom, scale in self.terms])
-        self.low = self.high = constant
-        self.lanes = 1
-        for atom, scale in self.terms:
-            self.low += scale * (atom.low if scale > 0 else atom.high)
-            self.high += scale * (atom.high if scale > 0 else atom.low)
-            self.lanes = max(self.lanes, atom.lanes)
+        self.constant = low = high = constant
+        self.terms = terms = tuple(terms)
+        self._key: tuple[Any, ...] | None = None
+        lanes = 1
+        for atom, scale in terms:
+            if scale > 0:
+                low += scale * atom.low
+                high += scale * atom.high
+            else:
+                low += scale * atom.high
+                high += scale * atom.low
+            if atom.lanes > lanes:
+                lanes = atom.lanes
+        self.low, self.high, self.lanes = low, high, lanes
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        if self._key is None:
+            self._key = (self.constant, *[(atom.key, scale) for atom, scale in self.terms])
+        return self._key
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -83,8 +102,10 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
             return Index(self.constant + other, self.terms) if other else self
-        if not other.terms or not self.terms:
-            return Index(self.constant + other.constant, self.terms or other.terms)
+        if not other.terms:
+            return self + other.constant
+        if not self.terms:
+            return other + self.constant
         return _sum(self.constant + other.constant, self.terms + other.terms)
 
     __radd__ = __add__
@@ -96,7 +117,7 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> Index:
-        if factor in (0, 1):
+        if factor in (0, 1) or self is ZERO:
             return self if factor else ZERO
         return Index(self.constant * factor, [(atom, n * factor) for atom, n in self.terms])
 
@@ -109,6 +130,8 @@ class Index:
         return divmod(self, divisor)[1]
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        if divisor == 1:
+            return self, ZERO
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole, rest
@@ -131,10 +154,17 @@ class Index:
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """(whole, rest) with self = whole * divisor + rest, and rest's lowest value in range."""
-        multiples = [(atom, n // divisor) for atom, n in self.terms if n % divisor == 0]
-        rest = Index(self.constant, [(atom, n) for atom, n in self.terms if n % divisor])
-        carry = rest.low // divisor
-        return Index(carry, multiples), rest + -carry * divisor
+        multiples, others, low = [], [], self.constant
+        for atom, scale in self.terms:
+            if scale % divisor:
+                others.append((atom, scale))
+                low += scale * (atom.low if scale > 0 else atom.high)
+            else:
+                multiples.append((atom, scale // divisor))
+        carry = low // divisor
+        if not (carry or multiples):
+            return ZERO, self
+        return Index(carry, multiples), Index(self.constant - carry * divisor, others)
 
     def at_lane(self, number: int) -> Index:
         """The index that one lane sees."""
@@ -166,23 +196,28 @@ ZERO = Index()
 
 def _sum(constant: int, terms: Sequence[Term]) -> Index:
     """Collect equal atoms, and put d (x / d) + x % d together again as x."""
-    atoms = {atom.key: atom for atom, _ in terms}
-    scales = dict.fromkeys(atoms, 0)
-    for atom, scale in terms:
-        scales[atom.key] += scale
-    total = Index(constant, [(atoms[key], scales[key]) for key in sorted(atoms) if scales[key]])
-    for atom, scale in total.terms:
-        if isinstance(atom, Division) and atom.is_remainder:
-            quotient = _quotient_beside(atom) * (atom.divisor * scale)
-            if all(scales.get(part.key) == n for part, n in quotient.terms):
-                used = {atom.key, *(part.key for part, _ in quotient.terms)}
-                others = [term for term in total.terms if term[0].key not in used]
-                return Index(constant - quotient.constant, others) + atom.numerator * scale
-    return total
+    # Keys are compared and never hashed, since a hash would walk all of a nested key.
+    collected: list[Term] = []
+    for atom, scale in sorted(terms, key=lambda term: term[0].key):
+        if collected and collected[-1][0].key == atom.key:
+            scale += collected.pop()[1]
+        if scale:
+            collected.append((atom, scale))
+    for atom, scale in collected:
+        if type(atom) is Division and atom.is_remainder:
+            quotient, factor = atom.quotient(), atom.divisor * scale
+            for part, n in quotient.terms:
+                if not _has_term(collected, part, n * factor):
+                    break
+            else:
+                used = [atom.key, *(part.key for part, _ in quotient.terms)]
+                others = [term for term in collected if term[0].key not in used]
+                return Index(constant - quotient.constant * factor, others) + atom.numerator * scale
+    return Index(constant, collected)
 
 
-def _quotient_beside(remainder: Division) -> Index:
-    return remainder.numerator // remainder.divisor
+def _has_term(terms: Sequence[Term], atom: Atom, scale: int) -> bool:
+    return atom.key in [other.key for other, own in terms if own == scale]
 
 
 def variable(low: int, high: int, value: Any) -> Index:

@@ -218,10 +218,12 @@ class Emitter:
         attribute: Any = None,
     ) -> Value:
         """Like `emit`, for a pure instruction: an equal one that is still in scope is reused."""
-        return self.remember(
-            (instruction, operands, type, attribute),
-            lambda: self.emit(instruction, operands, type, lanes, attribute),
-        )
+        key = instruction, operands, type, attribute
+        for known in reversed(self._known):  # this is `remember` written out, for speed
+            if (found := known.get(key)) is not None:
+                return found  # type: ignore[no-any-return]
+        value = self._known[-1][key] = self.emit(instruction, operands, type, lanes, attribute)
+        return value
 
     def _given(self) -> Value:
         return Value(self, Instruction.GIVEN, (), Type.INDEX, 1)
@@ -234,24 +236,29 @@ class Emitter:
         return self._constant(int(number), type, lanes)
 
     def _constant(self, bits: int, type: Type, lanes: int) -> Value:
-        if (bits, type, lanes) not in self._constants:
+        if (value := self._constants.get((bits, type, lanes))) is None:
             value = Value(self, Instruction.CONSTANT, (), type, lanes, bits)
             self._constants[bits, type, lanes] = value
-        return self._constants[bits, type, lanes]
+        return value
 
     def apply(self, instruction: Instruction, *operands: ValueLike) -> Value:
         """An elementwise instruction. Numbers and scalars are broadcast to fit the others."""
         typed = operands[1:] if instruction is Instruction.SELECT else operands
-        types = [operand.type for operand in typed if isinstance(operand, Value)]
-        type_ = types[0] if types else _PYTHON_TYPES[type(typed[0])]
-        assert all(other is type_ for other in types), (instruction, types)
-        lanes = max(operand.lanes for operand in operands if isinstance(operand, Value))
-        values = tuple(
+        type_, lanes = None, 1
+        for operand in typed:
+            if isinstance(operand, Value):
+                assert type_ is None or operand.type is type_, (instruction, type_, operand.type)
+                type_ = operand.type
+        type_ = type_ or _PYTHON_TYPES[type(typed[0])]
+        for operand in operands:
+            if isinstance(operand, Value) and operand.lanes > lanes:
+                lanes = operand.lanes
+        values = [
             self.splat(x, lanes) if isinstance(x, Value) else self.constant(x, type_, lanes)
             for x in operands
-        )
+        ]
         return self.define(
-            instruction, values, Type.BOOL if instruction in _PREDICATES else type_, lanes
+            instruction, tuple(values), Type.BOOL if instruction in _PREDICATES else type_, lanes
         )
 
     def splat(self, value: Value, lanes: int) -> Value:

@@ -9,12 +9,12 @@ as long as its chunks are whole.
 from collections.abc import Sequence
 
 from gradloom.compiler.queries import matrix_family_of, matrix_positions
-from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions, rewrite
+from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions, rewrite_chosen
 from gradloom.compiler.views import is_in_chunks
 from gradloom.dtypes import INT32_MAX
 from gradloom.graph import build
 from gradloom.graph.attributes import MatrixUnits
-from gradloom.graph.node import Node, behind_views
+from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import FLASH_ATTENTIONS, Op
 from gradloom.schedules.problems import round_up
 
@@ -62,4 +62,6 @@ def use_matrix_units(results: Sequence[Node], target: Target) -> list[Node]:
             return node
         return Node(Op.MATMUL, operands, node.shape, node.dtype, MatrixUnits())
 
-    return eliminate_common_subexpressions(rewrite(results, rule))
+    has_units = bool(target.capabilities.matrices)
+    products = filter(matrix_positions, topological_order(results)) if has_units else ()
+    return eliminate_common_subexpressions(rewrite_chosen(results, dict.fromkeys(products, rule)))

@@ -52,6 +52,8 @@ class _Role(enum.Enum):
     FULL = enum.auto()  # it needs float32, and so do sums with it
     HUGE = enum.auto()  # a constant beyond the 16-bit range, so even its multiples need float32
 
+    __hash__ = object.__hash__  # an enum's own hash is a function in Python
+
 
 def _fills_in_a_value(node: Node) -> bool:
     """Whether it pads with anything but zeros, which 16 bits might not hold."""
@@ -79,6 +81,8 @@ def _role_of(node: Node, known: dict[Node, _Role], half: DType) -> _Role:
     roles = {known[x] for x in node.operands if x in known}
     if node.dtype in HALVES:
         return _Role.FULL  # the program has chosen this type, and it stays
+    if node.op in MAPS or node.op in _MOVES:
+        return _role_of_map(node, roles)
     if node.op is Op.UNSCALED:
         return _Role.FULL
     if matrix_positions(node):
@@ -91,8 +95,6 @@ def _role_of(node: Node, known: dict[Node, _Role], half: DType) -> _Role:
         return _Role.FULL
     if node.op in VIEWS:
         return roles.pop()
-    if node.op in MAPS or node.op in _MOVES:
-        return _role_of_map(node, roles)
     if node.op in REDUCTIONS or node.op is Op.SUM_POOL:
         return _Role.FULL if roles & {_Role.FULL, _Role.HUGE} else _Role.STATISTIC
     return _Role.FULL
@@ -152,7 +154,7 @@ def _multiply_halves_directly(returned: Sequence[Node]) -> list[Node]:
     rounded = (behind_views(x.operands[0]) for x in order if x.op is Op.CAST and x.dtype in HALVES)
     may_round = {x.operands for x in rounded if x.op is Op.ATTENTION}
     rules: dict[Node, Rule] = {}
-    for node in order:
+    for node in (x for x in order if x.op in PRODUCTS):
         types = {_type_before_widening(node.operands[at]) for at in matrix_positions(node)}
         is_allowed = node.op not in ATTENTIONS or node.operands[:5] in may_round
         if is_allowed and len(types) == 1 and types <= HALVES:
@@ -183,18 +185,23 @@ def _in_mixed_precision(returned: Sequence[Node], half: DType, *, has_units: boo
 
     new: dict[Node, Node] = {}
     for node in order:
-        own = node.with_operands(new[x] for x in node.operands) if node.operands else node
+        if not node.operands:
+            new[node] = node
+            continue
+        own = node.with_operands(map(new.__getitem__, node.operands))
         is_half = node in halved and not _selects_from_float32(own)
         if node.op in (Op.BIAS, Op.UNSCALED):
             (own,) = own.operands
         elif node.op in VIEWS and not _fills_in_a_value(node):
             own = _view_of(own)
-        elif node.op in MAPS or matrix_positions(node) or node.op in POOLINGS:
+        elif node.op in MAPS or node.op in POOLINGS:
+            own = own.with_dtype(half) if is_half else own
+        elif matrix_positions(node):
             own = _with_cast_operands(own, half, casts_inputs=has_units)
             own = own.with_dtype(half if is_half else node.dtype)
         elif node.op is Op.CONCATENATE and is_half:
             own = own.with_operands(build.cast(x, half) for x in own.operands).with_dtype(half)
-        elif node.operands and node.op not in REDUCTIONS:
+        elif node.op not in REDUCTIONS:
             # Anything else, such as a scan, gets operands of the types that it was traced with.
             pairs = zip(own.operands, node.operands, strict=True)
             own = own.with_operands(build.cast(x, old.dtype) for x, old in pairs)

@@ -7,14 +7,14 @@ import numpy as np
 
 from gradloom.compiler.rewriting import (
     Target,
-    eliminate_common_subexpressions,
-    rewrite,
+    rewrite_and_merge,
     rewrite_chosen,
 )
+from gradloom.compiler.views import PLAIN_VIEWS
 from gradloom.graph import build
 from gradloom.graph.meaning import evaluate
 from gradloom.graph.node import Node, topological_order
-from gradloom.graph.ops import ATTENTIONS, MAPS, REDUCTIONS, VIEWS, Op
+from gradloom.graph.ops import ATTENTIONS, MAPS, REDUCTIONS, Op
 
 # (operation, the operand's position, its value): the result is the other operand.
 _NEUTRAL_OPERANDS = {
@@ -25,11 +25,11 @@ _NEUTRAL_OPERANDS = {
     (Op.MULTIPLY, 1, 1),
     (Op.DIVIDE, 1, 1),
 }
+_NEVER_FOLDED = frozenset({Op.INPUT, Op.CONSTANT, Op.SCAN})
 
 
 def simplify(results: Sequence[Node], target: Target) -> list[Node]:
-    results = eliminate_common_subexpressions(rewrite(results, _fold))
-    return eliminate_common_subexpressions(rewrite(_transpose_products(results), _merge_views))
+    return rewrite_and_merge(_transpose_products(rewrite_and_merge(results, _fold)), _merge_views)
 
 
 def _filled(node: Node, data: bytes) -> Node:
@@ -39,7 +39,7 @@ def _filled(node: Node, data: bytes) -> Node:
 def _fold(node: Node) -> Node:
     """Work out constants, and take every empty tensor out of the graph."""
     op, operands = node.op, node.operands
-    if op in (Op.INPUT, Op.CONSTANT, Op.SCAN):
+    if op in _NEVER_FOLDED:
         return node
     if node.size == 0:
         return build.constant(0, node.shape, node.dtype)
@@ -47,7 +47,12 @@ def _fold(node: Node) -> Node:
         return node  # with heads of size 0, it is still the mean of the values
     if op is Op.CONCATENATE:
         return build.concatenate([part for part in operands if part.size], node.attribute)
-    if any(operand.size == 0 for operand in operands):
+    known, is_empty = {}, False
+    for at, operand in enumerate(operands):
+        is_empty |= operand.size == 0
+        if operand.op is Op.CONSTANT:
+            known[at] = operand
+    if is_empty:
         if op in (Op.PAD, Op.REINDEX):
             return _filled(node, node.attribute[1] if op is Op.PAD else node.attribute.fill)
         nothing = build.identity_of(op, node.dtype) if op in REDUCTIONS else 0
@@ -59,8 +64,9 @@ def _fold(node: Node) -> Node:
         factors = (build.broadcast(x, node.shape) for x in operands)
         return build.apply(Op.MULTIPLY, *factors).with_dtype(node.dtype)
 
-    known = {at: x for at, x in enumerate(operands) if x.op is Op.CONSTANT}
-    if known and op in VIEWS - {Op.PAD, Op.REINDEX}:
+    if not known:
+        return node
+    if op in PLAIN_VIEWS:
         return _filled(node, known[0].attribute)
     if op not in MAPS or op is Op.CHECK_INDEX:
         return node
@@ -79,9 +85,13 @@ def _fold(node: Node) -> Node:
 def _transpose_products(results: Sequence[Node]) -> list[Node]:
     """(A B)ᵀ = Bᵀ Aᵀ. A weight's gradient then comes out in the order that its update needs."""
     order = topological_order(results)
-    users = Counter([*results, *(operand for node in order for operand in node.operands)])
-    transposes = (x for x in order if build.is_matrix_transpose(x))
-    chosen = (x for x in transposes if x.operands[0].op is Op.MATMUL and users[x.operands[0]] == 1)
+    transposes = [
+        x for x in filter(build.is_matrix_transpose, order) if x.operands[0].op is Op.MATMUL
+    ]
+    if not transposes:
+        return rewrite_chosen(results, {})
+    users = Counter([*results, *[operand for node in order for operand in node.operands]])
+    chosen = (x for x in transposes if users[x.operands[0]] == 1)
     return rewrite_chosen(results, dict.fromkeys(chosen, _transposed_product))
 
 

@@ -28,8 +28,9 @@ _LARGEST_MULTIPLIED_POWER = 8
 
 
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
-        return shapes[0]
+    with_axes = {*shapes} - {()}
+    if len(with_axes) <= 1:
+        return with_axes.pop() if with_axes else ()
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -52,14 +53,17 @@ def apply(op: Op, operands: Sequence[Tensor], *rules: Rule) -> Tensor:
     """Map `op` over broadcast operands. `rules` belong to the last operands, in order."""
     if operands[-1]._node.dtype in HALVES:
         return _apply_in_float32(op, operands, rules)
-    shape = common_shape(op.name.lower(), [operand.shape for operand in operands])
-    node = build.apply(op, *(build.broadcast(operand._node, shape) for operand in operands))
-
-    def summed(rule: Rule, operand_shape: Shape) -> Rule:
-        return lambda gradient, result: sum_to_shape(rule(gradient, result), operand_shape)
-
+    nodes = [operand._node for operand in operands]
+    shape = common_shape(op._name_.lower(), [node.shape for node in nodes])
+    node = build.apply(op, *[x if x.shape == shape else build.broadcast(x, shape) for x in nodes])
+    if not context.grad_enabled:
+        return record(node)
     ruled = zip(operands[len(operands) - len(rules) :], rules, strict=True)
-    return record(node, *((operand, summed(rule, operand.shape)) for operand, rule in ruled))
+    return record(node, *[(operand, _summed(rule, operand.shape)) for operand, rule in ruled])
+
+
+def _summed(rule: Rule, operand_shape: Shape) -> Rule:
+    return lambda gradient, result: sum_to_shape(rule(gradient, result), operand_shape)
 
 
 @fused
