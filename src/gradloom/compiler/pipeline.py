@@ -22,11 +22,13 @@ from gradloom.compiler.memory.storage import StoragePlan
 from gradloom.compiler.passes.alignment import pad_for_alignment
 from gradloom.compiler.passes.attention import lower_attention
 from gradloom.compiler.passes.column_sums import fuse_column_sums
+from gradloom.compiler.passes.direct_convolution import use_direct_convolution
 from gradloom.compiler.passes.expansion import expand_windows
 from gradloom.compiler.passes.kv_cache import split_cached_attention
 from gradloom.compiler.passes.matrix_units import use_matrix_units
 from gradloom.compiler.passes.matvec import matvec_as_row_sums
 from gradloom.compiler.passes.mixed_precision import insert_casts
+from gradloom.compiler.passes.moments import use_block_moments
 from gradloom.compiler.passes.rounding import round_compared_values
 from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
 from gradloom.compiler.passes.simplify import simplify
@@ -71,6 +73,7 @@ PASSES = (
         PRODUCTS,
         [Form.OPERANDS_CAST, Form.ATTENTION_LOWERED],
     ),
+    Pass("direct convolution", use_direct_convolution, CONVOLUTIONS, [Form.OPERANDS_CAST]),
     Pass("Winograd", use_winograd, CONVOLUTIONS, [Form.OPERANDS_CAST]),
     Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, ensures=[Form.WINDOWS_EXPANDED]),
     Pass("simplify windows", simplify, _WINDOWS, ensures=_SIMPLE),
@@ -85,6 +88,7 @@ PASSES = (
         [Form.OPERANDS_ALIGNED],
     ),
     Pass("merge sort", expand_sorts, {Op.ARGSORT}, [Form.NO_EMPTY_TENSORS]),
+    Pass("block moments", use_block_moments, {Op.SUM}),
     Pass("fused column sums", fuse_column_sums, None, [Form.OPERANDS_ALIGNED]),
     Pass("split-K", split_long_sums, None, [Form.NO_EMPTY_TENSORS, Form.OPERANDS_ALIGNED]),
     Pass("loop counters", add_loop_counters, {Op.SCAN}, ensures=[Form.LOOPS_COUNTED]),

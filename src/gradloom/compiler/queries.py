@@ -8,7 +8,13 @@ from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, FLASH_ATTENTIONS, REDUCTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import matrix_family_for
-from gradloom.schedules.problems import AttentionShape, MatmulShape, MatrixFamily
+from gradloom.schedules.problems import (
+    AttentionShape,
+    DirectShape,
+    MatmulShape,
+    MatrixFamily,
+    WindowAxis,
+)
 
 
 def matmul_shape(node: Node) -> MatmulShape:
@@ -20,6 +26,21 @@ def attention_shape(node: Node) -> AttentionShape:
     query, key = node.operands[:2]
     batch, heads, queries, size = query.shape
     return AttentionShape(batch * heads, queries, key.shape[2], size)
+
+
+def direct_shape(node: Node) -> DirectShape:
+    """The sizes of a direct convolution. Its weight's gradient has those of the convolution."""
+    (source, filters), result, window = node.operands, node, node.attribute
+    if node.op is Op.DIRECT_WEIGHT_GRADIENT:
+        (result, source), filters = node.operands, node
+    is_transposed = node.op is Op.DIRECT_INPUT_GRADIENT
+    rows, columns = (
+        WindowAxis(source.shape[1 + n], result.shape[1 + n], size, step, pad, gap, is_transposed)
+        for n, (size, step, (pad, _), gap) in enumerate(zip(*window, strict=True))
+    )
+    inputs, channels = filters.shape[-2:]
+    outputs = channels * inputs // source.shape[-1]
+    return DirectShape(result.shape[0], (rows, columns), channels, inputs, outputs)
 
 
 def is_row_reduction(node: Node) -> bool:

@@ -67,6 +67,9 @@ class Op(enum.Enum):
     # Sums down the columns of each block of so many rows: [rows, columns, 1] -> [blocks, columns].
     # Only the compiler makes these.
     PARTIAL_COLUMN_SUM = enum.auto()
+    # The `Moments` of each block of so many rows: [outer, length, inner] -> [3, outer, inner,
+    # blocks]. Only the compiler makes these: see compiler/passes/moments.py.
+    BLOCK_MOMENTS = enum.auto()
 
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
@@ -92,6 +95,11 @@ class Op(enum.Enum):
     # makes these: see compiler/passes/winograd.py.
     WINOGRAD = enum.auto()
     WINOGRAD_FILTER_GRADIENT = enum.auto()
+    # Convolutions of small groups, with a Window. Filters are [*taps, in of a group, out]. Only the
+    # compiler makes these: see compiler/passes/direct_convolution.py.
+    DIRECT_CONVOLUTION = enum.auto()  # images, filters
+    DIRECT_INPUT_GRADIENT = enum.auto()  # output gradient, filters
+    DIRECT_WEIGHT_GRADIENT = enum.auto()  # output gradient, images -> [parts, *the filters' shape]
 
     # The attribute is an Attending. The operands are query, key and value as [batch, heads,
     # positions, size], then two [batch, heads, queries, keys]: a bias that is added to the scores,
@@ -138,6 +146,7 @@ REDUCTIONS = _between(Op.SUM, Op.MIN)
 ATTENTIONS = _between(Op.ATTENTION, Op.ATTENTION_VALUE_GRADIENT)
 FLASH_ATTENTIONS = _between(Op.FLASH_ATTENTION, Op.FLASH_VALUE_GRADIENT)
 CONVOLUTIONS = _between(Op.CONVOLUTION, Op.CONVOLUTION_WEIGHT_GRADIENT)
+DIRECT_CONVOLUTIONS = _between(Op.DIRECT_CONVOLUTION, Op.DIRECT_WEIGHT_GRADIENT)
 POOLINGS = _between(Op.MAX_POOL, Op.SUM_POOL_GRADIENT)
 PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
 SCANS = frozenset({Op.SCAN, Op.SCAN_RESULT})

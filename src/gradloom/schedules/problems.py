@@ -14,8 +14,8 @@ from typing import NamedTuple
 from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import Index
-from gradloom.kernel.language import Buffer
+from gradloom.kernel.index import Coordinates, Index
+from gradloom.kernel.language import Buffer, Type
 from gradloom.kernel.values import Value
 
 
@@ -94,14 +94,103 @@ class Rows(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Reduce the middle axis of [outer, length, inner]."""
+    """Reduce the middle axis of [outer, length, inner], with a term for each reduction."""
 
     outer: int
     length: int
     inner: int
-    reduction: Reduction
+    reductions: list[Reduction]
+    load: Callable[[Index, Index, Index], list[Value]]
+    store: Callable[[Index, Index, list[Value]], None]
+
+
+class Moments(NamedTuple):
+    """Three numbers for each block of `rows` along the middle axis of [outer, length, inner].
+
+    They are a centre near the block's mean, the mean less that centre, and the sum of squares about
+    the mean. The first two stay apart, since their sum would round away the spread of large values.
+    """
+
+    outer: int
+    length: int
+    inner: int
+    rows: int
     load: Callable[[Index, Index, Index], Value]
-    store: Callable[[Index, Index, Value], None]
+    store: Callable[[Index, Index, Index, list[Value]], None]  # (outer, block, column, moments)
+
+    @property
+    def blocks(self) -> int:
+        return ceiling_divide(self.length, self.rows)
+
+    def count_of(self, builder: Builder, block: Index) -> Value:
+        if self.length % self.rows == 0:
+            return builder.constant(self.rows, Type.FLOAT)
+        left = builder.integer(self.length - block * self.rows)
+        return left.at_most(self.rows).convert(Type.FLOAT)
+
+    @staticmethod
+    def of_sums(centre: Value, offsets: Value, squares: Value, count: Value) -> list[Value]:
+        """The moments, from the sums of the offsets from the centre and of their squares."""
+        error = offsets / count
+        return [centre, error, (squares - offsets * error).at_least(0.0)]
+
+
+class WindowAxis(NamedTuple):
+    """How a window slides along one axis, from a source of one extent to a result of another."""
+
+    source_extent: int
+    extent: int
+    size: int
+    stride: int
+    padding: int  # before the first element
+    dilation: int
+    is_transposed: bool  # the source is the convolution's output, as in its input's gradient
+
+    @property
+    def skips_taps(self) -> bool:
+        return self.is_transposed and self.stride > 1
+
+    def source(self, place: Index, tap: Index) -> Index | None:
+        """Where a tap reads, which may be past an edge. None if it falls between two strides."""
+        if not self.is_transposed:
+            return place * self.stride + tap * self.dilation - self.padding
+        window, rest = divmod(place + self.padding - tap * self.dilation, self.stride)
+        assert not rest.terms
+        return None if rest.constant else window
+
+
+class DirectShape(NamedTuple):
+    """A convolution in which each group of channels has only a few."""
+
+    batch: int
+    axes: tuple[WindowAxis, WindowAxis]
+    channels: int  # of the result
+    group_inputs: int
+    group_outputs: int
+
+    @property
+    def taps(self) -> int:
+        return self.axes[0].size * self.axes[1].size
+
+
+ImageLoad = Callable[[Index, Index, Index, Index], Value]  # (image, y, x, channel)
+
+
+class DirectConvolution(NamedTuple):
+    shape: DirectShape
+    source: ImageLoad
+    weight: Callable[[Index, Index, Index, Index], Value]  # (tap y, tap x, in of a group, out)
+    store: Callable[[Coordinates, Value], None]  # at (image, y, x, channel)
+
+
+class DirectWeightGradient(NamedTuple):
+    """The gradient of the weights, as partial sums that the compiler adds up."""
+
+    shape: DirectShape
+    parts: int
+    gradient: ImageLoad
+    source: ImageLoad
+    store: Callable[[Coordinates, Value], None]  # at (part, tap y, tap x, in of a group, out)
 
 
 class MatmulShape(NamedTuple):
@@ -279,18 +368,27 @@ class AttentionFamily(NamedTuple):
     backward: Callable[[Builder, AttentionBackward], None]
 
 
+class DirectFamily(NamedTuple):
+    convolution: Callable[[Builder, DirectConvolution], None]
+    weight_gradient: Callable[[Builder, DirectWeightGradient], None]
+    gradient_parts: Callable[[Capabilities, DirectShape], int]
+
+
 class Family(NamedTuple):
     """The schedules for one kind of hardware."""
 
     map: Callable[[Builder, Map], None]
     rows: Callable[[Builder, Rows], None]
     columns: Callable[[Builder, Columns], None]
+    moments: Callable[[Builder, Moments], None]
+    direct: DirectFamily
     matmul: Callable[[Builder, Matmul], None]
     scatter: Callable[[Builder, Scatter], None]
     cached_attention: Callable[[Builder, CachedAttention], None]
     # How much of a summed axis one kernel should take. The compiler adds up the partial results.
     split_k_length: Callable[[Capabilities, MatmulShape], int]
     reduction_length: Callable[[Capabilities, int, int, int], int]  # (outer, length, inner)
+    moment_rows: Callable[[Capabilities, int, int], int]  # (length, inner)
     scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
     cache_parts: Callable[[Capabilities, int, int], int]  # (queries, rows)
     # For (rows, columns), the `block_rows` of `ColumnSums`; None if they are not worth fusing.

@@ -3,7 +3,7 @@
 There are three cases: maps (elementwise operations) with maps, maps with reductions over one row
 length (a row program), and maps after a product or a column reduction (epilogue fusion). A kernel
 joins one whose result it reads. Partial column sums may also join a row program or a product that
-reads their terms.
+reads their terms, and column reductions of one tensor share a kernel.
 """
 
 from collections import Counter, defaultdict
@@ -19,10 +19,11 @@ from gradloom.graph.ops import FLASH_ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
+_MOST_COLUMN_REDUCTIONS = 4
 _MOST_COLUMN_SUMS = 4  # in one row program, where each takes a row's worth of registers
 
 
-_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.TRANSFORM, Kind.WINOGRAD)
+_WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.DIRECT, Kind.TRANSFORM, Kind.WINOGRAD)
 # FlashAttention results that the same kernel computes as another, in one pass over the scores.
 _COMPANIONS = {
     Op.FLASH_LOGSUMEXP: Op.FLASH_ATTENTION,
@@ -73,6 +74,9 @@ def _walk_same_elements(roots: list[Node]) -> bool:
         blocks = [root.attribute for root in roots if root.op is Op.PARTIAL_COLUMN_SUM]
         fits = len(blocks) <= _MOST_COLUMN_SUMS and len(set(blocks)) <= 1
         return fits and not others and {rows, rows * length}.issuperset(walked)
+    if all(kind_of(root) is Kind.COLUMNS for root in scheduled):
+        shapes = {root.operands[0].shape for root in scheduled}
+        return len(shapes) == len(sizes) == 1 and len(scheduled) <= _MOST_COLUMN_REDUCTIONS
     return len(scheduled) == len(sizes) == 1 and kind_of(scheduled[0]) in _WITH_EPILOGUE
 
 
@@ -121,12 +125,29 @@ class _Fusion:
             earlier = self.groups[partner]
             if not group.ancestors & earlier.bit:
                 self._merge(earlier, group)
+        if kind_of(root) is Kind.COLUMNS:
+            self._join_sibling(root, group)
         while True:
             latest_first = sorted(group.needs, key=lambda x: -self._positions[x.roots[-1]])
             producer = next((x for x in latest_first if self._can_merge(x, group)), None)
             if producer is None:
                 return
             self._merge(producer, group)
+
+    def _join_sibling(self, root: Node, group: FusionGroup) -> None:
+        """Take in an earlier column reduction of the same tensor, which is then read only once.
+
+        The totals of two such kernels' partial results share a kernel in the same way.
+        """
+        large = [x for x in group.reads if 2 * x.size > root.operands[0].size and x.operands]
+        alike = [y for x in large if x in self.groups for y in self.groups[x].roots]
+        readers = {reader for source in (*large, *alike) for reader in self._readers[source]}
+        for reader in sorted(readers, key=self._positions.__getitem__):
+            other = self.groups.get(reader, group)
+            is_sibling = other is not group and kind_of(reader) is Kind.COLUMNS
+            if is_sibling and not group.ancestors & other.bit and self._can_merge(other, group):
+                self._merge(other, group)
+                return
 
     def join_column_sums(self) -> None:
         """Move each kernel of partial column sums to the row program that shares most loads."""

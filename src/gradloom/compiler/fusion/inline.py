@@ -14,6 +14,7 @@ from gradloom.compiler.queries import bindings_needed, is_on_matrix_units, matri
 from gradloom.dtypes import HALVES, Shape
 from gradloom.graph.node import Node, behind_reshapes, behind_views, topological_order
 from gradloom.graph.ops import (
+    DIRECT_CONVOLUTIONS,
     FLASH_ATTENTIONS,
     MAPS,
     ORDER_KEEPING_VIEWS,
@@ -24,6 +25,7 @@ from gradloom.kernel.capabilities import Capabilities
 
 # Computing so many operations again (rematerialisation) costs less than a store and a load.
 _CHEAP = 4
+_CHEAP_AFFINE = 6
 # A scalar is computed outside a kernel's loops, so it may cost more.
 _CHEAP_SCALAR = 64
 _COSTLY_MAPS = frozenset(
@@ -31,14 +33,18 @@ _COSTLY_MAPS = frozenset(
     | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
 )
 # Operations that may read an element of an operand more than once.
-_REPEATING = FLASH_ATTENTIONS | {
-    Op.BROADCAST,
-    Op.REINDEX,
-    Op.GATHER,
-    Op.MATMUL,
-    Op.SCATTER_ADD,
-    Op.CACHED_ATTENTION,
-}
+_REPEATING = (
+    FLASH_ATTENTIONS
+    | DIRECT_CONVOLUTIONS
+    | {
+        Op.BROADCAST,
+        Op.REINDEX,
+        Op.GATHER,
+        Op.MATMUL,
+        Op.SCATTER_ADD,
+        Op.CACHED_ATTENTION,
+    }
+)
 _GENERATED = (Op.CONSTANT, Op.IOTA, Op.RANDOM)
 # These bound the recursion that writes a kernel, and the kernel's length.
 _DEEPEST_INLINING = 48
@@ -106,10 +112,13 @@ def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
         elif node.op in MAPS:
             operations += 10 if node.op in _COSTLY_MAPS else 1
         large = sum(source.size >= node.size for source in sources)
+        # A norm's result is made again from its input, with a few numbers for each channel.
+        is_affine = large == 1 and sum(x.size for x in sources) < node.size * 17 // 16
+        most = _CHEAP_AFFINE if is_affine else _CHEAP
         if (
             node.op not in MAPS
             or (node.size == 1 and operations <= _CHEAP_SCALAR and len(sources) <= 2)
-            or (operations <= _CHEAP and large <= 1 and len(sources) <= 3)
+            or (operations <= most and large <= 1 and len(sources) <= (most if is_affine else 3))
         ):
             cheap[node] = _Cost(operations, sources)
     return cheap
@@ -118,7 +127,7 @@ def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
 def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
     if node.op not in MAPS and cost is not None:
         return True  # a view or a generated value
-    if any(use.root.op is Op.MATMUL for use in uses):
+    if any(use.root.op is Op.MATMUL or use.root.op in DIRECT_CONVOLUTIONS for use in uses):
         # A product loads each element many times, so a map is better fused into the kernel that
         # makes the operand. The exception is a map of an input, which no kernel makes, such as the
         # cast and the scaling of a batch of pictures.

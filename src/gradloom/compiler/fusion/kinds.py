@@ -4,7 +4,7 @@ import enum
 
 from gradloom.compiler.queries import is_row_reduction
 from gradloom.graph.node import Node
-from gradloom.graph.ops import FLASH_ATTENTIONS, REDUCTIONS, SCANS, Op
+from gradloom.graph.ops import DIRECT_CONVOLUTIONS, FLASH_ATTENTIONS, REDUCTIONS, SCANS, Op
 
 # A column reduction this short is unrolled, and then inlines like any map.
 _LONGEST_INLINE_REDUCTION = 32
@@ -14,7 +14,9 @@ class Kind(enum.Enum):
     MAP = enum.auto()
     ROWS = enum.auto()
     COLUMNS = enum.auto()
+    MOMENTS = enum.auto()
     MATMUL = enum.auto()
+    DIRECT = enum.auto()
     TRANSFORM = enum.auto()
     WINOGRAD = enum.auto()
     SCATTER = enum.auto()
@@ -36,6 +38,8 @@ _KINDS = {
     Op.WRITE_ROWS: Kind.WRITE,
     Op.CACHED_ATTENTION: Kind.CACHED_ATTENTION,
     Op.PARTIAL_COLUMN_SUM: Kind.ROWS,
+    Op.BLOCK_MOMENTS: Kind.MOMENTS,
+    **dict.fromkeys(DIRECT_CONVOLUTIONS, Kind.DIRECT),
     **dict.fromkeys(FLASH_ATTENTIONS, Kind.ATTENTION),
     **dict.fromkeys(SCANS, Kind.LOOP),
 }

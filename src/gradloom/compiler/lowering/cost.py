@@ -6,7 +6,7 @@ from collections import Counter
 from gradloom.compiler.lowering.lower import KernelSpec
 from gradloom.compiler.queries import matmul_shape
 from gradloom.graph.node import Node
-from gradloom.graph.ops import MAPS, VIEWS, Op
+from gradloom.graph.ops import DIRECT_CONVOLUTIONS, MAPS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import Cost
 
@@ -46,6 +46,11 @@ def _flops(node: Node) -> int:
         query, key = node.operands[:2]
         one = (1 if node.attribute.is_causal else 2) * query.size * key.shape[-2]
         return _ATTENTION_PRODUCTS[node.op] * one
+    if node.op in DIRECT_CONVOLUTIONS:
+        # Each weight meets each position of the convolution's output, which a gradient has first.
+        outputs = node if node.op is Op.DIRECT_CONVOLUTION else node.operands[0]
+        filters = node if node.op is Op.DIRECT_WEIGHT_GRADIENT else node.operands[1]
+        return 2 * math.prod(outputs.shape[:-1]) * math.prod(filters.shape[-4:])
     return 2 * math.prod(matmul_shape(node)) if node.op is Op.MATMUL else 0
 
 

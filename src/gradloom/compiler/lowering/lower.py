@@ -7,11 +7,12 @@ its store function (its epilogue).
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gradloom.compiler.fusion.kinds import Kind, kind_of, leader_of
 from gradloom.compiler.lowering.attention import lower_attention
+from gradloom.compiler.lowering.convolution import lower_direct_convolution
 from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
 from gradloom.compiler.lowering.kv_cache import cached_attention, row_writing
 from gradloom.compiler.lowering.layouts import GuardedState, RowOfMemory, Slice, SliceOfMemory
@@ -35,7 +36,7 @@ from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, un
 from gradloom.kernel.language import Buffer, Routine
 from gradloom.kernel.values import Value
 from gradloom.schedules import family_for
-from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
+from gradloom.schedules.problems import Columns, Map, Matmul, Moments, Scatter
 from gradloom.schedules.transforms import transformed
 
 COUNTER_MEMORY = "counter"  # the name of a scan's counter: the row that its loop has reached
@@ -121,10 +122,11 @@ class _Lowering:
         if kind is Kind.MATMUL:
             sizes: Shape = matmul_shape(leader)
         else:
-            sizes = leader.operands[0].shape if kind in (Kind.ROWS, Kind.COLUMNS) else leader.shape
+            reduces = kind in (Kind.ROWS, Kind.COLUMNS, Kind.MOMENTS)
+            sizes = leader.operands[0].shape if reduces else leader.shape
         parts = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
         parts = [name.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for name in parts]
-        parts = [name for name in parts if name != kind.name]
+        parts = [name for name in parts if name not in (kind.name, Op.BLOCK_MOMENTS.name)]
         parts = list(dict.fromkeys(parts))[:_NAMED_MAPS]
         extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
         return "_".join([kind.name, extents, *parts]).lower()
@@ -134,7 +136,9 @@ class _Lowering:
             Kind.MAP: self._map,
             Kind.ROWS: self._rows,
             Kind.COLUMNS: self._columns,
+            Kind.MOMENTS: self._moments,
             Kind.MATMUL: self._matmul,
+            Kind.DIRECT: self._direct,
             Kind.TRANSFORM: self._transform,
             Kind.WINOGRAD: self._winograd,
             Kind.SCATTER: self._scatter,
@@ -148,19 +152,17 @@ class _Lowering:
             buffer.is_uniform = True
         return routine
 
-    def _store_roots(
-        self, at: Coordinates, shape: Shape, leader_value: Value | None = None
-    ) -> None:
-        """The epilogue: compute and store the roots at one element, given the leader's value."""
+    def _finish(self, at: Coordinates, value: Value) -> None:
+        """Run the epilogue on the leader's value at `at`."""
+        self._store_roots(at, self._leader.shape, {self._leader: value})
+
+    def _store_roots(self, at: Coordinates, shape: Shape, made: Mapping[Node, Value]) -> None:
+        """The epilogue: compute and store the roots at one element, given those already `made`."""
         known: dict[Node, Callable[[], Value]] = {}
         evaluator = Evaluator(self._builder, self._sources, known)
         for root in self._roots:
             own = reshape(at, shape, root.shape)
-            value = (
-                leader_value
-                if leader_value is not None and root is self._leader
-                else evaluator.compute(root, own)
-            )
+            value = made[root] if root in made else evaluator.compute(root, own)
             known[root] = given(as_stored(self._root_memories, root, value))
         # The stores come last, because a root may overwrite what another reads.
         for root, memory in self._root_memories.items():
@@ -176,29 +178,50 @@ class _Lowering:
         ]
         columns = math.gcd(*lengths) if lengths else size
         shape = (size // columns, columns)
-        problem = Map(*shape, lambda row, column: self._store_roots((row, column), shape))
+        problem = Map(*shape, lambda row, column: self._store_roots((row, column), shape, {}))
         self._family.map(self._builder, problem)
 
     def _columns(self) -> None:
-        leader = self._leader
-        (x,) = leader.operands
-        outer, length, inner = x.shape
+        totals = [root for root in self._roots if kind_of(root) is Kind.COLUMNS]
+
+        def store(outer: Index, column: Index, values: list[Value]) -> None:
+            made = dict(zip(totals, values, strict=True))
+            self._store_roots((outer, column), self._leader.shape, made)
+
+        outer, length, inner = self._leader.operands[0].shape
         problem = Columns(
             outer,
             length,
             inner,
-            reduction_of(self._builder, leader),
-            lambda *at: self._loads.value(x, at),
-            lambda outer, column, total: self._store_roots((outer, column), leader.shape, total),
+            [reduction_of(self._builder, total) for total in totals],
+            lambda *at: [self._loads.value(total.operands[0], at) for total in totals],
+            store,
         )
         self._family.columns(self._builder, problem)
+
+    def _moments(self) -> None:
+        leader, memory = self._leader, self._root_memories[self._leader]
+        (x,) = leader.operands
+
+        def store(outer: Index, block: Index, column: Index, moments: list[Value]) -> None:
+            for number, value in enumerate(moments):
+                memory.store(flatten((Index(number), outer, column, block), leader.shape), value)
+
+        outer, length, inner = x.shape
+        problem = Moments(
+            outer, length, inner, leader.attribute, lambda *at: self._loads.value(x, at), store
+        )
+        self._family.moments(self._builder, problem)
+
+    def _direct(self) -> None:
+        lower_direct_convolution(self._builder, self._leader, self._loads, self._finish)
 
     def _matmul(self) -> None:
         leader, shape = self._leader, matmul_shape(self._leader)
 
         def store(batch: Index, row: Index, column: Index, total: Value) -> None:
             at = (*unflatten(batch, leader.shape[:-2]), row, column)
-            self._store_roots(at, leader.shape, total)
+            self._finish(at, total)
 
         a, b = leader.operands
         builder, sources = self._builder, self._sources
@@ -244,18 +267,12 @@ class _Lowering:
             for y, n, value in transformed(
                 matrix, lambda *in_square: self._loads.value(x, (*in_square, *at))
             ):
-                self._store_roots((outer, y, middle, n, inner), leader.shape, value)
+                self._finish((outer, y, middle, n, inner), value)
 
         self._family.map(self._builder, Map(shape[0], shape[1], element, work=side**2))
 
     def _winograd(self) -> None:
-        leader = self._leader
-        lower_winograd(
-            self._builder,
-            leader,
-            self._loads,
-            lambda at, value: self._store_roots(at, leader.shape, value),
-        )
+        lower_winograd(self._builder, self._leader, self._loads, self._finish)
 
     def _attention(self) -> None:
         lower_attention(self._builder, self._roots, self._sources, self._root_memories)

@@ -1,16 +1,28 @@
 """Implicit GEMM: convolution and its two gradients as products whose im2col matrix is a view."""
 
+import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gradloom.compiler.passes.windows import Readers, patches_of, tap_axes_of, window_view
+from gradloom.compiler.passes.windows import (
+    Readers,
+    Taps,
+    own_taps,
+    patches_of,
+    tap_axes_of,
+    window_view,
+)
 from gradloom.dtypes import Shape
 from gradloom.graph import build
 from gradloom.graph.attributes import Window
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
+from gradloom.schedules.problems import ceiling_divide, round_up
+
+_FEW_CHANNELS = 8  # no more than these leave most of a product's tile empty
+_CHUNK = 8  # elements that matrix units load together
 
 
 def _matrix(x: Node, row_axes: int) -> Node:
@@ -32,12 +44,6 @@ def _side_by_side(x: Node) -> Node:
     return x if len(x.shape) == 2 else build.transpose(x, (1, 0, 2))
 
 
-def _filters(weights: Node, groups: int) -> Node:
-    """[groups, out of one group, *taps, in], without the first axis if there is one group."""
-    outputs, *others = weights.shape
-    return weights if groups == 1 else build.reshape(weights, (groups, outputs // groups, *others))
-
-
 def _is_depthwise(images: Shape, weights: Shape) -> bool:
     """Whether each group has one channel in and out, so a product would have nothing to reuse."""
     return weights[-1] == 1 and weights[0] == images[-1] > 1
@@ -50,79 +56,174 @@ def _weighted_taps(view: Node, weights: Node, window: Window) -> Node:
     return build.reduce(Op.SUM, build.apply(Op.MULTIPLY, view, by_tap), tap_axes_of(window))
 
 
+def _is_thin(window: Window, made: int, taken: int) -> bool:
+    """Whether an unstrided window makes a few channels from many, such as a picture."""
+    is_plain = max(window.stride) == 1 and math.prod(window.size) > 1
+    return is_plain and made <= _FEW_CHANNELS and taken >= 4 * made
+
+
+def _summed_shares(
+    kind: type[Taps], source: Node, window: Window, places: Shape, filters: Node
+) -> Node:
+    """A thin convolution by kn2row, with filters [1, taps, in, out].
+
+    One product makes each position's share for every tap, and each result then sums its shares.
+    """
+    _, taps, inputs, outputs = filters.shape
+    by_share = build.reshape(build.transpose(filters, (0, 1, 3, 2)), (taps * outputs, inputs))
+    shares = build.matmul(_matrix(source, 1 + len(places)), build.transpose_matrices(by_share))
+    shares = build.reshape(shares, (*source.shape[:-1], taps * outputs))
+    return build.reduce(Op.SUM, own_taps(kind, shares, window, places), tap_axes_of(window))
+
+
+def _with_folded_columns(images: Node, window: Window) -> tuple[Node, Window] | None:
+    """Images of a few channels, copied with each row of a window as the channels of one position.
+
+    Three channels fill no vector, so the windows of a first layer would have to be gathered an
+    element at a time, or stored whole. This copy is several times smaller than that. It comes with
+    the window that is left, which is one column wide. None if nothing would be gained.
+    """
+    channels, (*rows, columns) = images.shape[-1], window.size
+    is_narrow = channels < _FEW_CHANNELS and channels * columns >= 2 * _CHUNK - 1
+    if not is_narrow or math.prod(rows) < 2 * math.prod(window.stride[:-1]):
+        return None
+    fields = list(zip(window, (1, 1, (0, 0), 1), strict=True))
+    across = Window(*((*(unit for _ in rows), field[-1]) for field, unit in fields))
+    down = Window(*((*field[:-1], unit) for field, unit in fields))
+    patches = patches_of(images, across)
+    patches = build.reshape(patches, (*patches.shape[: len(images.shape) - 1], columns * channels))
+    shape = (*patches.shape[:-1], round_up(columns * channels, _CHUNK))
+    return build.copy_of(build.padded_to(patches, shape)), down
+
+
 def _convolution(node: Node) -> Node:
     (images, weights), window = node.operands, node.attribute
-    patches, groups = patches_of(images, window), build.group_count(images.shape, weights.shape)
+    groups = build.group_count(images.shape, weights.shape)
     if _is_depthwise(images.shape, weights.shape):
-        return _weighted_taps(patches, weights, window)
-    filters = _filters(_matrix(weights, 1), groups)
-    patches = _by_group(patches, len(node.shape) - 1, groups)
-    return _side_by_side(build.matmul(patches, build.transpose_matrices(filters)))
-
-
-def _convolution_input_gradient(node: Node) -> Node:
-    (gradient, weights), window = node.operands, node.attribute
-    groups, rank = build.group_count(node.shape, weights.shape), len(window.size)
-    if groups == 1 and max(window.stride) > 1 and max(window.dilation) == 1:
-        return _strided_input_gradient(node)
-    readers = window_view(Readers, gradient, window, node.shape[1:-1], window.size)
-    if _is_depthwise(node.shape, weights.shape):
-        return _weighted_taps(readers, weights, window)
-    taps, inputs = math.prod(window.size), weights.shape[-1]
-    filters = _filters(build.reshape(weights, (weights.shape[0], taps, inputs)), groups)
-    *leading, outputs, _, _ = filters.shape
-    first = len(leading)
-    by_tap = build.transpose(filters, (*range(first), first + 1, first, first + 2))
-    by_tap = build.reshape(by_tap, (*leading, taps * outputs, inputs))
-    return _side_by_side(build.matmul(_by_group(readers, 1 + rank, groups), by_tap))
+        return _weighted_taps(patches_of(images, window), weights, window)
+    if groups == 1 and (folded := _with_folded_columns(images, window)):
+        images, window = folded
+        weights = build.reshape(weights, (*weights.shape[:-2], math.prod(weights.shape[-2:])))
+        weights = build.copy_of(build.padded_to(weights, (*weights.shape[:-1], images.shape[-1])))
+    by_group = (groups, weights.shape[0] // groups, math.prod(window.size), weights.shape[-1])
+    if groups == 1 and _is_thin(window, weights.shape[0], weights.shape[-1]):
+        filters = build.transpose(build.reshape(weights, by_group), (0, 2, 3, 1))
+        return _summed_shares(Taps, images, window, node.shape[1:-1], filters)
+    patches = _by_group(patches_of(images, window), len(node.shape) - 1, groups)
+    by_output = build.reshape(weights, (*patches.shape[:-2], by_group[1], patches.shape[-1]))
+    return _side_by_side(build.matmul(patches, build.transpose_matrices(by_output)))
 
 
 class _Phases(NamedTuple):
-    """One axis of a strided window, where input element i is (place * stride + phase - shift)."""
+    """Consecutive phases along one axis that equally many taps reach, from the same windows.
 
+    Input element i is at place * stride + phase - shift. Tap t of a phase is the window's tap
+    first_tap + t * tap_step + (the phase's number among these), in window place + lead - t * gap.
+    """
+
+    length: int
+    taps: int
+    first_tap: int = 0
+    tap_step: int = 1
+    lead: int = 0
+    gap: int = 1
+
+
+def _phases(size: int, stride: int, padding: int, dilation: int) -> list[_Phases]:
+    common, runs = math.gcd(stride, dilation), list[_Phases]()
+    for phase in range(stride):
+        taps = [tap for tap in range(size) if (phase + padding - tap * dilation) % stride == 0]
+        own = _Phases(1, 0)
+        if taps:
+            lead = (phase + padding - taps[0] * dilation) // stride
+            own = _Phases(1, len(taps), taps[0], stride // common, lead, dilation // common)
+        last = runs[-1] if runs else None
+        follows = last and last.first_tap + (last.length if taps else 0)
+        if last and last._replace(length=1, first_tap=follows or 0) == own:
+            runs[-1] = last._replace(length=last.length + 1)
+        else:
+            runs.append(own)
+    return runs
+
+
+class _StridedAxis(NamedTuple):
     shift: int
     places: int
-    lead: int  # how many windows after its own place's can reach an element
-    taps: int  # how many windows reach an element
-    filler: tuple[int, int]  # zero weights around the real ones, to make them taps * stride
+    runs: list[_Phases]
 
 
-def _phases(extent: int, size: int, stride: int, padding: int) -> _Phases:
-    def shifted(shift: int) -> _Phases:
-        lead = (stride - 1 + padding - shift) // stride
-        before = lead * stride - padding + shift
-        taps = -(-(before + size) // stride)
-        places = -(-(extent + shift) // stride)
-        return _Phases(shift, places, lead, taps, (before, taps * stride - before - size))
+def _strided_axis(extent: int, size: int, stride: int, padding: int, dilation: int) -> _StridedAxis:
+    """The shift that takes the fewest products, and then the fewest places."""
+    options = (
+        _StridedAxis(
+            n, ceiling_divide(extent + n, stride), _phases(size, stride, padding - n, dilation)
+        )
+        for n in range(stride)
+    )
+    return min(options, key=lambda axis: (sum(run.taps > 0 for run in axis.runs), axis.places))
 
-    return min(map(shifted, range(stride)), key=lambda phases: phases.places * phases.taps)
+
+def _gradient_of_phases(node: Node, places: Shape, runs: Sequence[_Phases]) -> Node:
+    """[batch, *places, *phases, channels], for one run of phases along each axis."""
+    (gradient, weights), rank = node.operands, len(runs)
+    groups, inputs = build.group_count(node.shape, weights.shape), weights.shape[-1]
+    lengths, taps, first_taps, tap_steps, leads, gaps = zip(*runs, strict=True)
+    ones = (1,) * rank
+    if max(node.attribute.stride) > 1:
+        picking = Window(lengths, tap_steps, tuple((-first, 0) for first in first_taps), ones)
+        weights = window_view(Taps, weights, picking, taps, lengths)
+    by_group = (groups, weights.shape[0] // groups, math.prod(taps), math.prod(lengths) * inputs)
+    filters = build.transpose(build.reshape(weights, by_group), (0, 2, 1, 3))
+    small = Window(taps, ones, tuple((lead, 0) for lead in leads), gaps)
+    if groups == 1 and _is_thin(small, by_group[3], by_group[1]):
+        made = _summed_shares(Readers, gradient, small, places, filters)
+    else:
+        readers = _by_group(window_view(Readers, gradient, small, places, taps), 1 + rank, groups)
+        filters = build.reshape(filters, (*readers.shape[:-2], readers.shape[-1], by_group[3]))
+        made = build.matmul(readers, filters)
+    made = build.reshape(
+        made, (groups, node.shape[0] * math.prod(places), math.prod(lengths), inputs)
+    )
+    made = build.kept_as(build.transpose(made, (1, 2, 0, 3)), node.dtype)
+    return build.reshape(made, (node.shape[0], *places, *lengths, node.shape[-1]))
 
 
-def _strided_input_gradient(node: Node) -> Node:
-    """The input's gradient of a strided convolution, by sub-pixel decomposition.
+def _joined_phases(node: Node, axes: Sequence[_StridedAxis], chosen: Sequence[_Phases]) -> Node:
+    """All phases along the axes after those whose runs are `chosen`. Some may be zeros."""
+    if len(chosen) == len(axes):
+        return _gradient_of_phases(node, tuple(x.places for x in axes), chosen)
+    runs, axis = axes[len(chosen)].runs, 1 + len(axes) + len(chosen)
+    starts = [*itertools.accumulate((run.length for run in runs), initial=0)]
+    reached = [n for n, run in enumerate(runs) if run.taps]
+    parts = []
+    for number, following in zip(reached, [*reached[1:], len(runs)], strict=True):
+        part = _joined_phases(node, axes, [*chosen, runs[number]])
+        zeros = (0 if parts else starts[number], starts[following] - starts[number + 1])
+        parts.append(
+            build.pad(part, [zeros if n == axis else (0, 0) for n in range(len(part.shape))])
+        )
+    return build.concatenate(parts, axis)
+
+
+def _convolution_input_gradient(node: Node) -> Node:
+    """With a stride, this is the sub-pixel decomposition.
 
     Most taps never meet a given element, and those that do depend on its *phase* within a stride.
-    So this is an unstrided convolution with a small window and a set of channels for each phase.
+    So each phase is an unstrided convolution with a small window. Phases with equal windows share a
+    product, as sets of channels. No zero is multiplied, so an infinity stays in its own windows.
     """
     (gradient, weights), window = node.operands, node.attribute
-    (batch, *extent, inputs), rank, stride = node.shape, len(window.size), window.stride
+    (batch, *extent, inputs), rank = node.shape, len(window.size)
+    if _is_depthwise(node.shape, weights.shape):
+        readers = window_view(Readers, gradient, window, node.shape[1:-1], window.size)
+        return _weighted_taps(readers, weights, window)
     befores = (before for before, _ in window.padding)
-    axes = list(map(_phases, extent, window.size, stride, befores))
-    places, taps = tuple(x.places for x in axes), tuple(x.taps for x in axes)
-    small = Window(taps, (1,) * rank, tuple((x.lead, 0) for x in axes), (1,) * rank)
-    readers = window_view(Readers, gradient, small, places, taps)
-
-    filled = build.pad(weights, [(0, 0), *(x.filler for x in axes), (0, 0)])
-    filled = build.reshape(filled, (weights.shape[0], *_interleaved(taps, stride), inputs))
-    tap_axes, phase_axes = range(1, 2 * rank, 2), range(2, 2 * rank + 1, 2)
-    by_tap = build.transpose(filled, (*tap_axes, 0, *phase_axes, 2 * rank + 1))
-    product = build.matmul(_matrix(readers, 1 + rank), _matrix(by_tap, 1 + rank))
-
-    product = build.reshape(product, (batch, *places, *stride, inputs))
+    axes = list(map(_strided_axis, extent, window.size, window.stride, befores, window.dilation))
     order = _interleaved(range(1, rank + 1), range(rank + 1, 2 * rank + 1))
-    whole = build.transpose(product, (0, *order, 2 * rank + 1))
-    whole = build.reshape(whole, (batch, *map(operator.mul, places, stride), inputs))
+    whole = build.transpose(_joined_phases(node, axes, []), (0, *order, 2 * rank + 1))
+    lengths = map(operator.mul, (x.places for x in axes), window.stride)
     inside = (range(x.shift, x.shift + length) for x, length in zip(axes, extent, strict=True))
+    whole = build.reshape(whole, (batch, *lengths, inputs))
     return build.strided_slice(whole, [range(batch), *inside, range(inputs)])
 
 
@@ -132,16 +233,29 @@ def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
 
 def _convolution_weight_gradient(node: Node) -> Node:
     (gradient, images), window = node.operands, node.attribute
-    patches, place_axes = patches_of(images, window), len(gradient.shape) - 1
+    groups, place_axes = build.group_count(images.shape, node.shape), len(gradient.shape) - 1
     if _is_depthwise(images.shape, node.shape):
+        patches = patches_of(images, window)
         spread = (*gradient.shape[:-1], *(1 for _ in window.size), gradient.shape[-1])
         spread_gradient = build.broadcast(build.reshape(gradient, spread), patches.shape)
         products = build.apply(Op.MULTIPLY, patches, spread_gradient)
         by_tap = build.reduce(Op.SUM, products, range(place_axes))
         return build.transpose_matrices(_matrix(by_tap, len(window.size)))
-    groups = build.group_count(images.shape, node.shape)
+    if groups == 1 and _is_thin(window, node.shape[0], node.shape[-1]):
+        # The windows are taken of the gradient, which is the smaller operand.
+        readers = window_view(Readers, gradient, window, images.shape[1:-1], window.size)
+        by_tap = build.transpose_matrices(_matrix(readers, place_axes))
+        by_tap = build.matmul(by_tap, _matrix(images, place_axes))
+        shape = (math.prod(window.size), node.shape[0], node.shape[-1])
+        return build.transpose(build.reshape(by_tap, shape), (1, 0, 2))
+    folded = _with_folded_columns(images, window) if groups == 1 else None
+    patches = patches_of(*(folded or (images, window)))
     by_channel = build.transpose_matrices(_by_group(gradient, place_axes, groups))
-    return build.matmul(by_channel, _by_group(patches, place_axes, groups))
+    product = build.matmul(by_channel, _by_group(patches, place_axes, groups))
+    if folded:
+        product = build.reshape(product, (*node.shape[:-2], patches.shape[-1]))
+        return build.corner(product, (*node.shape[:-2], math.prod(node.shape[-2:])))
+    return product
 
 
 EXPANSIONS = {

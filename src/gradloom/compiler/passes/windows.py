@@ -3,6 +3,7 @@
 They are never stored. They become index arithmetic in the loads of the kernel that uses them.
 """
 
+import math
 from dataclasses import dataclass
 
 from gradloom.dtypes import Scalar, Shape
@@ -11,7 +12,7 @@ from gradloom.graph.attributes import Window
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import within
-from gradloom.kernel.index import Coordinates, Index
+from gradloom.kernel.index import Coordinates, Index, flatten
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,27 @@ class Covers(Taps):
 
     def _along(self, axis: int, place: Index, tap: Index) -> tuple[Index, list[Index]]:
         return (place + self.window.padding[axis][0]) // self.window.stride[axis] - tap, []
+
+
+@dataclass(frozen=True)
+class _OwnTaps:
+    """Windows of a source with a set of channels for each tap, of which each tap sees its own."""
+
+    windows: Taps
+    fill: bytes
+
+    def source(self, at: Coordinates, shape: Shape) -> tuple[Coordinates, list[Index]]:
+        size = self.windows.window.size
+        (*place, channel), conditions = self.windows.source(at, shape)
+        tap = flatten(at[1 + len(size) : -1], size)
+        return (*place, tap * (shape[-1] // math.prod(size)) + channel), conditions
+
+
+def own_taps(kind: type[Taps], x: Node, window: Window, places: Shape) -> Node:
+    """[batch, *source, taps * channels] seen as [batch, *places, *taps, channels]."""
+    shape = (x.shape[0], *places, *window.size, x.shape[-1] // math.prod(window.size))
+    zero = build.encode(0, x.dtype)
+    return Node(Op.REINDEX, (x,), shape, x.dtype, _OwnTaps(kind(window, zero), zero))
 
 
 def window_view(

@@ -1,7 +1,7 @@
 """Normalisation over the last axes, over groups of channels, and over the batch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
@@ -17,8 +17,6 @@ from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
 _FLOAT32_EPSILON = 2.0**-23
-
-Centring = Callable[[Tensor, tuple[int, ...]], tuple[Tensor, Tensor]]
 
 
 def _last_axes(name: str, x: Tensor, normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -46,18 +44,11 @@ def _centred_rows(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return x - (rough_mean + error), where(variance > noise, variance, noise)
 
 
-def _centred_groups(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """`x` less its mean, and its variance, along axes where each sum may be a kernel of its own."""
-    shifted = x - first_along(x, axes)
-    centred = shifted - shifted.mean(axes, keepdims=True)
-    return centred, (centred * centred).mean(axes, keepdims=True)
-
-
-def _normalise(x: Tensor, axes: tuple[int, ...], eps: float, centre: Centring | None) -> Tensor:
+def _normalise(x: Tensor, axes: tuple[int, ...], eps: float, *, centre: bool) -> Tensor:
     def mean(values: Tensor) -> Tensor:
         return values.mean(axes, keepdims=True)
 
-    centred, variance = centre(x, axes) if centre else (x, mean(x * x))
+    centred, variance = _centred_rows(x, axes) if centre else (x, mean(x * x))
     scale = 1 / sqrt(variance + eps)
 
     def rule(gradient: Tensor, result: Tensor) -> Tensor:
@@ -79,7 +70,7 @@ def layer_norm(
 ) -> Tensor:
     """Brings the last axes to mean 0 and variance 1, then scales and shifts them."""
     x = as_float(input)
-    result = _normalise(x, _last_axes("layer_norm", x, normalized_shape), eps, _centred_rows)
+    result = _normalise(x, _last_axes("layer_norm", x, normalized_shape), eps, centre=True)
     return affine("layer_norm", result, as_shape(normalized_shape), weight=weight, bias=bias)
 
 
@@ -94,7 +85,7 @@ def rms_norm(
     """Divides the last axes by their root mean square, then scales them."""
     eps = _FLOAT32_EPSILON if eps is None else eps
     x = as_float(input)
-    result = _normalise(x, _last_axes("rms_norm", x, normalized_shape), eps, None)
+    result = _normalise(x, _last_axes("rms_norm", x, normalized_shape), eps, centre=False)
     return affine("rms_norm", result, as_shape(normalized_shape), weight=weight)
 
 
@@ -117,8 +108,50 @@ def group_norm(
             "Put the channels last."
         )
     by_group = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
-    result = _normalise(by_group, (1, 3), eps, _centred_groups).reshape(x.shape)
-    return affine("group_norm", result, x.shape[-1:], weight=weight, bias=bias)
+    by_channel = by_group.shape[2:]
+    weight, bias = (None if p is None else as_float(p).reshape(by_channel) for p in (weight, bias))
+    return _by_group_statistics(by_group, weight, bias, eps).reshape(x.shape)
+
+
+def _by_group_statistics(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """`x` is [batch, places, groups, channels of a group].
+
+    All three gradients follow from two sums over the places, which one pass over memory makes.
+    """
+    count, first = x.shape[1] * x.shape[3], first_along(x, (1, 3))
+    offset = (x - first).mean((1, 3), keepdims=True)
+    centred = x - first - offset
+    scale = 1 / sqrt((centred * centred).mean((1, 3), keepdims=True) + eps)
+
+    def weighted(values: Tensor) -> Tensor:
+        return values if weight is None else values * weight
+
+    def centred_again() -> Tensor:
+        return recomputed(x) - first - offset
+
+    def total(gradient: Tensor) -> Tensor:
+        return gradient.sum(1, keepdims=True)
+
+    def agreement(gradient: Tensor) -> Tensor:
+        return total(gradient * centred_again()) * scale
+
+    def input_rule(gradient: Tensor, _: Tensor) -> Tensor:
+        # Take out the parts of the gradient that would only shift or stretch a group.
+        shift, stretch = (
+            (weighted(sums) / count).sum(3, keepdims=True)
+            for sums in (total(gradient), agreement(gradient) * scale)
+        )
+        return (weighted(gradient) - shift - centred_again() * stretch) * scale
+
+    result, links = weighted(centred * scale), [(x, input_rule)]
+    if weight is not None:
+        links.append((weight, lambda gradient, _: agreement(gradient).sum((0, 1))))
+    if bias is not None:
+        result = result + as_bias(bias)
+        links.append((bias, lambda gradient, _: total(gradient).sum((0, 1))))
+    return with_gradient(result, *links)
 
 
 @in_float32("input")
@@ -209,7 +242,7 @@ def _by_batch_statistics(
 
     def input_rule(gradient: Tensor, _: Tensor) -> Tensor:
         # Take out the parts of the gradient that would only shift or stretch a channel.
-        shift = gradient.sum(axes) / count
+        shift = gradient.sum(axes) * (1 / count)
         stretch = agreement(gradient) / (count * (variance + eps))
         return (gradient - shift - (recomputed(x) - mean) * stretch) * gain
 

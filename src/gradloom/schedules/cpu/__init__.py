@@ -4,18 +4,33 @@ The size of a task may follow the number of cores. The order of a sum never does
 the same bit for bit whatever the thread count.
 """
 
-from gradloom.schedules.cpu import attention, blocking, cached_attention, maps, matmul, reductions
-from gradloom.schedules.problems import AttentionFamily, Family
+from gradloom.schedules.cpu import (
+    attention,
+    blocking,
+    cached_attention,
+    convolution,
+    maps,
+    matmul,
+    reductions,
+)
+from gradloom.schedules.problems import AttentionFamily, DirectFamily, Family
 
 FAMILY = Family(
     map=maps.schedule_map,
     rows=reductions.schedule_rows,
     columns=reductions.schedule_columns,
+    moments=reductions.schedule_moments,
+    direct=DirectFamily(
+        convolution.schedule_convolution,
+        convolution.schedule_weight_gradient,
+        convolution.gradient_parts,
+    ),
     matmul=matmul.schedule_matmul,
     scatter=maps.schedule_scatter,
     cached_attention=cached_attention.schedule_cached_attention,
     split_k_length=blocking.split_k_length,
     reduction_length=reductions.length_of_one_kernel,
+    moment_rows=reductions.moment_rows,
     scatter_count=lambda capabilities, count, size: count,
     cache_parts=lambda capabilities, queries, rows: 1,
     column_sum_rows=reductions.column_sum_rows,

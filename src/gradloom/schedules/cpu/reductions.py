@@ -1,15 +1,16 @@
-"""Row programs and column reductions on a CPU."""
+"""Row programs, column reductions and moments on a CPU."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import Index
+from gradloom.kernel.index import Index, unflatten
 from gradloom.kernel.language import Buffer, Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.cpu.maps import CACHE_LINE, TASK_ELEMENTS
 from gradloom.schedules.cpu.tiles import even_size
-from gradloom.schedules.problems import Columns, Reduction, Row, Rows, ceiling_divide
+from gradloom.schedules.problems import Columns, Moments, Reduction, Row, Rows, ceiling_divide
 
 # Longer sums are split, which keeps their rounding error small and gives every core a share.
 _LONGEST_ROW = 65536
@@ -20,6 +21,7 @@ _LONGEST_COLUMN = 1024
 _COLUMN_RUN = 32
 _TASK_COLUMNS = 256
 _ROWS_AHEAD = 4
+_MOMENT_ELEMENTS = 2**15  # in a block, which must stay in the cache between two passes
 _MOST_KEPT_VALUES = 8
 
 
@@ -122,31 +124,52 @@ def schedule_rows(builder: Builder, problem: Rows) -> None:
             store(task, column, builder.load(sums, column))
 
 
+class _ColumnTotals:
+    """Running totals in a task's scratch: one for each reduction and each of the task's columns."""
+
+    def __init__(
+        self, builder: Builder, reductions: Sequence[Reduction], first: Index, width: int
+    ) -> None:
+        self._builder, self._first = builder, first
+        self._arrays = [(each, builder.array(width)) for each in reductions]
+
+    def get(self, column: Index) -> list[Value]:
+        return [
+            self._builder.load(array, column - self._first).bitcast(each.identity.type)
+            for each, array in self._arrays
+        ]
+
+    def set(self, column: Index, values: Sequence[Value]) -> None:
+        for (_, array), value in zip(self._arrays, values, strict=True):
+            self._builder.store(array, column - self._first, value.bitcast(Type.FLOAT))
+
+    def clear(self, column: Index) -> None:
+        self.set(column, [each.identity for each, _ in self._arrays])
+
+    def add(self, column: Index, terms: Sequence[Value]) -> None:
+        triples = zip(self._arrays, self.get(column), terms, strict=True)
+        self.set(column, [each.combine(total, term) for (each, _), total, term in triples])
+
+
 def schedule_columns(builder: Builder, problem: Columns) -> None:
     """A task walks down some columns a row at a time, with their totals in its scratch."""
-    inner, reduction = problem.inner, problem.reduction
+    inner = problem.inner
     task_columns = min(inner, even_size(inner, ceiling_divide(inner, _TASK_COLUMNS), CACHE_LINE))
     across = ceiling_divide(inner, task_columns)
     task, _ = builder.launch(problem.outer * across)
     outer, first = task // across, task % across * task_columns
-    identity = reduction.identity.bitcast(Type.FLOAT)
 
     def columns() -> Iterator[Index]:
         return builder.vectors(task_columns, first, inner)
 
-    def read(array: Buffer, column: Index) -> Value:
-        return builder.load(array, column - first).bitcast(reduction.identity.type)
-
-    def add(array: Buffer, column: Index, term: Value) -> None:
-        total = reduction.combine(read(array, column), term)
-        builder.store(array, column - first, total.bitcast(Type.FLOAT))
-
-    totals, recent = builder.array(task_columns), builder.array(task_columns)
+    totals, recent = (
+        _ColumnTotals(builder, problem.reductions, first, task_columns) for _ in range(2)
+    )
     for column in columns():
-        builder.store(totals, column - first, identity)
+        totals.clear(column)
     for run in builder.loop(ceiling_divide(problem.length, _COLUMN_RUN)):
         for column in columns():
-            builder.store(recent, column - first, identity)
+            recent.clear(column)
         for position in builder.loop(_COLUMN_RUN, run * _COLUMN_RUN, problem.length):
             if across > 1:  # the processor's own prefetching does not jump from row to row
                 with builder.prefetching():
@@ -156,8 +179,46 @@ def schedule_columns(builder: Builder, problem: Columns) -> None:
                     ):
                         problem.load(outer, ahead, line * CACHE_LINE)
             for column in columns():
-                add(recent, column, problem.load(outer, position, column))
+                recent.add(column, problem.load(outer, position, column))
         for column in columns():
-            add(totals, column, read(recent, column))
+            totals.add(column, recent.get(column))
     for column in columns():
-        problem.store(outer, column, read(totals, column))
+        problem.store(outer, column, totals.get(column))
+
+
+def moment_rows(capabilities: Capabilities, length: int, inner: int) -> int:
+    most = min(max(_MOMENT_ELEMENTS // inner, 2 * _COLUMN_RUN), 8 * _COLUMN_RUN)
+    return ceiling_divide(length, ceiling_divide(length, most))
+
+
+def schedule_moments(builder: Builder, problem: Moments) -> None:
+    """A task makes two passes over one block, and the second finds it in the cache."""
+    inner, adding = problem.inner, Reduction(builder.constant(0, Type.FLOAT), Value.__add__)
+    width = min(inner, even_size(inner, ceiling_divide(inner, 4 * _TASK_COLUMNS), CACHE_LINE))
+    grid = (problem.outer, problem.blocks, ceiling_divide(inner, width))
+    task, _ = builder.launch(math.prod(grid))
+    outer, block, across = unflatten(task, grid)
+    first, count = across * width, problem.count_of(builder, block)
+
+    def columns() -> Iterator[Index]:
+        return builder.vectors(width, first, inner)
+
+    def elements() -> Iterator[tuple[Index, Value]]:
+        for row in builder.loop(problem.rows, block * problem.rows, problem.length):
+            for column in columns():
+                yield column, problem.load(outer, row, column)
+
+    centres, sums = (_ColumnTotals(builder, [adding] * n, first, width) for n in (1, 2))
+    for column in columns():
+        centres.clear(column)
+        sums.clear(column)
+    for column, value in elements():
+        centres.add(column, [value])
+    for column in columns():
+        centres.set(column, [total / count for total in centres.get(column)])
+    for column, value in elements():
+        offset = value - centres.get(column)[0]
+        sums.add(column, [offset, offset * offset])
+    for column in columns():
+        (centre,), (offsets, squares) = centres.get(column), sums.get(column)
+        problem.store(outer, block, column, Moments.of_sums(centre, offsets, squares, count))

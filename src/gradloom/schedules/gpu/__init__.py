@@ -9,23 +9,31 @@ from gradloom.schedules.gpu import (
     attention,
     cached_attention,
     columns,
+    convolution,
     maps,
     matmul,
     rows,
     scatter,
     tiling,
 )
-from gradloom.schedules.problems import AttentionFamily, Family
+from gradloom.schedules.problems import AttentionFamily, DirectFamily, Family
 
 FAMILY = Family(
     map=maps.schedule_map,
     rows=rows.schedule_rows,
     columns=columns.schedule_columns,
+    moments=columns.schedule_moments,
+    direct=DirectFamily(
+        convolution.schedule_convolution,
+        convolution.schedule_weight_gradient,
+        convolution.gradient_parts,
+    ),
     matmul=matmul.schedule_matmul,
     scatter=scatter.schedule_scatter,
     cached_attention=cached_attention.schedule_cached_attention,
     split_k_length=tiling.split_k_length,
     reduction_length=columns.length_of_one_kernel,
+    moment_rows=columns.moment_rows,
     scatter_count=scatter.count_of_one_scatter,
     cache_parts=cached_attention.cache_parts,
     column_sum_rows=rows.column_sum_rows,
