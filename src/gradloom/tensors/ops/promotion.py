@@ -84,10 +84,9 @@ def promote(*values: TensorLike, at_least: DType = DType.BOOL) -> list[Tensor]:
     Python numbers are weak, as in NumPy 2: they take the type of the tensors if it is of their
     kind or a higher one, in the order bool, integer, float.
     """
-    first, last = values[0], values[-1]
-    are_two_tensors = len(values) == 2 and type(first) is type(last) is Tensor
-    if are_two_tensors and first._node.dtype is last._node.dtype is DType.FLOAT32:
-        return [first, last]  # the usual case, which a deep model meets thousands of times
+    are_two_tensors = len(values) == 2 and type(values[0]) is type(values[1]) is Tensor
+    if are_two_tensors and values[0]._node.dtype is values[1]._node.dtype is DType.FLOAT32:
+        return [*values]  # the usual case, which a deep model meets thousands of times
     items = [value if type(value) in PYTHON_TYPES else as_tensor(value) for value in values]
     dtype, weak_types = DType.BOOL, []
     for item in items:
