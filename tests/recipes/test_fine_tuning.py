@@ -96,6 +96,15 @@ def test_adapters_over_packed_weights_get_the_same_gradients_when_recomputed(dev
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
+def test_a_recipe_trains_adapters_over_4_bits():
+    gl.use_device("reference")
+    recipe = gl.fine_tuning_recipe("notes.txt", "llama", lora=2, weights="q4", context=8)
+    recipe.fit(steps=2)
+    assert (recipe.model.weights, recipe.model.lora_rank) == ("q4", 2)
+    with pytest.raises(gl.errors.UsageError, match="Add --lora"):
+        gl.fine_tuning_recipe("notes.txt", "llama", weights="q4")
+
+
 def test_recomputation_gives_every_weight_its_first_and_second_derivatives():
     model, ids = GPT(9, 5, 2, 1, 8), integers(0, 9, 2, 5)
 

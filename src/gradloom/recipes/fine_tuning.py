@@ -13,6 +13,7 @@ from gradloom.data.text.chat_file import DEFAULT_CONTEXT, ChatDataset, read_chat
 from gradloom.data.text.json_sniffing import ascii_start, is_json
 from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.errors import UsageError
+from gradloom.formats.loading import load
 from gradloom.models import language_model
 from gradloom.models.language_model import LanguageModel, repack
 from gradloom.nn import Module
@@ -130,24 +131,42 @@ def fine_tuning_recipe(
     network: Model,
     *,
     lora: int | None = None,
+    weights: str | None = None,
     context: int | None = None,
     micro_batch: int | None = None,
 ) -> FineTuningRecipe:
     """What `gradloom train --model` does with a published model, on a text or on chats.
 
     `data` is a file, or what `gl.data.text` or `gl.data.chats` returns. `network` is a hub name,
-    a path, or a GPT or a Llama, which is changed in place. `lora` is the rank of adapters to train
-    instead of all the weights.
+    a path, or a decoder, which is changed in place. `lora` is the rank of adapters to train instead
+    of all the weights. `weights` is the format of the frozen matrices under them, such as "q4".
     """
     if micro_batch is not None:
         micro_batch = checked_count("micro_batch", micro_batch)
     path = Path(data) if isinstance(data, str | os.PathLike) else None
     if isinstance(data, ChatDataset) or (path and is_json(path, ascii_start(path))):
-        model, source = open_model(network)
+        model, source = _opened(network, lora, weights)
         return _tuning_on_chats(data, model, source, lora, context, micro_batch)
     prose = Prose(data)
-    model, source = open_model(network)
+    model, source = _opened(network, lora, weights)
     return tuning_on_prose(prose, model, source, lora, context, micro_batch)
+
+
+def _opened(network: Model, rank: int | None, weights: str | None) -> tuple[Module, Source]:
+    if weights == "f32" and rank is not None:
+        raise UsageError("Matrices under adapters are frozen in 16 bits or fewer, and not in f32.")
+    if weights not in (None, "f32") and rank is None:
+        raise UsageError(
+            f"Matrices in {weights} are frozen, so only adapters over them can be trained. Add "
+            "--lora 8, or the rank that the model's adapters have."
+        )
+    if weights is None:
+        return open_model(network)
+    if not isinstance(network, Module):  # each matrix is rounded as it is read
+        return load(network, weights=weights), Path(network)
+    model, source = open_model(network)
+    repack(_language_model(model, source), weights)
+    return model, source
 
 
 def tuning_on_prose(
@@ -219,7 +238,7 @@ def _pace() -> tuple[int, int]:
 def _language_model(model: Module, source: Source) -> LanguageModel:
     if not isinstance(model, LanguageModel):
         raise UsageError(
-            f"Only a GPT or a Llama can be fine-tuned in this way, but {source} is a "
+            f"Only a GPT, a Llama or a Decoder can be fine-tuned in this way, but {source} is a "
             f"{type(model).__name__}. Train it on plain text, without --lora."
         )
     return model

@@ -23,7 +23,7 @@ _TOKENS_IN_BATCH = 1024
 
 class Chats(Kind):
     name = "chats"
-    own_flags = ("context", "lora", "micro_batch")
+    own_flags = ("context", "lora", "weights", "micro_batch")
 
     def recognises(self, flags: DataFlags, model: Module | None) -> bool:
         """JSON for a language model, or JSON with a chat's fields. Other JSON is a table."""

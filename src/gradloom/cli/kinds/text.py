@@ -25,7 +25,7 @@ from gradloom.train.fitting import evaluate
 _TOKENS_IN_BATCH = 4096
 _TOKENS_IN_PRETRAINED_BATCH = 1024  # each has tens of thousands of logits
 _SHAPING = ("layers", "heads", "width", "dropout", "tokenizer", "vocab_size")
-_TUNING = ("lora", "micro_batch")
+_TUNING = ("lora", "weights", "micro_batch")
 
 
 class Text(Kind):

@@ -1,1 +1,1 @@
-"""GPT-2 and Llama models as the Hugging Face hub and transformers keep them."""
+"""Language models as the Hugging Face hub and transformers keep them."""
