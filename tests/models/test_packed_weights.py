@@ -15,6 +15,7 @@ from simulator import Simulator
 import gradloom as gl
 from gradloom import nn
 from gradloom.backends import choice
+from gradloom.compiler.passes import frozen_matrices
 from gradloom.compiler.pipeline import make_plan
 from gradloom.models.matrices import PackedEmbedding, PackedLinear
 
@@ -114,6 +115,23 @@ def test_adapters_train_over_4_bits_and_stay_with_them_in_a_file(tmp_path):
     assert losses[-1].item() < losses[0].item() - 0.05
     gl.save(model, tmp_path / "model")
     assert gl.load(tmp_path / "model")(ids).tolist() == model(ids).tolist()
+
+
+def test_a_large_matrix_is_converted_for_matrix_units_a_slab_at_a_time(monkeypatch):
+    monkeypatch.setattr(choice, "_current", Simulator(has_warpgroups=False))
+    monkeypatch.setattr(frozen_matrices, "_LARGEST_COPY", 256 * 64)
+    layer, x = filled(PackedLinear, normal(600, 64), "q4"), normal(20, 64)
+
+    def results(x):
+        product = layer(x)
+        return product, *gl.grad((product**2).sum(), [x])
+
+    product = x @ layer.values().T
+    expected = product, 2 * product @ layer.values()
+    for found, wanted in zip(gl.compile(results, precision="bf16")(x), expected, strict=True):
+        assert np.linalg.norm(found.numpy() - wanted) < 2**-7 * np.linalg.norm(wanted)
+    plan = make_plan(hardware.graph_of(results, x, precision="bf16"), hardware.AMPERE, "bf16")
+    assert max(plan.temporaries) < 600 * 64 * 2
 
 
 def test_an_outlier_coarsens_only_its_own_group():

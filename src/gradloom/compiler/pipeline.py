@@ -24,9 +24,10 @@ from gradloom.compiler.passes.attention import lower_attention
 from gradloom.compiler.passes.column_sums import fuse_column_sums
 from gradloom.compiler.passes.direct_convolution import use_direct_convolution
 from gradloom.compiler.passes.expansion import expand_windows
-from gradloom.compiler.passes.kv_cache import split_cached_attention
+from gradloom.compiler.passes.frozen_matrices import convert_in_slabs
+from gradloom.compiler.passes.kv_cache import shorten_cached_attention
 from gradloom.compiler.passes.matrix_units import use_matrix_units
-from gradloom.compiler.passes.matvec import matvec_as_row_sums
+from gradloom.compiler.passes.matvec import use_matvecs
 from gradloom.compiler.passes.mixed_precision import insert_casts
 from gradloom.compiler.passes.moments import use_block_moments
 from gradloom.compiler.passes.rounding import round_compared_values
@@ -78,8 +79,9 @@ PASSES = (
     Pass("implicit GEMM and pooling", expand_windows, _WINDOWS, ensures=[Form.WINDOWS_EXPANDED]),
     Pass("simplify windows", simplify, _WINDOWS, ensures=_SIMPLE),
     Pass("round compared values", round_compared_values, PRODUCTS, [Form.WINDOWS_EXPANDED]),
-    Pass("matvec", matvec_as_row_sums, PRODUCTS, _ONLY_MATMULS),
-    Pass("flash decoding", split_cached_attention, {Op.CACHED_ATTENTION}),
+    Pass("matvec", use_matvecs, PRODUCTS, _ONLY_MATMULS),
+    Pass("frozen matrices in slabs", convert_in_slabs, PRODUCTS, [Form.OPERANDS_CAST]),
+    Pass("cached attention", shorten_cached_attention, {Op.CACHED_ATTENTION}),
     Pass(
         "matrix units",
         use_matrix_units,

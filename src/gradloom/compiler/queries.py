@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from gradloom.dtypes import FLOATS
 from gradloom.graph.attributes import MatrixUnits
 from gradloom.graph.node import Node
 from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, FLASH_ATTENTIONS, REDUCTIONS, Op
@@ -41,6 +42,12 @@ def direct_shape(node: Node) -> DirectShape:
     inputs, channels = filters.shape[-2:]
     outputs = channels * inputs // source.shape[-1]
     return DirectShape(result.shape[0], (rows, columns), channels, inputs, outputs)
+
+
+def matvec_operands(node: Node) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """The matrix with its scales, if it has any, and the nodes that the vector is made from."""
+    count = 1 if node.operands[0].dtype in FLOATS else 2
+    return node.operands[:count], node.operands[count:]
 
 
 def is_row_reduction(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """The attributes of operations that need more than a tuple."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradloom.dtypes import Shape
 from gradloom.errors import Float16RangeError, GradloomError, RangeError
@@ -47,6 +47,9 @@ class CacheAttending(NamedTuple):
     scale: float
     window: int | None = None  # a query sees at most so many rows, its own included
     parts: int = 1
+    # Only from the compiler: a Graph that makes the query, and the key and value of the last row.
+    # The operands are then the keys, the values, that row's number, and this graph's inputs.
+    enclosed: Any = None
 
 
 # A word holds so many 4-bit integers, the first in its lowest bits. NIBBLE_ZERO is added to each.

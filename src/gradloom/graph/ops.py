@@ -88,6 +88,9 @@ class Op(enum.Enum):
     WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
     MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or MatrixUnits
+    # A stored matrix [rows, k], its scales if it has integers, and the operands of the attribute,
+    # an enclosed Graph that makes the vector -> [rows]. Only the compiler makes these.
+    MATVEC = enum.auto()
     # L x Lᵀ for many small squares x, with the attribute L. Only the compiler makes these.
     # [side, side, rows, channels] -> [outer, new side, middle, new side, inner]
     TRANSFORM = enum.auto()

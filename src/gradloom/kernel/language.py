@@ -252,4 +252,11 @@ class Routine:
     # registers of a thread.
     blocks_per_sm: int | None = None
     matrix_shape: MatrixShape | None = None  # of its fragments, if it has any
+    # If set, the routine asks to overlap other kernels, and so many of its first statements may run
+    # before those that it depends on have ended: see `await_earlier_kernels`.
+    early_statements: int | None = None
     variants: int = 1  # how many tilings its schedule offers: see `Builder.choose`
+
+    def await_earlier_kernels(self) -> None:
+        """The body so far reads only the plan's inputs, so it may overlap the kernels before it."""
+        self.early_statements = len(self.body)

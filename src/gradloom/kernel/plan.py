@@ -64,6 +64,11 @@ class Kernel(NamedTuple):
         return self.subkernels[0].routine.threads
 
     @property
+    def overlaps(self) -> bool:
+        """Whether it asks to start while earlier kernels run, and lets later ones do the same."""
+        return any(x.routine.early_statements is not None for x in self.subkernels)
+
+    @property
     def bindings(self) -> int:
         return sum(not parameter.is_uniform for parameter in self.parameters)
 

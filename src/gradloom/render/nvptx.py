@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from string import Template
 from typing import NamedTuple
 
-from gradloom.kernel.language import Address, Definition, Instruction, Routine, Type
+from gradloom.kernel.language import Address, Assembly, Definition, Instruction, Routine, Type
 from gradloom.kernel.plan import Kernel, Subkernel
 from gradloom.render.llvm import FunctionWriter, Pointer
 
@@ -13,6 +13,8 @@ _GLOBAL = "ptr addrspace(1)"
 _SHARED = "ptr addrspace(3)"
 _WHOLE_WARP = "-1"
 _LAST_THREAD_OF_WARP = "31"
+_WAIT = "griddepcontrol.wait;"
+_LET_OTHERS_START = "griddepcontrol.launch_dependents;"
 _PURE = "memory(none) willreturn nounwind"
 _REGISTER_CLASSES = {Type.FLOAT: ("float", "f"), Type.INT: ("i32", "r")}
 
@@ -136,7 +138,7 @@ def _array_offsets(routine: Routine) -> list[int]:
 
 
 def _write_subkernels(
-    writer: _Writer, spans: list[tuple[Subkernel, range]], group: str, thread: str
+    writer: _Writer, spans: list[tuple[Subkernel, range]], group: str, thread: str, waits: bool
 ) -> None:
     """A group finds its subkernel by binary search, since the subkernel may be very short."""
     if len(spans) > 1:
@@ -146,7 +148,7 @@ def _write_subkernels(
         writer.line(f"br i1 {is_first}, label %{first}, label %{second}")
         for label, half in (first, spans[:middle]), (second, spans[middle:]):
             writer.label(label)
-            _write_subkernels(writer, half, group, thread)
+            _write_subkernels(writer, half, group, thread, waits)
             writer.line(f"br label %{after}")
         writer.label(after)
         return
@@ -159,8 +161,14 @@ def _write_subkernels(
     own = writer.assign(f"sub i32 {group}, {span.start}")
     writer.names[routine.group] = writer.assign(f"add i32 {own}, {routine.groups.start}")
     writer.names[routine.thread] = thread
+    body = routine.body
+    if waits:
+        early = routine.early_statements or 0
+        waiting = Assembly(_WAIT, {}, None, is_pure=False)
+        wait = Definition(Instruction.ASSEMBLY, (), Type.INT, 0, waiting)
+        body = [*body[:early], wait, *body[early:]]
     # The test tells LLVM the range of the group's number.
-    writer.branch(writer.assign(f"icmp ult i32 {own}, {len(span)}"), routine.body)
+    writer.branch(writer.assign(f"icmp ult i32 {own}, {len(span)}"), body)
 
 
 def shared_bytes(kernel: Kernel) -> int:
@@ -172,20 +180,23 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
     """A module with one kernel, which has the kernel's name and a pointer for each parameter.
 
     One that `starts_early` may be launched as those before it end, and waits for their stores
-    (programmatic dependent launch). No kernel has griddepcontrol.launch_dependents, on purpose: the
-    implicit trigger lets the next launch begin once all of this one's groups have exited.
+    (programmatic dependent launch). Usually the next launch begins once all of this one's groups
+    have exited. A kernel that overlaps lets it begin as soon as they have all started.
     """
-    writer = _Writer()
+    writer, overlaps = _Writer(), starts_early and kernel.overlaps
     if starts_early:
-        writer.line('call void asm sideeffect "griddepcontrol.wait;", "~{memory}"()')
+        first = _LET_OTHERS_START if overlaps else _WAIT
+        writer.line(f'call void asm sideeffect "{first}", "~{{memory}}"()')
     group = writer.call("i32", "llvm.nvvm.read.ptx.sreg.ctaid.x")
     thread = writer.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x")
-    _write_subkernels(writer, list(kernel.spans()), group, thread)
+    _write_subkernels(writer, list(kernel.spans()), group, thread, waits=overlaps)
 
-    parameters = ", ".join(
-        f"{_GLOBAL} noalias {'' if parameter.is_written else 'readonly '}%buffer{number}"
-        for number, parameter in enumerate(kernel.parameters)
-    )
+    # A load from memory that is declared constant could be moved before the wait.
+    promises = [
+        "" if overlaps else "noalias" if parameter.is_written else "noalias readonly"
+        for parameter in kernel.parameters
+    ]
+    parameters = ", ".join(f"{_GLOBAL} {x} %buffer{number}" for number, x in enumerate(promises))
     blocks_per_sm = [
         subkernel.routine.blocks_per_sm
         for subkernel in kernel.subkernels

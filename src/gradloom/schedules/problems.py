@@ -251,6 +251,35 @@ class Matmul(NamedTuple):
         return self.a.make_tensor_map is not None and self.b.make_tensor_map is not None
 
 
+# A matvec's K is a multiple of this, and so is the size of a group that shares a scale.
+MATVEC_ALIGNMENT = 32
+
+
+class StreamedMatrix(NamedTuple):
+    """A matvec's matrix. It is an input of the plan, so no earlier kernel writes it."""
+
+    dtype: DType  # a float; or with scales int8, or int32 for words of 4-bit integers
+    group_size: int | None  # the neighbours in a row that share a scale
+    load: Callable[[Index, Index], Value]  # (row, element of its type)
+    load_words: Callable[[Index, Index], Value]  # (row, word): the same bytes as INTs
+    scale: Callable[[Index, Index], Value]  # (row, group)
+
+
+# (reduction, a function from a column to its term) -> the total over the whole vector
+VectorReducer = Callable[[Reduction, Callable[[Index], Value]], Value]
+
+
+class Matvec(NamedTuple):
+    """Each of the matrices [rows, k], which have one type, times the same vector."""
+
+    rows: int
+    k: int
+    matrices: list[StreamedMatrix]
+    # It makes the reductions that the vector needs, such as a norm's. Its result loads a column.
+    prepare: Callable[[VectorReducer], Callable[[Index], Value]]
+    store: Callable[[Index, list[Value]], None]  # (row, a value for each matrix)
+
+
 class Scatter(NamedTuple):
     """Scatter-add of [parts, items, width] into zeros [parts, rows, width], without atomics."""
 
@@ -355,6 +384,9 @@ class CachedAttention(NamedTuple):
     value: Callable[[Index, Index, Index], Value]
     store: RowStore  # (query, part, feature, value)
     store_logsumexp: Callable[[Index, Index, Value], None]  # (query, part, value)
+    # (query, feature). Called before a loop, it computes what `key` and `value` would repeat there.
+    prepare: Callable[[Index, Index], None]
+    prefetch: Callable[[Index, Index, Index], None] | None  # (query, row, feature) of both tables
 
 
 # The logsumexp of a query that sees no key. It makes each of that query's weights zero.
@@ -383,6 +415,7 @@ class Family(NamedTuple):
     moments: Callable[[Builder, Moments], None]
     direct: DirectFamily
     matmul: Callable[[Builder, Matmul], None]
+    matvec: Callable[[Builder, Matvec], None]
     scatter: Callable[[Builder, Scatter], None]
     cached_attention: Callable[[Builder, CachedAttention], None]
     # How much of a summed axis one kernel should take. The compiler adds up the partial results.

@@ -9,6 +9,7 @@ from gradloom.kernel.plan import Plan
 
 # A CUgraphEdgeData: from the programmatic port, to the default one, of the programmatic type.
 _EARLY_EDGE = (1, 0, 1, 0, 0, 0, 0, 0)
+_PLAIN_EDGE = (0,) * len(_EARLY_EDGE)
 
 
 def dependencies(plan: Plan) -> list[tuple[int, int]]:
@@ -40,14 +41,17 @@ def add_edges(
     """Add the plan's dependencies to a CUDA graph.
 
     With programmatic dependent launch, a kernel `starts_early` and does its own waiting, which
-    hides the time of its launch.
+    hides the time of its launch. Only a kernel that is written to overlap starts while one that
+    overlaps is still at work.
     """
     if not (edges := dependencies(plan)):
         return
     count = len(edges)
     earlier, later = ((c_void_p * count)(*(nodes[edge[end]] for edge in edges)) for end in (0, 1))
     if starts_early:
-        kinds = (c_ubyte * (len(_EARLY_EDGE) * count))(*_EARLY_EDGE * count)
+        overlaps = [plan.kernels[launch.kernel].overlaps for launch in plan.launches]
+        data = [_PLAIN_EDGE if overlaps[a] and not overlaps[b] else _EARLY_EDGE for a, b in edges]
+        kinds = (c_ubyte * (len(_EARLY_EDGE) * count))(*(byte for own in data for byte in own))
         driver.call("cuGraphAddDependencies_v2", graph, earlier, later, kinds, count)
     else:
         driver.call("cuGraphAddDependencies", graph, earlier, later, count)

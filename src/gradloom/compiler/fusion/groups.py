@@ -12,13 +12,19 @@ from dataclasses import dataclass, field
 
 from gradloom.compiler.fusion.inline import Inlining, find_roots
 from gradloom.compiler.fusion.kinds import Kind, is_in_rows, kind_of, leader_of, needs_own_schedule
-from gradloom.compiler.queries import bindings_needed, is_on_matrix_units, is_row_reduction
+from gradloom.compiler.queries import (
+    bindings_needed,
+    is_on_matrix_units,
+    is_row_reduction,
+    matvec_operands,
+)
 from gradloom.compiler.views import summed_matrix, transposed_left_operand
 from gradloom.graph.node import Node
 from gradloom.graph.ops import FLASH_ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
+_MOST_MATRICES = 2  # in one matvec
 _MOST_COLUMN_REDUCTIONS = 4
 _MOST_COLUMN_SUMS = 4  # in one row program, where each takes a row's worth of registers
 
@@ -68,6 +74,10 @@ def _walk_same_elements(roots: list[Node]) -> bool:
     sizes = {root.size for root in roots}
     if not scheduled:
         return len(sizes) == 1
+    if all(root.op is Op.MATVEC for root in scheduled):
+        # Matrices of one type may share a vector, as a gated MLP's two do.
+        kinds = {(x.operands[0].dtype, x.attribute, matvec_operands(x)[1]) for x in scheduled}
+        return len(sizes) == len(kinds) == 1 and len(scheduled) <= _MOST_MATRICES
     if all(map(is_in_rows, scheduled)):
         (rows, length, _), *others = {root.operands[0].shape for root in scheduled}
         walked = [root.size for root in roots if root.op is not Op.PARTIAL_COLUMN_SUM]

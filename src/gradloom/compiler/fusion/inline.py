@@ -41,6 +41,7 @@ _REPEATING = (
         Op.REINDEX,
         Op.GATHER,
         Op.MATMUL,
+        Op.MATVEC,
         Op.SCATTER_ADD,
         Op.CACHED_ATTENTION,
     }

@@ -16,6 +16,7 @@ class Kind(enum.Enum):
     COLUMNS = enum.auto()
     MOMENTS = enum.auto()
     MATMUL = enum.auto()
+    MATVEC = enum.auto()
     DIRECT = enum.auto()
     TRANSFORM = enum.auto()
     WINOGRAD = enum.auto()
@@ -29,6 +30,7 @@ class Kind(enum.Enum):
 
 _KINDS = {
     Op.MATMUL: Kind.MATMUL,
+    Op.MATVEC: Kind.MATVEC,
     Op.TRANSFORM: Kind.TRANSFORM,
     Op.WINOGRAD: Kind.WINOGRAD,
     Op.WINOGRAD_FILTER_GRADIENT: Kind.WINOGRAD,

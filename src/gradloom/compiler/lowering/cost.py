@@ -42,6 +42,8 @@ def cost_of(spec: KernelSpec, capabilities: Capabilities) -> Cost:
 
 
 def _flops(node: Node) -> int:
+    if node.op is Op.MATVEC:
+        return 2 * node.size * math.prod(node.attribute.flat_nodes[-1].shape)
     if node.op in _ATTENTION_PRODUCTS:
         query, key = node.operands[:2]
         one = (1 if node.attribute.is_causal else 2) * query.size * key.shape[-2]

@@ -1,11 +1,12 @@
 """A KV cache's two operations, posed as problems for the schedules."""
 
+from gradloom.compiler.enclosure import opened
 from gradloom.compiler.lowering.evaluate import Evaluator
 from gradloom.compiler.lowering.paging import Memory
 from gradloom.graph.attributes import LOGSUMEXP_PLACES
 from gradloom.graph.node import Node
 from gradloom.kernel.builder import Builder
-from gradloom.kernel.index import Index, flatten, lane, unflatten
+from gradloom.kernel.index import ZERO, Index, flatten, lane, unflatten
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import CachedAttention, Map
 
@@ -38,7 +39,13 @@ def cached_attention(
     builder: Builder, node: Node, loads: Evaluator, memory: Memory
 ) -> CachedAttention:
     """The queries are numbered through all examples, heads and positions."""
-    (query, keys, values, start), (scale, window, parts) = node.operands, node.attribute
+    scale, window, parts, enclosure = node.attribute
+    new_rows: dict[Node, Node] = {}  # for each table, its row `start`, which it does not hold yet
+    if enclosure is None:
+        query, keys, values, start = node.operands
+    else:
+        keys, values, start, *others = node.operands
+        query, new_rows[keys], new_rows[values] = opened(enclosure, others)
     (_, heads, count, size), (_, key_heads, rows, _) = query.shape, keys.shape
 
     def end(number: Index) -> Value:
@@ -48,11 +55,31 @@ def cached_attention(
     def seen(number: Index) -> Value:
         return end(number) if window is None else end(number).at_most(window)
 
-    def cached(table: Node, number: Index, row: Index, feature: Index) -> Value:
+    def head_of(number: Index) -> tuple[Index, Index]:
         example, head, _ = unflatten(number, query.shape[:3])
+        return example, head // (heads // key_heads)
+
+    def new_row(table: Node, number: Index, feature: Index) -> Value:
+        outer = flatten(head_of(number), keys.shape[:2])
+        return loads.value(new_rows[table], (outer, ZERO, feature))
+
+    def cached(table: Node, number: Index, row: Index, feature: Index) -> Value:
         if window is not None:  # the schedule counts rows from the first that the query sees
             row = builder.index(builder.integer(row) + end(number) - seen(number), 0, rows - 1)
-        return loads.value(table, (example, head // (heads // key_heads), row, feature))
+        old = loads.value(table, (*head_of(number), row, feature))
+        if table not in new_rows:
+            return old
+        is_new = builder.integer(row).equals(loads.value(start, ()))
+        return is_new.select(new_row(table, number, feature), old)
+
+    def prepare(number: Index, feature: Index) -> None:
+        for table in new_rows:
+            new_row(table, number, feature)
+
+    def prefetch(number: Index, row: Index, feature: Index) -> None:
+        with builder.prefetching():
+            for table in keys, values:
+                loads.value(table, (*head_of(number), row, feature))
 
     def store(number: Index, part: Index, feature: Index, value: Value) -> None:
         memory.store((number * parts + part) * node.shape[-1] + feature, value)
@@ -72,4 +99,7 @@ def cached_attention(
         value=lambda *at: cached(values, *at),
         store=store,
         store_logsumexp=store_logsumexp,
+        prepare=prepare,
+        # With a window, the first rows are not known until `start` has been loaded.
+        prefetch=prefetch if new_rows and window is None else None,
     )

@@ -16,6 +16,7 @@ from gradloom.compiler.lowering.convolution import lower_direct_convolution
 from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
 from gradloom.compiler.lowering.kv_cache import cached_attention, row_writing
 from gradloom.compiler.lowering.layouts import GuardedState, RowOfMemory, Slice, SliceOfMemory
+from gradloom.compiler.lowering.matvec import matvec
 from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
@@ -121,6 +122,8 @@ class _Lowering:
         leader, kind = self._leader, kind_of(self._leader)
         if kind is Kind.MATMUL:
             sizes: Shape = matmul_shape(leader)
+        elif kind is Kind.MATVEC:
+            sizes = (leader.size, *leader.attribute.flat_nodes[-1].shape)
         else:
             reduces = kind in (Kind.ROWS, Kind.COLUMNS, Kind.MOMENTS)
             sizes = leader.operands[0].shape if reduces else leader.shape
@@ -138,6 +141,7 @@ class _Lowering:
             Kind.COLUMNS: self._columns,
             Kind.MOMENTS: self._moments,
             Kind.MATMUL: self._matmul,
+            Kind.MATVEC: self._matvec,
             Kind.DIRECT: self._direct,
             Kind.TRANSFORM: self._transform,
             Kind.WINOGRAD: self._winograd,
@@ -246,6 +250,14 @@ class _Lowering:
             may_round=leader.dtype is a.dtype and not self._has_output,
         )
         units.matmul(builder, problem)
+
+    def _matvec(self) -> None:
+        products = [root for root in self._roots if root.op is Op.MATVEC]
+
+        def store(row: Index, totals: list[Value]) -> None:
+            self._store_roots((row,), self._leader.shape, dict(zip(products, totals, strict=True)))
+
+        self._family.matvec(self._builder, matvec(self._builder, products, self._sources, store))
 
     def _take_column_sums(self) -> Callable[[Index, Index, Value], None] | None:
         """Take a product's fused column sums out of its epilogue, and return how to store them."""

@@ -11,6 +11,7 @@ from gradloom.schedules.cpu import (
     convolution,
     maps,
     matmul,
+    matvec,
     reductions,
 )
 from gradloom.schedules.problems import AttentionFamily, DirectFamily, Family
@@ -26,6 +27,7 @@ FAMILY = Family(
         convolution.gradient_parts,
     ),
     matmul=matmul.schedule_matmul,
+    matvec=matvec.schedule_matvec,
     scatter=maps.schedule_scatter,
     cached_attention=cached_attention.schedule_cached_attention,
     split_k_length=blocking.split_k_length,
