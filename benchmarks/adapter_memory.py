@@ -1,6 +1,6 @@
-"""Prints the device memory of training adapters for a model of SmolLM2-1.7B's shape.
+"""Prints the device memory of training adapters for a model of a published shape.
 
-The frozen weights are seeded bf16, the adapters have rank 16, and blocks are recomputed. Two
+The frozen weights are seeded, the adapters have rank 16, and blocks are recomputed. Two
 micro-batches of one text make an update. The driver's figure is for the whole card, with the
 context and the kernels, so no other program should be using it.
 """
@@ -11,31 +11,12 @@ import time
 import numpy as np
 
 import gradloom as gl
+from benchmarks.language_shapes import SHAPES, seeded_model
 from benchmarks.options import PRECISIONS, positive
 from gradloom.backends.choice import current_device
-from gradloom.models import matrices
 from gradloom.nn import functional as F
-from gradloom.nn import initial
 
-VOCABULARY, WIDTH = 49152, 2048
-MICRO_BATCHES = 2
-
-
-def seeded_model(layers):
-    with initial.shapes_only():
-        model = gl.models.Llama(VOCABULARY, 8192, layers, 32, WIDTH, hidden=8192, weights="bf16")
-    # Drawing 1.7 billion numbers would take longer than all the rest, so a million are repeated.
-    drawn = np.random.default_rng(0).normal(0, matrices.DEVIATION, 1_000_003)
-    elements = matrices.rounded(drawn, "bf16")
-    for layer in model.modules():
-        if isinstance(layer, gl.nn.RMSNorm):
-            layer.weight = initial.constant((WIDTH,), 1)
-        elif isinstance(layer, matrices.Packed) and layer is not model.head:
-            elements = np.roll(elements, 1)
-            layer.fill(np.resize(elements, layer.shape))
-    matrices.tie(model.head, model.token_embedding)
-    model.recomputes = True
-    return gl.lora(model, 16)
+RANK, MICRO_BATCHES = 16, 2
 
 
 def main():
@@ -44,12 +25,14 @@ def main():
     add("--device", default="cuda", help="default: %(default)s")
     add("--precision", choices=PRECISIONS, default="bf16", help="default: %(default)s")
     add("--context", type=positive(int), default=1024, help="default: %(default)s")
-    add("--layers", type=positive(int), default=24, help="default: %(default)s")
+    add("--shape", choices=SHAPES, default="llama-3.1-8b", help="default: %(default)s")
+    add("--weights", default="q4", help="default: %(default)s")
     add("--updates", type=positive(int), default=3, help="default: %(default)s")
     arguments = parser.parse_args()
     info = gl.use_device(arguments.device)
     gl.seed(0)
-    model = seeded_model(arguments.layers)
+    model = gl.lora(seeded_model(arguments.shape, arguments.weights), RANK).train()
+    model.recomputes = True
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = gl.optim.AdamW(trained, 3e-4, max_grad_norm=1.0, accumulation_steps=MICRO_BATCHES)
 
@@ -59,7 +42,7 @@ def main():
         optimizer.minimize(loss)
         return loss
 
-    ids = np.random.default_rng(0).integers(VOCABULARY, size=(1, arguments.context + 1))
+    ids = np.random.default_rng(0).integers(model.vocab_size, size=(1, arguments.context + 1))
     losses = []
     for _ in range(arguments.updates * MICRO_BATCHES):
         start = time.perf_counter()
