@@ -32,6 +32,7 @@ from gradloom.compiler.passes.mixed_precision import insert_casts
 from gradloom.compiler.passes.moments import use_block_moments
 from gradloom.compiler.passes.rounding import round_compared_values
 from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
+from gradloom.compiler.passes.segments import scatter_by_sorting
 from gradloom.compiler.passes.simplify import simplify
 from gradloom.compiler.passes.slice_gradients import concatenate_padded_parts
 from gradloom.compiler.passes.sorting import expand_sorts
@@ -89,7 +90,8 @@ PASSES = (
         [Form.OPERANDS_CAST, *_ONLY_MATMULS],
         [Form.OPERANDS_ALIGNED],
     ),
-    Pass("merge sort", expand_sorts, {Op.ARGSORT}, [Form.NO_EMPTY_TENSORS]),
+    Pass("scatter by sorting", scatter_by_sorting, {Op.SCATTER_ADD}, [Form.NO_EMPTY_TENSORS]),
+    Pass("merge sort", expand_sorts, {Op.ARGSORT, Op.SCATTER_ADD}, [Form.NO_EMPTY_TENSORS]),
     Pass("block moments", use_block_moments, {Op.SUM}),
     Pass("fused column sums", fuse_column_sums, None, [Form.OPERANDS_ALIGNED]),
     Pass("split-K", split_long_sums, None, [Form.NO_EMPTY_TENSORS, Form.OPERANDS_ALIGNED]),

@@ -84,6 +84,12 @@ class Op(enum.Enum):
     # Only the compiler makes these: see compiler/passes/sorting.py.
     SORT_RUNS = enum.auto()  # RunSorting
     MERGE_RUNS = enum.auto()
+    # The steps of a scatter by sorting, in which a *segment* is a run of equal keys. Only the
+    # compiler makes these: see compiler/passes/segments.py.
+    # values [count, width], sorted keys [count] -> running sums, which start again with each
+    # segment and with each chunk. The attribute is the length of a chunk.
+    SEGMENT_SCAN = enum.auto()
+    SEGMENT_END = enum.auto()  # sorted keys -> the last position of key 0, 1, 2, ..., or else -1
     # table [outer, rows, width], values [outer, count, width], the first row -> the new table
     WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)

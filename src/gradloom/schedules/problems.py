@@ -293,6 +293,15 @@ class Scatter(NamedTuple):
     write: Callable[[Index, Index, Index, Value], None]
 
 
+class SortRuns(NamedTuple):
+    """A stable sort of each of some runs of integer keys."""
+
+    runs: int
+    length: int
+    key: Callable[[Index, Index], Value]  # (run, place)
+    store: Callable[[Index, Value, Value, Value], None]  # (run, new place, key, old place)
+
+
 class AttentionShape(NamedTuple):
     heads: int  # in the whole batch
     queries: int
@@ -417,6 +426,7 @@ class Family(NamedTuple):
     matmul: Callable[[Builder, Matmul], None]
     matvec: Callable[[Builder, Matvec], None]
     scatter: Callable[[Builder, Scatter], None]
+    sort_runs: Callable[[Builder, SortRuns], None]
     cached_attention: Callable[[Builder, CachedAttention], None]
     # How much of a summed axis one kernel should take. The compiler adds up the partial results.
     split_k_length: Callable[[Capabilities, MatmulShape], int]
@@ -424,6 +434,7 @@ class Family(NamedTuple):
     moment_rows: Callable[[Capabilities, int, int], int]  # (length, inner)
     scatter_count: Callable[[Capabilities, int, int], int]  # (count, elements of the result)
     cache_parts: Callable[[Capabilities, int, int], int]  # (queries, rows)
+    sorted_run: int  # the length of the runs that a long row is sorted in, before they are merged
     # For (rows, columns), the `block_rows` of `ColumnSums`; None if they are not worth fusing.
     column_sum_rows: Callable[[Capabilities, int, int], int | None] | None = None
 

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     WINOGRAD = enum.auto()
     SCATTER = enum.auto()
     SORT = enum.auto()
+    SEGMENT = enum.auto()
     ATTENTION = enum.auto()
     WRITE = enum.auto()
     CACHED_ATTENTION = enum.auto()
@@ -37,6 +38,8 @@ _KINDS = {
     Op.SCATTER_ADD: Kind.SCATTER,
     Op.SORT_RUNS: Kind.SORT,
     Op.MERGE_RUNS: Kind.SORT,
+    Op.SEGMENT_SCAN: Kind.SEGMENT,
+    Op.SEGMENT_END: Kind.SEGMENT,
     Op.WRITE_ROWS: Kind.WRITE,
     Op.CACHED_ATTENTION: Kind.CACHED_ATTENTION,
     Op.PARTIAL_COLUMN_SUM: Kind.ROWS,

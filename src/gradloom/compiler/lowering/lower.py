@@ -20,6 +20,7 @@ from gradloom.compiler.lowering.matvec import matvec
 from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
+from gradloom.compiler.lowering.segments import segment_ending, segment_scanning
 from gradloom.compiler.lowering.sorting import run_merging, run_sorting
 from gradloom.compiler.lowering.winograd import lower_winograd
 from gradloom.compiler.queries import (
@@ -147,6 +148,7 @@ class _Lowering:
             Kind.WINOGRAD: self._winograd,
             Kind.SCATTER: self._scatter,
             Kind.SORT: self._sort,
+            Kind.SEGMENT: self._segment,
             Kind.ATTENTION: self._attention,
             Kind.WRITE: self._write,
             Kind.CACHED_ATTENTION: self._cached_attention,
@@ -321,7 +323,15 @@ class _Lowering:
 
     def _sort(self) -> None:
         builder, leader = self._builder, self._leader
-        pose = run_sorting if leader.op is Op.SORT_RUNS else run_merging
+        arguments = builder, leader, self._loads, self._root_memories[leader]
+        if leader.op is Op.SORT_RUNS:
+            self._family.sort_runs(builder, run_sorting(*arguments))
+        else:
+            self._family.map(builder, run_merging(*arguments))
+
+    def _segment(self) -> None:
+        builder, leader = self._builder, self._leader
+        pose = segment_scanning if leader.op is Op.SEGMENT_SCAN else segment_ending
         self._family.map(builder, pose(builder, leader, self._loads, self._root_memories[leader]))
 
     def _rows(self) -> None:

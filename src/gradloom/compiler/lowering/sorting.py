@@ -1,4 +1,4 @@
-"""The two kernels of a stable merge sort, posed as maps, so that they serve every device.
+"""The two kernels of a stable merge sort: one sorts runs, and the other merges pairs of them.
 
 Both work on integer keys that are ordered as the elements are. So NaN needs no special comparison,
 and a driver's fast maths cannot change the order.
@@ -12,7 +12,7 @@ from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.index import Index, flatten, unflatten
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
-from gradloom.schedules.problems import Map, ceiling_divide
+from gradloom.schedules.problems import Map, SortRuns, ceiling_divide
 
 _INFINITY_BITS = 0x7F800000
 _KEY, _POSITION = Index(0), Index(1)
@@ -30,31 +30,26 @@ def _key_of(x: Value, *, is_descending: bool) -> Value:
     return ~x if is_descending else x
 
 
-def run_sorting(builder: Builder, node: Node, loads: Evaluator, memory: Memory) -> Map:
-    """A rank sort: each element counts those of its run that come before it, which is its place."""
+def run_sorting(builder: Builder, node: Node, loads: Evaluator, memory: Memory) -> SortRuns:
     (x,), (run_length, is_descending) = node.operands, node.attribute
     length, (rows, runs, kept, _) = x.shape[1], node.shape
 
-    def key_at(row: Index, position: Index) -> Value:
+    def key_at(number: Index, place: Index) -> Value:
+        row, run = divmod(number, runs)
+        position = run * run_length + place
         element = loads.value(x, (row, builder.clamp(position, length)))
         key = _key_of(element, is_descending=is_descending)
         return builder.holds(below(position, length)).select(key, INT32_MAX)
 
-    def place_element(number: Index, _: Index) -> None:
-        row, run, own = unflatten(number, (rows, runs, run_length))
-        position = run * run_length + own
-        key, rank = key_at(row, position), builder.local(builder.constant(0, Type.INT))
-        for other in builder.loop(run_length):
-            others = key_at(row, run * run_length + other)
-            is_earlier = builder.integer(other) < builder.integer(own)
-            comes_first = (others < key) | (others.equals(key) & is_earlier)
-            rank.set(rank.get() + comes_first.select(1, 0))
-        with builder.when(rank.get() < kept):
-            at = (row, run, builder.index(rank.get(), 0, kept - 1))
+    def store(number: Index, new_place: Value, key: Value, old_place: Value) -> None:
+        row, run = divmod(number, runs)
+        position = builder.integer(run * run_length) + old_place
+        with builder.when(new_place < kept):
+            at = (row, run, builder.index(new_place, 0, kept - 1))
             memory.store(flatten((*at, _KEY), node.shape), key)
-            memory.store(flatten((*at, _POSITION), node.shape), builder.integer(position))
+            memory.store(flatten((*at, _POSITION), node.shape), position)
 
-    return Map(rows * runs * run_length, 1, place_element, work=run_length)
+    return SortRuns(rows * runs, run_length, key_at, store)
 
 
 def run_merging(builder: Builder, node: Node, loads: Evaluator, memory: Memory) -> Map:

@@ -12,21 +12,24 @@ from gradloom.graph import build
 from gradloom.graph.attributes import RunSorting
 from gradloom.graph.node import Node, behind_views
 from gradloom.graph.ops import Op
-from gradloom.schedules.problems import ceiling_divide
-
-# The first kernel compares each element with all the others in its run.
-_RUN_LENGTH = 16
-_LONGEST_SINGLE_RUN = 64  # a row up to this long takes that kernel alone
+from gradloom.schedules import family_for
+from gradloom.schedules.problems import ceiling_divide, power_of_two_above
+from gradloom.schedules.rank_sort import LONGEST_RANK_SORT
 
 
-def _merge_sort(node: Node) -> Node:
+def stored(x: Node) -> Node:
+    """The same values, read from memory."""
+    source = behind_views(x)
+    return x if source.op is Op.INPUT or source.is_copy else build.copy_of(x)
+
+
+def _merge_sort(node: Node, longest_run: int) -> Node:
     if node.op is not Op.ARGSORT:
         return node
     (x,) = node.operands
     (rows, length), wanted = x.shape, node.shape[1]
-    if behind_views(x).op is not Op.INPUT:
-        x = build.copy_of(x)  # every comparison must see the same bits of an element
-    run = length if length <= _LONGEST_SINGLE_RUN else _RUN_LENGTH
+    x = stored(x)  # every comparison must see the same bits of an element
+    run = length if length <= LONGEST_RANK_SORT else min(power_of_two_above(length), longest_run)
     shape = (rows, ceiling_divide(length, run), min(run, wanted), 2)
     runs = Node(Op.SORT_RUNS, (x,), shape, DType.INT32, RunSorting(run, node.attribute))
     while (count := runs.shape[1]) > 1:
@@ -39,4 +42,5 @@ def _merge_sort(node: Node) -> Node:
 
 
 def expand_sorts(results: Sequence[Node], target: Target) -> list[Node]:
-    return rewrite(results, _merge_sort)
+    longest_run = family_for(target.capabilities).sorted_run
+    return rewrite(results, lambda node: _merge_sort(node, longest_run))

@@ -15,6 +15,7 @@ from gradloom.schedules.cpu import (
     reductions,
 )
 from gradloom.schedules.problems import AttentionFamily, DirectFamily, Family
+from gradloom.schedules.rank_sort import rank_sort
 
 FAMILY = Family(
     map=maps.schedule_map,
@@ -29,6 +30,8 @@ FAMILY = Family(
     matmul=matmul.schedule_matmul,
     matvec=matvec.schedule_matvec,
     scatter=maps.schedule_scatter,
+    sort_runs=lambda builder, problem: maps.schedule_map(builder, rank_sort(builder, problem)),
+    sorted_run=16,
     cached_attention=cached_attention.schedule_cached_attention,
     split_k_length=blocking.split_k_length,
     reduction_length=reductions.length_of_one_kernel,

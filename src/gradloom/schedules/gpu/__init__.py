@@ -15,6 +15,7 @@ from gradloom.schedules.gpu import (
     matvec,
     rows,
     scatter,
+    sorting,
     tiling,
 )
 from gradloom.schedules.problems import AttentionFamily, DirectFamily, Family
@@ -32,12 +33,14 @@ FAMILY = Family(
     matmul=matmul.schedule_matmul,
     matvec=matvec.schedule_matvec,
     scatter=scatter.schedule_scatter,
+    sort_runs=sorting.schedule_sort_runs,
     cached_attention=cached_attention.schedule_cached_attention,
     split_k_length=tiling.split_k_length,
     reduction_length=columns.length_of_one_kernel,
     moment_rows=columns.moment_rows,
     scatter_count=scatter.count_of_one_scatter,
     cache_parts=cached_attention.cache_parts,
+    sorted_run=sorting.LONGEST_RUN,
     column_sum_rows=rows.column_sum_rows,
 )
 ATTENTION = AttentionFamily(attention.schedule_forward, attention.schedule_backward)
