@@ -21,6 +21,7 @@ from benchmarks import processes, report, summary
 from benchmarks.margins import close_calls
 from benchmarks.neighbours import base_name, find_workload, neighbour_name
 from benchmarks.options import PRECISIONS, list_of, names_from, positive, seed, workload_names
+from benchmarks.real_workloads import REAL_MODELS
 from benchmarks.waves import Entry, measure_wave
 from benchmarks.workloads import WORKLOADS, Classifier, LanguageModel
 
@@ -83,7 +84,8 @@ def parse_arguments():
         "--workloads",
         type=workload_names,
         default="mlp,cnn,gpt-10m",
-        help=f"some of {','.join(WORKLOADS)}; default: %(default)s",
+        help=f"some of {','.join(WORKLOADS | REAL_MODELS)}, or real for the last nine; "
+        "default: %(default)s",
     )
     add(
         "--neighbours",
@@ -145,7 +147,8 @@ def names_to_run(arguments):
     """Neighbours come last, so that half as many jobs as sides keep large twins apart in memory."""
     names = arguments.workloads
     if arguments.neighbours is not None:
-        names = names + [neighbour_name(base_name(name), arguments.neighbours) for name in names]
+        bases = [base for base in map(base_name, names) if base in WORKLOADS]
+        names = names + [neighbour_name(base, arguments.neighbours) for base in bases]
     return list(dict.fromkeys(names))
 
 
@@ -163,6 +166,8 @@ def list_entries(arguments, scratch, fit_file):
     """Yields, for each workload, an entry for each peer and then for each of our sides."""
     for match, name in itertools.product(matches(arguments), names_to_run(arguments)):
         (precision, kind, peers, ours), workload = match, find_workload(name)
+        if kind == "cpu" and name in REAL_MODELS and not workload.runs_on_cpu:
+            continue
         peers = [peer for peer in peers if can_run(peer, name, precision)]
         batch = arguments.batch or (workload.cpu_batch if kind == "cpu" else workload.batch)
         is_classifier = isinstance(workload, Classifier)

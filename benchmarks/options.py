@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks.neighbours import find_workload
+from benchmarks.real_workloads import REAL_MODELS
 
 PRECISIONS = ["f32", "bf16", "f16", "mixed"]
 
@@ -18,7 +19,7 @@ def names_from(choices):
 
 
 def workload_names(text):
-    names = text.split(",")
+    names = [*REAL_MODELS] if text == "real" else text.split(",")
     try:
         for name in names:
             find_workload(name)

@@ -7,6 +7,7 @@ import numpy as np
 
 import gradloom as gl
 from benchmarks.neighbours import find_workload
+from benchmarks.real_workloads import MAX_GRADIENT_NORM, RealModel
 from benchmarks.workloads import (
     BETAS,
     LEARNING_RATE,
@@ -20,7 +21,16 @@ from gradloom.backends.choice import current_device
 from gradloom.nn import functional as F
 
 
+def _imported(workload):
+    from benchmarks import real_models
+
+    example = real_models.as_torch(workload.data(2))
+    return gl.import_torch(real_models.WithLoss(workload), example)
+
+
 def make_model(workload):
+    if isinstance(workload, RealModel):
+        return _imported(workload)
     if isinstance(workload, LanguageModel):
         return gl.models.GPT(
             workload.vocab_size, workload.context, workload.layers, workload.heads, workload.width
@@ -62,11 +72,13 @@ class Training:
         self._workload, self._batch, self._precision = workload, batch, precision
         self._model = model = make_model(workload)
         self._optimizer = optimizer = make_optimizer(model)
+        if is_real := isinstance(workload, RealModel):
+            optimizer.max_grad_norm = MAX_GRADIENT_NORM
         self._fresh_state = optimizer.state_dict()
 
         @gl.compile(precision=precision)
-        def step(inputs, targets):
-            loss = F.cross_entropy(model(inputs), targets)
+        def step(*batch):
+            loss = model(*batch) if is_real else F.cross_entropy(model(batch[0]), batch[1])
             optimizer.minimize(loss)
             return loss
 
@@ -75,14 +87,19 @@ class Training:
     def wait(self, loss):
         return loss.item()
 
+    def _named_parameters(self):
+        if isinstance(self._workload, RealModel):
+            return dict(self._model.named_parameters())
+        return dict(zip(self._workload.parameter_shapes(), self._model.parameters(), strict=True))
+
     def restart(self, weights):
-        for parameter, array in zip(self._model.parameters(), weights.values(), strict=True):
-            parameter.assign(array)
+        for name, parameter in self._named_parameters().items():
+            parameter.assign(weights[name])
         self._optimizer.load_state_dict(self._fresh_state)
 
     def first_moments(self):
         state = self._optimizer.state_dict()["state"]
-        names = self._workload.parameter_shapes()
+        names = self._named_parameters()
         return {name: state[number]["exp_avg"].numpy() for number, name in enumerate(names)}
 
     def describe(self):

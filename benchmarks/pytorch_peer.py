@@ -4,15 +4,12 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.pytorch_models import MODELS
+from benchmarks.real_models import WithLoss, as_torch
+from benchmarks.real_workloads import MAX_GRADIENT_NORM, RealModel
 from benchmarks.workloads import BETAS, LEARNING_RATE, WEIGHT_DECAY
 
 STEPS_BEFORE_CAPTURE = 3  # in which PyTorch compiles, tunes and makes the optimizer's state
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "mixed": torch.bfloat16}
-
-
-def _in_our_layout(tensor):
-    """A view with a convolution's channels last."""
-    return tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor
 
 
 class Training:
@@ -28,7 +25,8 @@ class Training:
         self.precision = precision
         self._is_graphed = compiled and device == "cuda"
 
-        model = MODELS[type(workload)](workload)
+        self._is_real = isinstance(workload, RealModel)
+        model = WithLoss(workload) if self._is_real else MODELS[type(workload)](workload)
         self._model = model = model.to(device, memory_format=torch.channels_last)
         self._optimizer = torch.optim.AdamW(
             model.parameters(),
@@ -39,14 +37,18 @@ class Training:
             capturable=self._is_graphed,
         )
         self._scaler = torch.amp.GradScaler(device, enabled=precision == "f16")
-        inputs, targets = (torch.from_numpy(array).to(device) for array in workload.data(batch))
-        self._data = inputs if inputs.is_floating_point() else inputs.long(), targets.long()
+        self._data = [x.to(device) for x in as_torch(workload.data(batch))]
+        if self._is_real:  # the other workloads' pictures have their channels last already
+            last = torch.channels_last
+            self._data = [x.to(memory_format=last) if x.ndim == 4 else x for x in self._data]
 
-        def loss_of(inputs, targets):
+        def loss_of(*batch):
             # A CUDA graph cannot hold autocast's cache of weights.
             half = AUTOCAST_TYPES.get(self.precision)
             with torch.autocast(device, half, enabled=half is not None, cache_enabled=False):
-                return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+                if self._is_real:
+                    return model(*batch)
+                return F.cross_entropy(model(batch[0]).flatten(0, -2), batch[1].flatten())
 
         self._loss_of = torch.compile(loss_of) if compiled else loss_of
         self.step = self._plain_step
@@ -54,10 +56,17 @@ class Training:
             self._stream, self._steps_taken = torch.cuda.Stream(), 0
             self.step = self._step_before_capture
 
+    def _in_our_layout(self, tensor):
+        """A view with a convolution's channels last. An imported model keeps PyTorch's layouts."""
+        return tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 and not self._is_real else tensor
+
     def _plain_step(self):
         self._optimizer.zero_grad()
         loss = self._loss_of(*self._data)
         self._scaler.scale(loss).backward()
+        if self._is_real:
+            self._scaler.unscale_(self._optimizer)
+            torch.nn.utils.clip_grad_norm_(self._model.parameters(), MAX_GRADIENT_NORM)
         self._scaler.step(self._optimizer)
         self._scaler.update()
         return loss.detach()
@@ -91,14 +100,14 @@ class Training:
     def restart(self, weights):
         # In place, because a CUDA graph holds the addresses.
         for name, parameter in self._model.named_parameters():
-            _in_our_layout(parameter).copy_(torch.from_numpy(weights[name]))
+            self._in_our_layout(parameter).copy_(torch.from_numpy(weights[name]))
             for tensor in self._optimizer.state[parameter].values():
                 tensor.zero_()
 
     def first_moments(self):
         return {
-            name: _in_our_layout(self._optimizer.state[parameter]["exp_avg"]).cpu().numpy().copy()
-            for name, parameter in self._model.named_parameters()
+            name: self._in_our_layout(self._optimizer.state[x]["exp_avg"]).cpu().numpy().copy()
+            for name, x in self._model.named_parameters()
         }
 
     def change_precision(self, precision):
@@ -109,7 +118,7 @@ class Training:
             torch.backends.cudnn.benchmark = False
             self._model.double()
             self._optimizer.state.clear()
-            self._data = self._data[0].double(), self._data[1]
+            self._data = [x.double() if x.is_floating_point() else x for x in self._data]
 
     def describe(self):
         settings = ["fused AdamW", "channels last"]

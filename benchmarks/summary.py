@@ -5,9 +5,11 @@ A run that was cut short has left what it measured until then.
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 
 from benchmarks.neighbours import base_name
+from benchmarks.real_workloads import REAL_MODELS
 from benchmarks.report import print_cells, print_header
 
 LEAST_SHARE = 0.8  # of its workload's speed-up, that a neighbour should keep
@@ -63,8 +65,18 @@ def _print_table(title, rows):
         for peer in peers:
             speedups = [speedup(cells.get((side, name), {}), peer) for name in names]
             print_line(f"{side} over {peer}", speedups)
+    real = [name for name in names if name in REAL_MODELS]
+    means = {}
+    for side in ours:
+        found = [cells.get((side, name), {}).get("speedup_over_fastest") for name in real]
+        if real and None not in found:
+            means[side] = statistics.geometric_mean(found)
     for side in ours:
         print_line(f"{side}: share of the workload's speed-up", [share(side, x) for x in names])
+    for side, mean in means.items():
+        print(
+            f"\n{side} over the fastest peer on {len(real)} real models, geometric mean: {mean:.2f}"
+        )
 
 
 def print_summary(rows):

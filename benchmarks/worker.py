@@ -1,4 +1,6 @@
-"""Measures one side on one workload, in a process that imports no other side's library.
+"""Measures one side on one workload, in a process of its own.
+
+It imports no other side's library, unless the workload is a PyTorch module that we import.
 
 Each side has a class `Training`:
 
@@ -26,6 +28,7 @@ import numpy as np
 
 from benchmarks import agreement
 from benchmarks.neighbours import find_workload
+from benchmarks.real_workloads import RealModel
 from benchmarks.workloads import BETAS, ResidualNetwork, shared_weights
 
 WARM_UP_STEPS = 4
@@ -137,7 +140,11 @@ class Stages:
         }
 
     def check(self):
-        self._losses, self._gradients = self._first_steps(shared_weights(self._workload))
+        if getattr(self._workload, "has_dropout", False):  # no two libraries draw alike
+            self._workload, self._training = replace(self._workload, has_dropout=False), None
+            self.prepare()
+            self.warm_up()
+        self._losses, self._gradients = self._first_steps()
         return {"losses": self._losses}
 
     def write_truth(self):
@@ -145,7 +152,7 @@ class Stages:
         losses, gradients = self._losses, self._gradients
         if self._training.precision != self._oracle_precision:
             self._training.change_precision(self._oracle_precision)
-            losses, gradients = self._first_steps(shared_weights(self._workload))
+            losses, gradients = self._first_steps()
         agreement.write_gradients(self._job["gradients_file"], gradients)
         return {"true_losses": losses}
 
@@ -156,10 +163,20 @@ class Stages:
 
     @property
     def _oracle_precision(self):
-        """Through ResNet's norms, PyTorch's own f32 gradients are 1e-3 from the true ones."""
-        return "f64" if isinstance(self._workload, ResidualNetwork) else "f32"
+        """Through many norms, PyTorch's own f32 gradients are 1e-3 from the true ones."""
+        is_real_f32 = isinstance(self._workload, RealModel) and self._precision == "f32"
+        return "f64" if is_real_f32 or isinstance(self._workload, ResidualNetwork) else "f32"
 
-    def _first_steps(self, weights):
+    @property
+    def _precision(self):
+        return self._job["options"]["precision"]
+
+    def _first_steps(self):
+        if isinstance(self._workload, RealModel):
+            from benchmarks.real_models import initial_weights
+
+            return run_from(initial_weights(self._workload), self._training)
+        weights = shared_weights(self._workload)
         losses, gradients = run_from(weights, self._training)
         if isinstance(self._workload, ResidualNetwork):
             _, gradients = run_from(self._workload.with_margins(weights), self._training, steps=1)
