@@ -165,15 +165,25 @@ _ERF_SERIES = [
     (-1) ** term * 2 / (math.sqrt(math.pi) * math.factorial(term) * (2 * term + 1))
     for term in range(7)
 ]
-# Abramowitz and Stegun, formula 7.1.26: within 1.5e-7 everywhere.
-_ERF_TAIL_SCALE = 0.3275911
-_ERF_TAIL = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+# Minimax fits of log(1 - erf(x)) / x from 0 to 4, whose erf is within 2e-8 and within 6e-7.
+_ERF_TAIL = [
+    *(-1.12838025, -0.636597735, -0.102919603, 0.0195839313),
+    *(-0.000536893405, -0.00103243073, 0.000308812737, -3.1441661e-05),
+]
+_SHORT_ERF_TAIL = [-1.12836667, -0.636662176, -0.103047162, 0.0205102543, -0.00204073466]
 
 
 def erf(x: Value) -> Value:
-    size = abs(x).at_most(10.0)  # erf is 1 long before, and the quotient below stays ordinary
-    tail = _polynomial(1.0 / size.multiply_add(_ERF_TAIL_SCALE, 1.0), _ERF_TAIL) * exp(-(x * x))
-    return (size < 0.5).select(x * _polynomial(x * x, _ERF_SERIES), _with_sign_of(x, 1.0 - tail))
+    """Near zero, 1 less the tail would cancel, so a series takes over there."""
+    size = abs(x).at_most(10.0)  # both fits keep falling, and erf is 1 long before
+    if x.builder.capabilities.has_approximate_maths:
+        # In the epilogue of a product, each instruction here holds up the matrix units.
+        exponent = size * _polynomial(size, [term * math.log2(math.e) for term in _SHORT_ERF_TAIL])
+        tail = x.builder.apply(Instruction.APPROXIMATE_EXP2, exponent)
+        return (abs(x) >= 2.0**-7).select(_with_sign_of(x, 1.0 - tail), x * _ERF_SERIES[0])
+    tail = exp(size * _polynomial(size, _ERF_TAIL))
+    far = _keeping_nan(x, _with_sign_of(x, 1.0 - tail))
+    return (size < 0.5).select(x * _polynomial(x * x, _ERF_SERIES), far)
 
 
 # The binary fraction of 1 / 2π in words of 32 bits, after one word of zeros.
