@@ -40,11 +40,16 @@ def cpu():
     return hardware.cpu()
 
 
+def assert_within(plan, most_launches, most_kernels):
+    launches, kernels = len(plan.launches), len(plan.kernels)  # pytest would print every statement
+    assert launches <= most_launches and kernels <= most_kernels, str(plan)
+
+
 @pytest.mark.parametrize(("name", "target"), MOST)
 def test_workloads_need_no_more_launches_and_kernels(name, target):
     plan = make_plan(hardware.workload(name), TARGETS[target])
     launches, kernels = MOST[name, target]
-    assert len(plan.launches) <= launches and len(plan.kernels) <= kernels, str(plan)
+    assert_within(plan, launches, kernels)
     assert max(kernel.bindings for kernel in plan.kernels) <= TARGETS[target].bindings
 
 
@@ -53,7 +58,7 @@ def test_workloads_need_no_more_launches_and_kernels(name, target):
 def test_workloads_in_bf16_need_no_more_launches_and_kernels(name, card):
     plan = make_plan(hardware.workload(name, "bf16"), card, "bf16")
     launches, kernels = MOST_IN_BF16[name]
-    assert len(plan.launches) <= launches and len(plan.kernels) <= kernels, str(plan)
+    assert_within(plan, launches, kernels)
 
 
 def small_gpt(layers, dropout=0.0):

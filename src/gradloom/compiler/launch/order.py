@@ -14,6 +14,7 @@ from gradloom.kernel.plan import Cost, KernelParameter, array_sizes
 _MOST_ROUTINES = 16  # different routines in one launch
 # Work for one processor that takes about as long as a few launches or barriers.
 _SMALL_WORK = 2**22
+_TINY_WORK = 2**17
 _LARGE_RESULT = 2**22  # elements
 
 
@@ -100,8 +101,12 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
     can_wait = _SMALL_WORK * (4 if capabilities.has_workgroups else 1)
 
     def priority(job: Job) -> tuple[int, int]:
+        # A job can wait for a shared launch if nothing waits for it, or if it holds no memory to
+        # speak of, as the last step of a gradient's norm does.
         if not job.group.needed_by and job.cost.work < can_wait:
-            return 2, positions[job]  # nothing waits for it, so it can wait for a shared launch
+            return 3, positions[job]
+        if capabilities.has_workgroups and job.loop is None and job.cost.work < _TINY_WORK:
+            return 2, positions[job]
         freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
         growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
         # Jobs that only add to the memory in use keep the program's order.
