@@ -89,7 +89,7 @@ class Op(enum.Enum):
     # values [count, width], sorted keys [count] -> running sums, which start again with each
     # segment and with each chunk. The attribute is the length of a chunk.
     SEGMENT_SCAN = enum.auto()
-    SEGMENT_END = enum.auto()  # sorted keys -> the last position of key 0, 1, 2, ..., or else -1
+    SEGMENT_END = enum.auto()  # sorted keys -> the position after the last 0, 1, 2, ..., or else 0
     # table [outer, rows, width], values [outer, count, width], the first row -> the new table
     WRITE_ROWS = enum.auto()
     RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)

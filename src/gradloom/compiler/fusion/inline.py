@@ -28,6 +28,7 @@ _CHEAP = 4
 _CHEAP_AFFINE = 6
 # A scalar is computed outside a kernel's loops, so it may cost more.
 _CHEAP_SCALAR = 64
+_EXPANSION = 4
 _COSTLY_MAPS = frozenset(
     {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF}
     | {Op.POWER, Op.FLOOR_DIVIDE, Op.REMAINDER, Op.CHECK_INDEX}
@@ -97,42 +98,62 @@ class _Cost(NamedTuple):
 
     operations: int
     sources: frozenset[Node]
+    gathers: bool = False
+
+
+def _is_free(node: Node) -> bool:
+    return node.op in VIEWS or node.op in _GENERATED or node.op is Op.DEQUANTISE
+
+
+def _is_expanding_gather(node: Node) -> bool:
+    """Reading a small table again moves fewer bytes than storing the many rows gathered from it.
+
+    An embedding's rows are stored all the same, so that the first layer has the others' kernels.
+    """
+    if node.op is not Op.GATHER or behind_views(table := node.operands[0]).op is Op.INPUT:
+        return False
+    return _EXPANSION * table.size <= node.size
 
 
 def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
     cheap: dict[Node, _Cost] = {}
     for node in order:
-        is_simple = node.op in MAPS or node.op in VIEWS or node.op is Op.DEQUANTISE
-        if node in forced or not (is_simple or node.op in _GENERATED):
+        is_simple = node.op in MAPS or _is_free(node) or _is_expanding_gather(node)
+        if node in forced or not is_simple:
             continue
         costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
         sources = frozenset().union(*(cost.sources for cost in costs))
         operations = sum(cost.operations for cost in costs)
         if node.op in VIEWS and all(source.size == 1 for source in sources):
             operations = min(operations, 1)  # a scalar's work is not repeated for each element
-        elif node.op in MAPS:
+        elif node.op in MAPS or node.op is Op.GATHER:
             operations += 10 if node.op in _COSTLY_MAPS else 1
         large = sum(source.size >= node.size for source in sources)
         # A norm's result is made again from its input, with a few numbers for each channel.
         is_affine = large == 1 and sum(x.size for x in sources) < node.size * 17 // 16
         most = _CHEAP_AFFINE if is_affine else _CHEAP
         if (
-            node.op not in MAPS
+            _is_free(node)
             or (node.size == 1 and operations <= _CHEAP_SCALAR and len(sources) <= 2)
             or (operations <= most and large <= 1 and len(sources) <= (most if is_affine else 3))
         ):
-            cheap[node] = _Cost(operations, sources)
+            gathers = node.op is Op.GATHER or any(cost.gathers for cost in costs)
+            cheap[node] = _Cost(operations, sources, gathers)
     return cheap
 
 
 def _can_inline(node: Node, uses: set[Use], cost: _Cost | None) -> bool:
-    if node.op not in MAPS and cost is not None:
-        return True  # a view or a generated value
+    if _is_free(node) and cost is not None:
+        return True
     if any(use.root.op is Op.MATMUL or use.root.op in DIRECT_CONVOLUTIONS for use in uses):
         # A product loads each element many times, so a map is better fused into the kernel that
         # makes the operand. The exception is a map of an input, which no kernel makes, such as the
         # cast and the scaling of a batch of pictures.
-        if cost is None or any(source.op is not Op.INPUT for source in cost.sources):
+        if (
+            cost is None
+            or cost.gathers
+            or any(source.op is not Op.INPUT for source in cost.sources)
+        ):
             return False
         types = [source.dtype for source in cost.sources if source.size > 1]
         # Quantised weights come with a tensor of scales.

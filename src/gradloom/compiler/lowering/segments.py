@@ -44,6 +44,6 @@ def segment_ending(builder: Builder, node: Node, loads: Evaluator, memory: Memor
             key = loads.value(keys, (builder.index(further, 0, keys.size - 1),))
             found = (key <= wanted).select(further, found)
         key = loads.value(keys, (builder.index(found, 0, keys.size - 1),))
-        memory.store(row, key.equals(wanted).select(found, -1))
+        memory.store(row, key.equals(wanted).select(found + 1, 0))
 
     return Map(node.size, 1, search, work=bits)

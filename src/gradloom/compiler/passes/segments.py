@@ -57,17 +57,17 @@ def _levels(keys: Node, values: Node, dtype: DType) -> list[_Level]:
     return [_Level(keys, sums), *_levels(build.strided_slice(keys, [ends]), carried, dtype)]
 
 
-def _totals(levels: Sequence[_Level], positions: Node, keys: Node) -> Node:
-    """The sum of a segment up to each position. It is zero unless that position has the key."""
+def _totals(levels: Sequence[_Level], ends: Node, keys: Node) -> Node:
+    """The sum of each key's items before an end. It is zero unless the last of them has the key."""
     level, *higher = levels
-    inside = _with(Op.MAXIMUM, positions, 0)
-    sums = build.gather(level.sums, inside)
+    last = _with(Op.MAXIMUM, _with(Op.SUBTRACT, ends, 1), 0)
+    sums = build.gather(level.sums, last)
     if higher:
-        chunk_before = _with(Op.SUBTRACT, _with(Op.FLOOR_DIVIDE, inside, _CHUNK), 1)
-        sums = build.apply(Op.ADD, sums, _totals(higher, chunk_before, keys))
-    has_key = build.apply(Op.EQUAL, _picked(level.keys, inside), keys)
-    exists = build.apply(Op.EQUAL, positions, inside)
-    return _rows_where(build.apply(Op.AND, exists, has_key), sums)
+        sums = build.apply(
+            Op.ADD, sums, _totals(higher, _with(Op.FLOOR_DIVIDE, last, _CHUNK), keys)
+        )
+    has_key = build.apply(Op.EQUAL, _picked(level.keys, last), keys)
+    return _rows_where(build.apply(Op.AND, build.apply(Op.LESS, last, ends), has_key), sums)
 
 
 def _by_sorting(node: Node) -> Node:
@@ -81,11 +81,11 @@ def _by_sorting(node: Node) -> Node:
     ends = Node(Op.SEGMENT_END, (keys,), (rows,), DType.INT32)
     if rows <= count:
         table = _totals(levels, ends, build.iota((rows,)))
-    else:  # most rows are empty, so the totals are worked out for the items instead
-        totals = _totals(levels, build.iota((count,)), keys)
-        inside = _with(Op.MAXIMUM, ends, 0)
-        table = _rows_where(build.apply(Op.EQUAL, ends, inside), build.gather(totals, inside))
-    return build.reshape(build.kept_as(table, node.dtype), node.shape)
+    else:
+        # Most rows are empty, so the totals are worked out for every end that a segment may have.
+        totals = _totals(levels, build.iota((count + 1,)), build.pad(keys, [(1, 0)]))
+        table = build.gather(totals, ends)
+    return build.reshape(build.cast(table, node.dtype), node.shape)
 
 
 def _needs_sorting(node: Node, capabilities: Capabilities) -> bool:
