@@ -80,9 +80,13 @@ def assert_close(results, expected):
 
 
 # A software GPU takes seconds to compile each variant, so each case combines several features.
+LARGE_HEADS = [(576, 576, 64), (70, 516, 128)]
 
 
-@pytest.mark.parametrize(("queries", "keys", "size"), [(576, 576, 64), (70, 516, 128)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"),
+    [(576, 576, 32), *(pytest.param(*x, marks=pytest.mark.long) for x in LARGE_HEADS)],
+)
 def test_causal_result_and_gradients(device, queries, keys, size):
     arrays = operands(queries, keys, size)
     results = gl.compile(attention(is_causal=True))(*arrays)
@@ -96,6 +100,28 @@ def test_grouped_queries_and_a_bias_eagerly(device):
     results = attention(attn_mask=bias, is_causal=True, enable_gqa=True, scale=-0.3)(*arrays)
     assert_close(results, oracle(*arrays, bias=bias, is_causal=True, scale=-0.3))
     assert not results[0].numpy()[:, :, :70].any()
+
+
+def masks_that_hide_whole_tiles(queries, keys):
+    query, key = np.arange(queries)[:, None], np.arange(keys)
+    window = (key <= query) & (key > query - 100)
+    window[300:400] = False  # queries that see nothing
+    documents = np.digitize(query, [130, 131, 500]) == np.digitize(key, [130, 131, 500])
+    padding = np.stack([key < 70, key >= 400])[:, None, None]
+    lowest = np.finfo(np.float32).min
+    yield "window", np.where(window, 0, -np.inf), False
+    yield "documents", np.where(documents, 0, lowest), True
+    yield "padding", np.where(padding, 0, -np.inf), False
+
+
+@pytest.mark.parametrize(
+    "name", ["window", *(pytest.param(x, marks=pytest.mark.long) for x in ("documents", "padding"))]
+)
+def test_masks_that_hide_whole_tiles(device, name):
+    arrays = operands(530, 600, 8, heads=4)
+    bias, is_causal = next(x[1:] for x in masks_that_hide_whole_tiles(530, 600) if x[0] == name)
+    function = attention(attn_mask=bias.astype(np.float32), is_causal=is_causal, enable_gqa=True)
+    assert_close(gl.compile(function)(*arrays), oracle(*arrays, bias=bias, is_causal=is_causal))
 
 
 def test_a_huge_finite_bias_on_every_visible_key(device):

@@ -65,7 +65,7 @@ def matrix_positions(node: Node) -> list[int]:
         return [0, 1]
     if node.op in ATTENTIONS or node.op in FLASH_ATTENTIONS:
         # Query, key and value, and in a gradient also the gradient of the result.
-        gradient = 5 if node.op in ATTENTIONS else 6
+        gradient = 5 if node.op in ATTENTIONS else 7
         return [at for at in (0, 1, 2, gradient) if at < len(node.operands)]
     return []
 

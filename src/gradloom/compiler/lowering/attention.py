@@ -29,7 +29,7 @@ def lower_attention(
     sources: dict[Node, Memory],
     root_memories: dict[Node, Memory],
 ) -> None:
-    query, key, value, bias, keep, largest, *backward = roots[0].operands
+    query, key, value, bias, keep, largest, reach, *backward = roots[0].operands
     batch, heads, queries, _ = query.shape
     shape = attention_shape(roots[0])
     units = matrix_family_of(roots[0], builder.capabilities)
@@ -66,6 +66,7 @@ def lower_attention(
         operand(value),
         bias=None if is_filled_with(bias, 0) else Bias(loader(bias), load_largest),
         keep=None if is_filled_with(keep, 1) else loader(keep),
+        reach=None if reach.op is Op.CONSTANT else loader(reach),
     )
     if not backward:
         totals = store_logsumexp if Op.FLASH_LOGSUMEXP in results else None

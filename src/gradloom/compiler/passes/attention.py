@@ -5,6 +5,7 @@ the backward kernels compute the softmax again. A flash node has these operands:
 
     query, key, value, bias, keep    as the attention has them
     largest                          the largest bias that each query sees: see `problems.Bias`
+    reach                            what a mask leaves visible: see schedules/attention_steps.py
 
 and one that computes a gradient has three more:
 
@@ -17,6 +18,7 @@ Flash kernels store [batch, positions, heads, size], which is the order that lay
 
 from collections.abc import Sequence
 
+from gradloom.compiler.passes.attention_reach import has_reach, reach_of
 from gradloom.compiler.queries import attention_shape, bindings_needed, matrix_family_of
 from gradloom.compiler.rewriting import Target, rewrite
 from gradloom.dtypes import DType
@@ -59,13 +61,19 @@ def _suits_flash_kernels(node: Node, target: Target) -> bool:
     return (family or attention_for(capabilities, attention_shape(node))) is not None
 
 
-def _in_flash_kernels(node: Node) -> Node:
+def _in_flash_kernels(node: Node, capabilities: Capabilities) -> Node:
     (query, _, _, bias, _), backward = node.operands[:5], node.operands[5:]
     if is_filled_with(bias, 0):
         largest = build.constant(0, (*bias.shape[:-1], 1), DType.FLOAT32)
     else:
         largest = largest_bias(bias, node.attribute)
-    operands = (*node.operands[:5], largest)
+    # The kernels of a CPU skip only what a causal mask hides.
+    has_room = _most_bindings(node, capabilities) < capabilities.bindings
+    if capabilities.has_workgroups and has_room and has_reach(bias):
+        reach = reach_of(bias, largest)
+    else:
+        reach = build.constant(0, (1,), DType.INT32)
+    operands = (*node.operands[:5], largest, reach)
     if backward:
         logsumexp = Node(
             Op.FLASH_LOGSUMEXP, operands, query.shape[:-1], DType.FLOAT32, node.attribute
@@ -83,7 +91,9 @@ def lower_attention(results: Sequence[Node], target: Target) -> list[Node]:
     def rule(node: Node) -> Node:
         if node.op not in ATTENTIONS:
             return node
-        return _in_flash_kernels(node) if _suits_flash_kernels(node, target) else decomposed(node)
+        if _suits_flash_kernels(node, target):
+            return _in_flash_kernels(node, target.capabilities)
+        return decomposed(node)
 
     return rewrite(results, rule)
 

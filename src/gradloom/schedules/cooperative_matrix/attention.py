@@ -21,6 +21,7 @@ from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Instruction, Type
 from gradloom.kernel.matrices import VECTOR_WORDS, MatrixUnit
 from gradloom.kernel.values import Value
+from gradloom.schedules.attention_steps import visible_steps
 from gradloom.schedules.cooperative_matrix.accumulators import Accumulators, Fragments, from_tile
 from gradloom.schedules.cooperative_matrix.attention_layouts import (
     Role,
@@ -72,8 +73,10 @@ class _Loop:
         # Under a causal mask late queries and early keys have the most to do, so they go first.
         self._group_first = (block if self.owns_keys else blocks - 1 - block) * self._span
         self.first = self._group_first + subgroup * layout.owned
-        skips = attention.is_causal and self.owns_keys
-        self._first_step = self._group_first // layout.step if skips else ZERO
+        owned = (self.head, self._group_first, self._span)
+        self._first_step, self._stop = visible_steps(
+            builder, attention, *owned, layout.step, owns_keys=self.owns_keys
+        )
 
         self.memory = builder.array(layout.words(role, self.width))
         self._extent = layout.scores_extent(role)
@@ -114,9 +117,6 @@ class _Loop:
         """A loop that yields the operands' tiles for each step that the mask leaves any of."""
         builder, layout = self.builder, self.layout
         count = ceiling_divide(self.other_extent, layout.step)
-        stop = Index(count)
-        if self.attention.is_causal and not self.owns_keys:
-            stop = builder.clamp((self._group_first + self._span - 1) // layout.step + 1, count + 1)
 
         def tiles_of(step: Index) -> tuple[Tile, Tile]:
             origin = self._stages_origin + step % layout.stages * layout.stage_words(self.width)
@@ -130,7 +130,7 @@ class _Loop:
         sources = (self._source(operand, self.other_extent) for operand in operands)
         copies = [Copy(tiles_of(ZERO)[0], self.thread, source) for source in sources]
         fetch(self._first_step)
-        for step in builder.between(self._first_step, stop):
+        for step in builder.between(self._first_step, self._stop):
             tiles = tiles_of(step)
             for copy, tile in zip(copies, tiles, strict=True):
                 copy.publish(tile)

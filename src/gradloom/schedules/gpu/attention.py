@@ -20,9 +20,10 @@ import numpy as np
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import ZERO, Index, lane
+from gradloom.kernel.index import Index, lane
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Local, Value
+from gradloom.schedules.attention_steps import visible_steps
 from gradloom.schedules.gpu.teams import Team
 from gradloom.schedules.gpu.tiling import LANES, ROW_PADDING
 from gradloom.schedules.problems import (
@@ -167,13 +168,12 @@ class _Loop:
         self._left, self._right = _SharedTile(builder, self.side), _SharedTile(builder, self.side)
 
     def steps(self) -> Iterator[Index]:
-        """The main loop, over tiles of other positions. It skips those that a causal mask hides."""
-        count = ceiling_divide(self.other_extent, self.side)
-        if not self.attention.is_causal:
-            return self.builder.loop(count)
-        if self.owns_keys:
-            return self.builder.between(self.own_tile, Index(count))
-        return self.builder.between(ZERO, self.builder.clamp(self.own_tile + 1, count + 1))
+        """The main loop, over tiles of other positions. It skips those that a mask hides."""
+        group = (self.head, self.own_tile * self.side, self.side)
+        start, stop = visible_steps(
+            self.builder, self.attention, *group, self.side, owns_keys=self.owns_keys
+        )
+        return self.builder.between(start, stop)
 
     def own_position(self, row: int) -> Index:
         return self.own_block * LANES + row

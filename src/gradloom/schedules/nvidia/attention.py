@@ -19,6 +19,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
+from gradloom.schedules.attention_steps import visible_steps
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.epilogue import (
     EpilogueBuffer,
@@ -156,14 +157,13 @@ class _Loop:
     def steps(self) -> Iterator[tuple[Index, list[Tile]]]:
         """The main loop. It yields each step's first other position, and that step's tiles.
 
-        Steps that a causal mask hides entirely are skipped.
+        Steps that a mask hides entirely are skipped.
         """
         builder, count = self.builder, ceiling_divide(self.other_extent, _OTHERS)
-        start, stop = ZERO, Index(count)
-        if self.attention.is_causal and self.owns_keys:
-            start = self.first // _OTHERS
-        elif self.attention.is_causal:
-            stop = builder.clamp((self.first + self.owned) // _OTHERS, count + 1)
+        group = (self.head, self.first, self.owned)
+        start, stop = visible_steps(
+            builder, self.attention, *group, _OTHERS, owns_keys=self.owns_keys
+        )
 
         def start_loads(step: Index) -> Callable[[], None]:
             first = builder.assuming(step, count) * _OTHERS
