@@ -21,6 +21,7 @@ from gradloom.cli.sources import (
 from gradloom.errors import printable
 from gradloom.formats.inputs import input_form
 from gradloom.formats.model_file import CustomModelError
+from gradloom.frontends.onnx.model import OnnxModel
 from gradloom.models.summary import summary
 from gradloom.nn import Module
 
@@ -72,6 +73,12 @@ def _whole_model(
         "preprocessing": None if preprocessing is None else preprocessing.to_config(),
         "metadata": model.metadata,
     }
+    if isinstance(model, OnnxModel):
+        notes |= {
+            "inputs": {name: x._asdict() for name, x in model.inputs.items()},
+            "outputs": {name: x and x._asdict() for name, x in model.outputs.items()},
+            "operators": model.operators,
+        }
     return str(found), totals, notes
 
 

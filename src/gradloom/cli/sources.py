@@ -16,8 +16,8 @@ from gradloom.formats.loading import load
 from gradloom.nn import Module
 
 SOURCE_HELP = (
-    "A model file, a hub name, a Hugging Face or tensorloop folder, or a file of neurex or "
-    "intricate."
+    "A model file, an ONNX file, a hub name, a Hugging Face or tensorloop folder, or a file of "
+    "neurex or intricate."
 )
 InputShapeOption = Annotated[
     str | None,

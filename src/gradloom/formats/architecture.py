@@ -35,7 +35,10 @@ LONGEST_NAME = 500  # characters of a dotted name
 LONGEST_ARGUMENT = 1_000  # characters of a string, or items of a list
 
 # The models that hold a foreign graph, and where each is defined.
-IMPORTED_TYPES = {"TorchModel": "gradloom.frontends.torch.model"}
+IMPORTED_TYPES = {
+    "OnnxModel": "gradloom.frontends.onnx.model",
+    "TorchModel": "gradloom.frontends.torch.model",
+}
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradloom.dtypes import as_array, requested_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
-from gradloom.formats.inputs import InputForm, input_form
+from gradloom.formats.inputs import InputForm, declared_forms, input_form
 from gradloom.formats.onnx.sizes import SizeDependenceError
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.trained_inputs import trained_inputs
@@ -61,11 +61,14 @@ def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: 
 
     if forms[0].is_sequence and not free_length:
         # The sequences that a model was trained on may be too short to find a free length from.
-        first, *others = forms
+        first = forms[0]
         for length in dict.fromkeys([first.shape[0], max(first.shape[0], _AMPLE_LENGTH)]):
-            example = first._replace(shape=(length, *first.shape[1:]))
+            examples = [
+                form._replace(shape=(length, *form.shape[1:])) if form.is_sequence else form
+                for form in forms
+            ]
             with suppress(SizeDependenceError):  # The model needs the length that was found.
-                return as_onnx(model, [example, *others], free_length=True)
+                return as_onnx(model, examples, free_length=True)
     if forms[0].is_guess and not free_length:
         warnings.warn(
             f"The model does not record the size of its input. The file takes {forms[0].shape} for "
@@ -77,6 +80,8 @@ def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: 
 
 
 def _found_forms(model: object) -> list[InputForm]:
+    if len(declared := declared_forms(model)) > 1:
+        return declared
     if len(trained := trained_inputs(model)) > 1:
         return [InputForm(*entry) for entry in trained]
     form = input_form(model, may_guess=True)

@@ -12,6 +12,8 @@ from gradloom.errors import GradloomError
 from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
 from gradloom.formats.tracing import trace
 from gradloom.formats.trained_inputs import trained_inputs
+from gradloom.frontends.onnx.elements import tensor_type
+from gradloom.frontends.onnx.model import OnnxModel
 
 # A network rarely says how large its pictures are. Of the sizes that it accepts, the first counts.
 _SIDES = (32, 28, 64, 96, 128, 224, 256, *range(1, 300))
@@ -36,6 +38,18 @@ def input_form(model: object, may_guess: bool = False) -> InputForm | None:
             if _accepts(model, form):
                 return form
     return None
+
+
+def declared_forms(model: object) -> list[InputForm]:
+    """For each input of an ONNX graph, if its file leaves no axis free but the first two."""
+    forms = []
+    for kind, shape in model.inputs.values() if isinstance(model, OnnxModel) else ():
+        if not shape or any(isinstance(length, str) for length in shape[2:]):
+            return []
+        lengths = tuple(_LENGTHS[0] if isinstance(n, str) else n for n in shape[1:])
+        is_free = lengths != shape[1:]
+        forms.append(InputForm(lengths, tensor_type(kind), is_sequence=is_free, is_guess=is_free))
+    return forms
 
 
 def takes_ids(model: nn.Module) -> bool:
@@ -83,6 +97,8 @@ def _taken_by(module: nn.Module) -> list[InputForm]:
         return [InputForm((n, *step), dtype, is_sequence=True, is_guess=True) for n in _LENGTHS]
 
     match module:
+        case OnnxModel() if len(module.inputs) == 1:
+            return declared_forms(module)
         case models.CNN() | models.Autoencoder():
             return [InputForm(module.input_shape)]
         case nn.Linear(in_features=width) | NeurexFirstValues(width=width):

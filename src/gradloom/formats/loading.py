@@ -1,12 +1,14 @@
 """`gl.load`, which finds out what kind of model a path holds, and hands it to that reader."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TypeVar, overload
 
 from gradloom.errors import DataError, DTypeError, UsageError
 from gradloom.formats.huggingface.reading import read_published
 from gradloom.formats.huggingface.sources import is_published
 from gradloom.formats.model_file import read_model
+from gradloom.formats.onnx.opening import is_onnx, read_onnx
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.predecessors.opening import import_model, library_of
 from gradloom.formats.predecessors.tensorloop import Hints
@@ -43,7 +45,7 @@ def load(
     `path` may also be a language model's Hugging Face folder or hub name. `weights` keeps such a
     model's matrices in "f32", "bf16", "f16", "int8" or "q4", instead of as they were stored.
 
-    It also opens the files of neurex and intricate, and tensorloop's folders.
+    It also opens ONNX files, the files of neurex and intricate, and tensorloop's folders.
     `tensorloop_version`, `vocabulary` and `files` say what such a folder does not record.
     """
     source = as_path(path)
@@ -63,7 +65,7 @@ def load(
                 f"{source} is an export for the browser, which cannot be read back. Give the "
                 "model file that it was made from."
             )
-        library = "Hugging Face" if is_published(source) else library_of(source)
+        library = _writer_of(source)
         if library != "tensorloop" and hints != Hints() and source.exists():
             raise UsageError(
                 f"A version, a vocabulary and files are for tensorloop's folders, but {source} is "
@@ -76,6 +78,8 @@ def load(
                 f"into= is for files that gl.save wrote, but {source} looks like {library}'s. Load "
                 "it without, and take what you need from its state_dict()."
             )
+        if library == "ONNX":
+            return _in_format(read_onnx(source), weights).eval()
         if library == "Hugging Face":
             return read_published(source, weights).eval()
         return _in_format(import_model(source, library, hints), weights).eval()
@@ -84,6 +88,13 @@ def load(
             f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
             "permissions."
         ) from None
+
+
+def _writer_of(source: Path) -> str | None:
+    """None for one of our own files."""
+    if is_published(source):
+        return "Hugging Face"
+    return library_of(source) or ("ONNX" if is_onnx(source) else None)
 
 
 def _in_format(model: Module, weights: str | None) -> Module:

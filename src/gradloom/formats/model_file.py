@@ -183,7 +183,6 @@ MODEL_FILE = Kind(name="model file", is_intact=_is_unchanged)
 
 _ADVICE_BY_SUFFIX = {
     **dict.fromkeys((".pt", ".pth"), " PyTorch's weights come in through gl.from_torch."),
-    ".onnx": " ONNX files are written, but not read.",
     ".gguf": " For a language model, give its hub name or its Hugging Face folder.",
 }
 

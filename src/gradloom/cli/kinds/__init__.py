@@ -7,13 +7,12 @@ from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags
 from gradloom.cli.kinds.arrays import Arrays
 from gradloom.cli.kinds.chats import Chats
 from gradloom.cli.kinds.idx import Idx
-from gradloom.cli.kinds.kind import Kind
+from gradloom.cli.kinds.kind import Kind, open_model
 from gradloom.cli.kinds.pictures import Pictures
 from gradloom.cli.kinds.tables import Tables
 from gradloom.cli.kinds.text import Text
 from gradloom.data.arrays.named import SOURCES
 from gradloom.errors import DataError, UsageError
-from gradloom.formats.loading import load
 from gradloom.nn import Module
 
 # The first that recognises DATA gets it. Text takes any file, so it comes last.
@@ -36,9 +35,9 @@ def kind_of(flags: DataFlags, model: Module | None = None) -> Kind:
 
 
 def load_model(flags: EvaluateFlags | PredictFlags) -> Module:
-    if flags.data.lower().endswith(".safetensors"):
+    if flags.data.lower().endswith((".safetensors", ".onnx")):
         raise UsageError(f"MODEL comes before DATA. Swap {flags.model} and {flags.data}.")
-    return load(flags.model)
+    return open_model(flags.model)
 
 
 def _neighbours(path: str) -> list[str]:

@@ -16,8 +16,9 @@ from gradloom.data.arrays.examples import (
     read_parts,
     require_finite,
 )
-from gradloom.data.arrays.files import read_arrays
+from gradloom.data.arrays.files import read_arrays, read_named
 from gradloom.data.trained_examples import flattery_warnings
+from gradloom.frontends.onnx.model import OnnxModel
 from gradloom.recipes.arrays import array_job, array_preprocessing, learnt_targets
 from gradloom.recipes.evaluation import Evaluation, score_classifier, score_numbers, score_raw
 from gradloom.recipes.job import Job
@@ -75,6 +76,9 @@ class Arrays(Kind):
     def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
         if model.preprocessing is not None:
             array_preprocessing(model, flags.model, flags.data)
+        elif isinstance(model, OnnxModel) and len(model.inputs) > 1:
+            inputs = read_named(Path(flags.data), list(model.inputs))
+            return answer(model, inputs, flags, {"row": np.arange(len(inputs[0]))})
         parts = read_arrays(Path(flags.data))
         name = next(name for name in ("test", "validation", "train") if name in parts)
         x = parts[name][0]

@@ -8,8 +8,11 @@ from typing import ClassVar
 
 from gradloom.cli.answers import Answers
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
-from gradloom.errors import UsageError
+from gradloom.cli.output import tell
+from gradloom.errors import UsageError, printable
 from gradloom.formats.loading import load
+from gradloom.frontends.onnx.endings import with_softmax_apart
+from gradloom.frontends.onnx.model import OnnxModel
 from gradloom.nn import Module
 from gradloom.recipes.evaluation import Evaluation
 from gradloom.recipes.job import Job
@@ -46,4 +49,17 @@ class Kind(ABC):
 
     def saved_model(self, flags: TrainFlags, networks: Sequence[str]) -> Module | None:
         file = self.model_file(flags, networks)
-        return None if file is None else load(file)
+        return None if file is None else open_model(file)
+
+
+def open_model(path: str | Path) -> Module:
+    """Of an ONNX graph's outputs it keeps the first of floats, since a label may come before."""
+    model = load(path)
+    if not isinstance(model, OnnxModel):
+        return model
+    if len(model.outputs) > 1:
+        floats = (name for name, x in model.outputs.items() if x is None or "float" in x.type)
+        name = next(floats, next(iter(model.outputs)))
+        tell(f"{path} has {len(model.outputs)} outputs. Using {printable(name, 100)!r}.")
+        model = model.with_outputs(name)
+    return model if model.preprocessing else with_softmax_apart(model)

@@ -16,7 +16,7 @@ from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Batch, Rows
 from gradloom.data.splitting import PART_OF_WORD, held_out_fraction, stratified_split
 from gradloom.dtypes import Array
-from gradloom.errors import DataError, UsageError
+from gradloom.errors import DataError, UsageError, printable
 
 # Inputs, and targets or None.
 Pair: TypeAlias = tuple[Array, Array | None]
@@ -102,6 +102,19 @@ def read_arrays(path: Path, targets: Path | None = None) -> dict[str, Pair]:
                 )
         parts[part] = (x, y)
     return parts
+
+
+def read_named(path: Path, names: Sequence[str]) -> tuple[Array, ...]:
+    """The arrays of these names in an .npz file. They have equally many rows."""
+    found = _read(path)
+    rows = {found[name].shape[:1] if name in found else () for name in names}
+    if len(rows) > 1 or () in rows:
+        held = ", ".join(f"{name} {array.shape}" for name, array in found.items())
+        raise DataError(
+            f"The model takes {printable(', '.join(names))}, but {path} has {printable(held)}. "
+            "With np.savez, save an array under each name, with one row for each example."
+        )
+    return tuple(found[name] for name in names)
 
 
 def _sorted_names(path: Path, names: list[str]) -> dict[str, dict[str, str]]:

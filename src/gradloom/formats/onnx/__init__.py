@@ -1,1 +1,1 @@
-"""Writes a traced model as ONNX. docs/onnx.md describes the result."""
+"""Writes a traced model as ONNX, and opens such files. docs/onnx.md describes both."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from gradloom.dtypes import Array, DType
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
@@ -23,17 +23,19 @@ from gradloom.formats.onnx.sizes import (
 )
 from gradloom.formats.onnx.writer import Value, Writer, declaration
 from gradloom.formats.tracing import Traced, trace
+from gradloom.frontends.onnx.model import OnnxModel
 from gradloom.graph import build
 from gradloom.graph.node import FlatNode, Graph
 from gradloom.graph.ops import Op
 from gradloom.nn.module import Module, named_states
-from gradloom.tensors.state import State
+from gradloom.tensors.state import Parameter, State
 from gradloom.tensors.tensor import Tensor
 
 OPSET = 19  # the first whose average pooling has a dilation
 _IR_VERSION = 9  # of that opset's release; older runtimes refuse a later one
 _MOST_WEIGHT_BYTES = 2**31 - 2**26  # a protobuf message holds 2 GiB, the graph included
 _SHORTEST_FREE_LENGTH = 6
+_WIDE_TYPES = {DType.INT32: TensorProto.INT64, DType.FLOAT32: TensorProto.DOUBLE}
 
 
 def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: bool) -> bytes:
@@ -54,23 +56,40 @@ def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: 
     traces = [_trace_at(model, list(zip(shapes(*point), dtypes, strict=True))) for point in points]
     graph = generalise([_with_sources(traced) for traced in traces], points)
 
+    # A model that came from ONNX keeps the names and the types that the programs around it use.
+    takes, gives = (model.inputs, model.outputs) if isinstance(model, OnnxModel) else ({}, {})
+    wide = {name for name, x in (takes | gives).items() if x and x.type in ("int64", "float64")}
     inputs = [
         Value(name, shape, dtype, shape)
         for name, shape, dtype in zip(
-            _numbered("input", len(forms)), shapes(BATCH, LENGTH), dtypes, strict=True
+            takes or _numbered("input", len(forms)), shapes(BATCH, LENGTH), dtypes, strict=True
         )
     ]
-    names = _output_names(traces[0], [x.name for x in inputs])
+    is_distinct = len(gives) == len(graph.outputs) and takes.keys().isdisjoint(gives)
+    names = list(gives) if is_distinct else _output_names(traces[0], [x.name for x in inputs])
     writer = Writer([x.name for x in inputs], names)
-    outputs = write_graph(writer, graph, _graph_inputs(writer, graph, model, inputs))
+    narrowed = [
+        x._replace(name=writer.cast(x.name, x.dtype)) if x.name in wide else x for x in inputs
+    ]
+    outputs = write_graph(writer, graph, _graph_inputs(writer, graph, model, narrowed))
     for name, value in zip(names, outputs, strict=True):
-        writer.add_named("Identity", [writer.whole(value)], [name])
+        if name in wide and value.dtype in _WIDE_TYPES:
+            writer.add_named("Cast", [writer.whole(value)], [name], to=_WIDE_TYPES[value.dtype])
+        else:
+            writer.add_named("Identity", [writer.whole(value)], [name])
+
+    def declare(name: str, x: Value) -> Any:
+        declared = declaration(name, x.shape, x.dtype)
+        if name in wide and x.dtype in _WIDE_TYPES:
+            declared.type.tensor_type.elem_type = _WIDE_TYPES[x.dtype]
+        return declared
+
     proto = helper.make_model(
         helper.make_graph(
             writer.outer_nodes,
             getattr(model, "__name__", type(model).__name__),
-            [declaration(x.name, x.shape, x.dtype) for x in inputs],
-            [declaration(name, x.shape, x.dtype) for name, x in zip(names, outputs, strict=True)],
+            [declare(x.name, x) for x in inputs],
+            [declare(name, x) for name, x in zip(names, outputs, strict=True)],
             writer.initializers,
         ),
         ir_version=_IR_VERSION,
@@ -165,7 +184,11 @@ def _graph_inputs(
             values.append(arguments[source])
             continue
         if isinstance(source, _Held):
-            name = writer.weight(names.get(id(source.state), "weight"), source.state.numpy())
+            wish, trains = (
+                names.get(id(source.state), "weight"),
+                isinstance(source.state, Parameter),
+            )
+            name = writer.weight(wish, source.state.numpy(), trains)
         else:
             name = writer.weight("array", source.array)
         values.append(Value(name, node.shape, node.dtype, node.shape))

@@ -69,9 +69,11 @@ class Writer:
         finally:
             self._nodes = before
 
-    def weight(self, wish: str, array: Array) -> str:
+    def weight(self, wish: str, array: Array, trains: bool = False) -> str:
+        """ONNX does not tell parameters from other tensors, so a note tells `gl.load`."""
         name = self.new_name(wish)
         self.initializers.append(numpy_helper.from_array(array, name))
+        self.initializers[-1].doc_string = "parameter" if trains else "fixed"
         return name
 
     def constant(self, values: Any, dtype: Any) -> str:
