@@ -1,10 +1,14 @@
 """gl.import_torch on modules that each use one feature of PyTorch."""
 
+import math
+
 import numpy as np
 import pytest
 
 import gradloom as gl
-from gradloom.frontends.torch.importing import import_torch
+from gradloom.graph.node import topological_order
+from gradloom.graph.ops import Op
+from gradloom.tensors.context import deferring
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -110,6 +114,8 @@ class _Reversed(torch.autograd.Function):
         _chunks,
         _without_gradient,
         lambda x: _Reversed.apply(x, 2.0) + x,
+        lambda x: x * torch.arange(len(x)).sum().item(),
+        lambda x: x * 0 if torch.rand([]) < 0.0 else x,
         lambda x: x * 2 if len(x) > 3 else x / len(x) ** 0.5,
         lambda x: F.normalize(F.elu(x)) @ torch.tensor([1.0, 2, 3, 4, 5, 6]),
     ],
@@ -129,10 +135,41 @@ def test_writes_branches_and_custom_gradients(function):
 def test_a_refusal_names_the_operator_the_module_and_the_line(function, words):
     line = f"in 0, at .*test_import_torch.py:{function.__code__.co_firstlineno}"
     with pytest.raises(gl.GradloomError, match=f"{line}.*{words}"):
-        import_torch(nn.Sequential(After(function)), torch.randn(3, 4))
+        gl.import_torch(nn.Sequential(After(function)), torch.randn(3, 4))
+
+
+class _Masked(nn.Module):
+    """Attention with a mask that is built as transformers builds it, and spelled-out functions."""
+
+    def __init__(self, allows):
+        super().__init__()
+        self.linear, self.allows = nn.Linear(4, 4), allows
+
+    def forward(self, x, is_real):
+        places = torch.arange(x.shape[1])
+        mask = self.allows(places[:, None], places) & is_real[:, None, None, :]
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        x = self.linear(x)
+        x = 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * x**3.0)))
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.1)
+        heads = x.unflatten(-1, (2, 2)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, mask.expand(-1, 2, -1, -1))
+
+
+@pytest.mark.parametrize(
+    ("allows", "is_causal"),
+    [(torch.ge, True), (torch.gt, False), (lambda q, k: (q >= k) & (q < k + 2), True)],
+)
+def test_a_causal_mask_reaches_the_kernel_as_is_causal(allows, is_causal):
+    inputs = torch.randn(2, 5, 4), torch.rand(2, 5) > 0.3
+    model = assert_twins(_Masked(allows), inputs)
+    with deferring(None):
+        nodes = topological_order([model(*inputs)._node])
+    assert [x.attribute.is_causal for x in nodes if x.op is Op.ATTENTION] == [is_causal]
+    assert not any(x.op is Op.POWER for x in nodes)
 
 
 def test_dropout_follows_the_mode():
-    model = import_torch(nn.Dropout(0.25), torch.ones(2))
+    model = gl.import_torch(nn.Dropout(0.25), torch.ones(2))
     assert np.mean(model(np.ones(4000)).numpy() == 0) == pytest.approx(0.25, abs=0.03)
     assert model.eval()(np.ones(4000)).numpy().all()

@@ -11,7 +11,6 @@ import pytest
 
 import gradloom as gl
 from gradloom.formats import architecture
-from gradloom.frontends.torch.importing import import_torch
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -43,7 +42,7 @@ def ids(*shape):
 def path(tmp_path_factory):
     torch.manual_seed(0)
     path = tmp_path_factory.mktemp("imported") / "model.safetensors"
-    gl.save(import_torch(Tagger().eval(), ids(2, 5)), path)
+    gl.save(gl.import_torch(Tagger().eval(), ids(2, 5)), path)
     return path
 
 
@@ -97,7 +96,7 @@ def test_frozen_statistics_stay_in_a_loaded_model(saved):
 
 
 def test_an_imported_model_can_be_a_layer(tmp_path):
-    model = gl.nn.Sequential(import_torch(nn.Linear(3, 4), torch.ones(2, 3)), gl.nn.Linear(4, 2))
+    model = gl.nn.Sequential(gl.import_torch(nn.Linear(3, 4), torch.ones(2, 3)), gl.nn.Linear(4, 2))
     gl.save(model, tmp_path / "m.safetensors")
     x = np.ones((5, 3))
     np.testing.assert_array_equal(gl.load(tmp_path / "m.safetensors")(x), model(x))

@@ -9,7 +9,6 @@ from torch.utils import _pytree
 
 import gradloom as gl
 from gradloom import optim
-from gradloom.frontends.torch.importing import import_torch
 
 # pytest listens to every logger, and PyTorch then formats a stack for each symbolic length.
 torch._logging._internal.trace_log = logging.Logger("unheard")
@@ -81,7 +80,7 @@ def training_difference(model, module, inputs, steps=3, lr=0.02):
 
 def assert_twins(module, example, *others, trains=True):
     """In eval mode for all the inputs, and then after training on the example."""
-    model = import_torch(module.eval(), example)
+    model = gl.import_torch(module.eval(), example)
     for inputs in (example, *others):
         assert output_difference(model, module, inputs) < 1e-5
     if trains:

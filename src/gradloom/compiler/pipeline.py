@@ -26,6 +26,7 @@ from gradloom.compiler.passes.direct_convolution import use_direct_convolution
 from gradloom.compiler.passes.expansion import expand_windows
 from gradloom.compiler.passes.frozen_matrices import convert_in_slabs
 from gradloom.compiler.passes.kv_cache import shorten_cached_attention
+from gradloom.compiler.passes.layout import propagate_layouts
 from gradloom.compiler.passes.matrix_units import use_matrix_units
 from gradloom.compiler.passes.matvec import use_matvecs
 from gradloom.compiler.passes.mixed_precision import insert_casts
@@ -64,6 +65,7 @@ _ONLY_MATMULS = (Form.ATTENTION_LOWERED, Form.WINDOWS_EXPANDED)
 
 PASSES = (
     Pass("simplify", simplify, None, ensures=_SIMPLE),
+    Pass("layout propagation", propagate_layouts, _WINDOWS, _SIMPLE, _SIMPLE),
     Pass("prune scans", prune_scans, {Op.SCAN}),
     Pass("concatenate slices' gradients", concatenate_padded_parts, {Op.PAD}),
     Pass("mixed precision", insert_casts, PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),

@@ -115,6 +115,11 @@ class TorchModel(TorchPart, ImportedModel):
         states = {name: member for name, member in members.items() if isinstance(member, State)}
         return Run(program, sizes, states, self._library.constants, frozen).outputs(tensors)
 
+    @property
+    def input_names(self) -> list[str]:
+        """The arguments of the PyTorch module's `forward`, in order."""
+        return list(self._outline.arguments)
+
     def train(self, mode: bool = True) -> Self:
         """A part that PyTorch's `train` leaves in eval mode stays in it here too."""
         super().train(mode)

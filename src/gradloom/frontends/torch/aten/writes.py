@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradloom.frontends.torch.aten import models  # noqa: F401
 from gradloom.frontends.torch.aten.indexing import positions, put
 from gradloom.frontends.torch.aten.table import OPERATORS, axis_of, operator, operators
 from gradloom.tensors.ops.shapes import concatenate, expand_dims, slice_axis, transpose

@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 from gradloom.frontends.torch.program import Backward, references, without_dead_code
 from gradloom.frontends.torch.tracing.dispatch import Dispatcher
 from gradloom.frontends.torch.tracing.recorder import Slot
-from gradloom.frontends.torch.tracing.values import our_type
+from gradloom.frontends.torch.tracing.values import Unsupported, our_type
 
 
 class _Context:
@@ -78,6 +78,8 @@ class Functions:
             for at, x in enumerate(results)
             if _is_float(x) and not any(x is fixed for fixed in context.constant_results)
         ]
+        if not places or not any(sources):
+            return returned
         values = [dispatcher.argument(results[at]) for at in places]
         backward, linked = self._backward(function, context, results, places, sources)
         made = {*backward.gradients, *(n for x in backward.instructions for n, _ in x.results)}
@@ -111,9 +113,16 @@ class Functions:
                 value = recorder.new_value()
                 numbers.append(value["value"])
                 dispatcher.bind(given[at], Slot(value, our_type(given[at].dtype)))
-            shares = function.backward(context, *given)
-            pairs = zip(sources, shares if isinstance(shares, tuple) else [shares], strict=False)
-            linked = [(x, dispatcher.argument(y)) for x, y in pairs if x and y is not None]
+            try:
+                shares = function.backward(context, *given)
+                pairs = zip(
+                    sources, shares if isinstance(shares, tuple) else [shares], strict=False
+                )
+                linked = [(x, dispatcher.argument(y)) for x, y in pairs if x and y is not None]
+            except (Exception, Unsupported) as error:
+                what = f"the backward of {function.__name__} ({str(error)[:200]})"
+                (refusal,) = recorder.emit("refuse", [what], ["float32"])
+                linked = [(source, refusal) for source in sources if source]
         outputs = [share for _, share in linked]
         instructions = without_dead_code(recorder.instructions, outputs)
         recorder.instructions = forward

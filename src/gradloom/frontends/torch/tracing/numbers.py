@@ -69,6 +69,8 @@ class KnownValues:
             if operator.overloadpacket is aten.rand:
                 self._uniform_draws.add(id(made))
             return
+        if operator is aten.detach.default and id(given[0]) in self._uniform_draws:
+            self._uniform_draws.add(id(made))
         if operator is aten.lt.Scalar and id(given[0]) in self._uniform_draws and given[1] == 0:
             self._learn(made, Recipe(torch.zeros, [list(made.shape)], {"dtype": torch.bool}))
             return

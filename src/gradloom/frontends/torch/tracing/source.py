@@ -16,6 +16,7 @@ from torch.fx.experimental import _config as symbolic_settings
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import UsageError
 from gradloom.frontends.torch.calls import Call, as_nest, from_nest, host_value
+from gradloom.frontends.torch.idioms import with_idioms_whole
 from gradloom.frontends.torch.program import Nest, Program, without_dead_code
 from gradloom.frontends.torch.stored import Outline
 from gradloom.frontends.torch.tracing.dispatch import Dispatcher
@@ -173,7 +174,7 @@ class Source:
             call.types,
             symbols.formulas,
             guards,
-            without_dead_code(recorder.instructions, outputs),
+            without_dead_code(with_idioms_whole(recorder.instructions), outputs),
             outputs,
             list(recorder.places),
             functions.backwards,
@@ -233,6 +234,8 @@ def _tracing_settings() -> Iterator[None]:
         # Libraries such as transformers ask these, and then skip shortcuts that read the data.
         for flag in "_is_compiling_flag", "_is_exporting_flag":
             stack.enter_context(mock.patch.object(torch.compiler, flag, True))
+        # Like torch._assert_async, this check of a tensor's values is left out.
+        stack.enter_context(mock.patch.object(torch, "_check_tensor_all_with", lambda *_: None))
         # PyTorch's choice among its own kernels would add guards, or fuse whole layers.
         stack.enter_context(torch.backends.nnpack.flags(enabled=False))
         stack.enter_context(mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
