@@ -23,6 +23,7 @@ HAS_LEARNED = {
     "autoencoder": lambda run: run.error < run.error_of_mean / 3,
     "cnn": lambda run: run.accuracy > 0.85,
     "custom_layer": lambda run: run.accuracy > 0.95 and run.changed > 0,
+    "diffusion": lambda run: run.near > 0.9 and run.emptiest > 0.12,
     "gan": lambda run: run.near > 0.85 and run.emptiest > 0.06,
     "text_rnn": lambda run: (
         run.loss < run.loss_of_frequencies * 0.6 and " the " in "".join(run.written)

@@ -212,6 +212,14 @@ def as_output_size(given: OutputSize, rank: int) -> tuple[int | None, ...]:
     return checked * (rank // len(checked))
 
 
+def adaptive_windows(length: int, count: int) -> tuple[Array, Array]:
+    """Each window's positions [count, longest], and the mask of those that are no repeats."""
+    numbers = np.arange(count)[:, None]
+    starts, stops = numbers * length // count, -(-(numbers + 1) * length // count)
+    positions = starts + np.arange((stops - starts).max())
+    return np.minimum(positions, stops - 1), positions < stops
+
+
 def _side_by_side(name: str, x: Tensor, size: OutputSize, rank: int) -> tuple[Tensor, list[Array]]:
     """`x` with its adaptive windows made equally long, and laid out so that they do not overlap.
 
@@ -223,12 +231,10 @@ def _side_by_side(name: str, x: Tensor, size: OutputSize, rank: int) -> tuple[Te
     masks = []
     for axis, (length, wanted) in enumerate(zip(extent, as_output_size(size, rank), strict=True)):
         count = wanted or length
-        numbers = np.arange(count)[:, None]
-        starts, stops = numbers * length // count, -(-(numbers + 1) * length // count)
-        positions = starts + np.arange((stops - starts).max())
-        masks.append(positions < stops)
+        positions, mask = adaptive_windows(length, count)
+        masks.append(mask)
         if length % count:
-            x = take(x, np.minimum(positions, stops - 1).ravel(), 1 + axis)
+            x = take(x, positions.ravel(), 1 + axis)
     return x, masks
 
 

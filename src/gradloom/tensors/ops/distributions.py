@@ -30,7 +30,7 @@ def _bits(shape: Shape) -> Tensor:
     return (uniform(size=shape) * (1 << RANDOM_BITS)).astype("int32")
 
 
-def _open_uniform(shape: Shape) -> Tensor:
+def open_uniform(shape: Shape) -> Tensor:
     """Uniform draws that are never 0 or 1."""
     return maximum(uniform(size=shape), 2.0 ** -(RANDOM_BITS + 1))
 
@@ -105,7 +105,7 @@ def categorical(logits: TensorLike, size: Size = None, *, axis: int = -1) -> Ten
     scores = scores - scores.max(-1, keepdims=True)
     shape = shape_of_draw("categorical", size, scores[..., 0])
     if math.prod(shape) == math.prod(others):  # the Gumbel-max trick, which is one pass
-        return (scores - log(-log(_open_uniform(scores.shape)))).argmax(-1).reshape(shape)
+        return (scores - log(-log(open_uniform(scores.shape)))).argmax(-1).reshape(shape)
     # Many draws search the running total. In integers it is exact, so it never falls.
     weights = exp(scores)
     tickets = floor(weights / weights.sum(-1, keepdims=True) * _TICKETS).astype("int32")
@@ -128,10 +128,10 @@ def _log_gamma(alpha: Tensor, shape: Shape) -> Tensor:
     t = x / sqrt(9 * d)[..., None]
     log_v = 3 * log1p(maximum(t, -0.999))
     limit = 0.5 * x * x + d[..., None] * (log_v - t * (3 + t * (3 + t)))
-    is_accepted = (t > -0.999) & (log(_open_uniform(tries)) < limit)
+    is_accepted = (t > -0.999) & (log(open_uniform(tries)) < limit)
     is_first = is_accepted & (arange(_GAMMA_TRIES) == is_accepted.argmax(-1, keepdims=True))
     # Below 1, a draw for alpha + 1 is shrunk by a uniform one to the power 1 / alpha.
-    shrinking = where(alpha < 1, log(_open_uniform(shape)) / alpha, 0)
+    shrinking = where(alpha < 1, log(open_uniform(shape)) / alpha, 0)
     return where(alpha > 0, log(d) + where(is_first, log_v, 0).sum(-1) + shrinking, math.nan)
 
 

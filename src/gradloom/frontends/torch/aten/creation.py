@@ -4,10 +4,11 @@ from typing import Any
 
 from gradloom.dtypes import INT32_MAX, INT32_MIN
 from gradloom.frontends.torch.aten.table import Ints, Number, Operand, operator, operators
-from gradloom.tensors.ops import creation
-from gradloom.tensors.ops.maths import floor
+from gradloom.tensors.ops import creation, distributions
+from gradloom.tensors.ops.maths import log
 from gradloom.tensors.ops.randomness import normal, uniform
 from gradloom.tensors.ops.shapes import broadcast_to
+from gradloom.tensors.ops.sorting import topk
 from gradloom.tensors.tensor import Tensor
 
 
@@ -32,15 +33,24 @@ def _arange(start: Number, end: Number, step: Number, dtype: str | None) -> Tens
 
 
 @operator("linspace")
-def _linspace(start: float, end: float, steps: int, dtype: str | None) -> Tensor:
-    step = (end - start) / max(steps - 1, 1)
-    return creation.tensor(
-        [end if 0 < at == steps - 1 else start + at * step for at in range(steps)], "float32"
-    )
+def _linspace(start: Any, stop: Any, steps: int, dtype: str | None) -> Tensor:
+    is_whole = "int" in (dtype or "")  # PyTorch then cuts the ends and the results toward zero
+    ends = (int(end) if is_whole and not isinstance(end, Tensor) else end for end in (start, stop))
+    return creation.linspace(*ends, steps)
 
 
 def _integers(low: int, high: int, size: Ints, *_: Any) -> Tensor:
-    return floor(uniform(size=size) * (high - low)).astype("int32").clip(max=high - low - 1) + low
+    return distributions.integers(low, high, size)
+
+
+@operator("multinomial")
+def _multinomial(weights: Tensor, count: int, replacement: bool) -> Tensor:
+    logits = log(weights)
+    if replacement:
+        return distributions.categorical(logits[..., None, :], (*weights.shape[:-1], count))
+    # The largest of the logits plus Gumbel noise are draws without replacement.
+    noise = -log(-log(distributions.open_uniform(weights.shape)))
+    return topk(logits + noise, count).indices
 
 
 operators(
@@ -67,8 +77,15 @@ operators(
         "randn_like": lambda x, dtype: normal(size=x.shape),
         "randint": lambda high, size, dtype: _integers(0, high, size),
         "randint.low": _integers,
+        "randint_like": lambda x, high, dtype: _integers(0, high, x.shape),
+        "randint_like.low_dtype": lambda x, low, high, dtype: _integers(low, high, x.shape),
+        "randperm": lambda count, dtype: distributions.permutation(count),
         "uniform": lambda x, low, high: uniform(low, high, x.shape),
         "normal_functional": lambda x, mean, deviation: normal(mean, deviation, x.shape),
+        "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor": lambda mean, deviation: (
+            normal(mean, deviation).detach()
+        ),
+        "normal.float_float": lambda mean, deviation, size, dtype: normal(mean, deviation, size),
         "bernoulli": lambda p: uniform(size=p.shape) < p,
         "bernoulli.p bernoulli.Tensor": lambda x, p: uniform(size=x.shape) < p,
     }

@@ -1,15 +1,17 @@
 """Operators that pick or place elements by tensors of indices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradloom.frontends.torch.aten.table import axis_of, operator, operators, unsupported
 from gradloom.nn import functional as F
-from gradloom.tensors.ops.arithmetic import where
-from gradloom.tensors.ops.creation import arange
+from gradloom.tensors.ops.arithmetic import common_shape, sum_to_shape, where
+from gradloom.tensors.ops.creation import arange, zeros
 from gradloom.tensors.ops.indexing import take, take_along_axis
-from gradloom.tensors.ops.scattering import scatter
+from gradloom.tensors.ops.promotion import same_gradient
+from gradloom.tensors.ops.scattering import scatter, scatter_add
 from gradloom.tensors.ops.shapes import broadcast_to, strided_slice
+from gradloom.tensors.record import with_gradient
 from gradloom.tensors.tensor import Tensor
 
 
@@ -20,6 +22,8 @@ def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @operator("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    if not index.size:
+        return zeros(index.shape)
     axis, rows, picks = axis_of(x, dim), x.reshape(x.shape or 1), index.reshape(index.shape or 1)
     lengths = [rows.shape[at] if at == axis else n for at, n in enumerate(picks.shape)]
     rows = strided_slice(rows, [range(length) for length in lengths])
@@ -35,11 +39,27 @@ def _embedding(
     return F.embedding(ids, weight, None if padding_idx < 0 else padding_idx)
 
 
+def overwritten(result: Tensor, values: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+    """The `result` of a scatter of detached `values`, with PyTorch's gradient for those.
+
+    That is the result's gradient at their places, which `pick` takes, even for a value that another
+    with the same place has replaced.
+    """
+    return with_gradient(
+        result,
+        (result, same_gradient),
+        (values, lambda gradient, _: sum_to_shape(pick(gradient), values.shape)),
+    )
+
+
 def put(x: Tensor, places: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
     """`x` with `values` at `places`, which count its elements in row-major order."""
     flat, values = places.flatten(), broadcast_to(values, places.shape).flatten()
-    reduce = "sum" if accumulate else None
-    return scatter(x.flatten(), flat, values.astype(x.dtype), reduce=reduce).reshape(x.shape)
+    values = values.astype(x.dtype)
+    if accumulate:
+        return scatter_add(x.flatten(), flat, values).reshape(x.shape)
+    result = scatter(x.flatten(), flat, values.detach())
+    return overwritten(result, values, lambda gradient: take(gradient, flat)).reshape(x.shape)
 
 
 def positions(x: Tensor) -> Tensor:
@@ -70,8 +90,9 @@ def _index_put(
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if not source.size:
         return x
-    mask = broadcast_to(mask, x.shape)
-    order = where(mask, mask.flatten().cumsum().reshape(x.shape) - 1, 0)
+    shape = common_shape("masked_scatter", [x.shape, mask.shape])
+    mask = broadcast_to(mask, shape)
+    order = where(mask, mask.flatten().cumsum().reshape(shape) - 1, 0)
     return where(mask, take(source, order), x)
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, pooling, resizing, norms and dropout, between PyTorch's layout and ours."""
+"""Convolutions, resizing, norms and dropout, between PyTorch's layout and ours."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from gradloom.frontends.torch.aten.table import (
     operators,
 )
 from gradloom.nn import functional as F
-from gradloom.nn.functional import convolutions, pooling
+from gradloom.nn.functional import convolutions
 from gradloom.nn.functional.activations import dropout_factors
 from gradloom.tensors.ops.maths import sqrt
 from gradloom.tensors.ops.shapes import expand_dims, moveaxis
@@ -44,7 +44,7 @@ def _convolve(
     return in_our_layout(rank, lambda x: convolutions.convolution(rank, x, kernel, *options), x)
 
 
-@operator("conv_transpose1d conv_transpose2d.input")
+@operator("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
 def _convolve_transposed(
     x: Tensor,
     weight: Tensor,
@@ -55,24 +55,15 @@ def _convolve_transposed(
     groups: int,
     dilation: Ints,
 ) -> Tensor:
-    if weight.ndim == 3:
-        strides, sides, extra = (
-            [1, *each_axis(1, stride)],
-            [0, *each_axis(1, padding)],
-            [0, *each_axis(1, output_padding)],
-        )
-        x, weight = expand_dims(x, -2), expand_dims(weight, -2)
-        spread = [1, *each_axis(1, dilation)]
-        return _convolve_transposed(x, weight, bias, strides, sides, extra, groups, spread).squeeze(
-            -2
-        )
+    rank = weight.ndim - 2
     # PyTorch's weight is [in, out / groups, *kernel], and ours is [out, *kernel, in / groups].
     inputs, outputs, *window = weight.shape
     by_group = weight.reshape(groups, inputs // groups, outputs, *window)
     kernel = moveaxis(by_group, 1, -1).reshape(groups * outputs, *window, inputs // groups)
-    lengths = [each_axis(2, given) for given in (stride, padding, output_padding)]
-    options: Any = (bias, *lengths, groups, each_axis(2, dilation))
-    return in_our_layout(2, lambda x: F.conv_transpose2d(x, kernel, *options), x)
+    lengths = [each_axis(rank, given) for given in (stride, padding, output_padding)]
+    options: Any = (bias, *lengths, groups, each_axis(rank, dilation))
+    convolve = convolutions.transposed_convolution
+    return in_our_layout(rank, lambda x: convolve(rank, x, kernel, *options), x)
 
 
 @operator("convolution")
@@ -92,19 +83,6 @@ def _convolution(
             x, weight, bias, stride, padding, output_padding, groups, dilation
         )
     return _convolve(x, weight, bias, stride, padding, dilation, groups)
-
-
-def _pool(function: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
-    def pool(x: Tensor, size: Ints, stride: Ints, *others: Any) -> Tensor:
-        given = [size, stride or size, *others]
-        options = [each_axis(rank, item) if isinstance(item, list) else item for item in given]
-        return in_our_layout(rank, lambda x: function(x, *options), x)
-
-    return pool
-
-
-def _adaptive(function: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
-    return lambda x, size: in_our_layout(rank, lambda x: function(rank, x, size), x)
 
 
 def _resize(mode: str, x: Tensor, size: Ints | None, corners: Any, factors: Any) -> Tensor:
@@ -147,14 +125,8 @@ def _instance_norm(
     eps: float,
     cudnn_enabled: bool,
 ) -> Tensor:
-    if not use_input_stats:
-        return _batch_norm(x, weight, bias, mean, variance, False, momentum, eps, False)
-    axes = range(2, x.ndim)
-    if mean is not None:
-        mean.assign(mean * (1 - momentum) + x.mean(axes).mean(0) * momentum)
-    if variance is not None:
-        variance.assign(variance * (1 - momentum) + x.var(axes, ddof=1).mean(0) * momentum)
-    return _group_norm(x, x.shape[1], weight, bias, eps, False)
+    options = mean, variance, weight, bias, use_input_stats, momentum, eps
+    return channels_first(F.instance_norm(channels_last(x), *options))
 
 
 @operator("_weight_norm")
@@ -172,12 +144,6 @@ def _drop_channels(x: Tensor, p: float, training: bool) -> Tensor:
 
 operators(
     {
-        "max_pool1d": _pool(F.max_pool1d, 1),
-        "max_pool2d": _pool(F.max_pool2d, 2),
-        "avg_pool1d": _pool(F.avg_pool1d, 1),
-        "avg_pool2d": _pool(F.avg_pool2d, 2),
-        "adaptive_avg_pool1d": _adaptive(pooling.adaptive_average_pooling, 1),
-        "adaptive_avg_pool2d _adaptive_avg_pool2d": _adaptive(pooling.adaptive_average_pooling, 2),
         "upsample_nearest1d.vec upsample_nearest2d.vec": (
             lambda x, size, factors: _resize("nearest", x, size, None, factors)
         ),

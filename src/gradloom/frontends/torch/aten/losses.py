@@ -1,9 +1,11 @@
 """Losses. PyTorch puts classes on the second axis, and passes a reduction as a number."""
 
-from gradloom.frontends.torch.aten.table import channels_last, operator, operators
+from typing import Any
+
+from gradloom.frontends.torch.aten.table import Ints, channels_last, operator, operators
 from gradloom.nn import functional as F
-from gradloom.nn.functional.reduction import reduce
-from gradloom.tensors.ops.arithmetic import where
+from gradloom.tensors.ops.maths import exp
+from gradloom.tensors.record import with_gradient
 from gradloom.tensors.tensor import Tensor
 
 REDUCTIONS = ("none", "mean", "sum")
@@ -42,9 +44,29 @@ def _nll(
 
 @operator("smooth_l1_loss")
 def _smooth_l1(x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
-    error = abs(x - target)
-    losses = where(error < beta, error * error * (0.5 / beta), error - beta / 2) if beta else error
-    return reduce(losses, REDUCTIONS[reduction])
+    return F.smooth_l1_loss(x, target, reduction=REDUCTIONS[reduction], beta=beta)
+
+
+@operator("ctc_loss.IntList ctc_loss.Tensor")
+def _ctc(
+    logs: Tensor,
+    targets: Tensor,
+    input_lengths: Ints | Tensor,
+    target_lengths: Ints | Tensor,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Tensor:
+    """PyTorch's gradient is that for the logits behind `logs`, whose probabilities add up to 1."""
+    rows = logs.swapaxes(0, 1) if logs.ndim == 3 else logs[None]
+    rows = with_gradient(
+        rows, (rows, lambda gradient, _: gradient - exp(rows) * gradient.sum(-1, keepdims=True))
+    )
+    lengths: Any = (
+        x.flatten() if isinstance(x, Tensor) else x for x in (input_lengths, target_lengths)
+    )
+    losses = F.ctc_loss(rows, targets, *lengths, blank, REDUCTIONS[reduction], zero_infinity)
+    return losses if logs.ndim == 3 else losses.reshape(())
 
 
 operators(

@@ -1,6 +1,8 @@
 """Elementwise operators: arithmetic, comparisons, maths functions and activations."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from gradloom.dtypes import is_float
@@ -10,16 +12,13 @@ from gradloom.tensors.ops import arithmetic, maths, trigonometry
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.creation import zeros_like
 from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.shapes import split
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
 
 
 def _scaled(x: Any, alpha: Number) -> Any:
     return x if alpha == 1 else x * alpha
-
-
-def _trunc(x: Tensor) -> Tensor:
-    return where(x < 0, maths.ceil(x), maths.floor(x)) if is_float(x.dtype) else x
 
 
 def _fmod(a: Tensor, b: Operand) -> Tensor:
@@ -36,15 +35,8 @@ def _divide(a: Tensor, b: Operand, rounding_mode: str | None) -> Tensor:
         return arithmetic.floor_divide(a, b)
     a = as_tensor(a)
     if is_float(a.dtype) or isinstance(b, float) or (isinstance(b, Tensor) and is_float(b.dtype)):
-        return _trunc(a / b)
+        return maths.trunc(a / b)
     return (a - _fmod(a, b)) // b
-
-
-@operator("softplus")
-def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    scaled = _scaled(x, beta)
-    is_linear = scaled > threshold
-    return where(is_linear, x, maths.log1p(maths.exp(where(is_linear, 0, scaled))) / beta)
 
 
 @operator("hardtanh")
@@ -53,20 +45,57 @@ def _hardtanh(x: Tensor, low: Number, high: Number) -> Tensor:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-def _hardsigmoid(x: Tensor) -> Tensor:
-    return _hardtanh(x + 3, 0, 6) * (1 / 6)
+def _ignoring_nan(prefers: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    return where(prefers(a, b) | maths.isnan(b), a, b)
 
 
-@operator("nan_to_num")
-def _nan_to_num(x: Tensor, nan: float | None, high: float | None, low: float | None) -> Tensor:
-    if not is_float(x.dtype):
-        return x
-    largest = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38}.get(
-        x.dtype.name, 3.4028234663852886e38
-    )
-    finite = where(x == math.inf, largest if high is None else high, x)
-    finite = where(x == -math.inf, -largest if low is None else low, finite)
-    return where(maths.isnan(x), nan or 0.0, finite)
+@operator("signbit")
+def _is_negative(x: Operand) -> Tensor:
+    """It is true of -0.0 too."""
+    return (as_float(x) < 0) | (1 / as_float(x) < 0)
+
+
+@operator("copysign.Tensor copysign.Scalar")
+def _copy_sign(x: Tensor, sign: Operand) -> Tensor:
+    return abs(as_float(x)) * where(_is_negative(sign), -1.0, 1.0)
+
+
+@operator("round.decimals")
+def _round_to(x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return maths.round(x * scale) / scale if decimals >= 0 else maths.round(x / scale) * scale
+
+
+def _power_of_two(bits: Operand) -> Tensor:
+    return arithmetic.power(2, as_tensor(bits).astype("int32").clip(0, 30))
+
+
+@operator("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar")
+def _shift_left(x: Tensor, bits: Operand) -> Tensor:
+    return x * arithmetic.power(2, as_tensor(bits).astype("int32"))
+
+
+@operator("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar")
+def _shift_right(x: Tensor, bits: Operand) -> Tensor:
+    return x // _power_of_two(bits) // where(as_tensor(bits) > 30, 2, 1)
+
+
+@operator("prelu _prelu_kernel")
+def _prelu(x: Tensor, slopes: Tensor) -> Tensor:
+    if slopes.ndim == 1:
+        slopes = slopes.reshape((-1, *[1] * (x.ndim - 2)) if x.ndim else ())
+    return where(x > 0, x, x * slopes)
+
+
+@operator("elu")
+def _elu(x: Tensor, alpha: Number, scale: Number, input_scale: Number) -> Tensor:
+    return _scaled(where(x > 0, x, alpha * maths.expm1(_scaled(x.clip(max=0), input_scale))), scale)
+
+
+@operator("glu")
+def _gated(x: Tensor, dim: int) -> Tensor:
+    values, gates = split(x, 2, dim)
+    return values * F.sigmoid(gates)
 
 
 @operator("masked_fill.Scalar masked_fill.Tensor")
@@ -93,6 +122,13 @@ operators(
         "abs": arithmetic.abs,
         "sign sgn": arithmetic.sign,
         "reciprocal": lambda x: 1 / x,
+        "fmax": functools.partial(_ignoring_nan, arithmetic.greater_equal),
+        "fmin": functools.partial(_ignoring_nan, arithmetic.less_equal),
+        "hypot": lambda a, b: maths.sqrt(as_float(a) ** 2 + as_float(b) ** 2),
+        "angle": lambda x: where(maths.isnan(x), x, where(x < 0, math.pi, 0.0)),
+        "nan_to_num": lambda x, nan, high, low: maths.nan_to_num(
+            x, nan=nan or 0.0, posinf=high, neginf=low
+        ),
         "maximum": arithmetic.maximum,
         "minimum": arithmetic.minimum,
         "clamp clamp.Tensor": arithmetic.clip,
@@ -119,7 +155,7 @@ operators(
         "floor": maths.floor,
         "ceil": maths.ceil,
         "round": maths.round,
-        "trunc": _trunc,
+        "trunc": maths.trunc,
         "exp": maths.exp,
         "exp2": lambda x: maths.exp(as_float(x) * math.log(2)),
         "expm1": maths.expm1,
@@ -128,7 +164,7 @@ operators(
         "log10": maths.log10,
         "log1p": maths.log1p,
         "sqrt": maths.sqrt,
-        "rsqrt": lambda x: 1 / maths.sqrt(x),
+        "rsqrt": maths.rsqrt,
         "erf": maths.erf,
         "sin": maths.sin,
         "cos": maths.cos,
@@ -149,9 +185,10 @@ operators(
         "gelu": F.gelu,
         "silu": F.silu,
         "sigmoid": F.sigmoid,
-        "hardsigmoid": _hardsigmoid,
-        "hardswish": lambda x: x * _hardsigmoid(x),
-        "mish": lambda x: x * maths.tanh(_softplus(x, 1, 20)),
-        "log_sigmoid": lambda x: -_softplus(-x, 1, 20),
+        "hardsigmoid": F.hardsigmoid,
+        "hardswish": F.hardswish,
+        "mish": F.mish,
+        "softplus": F.softplus,
+        "log_sigmoid": lambda x: -F.softplus(-x),
     }
 )

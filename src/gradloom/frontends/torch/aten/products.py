@@ -1,8 +1,12 @@
-"""Matrix products."""
+"""Matrix products and distances."""
+
+import numpy as np
 
 from gradloom.frontends.torch.aten.table import Number, operator, operators
 from gradloom.nn import functional as F
+from gradloom.tensors.ops.algebra import cdist
 from gradloom.tensors.ops.arithmetic import as_bias
+from gradloom.tensors.ops.einsum import einsum
 from gradloom.tensors.ops.products import matmul
 from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
@@ -24,4 +28,32 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return matmul(x, weight) if bias is None else matmul(x, weight) + bias
 
 
-operators({"matmul mm bmm mv dot vdot": matmul})
+@operator("addbmm")
+def _add_products(shift: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    total = einsum("bij,bjk->ik", a, b) * alpha
+    return total if beta == 0 else total + shift * beta
+
+
+@operator("bilinear")
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = einsum("...i,oij,...j->...o", a, weight, b)
+    return product if bias is None else product + bias
+
+
+@operator("cdist _cdist_forward")
+def _distances(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return cdist(a, b, p)
+
+
+@operator("pdist _pdist_forward")
+def _pairwise_distances(x: Tensor, p: float) -> Tensor:
+    rows, columns = np.triu_indices(len(x), 1)
+    return cdist(x, x, p)[rows, columns]
+
+
+operators(
+    {
+        "matmul mm bmm mv dot vdot": matmul,
+        "einsum": lambda equation, operands, path: einsum(equation, *operands),
+    }
+)

@@ -7,9 +7,10 @@ from typing import Any
 from gradloom.frontends.torch.aten.table import Ints, Number, axes_of, axis_of, operator, operators
 from gradloom.nn import functional as F
 from gradloom.tensors.ops import cumulative, reductions
+from gradloom.tensors.ops.algebra import vector_norm
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.indexing import take_along_axis
-from gradloom.tensors.ops.maths import exp, isinf, log, sqrt
+from gradloom.tensors.ops.maths import as_float, sqrt
 from gradloom.tensors.tensor import Tensor
 
 
@@ -28,6 +29,8 @@ def _along(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     """A function along one axis that keeps the shape."""
 
     def apply(x: Tensor, dim: int, dtype: str | None = None) -> Tensor:
+        if not x.size:
+            return x
         return function(_typed(x, dtype).reshape(x.shape or 1), dim).reshape(x.shape)
 
     return apply
@@ -65,26 +68,28 @@ def _root(x: Tensor) -> Tensor:
     return where(x == 0, 0, sqrt(where(x == 0, 1, x)))
 
 
-@operator("logsumexp")
-def _logsumexp(x: Tensor, dim: Ints, keepdim: bool) -> Tensor:
-    axes = axes_of(x, dim)
-    largest = x.detach().max(axes, keepdims=True)
-    largest = where(isinf(largest), 0, largest)
-    result = log(exp(x - largest).sum(axes, keepdims=True)) + largest
-    return result if keepdim else result.squeeze(axes)
+@operator("var_mean.correction")
+def _variance_and_mean(x: Tensor, dim: Any, correction: Any, keepdim: bool) -> list[Tensor]:
+    return [_variance(x, dim, correction, keepdim), x.mean(axes_of(x, dim), keepdims=keepdim)]
+
+
+@operator("std_mean.correction")
+def _deviation_and_mean(*arguments: Any) -> list[Tensor]:
+    variance, mean = _variance_and_mean(*arguments)
+    return [_root(variance), mean]
 
 
 @operator("linalg_vector_norm")
 def _norm(x: Tensor, order: Number, dim: Ints | None, keepdim: bool, dtype: str | None) -> Tensor:
-    x, axes = _typed(x, dtype), axes_of(x, dim)
-    if order == 2:
-        return _root((x * x).sum(axes, keepdims=keepdim))
-    if order == 0:
-        return (x != 0).sum(axes, keepdims=keepdim)
-    if math.isinf(order):
-        return (reductions.max if order > 0 else reductions.min)(abs(x), axes, keepdims=keepdim)
-    total = (abs(x) ** order).sum(axes, keepdims=keepdim)
-    return where(total == 0, 0, where(total == 0, 1, total) ** (1 / order))
+    x, axes = as_float(_typed(x, dtype)), axes_of(x, dim)
+    return vector_norm(x, order, axes, keepdims=keepdim)
+
+
+@operator("_safe_softmax")
+def _safe_softmax(x: Tensor, dim: int, dtype: str | None) -> Tensor:
+    """A row of nothing but -inf gives zeros."""
+    is_masked = (x == -math.inf).all(axes_of(x, dim), keepdims=True)
+    return where(is_masked, 0, _along(F.softmax)(where(is_masked, 0, x), dim, dtype))
 
 
 @operator("sum_to_size")
@@ -101,6 +106,7 @@ operators(
         "prod": lambda x, dtype: _typed(x, dtype).prod(),
         "sum.dim_IntList": _reduction(reductions.sum),
         "mean.dim": _reduction(reductions.mean),
+        "logsumexp": _reduction(reductions.logsumexp),
         "prod.dim_int": _reduction(cumulative.prod),
         "amax max": _reduction(reductions.max),
         "amin min": _reduction(reductions.min),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from gradloom.dtypes import is_float
 from gradloom.frontends.torch.aten.table import Ints, Number, axis_of, operator, operators
-from gradloom.tensors.ops import creation, repeating, shapes
-from gradloom.tensors.ops.indexing import take
+from gradloom.tensors.ops import algebra, creation, repeating, shapes
+from gradloom.tensors.ops.frames import frames
 from gradloom.tensors.ops.shapes import broadcast_to, concatenate, flip, pad, slice_axis
 from gradloom.tensors.tensor import Tensor
 
@@ -67,41 +67,37 @@ def _concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     )
 
 
+def _pairs(x: Tensor, widths: Ints) -> list[tuple[int, int]]:
+    """PyTorch's widths are pairs, from the last axis back. A negative one cuts."""
+    given = list(zip(widths[::2], widths[1::2], strict=True))
+    return [(0, 0)] * (x.ndim - len(given)) + given[::-1]
+
+
+def _cut(x: Tensor, pairs: Sequence[tuple[int, int]]) -> Tensor:
+    for axis, (before, after) in enumerate(pairs):
+        x = _slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0), 1)
+    return x
+
+
 @operator("constant_pad_nd")
 def _pad_with_constant(x: Tensor, widths: Ints, value: Number | None) -> Tensor:
-    """The widths are pairs, from the last axis back. A negative one cuts."""
-    pairs = [(0, 0)] * (x.ndim - len(widths) // 2)
-    pairs += list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    pairs = _pairs(x, widths)
     fill = (
         (value or 0) if is_float(x.dtype) else bool(value) if x.dtype == bool else int(value or 0)
     )
     x = pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=fill)
-    for axis, (before, after) in enumerate(pairs):
-        x = _slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0), 1)
-    return x
+    return _cut(x, pairs)
 
 
 @operator("pad")
 def _pad(x: Tensor, widths: Ints, mode: str, value: Number | None) -> Tensor:
     if mode == "constant":
         return _pad_with_constant(x, widths, value)
-    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), start=1):
-        axis, length = x.ndim - back, x.shape[-back]
-        grown = max(before, 0), max(after, 0)
-        if mode == "reflect":
-            left = flip(_slice(x, axis, 1, 1 + grown[0], 1), axis)
-            right = flip(_slice(x, axis, length - 1 - grown[1], length - 1, 1), axis)
-        elif mode == "replicate":
-            left = repeating.repeat(_slice(x, axis, 0, 1, 1), grown[0], axis)
-            right = repeating.repeat(_slice(x, axis, -1, None, 1), grown[1], axis)
-        else:
-            left, right = (
-                _slice(x, axis, length - grown[0], None, 1),
-                _slice(x, axis, 0, grown[1], 1),
-            )
-        x = concatenate([left, x, right], axis)
-        x = _slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0), 1)
-    return x
+    pairs = _pairs(x, widths)
+    grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    if mode == "circular":  # It cuts first, and the other modes cut last.
+        return pad(_cut(x, pairs), grown, "wrap")
+    return _cut(pad(x, grown, "edge" if mode == "replicate" else mode), pairs)
 
 
 @operator("unfold")
@@ -109,15 +105,7 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return x.reshape(1)[:size]
     axis = axis_of(x, dim)
-    starts = creation.arange((x.shape[axis] - size) // step + 1) * step
-    return shapes.moveaxis(take(x, starts[:, None] + creation.arange(size), axis), axis + 1, -1)
-
-
-@operator("diagonal")
-def _diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    x = shapes.moveaxis(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    side = min(x.shape[-2:])
-    return x[..., :side, :side].reshape(*x.shape[:-2], side * side)[..., :: side + 1]
+    return shapes.moveaxis(frames(x, axis, size, step), axis + 1, -1)
 
 
 @operator("roll")
@@ -143,6 +131,7 @@ operators(
         "flip": lambda x, dims: flip(x, dims) if x.ndim else x,
         "repeat": repeating.tile,
         "repeat_interleave.self_int": lambda x, count, dim, _: repeating.repeat(x, count, dim),
+        "diagonal": algebra.diagonal,
         "tril": creation.tril,
         "triu": creation.triu,
     }

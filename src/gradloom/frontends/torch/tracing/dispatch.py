@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch._decomp
 import torch._refs
@@ -17,9 +18,16 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from gradloom.frontends.torch.aten import OPERATORS
+from gradloom.frontends.torch.aten.complex import PREFIX
 from gradloom.frontends.torch.calls import as_nest
 from gradloom.frontends.torch.program import Argument
 from gradloom.frontends.torch.tracing import numbers
+from gradloom.frontends.torch.tracing.complex_numbers import (
+    as_pairs,
+    involves_complex,
+    is_complex,
+    stored_type,
+)
 from gradloom.frontends.torch.tracing.recorder import Recorder, Slot, View
 from gradloom.frontends.torch.tracing.shape_rules import fake_results, run
 from gradloom.frontends.torch.tracing.symbols import SYMBOLIC, Symbols
@@ -91,7 +99,7 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
                     "Register it as a parameter of the module, or detach it.",
                 )
             with _disable_current_modes():
-                array = our_array(tensor)
+                array = our_array(as_pairs(tensor))
             fake = self.empty(tensor.shape, tensor.dtype)
             self.bind(fake, Slot(self.recorder.constant(array), array.dtype.name))
             self.stand_in(tensor, fake)
@@ -111,8 +119,22 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             return [self.argument(item) for item in value]
         return as_nest(value, self._leaf)
 
+    def _operand(self, value: Any) -> Argument:
+        """An argument that may be complex, for an operator that knows how such a one is held."""
+        if isinstance(value, list | tuple):
+            return [self._operand(item) for item in value]
+        if isinstance(value, complex):
+            return self.recorder.constant(np.array([value.real, value.imag], np.float32))
+        if isinstance(value, torch.Tensor):
+            return self.recorder.read(self.slot(value))
+        return self.argument(stored_type(value) if isinstance(value, torch.dtype) else value)
+
     def _leaf(self, value: Any) -> Argument:
         if isinstance(value, torch.Tensor):
+            if value.is_complex():
+                raise Unsupported(
+                    "a complex tensor leaves it", "Return it through torch.view_as_real()."
+                )
             return self.recorder.read(self.slot(value))
         if isinstance(value, SYMBOLIC):
             return self.symbols.argument(value)
@@ -141,14 +163,18 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             return self.known.read(operator, arguments)
         if family == "index" and any(x is not None and x.dtype in _MASKS for x in arguments[1]):
             raise _data_dependent(operator)
-        if family in _CONVERSIONS:
+        is_on_complex = involves_complex(family, arguments, keywords)
+        if is_on_complex and family in ("conj", "_conj"):  # a view that PyTorch would apply later
+            return self._record(aten.conj_physical.default, f"{PREFIX}conj_physical", arguments, {})
+        if family in _CONVERSIONS and not (is_on_complex and family == "real"):
             return self._convert(operator, arguments, keywords)
+        entry = PREFIX + name if is_on_complex else name
         if (
-            name in OPERATORS
+            entry in OPERATORS
             and not operator._schema.is_mutable
             and family not in _RESHAPES_IN_PLACE
         ):
-            return self._record(operator, name, arguments, keywords)
+            return self._record(operator, entry, arguments, keywords)
         if operator._schema.is_mutable or family in _RESHAPES_IN_PLACE:
             written = self._write(operator, name, arguments, keywords)
             return given[0] if given and written is arguments[0] else written
@@ -163,20 +189,23 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
     def _arguments(self, operator: Any, given: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """All of them, in the order of the schema."""
         return [
-            self.argument(given[at] if at < len(given) else keywords.get(x.name, _default(x)))
+            given[at] if at < len(given) else keywords.get(x.name, _default(x))
             for at, x in enumerate(operator._schema.arguments)
             if x.name not in _STORAGE_ARGUMENTS
         ]
 
     def _record(self, operator: Any, name: str, given: Any, keywords: Any) -> Any:
-        arguments = self._arguments(operator, given, keywords)
+        listed = self._arguments(operator, given, keywords)
+        arguments = self._operand(listed)
         made = fake_results(operator, name, given, keywords)
         is_single = isinstance(made, torch.Tensor)
         results = [made] if is_single else list(made)
         first = given[0] if given and isinstance(given[0], torch.Tensor) else None
         if made is first and name != "detach":
             return made  # such as dropout in eval mode
-        dtypes = [our_type(x.dtype) for x in results]
+        if name.startswith(PREFIX):
+            arguments += [is_complex(listed), any(is_complex(results))]
+        dtypes = [our_type(stored_type(x.dtype)) for x in results]
         values = self.recorder.emit(name, arguments, dtypes)
         self.known.note(operator, given, keywords, made)
         for at, (result, value, dtype) in enumerate(zip(results, values, dtypes, strict=True)):
@@ -196,9 +225,12 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         given = [torch.device("cpu") if isinstance(x, torch.device) else x for x in given]
         made = run(operator, given, keywords)
         if made is not source:
-            base, dtype = self.slot(source), our_type(made.dtype)
-            (value,) = self.recorder.emit("alias", [self.recorder.read(base)], [dtype])
-            view = View(base, "alias", [], None, torch.is_grad_enabled())
+            base, dtype = self.slot(source), our_type(stored_type(made.dtype))
+            name, marks = "alias", []
+            if source.is_complex() or made.is_complex():
+                name, marks = f"{PREFIX}alias", [[source.is_complex()], made.is_complex()]
+            (value,) = self.recorder.emit(name, [self.recorder.read(base), *marks], [dtype])
+            view = View(base, name, marks, None, torch.is_grad_enabled())
             is_shared = _share_memory(source, made)
             self.bind(
                 made, Slot(value, dtype, *((view, None, base.root.version) if is_shared else ()))
@@ -214,8 +246,12 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             return self._decompose(operator, given, keywords)
         targets = [keywords[out] for out in outs] or [given[0]]
         plain_keywords = {key: x for key, x in keywords.items() if key not in outs}
+        # The twin may lack a default that the operator has.
+        omitted = [
+            _default(x) for x in operator._schema.arguments[len(given) :] if not x.kwarg_only
+        ]
         with self.recording():
-            made = twin(*given, **plain_keywords)
+            made = twin(*given, *omitted, **plain_keywords)
         if name.partition(".")[0] in _RESHAPES_IN_PLACE:
             slot = copy.copy(self.slot(made))
             if name != "detach_":
@@ -230,10 +266,12 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        slot, value = self.slot(target), self.argument(source)
-        if our_type(source.dtype) != slot.dtype or "state" in value:
+        if target.is_complex() != source.is_complex():
+            raise Unsupported("it writes between real and complex tensors", "Convert with .to().")
+        slot, value = self.slot(target), self._operand(source)
+        if our_type(stored_type(source.dtype)) != slot.dtype or "state" in value:
             (value,) = self.recorder.emit("alias", [value], [slot.dtype])
-        has_history = target.is_floating_point() and not torch.is_grad_enabled()
+        has_history = stored_type(target.dtype).is_floating_point and not torch.is_grad_enabled()
         self.recorder.write(slot, value, keeps_history=has_history)
         self.known.note_write(target, source)
 

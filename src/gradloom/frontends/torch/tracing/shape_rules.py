@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 
+from gradloom.frontends.torch.tracing.values import Unsupported
+
 aten = torch.ops.aten
 
 
@@ -131,6 +133,29 @@ def _squeezed(x: torch.Tensor, axes: Any = None) -> Any:
     return run(aten.squeeze.dims, (x, [a for a in asked if x.ndim and bool(x.shape[a] == 1)]), {})
 
 
+def _stated_length(length: Any, dtype: torch.dtype, argument: str) -> torch.Tensor:
+    """For an operator whose length would depend on the data, if its argument did not state it."""
+    if length is None or not _example(length):
+        raise Unsupported("the length of a result depends on the data", f"Pass {argument}=.")
+    return torch.empty(length, dtype=dtype)
+
+
+def _bincount(x: torch.Tensor, weights: Any = None, minlength: Any = 0) -> torch.Tensor:
+    return _stated_length(minlength, torch.int64 if weights is None else weights.dtype, "minlength")
+
+
+def _quantile(x: torch.Tensor, q: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+    """PyTorch's own rule reads the values of `q`."""
+    reduced = run(aten.sum.dim_IntList, (x, None if dim is None else [dim], keepdim), {})
+    return torch.empty((*getattr(q, "shape", ()), *reduced.shape), dtype=x.dtype)
+
+
+def _ctc_loss(logs: torch.Tensor, *others: Any, **keywords: Any) -> torch.Tensor:
+    """PyTorch's own rule reads the lengths."""
+    reduction = others[4] if len(others) > 4 else keywords.get("reduction", 1)
+    return torch.empty(logs.shape[1:-1] if reduction == 0 else (), dtype=logs.dtype)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     name: rule
     for names, rule in {
@@ -142,6 +167,12 @@ _RULES: dict[str, Callable[..., Any]] = {
         "dropout": lambda x, p, training: _same(x) if training and p else x,
         "copy": lambda x, *_, **__: torch.empty_like(x),
         "linear": _linear,
+        "ctc_loss.IntList ctc_loss.Tensor": _ctc_loss,
+        "bincount": _bincount,
+        "repeat_interleave.Tensor": lambda counts, output_size=None: _stated_length(
+            output_size, counts.dtype, "output_size"
+        ),
+        "quantile quantile.scalar nanquantile nanquantile.scalar": _quantile,
         "conv1d conv2d conv3d": _convolution,
         "max_pool2d": _max_pool,
         "scaled_dot_product_attention": _attention,
