@@ -239,3 +239,15 @@ def test_orthogonal_weights():
     wide = nn.init.orthogonal_(nn.Conv2d(2, 3, 2).weight, 2).numpy().reshape(3, 8)
     tall = nn.init.orthogonal_(nn.Linear(3, 7).weight).numpy()
     np.testing.assert_allclose([wide @ wide.T / 4, tall.T @ tall], [np.eye(3)] * 2, atol=1e-6)
+
+
+def test_stacks_save_and_export(tmp_path):
+    assert_saves_and_exports(stacks("TransformerEncoder")[0], tmp_path, SEQUENCES)
+    layer = nn.TransformerDecoderLayer(4, 2, 6, activation="gelu", is_causal=True)
+    others = [nn.LSTMCell(2, 3), nn.CTCLoss(1), nn.KLDivLoss(log_target=True)]
+    others += [nn.SmoothL1Loss(beta=2), nn.CosineSimilarity(0), nn.Dropout2d(0.3)]
+    model = nn.ModuleList([nn.TransformerDecoder(layer, 2), *others]).eval()
+    gl.save(model, tmp_path / "decoder.safetensors")
+    loaded = gl.load(tmp_path / "decoder.safetensors").eval()
+    assert repr(loaded) == repr(model)
+    np.testing.assert_array_equal(loaded[0](SEQUENCES, SEQUENCES), model[0](SEQUENCES, SEQUENCES))

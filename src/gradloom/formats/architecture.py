@@ -25,7 +25,7 @@ from gradloom.formats.predecessors.layers import NeurexFirstValues, NeurexIds
 from gradloom.formats.predecessors.tensorloop_model import TensorloopTransformer
 from gradloom.frontends.imported import ImportedModel
 from gradloom.nn import initial
-from gradloom.nn.containers import Container
+from gradloom.nn.containers import Assembly
 from gradloom.nn.module import Module, walk
 
 # Limits on what a file can make us build. A shared layer counts once for each of its places.
@@ -54,9 +54,9 @@ def stored_types() -> dict[str, type[Module]]:
     }
 
 
-def _is_described_by_layers(kind: type[Module] | None) -> TypeGuard[type[Container]]:
+def _is_described_by_layers(kind: type[Module] | None) -> TypeGuard[type[Assembly]]:
     """A ready-made model may be a Sequential too, but its arguments say what it holds."""
-    return kind is not None and issubclass(kind, Container) and not kind._argument_names
+    return kind is not None and issubclass(kind, Assembly) and not kind._argument_names
 
 
 def describe(model: Module) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _describe(module: Module, path: str, paths: dict[int, str]) -> dict[str, Any
         return {"type": name, "graph": json.loads(json.dumps(module._graph()))}
     if stored_types().get(name) is not type(module):
         raise DataError(f"{name} is not a layer of its own")
-    if isinstance(module, Container) and _is_described_by_layers(type(module)):
+    if isinstance(module, Assembly) and _is_described_by_layers(type(module)):
         paths[id(module)] = path
         layers = module._layers().items()
         described = {key: _describe(layer, _joined(path, key), paths) for key, layer in layers}
@@ -154,7 +154,7 @@ class _Builder:
         kind = stored_types().get(name)
         if not _is_described_by_layers(kind):
             raise DataError(f"it has a container of the unknown type {reprlib.repr(name)}")
-        container = kind()
+        container = kind._empty()
         for key, description in layers.items():
             layer = self.build(description, _joined(path, key))
             try:
