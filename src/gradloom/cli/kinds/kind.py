@@ -58,7 +58,7 @@ def open_model(path: str | Path) -> Module:
     if not isinstance(model, OnnxModel):
         return model
     if len(model.outputs) > 1:
-        floats = (name for name, x in model.outputs.items() if x is None or "float" in x.type)
+        floats = (name for name, x in model.outputs.items() if x and "float" in x.type)
         name = next(floats, next(iter(model.outputs)))
         tell(f"{path} has {len(model.outputs)} outputs. Using {printable(name, 100)!r}.")
         model = model.with_outputs(name)

@@ -42,8 +42,8 @@ def _logits(graph: Graph) -> str | None:
             summed = operands(ratio[1], "ReduceSum") if ratio else ()
             if not exp or exp.operator != "Exp" or len(summed) != 2:
                 return None
-            one, axes = (graph.constants.get(name) for name in (ratio[0], summed[1]))
-            is_softmax = np.array_equal([one], [1]) and np.array_equal([axes], [[1]])
+            one, axes = (graph.constants.get(name, np.empty(0)) for name in (ratio[0], summed[1]))
+            is_softmax = one.tolist() == 1 and axes.tolist() == [1]
             is_whole = is_softmax and maker(summed[0], "Reshape") is exp
             return exp.inputs[0] if is_whole and exp.inputs[0] in makers else None
     return None

@@ -86,6 +86,7 @@ class _Reader:
         # A tensor that we cannot hold is reported after the operators, and only if it is read.
         self._refusals: dict[str, UnsupportedError] = {}
         self._types: dict[str, onnx.TypeProto] = {}
+        self._zipped: set[str] = set()
         self._taken: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._count = 0
@@ -104,6 +105,9 @@ class _Reader:
                 raise self._refusals[name]
         declared = {name: _declared(name, self._types[name]) for name in body.inputs}
         for name in body.outputs:
+            if name in self._zipped:
+                declared[name] = Declared("float32", ("", ""))
+                continue
             try:
                 declared.setdefault(name, _declared(name, self._types[name]))
             except (UnsupportedError, KeyError):
@@ -203,7 +207,8 @@ class _Reader:
                 self._arrays.counted(self._stored[source].array)
                 self._stored[output] = self._stored[source]
                 return []
-            case "ai.onnx.ml.ZipMap", [_], [_]:  # Its dict for each row stays a row of a tensor.
+            case "ai.onnx.ml.ZipMap", [_], [output]:  # Its dict for each row stays a row.
+                self._zipped.add(output)
                 operator, opset = "Identity", scope.opsets.get("", 0)
             case "ai.onnx.ml.ArrayFeatureExtractor", [table, _], [_]:
                 inputs[0] = self._classes(table)

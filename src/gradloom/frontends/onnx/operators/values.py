@@ -49,7 +49,8 @@ def constant_of_shape(shape: Static, *, value: Array | None = None) -> Tensor:
 def range_(start: AsIs, limit: AsIs, delta: AsIs, *, stash_type: int = 1) -> Tensor:
     first, last, step = (one(as_numbers(x)) for x in (start, limit, delta))
     count = max(math.ceil((last - first) / step), 0)
-    return (arange(count) * step + first).astype(tensor_type(start.dtype.name).numpy)
+    numbers: Tensor = arange(count) * step + first
+    return numbers.astype(tensor_type(start.dtype.name).numpy)
 
 
 @operator("EyeLike")
