@@ -1,6 +1,5 @@
 """The default recipe for a table as scikit-learn estimators, for its pipelines and searches."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -11,8 +10,7 @@ from gradloom.data.preprocessing import softmax
 from gradloom.data.tables import table
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
-from gradloom.recipes.overrides import Overrides
-from gradloom.recipes.table.settings import TableSettings
+from gradloom.recipes.table.recipe import NETWORKS, TableRecipe
 from gradloom.tensors.ops import randomness
 from gradloom.train.prediction import predict
 
@@ -45,6 +43,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self,
         hidden: Sequence[int] | None = None,
         *,
+        network: str | None = None,
         dropout: float | None = None,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -53,6 +52,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         random_state: Any = None,
     ) -> None:
         self.hidden = hidden
+        self.network = network
         self.dropout = dropout
         self.epochs = epochs
         self.batch_size = batch_size
@@ -101,15 +101,18 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             split="random",  # scikit-learn's own splitters measure the estimator
             seed=seed,
         )
-        overrides = Overrides(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr)
-        settings = dataclasses.replace(TableSettings.for_data(data, overrides), **self._shape())
+        if self.network not in (None, *NETWORKS):
+            raise UsageError(f"network is {' or '.join(NETWORKS)}, but got {self.network!r}.")
+        shape = self._shape()
+        is_linear = shape.get("hidden") == ()  # which the ensemble's embeddings would not be
         with randomness.preserved():
             randomness.seed(seed)
-            model = settings.model()
-            outcome = settings.table_job(model, data).run("f32", progress=False)
-        self.history_ = dict(outcome.history)
-        model.preprocessing = data.preprocessing
-        self.model_, self.description_ = model.eval(), data.description
+            recipe = TableRecipe.new(data, "mlp" if is_linear else self.network, **shape)
+            history = recipe.fit(
+                epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, progress=False
+            )
+        self.history_ = dict(history)
+        self.model_, self.description_ = recipe.model.eval(), data.description
 
     def _shape(self) -> dict[str, Any]:
         shape: dict[str, Any] = {} if self.dropout is None else {"dropout": float(self.dropout)}
@@ -175,6 +178,14 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         assert self.model_.preprocessing is not None
         answers: Array = self.model_.preprocessing.answers(outputs)
         return answers
+
+    def predict_interval(self, X: Any) -> Array:
+        """[rows, 2]: the ends of each row's 90% prediction interval."""
+        answers = self.predict(X)
+        bounds: Array | None = self.model_.preprocessing.bounds(answers)
+        if bounds is None:
+            raise UsageError("Too few rows were held out for intervals. Fit on more rows.")
+        return bounds
 
 
 def _has_words(X: Any) -> bool:

@@ -90,7 +90,7 @@ def test_a_target_of_noise_gets_a_warning_and_the_best_epoch_s_weights():
 
 def test_regression_is_in_the_user_s_units_and_every_new_row_counts():
     rows = predictions("price new.csv")
-    assert list(rows[0]) == ["row", "prediction"]
+    assert list(rows[0]) == ["row", "prediction", "prediction_low", "prediction_high"]
     truth = np.array([row[4] for row in fruit(30, 1)])
     errors = np.array(column(rows, "prediction", float)) - truth
     evaluated = results("evaluate price new.csv")
@@ -204,7 +204,7 @@ def test_a_constant_column_is_named_and_does_no_harm():
         ("train ragged.csv --target kind", "Row 4"),
         ("train fruit.csv --target kind --task guess", "--task"),
         ("train fruit.csv --target kind --type size", "COLUMN=TYPE"),
-        ("train fruit.csv --target kind --model cnn", "--model is mlp or the path"),
+        ("train fruit.csv --target kind --model cnn", "--model is ensemble, mlp or the path"),
         ("train fruit.csv --target kind --image-size 8", "--image-size is for pictures"),
         ("train fruit.csv --target kind --out ./fruit.csv", "would overwrite fruit.csv"),
         ("train fruit.csv --target price --model kind", "columns are settled"),

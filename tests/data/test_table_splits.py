@@ -17,6 +17,11 @@ FILES = Path(__file__).parents[1] / "files" / "tables"
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 COUNT = 300
 
+# NumPy takes several times as long over the ensemble.
+with_each_network = pytest.mark.parametrize(
+    "network", ["mlp", pytest.param("ensemble", marks=pytest.mark.long)]
+)
+
 
 @pytest.fixture(autouse=True)
 def workplace(tmp_path):
@@ -123,12 +128,13 @@ def test_time_is_an_input_only_where_its_trend_lasts(random):
     np.testing.assert_allclose(mondays[0], mondays[1], atol=1e-5)
 
 
-def test_later_rows_get_the_latest_level_or_go_on_with_a_trend(random):
+@with_each_network
+def test_later_rows_get_the_latest_level_or_go_on_with_a_trend(random, network):
     gl.seed(0)
     frame, day = independent(random, 360).assign(date=days(360)), np.arange(360)
     for change in (6.0 * (day >= 255), day / 30):
         table = frame.assign(y=frame.y + change)
-        recipe = gl.table_recipe(gl.data.table(table[:COUNT], "y"))
+        recipe = gl.table_recipe(gl.data.table(table[:COUNT], "y"), network)
         recipe.fit(epochs=50, progress=False)
         later = recipe.model.preprocessing.read(table[COUNT:])
         assert abs((gl.predict(recipe.model, later) - table.y[COUNT:]).mean()) < 0.8
@@ -137,7 +143,7 @@ def test_later_rows_get_the_latest_level_or_go_on_with_a_trend(random):
 def test_a_refit_that_does_harm_is_undone(random):
     independent(random).assign(week=np.arange(COUNT)).to_csv("t.csv", index=False)
     pd.read_csv("t.csv")[:250].to_csv("early.csv", index=False)
-    succeed("train early.csv --target y --epochs 10 --out m")
+    succeed("train early.csv --target y --model mlp --epochs 10 --out m")
     before = Path("m").read_bytes()
     assert "undone" in succeed("train t.csv --model m --out m --epochs 2 --lr 10").err
     assert Path("m").read_bytes() == before
@@ -301,11 +307,12 @@ def test_an_older_model_s_rows_are_known_at_the_start_of_a_longer_table(random):
     assert "does not say which rows" in parts(frame[5:], preprocessing=older)[0].description
 
 
-def test_the_model_learns_the_latest_rows_after_they_have_given_the_score(random):
+@with_each_network
+def test_the_model_learns_the_latest_rows_after_they_have_given_the_score(random, network):
     frame = independent(random, 340).assign(week=np.arange(340))
     frame["z"] = np.where(frame.week < 240, "old", random.choice(["old", "new"], 340))
     frame["y"] += 5 * (frame.z == "new")
-    recipe = gl.table_recipe(gl.data.table(frame[:COUNT], "y"))
+    recipe = gl.table_recipe(gl.data.table(frame[:COUNT], "y"), network)
     for _ in range(2):
         assert max(recipe.fit(epochs=15, progress=False)["val_r2"]) < 0.3
         errors = gl.predict(recipe.model, frame[COUNT:]) - frame.y[COUNT:]
@@ -320,9 +327,11 @@ def test_the_model_learns_the_latest_rows_after_they_have_given_the_score(random
 # The command line.
 
 
-def test_a_walk_s_score_is_that_of_its_latest_days_from_before_the_refit():
+@with_each_network
+def test_a_walk_s_score_is_that_of_its_latest_days_from_before_the_refit(network):
     trained = succeed(
-        f"train {FILES}/walk.csv --target price --epochs 30 --out m --report r.html --json"
+        f"train {FILES}/walk.csv --target price --epochs 30 --out m --report r.html --json",
+        f"--model={network}",
     )
     score = json.loads(trained.out)["val_r2"]
     assert score < 0.45 and results(f"evaluate m {FILES}/walk_next.csv")["r2"] < 0.3
@@ -332,27 +341,29 @@ def test_a_walk_s_score_is_that_of_its_latest_days_from_before_the_refit():
         assert "from before the model went on to learn from the latest rows" in text
 
 
-def test_the_score_is_that_for_new_customers():
-    score = results(f"train {FILES}/groups.csv --target churned --epochs 30 --out m")[
-        "val_accuracy"
-    ]
+@with_each_network
+def test_the_score_is_that_for_new_customers(network):
+    line = f"train {FILES}/groups.csv --target churned --model {network} --epochs 30 --out m"
+    score = results(line)["val_accuracy"]
     assert score <= results(f"evaluate m {FILES}/groups_new.csv")["accuracy"] + 0.15
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs pollution.csv in shared/data")
-def test_the_score_for_pollution_foretells_the_last_year_s():
+@with_each_network
+def test_the_score_for_pollution_foretells_the_last_year_s(network):
     frame = pd.read_csv(SHARED / "pollution.csv")
     cut = len(frame) * 4 // 5
     frame[:cut].to_csv("early.csv", index=False)
     frame[cut:].to_csv("late.csv", index=False)
-    score = results("train early.csv --target pm2.5 --epochs 6 --out m --device cpu")["val_r2"]
+    line = f"train early.csv --target pm2.5 --model {network} --epochs 6 --out m --device cpu"
+    score = results(line)["val_r2"]
     later = results("evaluate m late.csv --device cpu")["r2"]
     assert later >= 0.5 and score <= later + 0.15
 
 
 def test_shops_get_a_score_for_known_ones_and_one_for_unseen_ones(random):
     shops_by_day(random).to_csv("shops.csv", index=False)
-    trained = succeed("train shops.csv --target y --epochs 10 --json")
+    trained = succeed("train shops.csv --target y --model mlp --epochs 10 --json")
     scores = json.loads(trained.out)
     assert scores["val_r2"] > 0.9 and scores["val_r2_unseen"] < 0.7
     assert f"For unseen ones, R² is {scores['val_r2_unseen']:.4f}" in trained.err
@@ -372,7 +383,7 @@ def test_a_column_that_gives_the_target_away_is_named(random):
 
 
 def test_the_interval_is_near_the_bootstrap_s(random):
-    recipe = gl.table_recipe(gl.data.table(independent(random, 600), "y", validation=0.5))
+    recipe = gl.table_recipe(gl.data.table(independent(random, 600), "y", validation=0.5), "mlp")
     recipe.fit(epochs=5, progress=False)
     told = [float(x) for x in re.search(r"is (\S+) to (\S+)\.$", recipe.notes[-1]).groups()]
     truth = recipe.dataset.preprocessing.answers(recipe.dataset.validation[1])

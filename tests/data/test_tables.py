@@ -41,7 +41,7 @@ def types_of(data):
 
 def trained(data, **length):
     gl.seed(0)
-    job = gl.table_recipe(data).job(Overrides(**length))
+    job = gl.table_recipe(data, "mlp").job(Overrides(**length))
     return job.model, job.run("f32", progress=False).history, job
 
 

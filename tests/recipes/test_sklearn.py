@@ -15,7 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from gradloom.sklearn import Classifier, Regressor
 
-BRIEF = {"hidden": (16,), "epochs": 10, "lr": 0.03, "batch_size": 64}
+BRIEF = {"network": "mlp", "hidden": (16,), "epochs": 10, "lr": 0.03, "batch_size": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_a_frame_may_hold_words_and_gaps_and_its_model_can_be_saved(tmp_path):
     frame = pd.DataFrame({"x": random.normal(size=200), "town": random.choice(["a", "b"], 200)})
     y = 50 * frame.x + 100 * (frame.town == "a")
     frame.loc[3, "x"] = np.nan
-    regressor = Regressor(**BRIEF | {"epochs": 20}, random_state=0).fit(frame, y)
+    regressor = Regressor(**BRIEF | {"network": None}, random_state=0).fit(frame, y)
     assert regressor.score(frame, y) > 0.95
     gl.save(regressor.model_, tmp_path / "model.safetensors")
     loaded = gl.predict(gl.load(tmp_path / "model.safetensors"), frame)

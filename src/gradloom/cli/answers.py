@@ -9,6 +9,8 @@ import numpy as np
 from gradloom.cli.flags import PredictFlags
 from gradloom.cli.output import tell
 from gradloom.data.preprocessing import Preprocessing
+from gradloom.data.tables.preprocessing import TablePreprocessing
+from gradloom.data.tables.targets import ClassTarget
 from gradloom.dtypes import Array
 from gradloom.nn import Module, Softmax
 from gradloom.nn.containers import last_layer
@@ -40,11 +42,50 @@ def answer(model: Module, data: Any, flags: PredictFlags, sources: Columns) -> A
     """`data` is anything that `gl.predict` takes for this model."""
     if model.preprocessing is None:
         return Answers(sources, raw_columns(model, predict(model, data, **flags.running), flags))
+    if isinstance(model.preprocessing, TablePreprocessing) and len(model.preprocessing.targets) > 1:
+        return Answers(sources, _several_targets(model, model.preprocessing, data, flags))
     found = predictions(model, data, flags)
     answers = found.answers
     if answers.dtype == np.float64:
         answers = _rounded(answers, model.preprocessing)
-    return Answers(sources, result_columns(answers, found.probabilities, found.labels, flags))
+    columns = result_columns(answers, found.probabilities, found.labels, flags)
+    if found.intervals is not None:
+        columns |= _ends("prediction", _rounded(found.intervals, model.preprocessing))
+    return Answers(sources, columns)
+
+
+def _ends(name: str, intervals: Array) -> Columns:
+    return {f"{name}_low": intervals[:, 0], f"{name}_high": intervals[:, 1]}
+
+
+def _several_targets(
+    model: Module, known: TablePreprocessing, data: Any, flags: PredictFlags
+) -> Columns:
+    """The columns that each target would have alone, with its name after the first word."""
+    found = find_answers(model, data, "all", **flags.running)
+    if found.probabilities is None:
+        flags.refuse(["probabilities"], f"is for a classifier, but {flags.model} gives numbers")
+    columns: Columns = {}
+    first_class = 0
+    for at, target in enumerate(known.targets):
+        answers = found.answers[:, at]
+        if isinstance(target, ClassTarget):
+            assert found.probabilities is not None
+            shares = found.probabilities[:, first_class : first_class + target.width]
+            own = result_columns(answers, shares, target.labels, flags)
+            first_class += target.width
+        else:
+            digits = _DECIMALS - math.floor(math.log10(target.deviation))
+            own = {"prediction": answers.astype(np.float64).round(digits)}
+            if found.intervals is not None:
+                own |= _ends("prediction", found.intervals[:, at].round(digits))
+        for title, cells in own.items():
+            word, mark, rest = title.partition("_")
+            name = f"{word}_{target.name}{mark}{rest}"
+            while name in columns:  # as with the targets `price` and `price_low`
+                name += "_"
+            columns[name] = cells
+    return columns
 
 
 def predictions(model: Module, data: Any, flags: PredictFlags) -> Predictions:
@@ -54,7 +95,7 @@ def predictions(model: Module, data: Any, flags: PredictFlags) -> Predictions:
 
 def _rounded(answers: Array, preprocessing: Preprocessing) -> Array:
     """Numbers in the user's units, to as many digits as the model's scaled outputs have."""
-    zeros = np.zeros((1, answers[0].size), np.float32)
+    zeros = np.zeros((1, getattr(preprocessing, "outputs", answers[0].size)), np.float32)
     unit = np.abs(preprocessing.answers(zeros + 1) - preprocessing.answers(zeros)).min()
     return answers.round(_DECIMALS - math.floor(math.log10(unit))) if unit else answers
 

@@ -88,7 +88,7 @@ class TrainFlags(DataFlags):
     ] = None
     model: Annotated[
         str | None,
-        _option("--model NAME", "mlp, cnn, resnet18, gpt, or a model file or hub name to tune."),
+        _option("--model NAME", "ensemble, mlp, cnn, resnet18, gpt, a model file or a hub name."),
     ] = None
     keep_trained: Annotated[
         bool, _option("--keep-trained", "Save the trained weights even if --model's score better.")
@@ -160,6 +160,11 @@ class TrainFlags(DataFlags):
     validation_data: Annotated[
         str | None, _option("--validation-data FILE", "Table: validate on this file's rows.")
     ] = None
+    folds: Annotated[
+        int | None, _option("--folds N", "Table: score by cross-validation with N folds.", min=2)
+    ] = None
+    refit: Annotated[bool, _option("--refit", "Table: end by learning the held-out rows.")] = False
+    no_refit: Annotated[bool, _option("--no-refit", "Table: never learn those rows.")] = False
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
@@ -177,14 +182,22 @@ class TrainFlags(DataFlags):
                 f"{flag_name(next(iter(given)))} needs --out MODEL, because the checkpoint is kept "
                 "beside the model. Add it."
             )
+        if self.refit:
+            self.refuse(["no_refit"], "contradicts --refit")
+            self.refuse(["validation_data"], "leaves no row of DATA for --refit to learn")
         if not self.watch:
             self.refuse(["port"], "is for the live page of --watch, which was not asked for")
 
     def refuse_without_preprocessing(self) -> None:
         self.refuse(
-            ["task", "type", "missing", "keep_case", "validation"],
+            ["task", "type", "missing", "keep_case", "validation", "folds", "refit", "no_refit"],
             f"is for a model with preprocessing, which {self.model} lacks",
         )
+
+    @property
+    def sole_target(self) -> str | None:
+        """For the data and the models that cannot have several."""
+        return self.target
 
     @property
     def overrides(self) -> Overrides:
@@ -201,6 +214,10 @@ class EvaluateFlags(DataFlags):
         str | None, _option("--target COLUMN", "The true answers, if the model does not name them.")
     ] = None
     json: JsonOption = False
+
+    @property
+    def sole_target(self) -> str | None:
+        return self.target
 
     def describe_part(self, amount: str, *, is_held_out: bool) -> str:
         if is_held_out:

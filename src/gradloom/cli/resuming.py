@@ -17,11 +17,11 @@ from gradloom.train.checkpoints.fingerprint import Settings
 from gradloom.train.checkpoints.keeper import Checkpoint
 from gradloom.train.distributed.processes import is_first_process
 
-# These leave the weights as they are, except the length, of which `fit` warns.
+# These leave the run's weights as they are, except the length, of which `fit` warns.
 _FREE_TO_CHANGE = (
     *("data", "out", "resume", "checkpoint_seconds", "device", "epochs", "steps"),
     *("watch", "port", "report", "profile", "tune", "json", "micro_batch"),
-    *("force", "keep_trained"),
+    *("force", "keep_trained", "folds", "refit", "no_refit"),
 )
 # The checkpoint of a run whose model has been saved gets a receipt, and a later run may replace it.
 _FINISHED = Kind(name="finished checkpoint")

@@ -86,7 +86,7 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
         low, high = conclusion.interval
         scores |= {f"val_{job.metric}_low": low, f"val_{job.metric}_high": high}
     print_results({"device": device.name, **scores, "seconds": seconds}, as_json=flags.json)
-    verdict = job.baseline.verdict(job.metric, results[f"val_{job.metric}"])
+    verdict = conclusion.verdict or job.baseline.verdict(job.metric, results[f"val_{job.metric}"])
     # The warnings were printed before the run too, but have scrolled away by now.
     warnings = [note for note in job.notes if note.startswith("Warning")]
     tell(*warnings, *conclusion.notes, verdict)
@@ -129,8 +129,7 @@ def _save(job: Job, out: Path) -> None:
 
 def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
     inputs: list[str | Path] = [flags.data]
-    if flags.target is not None and os.path.isfile(flags.target):
-        inputs.append(flags.target)
+    inputs += filter(os.path.isfile, [flags.target or ""])
     if flags.validation_data is not None:
         inputs.append(flags.validation_data)
     if flags.out is not None:  # it may be --model, which is then trained in place

@@ -19,8 +19,9 @@ def held_text(preprocessing: object, *, writes_text: bool) -> str:
     if isinstance(preprocessing, Tokenizer) and type(preprocessing) in _TOKENS:
         size = counted(preprocessing.vocab_size, _TOKENS[type(preprocessing)])
         parts.append(f"a vocabulary of {size}")
-    labels = getattr(preprocessing, "labels", None)
-    if labels and any(isinstance(label, str) for label in labels):
+    targets = getattr(preprocessing, "targets", [preprocessing])
+    labels = [label for target in targets for label in getattr(target, "labels", None) or ()]
+    if any(isinstance(label, str) for label in labels):
         parts.append(f"{len(labels):,} class names")
     line = f"Of your own text it holds {'; '.join(parts) or 'none as such'}."
     return (
@@ -32,7 +33,7 @@ def _of_table(preprocessing: TablePreprocessing) -> list[str]:
     columns = preprocessing.columns
     values = {x.name: sum(map(bool, x.values)) for x in columns if isinstance(x, CategoryColumn)}
     terms = {x.name: len(x.terms) for x in columns if isinstance(x, TextColumn)}
-    parts = [f"{len(columns) + 1:,} column names"]
+    parts = [f"{len(columns) + len(preprocessing.targets):,} column names"]
     for what, counts in ("the categories", values), ("the words and word pieces", terms):
         # The largest come first, since they are the likeliest to tell something about a person.
         names = sorted(counts, key=counts.__getitem__, reverse=True)

@@ -2,6 +2,7 @@
 
 from gradloom.models.decoder import GPT, Decoder, Llama
 from gradloom.models.small import CNN, MLP, Autoencoder, RNNClassifier
+from gradloom.models.table_ensemble import TableEnsemble
 from gradloom.models.vision import VGG16, ResNet18
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "Llama",
     "RNNClassifier",
     "ResNet18",
+    "TableEnsemble",
 ]

@@ -44,12 +44,13 @@ class Conclusion:
     """What is learnt after a run."""
 
     notes: Sequence[str] = ()  # to be read with the score
-    # For another use of the model, such as `val_r2_unseen`.
+    # More scores, such as `val_r2_unseen`. One that the run has measured too replaces the run's.
     other_scores: Mapping[str, float] = field(default_factory=dict)
     # If the model has learnt the held-out rows since, its preprocessing with a record of that.
     refitted: Preprocessing | None = None
     # The score's 95% confidence interval. It is NaN if too few rows validate to tell.
     interval: tuple[float, float] | None = None
+    verdict: str | None = None  # in place of that of the job's baseline
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from gradloom.data.dataset import Dataset
@@ -48,7 +49,8 @@ class Recipe(ABC):
 
         `callbacks` join the recipe's own. `options` go to `gl.fit`.
         """
-        precision = precision or _precision_of(options.get("checkpoint"))
+        if precision is None and (resumed := resumed_path(options.get("checkpoint"))):
+            precision = resumed_precision(resumed)
         job = self._job_for_fit(Overrides(epochs, steps, batch_size, lr, precision))
         chosen = training_precision(precision, suits_16_bits=job.suits_16_bits)
         callbacks, is_shown = list(callbacks or ()), options.get("progress", True)
@@ -73,12 +75,11 @@ class Recipe(ABC):
         return self.job(overrides)
 
 
-def _precision_of(checkpoint: object) -> str | None:
+def resumed_path(checkpoint: object) -> Path | None:
+    """The file that `fit` will resume from if it exists, given its `checkpoint` argument."""
     if isinstance(checkpoint, str | os.PathLike):
         checkpoint = Checkpoint(checkpoint)
-    if isinstance(checkpoint, Checkpoint) and checkpoint.resume:
-        return resumed_precision(checkpoint.path)
-    return None
+    return checkpoint.path if isinstance(checkpoint, Checkpoint) and checkpoint.resume else None
 
 
 def _show(lines: Sequence[str]) -> None:

@@ -15,6 +15,7 @@ from gradloom.data.examples import Examples, Rows
 from gradloom.data.images.decoding import Picture, describe_unreadable, read_pictures
 from gradloom.data.images.pixels import ImagePreprocessing, list_pictures
 from gradloom.data.preprocessing import Preprocessing
+from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, Float16RangeError, ShapeError, UsageError
 from gradloom.nn.activations import Softmax
@@ -38,6 +39,9 @@ class Predictions:
     labels: tuple[Any, ...] | None  # the class of each column of `probabilities`
     files: list[Path] | None  # if the data was picture files
     unreadable: dict[int, str]  # why, by row. There the answer is None and the probabilities NaN
+    # For a table's numbers, the ends of each answer's 90% prediction interval: [rows, 2], or
+    # [rows, targets, 2] for several targets.
+    intervals: Array | None = None
 
 
 @overload
@@ -70,7 +74,8 @@ def predict(
 
     `data` is the input alone, or any form that `fit` takes, whose targets are ignored. A model
     with stored preprocessing takes raw input, such as a table or a folder of pictures, and gives
-    answers, such as labels. With `details`, they come with their probabilities and files.
+    answers, such as labels. With `details`, they come with their probabilities, intervals
+    and files.
     """
     kept: Shares = "all" if details else "none"
     found = find_answers(model, data, kept, batch_size=batch_size, precision=precision)
@@ -136,6 +141,7 @@ def find_answers(
         None if labels is None else tuple(labels),
         files if len(files) == len(result) else None,
         unreadable,
+        preprocessing.bounds(result) if isinstance(preprocessing, TablePreprocessing) else None,
     )
 
 

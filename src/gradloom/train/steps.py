@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from gradloom.models.table_ensemble import TableEnsemble
 from gradloom.nn.functional.reduction import BatchOfMany, batch_of_many
 from gradloom.optim import Optimizer
 from gradloom.tensors.autograd.loss_scaling import overflow_report
 from gradloom.tensors.autograd.weighting import Weight, weight_of, with_weight
 from gradloom.tensors.ops.maths import isnan
 from gradloom.tensors.ops.randomness import drawing_for
+from gradloom.tensors.ops.repeating import repeat
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.train.distributed.processes import Share
@@ -121,8 +123,14 @@ class TrainingStep(Step):
     ) -> tuple[Tensor, list[Measure]]:
         with _drawing_for(share), batch_of_many() as batch:
             inputs = self._augment(inputs) if self._augment else inputs
-            output = self._objective.model(*inputs)
-            loss, measures = self._measure(output, len(inputs[0]), targets, batch)
+            model, rows = self._objective.model, len(inputs[0])
+            if isinstance(model, TableEnsemble):
+                # Each member answers for itself, so that the members stay different.
+                output = model.member_outputs(*inputs).reshape(rows * model.members, -1)
+                targets = None if targets is None else repeat(targets, model.members, axis=0)
+            else:
+                output = model(*inputs)
+            loss, measures = self._measure(output, rows, targets, batch)
         weight = weight_of(loss)
         assert loss is not None and weight is not None
         if isinstance(weight.value, Tensor) and self._unlabelled.are_possible(batch):

@@ -185,7 +185,9 @@ class Findings:
     def _in_own_units(self, values: Array) -> Array:
         rows = values.reshape(len(values), -1)
         if isinstance(self._preprocessing, TablePreprocessing | ArrayPreprocessing):
-            rows = self._preprocessing.answers(rows)
+            answers = self._preprocessing.answers(rows)
+            # Several targets with classes among them have no common unit.
+            rows = rows if answers.dtype == object else answers
         return np.asarray(rows, np.float64).reshape(len(values), -1)
 
 

@@ -10,7 +10,7 @@ from gradloom.cli.answers import Answers, Columns, answer
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.kinds.kind import Kind
 from gradloom.cli.output import tell
-from gradloom.cli.resuming import resumed_settings
+from gradloom.cli.resuming import checkpoint_path, resumed_settings
 from gradloom.data.arrays.examples import Subset
 from gradloom.data.classes import are_whole
 from gradloom.data.tables import (
@@ -23,17 +23,20 @@ from gradloom.data.tables import (
 )
 from gradloom.data.tables.learning import AS_OLDER_RUN
 from gradloom.data.tables.numbers import read_numbers
+from gradloom.data.tables.targets import Answers as TableAnswers
 from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.inputs import input_form, takes_ids
-from gradloom.recipes.evaluation import Evaluation, score_classes, score_numbers, score_raw
+from gradloom.models.table_ensemble import TableEnsemble
+from gradloom.recipes.evaluation import Evaluation, score_raw
 from gradloom.recipes.job import Job
 from gradloom.recipes.logits import before_softmax
 from gradloom.recipes.plain import plain_job
 from gradloom.recipes.saved import wrong_data
-from gradloom.recipes.table.conclusion import BEFORE_REFIT
-from gradloom.recipes.table.recipe import table_recipe
+from gradloom.recipes.table.evaluation import evaluate_rows
+from gradloom.recipes.table.notes import before_refit
+from gradloom.recipes.table.recipe import NETWORKS, table_recipe
 from gradloom.train.prediction import predict
 
 _READ_OPTIONS = tuple(field.name for field in dataclasses.fields(ReadOptions))
@@ -46,6 +49,7 @@ _CHOICES = (
     "validation",
     "split",
     "validation_data",
+    "folds",
 )
 # A checkpoint without this setting is from before a table's rows were examined for their split.
 _SPLIT_SETTING = "the split"
@@ -54,7 +58,7 @@ _BATCH_SIZE = 128
 
 class Tables(Kind):
     name = "a table"
-    own_flags = (*_READ_OPTIONS, *_CHOICES, "type", "keep")
+    own_flags = (*_READ_OPTIONS, *_CHOICES, "type", "keep", "refit", "no_refit")
 
     def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
         """By its suffix, or else by what is asked of it."""
@@ -66,7 +70,7 @@ class Tables(Kind):
         )
 
     def job(self, flags: TrainFlags) -> Job:
-        saved = self.saved_model(flags, ["mlp"])
+        saved = self.saved_model(flags, list(NETWORKS))
         if saved is not None and saved.preprocessing is None:
             x, y = _plain_examples(flags, saved, flags.ignore or [])
             flags.refuse_without_preprocessing()
@@ -85,7 +89,11 @@ class Tables(Kind):
             preprocessing=None if saved is None else _preprocessing(saved, flags),
             **choices,
         )
-        job, split = table_recipe(dataset, saved).job(flags.overrides), dataset.preprocessing.split
+        refit = flags.refit if flags.refit or flags.no_refit else None
+        recipe = table_recipe(dataset, flags.model if saved is None else saved, refit=refit)
+        if flags.resume and flags.out is not None:
+            recipe.follow(checkpoint_path(flags.out))
+        job, split = recipe.job(flags.overrides), dataset.preprocessing.split
         return dataclasses.replace(
             job,
             name=job.name if saved is None else str(flags.model),
@@ -99,38 +107,34 @@ class Tables(Kind):
             return score_raw(subject, model, x, y, flags.data, **flags.running)
         preprocessing = _preprocessing(model, flags)
         found = preprocessing.read(flags.data, _read_options(flags))
-        if flags.target is not None and (
-            found.require(flags.target) != found.find(preprocessing.target.name)
-        ):
+        own = [found.find(target.name) for target in preprocessing.targets]
+        if flags.target is not None and not set(found.require_all([flags.target])) <= set(own):
             flags.refuse(["target"], f"differs from the model's, {preprocessing.target.name!r}")
-        truth = preprocessing.truth(found)
+        truth, split = preprocessing.truth(found), preprocessing.split
+        is_held_out = truth.held_out is not None and not flags.all
+        has_refit = is_held_out and isinstance(model, TableEnsemble) and model.has_refit
+        is_undone = has_refit and isinstance(model, TableEnsemble) and model.undo_refit()
         outputs = _outputs(model, preprocessing, found, flags)[truth.positions]
         tell(*found.notes)
         if without_target := len(found) - len(truth.positions):
             tell(f"Rows left out for having no {preprocessing.target.name!r}: {without_target:,}.")
 
-        is_held_out = truth.held_out is not None and not flags.all
         part = truth.held_out if is_held_out else slice(None)
-        values, targets, outputs = truth.values[part], truth.targets[part], outputs[part]
-        subject = flags.describe_part(counted(len(values), "row"), is_held_out=is_held_out)
-        if is_held_out and preprocessing.split and preprocessing.split.scores:
-            tell(BEFORE_REFIT)
-            return Evaluation(subject, {x.name: x.value for x in preprocessing.split.scores})
-        if truth.trained and not flags.all:
+        rows = TableAnswers(truth.positions[part], truth.values[part], truth.targets[part])
+        subject = flags.describe_part(counted(len(rows.positions), "row"), is_held_out=is_held_out)
+        if is_held_out and split and (split.scores or is_undone):
+            tell(before_refit(split))
+            if split.scores:
+                return Evaluation(subject, {x.name: x.value for x in split.scores})
+        trained = len(rows.positions) if has_refit and not is_undone else truth.trained
+        if trained and not flags.all:
             tell(
-                f"Warning: The model was trained on about {truth.trained:,} of these rows, so the "
+                f"Warning: The model was trained on about {trained:,} of these rows, so the "
                 "scores flatter it."
             )
-        if preprocessing.labels is None:
-            return score_numbers(subject, values, preprocessing.answers(outputs), targets, outputs)
-        unseen = list(dict.fromkeys(values[targets < 0]))
-        if unseen:
-            tell(
-                f"Warning: The model has never seen {len(unseen):,} of the labels, such as "
-                f"{unseen[0]!r}. Their rows count as wrong, and have no part in the loss."
-            )
-        ids = {label: at for at, label in enumerate([*preprocessing.labels, *unseen])}
-        return score_classes(subject, np.array([ids[x] for x in values]), outputs, list(ids))
+        evaluation, warnings = evaluate_rows(subject, preprocessing, rows, outputs[part])
+        tell(*warnings)
+        return evaluation
 
     def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
         inputs: Table | Array
@@ -204,16 +208,17 @@ def _plain_inputs(flags: DataFlags, model: nn.Module, leave_out: list[str]) -> t
 def _plain_examples(
     flags: TrainFlags | EvaluateFlags, model: nn.Module, ignored: list[str]
 ) -> tuple[Array, Array]:
-    if flags.target is None:
+    target = flags.sole_target
+    if target is None:
         raise UsageError(
             f"{flags.model} does not say which column of {flags.data} has the true answers. Add "
             "--target COLUMN."
         )
-    inputs, found = _plain_inputs(flags, model, leave_out=[flags.target, *ignored])
-    targets = read_numbers(found, found.require(flags.target), ()).values
+    inputs, found = _plain_inputs(flags, model, leave_out=[target, *ignored])
+    targets = read_numbers(found, found.require(target), ()).values
     if not np.isfinite(targets).all():
         raise DataError(
-            f"{flags.model} has no labels, so the column {flags.target!r} needs a number in every "
+            f"{flags.model} has no labels, so the column {target!r} needs a number in every "
             "cell. Number the classes from 0, in the order of the model's outputs."
         )
     return inputs, targets

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,20 +12,21 @@ from gradloom.data.dataset import Dataset
 from gradloom.data.tables.columns import Column
 from gradloom.data.tables.description import describe
 from gradloom.data.tables.features import Features
+from gradloom.data.tables.folds import Fold
 from gradloom.data.tables.inference import Decision
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.row_keys import RowFilter, RowKeys, is_beyond_chance, packed, trained_on
 from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.splits import Division, Rule, describe_rule
-from gradloom.data.tables.targets import Answers
+from gradloom.data.tables.targets import Answers, ClassTarget
 from gradloom.data.tables.wording import counted, option, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
 
 class Refit(NamedTuple):
-    """After a split by time, what the model needs in order to learn the latest rows too."""
+    """What the model needs in order to learn the held-out rows too."""
 
     examples: Callable[[], Any]  # makes data for `gl.fit` of all the rows
     preprocessing: TablePreprocessing  # that encodes those, and records that all are learnt
@@ -46,6 +47,16 @@ class TableDataset(Dataset):
     clusters: Array | None = field(default=None, repr=False)  # as `Division` has them
     refit: Refit | None = field(default=None, repr=False)
     other_use: OtherUse | None = field(default=None, repr=False)
+    # Makes the data set of one fold of a cross-validation, with scales and vocabularies of its own.
+    for_fold: Callable[[Fold], "TableDataset"] | None = field(default=None, repr=False)
+    fold_count: int = 0  # that the user has asked for
+    # Whether a model's earlier refit has learnt none of these validation rows, and so may stay.
+    spares_refit: bool = False
+
+    def folds(self) -> Iterator["TableDataset"]:
+        for number in range(self.fold_count):
+            assert self.for_fold is not None
+            yield self.for_fold(Fold(number, self.fold_count))
 
 
 class Encoding(NamedTuple):
@@ -59,12 +70,13 @@ class Encoding(NamedTuple):
 
 def encode(found: Table, preprocessing: TablePreprocessing) -> Encoding:
     answers, values = preprocessing.answers_in(found), preprocessing.values_in(found)
-    if preprocessing.labels is not None and answers.targets.min() < 0:
-        position = answers.positions[answers.targets.argmin()]
-        raise DataError(
-            f"{found.quote(found.require(preprocessing.target.name), position)} is a class that "
-            "the model has no output for. Correct it, or train a new model on rows that have it."
-        )
+    for target, ids in zip(preprocessing.targets, answers.each_target, strict=True):
+        if isinstance(target, ClassTarget) and ids.min() < 0:
+            raise DataError(
+                f"{found.quote(found.require(target.name), answers.positions[ids.argmin()])} is a "
+                "class that the model has no output for. Correct it, or train a new model on rows "
+                "that have it."
+            )
     return Encoding(found, values, answers, RowKeys(values, answers))
 
 
@@ -120,11 +132,14 @@ def assemble(
         return functools.partial(features.examples, positions, targets, count, encoding.table.rows)
 
     refit = None
-    if rule.kind == "time":
-        # A filter that numbers equal rows must count the earlier ones too.
-        latest = division.held_out if own.keys.inputs_are_unique else np.arange(count)
-        trained = (*split.trained, RowFilter.of(own.keys, latest))
-        final = preprocessing.with_split(dataclasses.replace(split, trained=trained))
+    if rule.kind != "file":
+        # A filter that numbers equal rows must count the training rows too.
+        rest = RowFilter.of(own.keys, rows if own.keys.inputs_are_unique else np.arange(count))
+        final = preprocessing.with_split(
+            dataclasses.replace(split, trained=(*split.trained, rest))
+            if rule.kind == "time"
+            else dataclasses.replace(split, refit=rest)
+        )
         changed = {column.name: column for column in refit_columns}
         final.columns = tuple(changed.get(column.name, column) for column in final.columns)
         refit = Refit(examples(own, np.arange(count), final), final)

@@ -6,8 +6,9 @@ from gradloom.data.tables.inference import FEW_VALUES, Decision
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import spelled_number
 from gradloom.data.tables.preprocessing import TablePreprocessing
-from gradloom.data.tables.targets import Answers
+from gradloom.data.tables.targets import Answers, NumberTarget, OneTarget
 from gradloom.data.tables.wording import counted, escaped, listed, option, shown
+from gradloom.dtypes import Array
 
 _MOST_COLUMNS = 40  # of more, those that are plain numbers are only counted
 _WIDEST_NAME = 32
@@ -23,12 +24,12 @@ def describe(
     """`sizes` are the numbers of rows that train and that validate."""
     lines = [
         f"Read {counted(len(table), 'row')} and {len(table.names):,} columns from {table.name}.",
-        _task(preprocessing, answers),
+        *map(_task, preprocessing.targets, answers.each_target),
         *_columns(decisions),
         *table.notes,
     ]
     if len(answers.positions) < len(table):
-        lines.append(_left_out(table, preprocessing.target.name, answers))
+        lines.append(_left_out(table, preprocessing.targets, answers))
     lines.append(
         f"{sizes[0]:,} rows train and {sizes[1]:,} validate, with "
         f"{counted(preprocessing.features, 'feature')} each."
@@ -36,16 +37,17 @@ def describe(
     return "\n".join(lines)
 
 
-def _task(preprocessing: TablePreprocessing, answers: Answers) -> str:
-    name, labels = shown(preprocessing.target.name), preprocessing.labels
-    if labels is None:
-        values = answers.values
+def _task(target: OneTarget, values: Array) -> str:
+    """`values` are the numbers, or the class ids."""
+    name = shown(target.name)
+    if isinstance(target, NumberTarget):
         least, most = spelled_number(values.min()), spelled_number(values.max())
         line = f"Regression of {name}, from {least} to {most}."
         if not (values % 1).any() and len(np.unique(values[:10_000])) <= 4 * FEW_VALUES:
             line += f" If these are classes, pass {option('task', 'classification')}."
         return line
-    counts = np.bincount(answers.targets, minlength=len(labels)).tolist()
+    labels = target.labels
+    counts = np.bincount(values.astype(np.intp), minlength=len(labels)).tolist()
     classes = [f"{shown(label)} ({count:,})" for label, count in zip(labels, counts, strict=True)]
     line = f"Classification of {name} into {len(labels):,} classes: {listed(classes, 10)}."
     if len(labels) > 2 and type(labels[0]) is int:
@@ -65,15 +67,16 @@ def _columns(decisions: dict[str, Decision]) -> list[str]:
     return lines + [f"  and {len(unlisted):,} more columns of numbers"] * bool(unlisted)
 
 
-def _left_out(table: Table, target: str, answers: Answers) -> str:
+def _left_out(table: Table, targets: tuple[OneTarget, ...], answers: Answers) -> str:
     is_left_out = np.ones(len(table), bool)
     is_left_out[answers.positions] = False
     positions = np.flatnonzero(is_left_out)
-    words = table.cells(table.require(target)).take(positions).words().distinct
-    spelled = [shown(word) for word in sorted(words) if word]
+    words = table.cells(table.require(targets[0].name)).take(positions).words().distinct
+    spelled = [shown(word) for word in sorted(words) if word and len(targets) == 1]
     written = f", written {listed(spelled, 5)}" if spelled else ""
+    lack = "without a target" if len(targets) == 1 else "with a target missing"
     rows = listed([str(row) for row in table.rows[positions[:5]]]) + ", ..." * (len(positions) > 5)
     return (
-        f"Left out {counted(len(positions), 'row')} without a target{written} "
+        f"Left out {counted(len(positions), 'row')} {lack}{written} "
         f"(row{'s' * (len(positions) > 1)} {rows})."
     )

@@ -79,6 +79,24 @@ class PackedRows(Rows):
         return (self._features.spread(rows[positions]),), targets[positions]
 
 
+class WholeBatches(Rows):
+    """Rows whose shuffled epoch repeats a few of them to fill its last batch.
+
+    A shorter batch would be compiled for its own shape, and one of a few rows makes a noisy step.
+    """
+
+    def count(self, batch_size: int, shuffle: bool) -> int:
+        return -(-len(self) // batch_size) * batch_size if shuffle else len(self)
+
+    def order(self, batch_size: int, shuffle: bool) -> Array:
+        return np.resize(super().order(batch_size, shuffle), self.count(batch_size, shuffle))
+
+
+def in_whole_batches(data: Any) -> Rows:
+    """What `Features.examples` gave. Packed rows stay as they are."""
+    return data if isinstance(data, Rows) else WholeBatches([data[0]], data[1])
+
+
 def targets_of(data: Any) -> Array:
     """The targets of what `Features.examples` gave."""
-    return np.asarray(data.arrays[-1] if isinstance(data, PackedRows) else data[1])
+    return np.asarray(data.arrays[-1] if isinstance(data, Rows) else data[1])

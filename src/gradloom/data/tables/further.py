@@ -1,5 +1,6 @@
 """Makes the data set for training a saved model further. No row that it has learnt validates."""
 
+import dataclasses
 from typing import Literal, cast
 
 import numpy as np
@@ -9,7 +10,7 @@ from gradloom.data.tables.inference import Decision
 from gradloom.data.tables.learning import SplitOptions
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.preprocessing import TablePreprocessing
-from gradloom.data.tables.row_keys import RowFilter, trained_on
+from gradloom.data.tables.row_keys import RowFilter, is_beyond_chance, trained_on
 from gradloom.data.tables.split_record import Split
 from gradloom.data.tables.splits import RANDOM, Division, Rule, at_random, divide, inferred_rules
 from gradloom.data.tables.survey import Input, Survey
@@ -30,12 +31,15 @@ def encode_again(
     answers, count = own.answers, len(own.answers.positions)
     pairs = zip(preprocessing.columns, own.values, strict=True)
     inputs = {found.require(column.name): Input(column.type, values) for column, values in pairs}
-    target = found.require(preprocessing.target.name)
+    targets = [found.require(target.name) for target in preprocessing.targets]
     survey = Survey(
-        found, target, answers.positions, answers.strata, inputs, preprocessing.spelling
+        found, targets, answers.positions, answers.strata, inputs, preprocessing.spelling
     )
 
     start = earlier.trained_at_start(own.values, answers) if earlier else np.zeros(0, bool)
+    spares_refit = options.validation_data is not None or not _has_refit_rows(own, earlier, start)
+    if earlier and spares_refit:
+        earlier = dataclasses.replace(earlier, trained=earlier.learnt, refit=None)
     filters, is_trained = _trained_rows(own, earlier, start)
     warnings = [] if filters or options.validation_data is not None else [_UNKNOWN_ROWS]
     fraction, seed = options.fraction, options.seed
@@ -53,7 +57,7 @@ def encode_again(
         division = divide(survey, rule, fraction, seed, originals, is_trained)
     if rule.kind != "file" and not (len(division.held_out) and len(division.train)):
         raise _nothing_to_validate(found, is_trained)
-    return assemble(
+    dataset = assemble(
         own,
         preprocessing,
         {c.name: Decision(c.type, "as the model has it") for c in preprocessing.columns},
@@ -64,6 +68,14 @@ def encode_again(
         validation_data=options.validation_data,
         warnings=warnings,
     )
+    return dataclasses.replace(dataset, spares_refit=spares_refit)
+
+
+def _has_refit_rows(own: Encoding, earlier: Split | None, start: Array) -> bool:
+    """Whether this table has the rows that were held out earlier, and then learnt in a refit."""
+    if len(start) or earlier is None or earlier.refit is None:
+        return bool(len(start))
+    return is_beyond_chance([earlier.refit], own.keys, earlier.refit.holds(own.keys))
 
 
 def _trained_rows(

@@ -16,13 +16,15 @@ from gradloom.data.tables.assembly import (
     giveaway_warning,
 )
 from gradloom.data.tables.columns import Column
+from gradloom.data.tables.folds import Fold, divide_for
 from gradloom.data.tables.giveaways import find_giveaways
 from gradloom.data.tables.inference import Decision, decide
 from gradloom.data.tables.named_columns import Table
-from gradloom.data.tables.numbers import typical_size
+from gradloom.data.tables.numbers import Quantities, typical_size
 from gradloom.data.tables.personal import People
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.row_keys import RowKeys
+from gradloom.data.tables.several_targets import SeveralTargets, Target, joined
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.splits import (
     RANDOM,
@@ -35,7 +37,7 @@ from gradloom.data.tables.splits import (
 )
 from gradloom.data.tables.stored import to_json
 from gradloom.data.tables.survey import Input, Survey
-from gradloom.data.tables.targets import Answers, NumberTarget, Target
+from gradloom.data.tables.targets import Answers, NumberTarget, OneTarget
 from gradloom.data.tables.task import Classes, read_target
 from gradloom.data.tables.text_pruning import pruned
 from gradloom.data.tables.time_order import in_time_order
@@ -57,6 +59,8 @@ class SplitOptions:
     fraction: float | None
     seed: int
     validation_data: Any
+    folds: int = 0
+    fold: Fold | None = None  # the one that is being made
 
     @property
     def as_older_run(self) -> bool:
@@ -70,19 +74,16 @@ class SplitOptions:
 
 def learn(
     found: Table,
-    target_column: int,
+    target_columns: list[int],
     chosen: dict[int, str],
     spelling: Spelling,
     task: str | None,
     options: SplitOptions,
 ) -> TableDataset:
     """`chosen` has the types that the user gave to columns, "ignored" among them."""
-    read = read_target(found, target_column, spelling, task)
-    if isinstance(read, Classes):
-        answers = read.answers
-    else:
-        answers = NumberTarget("", 0.0, 1.0, "", 1.0).among(read.values)
-    types = {at: chosen.get(at) for at in range(len(found.names)) if at != target_column}
+    reads = {found.names[at]: read_target(found, at, spelling, task) for at in target_columns}
+    answers = _fitted_target(found, reads, slice(None))[1]
+    types = {at: chosen.get(at) for at in range(len(found.names)) if at not in target_columns}
     people = None if options.as_older_run else People.of(found, types, spelling)
 
     def decide_on(rows: Array) -> tuple[dict[int, Decision], list[str]]:
@@ -94,9 +95,12 @@ def learn(
     first = at_random(answers.strata, options.fraction, options.seed)
     decisions, notes = decide_on(first.train)
     inputs = {at: Input(d.type, d.values) for at, d in _used(found, decisions).items()}
-    survey = Survey(found, target_column, answers.positions, answers.strata, inputs, spelling)
+    survey = Survey(found, target_columns, answers.positions, answers.strata, inputs, spelling)
     keys = RowKeys([one.values for one in inputs.values()], answers)
     rule, other, division = _divide(survey, keys, options, first)
+    # Every fold is divided now, so that too many folds are refused before any training.
+    for number in range(options.folds):
+        divide_for(Fold(number, options.folds), survey, rule, options.seed, keys.originals())
 
     sorted_by = rule.columns
     order = in_time_order(survey, sorted_by) if rule.kind == "time" else None
@@ -115,14 +119,7 @@ def learn(
             decisions[column] = Decision("identifier", "not used: new rows will have new values")
     found.notes = notes
 
-    target: Target
-    if isinstance(read, Classes):
-        target = read.target
-    else:
-        values, name = answers.values[division.train], found.names[target_column]
-        mean, deviation = float(values.mean()), float(values.std()) or 1.0
-        target = NumberTarget(name, mean, deviation, read.style, typical_size(values))
-        answers = target.among(read.values)
+    target, answers = _fitted_target(found, reads, answers.positions[division.train])
     decisions = _with_pruned_texts(decisions, chosen, answers, division.train)
     used = _used(found, decisions)
     columns, read_values = tuple(d.column for d in used.values()), [d.values for d in used.values()]
@@ -141,15 +138,48 @@ def learn(
         refit_columns=at_the_end.values(),
         warnings=[giveaway_warning(found.names[column]) for column in giveaways[:3]],
     )
+
+    def learn_again(split: Rule, fold: Fold | None = None) -> TableDataset:
+        own = SplitOptions(split, None, options.seed, None, fold=fold)
+        return learn(copy.copy(found), target_columns, chosen, spelling, task, own)
+
+    if rule.kind != "file":
+        line = f"\n{options.folds} more models will cross-validate it." if options.folds else ""
+        dataset = dataclasses.replace(
+            dataset,
+            for_fold=functools.partial(learn_again, rule),
+            fold_count=options.folds,
+            description=dataset.description + line,
+        )
     if other is None:
         return dataset
-    other_options = dataclasses.replace(options, split=other, fraction=None)
-    again = functools.partial(learn, found, target_column, chosen, spelling, task, other_options)
+    again = functools.partial(learn_again, other)
     name, groups = ("known", rule.columns) if other == RANDOM else ("unseen", other.columns)
     use = OtherUse(name, tuple(found.names[column] for column in groups), again)
     groups_of = listed([shown(column) for column in use.columns])
     line = f"A second model will give the score for {name} values of {groups_of}."
     return dataclasses.replace(dataset, other_use=use, description=f"{dataset.description}\n{line}")
+
+
+def _fitted_target(
+    found: Table, reads: dict[str, Classes | Quantities], positions: Array | slice
+) -> tuple[Target, Answers]:
+    """A number is standardised over the table's rows at `positions`."""
+    parts: list[OneTarget] = []
+    each = []
+    for name, read in reads.items():
+        if isinstance(read, Classes):
+            parts.append(read.target)
+            each.append(read.answers)
+            continue
+        values = read.values[positions]
+        values = values[~np.isnan(values)]
+        mean, deviation = float(values.mean()), float(values.std()) or 1.0
+        number = NumberTarget(name, mean, deviation, read.style, typical_size(values))
+        parts.append(number)
+        each.append(number.among(read.values))
+    target = parts[0] if len(parts) == 1 else SeveralTargets(tuple(parts))
+    return target, joined(target, each, found)
 
 
 def _divide(
@@ -159,6 +189,8 @@ def _divide(
     originals = None if options.as_older_run else keys.originals()
     requested = RANDOM if options.as_older_run else options.rule(survey)
     rule, other = (requested, None) if requested else inferred_rules(survey, originals)
+    if options.fold is not None:
+        return rule, None, divide_for(options.fold, survey, rule, options.seed, originals)
     division = first
     if rule != RANDOM or originals is not None:
         nothing = np.zeros(len(survey), bool)

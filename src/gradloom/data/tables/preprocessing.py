@@ -9,14 +9,16 @@ import numpy as np
 from gradloom.data.preprocessing import Preprocessing, softmax
 from gradloom.data.tables.columns import Column
 from gradloom.data.tables.features import Encoded, Features
+from gradloom.data.tables.intervals import Intervals
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.reading import is_table_source, read_table
 from gradloom.data.tables.row_keys import RowKeys, is_beyond_chance, trained_on
+from gradloom.data.tables.several_targets import SeveralTargets, Target, joined
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.stored import damaged, from_json, to_json
-from gradloom.data.tables.targets import Answers, ClassTarget, Target
+from gradloom.data.tables.targets import Answers, ClassTarget, NumberTarget, OneTarget
 from gradloom.data.tables.wording import listed, shown
 from gradloom.dtypes import Array
 from gradloom.errors import DataError
@@ -38,13 +40,23 @@ class TablePreprocessing(Preprocessing):
 
     kind = "table"
     fields = ("columns", "target", "missing", "keep_case", "split")
+    optional_fields = ("intervals",)
 
-    def __init__(self, columns: Any, target: Any, missing: Any, keep_case: Any, split: Any) -> None:
+    def __init__(
+        self,
+        columns: Any,
+        target: Any,
+        missing: Any,
+        keep_case: Any,
+        split: Any,
+        intervals: Any = None,
+    ) -> None:
         """From stored JSON values. `gl.data.table` makes one from data."""
         self.columns: tuple[Column, ...] = from_json(tuple[Column, ...], columns)
         self.target: Target = from_json(Target, target)
         self.spelling = Spelling(from_json(tuple[str, ...], missing), from_json(bool, keep_case))
         self.split: Split | None = from_json(Split | None, split)
+        self.intervals: tuple[Intervals, ...] = from_json(tuple[Intervals, ...], intervals or [])
         self.features = sum(column.width for column in self.columns)
         if not self.features:
             raise damaged(columns)
@@ -54,17 +66,25 @@ class TablePreprocessing(Preprocessing):
         return self.target.labels if isinstance(self.target, ClassTarget) else None
 
     @property
+    def targets(self) -> tuple[OneTarget, ...]:
+        return self.target.parts if isinstance(self.target, SeveralTargets) else (self.target,)
+
+    @property
     def task(self) -> str:
-        return "regression" if self.labels is None else "classification"
+        """It is "several" for several targets, unless all of them are numbers."""
+        if all(isinstance(target, NumberTarget) for target in self.targets):
+            return "regression"
+        return "several" if self.labels is None else "classification"
 
     @property
     def outputs(self) -> int:
-        return 1 if self.labels is None else len(self.labels)
+        return self.target.width
 
     def to_config(self) -> dict[str, Any]:
         values = self.columns, self.target, self.spelling.missing, self.spelling.keep_case
         stored = to_json((*values, self.split))
-        return {"kind": self.kind, **dict(zip(self.fields, stored, strict=True))}
+        config = {"kind": self.kind, **dict(zip(self.fields, stored, strict=True))}
+        return config | ({"intervals": to_json(self.intervals)} if self.intervals else {})
 
     def reads(self, raw: Any) -> bool:
         return is_table_source(raw)
@@ -97,7 +117,26 @@ class TablePreprocessing(Preprocessing):
         return self.target.answers(outputs)
 
     def probabilities(self, outputs: Array) -> Array | None:
-        return None if self.labels is None else softmax(outputs)
+        """Of several targets, those of each one's classes stand side by side."""
+        shares = [softmax(own) for x, own in self.divided(outputs) if isinstance(x, ClassTarget)]
+        return np.hstack(shares) if shares else None
+
+    def divided(self, outputs: Array) -> list[tuple[OneTarget, Array]]:
+        """Each target with its own outputs: logits, or the standardised number."""
+        if isinstance(self.target, SeveralTargets):
+            return self.target.divided(outputs)
+        return [(self.target, outputs)]
+
+    def bounds(self, answers: Array) -> Array | None:
+        """The prediction intervals, with an axis of two more than `answers`. Classes have NaN."""
+        if not self.intervals:
+            return None
+        by_name, columns = {x.name: x for x in self.intervals}, answers.reshape(len(answers), -1)
+        bounds = np.full((*columns.shape, 2), np.nan)
+        for at, target in enumerate(self.targets):
+            if target.name in by_name:
+                bounds[:, at] = by_name[target.name].around(columns[:, at].astype(np.float64))
+        return bounds.reshape(*answers.shape, 2)
 
     def values_in(self, table: Table) -> list[Any]:
         """What each column reads from the table's column of the same name."""
@@ -121,14 +160,14 @@ class TablePreprocessing(Preprocessing):
         return [column.read(table, place, self.spelling) for column, place in pairs]
 
     def answers_in(self, table: Table) -> Answers:
-        column = table.require(self.target.name)
-        answers = self.target.read(table, column, self.spelling)
-        if not len(answers.positions):
-            raise DataError(
-                f"The column {shown(self.target.name)} of {table.name} is empty, so there is "
-                "nothing to compare with. Fill it in, or predict instead."
-            )
-        return answers
+        each = [x.read(table, table.require(x.name), self.spelling) for x in self.targets]
+        for target, answers in zip(self.targets, each, strict=True):
+            if not len(answers.positions):
+                raise DataError(
+                    f"The column {shown(target.name)} of {table.name} is empty, so there is "
+                    "nothing to compare with. Fill it in, or predict instead."
+                )
+        return joined(self.target, each, table)
 
     def truth(self, table: Table) -> Truth:
         answers, split = self.answers_in(table), self.split
@@ -138,13 +177,18 @@ class TablePreprocessing(Preprocessing):
         if split.rule != "file" and split.fingerprint == fingerprint(values, answers):
             return Truth(*answers, split.held_out_rows(answers), 0)
         keys = RowKeys(values, answers)
-        is_trained = trained_on(split.trained, keys)
-        is_sure = keys.rows_are_unique and is_beyond_chance(split.trained, keys, is_trained)
+        is_trained = trained_on(split.learnt, keys)
+        is_sure = keys.rows_are_unique and is_beyond_chance(split.learnt, keys, is_trained)
         return Truth(*answers, None, int(is_trained.sum()) if is_sure else 0)
 
     def with_split(self, split: Split | None) -> "TablePreprocessing":
         renewed = copy.copy(self)
         renewed.split = split
+        return renewed
+
+    def with_intervals(self, intervals: tuple[Intervals, ...]) -> "TablePreprocessing":
+        renewed = copy.copy(self)
+        renewed.intervals = intervals
         return renewed
 
     def __repr__(self) -> str:

@@ -37,11 +37,18 @@ class Split:
     has_one_table: bool = False  # whether every run so far was on the table of `fingerprint`
     # If the model went on to learn the held-out rows, these are its scores on them from before.
     scores: tuple[Score, ...] = ()
+    # The held-out rows, if they were learnt in a refit that the model can undo.
+    refit: RowFilter | None = None
 
     def __post_init__(self) -> None:
         is_known = self.rule in ("random", "time", "group", "file")
         if not 0 < self.fraction < 1 or self.seed < 0 or not is_known:
             raise damaged(self)
+
+    @property
+    def learnt(self) -> tuple[RowFilter, ...]:
+        """Filters of all the rows that the saved weights have learnt."""
+        return self.trained if self.refit is None else (*self.trained, self.refit)
 
     def held_out_rows(self, answers: Answers) -> Array:
         """For the table that `fingerprint` is of."""

@@ -33,7 +33,7 @@ class Survey:
     def __init__(
         self,
         table: Table,
-        target: int,
+        target_columns: Sequence[int],
         positions: Array,
         targets: Array,
         inputs: Mapping[int, Input],
@@ -42,7 +42,7 @@ class Survey:
         """`targets` are class ids, or numbers as floats."""
         self.table = copy.copy(table)
         self.table.notes = []  # what is amiss in a column that the model does not see is no news
-        self.columns = [at for at in range(len(table.names)) if at != target]
+        self.columns = [at for at in range(len(table.names)) if at not in target_columns]
         self.positions, self.targets, self.inputs = positions, targets, inputs
         self.spelling = spelling
         self._rows = slice(None) if len(positions) == len(table) else positions

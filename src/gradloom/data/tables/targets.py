@@ -26,8 +26,18 @@ class Answers(NamedTuple):
 
     @property
     def strata(self) -> Array:
-        """What a split is stratified by: class ids, or the numbers in the table's own units."""
+        """What a split is stratified by: class ids, or the numbers in the table's own units.
+
+        Of several targets, the first counts.
+        """
+        if self.values.ndim == 2:
+            return self.values[:, 0]
         return self.values if self.targets.dtype.kind == "f" else self.targets
+
+    @property
+    def each_target(self) -> list[Array]:
+        """Each target's class ids, or its numbers in the table's own units."""
+        return list(self.values.T) if self.values.ndim == 2 else [self.strata]
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,10 @@ class ClassTarget:
     def __post_init__(self) -> None:
         if len(set(map(type, self.labels))) != 1 or len(set(self.labels)) < len(self.labels):
             raise damaged(self)
+
+    @property
+    def width(self) -> int:
+        return len(self.labels)
 
     def read(self, table: Table, column: int, spelling: Spelling) -> Answers:
         return self.among(table.cells(column).words(), spelling)
@@ -64,6 +78,7 @@ class NumberTarget:
     """The model learns (value - mean) / deviation."""
 
     type: ClassVar[str] = "number"
+    width: ClassVar[int] = 1
     name: str
     mean: float
     deviation: float
@@ -93,7 +108,7 @@ class NumberTarget:
         return outputs.reshape(-1).astype(np.float64) * self.deviation + self.mean
 
 
-Target: TypeAlias = ClassTarget | NumberTarget
+OneTarget: TypeAlias = ClassTarget | NumberTarget
 
 
 def is_code(word: str) -> bool:

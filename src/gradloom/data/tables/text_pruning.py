@@ -49,7 +49,7 @@ def pruned(text: Decision, others: list[Decision], rows: Array, targets: Array) 
 def _goals(targets: Array) -> Array:
     """[rows, goals] with mean 0: the target's rank, or whether a row is of each common class."""
     if targets.dtype.kind == "f":
-        goals = np.searchsorted(np.sort(targets, axis=None), targets).astype(np.float64)
+        goals = np.stack([np.searchsorted(np.sort(x), x) for x in targets.T], 1).astype(np.float64)
     else:
         common = np.argsort(-np.bincount(targets), kind="stable")[:_MOST_CLASSES]
         goals = (targets[:, None] == common).astype(np.float64)

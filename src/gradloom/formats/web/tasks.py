@@ -106,7 +106,7 @@ def _pictures(model: Model, preprocessing: ImagePreprocessing) -> Task:
 
 
 def _tables(model: Model, preprocessing: TablePreprocessing) -> Task:
-    fields = ["columns", "target", "missing", "keep_case"]
+    fields = ["columns", "target", "missing", "keep_case", "intervals"]
     config = _known(preprocessing.to_config(), ["kind", "split"], fields)
     for column in config["columns"]:
         if column["type"] not in _COLUMN_FIELDS:

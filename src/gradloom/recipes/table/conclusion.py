@@ -1,26 +1,43 @@
-"""What follows a table's training run: the score's uncertainty, a second score, and the refit."""
+"""What follows a table's training run: cross-validation, calibration, the scores, and the refit."""
 
-import contextlib
 import dataclasses
 import math
-from typing import Any
+from typing import NamedTuple
+
+import numpy as np
 
 from gradloom import nn
 from gradloom.data.tables.assembly import OtherUse, TableDataset
-from gradloom.data.tables.features import targets_of
+from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.split_record import Score
-from gradloom.data.tables.wording import listed, option, shown
-from gradloom.recipes.baselines import METRIC_NAMES
+from gradloom.models.table_ensemble import TableEnsemble
 from gradloom.recipes.job import Conclusion, Outcome
-from gradloom.recipes.overrides import Overrides
-from gradloom.recipes.table.scores import Measurement, measure
+from gradloom.recipes.logits import before_softmax
+from gradloom.recipes.table import notes
+from gradloom.recipes.table.calibration import prediction_intervals, scale_temperature
+from gradloom.recipes.table.folds import cross_validate, more_errors
+from gradloom.recipes.table.refit import refit
+from gradloom.recipes.table.scores import (
+    Answered,
+    confidence_interval,
+    interval_of_mean,
+    pooled,
+    scores_of,
+    validate,
+)
 from gradloom.recipes.table.settings import TableSettings
 from gradloom.tensors.ops import randomness
 from gradloom.train.finite import DivergenceError
-from gradloom.train.fitting import evaluate, fit
 
-_FEWEST_REFIT_STEPS = 500
-BEFORE_REFIT = "These scores are from before the model went on to learn from the latest rows too."
+# The scores that `train` prints. `evaluate` has the errors in the target's units too.
+_PRINTED = ("loss", "r2", "accuracy", "auc", "rare_recall")
+
+
+class Extras(NamedTuple):
+    """What a run may go on to do, beyond measuring."""
+
+    refits: bool
+    adds_folds: bool  # to a small table's held-out rows, for its prediction intervals
 
 
 def conclude(
@@ -28,99 +45,107 @@ def conclude(
     model: nn.Module,
     dataset: TableDataset,
     outcome: Outcome,
+    extras: Extras,
 ) -> Conclusion:
-    """`model` has the weights that the run kept, and gives logits. A refit changes them."""
-    metric, split, precision = settings.metric, dataset.preprocessing.split, outcome.precision
+    """`model` has the weights that the run kept. They and its preprocessing may change."""
+    split = dataset.preprocessing.split
     assert split is not None
-    measured = measure(model, dataset, settings.batch_size, precision)
-    notes, other_scores, refitted = [_uncertainty(metric, measured)], {}, None
+    held_out = validate(before_softmax(model), dataset, settings.batch_size, outcome.precision)
+    if not all(np.isfinite(one.given).all() for one in held_out):
+        return Conclusion(interval=(math.nan, math.nan))
     # With a seed of their own, these runs are the same after a resumed run as after a whole one.
     with randomness.preserved():
         randomness.seed(split.seed)
+        folds = cross_validate(settings, dataset.folds(), outcome)
+        if outcome.rejected is None:  # or else the model stays exactly as it came
+            unlearnt = folds or [held_out]
+            if extras.adds_folds and not folds and settings.task == "regression":
+                unlearnt += more_errors(settings, dataset, outcome)
+            temperature = _calibrate(model, pooled(unlearnt))
+            held_out, *folds = (
+                [one._replace(given=one.given / temperature) for one in part]
+                for part in (held_out, *folds)
+            )
+        conclusion = _measured(settings, dataset, held_out, folds)
+        lines, scores = list(conclusion.notes), dict(conclusion.other_scores)
         if use := dataset.other_use:
-            score = _score_for(use, settings, precision)
-            other_scores[f"val_{metric}_{use.name}"] = score
-            notes.append(_other_use(use, f"{METRIC_NAMES[metric]} is {score:z.4f}"))
-        if dataset.refit and all(map(math.isfinite, measured.scores.values())):
-            shared = {
-                "loss": outcome.loss,
-                "batch_size": settings.batch_size,
-                "precision": precision,
-            }
-            if _refit(settings, model, dataset.refit.examples(), outcome.kept_epoch, shared):
-                scores = tuple(Score(*pair) for pair in measured.scores.items())
-                final = dataset.refit.preprocessing
-                assert final.split is not None
-                refitted = final.with_split(dataclasses.replace(final.split, scores=scores))
-                notes.append(BEFORE_REFIT)
-            else:
-                notes.append(
-                    "Training on the latest rows too made the model worse, so that is undone."
-                )
-    return Conclusion(notes, other_scores, refitted, measured.interval or (math.nan, math.nan))
+            score = _score_for(use, settings, outcome.precision)
+            scores[f"val_{settings.metric}_{use.name}"] = score
+            lines.append(notes.other_use(use, settings.metric, score))
+        refitted = None
+        if extras.refits and dataset.refit:
+            refitted = _refit(settings, model, dataset, outcome, scores_of(held_out))
+            lines.append(notes.before_refit(split) if refitted else notes.refit_undone(split))
+    return dataclasses.replace(conclusion, notes=lines, other_scores=scores, refitted=refitted)
 
 
-def _uncertainty(metric: str, measured: Measurement) -> str:
-    if measured.interval is None:
-        return f"Too few different rows validate to say how sure the {METRIC_NAMES[metric]} is."
-    low, high = measured.interval
-    digits = min(max(1 - math.floor(math.log10(max(high - low, 1e-9))), 2), 4)
-    return (
-        f"The 95% confidence interval of the validation {METRIC_NAMES[metric]} is "
-        f"{low:z.{digits}f} to {high:z.{digits}f}."
-    )
+def _calibrate(model: nn.Module, targets: list[Answered]) -> float:
+    """Returns what the model's logits are now divided by."""
+    model.preprocessing = model.preprocessing.with_intervals(prediction_intervals(targets))
+    is_classifier = model.preprocessing.task == "classification"
+    return scale_temperature(before_softmax(model), targets[0]) if is_classifier else 1.0
+
+
+def _measured(
+    settings: TableSettings,
+    dataset: TableDataset,
+    held_out: list[Answered],
+    folds: list[list[Answered]],
+) -> Conclusion:
+    """The scores, from the folds if there are any, and the notes on them."""
+    targets = pooled(folds) if folds else held_out
+    scores, metric, lines = scores_of(targets), targets[0].metric, []
+    interval = confidence_interval(targets[0]) if len(targets) == 1 else None
+    if folds:
+        each = [scores_of(fold) for fold in folds]
+        split = dataset.preprocessing.split
+        if split is not None and split.rule == "time":
+            # Pooled periods would credit the model with the differences between them.
+            scores = {x: float(np.mean([own.get(x, scores[x]) for own in each])) for x in scores}
+            interval = interval_of_mean([own[metric] for own in each])
+        lines.append(notes.of_folds(metric, [own[metric] for own in each]))
+    if len(targets) == 1:
+        lines += notes.of_imbalance(targets[0], scores)
+        lines.append(notes.uncertainty(metric, interval))
+    printed = {f"val_{x}": score for x, score in scores.items() if x.split("[")[0] in _PRINTED}
+    # The run's own baseline is for one target on the held-out rows.
+    verdict = notes.verdict(dataset, targets, scores) if folds or len(targets) > 1 else None
+    ends = interval or (math.nan, math.nan)
+    return Conclusion(lines, printed, None, ends if len(targets) == 1 else None, verdict)
 
 
 def _score_for(use: OtherUse, settings: TableSettings, precision: str) -> float:
     """That of a second model, trained on the other split for this purpose alone."""
     dataset = use.dataset()
-    usual = TableSettings.for_data(
-        dataset, Overrides(batch_size=settings.batch_size, lr=settings.lr)
-    )
-    other = dataclasses.replace(usual, steps=min(usual.steps, settings.steps))
-    model = other.model()
+    other = settings.for_other(dataset)
+    model = other.model_for(dataset)
     try:
         other.table_job(model, dataset).run(precision, progress=False)
     except DivergenceError:  # the first model is trained, and must not be lost for this one
         return math.nan
-    return measure(model, dataset, other.batch_size, precision).scores[other.metric]
-
-
-def _other_use(use: OtherUse, score: str) -> str:
-    columns = listed([shown(name) for name in use.columns])
-    if use.name == "known":
-        return (
-            f"The validation score is for unseen values of {columns}. For more rows of "
-            f"known ones, {score} with {option('split', 'random')}."
-        )
-    return (
-        f"The validation score is for known values of {columns}. For unseen ones, "
-        f"{score} with {option('split', f'group:{use.columns[0]}')}."
-    )
+    scores = scores_of(validate(model, dataset, other.batch_size, precision))
+    return scores.get(other.metric, math.nan)
 
 
 def _refit(
     settings: TableSettings,
     model: nn.Module,
-    everything: Any,
-    kept_epoch: int,
-    shared: dict[str, Any],
-) -> bool:
-    """Train on all the rows. Returns False, with the weights as they were, if that did harm.
-
-    No rows are left to stop it early, so it lasts half as long as validation found best. `shared`
-    are the arguments of both `fit` and `evaluate`.
-    """
-    epoch = -(-len(targets_of(everything)) // settings.batch_size)
-    steps = min(max(kept_epoch * epoch // 2, _FEWEST_REFIT_STEPS), settings.steps)
-    gentler = dataclasses.replace(settings, steps=max(steps, epoch), lr=settings.lr / 2)
-
-    weights, before = model.state_dict(), evaluate(model, everything, **shared)["loss"]
-    with contextlib.suppress(DivergenceError):
-        optimizer = gentler.optimizer(model)
-        fit(model, everything, optimizer=optimizer, steps=gentler.steps, progress=False, **shared)
-        # Dropout and the last batches move the loss a little, whatever is learnt.
-        if evaluate(model, everything, **shared)["loss"] < 1.25 * before + 0.01:
-            return True
-    model.load_state_dict(weights)
-    return False
+    dataset: TableDataset,
+    outcome: Outcome,
+    scores: dict[str, float],
+) -> TablePreprocessing | None:
+    """Returns the model's new preprocessing, or None if the refit was undone."""
+    assert dataset.refit is not None
+    final = dataset.refit.preprocessing.with_intervals(model.preprocessing.intervals)
+    assert final.split is not None
+    before = model.flat_weights() if isinstance(model, TableEnsemble) else None
+    if not refit(settings, before_softmax(model), dataset.refit.examples(), outcome):
+        return None
+    if final.split.rule == "time":
+        stored = tuple(Score(*pair) for pair in scores.items())
+        final = final.with_split(dataclasses.replace(final.split, scores=stored))
+    else:
+        assert isinstance(model, TableEnsemble) and before is not None
+        model.remember_refit(before)
+    model.preprocessing = final
+    return final

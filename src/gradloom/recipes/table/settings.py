@@ -1,12 +1,9 @@
-"""The network and the settings that a table gets where nobody says otherwise.
-
-benchmarks/table_quality.py holds them against scikit-learn on tables of many kinds.
-"""
+"""The plain MLP for a table or for arrays, and the settings that it gets by default."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from gradloom import nn, optim
 from gradloom.data.dataset import Dataset
@@ -64,10 +61,8 @@ class TableSettings:
     @classmethod
     def for_data(cls, dataset: TableDataset, overrides: Overrides) -> Self:
         known = dataset.preprocessing
-        terms = sum(column.width for column in known.columns if column.type == "text")
-        is_text = terms == known.features or terms > 1000
         shape = len(targets_of(dataset.train)), known.features, known.outputs, known.task
-        settings = cls.for_rows(*shape, overrides, is_text=is_text)
+        settings = cls.for_rows(*shape, overrides, is_text=is_mostly_text(dataset))
         are_related = known.split is not None and known.split.rule in ("time", "group")
         return replace(settings, has_related_rows=are_related)
 
@@ -106,22 +101,37 @@ class TableSettings:
             patience=patience,
         )
 
+    def for_other(self, dataset: TableDataset) -> Self:
+        """The same network and epochs, for the same table with other rows held out."""
+        known, rows = dataset.preprocessing, len(targets_of(dataset.train))
+        batch_size = min(self.batch_size, rows)
+        epochs = self.steps / -(-self.rows // self.batch_size)
+        steps = max(round(epochs * -(-rows // batch_size)), 1)
+        return replace(self, rows=rows, features=known.features, batch_size=batch_size, steps=steps)
+
     @property
     def name(self) -> str:
         return f"an MLP with {' and '.join(map(str, self.hidden))} hidden units"
 
     @property
     def loss(self) -> MeanFunction:
-        return mse_loss if self.task == "regression" else cross_entropy
+        return cross_entropy if self.task == "classification" else mse_loss
 
     @property
     def metric(self) -> str:
-        return "r2" if self.task == "regression" else "accuracy"
+        return "accuracy" if self.task == "classification" else "r2"
 
     def model(self) -> nn.Sequential:
         widths = (self.features, *self.hidden)
         layers = dense_layers(widths, dropout=self.dropout)
         return nn.Sequential(*layers, nn.Linear(widths[-1], self.outputs))
+
+    def model_for(self, dataset: TableDataset) -> nn.Module:
+        return self.model()
+
+    def batched(self, examples: Any) -> Any:
+        """Training data as `gl.fit` is to get it."""
+        return examples
 
     def optimizer(self, model: nn.Module) -> optim.AdamW:
         schedule = optim.warmup_cosine(self.lr, self.steps, min(self.steps // 20, 100), final=0.0)
@@ -162,7 +172,15 @@ class TableSettings:
         labels = dataset.preprocessing.labels
         targets = targets_of(dataset.train), targets_of(dataset.validation)
         baseline = training_mean(*targets) if labels is None else commonest_class(*targets, labels)
-        return self.job(self.name, model, dataset, baseline)
+        return self.job(
+            self.name, model, replace(dataset, train=self.batched(dataset.train)), baseline
+        )
+
+
+def is_mostly_text(dataset: TableDataset) -> bool:
+    known = dataset.preprocessing
+    terms = sum(column.width for column in known.columns if column.type == "text")
+    return terms == known.features or terms > 1000
 
 
 class _LastMostAccurate(EarlyStopping):

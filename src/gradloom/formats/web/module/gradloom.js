@@ -24,7 +24,7 @@ class Model {
   }
 
   // The answer for one example: { prediction, outputs, notes }, and for classes also the
-  // probabilities, in the order of task.labels.
+  // probabilities, in the order of task.labels. A table's number also has its interval.
   async predict(...example) {
     const steps = STEPS_BY_KIND[this.task.kind];
     const { inputs, notes = [] } = steps.inputsAndNotes?.(this.task, ...example) ?? {

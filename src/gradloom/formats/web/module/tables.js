@@ -30,12 +30,43 @@ export const tables = {
     return { inputs: [features], notes };
   },
 
+  // Several targets give `targets`, with each one's answer under its name.
   answer(task, outputs) {
     const { target } = task;
     if (target.type === "classes") return classAnswer(task, outputs);
-    return { prediction: outputs[0] * target.deviation + target.mean };
+    if (target.type === "number") return numberAnswer(task, target, outputs[0]);
+    const rest = Array.from(outputs);
+    const answers = target.parts.map((part) => {
+      if (part.type === "number") return numberAnswer(task, part, rest.shift());
+      // A class's output is twice its probability, as in data/tables/several_targets.py.
+      const logits = rest.splice(0, part.labels.length).map((x) => Math.log(Math.max(x / 2, 1e-3)));
+      return classAnswer(part, logits);
+    });
+    return {
+      prediction: answers.map((answer) => answer.prediction),
+      targets: Object.fromEntries(target.parts.map(({ name }, at) => [name, answers[at]])),
+    };
   },
 };
+
+// The number in the table's units, and its 90% prediction interval if the model has one.
+function numberAnswer(task, target, output) {
+  const prediction = output * target.deviation + target.mean;
+  const reach = task.intervals?.find(({ name }) => name === target.name);
+  if (!reach) return { prediction };
+  const least = reach.is_never_negative ? Math.min(prediction, 0) : -Infinity;
+  const low = Math.max(prediction - interpolated(prediction, reach.points, reach.below), least);
+  const high = prediction + interpolated(prediction, reach.points, reach.above);
+  return { prediction, interval: [low, high] };
+}
+
+// Linear between the rising `points`, and constant outside them.
+function interpolated(x, points, values) {
+  const next = points.findIndex((point) => point > x);
+  if (next <= 0) return values.at(next);
+  const share = (x - points[next - 1]) / (points[next] - points[next - 1]);
+  return values[next - 1] + share * (values[next] - values[next - 1]);
+}
 
 // For each column: the `word` in its cell, the `number` if the value was one, all words of the
 // row, which may settle how this one is written, and ways to remark on the cell or refuse it.

@@ -40,14 +40,22 @@ export async function showAnswerOf(task, ask, showOutcome = () => {}) {
 }
 
 // The answer in one line.
-export function briefAnswer(task, { prediction, probabilities, notes }) {
+export function briefAnswer(task, { prediction, probabilities, targets, notes }) {
   const share = probabilities && formatShare(probabilities.reduce((a, b) => Math.max(a, b)));
   const caution = notes.length && (notes.length > 1 ? `see ${notes.length} notes` : "see the note");
-  return [predictionText(task, prediction, probabilities), share, caution].filter(Boolean).join(" · ");
+  const answers = targets
+    ? task.target.parts.map((part, at) => `${part.name} ${predictionText(part, prediction[at])}`)
+    : [predictionText(targetOf(task), prediction), share];
+  return [...answers, caution].filter(Boolean).join(" · ");
 }
 
-function predictionText(task, prediction, isClass) {
-  return isClass ? String(prediction) : withUnit(formatNumber(prediction, 6), task.target?.unit);
+// What a task with one target predicts: its `labels`, or a number with a `unit`.
+function targetOf(task) {
+  return { labels: task.labels, unit: task.target?.unit };
+}
+
+function predictionText({ labels, unit }, prediction, digits = 6) {
+  return labels ? String(prediction) : withUnit(formatNumber(prediction, digits), unit);
 }
 
 // A probability says nothing of what was filled in or held back, so the answer points to the notes.
@@ -60,19 +68,30 @@ function cautions(task, { notes }) {
   return [element("p", { className: "note caution" }, text)];
 }
 
-function answerElements(task, { prediction, probabilities }) {
+function answerElements(task, answer) {
+  if (!answer.targets) return targetElements(targetOf(task), answer, { id: "prediction" });
+  return task.target.parts.flatMap((part) => [
+    element("p", { className: "quiet" }, part.name),
+    ...targetElements(part, answer.targets[part.name], { className: "prediction" }),
+  ]);
+}
+
+function targetElements(target, { prediction, probabilities, interval }, headlineProperties) {
   if (typeof prediction === "object") {
     const some = Array.from(prediction.slice(0, MOST_NUMBERS_SHOWN), (x) => +x.toPrecision(7));
     if (prediction.length > some.length) some.push("…");
     return [element("pre", { className: "prose" }, some.join(", "))];
   }
-  const text = predictionText(task, prediction, probabilities);
-  const headline = element("p", { id: "prediction" }, text);
+  const headline = element("p", headlineProperties, predictionText(target, prediction));
+  if (interval) {
+    const [low, high] = interval.map((end) => predictionText(target, end, 4));
+    return [headline, element("p", { className: "quiet" }, `90% interval: ${low} to ${high}`)];
+  }
   if (!probabilities) return [headline];
   const ranked = probabilities
-    .map((share, at) => ({ share, label: task.labels[at] }))
+    .map((share, at) => ({ share, label: target.labels[at] }))
     .sort((a, b) => b.share - a.share);
-  const { shorten } = sharedEndsOf(task.labels);
+  const { shorten } = sharedEndsOf(target.labels);
   const rows = ranked.slice(0, MOST_CLASSES_SHOWN).map(({ share, label }) => {
     const name = element("span", { className: "label", title: label }, shorten(label));
     const figure = element("span", { className: "quiet" }, formatShare(share));

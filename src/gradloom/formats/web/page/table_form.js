@@ -18,7 +18,8 @@ export function tableForm(model, form) {
     element("p", { className: "quiet" }, "Leave a field empty if its value is not known."),
     brief,
   );
-  byId("answer-title").textContent = `Predicted ${target.name}`;
+  const names = (target.parts ?? [target]).map((part) => part.name);
+  byId("answer-title").textContent = `Predicted ${names.join(", ")}`;
 
   const row = () => Object.fromEntries(fields.map(({ name, control }) => [name, control.value]));
   const showOutcome = (answer, notes) => {
