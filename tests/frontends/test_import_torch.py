@@ -1,5 +1,6 @@
 """gl.import_torch on modules that each use one feature of PyTorch."""
 
+import collections
 import math
 
 import numpy as np
@@ -13,7 +14,7 @@ from gradloom.tensors.context import deferring
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
-from torch_twins import assert_twins  # noqa: E402
+from torch_twins import assert_twins, output_difference  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +130,7 @@ def test_writes_branches_and_custom_gradients(function):
     [
         (lambda x: x if x.sum() > 0 else -x, "reads a tensor's value"),
         (lambda x: x[x > 0], "aten.index.* depends on the data"),
+        (lambda x: x * np.random.rand(), "NumPy's random numbers"),
         (lambda x: x.nonzero(), "aten.nonzero depends on the data"),
     ],
 )
@@ -136,6 +138,75 @@ def test_a_refusal_names_the_operator_the_module_and_the_line(function, words):
     line = f"in 0, at .*test_import_torch.py:{function.__code__.co_firstlineno}"
     with pytest.raises(gl.GradloomError, match=f"{line}.*{words}"):
         gl.import_torch(nn.Sequential(After(function)), torch.randn(3, 4))
+
+
+class _Remembering(nn.Module):
+    def __init__(self, update):
+        super().__init__()
+        self.linear, self.update, self.count, self.last = nn.Linear(4, 4), update, 0, None
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("table", torch.ones(1, 1), persistent=False)
+
+    def forward(self, x):
+        return self.update(self, self.linear(x))
+
+
+def _average(self, x):
+    self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+    return x - self.mean
+
+
+def _cache(self, x):
+    if len(x) > len(self.table):
+        self.table = torch.arange(len(x))[:, None] + 1.0
+    self.last = x.detach()
+    return _Pair(x * self.table[: len(x)], None)
+
+
+def _count(self, x):
+    self.count += 1
+    return x * self.count
+
+
+def _carry(self, x):
+    self.last = x if self.last is None else self.last.detach() + x
+    return self.last
+
+
+_Pair = collections.namedtuple("_Pair", ["first", "second"])
+
+
+def test_a_module_may_replace_a_buffer_or_keep_a_cache():
+    assert_twins(_Remembering(_average), torch.randn(3, 4), torch.randn(5, 4))
+    model = assert_twins(_Remembering(_cache), torch.randn(3, 4), torch.randn(5, 4))
+    assert model(np.ones((2, 4))).first.shape == (2, 4)
+
+
+@pytest.mark.parametrize(("update", "name"), [(_count, "count"), (_carry, "last")])
+def test_memory_outside_buffers_is_refused_and_the_module_is_unchanged(update, name):
+    module = _Remembering(update)
+    with pytest.raises(
+        gl.GradloomError, match=f"remembers earlier calls in the attribute '{name}'"
+    ):
+        gl.import_torch(module, torch.randn(3, 4))
+    assert (module.count, module.last) == (0, None)
+    assert "len" not in globals()
+
+
+def test_weights_go_both_ways_as_they_are():
+    def make():
+        return nn.Sequential(nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3), nn.Flatten())
+
+    x, twin, other = torch.randn(2, 3, 4, 4), make(), make()
+    model = gl.import_torch(make(), x)
+    model(x)
+    twin.load_state_dict(model.state_dict())
+    assert twin[1].num_batches_tracked == 1
+    assert output_difference(model.eval(), twin.eval(), x) < 1e-5
+    model.load_state_dict(other.state_dict())
+    assert output_difference(model, other.eval(), x) < 1e-5
+    with pytest.raises(gl.GradloomError, match="graph is fixed"):
+        model[0].weight = gl.nn.Parameter(np.ones(3))
 
 
 class _Masked(nn.Module):

@@ -1,5 +1,7 @@
 """The arguments of a call, taken apart into a nest and its tensors."""
 
+import collections
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +28,10 @@ def as_nest(value: Any, leaf: Callable[[Any], Nest]) -> Nest:
     """`leaf` is asked for whatever is no container and no plain scalar."""
     if isinstance(value, Mapping):
         return {"dict": [[as_nest(k, leaf), as_nest(x, leaf)] for k, x in value.items()]}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {
+            "fields": [[k, as_nest(x, leaf)] for k, x in zip(value._fields, value, strict=True)]
+        }
     if isinstance(value, list | tuple):
         items = [as_nest(item, leaf) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
@@ -45,9 +51,18 @@ def from_nest(nest: Nest, leaf: Callable[[str, Any], Any]) -> Any:
     ((kind, content),) = nest.items()
     if kind == "tuple":
         return tuple(from_nest(content, leaf))
+    if kind == "fields":
+        return _named_tuple(tuple(name for name, _ in content))(
+            *from_nest([x for _, x in content], leaf)
+        )
     if kind == "dict":
         return dict(from_nest(content, leaf))
     return float(content) if kind == "float" else leaf(kind, content)
+
+
+@functools.lru_cache(256)
+def _named_tuple(names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Fields", names, rename=True)
 
 
 def by_name(

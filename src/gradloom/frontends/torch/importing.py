@@ -23,9 +23,8 @@ def import_torch(module: Any, example: Any) -> TorchModel:
             f"gl.import_torch takes a torch.nn.Module, but got {type(module).__name__}. Build the "
             "module, load its weights into it, and pass that."
         )
-    from gradloom.frontends.torch.tracing.source import Source, copied_states, unwrapped
+    from gradloom.frontends.torch.tracing.source import Source, copied_states
 
-    module = unwrapped(module)
     states = copied_states(module)
     source = Source(module)
     model = TorchModel(source.outline(states), states, Library([], {}, source.trace))

@@ -6,16 +6,17 @@ A model from a file has only the programs that were saved.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
 from gradloom.dtypes import Array
 from gradloom.errors import GradloomError, ShapeError, UsageError, printable
 from gradloom.frontends.torch import calls, sizes
 from gradloom.frontends.torch.calls import Call
-from gradloom.frontends.torch.program import Program
+from gradloom.frontends.torch.program import Nest, Program
 
 # It makes the program for a call, and adds that program's constants to the dict.
 Tracer: TypeAlias = Callable[[Call, dict[str, Array]], Program]
@@ -62,19 +63,46 @@ class Library:
         return program, sizes.evaluate(program.sizes, call.shapes)
 
     def complete(self, train_modes: str) -> None:
-        """Trace what a file is likely to meet: both modes, and leading lengths of 1 or more."""
+        """Trace what a file is likely to meet: both modes, other lengths, and fewer arguments."""
+        evaluating = "0" * len(train_modes)
         while self._examples:
             example = self._examples.pop()
-            for modes in dict.fromkeys(["0" * len(train_modes), train_modes]):
+            for modes in dict.fromkeys([evaluating, train_modes]):
                 call = example._replace(modes=modes)
                 try:
                     self.program_for(call)
                 except GradloomError as error:
                     warnings.warn(f"The file will not run in {_mode(call)}. {error}", stacklevel=2)
                     continue
-                for neighbour in _neighbours(call):
-                    with contextlib.suppress(GradloomError):  # the module need not take these sizes
-                        self.program_for(neighbour)
+                self._add_neighbours(call)
+            for shorter in _with_fewer_arguments(example._replace(modes=evaluating)):
+                if self._serves(shorter):
+                    self._add_neighbours(shorter)
+                    self._examples = [x for x in self._examples if x.inputs != shorter.inputs]
+            self._warn_of_fixed_batch(example)
+
+    def _serves(self, call: Call) -> bool:
+        """The module need not take a call that we have made up."""
+        with contextlib.suppress(GradloomError):
+            return bool(self.program_for(call))
+        return False
+
+    def _add_neighbours(self, call: Call) -> None:
+        """The call with other lengths on its first two axes, where code often branches at 1."""
+        first = next((shape for shape in call.shapes if shape), ())
+        choices = [dict.fromkeys((length, 1, max(length, 3))) for length in first[:2]]
+        for lengths in itertools.product(*choices):
+            self._serves(_resized(call, lengths))
+
+    def _warn_of_fixed_batch(self, call: Call) -> None:
+        known = len(self.programs)
+        first = next((shape for shape in call.shapes if shape), None)
+        if first and self._serves(_resized(call, [first[0] + 4])) and len(self.programs) > known:
+            warnings.warn(
+                "The file will take only the batch sizes that the model has met, and 1, because "
+                "the module's Python depends on that size, as in range(len(x)).",
+                stacklevel=2,
+            )
 
     def _refusal(self, call: Call) -> GradloomError:
         alike = list(self._alike(call))
@@ -102,16 +130,40 @@ def _mode(call: Call) -> str:
     return "train mode" + (" with these parts in eval mode" if "0" in call.modes else "")
 
 
-def _neighbours(call: Call) -> Iterator[Call]:
-    """The call with other lengths on its first two axes, around 1, where code often branches."""
+def _resized(call: Call, lengths: Sequence[int]) -> Call:
+    """Gives the first input these leading lengths, and so every input that has the same ones."""
     first = next((shape for shape in call.shapes if shape), ())
-    choices = [dict.fromkeys((length, 1, max(length, 3))) for length in first[:2]]
-    for lengths in itertools.product(*choices):
-        shapes = [
-            tuple(
-                lengths[axis] if axis < len(lengths) and length == first[axis] else length
-                for axis, length in enumerate(shape)
-            )
-            for shape in call.shapes
-        ]
-        yield call._replace(shapes=shapes)
+    shapes = [
+        tuple(
+            lengths[axis] if axis < len(lengths) and length == first[axis] else length
+            for axis, length in enumerate(shape)
+        )
+        for shape in call.shapes
+    ]
+    return call._replace(shapes=shapes)
+
+
+def _with_fewer_arguments(call: Call) -> Iterator[Call]:
+    """Without the labels, and then also without any one other tensor, or without all but one."""
+    given = calls.from_nest(call.inputs, lambda _, number: _Input(number))
+    tensors = {name for name, value in given.items() if isinstance(value, _Input)}
+    others = sorted(tensors - {"labels"})
+    omissions = [set(), *({name} for name in others), *(set(others) - {x} for x in others)]
+    for omitted in dict.fromkeys(frozenset({"labels", *x} & tensors) for x in omissions):
+        if not omitted or omitted == tensors:
+            continue
+        kept: list[int] = []
+
+        def leaf(value: _Input, kept: list[int] = kept) -> Nest:
+            kept.append(value.number)
+            return {"value": len(kept) - 1}
+
+        inputs = calls.as_nest({k: x for k, x in given.items() if k not in omitted}, leaf)
+        yield Call(
+            call.modes, inputs, [call.types[n] for n in kept], [call.shapes[n] for n in kept]
+        )
+
+
+@dataclasses.dataclass
+class _Input:
+    number: int

@@ -8,7 +8,8 @@ An *argument* of an instruction is a JSON scalar, a list of arguments, or one of
     {"constant": "9f"}  the model's constant with that key
     {"float": "-inf"}   a number that JSON lacks
 
-A *nest* is an argument, or {"tuple": [nests]}, or {"dict": [[key, nest], ...]}.
+A *nest* is an argument, or {"tuple": [nests]}, or {"dict": [[key, nest], ...]}, or a named
+tuple, which is spelled as a dict is, with "fields".
 
 Model files keep programs for ever, so no operator may change the meaning of its arguments.
 """
@@ -66,7 +67,7 @@ def references(nest: Nest, kind: str) -> Iterator[Any]:
         if kind in nest:
             yield nest[kind]
         else:
-            yield from references(nest.get("tuple") or nest.get("dict"), kind)
+            yield from references(next(iter(nest.values())), kind)
     elif isinstance(nest, list):
         for item in nest:
             yield from references(item, kind)

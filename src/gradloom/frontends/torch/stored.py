@@ -165,10 +165,10 @@ class _Checker:
                 self._nest(item, depth + 1)
         elif isinstance(nest, dict):
             ((kind, content),) = nest.items()
-            if kind == "dict":
+            if kind in ("dict", "fields"):
                 is_keyed = all(isinstance(key, str | int) for key, _ in content)
                 _require(is_keyed and all(isinstance(x, list) for x in content), "a dict", nest)
-            if kind in ("tuple", "dict"):
+            if kind in ("tuple", "dict", "fields"):
                 _require(isinstance(content, list), "a container", nest)
                 self._nest(content, depth + 1)
             else:

@@ -5,6 +5,7 @@ write to a view also gives a new value to the tensor that it views, and other vi
 are taken again when they are next read. PyTorch calls this functionalisation.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -21,8 +22,8 @@ from gradloom.frontends.torch.program import Argument, Instruction, Place
 
 _NOT_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(__file__),
-    os.path.dirname(os.__file__) + os.sep + "contextlib",
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    contextlib.__file__,
 )
 
 
@@ -46,7 +47,6 @@ class Slot:
     view: View | None = None
     state: str | None = None  # the name of the parameter or buffer that it is
     version: int = 0  # the number of writes to its memory that `value` reflects
-    is_constant: bool = False  # whether it is a tensor of the module that is not state
 
     @property
     def root(self) -> "Slot":
@@ -79,11 +79,7 @@ class Recorder:
         line, fallback, module = None, None, None
         for frame, number in frames:
             file = frame.f_code.co_filename
-            if (
-                line is None
-                and not file.startswith(_NOT_USERS)
-                and "gradloom" + os.sep + "frontends" not in file
-            ):
+            if line is None and not file.startswith(_NOT_USERS):
                 line = f"{file}:{number}"
             if fallback is None and frame.f_code.co_name == "forward":
                 fallback = f"{file}:{number}"
@@ -91,7 +87,7 @@ class Recorder:
                 module = self._paths.get(id(frame.f_locals["self"]))
             if module is not None and line is not None:
                 break
-        return module or "", line or fallback or "its start"
+        return module or "", line or fallback or ""
 
     def _place_now(self) -> int:
         frames, frame = [], sys._getframe(2)
