@@ -388,7 +388,7 @@ def test_the_command_line_takes_a_classifier_from_scikit_learn(tmp_path, monkeyp
     command_line.succeed("convert model.onnx model.safetensors")
     for name in "model.onnx", "model.safetensors":
         rows = command_line.predictions(f"{name} rows.csv --device reference")
-        assert list(classes[command_line.column(rows, "prediction", int)]) == list(labels)
+        assert command_line.column(rows, "prediction") == list(labels)
         found = command_line.column(rows, "probability", float)
         np.testing.assert_allclose(list(found), [max(x.values()) for x in shares], atol=1e-5)
     described = command_line.results("inspect model.onnx")

@@ -119,11 +119,14 @@ def result_columns(
 def raw_columns(model: Module, outputs: Array, flags: PredictFlags) -> Columns:
     """For a model without preprocessing, which does not say what its outputs mean."""
     outputs = outputs.reshape(len(outputs), -1)
-    says_regression = (
-        isinstance(model.metadata, dict) and model.metadata.get("task") == "regression"
-    )
-    if outputs.shape[1] == 1 or says_regression:
+    notes = model.metadata if isinstance(model.metadata, dict) else {}
+    if outputs.shape[1] == 1 or notes.get("task") == "regression":
         return result_columns(outputs, None, None, flags)
+    labels = notes.get("labels")  # A classifier from scikit-learn has them, and probabilities.
+    is_labelled = isinstance(labels, list) and len(labels) == outputs.shape[1]
+    if is_labelled and np.allclose(outputs.sum(1), 1, atol=1e-3) and outputs.min() >= 0:
+        answers = np.fromiter(labels or (), object)[outputs.argmax(1)]
+        return result_columns(answers, outputs, labels, flags)
     flags.refuse(["probabilities"], f"needs labels, but {flags.model} has none")
     tell(f"{flags.model} has no labels, so the prediction is the number of its largest output.")
     columns = {"prediction": np.where(np.isnan(outputs).any(1), None, outputs.argmax(1))}

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradloom.errors import UsageError
-from gradloom.frontends.onnx.model import OnnxModel
 from gradloom.nn.module import Module, evaluating
 from gradloom.optim import Optimizer
 
@@ -29,8 +28,8 @@ def require_optimizer(optimizer: object) -> None:
 
 def accepts(function: Callable[..., Any], count: int) -> bool:
     """Whether `function` can be called with `count` arguments. True if there is no telling."""
-    if isinstance(function, OnnxModel):  # Its graph says, and not its signature.
-        return count == len(function.inputs)
+    if isinstance(stated := getattr(function, "_input_count", None), int):  # an ONNX graph's
+        return count == stated
     try:
         signature = inspect.signature(
             function.forward if isinstance(function, Module) else function

@@ -31,7 +31,7 @@ def standard_body(
     opset: int,
     input_types: Sequence[onnx.TypeProto | None],
 ) -> onnx.FunctionProto | None:
-    """The standard's own definition of a composite operator, such as RotaryEmbedding.
+    """The standard's own definition of a composite operator, such as CenterCropPad.
 
     Some definitions depend on the inputs' types, and so need a file that states them.
     """

@@ -75,6 +75,11 @@ class OnnxModel(ImportedModel):
         return {name: self._onnx.declared[name] for name in self._onnx.body.inputs}
 
     @property
+    def _input_count(self) -> int:
+        """`gl.predict` tells two inputs from inputs and targets by it."""
+        return len(self._onnx.body.inputs)
+
+    @property
     def outputs(self) -> dict[str, Declared | None]:
         """The same for the outputs, as far as the file says."""
         return {name: self._onnx.declared.get(name) for name in self._onnx.body.outputs}

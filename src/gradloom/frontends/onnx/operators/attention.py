@@ -1,4 +1,4 @@
-"""Attention, which stays whole unless the node changes or returns its scores."""
+"""Attention, which stays whole unless the node changes or returns its scores, and RoPE."""
 
 import math
 from typing import Literal
@@ -10,12 +10,35 @@ from gradloom.tensors.ops.creation import arange
 from gradloom.tensors.ops.maths import tanh
 from gradloom.tensors.ops.promotion import widened
 from gradloom.tensors.ops.repeating import repeat
-from gradloom.tensors.ops.shapes import concatenate, pad
+from gradloom.tensors.ops.shapes import concatenate, pad, stack
 from gradloom.tensors.tensor import Tensor
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+@operator("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    cosines: Tensor,
+    sines: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    heads = _split_heads(x, num_heads)  # [batch, heads, positions, size]
+    width = rotary_embedding_dim or heads.shape[-1]
+    cos, sin = ((t if positions is None else t[positions])[:, None] for t in (cosines, sines))
+    if interleaved:
+        a, b = heads[..., :width:2], heads[..., 1:width:2]
+    else:
+        a, b = heads[..., : width // 2], heads[..., width // 2 : width]
+    turned = stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
+    result = concatenate([turned.reshape(*heads.shape[:-1], width), heads[..., width:]], -1)
+    return result if x.ndim == 4 else result.swapaxes(1, 2).reshape(x.shape)
 
 
 @operator("Attention")
