@@ -69,3 +69,10 @@ def test_complex_arithmetic():
     assert_close(y[1::2].angle(), np.angle(b[1::2]))
     with pytest.raises(DTypeError, match="Use fft"):
         gl.fft.rfft(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*gains nothing from 16 bits")
+def test_mixed_precision_does_not_round_a_transform(device):
+    x, weights = normal(4, 33), normal(33, 16)
+    spectra, _ = gl.compile(lambda x, w: (gl.fft.fft(x), x @ w), precision="bf16")(x, weights)
+    assert_close(spectra, np.fft.fft(x))

@@ -3,17 +3,31 @@
 The data is float32 [2, length, batch], with the real parts before the imaginary ones. A stage of
 Stockham's algorithm takes one small factor off the length and puts it on the batch, so the results
 come out in order, with no bit reversal. A length without a small factor goes to Bluestein's
-algorithm. A stage is a short sum and not a matrix product, which mixed precision would round.
+algorithm. A stage is a product with a small DFT matrix. Mixed precision would round such a product
+to 16 bits, so there it is written as a sum instead, which is slower and has a smaller radix.
 """
 
 import numpy as np
 
 from gradloom.dtypes import Array
+from gradloom.tensors.context import context
 from gradloom.tensors.ops.shapes import flip, pad
 from gradloom.tensors.record import as_tensor, with_gradient
 from gradloom.tensors.tensor import Tensor
 
-_RADICES = (8, 6, 4, 2, 9, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31)  # the first that divides is taken
+_LARGEST_RADIX = 32
+_LARGEST_SUMMED_RADIX = 8
+
+
+def _products_are_exact() -> bool:
+    return context.trace is None or context.trace.precision == "f32"
+
+
+def _radix_of(length: int) -> int | None:
+    """The largest factor that suits a stage; failing that, the smallest that it can take."""
+    factors = [radix for radix in range(2, _LARGEST_RADIX + 1) if length % radix == 0]
+    limit = _LARGEST_RADIX if _products_are_exact() else _LARGEST_SUMMED_RADIX
+    return max((radix for radix in factors if radix <= limit), default=min(factors, default=None))
 
 
 def _roots(numerators: Array, denominator: int, sign: int) -> Array:
@@ -34,8 +48,9 @@ def _stage(z: Tensor, radix: int, sign: int) -> Tensor:
     rest, digits = length // radix, np.arange(radix)
     roots = _roots(np.outer(digits, digits), radix, sign)
     matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])
-    terms = as_tensor(matrix[..., None]) * z.reshape(1, 2 * radix, rest * batch)
-    z = terms.sum(1).reshape(2, radix, rest, batch)
+    weights, rows = as_tensor(matrix), z.reshape(2 * radix, rest * batch)
+    mixed = weights @ rows if _products_are_exact() else (weights[..., None] * rows).sum(1)
+    z = mixed.reshape(2, radix, rest, batch)
     if rest > 1:
         z = _times(z, _roots(np.outer(digits, np.arange(rest)), length, sign))
     return z.swapaxes(1, 2).reshape(2, rest, radix * batch)
@@ -56,8 +71,7 @@ def _transform(z: Tensor, sign: int) -> Tensor:
     length = z.shape[1]
     if length == 1:
         return z
-    radix = next((radix for radix in _RADICES if length % radix == 0), None)
-    if radix is None:
+    if (radix := _radix_of(length)) is None:
         return _bluestein(z, sign)
     return _transform(_stage(z, radix, sign), sign).reshape(z.shape)
 
