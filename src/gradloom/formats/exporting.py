@@ -2,16 +2,17 @@
 
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from gradloom.dtypes import as_array, requested_dtype
 from gradloom.errors import DTypeError, ShapeError, UsageError
-from gradloom.formats.inputs import InputForm, declared_forms, input_form
+from gradloom.formats.inputs import InputForm, declared_forms, example_forms, input_form
 from gradloom.formats.onnx.sizes import SizeDependenceError
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.trained_inputs import trained_inputs
+from gradloom.frontends.torch.model import TorchModel
 from gradloom.outputs import Kind, writing
 from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.tensor import Tensor
@@ -31,9 +32,9 @@ def export_onnx(
 ) -> None:
     """Write a model in eval mode, or any function that `gl.compile` can trace, as ONNX.
 
-    `example` is a batch of its input, or a tuple of batches; a built-in model rarely needs one. The
-    file takes any batch size, and with `free_length` any length of the second axis too. Only an
-    unchanged earlier export is replaced, unless `force` is given.
+    `example` is a batch of its input, or a tuple or dict of batches; a built-in model rarely needs
+    one. The file takes any batch size, and with `free_length` any length of the second axis too.
+    Only an unchanged earlier export is replaced, unless `force` is given.
     """
     if not callable(model):
         raise DTypeError(
@@ -42,9 +43,14 @@ def export_onnx(
     target = as_path(path)
     if importlib.util.find_spec("onnx") is None:
         raise UsageError("ONNX export needs the onnx package: pip install onnx.")
-    forms = _found_forms(model) if example is None else _forms_of(example)
+    named: dict[str, InputForm] = {}
+    if isinstance(example, Mapping):
+        named = dict(zip(example, _forms_of(tuple(example.values())), strict=True))
+    elif example is None and isinstance(model, TorchModel) and len(example_forms(model)) > 1:
+        named = {} if "*0" in example_forms(model) else example_forms(model)
+    forms = [*named.values()] or (_found_forms(model) if example is None else _forms_of(example))
     try:
-        serialized = _serialized(model, forms, free_length)
+        serialized = _serialized(model, forms, free_length, list(named))
     except SizeDependenceError as error:
         free = "batch size and length" if free_length else "batch size"
         raise UsageError(
@@ -56,7 +62,9 @@ def export_onnx(
         temporary.write_bytes(serialized)
 
 
-def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: bool) -> bytes:
+def _serialized(
+    model: Callable[..., Any], forms: list[InputForm], free_length: bool, keywords: list[str]
+) -> bytes:
     from gradloom.formats.onnx.model import as_onnx  # imports onnx, which is optional
 
     if forms[0].is_sequence and not free_length:
@@ -68,7 +76,7 @@ def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: 
                 for form in forms
             ]
             with suppress(SizeDependenceError):  # The model needs the length that was found.
-                return as_onnx(model, examples, free_length=True)
+                return as_onnx(model, examples, True, keywords)
     if forms[0].is_guess and not free_length:
         warnings.warn(
             f"The model does not record the size of its input. The file takes {forms[0].shape} for "
@@ -76,7 +84,7 @@ def _serialized(model: Callable[..., Any], forms: list[InputForm], free_length: 
             "--input-shape to gradloom convert.",
             stacklevel=3,
         )
-    return as_onnx(model, forms, free_length)
+    return as_onnx(model, forms, free_length, keywords)
 
 
 def _found_forms(model: object) -> list[InputForm]:

@@ -14,6 +14,7 @@ from gradloom.formats.tracing import trace
 from gradloom.formats.trained_inputs import trained_inputs
 from gradloom.frontends.onnx.elements import tensor_type
 from gradloom.frontends.onnx.model import OnnxModel
+from gradloom.frontends.torch.model import TorchModel
 
 # A network rarely says how large its pictures are. Of the sizes that it accepts, the first counts.
 _SIDES = (32, 28, 64, 96, 128, 224, 256, *range(1, 300))
@@ -40,8 +41,23 @@ def input_form(model: object, may_guess: bool = False) -> InputForm | None:
     return None
 
 
+def example_forms(model: TorchModel) -> dict[str, InputForm]:
+    """By name, those of the example that it was imported with. Rows of ids are sequences."""
+    return {
+        name: InputForm(shape, dtype, is_sequence=len(shape) == 1 and dtype is DType.INT32)
+        for name, (shape, dtype) in model._example_forms().items()
+    }
+
+
 def declared_forms(model: object) -> list[InputForm]:
-    """For each input of an ONNX graph, if its file leaves no axis free but the first two."""
+    """For each input of an imported model, if it takes them by position.
+
+    An ONNX file must leave no axis free but the first two.
+    """
+    if isinstance(model, TorchModel):
+        named = example_forms(model)
+        is_positional = list(named) == model.input_names[: len(named)] or "*0" in named
+        return list(named.values()) if is_positional else []
     forms = []
     for kind, shape in model.inputs.values() if isinstance(model, OnnxModel) else ():
         if not shape or any(isinstance(length, str) for length in shape[2:]):

@@ -22,11 +22,17 @@ class Traced(NamedTuple):
     assigned: list[State]
 
 
-def trace(model: Callable[..., Any], arguments: Sequence[tuple[Shape, DType]]) -> Traced:
-    """The model in eval mode, on arguments of these shapes and types."""
+def trace(
+    model: Callable[..., Any], arguments: Sequence[tuple[Shape, DType]], names: Sequence[str] = ()
+) -> Traced:
+    """The model in eval mode, on arguments of these shapes and types, by `names` if it has any."""
     placeholders = [Tensor._of(build.leaf(shape, dtype)) for shape, dtype in arguments]
+
+    def call(inputs: Sequence[Tensor]) -> Any:
+        return model(**dict(zip(names, inputs, strict=True))) if names else model(*inputs)
+
     with evaluating(model) if isinstance(model, Module) else nullcontext():
-        recording = record_function(lambda x: model(*x), placeholders, "f32")
+        recording = record_function(call, placeholders, "f32")
     recording.attributes.undo(only_traced=True)
     results = without_unused_results([x._node for x in recording.results])
     graph, inputs = capture(decompose_attention(results))

@@ -10,7 +10,6 @@ from gradloom.data.examples import Examples, Rows
 from gradloom.errors import UsageError
 from gradloom.formats.trained_inputs import remember_batch
 from gradloom.nn.module import Module
-from gradloom.nn.norms import BatchNorm
 from gradloom.optim import Optimizer
 from gradloom.optim.lr_scheduler import LRScheduler
 from gradloom.train.arguments import require_model, require_optimizer
@@ -30,6 +29,7 @@ from gradloom.train.metrics.measures import (
     resolve_metrics,
     warn_of_repeated_activation,
 )
+from gradloom.train.named import NamedRows, own_loss
 from gradloom.train.run import Callback, Run
 from gradloom.train.steps import Objective
 
@@ -38,7 +38,7 @@ def fit(
     model: Callable[..., Any],
     data: Any,
     *,
-    loss: MeanFunction,
+    loss: MeanFunction | None = None,
     optimizer: Optimizer,
     epochs: int | None = None,
     steps: int | None = None,
@@ -55,9 +55,11 @@ def fit(
 
     The keys are "loss" and each metric's name, and the same after "val_" with `validation`.
     `data` is (x, y), ((a, b), y), (x, None), or an iterable of such batches, which are taken as
-    they come: `batch_size` and `shuffle` do not apply to them.
+    they come: `batch_size` and `shuffle` do not apply to them. A dict, alone or in place of x,
+    holds the model's arguments by name. Without `loss`, the model returns its own.
     """
     require_model(model)
+    loss = own_loss if loss is None else loss
     require_loss(loss)
     require_optimizer(optimizer)
     warn_of_repeated_activation(model, loss)
@@ -93,7 +95,7 @@ def fit(
         objective, batching, as_callbacks(callbacks), checkpoint, steps is not None, progress
     )
     if isinstance(source, Examples):
-        remember_batch(model, some_inputs(source))
+        _remember(model, source)
     with processes_for_a_run() as processes:
         Loop(run, options, processes).train()
     return run.history
@@ -108,25 +110,33 @@ def evaluate(
     batch_size: int = 128,
     precision: str = "f32",
 ) -> dict[str, float]:
-    """The loss and each metric over all of `data`, in eval mode."""
+    """The loss and each metric over all of `data`, in eval mode.
+
+    With neither, it is the loss that the model itself returns.
+    """
     require_model(model)
+    loss = own_loss if loss is None and not metrics else loss
     if loss is not None:
         require_loss(loss)
     objective = Objective(model, loss, resolve_metrics(metrics), precision)
-    if not objective.names:
-        raise UsageError("There is nothing to measure. Pass loss=, metrics= or both.")
     batch_size = checked_count("batch_size", batch_size)
     return Evaluation(objective, as_source(data), batch_size, Processes()).measure()
 
 
 def _look_at_first_batch(model: object, batch: Rows) -> None:
     require_no_nan(batch, "first batch")
-    remember_batch(model, some_inputs(batch))
+    _remember(model, batch)
+
+
+def _remember(model: object, examples: Examples) -> None:
+    if not isinstance(examples, NamedRows):  # a file notes only inputs that go by position
+        remember_batch(model, some_inputs(examples))
 
 
 def has_batch_norm(model: object) -> bool:
     """It cannot learn from a batch of one row."""
-    return isinstance(model, Module) and any(isinstance(x, BatchNorm) for x in model.modules())
+    parts = model.modules() if isinstance(model, Module) else []
+    return any(hasattr(type(part), "statistics_frozen") for part in parts)  # imported ones too
 
 
 def _totals(

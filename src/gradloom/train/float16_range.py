@@ -16,6 +16,7 @@ from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import precision_on
 from gradloom.train.forms import Source, as_batch, is_single_use
+from gradloom.train.named import call
 
 _LIMIT = LARGEST_HALF[DType.FLOAT16]
 _MOST_BATCHES_SEARCHED = 200
@@ -56,7 +57,7 @@ def find_overflow(model: Callable[..., Any], batches: Iterable[tuple[Any, ...]])
     try:
         with no_grad(), observing(look_at):
             for inputs in itertools.islice(batches, _MOST_BATCHES_SEARCHED):
-                model(*map(as_tensor, inputs))
+                call(model, type(inputs)(map(as_tensor, inputs)))
                 if findings:
                     return (
                         f"The model cannot run in f16: {findings[0]}, and float16 ends at "

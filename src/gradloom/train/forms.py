@@ -1,8 +1,8 @@
-"""The forms in which data may be given: (x, y), ((a, b), y), (x, None), or batches of those."""
+"""The forms in which data may be given: (x, y), ((a, b), y), (x, None), dicts, or batches."""
 
 import mmap
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,13 +10,17 @@ import numpy as np
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import Batch, Examples, Rows
 from gradloom.dtypes import Array, as_array, as_dtype
-from gradloom.errors import UsageError
+from gradloom.errors import DTypeError, UsageError
 from gradloom.tensors.tensor import Tensor
+from gradloom.train.named import NamedRows
 
 # Examples that can be picked in any order, or a user's own batches, which are taken as they come.
 Source: TypeAlias = Examples | Iterable[Any]
 
-_FORMS = "(x, y), ((a, b), y) for several inputs, or (x, None) for a loss without targets"
+_FORMS = (
+    "(x, y), ((a, b), y) for several inputs, or (x, None) for a loss without targets; or a dict of "
+    "the model's arguments, alone or in place of x"
+)
 _PIECE_BYTES = 2**22
 _MOST_BYTES_LOOKED_AT = 2**32
 
@@ -26,9 +30,9 @@ def as_source(data: Any) -> Source:
         return data
     if isinstance(data, Dataset):
         raise UsageError("A Dataset has two parts. Pass data.train or data.validation.")
-    if is_pair(data):
+    if is_pair(data) or isinstance(data, Mapping):
         return as_rows(data)
-    if is_array(data) or isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
+    if is_array(data) or isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise UsageError(
             f"Data is {_FORMS}; or an iterable of such batches. But got {_describe(data)}."
         )
@@ -36,10 +40,26 @@ def as_source(data: Any) -> Source:
 
 
 def as_rows(pair: Any) -> Rows:
-    inputs, targets = split_pair(pair)
-    return Rows(
-        [as_values(values) for values in inputs], None if targets is None else as_values(targets)
-    )
+    inputs, targets = split_pair((pair, None) if isinstance(pair, Mapping) else pair)
+    targets = None if targets is None else as_values(targets)
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        return NamedRows(_named_values(inputs[0]), targets)
+    return Rows([as_values(values) for values in inputs], targets)
+
+
+def _named_values(batch: Mapping[str, Any]) -> dict[str, Array | Tensor]:
+    if not batch or not all(isinstance(name, str) for name in batch):
+        raise UsageError(f"A dict's keys name the model's arguments, but got {_describe(batch)}.")
+    named = {}
+    for name, values in batch.items():
+        try:
+            named[name] = as_values(values)
+        except DTypeError as error:
+            raise DTypeError(
+                f"The data's {name!r} is no array of numbers. Leave it out if the model does not "
+                f"take it. {error}"
+            ) from None
+    return named
 
 
 def as_batch(pair: Any) -> Batch:
@@ -77,8 +97,10 @@ def is_pair(value: Any) -> bool:
 def is_batch(value: Any) -> bool:
     """Whether `value` is surely inputs and targets, rather than two rows of numbers."""
     if not _has_two_items(value):
-        return False
+        return isinstance(value, Mapping)
     inputs, targets = value
+    if isinstance(inputs, Mapping):
+        return not isinstance(targets, Mapping)
     if targets is None or is_array(inputs) or is_array(targets):
         return True
     return isinstance(value, tuple) and isinstance(inputs, tuple | list)
@@ -102,6 +124,8 @@ def arrays_at_hand(source: Source) -> dict[str, Array | Tensor]:
             for number, batch in enumerate(source)
             for name, array in arrays_at_hand(as_rows(batch)).items()
         }
+    if isinstance(source, NamedRows):
+        return dict(zip([*map(repr, source.names), "y"], source.arrays, strict=False))
     if isinstance(source, Rows):
         inputs, targets = source.split(source.arrays)
         names = ["x"] if len(inputs) == 1 else [f"x[{at}]" for at in range(len(inputs))]
@@ -112,7 +136,10 @@ def arrays_at_hand(source: Source) -> dict[str, Array | Tensor]:
 
 def some_inputs(examples: Examples) -> tuple[Any, ...]:
     """The model's arguments for one or more of the examples."""
-    if type(examples) is Rows:  # Its arrays may be tensors, which need not come to the host.
+    if type(examples) in (
+        Rows,
+        NamedRows,
+    ):  # Its arrays may be tensors, which need not come to the host.
         return examples.split(examples.arrays)[0]
     return examples.pick([np.asarray(array) for array in examples.arrays], np.zeros(1, np.int32))[0]
 

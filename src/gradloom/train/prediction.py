@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -25,7 +25,16 @@ from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.train.arguments import accepts, in_mode, require_model
 from gradloom.train.float16_range import find_overflow, is_f16
-from gradloom.train.forms import as_source, as_values, is_array, is_batch, is_pair, split_pair
+from gradloom.train.forms import (
+    as_rows,
+    as_source,
+    as_values,
+    is_array,
+    is_batch,
+    is_pair,
+    split_pair,
+)
+from gradloom.train.named import call, main_output
 
 Shares = Literal["none", "largest", "all"]  # Which of each row's probabilities are kept.
 
@@ -102,14 +111,14 @@ def find_answers(
     else:
         batches = _batches(model, data, batch_size, preprocessing)
 
-    forward = compile(lambda *inputs: model(*inputs), precision=precision)
+    forward = compile(lambda inputs: main_output(call(model, inputs)), precision=precision)
     answers, share, has_shares = [], None, kept != "none"
     # Probabilities may fill much of the memory. This grows in place, where a list of batches
     # would have to be copied whole.
     shares = bytearray()
     with in_mode(model, training=False), no_grad():
         for inputs in batches:
-            outputs = _read(forward(*inputs))
+            outputs = _read(forward(inputs))
             is_suspect = is_f16(precision) and not np.isfinite(outputs).all()
             if is_suspect and (finding := find_overflow(model, [inputs])):
                 raise Float16RangeError(finding)
@@ -196,6 +205,9 @@ def _batches(
         )
     for part in [data] if _is_one_part(data) else _parts(data):
         inputs = _arguments(model, part)
+        if isinstance(inputs[0], Mapping):
+            yield from (batch for batch, _ in as_rows(inputs[0]).batches(batch_size))
+            continue
         if preprocessing is not None:
             inputs = (preprocessing.inputs(inputs[0]), *inputs[1:])
         rows = Rows([as_values(values) for values in inputs], None)
@@ -208,11 +220,11 @@ def _is_one_part(data: Any) -> bool:
         return not (data and is_batch(data[0]) and is_batch(data[-1]))
     if isinstance(data, tuple):
         return not (data and is_batch(data[-1]))
-    return is_array(data) or isinstance(data, str)
+    return is_array(data) or isinstance(data, str | Mapping)
 
 
 def _parts(data: Any) -> Iterable[Any]:
-    if isinstance(data, Dataset | dict) or not isinstance(data, Iterable):
+    if isinstance(data, Dataset) or not isinstance(data, Iterable):
         as_source(data)  # says which forms there are
     # PyTorch's DataLoader gives each batch as a list.
     return (_collated(part) if isinstance(part, list) else part for part in data)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradloom.models.table_ensemble import TableEnsemble
+from gradloom.nn.functional.class_losses import noting_labels
 from gradloom.nn.functional.reduction import BatchOfMany, batch_of_many
 from gradloom.optim import Optimizer
 from gradloom.tensors.autograd.loss_scaling import overflow_report
@@ -28,10 +29,13 @@ from gradloom.train.metrics.measures import (
     threshold_of,
     weighted_measure,
 )
+from gradloom.train.named import call, main_output, own_loss, with_targets
 from gradloom.train.step_log import StepLog
 from gradloom.train.unlabelled import UnlabelledBatches
 
 Inputs = tuple[Any, ...]
+# The scores and the class ids in a model's own loss, which a language model has shifted to match.
+Compared = tuple[Tensor, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,8 @@ class Step:
 
     def __call__(self, inputs: Inputs, targets: Any, share: Share | None) -> Any:
         with _drawing_for(share), batch_of_many() as batch:
-            output = self._objective.model(*inputs)
-            _, measures = self._measure(output, len(inputs[0]), targets, batch)
+            output, compared = self._output(inputs, targets)
+            _, measures = self._measure(output, len(inputs[0]), targets, batch, compared)
         if isinstance(output, Tensor) and is_f16(self._objective.precision):
             # A metric such as accuracy would hide an overflow. An output of -inf may be a mask's.
             first, *others = measures[0]
@@ -72,8 +76,15 @@ class Step:
             measures[0] = [first + overflow_report(has_overflowed), *others]
         self._write(measures, share)
 
+    def _output(self, inputs: Inputs, targets: Any) -> tuple[Any, Compared]:
+        model = self._objective.model
+        is_own = self._objective.loss is own_loss
+        with noting_labels() as compared:
+            output = call(model, with_targets(model, inputs, targets) if is_own else inputs)
+        return output, compared[0] if compared and (is_own or isinstance(output, dict)) else None
+
     def _measure(
-        self, output: Any, rows: int, targets: Any, batch: BatchOfMany
+        self, output: Any, rows: int, targets: Any, batch: BatchOfMany, compared: Compared
     ) -> tuple[Tensor | None, list[Measure]]:
         """The loss, which has a weight, and a measure for each of the objective's names."""
         objective = self._objective
@@ -86,7 +97,13 @@ class Step:
         threshold = threshold_of(objective.model, objective.loss)
         answers = Answers(output, targets, rows, loss is not None, threshold, ignored)
         with batch_of_many():  # a metric may be a loss too, with other labels to ignore
-            return loss, [*measures, *(x.measure(answers) for x in objective.metrics.values())]
+            for metric in objective.metrics.values():
+                if metric.is_function:
+                    measures.append(metric.measure(answers))
+                else:
+                    scores, labels = compared or (main_output(output), targets)
+                    measures.append(metric.measure(answers._replace(output=scores, target=labels)))
+        return loss, measures
 
     def _write(self, measures: list[Measure], share: Share | None) -> None:
         if share is not None and share.is_spare:
@@ -123,14 +140,14 @@ class TrainingStep(Step):
     ) -> tuple[Tensor, list[Measure]]:
         with _drawing_for(share), batch_of_many() as batch:
             inputs = self._augment(inputs) if self._augment else inputs
-            model, rows = self._objective.model, len(inputs[0])
+            model, rows, compared = self._objective.model, len(inputs[0]), None
             if isinstance(model, TableEnsemble):
                 # Each member answers for itself, so that the members stay different.
                 output = model.member_outputs(*inputs).reshape(rows * model.members, -1)
                 targets = None if targets is None else repeat(targets, model.members, axis=0)
             else:
-                output = model(*inputs)
-            loss, measures = self._measure(output, rows, targets, batch)
+                output, compared = self._output(inputs, targets)
+            loss, measures = self._measure(output, rows, targets, batch, compared)
         weight = weight_of(loss)
         assert loss is not None and weight is not None
         if isinstance(weight.value, Tensor) and self._unlabelled.are_possible(batch):

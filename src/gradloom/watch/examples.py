@@ -1,5 +1,6 @@
 """Examples of a run's data, taken without disturbing it."""
 
+import copy
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -98,4 +99,6 @@ def _joined(batches: list[Rows]) -> Rows:
     shapes = [[array.shape[1:] for array in batch.arrays] for batch in batches]
     alike = [batch.arrays for batch, own in zip(batches, shapes, strict=True) if own == shapes[0]]
     joined = [np.concatenate([np.asarray(x) for x in parts]) for parts in zip(*alike, strict=True)]
-    return Rows(*batches[0].split(joined))
+    whole = copy.copy(batches[0])  # which knows its inputs' names, if they have any
+    whole.arrays, whole.row_numbers = tuple(joined), None
+    return whole

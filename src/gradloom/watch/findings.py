@@ -19,6 +19,7 @@ from gradloom.train.metrics.reports import (
     classification_report,
     regression_report,
 )
+from gradloom.train.named import call, main_output
 from gradloom.train.run import Run
 from gradloom.watch.examples import ExampleSource
 from gradloom.watch.passes import undone
@@ -36,9 +37,9 @@ class Findings:
         self._run = run
         self._preprocessing = getattr(run.model, "preprocessing", None)
 
-        def forward(*inputs: Tensor) -> Any:
+        def forward(inputs: tuple[Tensor, ...]) -> Any:
             with undone(run.model):
-                return run.model(*inputs)
+                return main_output(call(run.model, inputs))
 
         self._forward = compile(forward, precision=run.precision)
 
@@ -92,7 +93,7 @@ class Findings:
             # The last batch is filled up with repeats, so that all of them share one trace.
             own = numbers[start : start + size]
             inputs, batch_targets = examples.pick(np.resize(own, size))
-            output = self._forward(*inputs)
+            output = self._forward(inputs)
             if not isinstance(output, Tensor) or output.shape[:1] != (size,):
                 raise UsageError("The model's output is not one tensor with a row an example.")
             targets.append(batch_targets[: len(own)])

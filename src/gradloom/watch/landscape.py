@@ -16,6 +16,7 @@ from gradloom.tensors.ops.creation import tensor
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.train.metrics.measures import batch_mean
+from gradloom.train.named import call
 from gradloom.train.run import Run
 from gradloom.watch.examples import ExampleSource
 from gradloom.watch.passes import undone
@@ -36,7 +37,7 @@ def landscape_of(run: Run, affordable_rows: int, seconds: float) -> dict[str, An
     rows = min(max(affordable_rows // _SIDES[1] ** 2, _FEWEST_ROWS), _MOST_ROWS, 8 * run.batch_size)
     numbers = examples.spread(rows)
     arrays, target_array = examples.pick(numbers)
-    inputs = [tensor(array) for array in arrays]
+    inputs = type(arrays)(map(tensor, arrays))
     targets = None if target_array is None else tensor(target_array)
     generator = np.random.default_rng(0)
     directions = [[tensor(_direction(x.numpy(), generator)) for _ in range(2)] for x in weights]
@@ -46,7 +47,7 @@ def landscape_of(run: Run, affordable_rows: int, seconds: float) -> dict[str, An
         with undone(run.model):
             for weight, (first, second) in zip(weights, directions, strict=True):
                 weight.assign(weight + across * first + down * second)
-            return batch_mean("The loss", run.loss, run.model(*inputs), targets)
+            return batch_mean("The loss", run.loss, call(run.model, inputs), targets)
 
     loss_at(0.0, 0.0).item()  # compiles
     began = time.perf_counter()

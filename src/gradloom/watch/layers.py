@@ -5,6 +5,7 @@ from typing import Any
 from gradloom.errors import UsageError
 from gradloom.models.summary import summary
 from gradloom.nn.module import Module
+from gradloom.train.named import Keywords
 from gradloom.watch.examples import ExampleSource
 
 
@@ -16,7 +17,8 @@ def layers_of(model: object, examples: ExampleSource) -> dict[str, Any] | None:
     except UsageError:  # the predictions say why; the layers only lack their shapes
         found = summary(model)
     else:
-        found = summary(model, inputs if len(inputs) > 1 else inputs[0])
+        example = inputs if len(inputs) > 1 else inputs[0]
+        found = summary(model, None if isinstance(inputs, Keywords) else example)
     inner = [row for row in found.rows if row.depth]
     rows = [
         {

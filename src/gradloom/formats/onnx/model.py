@@ -38,8 +38,16 @@ _SHORTEST_FREE_LENGTH = 6
 _WIDE_TYPES = {DType.INT32: TensorProto.INT64, DType.FLOAT32: TensorProto.DOUBLE}
 
 
-def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: bool) -> bytes:
-    """With `free_length`, the second axis of each input that is as long as the first's is free."""
+def as_onnx(
+    model: Callable[..., Any],
+    forms: Sequence[InputForm],
+    free_length: bool,
+    keywords: Sequence[str] = (),
+) -> bytes:
+    """With `free_length`, the second axis of each input that is as long as the first's is free.
+
+    With `keywords`, the model takes its inputs by those names, and so does the file.
+    """
     length = forms[0].shape[0] if free_length and forms[0].shape else None
     if free_length and (length or 0) < _SHORTEST_FREE_LENGTH:
         raise SizeDependenceError(
@@ -53,7 +61,10 @@ def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: 
 
     points = points_to_trace(length)
     dtypes = [form.dtype for form in forms]
-    traces = [_trace_at(model, list(zip(shapes(*point), dtypes, strict=True))) for point in points]
+    traces = [
+        _trace_at(model, list(zip(shapes(*point), dtypes, strict=True)), keywords)
+        for point in points
+    ]
     graph = generalise([_with_sources(traced) for traced in traces], points)
 
     # A model that came from ONNX keeps the names and the types that the programs around it use.
@@ -62,7 +73,10 @@ def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: 
     inputs = [
         Value(name, shape, dtype, shape)
         for name, shape, dtype in zip(
-            takes or _numbered("input", len(forms)), shapes(BATCH, LENGTH), dtypes, strict=True
+            takes or keywords or _numbered("input", len(forms)),
+            shapes(BATCH, LENGTH),
+            dtypes,
+            strict=True,
         )
     ]
     is_distinct = len(gives) == len(graph.outputs) and takes.keys().isdisjoint(gives)
@@ -101,9 +115,9 @@ def as_onnx(model: Callable[..., Any], forms: Sequence[InputForm], free_length: 
     return serialized
 
 
-def _trace_at(model: Callable[..., Any], arguments: list[Any]) -> Traced:
+def _trace_at(model: Callable[..., Any], arguments: list[Any], keywords: Sequence[str]) -> Traced:
     try:
-        traced = trace(model, arguments)
+        traced = trace(model, arguments, keywords)
     except (ShapeError, RangeError) as error:
         shapes = " and ".join(str(shape) for shape, _ in arguments)
         raise SizeDependenceError(f"it fails on an input of shape {shapes}: {error}") from error

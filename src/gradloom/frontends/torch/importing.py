@@ -25,14 +25,14 @@ def import_torch(module: Any, example: Any) -> TorchModel:
         )
     from gradloom.frontends.torch.tracing.source import Source, copied_states
 
-    states = copied_states(module)
-    source = Source(module)
-    model = TorchModel(source.outline(states), states, Library([], {}, source.trace))
+    is_named = isinstance(example, Mapping)
+    inputs = () if is_named else example if isinstance(example, tuple) else (example,)
+    keywords = example if is_named else {}
+    states, source = copied_states(module), Source(module)
+    outline = source.outline(states, inputs, keywords)
+    model = TorchModel(outline, states, Library([], {}, source.trace))
     model._set_modes(source.modes())
     # A run that computes nothing finds what cannot be imported now, and not at the first batch.
     with deferring(Trace("f32")):
-        if isinstance(example, Mapping):
-            model(**example)
-        else:
-            model(*example if isinstance(example, tuple | list) else [example])
+        model(*inputs, **keywords)
     return model

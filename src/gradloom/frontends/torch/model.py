@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from gradloom.dtypes import DType
+from gradloom.dtypes import DType, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.frontends.imported import ImportedModel
 from gradloom.frontends.torch import calls, stored
@@ -119,6 +119,18 @@ class TorchModel(TorchPart, ImportedModel):
     def input_names(self) -> list[str]:
         """The arguments of the PyTorch module's `forward`, in order."""
         return list(self._outline.arguments)
+
+    def _example_forms(self) -> dict[str, tuple[Shape, DType]]:
+        """Of one row of each input in the example, in `forward`'s order and without the labels.
+
+        It is empty unless each argument was a batch of its own.
+        """
+        example, order = self._outline.example, self._outline.arguments
+        forms = {name: (shape[1:], DType(dtype)) for name, dtype, shape in example if shape}
+        names = sorted(
+            forms.keys() - {"labels"}, key=lambda x: order.index(x) if x in order else len(order)
+        )
+        return {name: forms[name] for name in names} if len(forms) == len(example) else {}
 
     def train(self, mode: bool = True) -> Self:
         """A part that PyTorch's `train` leaves in eval mode stays in it here too."""

@@ -28,6 +28,7 @@ class Outline(NamedTuple):
     not_persistent: list[str]  # the buffers that a state dict leaves out
     arguments: list[str]  # the names of those that `forward` takes by position
     train_modes: str  # the modes after `train()`, as in a program
+    example: list[tuple[str, str, Shape]]  # the name, type and shape of its arguments' tensors
 
 
 def to_json(
@@ -99,7 +100,12 @@ def _checked_outline(outline: Outline) -> Outline:
         for name, is_parameter, dtype, shape in outline.states
     ]
     names = [[_name(x) for x in names] for names in (outline.not_persistent, outline.arguments)]
-    return Outline(modules, states, names[0], names[1], _modes(outline.train_modes, len(modules)))
+    modes = _modes(outline.train_modes, len(modules))
+    example = [
+        (_name(name), decode_dtype(dtype).value, decode_shape(shape))
+        for name, dtype, shape in outline.example
+    ]
+    return Outline(modules, states, names[0], names[1], modes, example)
 
 
 class _Checker:

@@ -1,6 +1,9 @@
 """Losses of scores [..., classes], against class ids [...] or probabilities [..., classes]."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from gradloom.dtypes import is_float
 from gradloom.errors import DTypeError, ShapeError, UsageError
@@ -16,6 +19,18 @@ from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, fused, with_gradient
 from gradloom.tensors.tensor import Tensor
+
+_compared: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("compared", default=None)
+
+
+@contextmanager
+def noting_labels() -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """The list gets the scores and the class ids of each loss that is computed inside."""
+    token = _compared.set(pairs := [])
+    try:
+        yield pairs
+    finally:
+        _compared.reset(token)
 
 
 class _Labels:
@@ -37,6 +52,8 @@ class _Labels:
             )
         classes = scores.shape[-1]
         note_labels(ignore_index, weight)
+        if (pairs := _compared.get()) is not None:
+            pairs.append((scores, given))
         self.counts = given != ignore_index
         ids = checked_indices(where(self.counts, given, 0), IndexKind.LABEL, classes)
         self.is_target = arange(classes) == ids[..., None]

@@ -27,6 +27,7 @@ from gradloom.tensors.record import as_tensor
 from gradloom.tensors.tensor import Tensor
 from gradloom.train.arguments import accepts
 from gradloom.train.metrics import scores
+from gradloom.train.named import main_output, own_loss
 
 # (output, target) -> the mean over the batch, as a tensor with one element.
 MeanFunction: TypeAlias = Callable[..., Any]
@@ -58,6 +59,7 @@ class Metric:
     # From the logged rows, [steps, columns], to rows that can be added up.
     summands: Callable[[Array], Array] = np.asarray
     direction: str | None = None  # "max" if more is better, "min" if less is
+    is_function: bool = False  # a user's function gets the model's whole output
 
 
 # Classes.
@@ -305,7 +307,7 @@ def of_function(function: MeanFunction) -> Metric:
         value = batch_mean("A metric", function, answers.output, answers.target)
         return weighted_measure(value, weight_of(value) or Weight(answers.rows), answers.rows)
 
-    return Metric(measure, whole_value)
+    return Metric(measure, whole_value, is_function=True)
 
 
 def weighted_measure(value: Tensor, weight: Weight, rows: int) -> Measure:
@@ -344,11 +346,18 @@ def require_loss(loss: object) -> None:
         )
 
 
+def _is_built_in(function: MeanFunction) -> bool:
+    function = function.func if isinstance(function, functools.partial) else function
+    return getattr(function, "__module__", "").startswith("gradloom.")
+
+
 def batch_mean(role: str, function: MeanFunction, output: Any, target: Tensor | None) -> Tensor:
     """Call a loss or a metric. Without targets it may take (output) or (output, None)."""
+    if _is_built_in(function) and function is not own_loss:
+        output = main_output(output)
     if isinstance(output, Tensor):
         output = widened(as_tensor(output))  # so that the loss is not rounded to 16 bits
-    takes_output_alone = target is None and accepts(function, 1)
+    takes_output_alone = accepts(function, 1) and (target is None or not accepts(function, 2))
     value = function(output) if takes_output_alone else function(output, target)
     if not isinstance(value, Tensor) or value.size != 1:
         found = f"shape {value.shape}" if isinstance(value, Tensor) else type(value).__name__

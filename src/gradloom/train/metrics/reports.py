@@ -16,6 +16,7 @@ from gradloom.tensors.tracing.compile import compile
 from gradloom.train.arguments import in_mode, require_model
 from gradloom.train.forms import as_batch, as_source
 from gradloom.train.metrics import scores
+from gradloom.train.named import call, main_output
 
 
 def targets_and_outputs(
@@ -31,11 +32,11 @@ def targets_and_outputs(
     source, batch_size = as_source(data), checked_count("batch_size", batch_size)
     max_rows = None if max_rows is None else checked_count("max_rows", max_rows)
     batches = source.batches(batch_size) if isinstance(source, Examples) else map(as_batch, source)
-    forward = compile(lambda *inputs: model(*inputs), precision=precision)
+    forward = compile(lambda inputs: main_output(call(model, inputs)), precision=precision)
     all_targets, outputs, rows = [], [], 0
     with in_mode(model, training=False), no_grad():
         for inputs, targets in batches:
-            output = forward(*inputs)
+            output = forward(inputs)
             if targets is None or not isinstance(output, Tensor):
                 raise UsageError("A report needs data with targets, and a model with one output.")
             all_targets.append(np.array(targets))

@@ -10,7 +10,7 @@ import torch
 
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import UsageError
-from gradloom.frontends.torch.calls import Call, host_value
+from gradloom.frontends.torch.calls import Call, by_name, host_value, input_names, take_apart
 from gradloom.frontends.torch.program import Program
 from gradloom.frontends.torch.stored import Outline
 from gradloom.frontends.torch.tracing.patches import restoring, tracing_settings
@@ -74,7 +74,10 @@ class Source:
     def modes(self) -> str:
         return "".join("01"[part.training] for _, part in self._parts)
 
-    def outline(self, states: Mapping[str, State]) -> Outline:
+    def outline(self, states: Mapping[str, State], inputs: Any, keywords: Any) -> Outline:
+        """`inputs` and `keywords` are the example's."""
+        call, _ = take_apart("", by_name(self._arguments, inputs, keywords))
+        names = input_names(call.inputs)
         with restoring([part for _, part in self._parts]):
             self._module.train()
             train_modes = self.modes()
@@ -88,6 +91,10 @@ class Source:
             ],
             self._arguments,
             train_modes,
+            [
+                (name, dtype, x)
+                for name, (dtype, _), x in zip(names, call.types, call.shapes, strict=True)
+            ],
         )
 
     def trace(self, call: Call, constants: dict[str, Array]) -> Program:
