@@ -1,6 +1,7 @@
 """What a device can do. Schedules and the compiler ask this, never a device's name."""
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,7 +73,11 @@ class Capabilities:
 
     def page_size(self, dtype: DType) -> int:
         """The elements in one binding: a power of two, so that no aligned vector crosses a page."""
-        return 1 << (self.binding_bytes // self.item_size(dtype)).bit_length() - 1
+        return self._page_sizes[dtype]
+
+    @functools.cached_property
+    def _page_sizes(self) -> dict[DType, int]:
+        return {x: 1 << (self.binding_bytes // self.item_size(x)).bit_length() - 1 for x in DType}
 
     def pages(self, dtype: DType, size: int) -> list[int]:
         """The elements in each of the blocks that hold a tensor."""

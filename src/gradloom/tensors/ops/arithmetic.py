@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from gradloom.dtypes import FLOATS, HALVES, DType, Shape, requested_dtype
 from gradloom.errors import DTypeError, ShapeError
 from gradloom.graph import build
+from gradloom.graph.node import Node
 from gradloom.graph.ops import PREDICATES, Op
 from gradloom.tensors.context import context
 from gradloom.tensors.ops.promotion import (
@@ -55,11 +56,18 @@ def apply(op: Op, operands: Sequence[Tensor], *rules: Rule) -> Tensor:
         return _apply_in_float32(op, operands, rules)
     nodes = [operand._node for operand in operands]
     shape = common_shape(op._name_.lower(), [node.shape for node in nodes])
-    node = build.apply(op, *[x if x.shape == shape else build.broadcast(x, shape) for x in nodes])
+    node = build.apply(op, *[x if x.shape == shape else _stretched(x, shape) for x in nodes])
     if not context.grad_enabled:
         return record(node)
     ruled = zip(operands[len(operands) - len(rules) :], rules, strict=True)
     return record(node, *[(operand, _summed(rule, operand.shape)) for operand, rule in ruled])
+
+
+def _stretched(x: Node, shape: Shape) -> Node:
+    """A number is one node of the full shape. As broadcasts, numbers would be a third of a graph."""
+    if x.op is Op.CONSTANT:
+        return Node(Op.CONSTANT, (), shape, x.dtype, x.attribute)
+    return build.broadcast(x, shape)
 
 
 def _summed(rule: Rule, operand_shape: Shape) -> Rule:

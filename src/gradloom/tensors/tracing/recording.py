@@ -44,6 +44,7 @@ class Recording:
         self.attributes = AttributeLog(self.generators)
         self.results: list[Tensor] = []
 
+    @collector_paused()
     def run(self, function: Traceable, *, is_trial: bool = False) -> None:
         trace = self.trace
         self.generators.search(function)
@@ -51,7 +52,6 @@ class Recording:
             self.generators.spying() if is_trial else nullcontext(),
             reporting_attributes(self.attributes),
             deferring(trace),
-            collector_paused(),
         ):
             self.returned = function(self.arguments)
             self.structure = take_apart(self.returned, _describe_result, self.results)
