@@ -64,7 +64,7 @@ def apply(op: Op, operands: Sequence[Tensor], *rules: Rule) -> Tensor:
 
 
 def _stretched(x: Node, shape: Shape) -> Node:
-    """A number is one node of the full shape. As broadcasts, numbers would be a third of a graph."""
+    """A number is one node of the full shape. Its broadcast would take two more nodes."""
     if x.op is Op.CONSTANT:
         return Node(Op.CONSTANT, (), shape, x.dtype, x.attribute)
     return build.broadcast(x, shape)
