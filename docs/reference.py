@@ -20,7 +20,8 @@ else can be imported is internal, and may change. `make reference` writes this p
 # Each package, what the docs call it, and the pages that explain it.
 _PACKAGES = [
     ("gradloom", "gl", ["training", "tensors", "model-files", "language-models"]),
-    ("gradloom.random", "gl.random", ["tensors"]),
+    ("gradloom.random", "gl.random", ["operations"]),
+    ("gradloom.fft", "gl.fft", ["operations"]),
     ("gradloom.nn", "nn", ["layers"]),
     ("gradloom.nn.functional", "nn.functional", ["layers"]),
     ("gradloom.nn.init", "nn.init", ["layers"]),

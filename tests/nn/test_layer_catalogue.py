@@ -86,6 +86,7 @@ def test_sorts_scatters_and_transforms_export(tmp_path):
     np.testing.assert_allclose(exported, Mixture()(SEQUENCES), rtol=1e-4)
 
 
+@pytest.mark.long
 def test_a_convolution_of_volumes_on_every_device(device):
     compare_layers(*pair("Conv3d", 4, 3, 3, (1, 2, 1), 1), VOLUMES, call=with_channels_last)
 
@@ -159,6 +160,7 @@ def test_grid_sample(mode, padding, align_corners):
         compare(lambda *x: F.grid_sample(*x, *options), theirs, VOLUMES, normal(2, 2, 3, 2, 3))
 
 
+@pytest.mark.long
 def test_a_spatial_transformer_on_every_device(device):
     def theirs(x, theta):
         grid = torch.nn.functional.affine_grid(theta, (2, 4, 3, 5), False)
@@ -218,6 +220,7 @@ def test_ctc(reduction):
         F.ctc_loss(normal(4, 4, 4), targets, *lengths)
 
 
+@pytest.mark.long
 def test_ctc_on_every_device(device):
     logits, targets = normal(2, 6, 5), integers(4, 2, 3)
     compare(

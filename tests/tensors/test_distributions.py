@@ -63,6 +63,7 @@ def test_a_beta_draw_refuses_a_gradient():
         gl.grad(gl.random.beta(a, 1), [a])
 
 
+@pytest.mark.long
 def test_compiled_draws_are_fresh_and_the_same_on_every_device(device):
     def draw():
         return gl.random.integers(1000, size=9), gl.random.permutation(9)

@@ -72,6 +72,7 @@ def test_complex_arithmetic():
 
 
 @pytest.mark.filterwarnings("ignore:.*gains nothing from 16 bits")
+@pytest.mark.long
 def test_mixed_precision_does_not_round_a_transform(device):
     x, weights = normal(4, 33), normal(33, 16)
     spectra, _ = gl.compile(lambda x, w: (gl.fft.fft(x), x @ w), precision="bf16")(x, weights)

@@ -16,6 +16,7 @@ from opinfo_counterparts import COUNTERPARTS, NoCounterpart
 from oracle import difference, uniform
 
 import gradloom as gl
+from gradloom.frontends.torch.aten import OPERATORS
 
 torch = pytest.importorskip("torch")
 
@@ -44,6 +45,11 @@ MOST_UNANSWERED = {
         "nn.functional.avg_pool2d": 1,
     },
 }
+# The importer does not call these. Tests of their own compare them with NumPy or PyTorch.
+COMPARED_BY_THEMSELVES = """
+    diag istft nonzero norm outer stft trace unique cosine_similarity dropout2d dropout3d
+    grid_sample kl_div normalize pixel_shuffle pixel_unshuffle relu6
+"""
 
 
 @functools.cache
@@ -182,6 +188,9 @@ def test_every_operation_with_a_counterpart_is_compared():
     ours = {f"nn.functional.{name}" for name in gl.nn.functional.__all__} | set(gl.__all__)
     # PyTorch means something else by the first three, and draws other masks for the last.
     others = {"equal", "repeat", "split", "nn.functional.dropout"}
+    # The importer's table calls these, and tests/frontends/test_opinfo_imports.py runs them all.
+    elsewhere = {name.partition(".")[0] for name in OPERATORS} | {*COMPARED_BY_THEMSELVES.split()}
+    others |= {*elsewhere, *(f"nn.functional.{name}" for name in elsewhere)}
     assert ours & set(operators()) - set(COUNTERPARTS) - others == set()
 
 

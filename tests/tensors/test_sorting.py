@@ -138,3 +138,19 @@ def test_a_scatter_refuses_what_does_not_fit():
         gl.scatter(gl.zeros((4, 3)), integers(4, 2, 2), normal(2, 2))
     with pytest.raises(DTypeError, match="float32 values into a tensor of int32"):
         gl.scatter_add([1, 2], [0], 0.5)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*gains nothing from 16 bits")
+def test_a_router_in_a_scan_and_in_mixed_precision(device):
+    """Small whole numbers, whose products 16 bits hold exactly."""
+    x, weights = np.float32(integers(3, 4, 32, 16)), np.float32(integers(3, 16, 80))
+
+    @gl.compile(precision="bf16")
+    def routes(x, weights):
+        stepped = gl.scan(lambda carry, rows: (carry, gl.topk(rows @ weights, 3)), 0.0, x)[1]
+        return gl.topk(x @ weights, 3), stepped
+
+    for values, indices in routes(x, weights):
+        np.testing.assert_array_equal(indices, stable_order(x @ weights, True)[..., :3])
+        np.testing.assert_array_equal(values, -np.sort(-x @ weights)[..., :3])

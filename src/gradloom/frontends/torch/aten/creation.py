@@ -35,8 +35,10 @@ def _arange(start: Number, end: Number, step: Number, dtype: str | None) -> Tens
 @operator("linspace")
 def _linspace(start: Any, stop: Any, steps: int, dtype: str | None) -> Tensor:
     is_whole = "int" in (dtype or "")  # PyTorch then cuts the ends and the results toward zero
-    ends = (int(end) if is_whole and not isinstance(end, Tensor) else end for end in (start, stop))
-    return creation.linspace(*ends, steps)
+    first, last = (
+        int(end) if is_whole and not isinstance(end, Tensor) else end for end in (start, stop)
+    )
+    return creation.linspace(first, last, steps)
 
 
 def _integers(low: int, high: int, size: Ints, *_: Any) -> Tensor:

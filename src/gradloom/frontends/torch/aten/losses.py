@@ -1,7 +1,5 @@
 """Losses. PyTorch puts classes on the second axis, and passes a reduction as a number."""
 
-from typing import Any
-
 from gradloom.frontends.torch.aten.table import Ints, channels_last, operator, operators
 from gradloom.nn import functional as F
 from gradloom.tensors.ops.maths import exp
@@ -62,10 +60,10 @@ def _ctc(
     rows = with_gradient(
         rows, (rows, lambda gradient, _: gradient - exp(rows) * gradient.sum(-1, keepdims=True))
     )
-    lengths: Any = (
+    steps, labels = (
         x.flatten() if isinstance(x, Tensor) else x for x in (input_lengths, target_lengths)
     )
-    losses = F.ctc_loss(rows, targets, *lengths, blank, REDUCTIONS[reduction], zero_infinity)
+    losses = F.ctc_loss(rows, targets, steps, labels, blank, REDUCTIONS[reduction], zero_infinity)
     return losses if logs.ndim == 3 else losses.reshape(())
 
 

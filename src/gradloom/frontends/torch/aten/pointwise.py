@@ -89,7 +89,8 @@ def _prelu(x: Tensor, slopes: Tensor) -> Tensor:
 
 @operator("elu")
 def _elu(x: Tensor, alpha: Number, scale: Number, input_scale: Number) -> Tensor:
-    return _scaled(where(x > 0, x, alpha * maths.expm1(_scaled(x.clip(max=0), input_scale))), scale)
+    curve = where(x > 0, x, alpha * maths.expm1(_scaled(x.clip(max=0), input_scale)))
+    return curve if scale == 1 else curve * scale
 
 
 @operator("glu")
