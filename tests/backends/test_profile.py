@@ -91,7 +91,7 @@ def test_an_update_in_place_counts_as_a_read_and_a_write(compiled_device):
 
 
 def test_launches_add_up_in_every_open_profile_and_no_other(compiled_device):
-    x = gl.tensor(np.ones(50))
+    x = gl.tensor(np.ones(2048))
     with gl.profile() as outer:
         gl.exp(x)
         with gl.profile() as inner:
@@ -101,8 +101,8 @@ def test_launches_add_up_in_every_open_profile_and_no_other(compiled_device):
         elsewhere.start()
         elsewhere.join()
     gl.exp(x)
-    assert {k.name: k.launches for k in outer.kernels} == {"map_50_exp": 2, "map_50_sin": 1}
-    assert {k.name: k.launches for k in inner.kernels} == {"map_50_exp": 1, "map_50_sin": 1}
+    assert {k.name: k.launches for k in outer.kernels} == {"map_2048_exp": 2, "map_2048_sin": 1}
+    assert {k.name: k.launches for k in inner.kernels} == {"map_2048_exp": 1, "map_2048_sin": 1}
 
 
 def test_the_table_has_a_line_for_each_kernel_in_order(compiled_device):

@@ -93,9 +93,12 @@ class Program(ABC):
         """Start the launches, with a block for each of the plan's slots."""
         if blocks != self._bound:
             bound, self._bound = self._bound, []  # so that a failure here leaves nothing stale
-            moved = [at for at, block in enumerate(blocks) if not bound or block is not bound[at]]
-            for number in {number for slot in moved for number in self._users[slot]}:
-                self.bind(number, [blocks[slot] for slot in self.plan.launches[number].slots])
+            launches, numbers = self.plan.launches, {0}
+            if len(launches) > 1:
+                moved = [at for at, x in enumerate(blocks) if not bound or x is not bound[at]]
+                numbers = {number for slot in moved for number in self._users[slot]}
+            for number in numbers:
+                self.bind(number, [blocks[slot] for slot in launches[number].slots])
             self._bound = blocks
         if is_profiling():
             record_run(self.plan, self._functions, self.run_timed())
@@ -115,6 +118,7 @@ class Program(ABC):
 
 class CompiledDevice(Device):
     source_suffix: str
+    binds_at_offsets = False  # whether it supplies `rest_of`
     driver_errors: tuple[type[Exception], ...] = ()  # what its library raises when a call fails
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
@@ -165,6 +169,10 @@ class CompiledDevice(Device):
 
     @abstractmethod
     def copy_block(self, source: Block, target: Block) -> None: ...
+
+    def rest_of(self, block: Block, start: int) -> Block:
+        """The block from an aligned byte on. It is only for binding, and belongs to no pool."""
+        raise NotImplementedError
 
     @abstractmethod
     def wait(self) -> None: ...
@@ -307,7 +315,8 @@ class CompiledDevice(Device):
     def copy(self, storage: Storage) -> Storage:
         assert isinstance(storage, PagedStorage)
         with self.in_use():
-            result = PagedStorage(self, storage.dtype, storage.size)
+            pages = [block.size for block in storage.blocks]  # with any room for padding
+            result = PagedStorage(self, storage.dtype, storage.size, pages)
             for source, target in zip(storage.blocks, result.blocks, strict=True):
                 self.copy_block(source, target)
         return result
@@ -484,20 +493,25 @@ class PlanRunner(Executable):
         if self._output_bytes >= _SMALLEST_BUDGETED_BLOCK:
             device.require_room(self._output_bytes)
         outputs = [PagedStorage(device, *output) for output in self._outputs]
-        if self._program is None:
-            return [*outputs]
-        blocks = [self._errors]
+        blocks: list[Block] = []
         for storage in (*inputs, *outputs):
             blocks += storage.blocks  # type: ignore[attr-defined]
+        self.launch(blocks)
+        return [*outputs]
+
+    def launch(self, blocks: list[Block]) -> None:
+        """Run on the blocks of the inputs and outputs. The caller has entered the device."""
+        if self._program is None:
+            return
+        device = self._device
         device.may_have_errors |= self._checks_indices
         if self._replayed:
-            self._program.run(blocks + self._scratch_blocks)
-            return [*outputs]
-        borrowed = device.take_blocks(self._temporaries)
+            self._program.run([self._errors, *blocks, *self._scratch_blocks])
+            return
+        borrowed = device.take_blocks(self._temporaries) if self._temporaries else []
         try:
-            self._program.run(blocks + borrowed)
+            self._program.run([self._errors, *blocks, *borrowed])
         finally:
             device.pool.returned.extend(borrowed)
         if self._checks_indices:
             device.raise_reported_error()
-        return [*outputs]

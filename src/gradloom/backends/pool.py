@@ -1,5 +1,6 @@
 """A caching allocator: keeps freed blocks for the next request, since drivers allocate slowly."""
 
+import functools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ class Scratch:
         self._pool.returned.append(self.block)
 
 
+@functools.lru_cache(1024)
 def block_size(size: int) -> int:
     """There are eight size classes for each power of two, so similar tensors can share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 4, 0))

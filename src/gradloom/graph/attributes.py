@@ -80,6 +80,7 @@ class IndexKind(enum.IntEnum):
     OVERFLOW = 4  # 0 where an integer result fits its type, and otherwise that type's bits
     FLOAT16_OVERFLOW = 5  # 0 unless a model has proved too large for precision="f16"
     BIN = 6  # of bincount or segment_sum
+    VARYING_POSITION = 7  # 0, or else a position outside an axis whose length varies between calls
 
 
 class IndexCheck(NamedTuple):
@@ -114,6 +115,11 @@ class IndexCheck(NamedTuple):
             return RangeError(
                 f"The model has {self.limit} classes, so labels run from {allowed}, but got label "
                 f"{value}. Number the classes from 0, or give the last layer more outputs."
+            )
+        if self.kind is IndexKind.VARYING_POSITION:
+            return RangeError(
+                f"Index {value} is out of range for an axis whose length varies between calls. "
+                "Compare the indices with that length in this call."
             )
         if self.kind is IndexKind.BIN:
             return RangeError(

@@ -1,5 +1,6 @@
 """What every optimizer shares: parameters, state, and taking a step."""
 
+import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -15,6 +16,7 @@ from gradloom.optim.overflow import are_finite, keep_buffers_unless
 from gradloom.optim.saving import checked_state_dict, group_dicts
 from gradloom.optim.schedules import Schedule
 from gradloom.optim.state import STEP, StateTable
+from gradloom.settings import finds_nan
 from gradloom.tensors.autograd.gradients import Unreached, grad
 from gradloom.tensors.autograd.loss_scaling import LossScale
 from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
@@ -22,14 +24,16 @@ from gradloom.tensors.context import no_grad
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.pytorch_hints import ForeignHabit
-from gradloom.tensors.record import TensorLike, fused
+from gradloom.tensors.record import TensorLike, fused, holds_tensors
 from gradloom.tensors.state import Buffer, Parameter
+from gradloom.tensors.subgraphs import apply_pure
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.watched import Watched
 
 Parameters: TypeAlias = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 Settings: TypeAlias = Mapping[str, Any]
 
+_OURS = "gradloom.optim."
 _WHOLE_STEP = "optimizer.minimize(loss) computes the gradients and takes the step."
 
 
@@ -249,26 +253,35 @@ class Optimizer(Watched):
         )
         positions = self._positions()
         rates = {id(group): group.rate() for group in self._groups}
+        keys = {id(group): self._key_of_update(group) for group in self._groups}
         for position, gradient in zip(gradients, clipped, strict=True):
             parameter, group = positions[position]
             names = self.state_names(group.settings)
             state = {name: self._state.buffer(position, parameter, name) for name in names}
-            values = self._next_values(
-                parameter, gradient, state, rates[id(group)], group, conditions.get(position)
-            )
+            tensors = [parameter, gradient, rates[id(group)], *state.values()]
+            tensors += [conditions[position]] if position in conditions else []
+            update = functools.partial(self._next_values, group, names)
+            key = keys[id(group)]
+            values = update(tensors) if key is None else apply_pure(key, update, tensors)
             for target, value in zip([parameter, *state.values()], values, strict=True):
                 target.assign(value)
 
+    def _key_of_update(self, group: ParameterGroup) -> tuple[object, ...] | None:
+        """All that `update` reads besides its tensors. Of a user's own, that is not known."""
+        formula, given = getattr(self.update, "__func__", None), group.settings_now()
+        is_ours = all(getattr(x, "__module__", "").startswith(_OURS) for x in (formula, type(self)))
+        if not is_ours or finds_nan() or holds_tensors([*given.values()]):
+            return None
+        return type(self), formula, repr(given)
+
     @fused
     def _next_values(
-        self,
-        parameter: Parameter,
-        gradient: Tensor,
-        buffers: dict[str, Buffer],
-        lr: Tensor,
-        group: ParameterGroup,
-        condition: Tensor | None,
+        self, group: ParameterGroup, names: Sequence[str], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
+        """`tensors` are a parameter, its gradient, the rate, its state, and perhaps a condition."""
+        parameter, gradient, lr, *rest = tensors
+        buffers = dict(zip(names, rest, strict=False))
+        condition = rest[-1] if len(rest) > len(names) else None
         state = {name: buffer.detach() for name, buffer in buffers.items()}
         before = [parameter.detach(), *state.values()]
         if STEP in state:

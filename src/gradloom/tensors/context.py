@@ -39,6 +39,9 @@ class _Context(threading.local):
     is_scanning = False  # operations build the one step that `gl.scan` repeats
     loss_scale: "Tensor | None" = None  # by which the backward pass under way is multiplied
     attributes: "AttributeLog | None" = None  # is told of each attribute of a module that is used
+    # Counts what makes a fused call more than a function of its arguments: reading a value,
+    # assigning one, or telling a caller something. See shortcuts.py.
+    effects = 0
     stored_reads: "StoredReads | None" = None  # of the eager forward pass that is running
 
 
@@ -92,6 +95,18 @@ def deferring(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         context.deferred, context.trace = before
+
+
+@contextmanager
+def recording_history() -> Iterator[None]:
+    """As within an eager fused call that keeps history, whatever the thread is in the middle of."""
+    before = context.grad_enabled, context.is_scanning
+    context.grad_enabled, context.is_scanning = True, False
+    try:
+        with deferring(None):
+            yield
+    finally:
+        context.grad_enabled, context.is_scanning = before
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Runs nodes now. An eager operation is a small graph that is compiled once and looked up after."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradloom import settings
 from gradloom.backends.choice import current_device
@@ -11,6 +11,7 @@ from gradloom.dtypes import INT32_MAX, Array, Shape, dtype_of
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, behind_reshapes, capture
+from gradloom.tensors.context import context
 from gradloom.tensors.finding_nan import check_results
 
 # Bounded, so that memory levels off when shapes keep changing.
@@ -46,8 +47,13 @@ def data_node(array: Array) -> Node:
 
 
 @functools.lru_cache(_EXECUTABLES_KEPT)
-def _executable(device: Device, graph: Graph) -> Executable:
-    return device.prepare(graph, replayed=False)
+def executable_of(device: Device, graph: Graph, shares_plans: bool = False) -> Executable:
+    if device is HOST:
+        return device.prepare(graph, replayed=False)
+    # It imports the compiler, which `import gradloom` need not wait for.
+    from gradloom.backends.operations import prepare_operation
+
+    return prepare_operation(device, graph, shares_plans=shares_plans)
 
 
 def _data_of(node: Node) -> Data | None:
@@ -56,8 +62,18 @@ def _data_of(node: Node) -> Data | None:
     return node.attribute if isinstance(node.attribute, Data) else None
 
 
-def compute(nodes: Sequence[Node], name: str | None = None) -> list[Node]:
-    """For each node, an input node that holds its value. `name` is for the debug mode."""
+def compute(
+    nodes: Sequence[Node],
+    name: str | None = None,
+    on_run: Callable[[Sequence[Node], Executable], None] | None = None,
+    *,
+    shares_plans: bool = False,
+) -> list[Node]:
+    """For each node, an input node that holds its value.
+
+    `name` is for the debug mode. If anything has to run, `on_run` is told its inputs and what ran.
+    """
+    context.effects += 1
     data = {node: _data_of(node) for node in nodes}
     pending = [node for node, known in data.items() if known is None]
     if pending:
@@ -72,9 +88,11 @@ def compute(nodes: Sequence[Node], name: str | None = None) -> list[Node]:
             )
         device = current_device()
         storages = [node.attribute.on(device) for node in inputs]
-        results = _executable(device, graph).run(storages)
+        results = (executable := executable_of(device, graph, shares_plans)).run(storages)
         if settings.finds_nan():
             check_results(graph, storages, results, name)
+        if on_run is not None:
+            on_run(inputs, executable)
         data.update(zip(pending, map(Data, results), strict=True))
     return [build.leaf(node.shape, node.dtype, data[node]) for node in nodes]
 
@@ -89,5 +107,6 @@ def stored(node: Node) -> Data:
 
 def download(node: Node) -> Array:
     """A copy of the node's value on the host."""
+    context.effects += 1
     storage = stored(node).storage
     return storage.device.download(storage).reshape(node.shape)

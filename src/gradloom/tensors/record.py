@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from gradloom import settings
+from gradloom.backends.choice import current_device
 from gradloom.dtypes import FLOATS, as_array
 from gradloom.errors import DTypeError
 from gradloom.graph.node import Node
 from gradloom.tensors.context import context, deferring
 from gradloom.tensors.eager import compute, data_node, require_addressable
 from gradloom.tensors.finding_nan import running_operation
+from gradloom.tensors.shortcuts import remember, shortcuts, signature_of
 from gradloom.tensors.tensor import Link, Rule, Tensor
 
 # A tensor, or anything NumPy makes an array of.
@@ -78,7 +80,9 @@ def with_gradient(value: Tensor, *links: Link) -> Tensor:
     return record(value._node, *links)
 
 
-def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def fused(
+    function: Callable[Arguments, Result], *, shares_plans: bool = False
+) -> Callable[Arguments, Result]:
     """Run all the operations of `function` as one graph, even outside `gl.compile`.
 
     It returns a tensor, or a flat list or tuple with tensors in it.
@@ -88,12 +92,32 @@ def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     def run_fused(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         if context.deferred:
             return function(*arguments, **keywords)
+        values, key = (*arguments, *keywords.values()), None
+        if (signature := signature_of(values)) is not None and not settings.finds_nan():
+            device, names = current_device(), tuple(keywords)
+            key = function, device, context.grad_enabled, names, signature
+            if (shortcut := shortcuts.get(key)) is not None:
+                return shortcut.run(function, values, names, device)  # type: ignore[return-value]
+        effects = context.effects
         with deferring(None):
             result = function(*arguments, **keywords)
+        is_pure = key and context.effects == effects and type(result) is Tensor
         items = result if isinstance(result, list | tuple) else [result]
         tensors = [item for item in items if isinstance(item, Tensor)]
-        for tensor, node in zip(tensors, compute([item._node for item in tensors]), strict=True):
+        on_run = functools.partial(remember, key, values, tensors[0]) if is_pure else None
+        nodes = compute(
+            [tensor._node for tensor in tensors], None, on_run, shares_plans=shares_plans
+        )
+        for tensor, node in zip(tensors, nodes, strict=True):
             tensor._node = node
         return result
 
     return run_fused
+
+
+def fused_at_any_size(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`fused`, for a function that sums over a batch or a sequence, and takes long to compile.
+
+    Eager calls whose shapes keep changing share padded plans: see backends/shared_plans.py.
+    """
+    return fused(function, shares_plans=True)

@@ -16,6 +16,7 @@ from gradloom.tensors.eager import Data, compute, data_node, download
 from gradloom.tensors.ops.creation import full, tensor
 from gradloom.tensors.ops.promotion import promote
 from gradloom.tensors.record import TensorLike, as_tensor, holds_tensors
+from gradloom.tensors.shortcuts import TENSOR_TYPES
 from gradloom.tensors.tensor import Tensor
 
 
@@ -177,3 +178,6 @@ class Parameter(State):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.numpy(), self.requires_grad)
+
+
+TENSOR_TYPES.update((Buffer, Parameter))

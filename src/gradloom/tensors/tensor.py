@@ -29,7 +29,7 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_links", "_node")
     _node: Node
-    _links: tuple[Link, ...]  # its history: see `record`
+    _links: Sequence[Link]  # its history: see `record`
 
     # Makes NumPy hand `array + tensor` to us, rather than copy the tensor to the host.
     __array_ufunc__ = None

@@ -163,11 +163,18 @@ class Training(Epochs):
             yield Steps(step_values(losses), rates[:, 0], seconds)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "origin": self._feed.origin, "sums": dict(self._sums)}
+        return {
+            "position": self.position,
+            "origin": self._feed.origin,
+            "sums": dict(self._sums),
+            "shapes": [[*map(list, shapes)] for shapes in self._feed.deciding_shapes],
+        }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """It leaves the host generator in some earlier state."""
         self.position, self._sums = state_dict["position"], dict(state_dict["sums"])
+        saved_shapes = state_dict.get("shapes", [])
+        self._feed.deciding_shapes[:] = [[*map(tuple, shapes)] for shapes in saved_shapes]
         if state_dict["origin"] is not None:
             host_generator().bit_generator.state = state_dict["origin"]
             self._feed.arrange(self.position)

@@ -11,12 +11,13 @@ import numpy as np
 
 from gradloom.backends.choice import current_device
 from gradloom.data.examples import Batch, Examples, Rows
-from gradloom.dtypes import INT32_MAX, as_dtype
+from gradloom.dtypes import INT32_MAX, Shape, as_dtype
 from gradloom.errors import DataError
 from gradloom.nn import Buffer
 from gradloom.tensors.ops.creation import arange, tensor
 from gradloom.tensors.ops.randomness import host_generator
 from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tracing.compile import expect_short_batch, share_plan, traces_of
 from gradloom.train.distributed.processes import Processes, Share
 from gradloom.train.forms import Source, as_rows, is_memory_mapped
 from gradloom.train.steps import Step
@@ -56,6 +57,11 @@ class Feed(ABC):
     # a checkpoint needs of the order. None while there is no order.
     origin: Any = None
 
+    def __init__(self) -> None:
+        # The shapes of the batches that decided how the step pads later ones. A checkpoint keeps
+        # them, because a padded plan may round otherwise than an exact one.
+        self.deciding_shapes: list[list[Shape]] = []
+
     def attach(self, step: Step) -> None:
         """Run this step from now on."""
         self._step, self._compiled = step, step.compile(step)
@@ -82,8 +88,14 @@ class _Batches(Feed):
     """A user's own batches. Uploads do not wait for the device, so each overlaps a step."""
 
     def __init__(self, batches: Iterable[Any], processes: Processes, batching: Batching) -> None:
+        super().__init__()
         self._batches, self._processes = batches, processes
         self._on_first_batch = batching.on_first_batch
+
+    def attach(self, step: Step) -> None:
+        super().attach(step)
+        if traces := traces_of(self._compiled):
+            traces.history = self.deciding_shapes
 
     def _arrange(self, position: int) -> None:
         self._rest = iter(self._batches)
@@ -119,9 +131,18 @@ class _Uploaded(Feed):
     """Examples that are picked on the host."""
 
     def __init__(self, examples: Examples, batching: Batching, processes: Processes) -> None:
+        super().__init__()
         self._examples, self._batching, self._processes = examples, batching, processes
         self._arrays = [np.asarray(array) for array in examples.arrays]
         self.length = batching.steps_in_epoch(examples)
+
+    def attach(self, step: Step) -> None:
+        super().attach(step)
+        whole_batches, rows_left = self._batching.cut(self._examples)
+        if traces := traces_of(self._compiled):
+            traces.pads = False  # or it would matter which batch a resumed run meets first
+        if whole_batches and self._processes.count == 1:
+            expect_short_batch(self._compiled, self._batching.size, rows_left, whole_batches)
 
     def _arrange(self, position: int) -> None:
         self._order = self._examples.order(self._batching.size, self._batching.shuffle)
@@ -143,6 +164,7 @@ class _Resident(Feed):
     def __init__(
         self, examples: Examples, batching: Batching, processes: Processes, step_number: Buffer
     ) -> None:
+        super().__init__()
         self._examples, self._batching, self._processes = examples, batching, processes
         self._step_number = step_number
         self._tensors = [tensor(array) for array in examples.arrays]
@@ -156,6 +178,8 @@ class _Resident(Feed):
             step.expect(self._examples.split(self._examples.arrays)[1], are_one_batch=False)
         self._whole_step = self._compile_for(step, self._batching.size)
         self._last_step = self._compile_for(step, self._rows_left)
+        if self._whole_batches and self._rows_left and self._processes.count == 1:
+            share_plan(self._whole_step, self._last_step, self._whole_batches)
 
     def _compile_for(self, step: Step, rows: int) -> Callable[[], None]:
         # The function must not hold the feed, which holds it: the device's memory would then wait

@@ -31,6 +31,7 @@ class _CpuProgram(Program):
         super().__init__(plan, functions)
         self._device = device
         self._buffers = {x: np.zeros(len(x.slots), np.uint64) for x in set(plan.launches)}
+        self._buffers_of = [self._buffers[launch] for launch in plan.launches]
         described = {
             x: (functions[x.kernel].handle.address, own.ctypes.data, plan.kernels[x.kernel].groups)
             for x, own in self._buffers.items()
@@ -44,7 +45,7 @@ class _CpuProgram(Program):
         self._arguments = (self._tasks.ctypes.data, len(self._tasks), helpers)
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
-        self._buffers[self.plan.launches[launch]][:] = [block.handle.address for block in blocks]
+        self._buffers_of[launch][:] = [block.handle.address for block in blocks]
 
     def start(self) -> None:
         self._device.workers.run(*self._arguments)
@@ -73,6 +74,7 @@ def _thread_count() -> int:
 
 class CpuDevice(CompiledDevice):
     source_suffix = ".ll"
+    binds_at_offsets = True
 
     def __init__(self, processor: Processor, threads: int) -> None:
         has_float16 = processor.has("f16c") or processor.has("fp-armv8")
@@ -119,7 +121,11 @@ class CpuDevice(CompiledDevice):
         values.view(np.uint8)[:] = block.handle.bytes[: values.nbytes]
 
     def copy_block(self, source: Block, target: Block) -> None:
-        target.handle.bytes[:] = source.handle.bytes
+        target.handle.bytes[: source.size] = source.handle.bytes[: source.size]
+
+    def rest_of(self, block: Block, start: int) -> Block:
+        memory = Memory(block.handle.bytes[start:], block.handle.address + start)
+        return Block(memory, block.size - start)
 
     def wait(self) -> None:
         """A step has ended by the time it returns."""

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 from gradloom import settings
@@ -100,6 +100,7 @@ class _Launches(Program):
             )
             for launch, pointers in zip(plan.launches, self._pointers, strict=True)
         ]
+        self._starts: list[Callable[[], int]] | None = None
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
         parameters = self.plan.kernels[self.plan.launches[launch].kernel].parameters
@@ -122,8 +123,12 @@ class _Launches(Program):
         return address
 
     def start(self) -> None:
-        for node in self._nodes:
-            self._device.driver.launch(node, self._device.stream)
+        driver = self._device.driver
+        if self._starts is None:
+            self._starts = [driver.launcher(node, self._device.stream) for node in self._nodes]
+        for start in self._starts:
+            if code := start():
+                raise driver.error("cuLaunchKernel", code)
 
     def run_timed(self) -> list[float]:
         return time_launches(self._device.driver, self._device.stream, self._nodes)
@@ -161,6 +166,7 @@ class _GraphLaunch(_Launches):
 
 class CudaDevice(CompiledDevice):
     source_suffix = ".ll"
+    binds_at_offsets = True
     driver_errors = (DriverError,)
 
     def __init__(self, driver: Driver, number: int) -> None:
@@ -223,6 +229,9 @@ class CudaDevice(CompiledDevice):
         self.driver.call(
             "cuMemcpyDtoDAsync_v2", target.handle, source.handle, source.size, self.stream
         )
+
+    def rest_of(self, block: Block, start: int) -> Block:
+        return Block(block.handle + start, block.size - start)
 
     def wait(self) -> None:
         self.driver.call("cuStreamSynchronize", self.stream)

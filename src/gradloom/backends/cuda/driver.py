@@ -4,6 +4,7 @@ import ctypes
 import enum
 import functools
 import sys
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -129,10 +130,13 @@ class Driver:
 
     def call(self, name: str, *arguments: Any) -> None:
         if code := self._functions[name](*arguments):
-            text = c_char_p()
-            self._library.cuGetErrorString(code, ctypes.byref(text))
-            reason = text.value.decode() if text.value else "an unknown error"
-            raise DriverError(f"NVIDIA's driver failed in {name}: {reason} (code {code}).", code)
+            raise self.error(name, code)
+
+    def error(self, name: str, code: int) -> DriverError:
+        text = c_char_p()
+        self._library.cuGetErrorString(code, ctypes.byref(text))
+        reason = text.value.decode() if text.value else "an unknown error"
+        return DriverError(f"NVIDIA's driver failed in {name}: {reason} (code {code}).", code)
 
     def get(self, name: str, *arguments: Any, type: Any = c_void_p) -> int:
         """Call a function whose first parameter receives its result."""
@@ -140,9 +144,24 @@ class Driver:
         self.call(name, ctypes.byref(result), *arguments)
         return int(result.value or 0)
 
+    def launcher(self, node: KernelNode, stream: int) -> Callable[[], int]:
+        """A call that launches `node` and returns the code. Its arguments are converted once."""
+        arguments = (
+            node.function,
+            *node.grid,
+            *node.block,
+            node.shared_bytes,
+            stream,
+            node.parameters,
+            None,
+        )
+        pairs = zip(_SIGNATURES["cuLaunchKernel"], arguments, strict=True)
+        # Indexing gives a function of its own, which has no argtypes to check.
+        return functools.partial(self._library["cuLaunchKernel"], *(kind(x) for kind, x in pairs))
+
     def launch(self, node: KernelNode, stream: int) -> None:
-        sizes = (*node.grid, *node.block, node.shared_bytes)
-        self.call("cuLaunchKernel", node.function, *sizes, stream, node.parameters, None)
+        if code := self.launcher(node, stream)():
+            raise self.error("cuLaunchKernel", code)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from gradloom.tensors.ops.attention import Operands, attend
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import broadcast_to
-from gradloom.tensors.record import TensorLike, as_tensor, fused
+from gradloom.tensors.record import TensorLike, as_tensor, fused_at_any_size
 from gradloom.tensors.tensor import Tensor
 
 
@@ -30,7 +30,7 @@ def _shared_among_heads(x: Tensor, query: Tensor) -> Tensor:
 
 
 @in_float32("query", "key", "value")
-@fused
+@fused_at_any_size
 def scaled_dot_product_attention(
     query: TensorLike,
     key: TensorLike,

@@ -9,7 +9,7 @@ from gradloom.nn.functional.reduction import reduce
 from gradloom.tensors.ops.arithmetic import clip, common_shape, where
 from gradloom.tensors.ops.maths import as_float, exp, log, log1p
 from gradloom.tensors.ops.promotion import in_float32
-from gradloom.tensors.record import TensorLike, as_tensor, fused, with_gradient
+from gradloom.tensors.record import TensorLike, as_tensor, fused_at_any_size, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 # PyTorch's limits, which keep binary cross-entropy and its gradient finite at 0 and 1.
@@ -58,7 +58,7 @@ def _weighted(name: str, losses: Tensor, weight: TensorLike) -> Tensor:
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     error = _error("mse_loss", input, target)
@@ -66,21 +66,21 @@ def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") 
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     return reduce(abs(_error("l1_loss", input, target)), reduction)
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def mean_bias_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """The prediction minus the target. It has no minimum, so it suits measuring, not training."""
     return reduce(_error("mean_bias_loss", input, target), reduction)
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def huber_loss(
     input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
@@ -96,7 +96,7 @@ def huber_loss(
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def smooth_l1_loss(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
@@ -109,7 +109,7 @@ def smooth_l1_loss(
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def kl_div(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
@@ -130,7 +130,7 @@ def kl_div(
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def binary_cross_entropy(
     input: TensorLike, target: TensorLike, weight: TensorLike = None, *, reduction: str = "mean"
 ) -> Tensor:
@@ -154,7 +154,7 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def binary_cross_entropy_with_logits(
     input: TensorLike,
     target: TensorLike,

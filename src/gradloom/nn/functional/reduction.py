@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gradloom.errors import UsageError
 from gradloom.tensors.autograd.weighting import Weight, with_weight
+from gradloom.tensors.context import context
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import TensorLike, with_gradient
@@ -54,6 +55,7 @@ def reduce(losses: Tensor, reduction: str) -> Tensor:
 
 def note_labels(ignore_index: int, class_weights: TensorLike) -> None:
     """Tell the batch that is being measured, if there is one, which labels count for what."""
+    context.effects += 1  # so that no eager call skips this
     if (batch := _batch.get()) is not None:
         batch.ignore_index, batch.class_weights = ignore_index, class_weights
 

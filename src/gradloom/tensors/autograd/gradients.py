@@ -8,7 +8,7 @@ from gradloom.graph import build
 from gradloom.tensors.autograd.loss_scaling import is_scaled, scaled_backward
 from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
 from gradloom.tensors.ops.promotion import cast
-from gradloom.tensors.record import fused
+from gradloom.tensors.record import fused_at_any_size
 from gradloom.tensors.tensor import Tensor
 
 
@@ -65,7 +65,7 @@ def _check(loss: Tensor, tensors: list[Tensor]) -> None:
         )
 
 
-@fused
+@fused_at_any_size
 def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     """The gradient of `loss` for each of `tensors`, at the values of the forward pass."""
     if isinstance(tensors, Tensor):

@@ -9,7 +9,6 @@ from gradloom.backends.device import Device, Executable, Storage
 from gradloom.dtypes import FLOATS, DType, Precision, Shape, as_array, as_dtype
 from gradloom.errors import UsageError
 from gradloom.graph import build
-from gradloom.graph.node import Graph
 from gradloom.tensors.autograd.gradients import Unreached, history_of
 from gradloom.tensors.eager import Data, require_addressable, stored
 from gradloom.tensors.ops.promotion import WeakFloat
@@ -17,7 +16,7 @@ from gradloom.tensors.record import as_tensor
 from gradloom.tensors.state import Parameter, State
 from gradloom.tensors.tensor import Link, Tensor
 from gradloom.tensors.tracing.nesting import Structure, put_together
-from gradloom.tensors.tracing.recording import record_function
+from gradloom.tensors.tracing.recording import Recording, record_function
 
 
 class Input(NamedTuple):
@@ -99,26 +98,31 @@ class _GradientBarrier:
             results[number]._links = links
 
 
+def record_call(
+    function: Callable[..., Any], structure: Structure, leaves: Sequence[Any], precision: Precision
+) -> Recording:
+    """`structure` is that of (the positional arguments, the keywords)."""
+
+    def call(arguments: list[Tensor]) -> Any:
+        positional, keywords = put_together(structure, iter(arguments))
+        return function(*positional, **keywords)
+
+    return record_function(call, [_placeholder(leaf) for leaf in leaves], precision)
+
+
+def resized(leaf: Any, shape: Shape) -> Any:
+    """A leaf of the same kind with another shape. It is good only for tracing."""
+    described = describe_argument(leaf)
+    assert described is not None
+    return leaf if shape == described.shape else Tensor._of(build.leaf(shape, described.dtype))
+
+
 class Replay:
     """One trace of a function, compiled for one device."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        structure: Structure,
-        leaves: list[Any],
-        device: Device,
-        precision: Precision,
-        prepare: Callable[[Graph], Executable],
-    ) -> None:
-        def call(arguments: list[Tensor]) -> Any:
-            positional, keywords = put_together(structure, iter(arguments))
-            return function(*positional, **keywords)
-
-        recording = record_function(call, [_placeholder(leaf) for leaf in leaves], precision)
+    def __init__(self, recording: Recording, device: Device, executable: Executable) -> None:
         trace, results, sources = recording.trace, recording.results, recording.sources
-
-        self.graph, self.guards = recording.graph, recording.guards
+        self.executable, self.guards = executable, recording.guards
         self._device = device
         self._returned = recording.structure
         self._flags_set = trace.flags_set
@@ -133,7 +137,6 @@ class Replay:
         # A training step's results have no history, so that keeping its losses keeps no batches.
         trains = any(isinstance(state, Parameter) for state in trace.assigned)
         self._barrier = None if trains else _GradientBarrier(results, recording.arguments)
-        self.executable = prepare(self.graph)
 
     def _storages(self, leaves: Sequence[Any]) -> list[Storage]:
         # These loops run for each parameter on every step, so their usual path calls nothing.

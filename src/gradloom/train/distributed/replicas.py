@@ -59,7 +59,8 @@ class SharedStep(TrainingStep):
         self._move = compile(functools.partial(_move, optimizer), precision=objective.precision)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., None]:
-        find_gradients = super().compile(function)
+        # A checkpoint has only the first process's history of shapes, so none may matter.
+        find_gradients = compile(function, precision=self._objective.precision, pad=False)
 
         def step(*arguments: Any) -> None:
             buckets, layout = find_gradients(*arguments)
