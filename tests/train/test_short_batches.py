@@ -31,7 +31,7 @@ def test_fit_evaluate_and_predict_make_one_plan_each(is_resident, monkeypatch, c
     monkeypatch.setenv("GRADLOOM_VERBOSE", "1")
     for pair in zip(fit_and_use("cpu"), expected, strict=True):
         assert not difference(*pair, 1e-5)
-    assert capsys.readouterr().err.count(" launches of ") <= 4
+    assert capsys.readouterr().err.count(" launches of ") == 3
 
 
 class Pooled(nn.Module):

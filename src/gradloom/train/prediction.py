@@ -22,7 +22,7 @@ from gradloom.nn.activations import Softmax
 from gradloom.nn.containers import last_layer
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.tracing.compile import compile
+from gradloom.tensors.tracing.compile import compile, expect_short_batch
 from gradloom.train.arguments import accepts, in_mode, require_model
 from gradloom.train.float16_range import find_overflow, is_f16
 from gradloom.train.forms import (
@@ -111,7 +111,7 @@ def find_answers(
     else:
         batches = _batches(model, data, batch_size, preprocessing)
 
-    forward = compile(lambda inputs: main_output(call(model, inputs)), precision=precision)
+    forward = compile_forward(model, pictures or data, batch_size, precision)
     answers, share, has_shares = [], None, kept != "none"
     # Probabilities may fill much of the memory. This grows in place, where a list of batches
     # would have to be copied whole.
@@ -152,6 +152,28 @@ def find_answers(
         unreadable,
         preprocessing.bounds(result) if isinstance(preprocessing, TablePreprocessing) else None,
     )
+
+
+def compile_forward(
+    model: Callable[..., Any], data: Any, batch_size: int, precision: str
+) -> Callable[[Any], Any]:
+    """The model on a batch of inputs. The last batch of `data` will need no plan of its own."""
+    forward = compile(lambda inputs: main_output(call(model, inputs)), precision=precision)
+    if (rows := _expected_rows(data, batch_size)) > batch_size:
+        expect_short_batch(forward, batch_size, rows % batch_size)
+    return forward
+
+
+def _expected_rows(data: Any, batch_size: int) -> int:
+    """0 where they are not known before they are read. A wrong guess only costs a plan."""
+    if isinstance(data, Examples):
+        return data.count(batch_size, False)
+    if isinstance(data, tuple | Mapping) and data:
+        first = next(iter(data.values() if isinstance(data, Mapping) else data))
+        return _expected_rows(first, batch_size)
+    if isinstance(data, list):
+        return len(data) if _is_one_part(data) else 0
+    return next(iter(getattr(data, "shape", ())), 0)
 
 
 def _joined(results: list[Array]) -> Array:

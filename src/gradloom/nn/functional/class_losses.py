@@ -17,7 +17,7 @@ from gradloom.tensors.ops.indexing import checked_indices, gather_rows
 from gradloom.tensors.ops.maths import as_float, exp, log
 from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import recomputed
-from gradloom.tensors.record import TensorLike, fused, with_gradient
+from gradloom.tensors.record import TensorLike, fused_at_any_size, with_gradient
 from gradloom.tensors.tensor import Tensor
 
 _compared: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("compared", default=None)
@@ -103,7 +103,7 @@ def _expected_surprise(logits: Tensor, shares: Tensor | float, weights: Tensor |
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def cross_entropy(
     input: TensorLike,
     target: TensorLike,
@@ -141,7 +141,7 @@ def cross_entropy(
 
 
 @in_float32("input", "target")
-@fused
+@fused_at_any_size
 def nll_loss(
     input: TensorLike,
     target: TensorLike,

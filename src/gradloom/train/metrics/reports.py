@@ -12,11 +12,10 @@ from gradloom.dtypes import Array
 from gradloom.errors import DataError, RangeError, ShapeError, UsageError
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
-from gradloom.tensors.tracing.compile import compile
 from gradloom.train.arguments import in_mode, require_model
 from gradloom.train.forms import as_batch, as_source
 from gradloom.train.metrics import scores
-from gradloom.train.named import call, main_output
+from gradloom.train.prediction import compile_forward
 
 
 def targets_and_outputs(
@@ -32,7 +31,7 @@ def targets_and_outputs(
     source, batch_size = as_source(data), checked_count("batch_size", batch_size)
     max_rows = None if max_rows is None else checked_count("max_rows", max_rows)
     batches = source.batches(batch_size) if isinstance(source, Examples) else map(as_batch, source)
-    forward = compile(lambda inputs: main_output(call(model, inputs)), precision=precision)
+    forward = compile_forward(model, source, batch_size, precision)
     all_targets, outputs, rows = [], [], 0
     with in_mode(model, training=False), no_grad():
         for inputs, targets in batches:
