@@ -140,18 +140,38 @@ def test_eager_padding_hides_no_bad_index_and_adds_none(device):
         F.embedding([*[0] * 129, 9], table)
 
 
-def test_a_repeated_eager_call_has_the_gradients_of_the_first(device):
-    weight, x = nn.Parameter(normal(4, 3)), gl.tensor(normal(5, 3))
+def test_a_repeated_eager_call_has_the_gradients_of_the_first():
+    weight, unused = nn.Parameter(normal(4, 3)), nn.Parameter(normal(2))
+    x, other = gl.tensor(normal(4, 3, seed=1)), gl.tensor(normal(4, 3, seed=2))
 
-    def gradients():
-        loss = F.gelu(F.linear(x, weight=weight), "tanh").sum()
+    def gradients(wiring):
+        second = {"apart": other, "tied": weight, "twice": x, "detached": x.detach()}[wiring]
+        outputs = F.gelu(F.linear(x, weight=weight), "tanh"), F.linear(second, weight)
+        loss = F.mse_loss(*outputs)
         weight.assign(weight + 1)  # the gradient is that at the values of the forward pass
-        first = gl.grad(loss, [x, weight])
+        first = gl.grad(loss, [x, weight, unused])
         weight.assign(normal(4, 3))
-        return [*first, *gl.grad((first[0] ** 2).sum(), [x])]
+        return [x.numpy() for x in (*first, *gl.grad((first[0] ** 2).sum(), [x, weight]))]
 
-    for slow, short in zip(gradients(), gradients(), strict=True):
-        assert slow.numpy().any() and not difference(short, slow)
+    gl.use_device("reference")
+    for wiring in "apart", "tied", "twice", "detached":
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GRADLOOM_FIND_NAN", "1")  # which takes no shortcut
+            expected = gradients(wiring)
+        for _ in range(3):
+            assert not any(map(difference, gradients(wiring), expected, [1e-6] * 5))
+
+
+def test_a_repeated_eager_loss_keeps_its_weight():
+    def trained(labels):
+        logits = nn.Parameter(normal(4, 3))
+        optimizer = optim.SGD([logits], 1.0, accumulation_steps=len(labels))
+        for own in labels:
+            optimizer.minimize(F.cross_entropy(logits, gl.tensor(own)))
+        return logits.numpy()
+
+    one_each = [np.where(np.arange(4) == row, 2, -100) for row in range(2)]
+    assert not difference(trained([*one_each, [-100, -100, 2, 2]]), trained([[2] * 4]), 1e-6)
 
 
 def test_a_repeated_eager_call_still_reads_values_and_draws():

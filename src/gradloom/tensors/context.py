@@ -39,9 +39,10 @@ class _Context(threading.local):
     is_scanning = False  # operations build the one step that `gl.scan` repeats
     loss_scale: "Tensor | None" = None  # by which the backward pass under way is multiplied
     attributes: "AttributeLog | None" = None  # is told of each attribute of a module that is used
-    # Counts what makes a fused call more than a function of its arguments: reading a value,
-    # assigning one, or telling a caller something. See shortcuts.py.
+    # Counts what makes a fused call more than a function of its arguments: reading a value, or
+    # assigning one. See shortcuts.py.
     effects = 0
+    is_observed = False  # a caller is told of the calls below it, so their Python must run
     stored_reads: "StoredReads | None" = None  # of the eager forward pass that is running
 
 

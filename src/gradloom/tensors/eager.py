@@ -65,15 +65,18 @@ def _data_of(node: Node) -> Data | None:
 def compute(
     nodes: Sequence[Node],
     name: str | None = None,
-    on_run: Callable[[Sequence[Node], Executable], None] | None = None,
+    on_run: Callable[[Sequence[Node], Executable, Sequence[Node]], None] | None = None,
     *,
     shares_plans: bool = False,
 ) -> list[Node]:
     """For each node, an input node that holds its value.
 
-    `name` is for the debug mode. If anything has to run, `on_run` is told its inputs and what ran.
+    `name` is for the debug mode. If anything has to run, `on_run` is told of the graph's
+    inputs, its executable and its outputs.
     """
     context.effects += 1
+    if len(nodes) == 1 and type(nodes[0].attribute) is Data:  # as most assignments are
+        return [build.leaf(nodes[0].shape, nodes[0].dtype, nodes[0].attribute)]
     data = {node: _data_of(node) for node in nodes}
     pending = [node for node, known in data.items() if known is None]
     if pending:
@@ -92,7 +95,7 @@ def compute(
         if settings.finds_nan():
             check_results(graph, storages, results, name)
         if on_run is not None:
-            on_run(inputs, executable)
+            on_run(inputs, executable, pending)
         data.update(zip(pending, map(Data, results), strict=True))
     return [build.leaf(node.shape, node.dtype, data[node]) for node in nodes]
 

@@ -12,7 +12,7 @@ from gradloom.graph.node import Node
 from gradloom.tensors.context import context, deferring
 from gradloom.tensors.eager import compute, data_node, require_addressable
 from gradloom.tensors.finding_nan import running_operation
-from gradloom.tensors.shortcuts import remember, shortcuts, signature_of
+from gradloom.tensors.shortcuts import CallKey, remember, shortcuts, signature_of, takes_shortcuts
 from gradloom.tensors.tensor import Link, Rule, Tensor
 
 # A tensor, or anything NumPy makes an array of.
@@ -93,18 +93,19 @@ def fused(
         if context.deferred:
             return function(*arguments, **keywords)
         values, key = (*arguments, *keywords.values()), None
-        if (signature := signature_of(values)) is not None and not settings.finds_nan():
-            device, names = current_device(), tuple(keywords)
-            key = function, device, context.grad_enabled, names, signature
+        if (signature := signature_of(values)) is not None and takes_shortcuts():
+            device = current_device()
+            key = CallKey(function, tuple(keywords), signature, device, context.grad_enabled)
             if (shortcut := shortcuts.get(key)) is not None:
-                return shortcut.run(function, values, names, device)  # type: ignore[return-value]
+                return shortcut.run(key, values)  # type: ignore[return-value]
         effects = context.effects
         with deferring(None):
             result = function(*arguments, **keywords)
-        is_pure = key and context.effects == effects and type(result) is Tensor
         items = result if isinstance(result, list | tuple) else [result]
         tensors = [item for item in items if isinstance(item, Tensor)]
-        on_run = functools.partial(remember, key, values, tensors[0]) if is_pure else None
+        on_run = None
+        if key and context.effects == effects and isinstance(result, Tensor):
+            on_run = functools.partial(remember, key, values, result)
         nodes = compute(
             [tensor._node for tensor in tensors], None, on_run, shares_plans=shares_plans
         )

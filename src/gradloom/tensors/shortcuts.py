@@ -6,14 +6,16 @@ the same shapes, types and plain values. So a second such call goes straight to 
 result's history is built only if somebody asks for it, by running the function then.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gradloom import settings
 from gradloom.backends.device import Device, Executable
 from gradloom.dtypes import DType, Shape
-from gradloom.graph.node import Node
+from gradloom.graph.node import Graph, Node, capture
 from gradloom.graph.ops import Op
-from gradloom.tensors.context import recording_history
+from gradloom.tensors.autograd.weighting import Weight, WeightedLoss, weight_of, with_weight
+from gradloom.tensors.context import context, recording_history
 from gradloom.tensors.eager import Data
 from gradloom.tensors.tensor import Link, Tensor
 
@@ -21,6 +23,10 @@ _MOST_KEPT = 512
 _PLAIN = frozenset({type(None), bool, int, str})
 # Tensors that mean nothing but their values. state.py adds parameters and buffers.
 TENSOR_TYPES: set[type] = {Tensor}
+
+
+def takes_shortcuts() -> bool:
+    return not (context.is_observed or settings.finds_nan())
 
 
 def _described(value: Any) -> object:
@@ -51,23 +57,20 @@ def signature_of(values: Sequence[Any]) -> tuple[object, ...] | None:
     return tuple(signature)
 
 
-class _LateHistory(Sequence[Link]):
-    """The links of a result that took the short path."""
+class LateHistory(Sequence[Link]):
+    """The links of a result that took a short path, which are built when they are first read."""
 
-    __slots__ = ("_function", "_links", "_names", "_node", "_values")
+    __slots__ = ("_build", "_links", "_node", "call")
 
-    def __init__(
-        self, function: Callable[..., Any], values: list[Any], names: Sequence[str], node: Node
-    ) -> None:
-        self._function, self._values, self._names, self._node = function, values, names, node
+    def __init__(self, build: Callable[[], Tensor], node: Node, call: "Call | None" = None) -> None:
+        """`build` makes the result again, with its history. `node` holds the result's value."""
+        self._build, self._node, self.call = build, node, call
         self._links: Sequence[Link] | None = None
 
     def _built(self) -> Sequence[Link]:
         if self._links is None:
-            count = len(self._values) - len(self._names)
-            keywords = dict(zip(self._names, self._values[count:], strict=True))
             with recording_history():
-                result = self._function(*self._values[:count], **keywords)
+                result = self._build()
             result._node = self._node  # a rule may hold the result, which is computed already
             self._links = result._links
         return self._links
@@ -85,50 +88,94 @@ class _LateHistory(Sequence[Link]):
         return self._built()[index]
 
 
+class CallKey(NamedTuple):
+    """Calls with equal keys build equal graphs."""
+
+    function: Callable[..., Any]
+    keywords: tuple[str, ...]  # of the last arguments
+    signature: tuple[object, ...]
+    device: Device
+    keeps_history: bool
+
+
+class Call(NamedTuple):
+    key: CallKey
+    values: Sequence[Any]  # all the arguments
+
+    def __call__(self) -> Any:
+        count = len(self.values) - len(self.key.keywords)
+        keywords = dict(zip(self.key.keywords, self.values[count:], strict=True))
+        return self.key.function(*self.values[:count], **keywords)
+
+
 class Shortcut(NamedTuple):
     executable: Executable
     sources: list[int]  # for each input of the graph, the number of its argument
     shape: Shape
     dtype: DType
     has_history: bool
+    weigh: Callable[[Sequence[Any]], Weight] | None  # gives a loss its weight, from the arguments
 
-    def run(
-        self,
-        function: Callable[..., Any],
-        values: Sequence[Any],
-        names: Sequence[str],
-        device: Device,
-    ) -> Tensor:
-        """`values` are all the arguments, and `names` are the keywords of the last ones."""
-        executable, sources, shape, dtype, has_history = self
+    def run(self, key: CallKey, values: Sequence[Any]) -> Tensor:
+        executable, sources, shape, dtype, has_history, weigh = self
+        device = key.device
         (storage,) = executable.run([values[at]._node.attribute.on(device) for at in sources])
         result = Tensor._of(node := Node(Op.INPUT, (), shape, dtype, Data(storage)))
+        if has_history or weigh:
+            # A parameter may have moved by the time that the history or the weight is needed.
+            values = [x._snapshot() if isinstance(x, Tensor) else x for x in values]
         if has_history:
-            # A parameter may have moved by the time that the history is built.
-            held = [x._snapshot() if isinstance(x, Tensor) else x for x in values]
-            result._links = _LateHistory(function, held, names, node)
-        return result
+            result._links = LateHistory(call := Call(key, values), node, call)
+        return with_weight(result, weigh(values)) if weigh else result
 
 
-# By the function, the device, whether history is kept, the keywords and the signature.
-shortcuts: dict[Hashable, Shortcut] = {}
+shortcuts: dict[CallKey, Shortcut] = {}
+
+
+def _weighing(weight: Weight, numbers: dict[Node, int]) -> Callable[[Sequence[Any]], Weight] | None:
+    """A weight is seldom used, so it stays a graph. None unless the arguments decide it."""
+    if not isinstance(weight.value, Tensor):
+        return lambda _: weight
+    graph, inputs = capture([weight.value._node])
+    if not all(node in numbers for node in inputs):
+        return None
+    sources, empty = [numbers[node] for node in inputs], weight._replace(value=0)
+
+    def weigh(values: Sequence[Any]) -> Weight:
+        (node,) = applied(graph, (values[at]._node for at in sources))
+        return empty._replace(value=Tensor._of(node))
+
+    return weigh
+
+
+def applied(graph: Graph, inputs: Iterable[Node]) -> list[Node]:
+    """The outputs of a copy of `graph` that takes these nodes."""
+    remaining, copies = iter(inputs), list[Node]()
+    for op, operands, shape, dtype, attribute in graph.flat_nodes:
+        own = tuple([copies[at] for at in operands])
+        copies.append(next(remaining) if op is Op.INPUT else Node(op, own, shape, dtype, attribute))
+    return [copies[at] for at in graph.outputs]
 
 
 def remember(
-    key: Hashable,
+    key: CallKey,
     values: Sequence[Any],
     result: Tensor,
     inputs: Sequence[Node],
     executable: Executable,
+    _: Sequence[Node],
 ) -> None:
     """Keep a shortcut, if the graph's `inputs` are all arguments, and no two of those are one."""
     tensors = [(x._node, at) for at, x in enumerate(values) if isinstance(x, Tensor)]
-    numbers = dict(tensors)
+    numbers, weight = dict(tensors), weight_of(result)
     if len(numbers) < len(tensors) or not all(node in numbers for node in inputs):
+        return
+    weigh = weight and _weighing(weight, numbers)
+    if type(result) is not (WeightedLoss if weigh else Tensor):
         return
     if len(shortcuts) >= _MOST_KEPT:
         shortcuts.clear()  # one call of each operation fills it again
-    sources = [numbers[node] for node in inputs]
+    sources, node = [numbers[node] for node in inputs], result._node
     shortcuts[key] = Shortcut(
-        executable, sources, result.shape, result._node.dtype, bool(result._links)
+        executable, sources, node.shape, node.dtype, bool(result._links), weigh
     )

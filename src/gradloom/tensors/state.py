@@ -1,5 +1,6 @@
 """Parameters and buffers: the only values that change."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from gradloom.tensors.ops.creation import full, tensor
 from gradloom.tensors.ops.promotion import promote
 from gradloom.tensors.record import TensorLike, as_tensor, holds_tensors
 from gradloom.tensors.shortcuts import TENSOR_TYPES
-from gradloom.tensors.tensor import Tensor
+from gradloom.tensors.tensor import Link, Tensor
 
 
 def _to_state(gradient: Tensor, value: Tensor) -> Tensor:
@@ -29,6 +30,11 @@ def _to_state(gradient: Tensor, value: Tensor) -> Tensor:
             "Compute it inside the function, or detach() it."
         )
     return gradient
+
+
+def state_read_by(links: Sequence[Link]) -> Tensor | None:
+    """The parameter or buffer, if these are the links of a value that was read of one."""
+    return links[0][0] if links[0][1] is _to_state else None
 
 
 class State(Tensor):

@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Sequence
 from gradloom.backends.choice import current_device
 from gradloom.graph import build
 from gradloom.graph.node import Graph, Node, capture
-from gradloom.graph.ops import Op
 from gradloom.tensors.context import context, deferring, no_grad
 from gradloom.tensors.eager import Data, executable_of, stored
+from gradloom.tensors.shortcuts import applied
 from gradloom.tensors.tensor import Tensor
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -39,13 +39,7 @@ def apply_pure(key: Hashable, function: Function, tensors: Sequence[Tensor]) -> 
         found = _graphs[key] = _graph_of(function, nodes)
     graph, sources = found
     if context.deferred:
-        inputs, copies = (nodes[at] for at in sources), list[Node]()
-        for op, operands, shape, dtype, attribute in graph.flat_nodes:
-            own = tuple([copies[at] for at in operands])
-            copies.append(
-                next(inputs) if op is Op.INPUT else Node(op, own, shape, dtype, attribute)
-            )
-        return [Tensor._of(copies[at]) for at in graph.outputs]
+        return [*map(Tensor._of, applied(graph, (nodes[at] for at in sources)))]
     device = current_device()
     results = executable_of(device, graph).run([stored(nodes[at]).on(device) for at in sources])
     outputs = (graph.flat_nodes[at] for at in graph.outputs)

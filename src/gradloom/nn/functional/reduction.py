@@ -33,9 +33,11 @@ def batch_of_many() -> Iterator[BatchOfMany]:
     A NaN would spoil the whole, also from inside a user's loss that adds other terms to the mean.
     """
     token = _batch.set(batch := BatchOfMany())
+    was_observed, context.is_observed = context.is_observed, True
     try:
         yield batch
     finally:
+        context.is_observed = was_observed
         _batch.reset(token)
 
 
@@ -55,7 +57,6 @@ def reduce(losses: Tensor, reduction: str) -> Tensor:
 
 def note_labels(ignore_index: int, class_weights: TensorLike) -> None:
     """Tell the batch that is being measured, if there is one, which labels count for what."""
-    context.effects += 1  # so that no eager call skips this
     if (batch := _batch.get()) is not None:
         batch.ignore_index, batch.class_weights = ignore_index, class_weights
 

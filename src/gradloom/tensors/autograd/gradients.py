@@ -6,9 +6,9 @@ from gradloom.dtypes import FLOATS
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.tensors.autograd.loss_scaling import is_scaled, scaled_backward
+from gradloom.tensors.autograd.tapes import through_tape
 from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
 from gradloom.tensors.ops.promotion import cast
-from gradloom.tensors.record import fused_at_any_size
 from gradloom.tensors.tensor import Tensor
 
 
@@ -65,7 +65,6 @@ def _check(loss: Tensor, tensors: list[Tensor]) -> None:
         )
 
 
-@fused_at_any_size
 def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
     """The gradient of `loss` for each of `tensors`, at the values of the forward pass."""
     if isinstance(tensors, Tensor):
@@ -77,7 +76,10 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
         )
     wanted = list(tensors)
     _check(loss, wanted)
+    return gradients_with_weight(through_tape(_gradients, loss, wanted), weight_of(loss))
 
+
+def _gradients(loss: Tensor, wanted: Sequence[Tensor]) -> list[Tensor]:
     one = Tensor._of(build.constant(1, loss.shape, loss._node.dtype))
     history = history_of([loss])
 
@@ -85,13 +87,12 @@ def grad(loss: Tensor, tensors: Iterable[Tensor]) -> list[Tensor]:
         return pull_back([(loss, seed)], history, wanted)
 
     gradients = scaled_backward(loss, history, backward) if is_scaled(loss) else backward(one)
-    complete = [
+    return [
         Unreached._of(build.constant(0, tensor.shape, tensor._node.dtype))
         if found is None
         else found
         for tensor, found in zip(wanted, gradients, strict=True)
     ]
-    return gradients_with_weight(complete, weight_of(loss))
 
 
 def made_from(sources: Iterable[Tensor], history: Sequence[Tensor]) -> set[int]:

@@ -5,15 +5,19 @@ class weights. The mean over several batches is therefore sum(loss * weight) / s
 that denominator as the weight, and the same holds for the gradients.
 """
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import DTypeLike
 
 from gradloom.graph.node import Node
-from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Axes, Tensor
+
+if TYPE_CHECKING:
+    from gradloom.tensors.record import TensorLike
 
 
 class Weight(NamedTuple):
