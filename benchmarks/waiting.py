@@ -73,7 +73,7 @@ def mlp(layers, widths):
 
 
 def show(name, ours, theirs, unit="µs", scale=1e6):
-    figures = f"gradloom {ours * scale:.1f} {unit}, PyTorch {theirs * scale:.1f} {unit}"
+    figures = f"gradloom {ours * scale:.4g} {unit}, PyTorch {theirs * scale:.4g} {unit}"
     print(f"{name}: {figures}, ratio {ours / theirs:.2f}", flush=True)
 
 
@@ -184,8 +184,13 @@ def time_lengths(sides, steps):
 
     calls = [(tokens,) for tokens in rows]
     with alone():
-        totals = [sides.seconds(train, calls) * steps for train in (train_ours, train_theirs)]
-    show(f"{steps} steps on {len(set(lengths[:steps]))} lengths", *totals, "s", 1)
+        firsts, laters = (
+            np.array([sides.seconds(train, part) for train in (train_ours, train_theirs)])
+            for part in (calls[:100], calls[100:])
+        )
+    show("the first 100 steps, each at a new length", *firsts * 100, "s", 1)
+    show("a later step", *laters, "ms", 1e3)
+    show(f"all {steps} steps", *firsts * 100 + laters * (steps - 100), "s", 1)
     errors = np.abs(np.array([float(x) for x in own]) / [float(x) for x in peer] - 1)
     print(f"last losses: {float(own[-1]):.4f} and {float(peer[-1]):.4f}")
     print(f"their largest relative difference in 100 steps: {errors[:100].max():.1e}")
@@ -200,6 +205,8 @@ def main(command_line=None):
     add("--steps", type=positive(int), default=2000, help="of `lengths`; default: %(default)s")
     add("--cpu-time", action="store_true", help="one thread and its CPU time, on a busy machine")
     arguments = parser.parse_args(command_line)
+    if arguments.steps <= len(LENGTHS):
+        parser.error(f"--steps must be more than the {len(LENGTHS)} lengths")
     if arguments.cpu_time:
         os.environ["GRADLOOM_THREADS"] = "1"
     if threads := os.environ.get("GRADLOOM_THREADS"):

@@ -104,14 +104,17 @@ class Template:
         self.variables = list(self._witnesses)
         found = (x for own in self.numbers.values() for x in own if isinstance(x, Number))
         self.varying_numbers = list(dict.fromkeys(found))
-        self._distinct_axes = {self.axes[place] for place in self.numbers}
+        # `match` runs at every new length, so it works out each kind of shape only once.
+        self._kinds = list(dict.fromkeys(self.axes[place] for place in self.numbers))
+        kinds = {axes: kind for kind, axes in enumerate(self._kinds)}
+        self._fixed = [(at, node) for at, node in enumerate(self.nodes) if at not in self.numbers]
+        self._differing = [
+            (place, kinds[self.axes[place]], own, any(isinstance(x, Number) for x in own))
+            for place, own in self.numbers.items()
+        ]
 
     def varies(self, place: int) -> bool:
         return any(map(is_varying, self.axes[place]))
-
-    def shapes(self, extents: Mapping[Variable, int]) -> dict[object, tuple[int, ...]]:
-        """The shape that goes with the axes of each node that differs."""
-        return {axes: tuple(extent_of(x, extents) for x in axes) for axes in self._distinct_axes}
 
     def match(self, graph: Graph) -> Values | None:
         """The values that turn the template into `graph`, if there are any."""
@@ -122,13 +125,17 @@ class Template:
             if axis >= len(nodes[place].shape) or nodes[place].shape[axis] < multiple:
                 return None
             extents[variable] = nodes[place].shape[axis] // multiple
-        shapes, numbers = self.shapes(extents), dict[Number, Scalar]()
-        for place, (node, own) in enumerate(zip(nodes, self.nodes, strict=True)):
-            if (expected := self.numbers.get(place)) is None:
-                if node != own:
+        shapes = [tuple(extent_of(x, extents) for x in axes) for axes in self._kinds]
+        numbers: dict[Number, Scalar] = {}
+        if any(nodes[place] != node for place, node in self._fixed):
+            return None
+        for place, kind, expected, has_numbers in self._differing:
+            node, own = nodes[place], self.nodes[place]
+            if not has_numbers:
+                if node != (own.op, own.operands, shapes[kind], own.dtype, own.attribute):
                     return None
                 continue
-            if node.shape != shapes[self.axes[place]] or _skeleton(node) != _skeleton(own):
+            if node.shape != shapes[kind] or _skeleton(node) != _skeleton(own):
                 return None
             for number, given in zip(expected, _numbers_in(node)[0], strict=True):
                 if isinstance(number, Number):
