@@ -28,7 +28,7 @@ BFLOAT16_TOLERANCE = 2**-6  # which ONNX's own runner allows that type
 
 CASES_A_GRAPH = 50
 # Of every so many cases, one is compiled in a usual run. The long run takes them all.
-STRIDES = {"cpu": 4, "cuda": 1, "vulkan": 120, "webgpu": 120, "opencl": 120}
+STRIDES = {"cpu": 12, "cuda": 1, "vulkan": 120, "webgpu": 120, "opencl": 120}
 
 
 def as_array(value):
