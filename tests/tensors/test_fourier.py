@@ -67,6 +67,7 @@ def test_complex_arithmetic():
     assert_close((2 - b * x / y + 1j)[1, 1:] / 3, (2 - b * a / b + 1j)[1, 1:] / 3)
     assert_close(gl.ones(4) * y + gl.ones(4), b + 1)
     assert_close(y[1::2].angle(), np.angle(b[1::2]))
+    assert_close(gl.abs(gl.fft.fft([1j, 2])), abs(np.fft.fft([1j, 2])))
     with pytest.raises(DTypeError, match="Use fft"):
         gl.fft.rfft(x)
 

@@ -135,7 +135,9 @@ def test_a_scatter_refuses_what_does_not_fit():
     with pytest.raises(RangeError, match="Index 3 is out of range"):
         gl.scatter(gl.zeros(3), [3], 1)
     with pytest.raises(ShapeError, match="put_along_axis moves single elements"):
-        gl.scatter(gl.zeros((4, 3)), integers(4, 2, 2), normal(2, 2))
+        gl.scatter_add(gl.zeros((4, 2)), integers(4, 2, 2), gl.ones((2, 2)))
+    with pytest.raises(ShapeError, match=r"take would give, \(2, 3\)"):
+        gl.scatter(gl.zeros((4, 3)), [0, 1], normal(2))
     with pytest.raises(DTypeError, match="float32 values into a tensor of int32"):
         gl.scatter_add([1, 2], [0], 0.5)
 

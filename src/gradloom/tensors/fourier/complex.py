@@ -13,7 +13,7 @@ from gradloom.tensors.ops.creation import zeros
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.ops.shapes import stack
 from gradloom.tensors.ops.trigonometry import arctan2
-from gradloom.tensors.record import fused
+from gradloom.tensors.record import fused, holds_tensors
 from gradloom.tensors.tensor import Tensor
 
 
@@ -104,12 +104,12 @@ class Complex(_Parts):
 def is_complex(value: Any) -> bool:
     if isinstance(value, Complex | Tensor):
         return isinstance(value, Complex)
-    return isinstance(value, complex | np.ndarray | np.generic) and np.iscomplexobj(value)
+    return not holds_tensors(value) and np.iscomplexobj(value)
 
 
 def as_complex(value: Any) -> Complex:
     """A `Complex`, a complex array or number, or anything real."""
     if is_complex(value):
-        return Complex(as_float(value.real), as_float(value.imag))
+        return Complex(as_float(np.real(value)), as_float(np.imag(value)))
     real = as_float(value)
     return Complex(real, zeros(real.shape))

@@ -45,8 +45,10 @@ def stft(
     pad_mode: str = "reflect",
     normalized: bool = False,
     onesided: bool = True,
+    return_complex: bool = True,
 ) -> Complex:
     """The spectra [..., frequencies, frames] of windows that slide along real `x` [..., time]."""
+    checked_choice("return_complex", return_complex, True)
     x, (hop, window) = as_float(x), _hop_and_window(n_fft, hop_length, win_length, window)
     mode, margin = _PADDINGS[checked_choice("pad_mode", pad_mode, *_PADDINGS)], n_fft // 2 * center
     if x.ndim == 0 or x.shape[-1] + 2 * margin < n_fft:

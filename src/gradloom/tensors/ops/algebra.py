@@ -10,6 +10,7 @@ from gradloom.tensors.ops.axes import resolve_axes, whole_numbers
 from gradloom.tensors.ops.maths import as_float, nan_to_num, sqrt
 from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.shapes import moveaxis, pad
+from gradloom.tensors.pytorch_hints import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused
 from gradloom.tensors.tensor import Axes, Tensor
 
@@ -84,6 +85,7 @@ def vector_norm(x: Tensor, order: float, axes: Axes, *, keepdims: bool = False) 
     return _root(terms.sum(axes, keepdims=keepdims), order)
 
 
+@numpy_keywords
 @in_float32("x")
 @fused
 def norm(

@@ -116,6 +116,9 @@ def negative(x: TensorLike) -> Tensor:
 
 def abs(x: TensorLike) -> Tensor:
     """The absolute value. Its gradient at 0 is 0."""
+    if isinstance(x, tuple) and hasattr(x, "imag"):  # a gl.fft.Complex
+        magnitude: Tensor = operator.abs(x)  # type: ignore[arg-type]
+        return magnitude
     operand = as_tensor(x)
     if operand._node.dtype in (DType.BOOL, DType.UINT8):
         return operand

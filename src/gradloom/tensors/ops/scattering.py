@@ -8,6 +8,8 @@ segments. No result depends on the order in which threads run.
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gradloom.checks import checked_choice, checked_count
 from gradloom.dtypes import FLOATS, HALVES, DType, Shape, is_assignable
 from gradloom.errors import DTypeError, ShapeError, UsageError
@@ -139,8 +141,7 @@ def _fitted(name: str, x: Tensor, values: TensorLike, shape: Shape) -> Tensor:
         inverse = "take_along_axis" if name == "put_along_axis" else "take"
         raise ShapeError(
             f"{name} needs values of the shape that {inverse} would give, {shape}, or that "
-            f"broadcast to it, but got {values.shape}. scatter moves whole slices, and "
-            "put_along_axis moves single elements, as PyTorch's scatter does."
+            f"broadcast to it, but got {values.shape}."
         ) from None
 
 
@@ -151,6 +152,13 @@ def _scatter_slices(
     axis = resolve_axis(name, axis, x.shape)
     rows = checked_indices(indices, IndexKind.POSITION, x.shape[axis])
     before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if rows.ndim == x.ndim > 1 and np.shape(values) == rows.shape:
+        # They might broadcast, and would then silently mean something else than in PyTorch.
+        raise ShapeError(
+            f"{name} moves slices, so it needs values of shape {before + rows.shape + after}, "
+            f"but got the shape of the indices, {rows.shape}. gl.put_along_axis moves single "
+            "elements, as PyTorch's scatter does, and adds them with reduce='sum'."
+        )
     values = _fitted(name, x, values, before + rows.shape + after)
     width = math.prod(before + after)
     table = moveaxis(x, axis, 0).reshape(x.shape[axis], width)
