@@ -1,15 +1,16 @@
 """Imports architectures that a seed draws, and compares each with PyTorch.
 
-    python -m benchmarks.architectures transformers --count 60 --seed 0 --device cpu
-    python -m benchmarks.architectures timm torchvision --count 20 --device cuda
+    python -m benchmarks.architectures transformers --count 60 --seed 0 --devices cpu
+    python -m benchmarks.architectures timm torchvision --count 20 --devices cuda vulkan
 
-An architecture passes if its outputs are within 1e-4 of PyTorch's, for the example and for a batch
-of another size, and if its state is within 1e-3 after three steps of SGD. Both are shares of the
+An architecture passes if its outputs are within 1e-4 of PyTorch's, for a batch with other sizes
+than the example's, and if its state is within 1e-3 after three steps of SGD. Both are shares of the
 largest element, or of 1. Randomness is switched off. An architecture is left out of the count only
 if PyTorch itself cannot run it in a small configuration.
 """
 
 import argparse
+import copy
 import functools
 import inspect
 import multiprocessing
@@ -28,7 +29,6 @@ import gradloom as gl
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from torch_twins import call, output_difference, training_difference
 
-MOST_PARAMETERS = {"transformers": 6e6, "timm": 30e6, "torchvision": 30e6}
 VOCABULARY = 99
 # What a configuration's field becomes, by its name.
 SMALL = {
@@ -140,7 +140,7 @@ def from_timm(name):
     def inputs(module, batch, _):
         settings = module.pretrained_cfg
         is_free = not settings.get("fixed_input_size") and "min_input_size" not in settings
-        return torch.randn(batch, *((3, 96, 96) if is_free else settings["input_size"]))
+        return torch.randn(batch, *((3, 64, 64) if is_free else settings["input_size"]))
 
     return lambda: timm.create_model(name, num_classes=10), inputs
 
@@ -148,7 +148,7 @@ def from_timm(name):
 def from_torchvision(name):
     import torchvision
 
-    side = 299 if "inception" in name else 224 if "vit" in name else 96
+    side = 299 if "inception" in name else 224 if "vit" in name else 64
     return (
         lambda: torchvision.models.get_model(name, num_classes=10),
         lambda _, batch, length: torch.randn(batch, 3, side, side),
@@ -181,13 +181,16 @@ def without_randomness(module):
     return module
 
 
-def build(library, name):
+def build(library, name, most_parameters):
     """The module, an example, and inputs of other sizes. PyTorch has run it on both."""
     torch.manual_seed(0)
     make, inputs = globals()[f"from_{library}"](name)
-    with torch.device("meta"):
+    try:
+        with torch.device("meta"):
+            count = sum(x.numel() for x in make().parameters())
+    except (NotImplementedError, RuntimeError):  # Its constructor computes with tensors.
         count = sum(x.numel() for x in make().parameters())
-    if count > MOST_PARAMETERS[library]:
+    if count > most_parameters:
         raise ValueError(f"it has {count:,} parameters")
     module = without_randomness(make())
     example, other = inputs(module, 2, 8), inputs(module, 3, 11)
@@ -197,41 +200,47 @@ def build(library, name):
     return module, example, other
 
 
-def compare(library, name, device):
+def compare(options, job):
     """A verdict, and a line of details."""
     try:
-        module, example, other = build(library, name)
+        original, example, other = build(*job, options.most_parameters)
     except Exception as error:
         return "left out", f"{type(error).__name__}: {error}"
-    gl.use_device(device)
+    details, passes = [], True
     try:
-        began = time.perf_counter()
-        model = gl.import_torch(module, example)
-        seconds = time.perf_counter() - began
-        outputs = max(output_difference(model, module, x) for x in (example, other))
-        state, moved = training_difference(model.train(), module.train(), example)
+        gl.use_device(options.devices[0])
+        began = time.process_time()
+        imported = gl.import_torch(original, example)
+        details.append(f"import {time.process_time() - began:.1f} s")
+        for device in options.devices:
+            gl.use_device(device)
+            model, module = copy.deepcopy(imported), copy.deepcopy(original)
+            outputs = output_difference(model, module, other)
+            state, moved = training_difference(model.train(), module.train(), example)
+            details.append(f"{device}: outputs {outputs:.0e}, state {state:.0e} of {moved:.0e}")
+            passes &= outputs < 1e-4 and state < 1e-3
     except gl.GradloomError as error:
         return "refused", re.sub(r"/\S*/", "", str(error))
     except Exception as error:
         return "FAILED", "".join(traceback.format_exception(error, limit=-2))
-    details = (
-        f"outputs {outputs:.0e}, state {state:.0e} (moved {moved:.0e}), import {seconds:.1f} s"
-    )
-    return "passed" if outputs < 1e-4 and state < 1e-3 else "DIFFERS", details
+    return "passed" if passes else "DIFFERS", "; ".join(details)
 
 
-def _job(device, job):
-    return job, compare(*job, device)
+def _report(options, job):
+    verdict, details = compare(options, job)
+    print(f"{verdict:8} {' '.join(job)}: {' '.join(details.split())[:400]}", flush=True)
+    return verdict
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("libraries", nargs="+", choices=sorted(MOST_PARAMETERS))
+    parser.add_argument("libraries", nargs="+", choices=["timm", "torchvision", "transformers"])
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--skip", type=int, default=0, help="start this far into the draw")
     parser.add_argument("--names", nargs="*", help="these, in place of a draw")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--devices", nargs="+", default=["cpu"])
+    parser.add_argument("--most-parameters", type=float, default=8e6)
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -241,12 +250,11 @@ def main():
     jobs = [job for job in jobs[options.skip :] if not options.names or job[1] in options.names]
     verdicts = []
     with multiprocessing.get_context("fork").Pool(options.processes, maxtasksperchild=20) as pool:
-        for job, (verdict, details) in pool.imap(functools.partial(_job, options.device), jobs):
-            print(f"{verdict:8} {job[0]} {job[1]}: {' '.join(details.split())[:400]}", flush=True)
+        for verdict in pool.imap(functools.partial(_report, options), jobs):
             verdicts += [verdict] * (verdict != "left out")
             if len(verdicts) == options.count:
                 break
-    print(f"{verdicts.count('passed')} of {len(verdicts)} passed on {options.device}.")
+    print(f"{verdicts.count('passed')} of {len(verdicts)} passed.")
 
 
 if __name__ == "__main__":

@@ -95,6 +95,13 @@ def _without_gradient(x):
     return y
 
 
+def _checked(x):
+    assert x.isfinite().all()
+    if len(x) > 1 and (x > 1e6).any():
+        raise ValueError("Too large.")
+    return x
+
+
 class _Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, factor):
@@ -114,6 +121,7 @@ class _Reversed(torch.autograd.Function):
         _old_view,
         _chunks,
         _without_gradient,
+        _checked,
         lambda x: _Reversed.apply(x, 2.0) + x,
         lambda x: x * torch.arange(len(x)).sum().item(),
         lambda x: x * 0 if torch.rand([]) < 0.0 else x,

@@ -136,10 +136,7 @@ def arrays_at_hand(source: Source) -> dict[str, Array | Tensor]:
 
 def some_inputs(examples: Examples) -> tuple[Any, ...]:
     """The model's arguments for one or more of the examples."""
-    if type(examples) in (
-        Rows,
-        NamedRows,
-    ):  # Its arrays may be tensors, which need not come to the host.
+    if type(examples) is Rows:  # Its arrays may be tensors, which need not come to the host.
         return examples.split(examples.arrays)[0]
     return examples.pick([np.asarray(array) for array in examples.arrays], np.zeros(1, np.int32))[0]
 

@@ -30,7 +30,7 @@ def import_torch(module: Any, example: Any) -> TorchModel:
     keywords = example if is_named else {}
     states, source = copied_states(module), Source(module)
     outline = source.outline(states, inputs, keywords)
-    model = TorchModel(outline, states, Library([], {}, source.trace))
+    model = TorchModel(outline, states, Library([], {}, source))
     model._set_modes(source.modes())
     # A run that computes nothing finds what cannot be imported now, and not at the first batch.
     with deferring(Trace("f32")):

@@ -9,8 +9,8 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, Self
 
 from gradloom.dtypes import Array
 from gradloom.errors import GradloomError, ShapeError, UsageError, printable
@@ -18,8 +18,16 @@ from gradloom.frontends.torch import calls, sizes
 from gradloom.frontends.torch.calls import Call
 from gradloom.frontends.torch.program import Nest, Program
 
-# It makes the program for a call, and adds that program's constants to the dict.
-Tracer: TypeAlias = Callable[[Call, dict[str, Array]], Program]
+
+class Tracer(Protocol):
+    train_modes: str  # the modes after `train()`
+
+    def trace(self, call: Call, constants: dict[str, Array], *, is_general: bool) -> Program:
+        """It adds the program's constants to the dict.
+
+        Pictures' heights and widths are free only with `is_general`, since that takes longer.
+        """
+
 
 _REMEDY = (
     "A file holds the calls that were made before it was saved. Import the PyTorch module again, "
@@ -33,11 +41,14 @@ class Library:
     ) -> None:
         self.programs, self.constants, self._tracer = programs, constants, tracer
         self._examples: list[Call] = []  # the first call with each set of arguments
+        self._hasty: list[tuple[Call, Program]] = []  # those that are fixed to one size of picture
+        self._is_for_file = False
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # It holds no weights, so copies of a model can share it.
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.complete()
         return Library, (self.programs, self.constants)
 
     def _alike(self, call: Call) -> Iterator[Program]:
@@ -56,14 +67,23 @@ class Library:
                     return program, values
         if self._tracer is None:
             raise self._refusal(call)
-        program = self._tracer(call, self.constants)
-        if not any(self._alike(call)):
+        program = self._tracer.trace(call, self.constants, is_general=self._is_for_file)
+        if not self._is_for_file and any(len(shape) > 3 for shape in call.shapes):
+            self._hasty.append((call, program))
+        if not any(self._alike(call)) and call not in self._examples:
             self._examples.append(call)
         self.programs.append(program)
         return program, sizes.evaluate(program.sizes, call.shapes)
 
-    def complete(self, train_modes: str) -> None:
+    def complete(self) -> None:
         """Trace what a file is likely to meet: both modes, other lengths, and fewer arguments."""
+        if self._tracer is None:
+            return
+        self._is_for_file, hasty = True, self._hasty
+        self.programs[:] = [x for x in self.programs if not any(x is old for _, old in hasty)]
+        while hasty:
+            self.program_for(hasty.pop(0)[0])
+        train_modes = self._tracer.train_modes
         evaluating = "0" * len(train_modes)
         while self._examples:
             example = self._examples.pop()

@@ -164,7 +164,7 @@ class TorchModel(TorchPart, ImportedModel):
         return load_states(self._kind, self._persistent_states(), {}, state_dict, strict)
 
     def _graph(self) -> dict[str, Any]:
-        self._library.complete(self._outline.train_modes)
+        self._library.complete()
         return stored.to_json(self._outline, self._library.programs, self._library.constants)
 
     @classmethod

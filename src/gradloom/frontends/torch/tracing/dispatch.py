@@ -29,7 +29,7 @@ from gradloom.frontends.torch.tracing.complex_numbers import (
     stored_type,
 )
 from gradloom.frontends.torch.tracing.recorder import Recorder, Slot, View
-from gradloom.frontends.torch.tracing.shape_rules import fake_results, run
+from gradloom.frontends.torch.tracing.shape_rules import fake_results, like, run
 from gradloom.frontends.torch.tracing.symbols import SYMBOLIC, Symbols
 from gradloom.frontends.torch.tracing.values import Unsupported, our_array, our_type
 
@@ -51,6 +51,7 @@ _QUERIES = frozenset(
     | {"is_complex", "is_same_size", "is_signed", "is_conj", "is_neg", "result_type", "can_cast"}
     | {"promote_types", "_has_compatible_shallow_copy_type", "_assert_tensor_metadata"}
 )
+_WITH_WINDOWS = ("conv", "max_pool", "avg_pool")
 _MASKS = (torch.bool, torch.uint8)
 _ASSERTIONS = frozenset({"_assert_async", "_assert_scalar", "_linalg_check_errors"})
 # They are in-place, but change what a tensor views and none of its elements.
@@ -66,14 +67,20 @@ def name_of(operator: Any) -> str:
 
 
 class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, recorder: Recorder, symbols: Symbols, fake_mode: FakeTensorMode) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        symbols: Symbols,
+        fake_mode: FakeTensorMode,
+        known: numbers.KnownValues,
+    ) -> None:
         super().__init__()
         self.recorder, self.symbols, self.fake_mode = recorder, symbols, fake_mode
         # By id. Each entry holds its tensor, so that no other can get that id.
         self._slots: dict[int, tuple[torch.Tensor, Slot]] = {}
         self._fakes: dict[int, tuple[torch.Tensor, FakeTensor]] = {}
         self._decomposing: list[Any] = []
-        self.known = numbers.KnownValues()
+        self.known = known
 
     # Tensors.
 
@@ -198,6 +205,8 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         listed = self._arguments(operator, given, keywords)
         arguments = self._operand(listed)
         made = fake_results(operator, name, given, keywords)
+        if name.startswith(_WITH_WINDOWS) and isinstance(made, torch.Tensor):
+            made = like(made, [*map(self.symbols.named, made.shape)])
         is_single = isinstance(made, torch.Tensor)
         results = [made] if is_single else list(made)
         first = given[0] if given and isinstance(given[0], torch.Tensor) else None

@@ -1,22 +1,35 @@
 """Answers a module that reads a tensor's value in Python, where the data cannot change the answer.
 
 That is so for a tensor that is made from lengths and constants alone, which is then computed for
-real, and for a uniform draw that is compared with 0, as LayerDrop does when it is switched off.
+real, and for a uniform draw that is compared with 0, as LayerDrop does when it is switched off. A
+condition that only guards a `raise` gets the answer that lets the call go on: see source.py.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import CodeType
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from gradloom.frontends.torch.tracing.recorder import users_frame
 from gradloom.frontends.torch.tracing.symbols import SYMBOLIC
 from gradloom.frontends.torch.tracing.values import Unsupported
 
 READERS = frozenset({"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"})
+_NUMBER_READERS = ("aten.item", "aten._local_scalar_dense")
+
+Site: TypeAlias = tuple[CodeType, int]  # a function, and an instruction of its bytecode
+
+
+class UnknownValue(Unsupported):
+    def __init__(self, site: Site | None, cause: str, remedy: str) -> None:
+        """`site` is where the value is read, if it is a condition."""
+        super().__init__(cause, remedy)
+        self.site = site
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,7 +62,8 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 class KnownValues:
-    def __init__(self) -> None:
+    def __init__(self, answers: Mapping[Site, bool]) -> None:
+        self._answers = answers
         # By a tensor's memory, and then by its id. The dispatcher keeps every tensor alive.
         self._recipes: dict[int, dict[int, Recipe]] = {}
         self._uniform_draws: set[int] = set()
@@ -95,8 +109,14 @@ class KnownValues:
     def read(self, operator: Any, arguments: Sequence[Any]) -> Any:
         recipes = [self._recipe(x) if isinstance(x, torch.Tensor) else x for x in arguments]
         if any(recipe is None for recipe in recipes):
-            name = str(operator).removesuffix(".default")
-            raise Unsupported(
+            name, site = str(operator).removesuffix(".default"), None
+            if arguments[0].dtype == torch.bool or name not in _NUMBER_READERS:
+                frame = users_frame()
+                site = frame.f_code, frame.f_lasti
+            if site in self._answers:
+                return self._answers[site]
+            raise UnknownValue(
+                site,
                 f"it reads a tensor's value in Python ({name}), so its path depends on the data",
                 "Choose between values with torch.where(condition, a, b), and keep numbers in "
                 "tensors.",

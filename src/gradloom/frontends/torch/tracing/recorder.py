@@ -27,6 +27,30 @@ _NOT_USERS = (
 )
 
 
+def users_frame() -> FrameType:
+    """The innermost running function that is neither PyTorch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_USERS):
+        frame = frame.f_back
+    return frame
+
+
+def place_of(frames: Sequence[tuple[FrameType, int]], paths: Mapping[int, str]) -> tuple[str, str]:
+    """The innermost module that is running, and the innermost line that is not PyTorch's."""
+    line, fallback, module = None, None, None
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        if line is None and not file.startswith(_NOT_USERS):
+            line = f"{file}:{number}"
+        if fallback is None and frame.f_code.co_name == "forward":
+            fallback = f"{file}:{number}"
+        if module is None and frame.f_code.co_name == "_call_impl":
+            module = paths.get(id(frame.f_locals["self"]))
+        if module is not None and line is not None:
+            break
+    return module or "", line or fallback or ""
+
+
 @dataclasses.dataclass
 class View:
     """How a tensor was taken from another, whose memory it shares."""
@@ -74,27 +98,12 @@ class Recorder:
         self.constants.setdefault(key, array)
         return {"constant": key}
 
-    def place(self, frames: Sequence[tuple[FrameType, int]]) -> tuple[str, str]:
-        """The innermost module that is running, and the innermost line that is not PyTorch's."""
-        line, fallback, module = None, None, None
-        for frame, number in frames:
-            file = frame.f_code.co_filename
-            if line is None and not file.startswith(_NOT_USERS):
-                line = f"{file}:{number}"
-            if fallback is None and frame.f_code.co_name == "forward":
-                fallback = f"{file}:{number}"
-            if module is None and frame.f_code.co_name == "_call_impl":
-                module = self._paths.get(id(frame.f_locals["self"]))
-            if module is not None and line is not None:
-                break
-        return module or "", line or fallback or ""
-
     def _place_now(self) -> int:
         frames, frame = [], sys._getframe(2)
         while frame.f_back is not None and frame.f_code.co_name != "_call_module":
             frames.append((frame, frame.f_lineno))
             frame = frame.f_back
-        module, line = self.place(frames)
+        module, line = place_of(frames, self._paths)
         # A file that is shared says nothing of its author's folders.
         return self.places.setdefault(Place(module, os.path.basename(line)), len(self.places))
 

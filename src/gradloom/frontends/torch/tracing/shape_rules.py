@@ -31,7 +31,7 @@ def _example(length: Any) -> int:
     return length if isinstance(length, int) else int(length.node.hint)
 
 
-def _like(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
+def like(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
     """Its axes lie in memory as `x`'s do, which decides whether a later reshape is a view."""
     if not x.is_floating_point():
         return None
@@ -47,7 +47,7 @@ def _like(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor | None:
 
 
 def _same(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor | None:
-    return _like(x, x.shape)
+    return like(x, x.shape)
 
 
 def _softmax(x: torch.Tensor, dim: int, dtype: Any = None) -> torch.Tensor | None:
@@ -62,14 +62,14 @@ def _arithmetic(a: Any, b: Any, *_: Any, **__: Any) -> torch.Tensor | None:
     if not isinstance(a, torch.Tensor):
         return None
     if not isinstance(b, torch.Tensor):
-        return _like(a, a.shape) if isinstance(b, int | float) else None
+        return like(a, a.shape) if isinstance(b, int | float) else None
     rank = max(a.ndim, b.ndim)
     shape = []
     for first, second in zip(*([1] * (rank - x.ndim) + list(x.shape) for x in (a, b)), strict=True):
         if _spelling(first) != _spelling(second) and 1 not in (_spelling(first), _spelling(second)):
             return None
         shape.append(second if _spelling(first) == 1 else first)
-    return _like(a if a.ndim == rank else b, shape) if a.dtype == b.dtype else None
+    return like(a if a.ndim == rank else b, shape) if a.dtype == b.dtype else None
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor | None:
@@ -86,7 +86,7 @@ def _windows(
         (length + (2 * side - spread * (window - 1) - 1)) // step + 1
         for length, window, step, side, spread in zip(x.shape[2:], *options, strict=True)
     ]
-    return _like(x, [x.shape[0], channels, *lengths]) if min(map(_example, lengths)) > 0 else None
+    return like(x, [x.shape[0], channels, *lengths]) if min(map(_example, lengths)) > 0 else None
 
 
 def _convolution(
@@ -124,7 +124,7 @@ def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> torch.Te
         or query.shape[1] < key.shape[1]
     ):
         return None
-    return _like(query, (*query.shape[:-1], value.shape[-1]))
+    return like(query, (*query.shape[:-1], value.shape[-1]))
 
 
 def _squeezed(x: torch.Tensor, axes: Any = None) -> Any:
@@ -175,6 +175,10 @@ _RULES: dict[str, Callable[..., Any]] = {
         "quantile quantile.scalar nanquantile nanquantile.scalar": _quantile,
         "conv1d conv2d conv3d": _convolution,
         "max_pool2d": _max_pool,
+        "avg_pool2d": lambda x, size, stride=(), padding=(0,), ceil_mode=False, *_, **__: _max_pool(
+            x, size, stride, padding, (1,), ceil_mode
+        ),
+        "adaptive_avg_pool2d": lambda x, size: like(x, (*x.shape[:-2], *size)),
         "scaled_dot_product_attention": _attention,
         "squeeze squeeze.dim squeeze.dims": _squeezed,
         # Our layouts differ from PyTorch's kernels', so a view need not fit the strides.

@@ -1,9 +1,12 @@
 """The PyTorch module behind an imported model, from which its programs are traced."""
 
 import copy
+import dis
+import functools
 import inspect
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,8 +16,9 @@ from gradloom.errors import UsageError
 from gradloom.frontends.torch.calls import Call, by_name, host_value, input_names, take_apart
 from gradloom.frontends.torch.program import Program
 from gradloom.frontends.torch.stored import Outline
+from gradloom.frontends.torch.tracing.numbers import Site, UnknownValue
 from gradloom.frontends.torch.tracing.patches import restoring, tracing_settings
-from gradloom.frontends.torch.tracing.recorder import Recorder
+from gradloom.frontends.torch.tracing.recorder import Recorder, place_of
 from gradloom.frontends.torch.tracing.trace import Trace, named_tensors
 from gradloom.frontends.torch.tracing.values import OUR_TYPES, Unsupported
 from gradloom.nn import initial
@@ -39,6 +43,16 @@ def copied_states(module: torch.nn.Module) -> dict[str, State]:
                 made[id(tensor)] = initial.holding(Buffer, values)
         states[name] = made[id(tensor)]
     return states
+
+
+def _is_raised_in(code: CodeType, outcome: object) -> bool:
+    """Whether a trace ended at a `raise` or an `assert` of this very function."""
+    if not isinstance(outcome, Exception) or (last := outcome.__traceback__) is None:
+        return False
+    while last.tb_next is not None:
+        last = last.tb_next
+    is_there = last.tb_frame.f_code is code
+    return is_there and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 class Source:
@@ -67,9 +81,14 @@ class Source:
         except Exception:  # It holds a lock, a file or the like. A trace leaves it as it was.
             self._module = module
         self._parts = list(self._module.named_modules(remove_duplicate=False))
+        self._paths = {id(part): path for path, part in reversed(self._parts)}
+        self._answers: dict[Site, bool] = {}
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         parameters = inspect.signature(self._module.forward).parameters.values()
         self._arguments = [x.name for x in parameters if x.kind in positional]
+        with restoring([part for _, part in self._parts]):
+            self._module.train()
+            self.train_modes = self.modes()
 
     def modes(self) -> str:
         return "".join("01"[part.training] for _, part in self._parts)
@@ -78,9 +97,6 @@ class Source:
         """`inputs` and `keywords` are the example's."""
         call, _ = take_apart("", by_name(self._arguments, inputs, keywords))
         names = input_names(call.inputs)
-        with restoring([part for _, part in self._parts]):
-            self._module.train()
-            train_modes = self.modes()
         return Outline(
             [(path, type(part).__name__) for path, part in self._parts],
             [(name, isinstance(x, Parameter), x.dtype.name, x.shape) for name, x in states.items()],
@@ -90,31 +106,65 @@ class Source:
                 for name in sorted(part._non_persistent_buffers_set)
             ],
             self._arguments,
-            train_modes,
+            self.train_modes,
             [
                 (name, dtype, x)
                 for name, (dtype, _), x in zip(names, call.types, call.shapes, strict=True)
             ],
         )
 
-    def trace(self, call: Call, constants: dict[str, Array]) -> Program:
+    def trace(self, call: Call, constants: dict[str, Array], *, is_general: bool) -> Program:
         """With every length free if the module's code allows; else only the batch's, or none."""
-        parts = [part for _, part in self._parts]
-        paths = {id(part): path for path, part in reversed(self._parts)}
-        attempts = sorted({max(map(len, call.shapes), default=0), 1, 0})
+        ranks = [len(shape) for shape in call.shapes]
+        free = tuple(rank if is_general or rank <= 3 else 1 for rank in ranks)
+        attempts = list(dict.fromkeys([free, tuple(min(n, 1) for n in ranks), (0,) * len(ranks)]))
         while True:
-            recorder = Recorder(len(call.shapes), paths, constants)
-            try:
-                with tracing_settings(parts), restoring(parts):
-                    return Trace(self._module, self._arguments, recorder).program(
-                        call, attempts.pop()
-                    )
-            except (Exception, Unsupported) as error:
-                if not attempts:
-                    raise self._refusal(error, recorder) from error
+            attempt = functools.partial(self._attempt, call, constants, attempts[0])
+            outcome = attempt(self._answers)
+            if isinstance(outcome, Program):
+                return outcome
+            if isinstance(outcome, UnknownValue):
+                if not self._answer_check(outcome.site, attempt):
+                    raise self._refusal(outcome) from None
+            elif len(attempts) == 1:
+                raise self._refusal(outcome) from outcome
+            else:
+                del attempts[0]
 
-    def _refusal(self, error: BaseException, recorder: Recorder) -> UsageError:
-        module, line = recorder.place(list(traceback.walk_tb(error.__traceback__))[::-1])
+    def _attempt(
+        self,
+        call: Call,
+        constants: dict[str, Array],
+        free_axes: Sequence[int],
+        answers: Mapping[Site, bool],
+    ) -> Program | BaseException:
+        parts = [part for _, part in self._parts]
+        recorder = Recorder(len(call.shapes), self._paths, constants)
+        try:
+            with tracing_settings(parts), restoring(parts):
+                trace = Trace(self._module, self._arguments, recorder, answers)
+                return trace.program(call, free_axes)
+        except (Exception, Unsupported) as error:
+            return error
+
+    def _answer_check(self, site: Site | None, attempt: Callable[[Any], Any]) -> bool:
+        """Whether a condition is a check, such as an `assert`: one answer makes its function raise.
+
+        Later traces get the other answer.
+        """
+        if site is None:
+            return False
+        passing = [
+            x
+            for x in (False, True)
+            if not _is_raised_in(site[0], attempt(self._answers | {site: x}))
+        ]
+        if len(passing) == 1:
+            self._answers[site] = passing[0]
+        return len(passing) == 1
+
+    def _refusal(self, error: BaseException) -> UsageError:
+        module, line = place_of(list(traceback.walk_tb(error.__traceback__))[::-1], self._paths)
         start = f"{type(self._module).__name__} cannot be imported"
         place = f"in {module or 'its own forward'}" + (f", at {line}" if line else "")
         if isinstance(error, Unsupported):

@@ -55,7 +55,8 @@ class Symbols:
         self.environment = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.formulas: list[list[Any]] = []
         self._places: dict[Any, int] = {}
-        self._fixed: list[int] = []
+        self._fixed: list[int] = []  # the guards that we add ourselves
+        self._named: dict[int, Any] = {}
 
     def shape(self, number: int, example: Shape, free_axes: int) -> list[Any]:
         """The shape of an input, whose first `free_axes` lengths may vary."""
@@ -64,16 +65,32 @@ class Symbols:
             formula = self._add(["length", number, axis])
             if axis >= free_axes or length == 0:
                 self._fixed.append(self._add(["==", formula, self._add(["number", length])]))
-                continue
-            source = ConstantSource(f"input{number}_{axis}")
-            symbol = self.environment.create_symbol(
-                length, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
-            )
-            self.environment.constrain_symbol_range(symbol, 1, 2**31)
-            self._fixed.append(self._add([">", formula, self._add(["number", 0])]))
-            self._places[symbol, type(symbol)] = formula
-            lengths[axis] = self.environment.create_symintnode(symbol, hint=length)
+            else:
+                lengths[axis] = self._symbol(formula, length)
         return lengths
+
+    def named(self, length: Any) -> Any:
+        """The same length as a symbol of its own.
+
+        Each strided layer nests one more division in a length, and SymPy would reason about all of
+        them again in every later layer.
+        """
+        if isinstance(length, int) or length.node.expr.is_Atom or length.node.hint < 1:
+            return length
+        formula = self._formula(length.node.expr)
+        if formula not in self._named:
+            self._named[formula] = self._symbol(formula, length.node.hint)
+        return self._named[formula]
+
+    def _symbol(self, formula: int, example: int) -> Any:
+        source = ConstantSource(f"length{formula}")
+        symbol = self.environment.create_symbol(
+            example, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+        )
+        self.environment.constrain_symbol_range(symbol, 1, 2**31)
+        self._fixed.append(self._add([">", formula, self._add(["number", 0])]))
+        self._places[symbol, type(symbol)] = formula
+        return self.environment.create_symintnode(symbol, hint=example)
 
     def argument(self, value: Any) -> Any:
         """A symbolic number as an argument of an instruction."""

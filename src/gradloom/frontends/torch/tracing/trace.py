@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from gradloom.frontends.torch.idioms import with_idioms_whole
 from gradloom.frontends.torch.program import Nest, Program, references, without_dead_code
 from gradloom.frontends.torch.tracing.dispatch import Dispatcher
 from gradloom.frontends.torch.tracing.functions import Functions
+from gradloom.frontends.torch.tracing.numbers import KnownValues, Site
 from gradloom.frontends.torch.tracing.patches import refusing_host_draws
 from gradloom.frontends.torch.tracing.recorder import Recorder, Slot
 from gradloom.frontends.torch.tracing.symbols import SYMBOLIC, Symbols
@@ -28,18 +29,26 @@ def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 class Trace:
     """It leaves fake tensors in the module, which the caller restores."""
 
-    def __init__(self, module: torch.nn.Module, names: Sequence[str], recorder: Recorder) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        names: Sequence[str],
+        recorder: Recorder,
+        answers: Mapping[Site, bool],
+    ) -> None:
         """`names` are those of the arguments that `forward` takes by position."""
         self._module, self._names, self._recorder = module, names, recorder
         self._parts = dict(module.named_modules(remove_duplicate=False))
         self._symbols = Symbols()
         self._fake_mode = FakeTensorMode(shape_env=self._symbols.environment, static_shapes=True)
-        self._dispatcher = Dispatcher(recorder, self._symbols, self._fake_mode)
+        self._dispatcher = Dispatcher(
+            recorder, self._symbols, self._fake_mode, KnownValues(answers)
+        )
 
-    def program(self, call: Call, free_axes: int) -> Program:
-        """The lengths of each input's first `free_axes` axes are symbols."""
+    def program(self, call: Call, free_axes: Sequence[int]) -> Program:
+        """`free_axes` says for each input how many of its leading lengths are symbols."""
         recorder, functions = self._recorder, Functions(self._dispatcher)
-        shapes = [self._symbols.shape(at, x, free_axes) for at, x in enumerate(call.shapes)]
+        shapes = [self._symbols.shape(at, x, free_axes[at]) for at, x in enumerate(call.shapes)]
         for part, mode in reversed(list(zip(self._parts.values(), call.modes, strict=True))):
             part.training = mode == "1"
         states = self._fake_states()
