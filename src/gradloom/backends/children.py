@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from gradloom.backends import llvm, optimiser
+from gradloom.backends import llvm, optimiser, progress
 from gradloom.backends.optimiser import Machine
 
 # Characters of source that take about as long to compile as a child takes to start.
@@ -59,11 +59,7 @@ def compile_all(
     finish: Callable[[str, bytes], bytes] = lambda _, code: code,
 ) -> dict[str, bytes]:
     """Each source's code. `finish` takes the two on from there, while LLVM does the next source."""
-    if len(sources) < 2 or cores < 2:
-        return {source: finish(source, _compile_here(source, machine)) for source in sources}
-    # A frozen program's executable is the program itself, not Python.
-    has_python = bool(sys.executable) and not getattr(sys, "frozen", False)
-    processes = min(cores, _MOST_PROCESSES, len(sources), sum(map(len, sources)) // (2 * _START))
+    progress.expect_kernels(len(sources))
     idle: queue.SimpleQueue[Callable[[str, Machine], bytes]] = queue.SimpleQueue()
     idle.put(_compile_here)
 
@@ -73,8 +69,15 @@ def compile_all(
             code = compiler(source, machine)
         finally:
             idle.put(compiler)
-        return finish(source, code)
+        code = finish(source, code)
+        progress.count_kernel()
+        return code
 
+    if len(sources) < 2 or cores < 2:
+        return {source: build(source) for source in sources}
+    # A frozen program's executable is the program itself, not Python.
+    has_python = bool(sys.executable) and not getattr(sys, "frozen", False)
+    processes = min(cores, _MOST_PROCESSES, len(sources), sum(map(len, sources)) // (2 * _START))
     with contextlib.ExitStack() as children, ThreadPoolExecutor(cores) as threads:
         longest_first = sorted(sources, key=len, reverse=True)
         codes = threads.map(build, longest_first)

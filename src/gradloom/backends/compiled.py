@@ -5,6 +5,7 @@ A new one supplies a renderer, and the few calls of its driver that `CompiledDev
 
 import dataclasses
 import functools
+import gc
 import os
 import sys
 import threading
@@ -19,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from gradloom import settings
+from gradloom.backends import progress
 from gradloom.backends.cache import digest
 from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
@@ -33,7 +35,7 @@ from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import OPERAND_TYPES, Array, DType, Precision, dtype_of
 from gradloom.errors import DeviceError, OutOfMemoryError
 from gradloom.graph.attributes import IndexCheck, IndexKind
-from gradloom.graph.collector import collector_paused_for
+from gradloom.graph.collector import collector_paused
 from gradloom.graph.node import Graph
 from gradloom.kernel.capabilities import Capabilities, MatrixInterface
 from gradloom.kernel.language import Buffer
@@ -42,6 +44,8 @@ from gradloom.outputs import replacing
 
 # Smaller requests are not worth asking the system how much memory is free.
 _SMALLEST_BUDGETED_BLOCK = 16 * 2**20
+# A smaller graph is planned in less time than a full garbage collection takes.
+_FEWEST_NODES_FOR_COLLECTING = 1500
 
 
 class PagedStorage(Storage):
@@ -355,10 +359,16 @@ class CompiledDevice(Device):
         )
 
     def build_all(self, sources: Sequence[tuple[Kernel, str]]) -> list[Any]:
+        def build(job: tuple[Kernel, str]) -> Any:
+            handle = self.build(*job)
+            progress.count_kernel()
+            return handle
+
+        progress.expect_kernels(len(sources))
         if len(sources) < 2:
-            return [self.build(*job) for job in sources]
+            return [*map(build, sources)]
         with ThreadPoolExecutor(usable_cores()) as threads:
-            return list(threads.map(lambda job: self.build(*job), sources))
+            return list(threads.map(build, sources))
 
     def compile_kernels(self, kernels: Sequence[Kernel]) -> list[Function]:
         sources = [kernel.source or self.render(kernel) for kernel in kernels]
@@ -378,20 +388,26 @@ class CompiledDevice(Device):
             functions[key] = self._functions[key] = Function(handle)
         return [functions[key] for key in keys]
 
+    @progress.compiling()
     def prepare(self, graph: Graph, *, replayed: bool, precision: Precision = "f32") -> Executable:
-        plan = self._plan(graph, precision)
+        is_large = len(graph.flat_nodes) >= _FEWEST_NODES_FOR_COLLECTING
+        if is_large and self.pool.held_bytes >= _SMALLEST_BUDGETED_BLOCK:
+            gc.collect()  # a dead model may still hold memory that this one needs
+        plan = self.plan(graph, precision)
         with self.in_use():
             for checked, operands in OPERAND_TYPES.items():
                 if operands in plan.matrix_operands - self._trusted_operands:
                     self._check_matrix_units(checked)
         if plan.matrix_operands & self._slow_operands:
-            plan = self._plan(graph, precision)
+            plan = self.plan(graph, precision)
         if settings.verbosity():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.in_use():
             return PlanRunner(self, plan, replayed=replayed)
 
-    def _plan(self, graph: Graph, precision: Precision, with_matrices: bool = True) -> Plan:
+    @collector_paused()
+    def plan(self, graph: Graph, precision: Precision, with_matrices: bool = True) -> Plan:
+        """The plan with its kernels' source: from the cache, or else made and put there."""
         usable = (x for x in self.capabilities.matrices if x.operands not in self._slow_operands)
         matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
         capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
@@ -400,10 +416,9 @@ class CompiledDevice(Device):
         if key and (stored := read_plan(key)):
             return stored
         tuner = Tuner(self.info, self.render, self._time_plans, {})
-        with collector_paused_for(graph):
-            choose = tuner.choose if settings.tunes() else first_variant
-            plan = make_plan(graph, capabilities, precision, choose)
-            plan.kernels = [x._replace(source=self.render(x)) for x in plan.kernels]
+        choose = tuner.choose if settings.tunes() else first_variant
+        plan = make_plan(graph, capabilities, precision, choose)
+        plan.kernels = [x._replace(source=self.render(x)) for x in plan.kernels]
         if key:
             write_plan(key, plan, tuner.choices)
         return plan
@@ -433,7 +448,7 @@ class CompiledDevice(Device):
         operands = OPERAND_TYPES[precision]
 
         def prepare(graph: Graph, with_matrices: bool) -> Executable:
-            return PlanRunner(self, self._plan(graph, precision, with_matrices), replayed=True)
+            return PlanRunner(self, self.plan(graph, precision, with_matrices), replayed=True)
 
         shapes = (x for x in self.capabilities.matrices if x.operands is operands)
         # Turing's instruction, whose K is 8, also runs on cards without tensor cores: GTX 16.

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from gradloom.backends.compiled import CompiledDevice
 from gradloom.backends.pool import block_size
-from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import DType, Precision
 from gradloom.errors import OutOfMemoryError
 from gradloom.graph import build
@@ -54,7 +53,7 @@ def step_memory(
         with no_grad():
             gradients = grad(loss, trained)
     graph, _ = capture([x._node for x in (loss, *gradients)])
-    plan = make_plan(graph, device.capabilities, precision)
+    plan = device.plan(graph, precision)
 
     def size_of(tensors: list[Tensor]) -> int:
         pages = (device.page_bytes(x._node.dtype, x.size) for x in tensors)

@@ -103,12 +103,16 @@ class Traces(TakingTurns):
         entries = self._entries
         if entries and entries[0].key == key and entries[0].guards.hold():
             return entries[0].replay
-        structure, device, _ = key
         hashed_key = _hash_of(key)
         for place, entry in enumerate(entries):
             if entry.hashed_key == hashed_key and entry.key == key and entry.guards.hold():
                 entries.insert(0, entries.pop(place))
                 return entry.replay
+        return self._trace(key, hashed_key, leaves)
+
+    @collector_paused()
+    def _trace(self, key: _Key, hashed_key: int, leaves: list[Any]) -> Replay:
+        structure, device, _ = key
         self._make_room()
         precision = precision_on(device, self._precision)
         if self._precision not in (precision, "mixed"):
@@ -133,8 +137,7 @@ class Traces(TakingTurns):
         # It imports the compiler, which `import gradloom` need not wait for.
         from gradloom.backends.shared_plans import SharedPlans
 
-        with collector_paused():
-            recording = record_call(self.function, structure, leaves, precision)
+        recording = record_call(self.function, structure, leaves, precision)
         if not (device is not HOST and (self.pads or self.partner)):
             return recording, None
         plans = self.shared_plans.setdefault(device, SharedPlans(device, precision))
@@ -196,7 +199,7 @@ class Traces(TakingTurns):
             f"gl.compile has traced {name} {self._count} times, now because {cause}. That is slow, "
             "so pad inputs to a few shapes, pass integers that change as tensors, and "
             "keep a module's numbers that change in an nn.Buffer.",
-            stacklevel=5,
+            stacklevel=7,
         )
 
 
@@ -226,7 +229,7 @@ def _warn_of_f32(device: Device, asked: str) -> None:
     warnings.warn(
         f"{device.info.name} gains nothing from 16 bits, so it computes in f32 instead of {asked}. "
         "precision='mixed' takes what is fastest on any device.",
-        stacklevel=5,
+        stacklevel=7,
     )
 
 
