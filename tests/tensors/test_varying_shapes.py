@@ -43,7 +43,7 @@ class Tagger(nn.Module):
     """Has most ways in which a padded position could reach a real one."""
 
     def __init__(self):
-        self.tokens, self.positions = nn.Embedding(11, 8), nn.Embedding(40, 8)
+        self.tokens, self.positions = nn.Embedding(11, 8), nn.Embedding(29, 8)
         self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.25)
         self.norm, self.head = nn.BatchNorm1d(8), nn.Linear(8, 11)
 
@@ -68,7 +68,7 @@ def trained_on(lengths):
 @pytest.mark.filterwarnings("ignore:gl.compile has traced")  # `reference` pads nothing
 def test_a_transformer_trains_on_many_lengths_with_two_plans(plans):
     require("cpu")
-    lengths = [12, 9, 30, 21, 9, 12, *range(13, 18)]
+    lengths = [12, 9, 30, 21, 9, 12, *range(13, 18)]  # 30 takes all the positions
     got = on("cpu", trained_on, lengths)
     assert plans() == 2
     for pair in zip(got, on("reference", trained_on, lengths), strict=True):

@@ -47,6 +47,10 @@ def _fold(node: Node) -> Node:
         return node  # with heads of size 0, it is still the mean of the values
     if op is Op.CONCATENATE:
         return build.concatenate([part for part in operands if part.size], node.attribute)
+    if op in (Op.SLICE, Op.PAD) and node.shape == operands[0].shape:
+        is_reversed = op is Op.SLICE and any(step < 0 for _, step in node.attribute)
+        if not is_reversed:
+            return operands[0]
     known, is_empty = {}, False
     for at, operand in enumerate(operands):
         is_empty |= operand.size == 0

@@ -14,7 +14,7 @@ from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.tensors.context import context
 from gradloom.tensors.ops.arithmetic import common_shape
 from gradloom.tensors.ops.axes import resolve_axis
-from gradloom.tensors.ops.shapes import moveaxis, strided_slice
+from gradloom.tensors.ops.shapes import moveaxis, strided_slice, whole_slice
 from gradloom.tensors.pytorch_hints import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record, with_gradient
 from gradloom.tensors.tensor import Tensor
@@ -148,7 +148,12 @@ def index(x: Tensor, key: Any) -> Tensor:
             places.append(place)
             ranges.append(range(extent))
             shape.append(extent)
-    x = _slice(x, ranges).reshape(shape)
+    stops = sum(isinstance(entry, slice) and entry.stop is not None for entry in entries)
+    is_traced_for_training = context.trace is not None and context.grad_enabled
+    if stops and is_traced_for_training and ranges == [*map(range, x.shape)]:
+        x = whole_slice(x, stops).reshape(shape)
+    else:
+        x = _slice(x, ranges).reshape(shape)
     if not picks:
         return x
     # NumPy leaves the picked axes in place if they stand together, and otherwise puts them first.

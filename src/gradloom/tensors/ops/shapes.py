@@ -11,9 +11,11 @@ from gradloom.checks import checked_choice
 from gradloom.dtypes import DType, Scalar, require_fit
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
+from gradloom.graph.node import Node
+from gradloom.graph.ops import Op
 from gradloom.tensors.ops.arithmetic import common_shape, sum_to_shape
 from gradloom.tensors.ops.axes import as_shape, resolve_axes, resolve_axis, whole_numbers
-from gradloom.tensors.ops.promotion import promote
+from gradloom.tensors.ops.promotion import promote, same_gradient
 from gradloom.tensors.pytorch_hints import numpy_keywords
 from gradloom.tensors.record import TensorLike, as_tensor, fused, record
 from gradloom.tensors.tensor import Axes, Rule, Tensor
@@ -134,6 +136,24 @@ def strided_slice(x: Tensor, ranges: Sequence[range]) -> Tensor:
         return gradient
 
     return record(build.strided_slice(x._node, ranges), (x, rule))
+
+
+def whole_slice(x: Tensor, axes: int) -> Tensor:
+    """`x[:n]` along so many `axes`, each n being the whole length, with the nodes of a shorter one.
+
+    A model's longest input then has the same operations as the others, and shares their plan.
+    """
+    starts = (0,) * x.ndim
+
+    def rule(gradient: Tensor, _: Tensor) -> Tensor:
+        for _axis in range(axes):
+            fill = build.encode(0, gradient._node.dtype)
+            node = Node(Op.PAD, (gradient._node,), x.shape, gradient._node.dtype, (starts, fill))
+            gradient = record(node, (gradient, same_gradient))
+        return gradient
+
+    attribute = tuple((start, 1) for start in starts)
+    return record(Node(Op.SLICE, (x._node,), x.shape, x._node.dtype, attribute), (x, rule))
 
 
 def slice_axis(x: Tensor, axis: int, picked: range) -> Tensor:
