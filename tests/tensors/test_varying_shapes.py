@@ -10,6 +10,7 @@ from varying_programs import SHAPES, program_of
 
 import gradloom as gl
 from gradloom import nn, optim
+from gradloom.backends.choice import current_device
 from gradloom.nn import functional as F
 
 SEEDS = int(os.environ.get("GRADLOOM_TEST_SEEDS", "1"))
@@ -116,6 +117,20 @@ def test_a_padded_result_can_become_state_and_be_copied(device):
     state.assign(kept := double(np.ones((3, 70))))
     gl.compile(lambda: state.assign(state + 1))()
     assert (state.numpy() == 3).all() and (kept.numpy() == 2).all()
+
+
+def test_kept_results_do_not_keep_their_padding(device):
+    if device == "reference":
+        pytest.skip("it pads nothing")
+    double, pool = gl.compile(lambda x: x * 2), current_device().pool
+    double(np.ones((5, 4096)))
+    double(np.ones((3, 4096)))
+    pool.collect()
+    before = pool.held_bytes - pool.idle_bytes
+    kept = [double(np.ones((3, 4096))) for _ in range(20)]
+    pool.collect()
+    assert pool.held_bytes - pool.idle_bytes - before <= 2 * sum(4 * x.size for x in kept)
+    assert all((x.numpy() == 2).all() for x in kept)
 
 
 def test_eager_layers_compile_nothing_at_a_new_batch_size(plans):

@@ -14,7 +14,7 @@ import numpy as np
 
 from gradloom.backends.compiled import CompiledDevice, PagedStorage, PlanRunner
 from gradloom.backends.device import Device, Executable, Storage
-from gradloom.backends.padded import make_room
+from gradloom.backends.padded import with_room
 from gradloom.backends.shared_plans import SharedPlans
 from gradloom.compiler.dynamic.bounds import finest, flops_of, power_of_two
 from gradloom.compiler.dynamic.factors import CannotPad
@@ -67,10 +67,12 @@ class _Strips(Executable):
             try:
                 device.enter()
                 for number, room in self._rooms:
-                    if storages[number].blocks[0].size < room:
-                        make_room(device, storages[number], room)
+                    if (own := storages[number]).blocks[0].size < room:
+                        # The tensor keeps the larger block, so this happens to it only once.
+                        copy = with_room(device, own, room)
+                        own.blocks, copy.blocks = copy.blocks, own.blocks
                 output = PagedStorage(device, *self._output)
-                self._runner.launch([x for own in storages for x in own.blocks] + output.blocks)
+                self._runner.launch([x for each in storages for x in each.blocks] + output.blocks)
                 for strip in range(1, self._count):
                     self._launch_later_strip(storages, output, strip)
             except device.driver_errors as error:

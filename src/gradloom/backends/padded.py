@@ -4,6 +4,7 @@ A tensor is stored as always, and only its block is larger: see compiler/dynamic
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from gradloom.backends.compiled import CompiledDevice, PagedStorage
 from gradloom.backends.device import Executable, Storage
 from gradloom.backends.pool import Block
 from gradloom.dtypes import Array
+
+_MOST_IDLE_ELEMENTS = 2**14  # in a smaller result, padding is not worth a copy
 
 
 class PaddedPlan:
@@ -41,16 +44,21 @@ class PaddedRun(Executable):
         self.plan, self._rooms, self._output_sizes, self._tables = plan, rooms, output_sizes, tables
 
     def run(self, inputs: Sequence[Storage]) -> list[Storage]:
-        plan = self.plan
-        with plan.device.lock:  # or another thread could write the tables before the launch
+        plan, device = self.plan, self.plan.device
+        storages: list[Any] = [*inputs, *plan.tables]
+        with device.lock:  # or another thread could write the tables before the launch
             for number, room in self._rooms:
-                if inputs[number].blocks[0].size < room:  # type: ignore[attr-defined]
-                    make_room(plan.device, inputs[number], room)
+                if storages[number].blocks[0].size < room:
+                    storages[number] = with_room(device, storages[number], room)
             if plan.written is not self._tables:
                 self._write_tables()
-            outputs = plan.executable.run([*inputs, *plan.tables])
-        for storage, size in zip(outputs, self._output_sizes, strict=True):
-            storage.size = size  # type: ignore[attr-defined]
+            outputs: list[Any] = plan.executable.run(storages)
+        for number, size in enumerate(self._output_sizes):
+            output = outputs[number]
+            is_wasteful = output.size > max(2 * size, _MOST_IDLE_ELEMENTS)
+            output.size = size
+            if is_wasteful:  # the caller may keep many results
+                outputs[number] = with_room(device, output, 0)
         return outputs
 
     def _write_tables(self) -> None:
@@ -62,19 +70,15 @@ class PaddedRun(Executable):
             plan.written = self._tables
 
 
-def make_room(device: CompiledDevice, storage: Storage, room: int) -> None:
-    """Move the elements to a larger block for good, so that this happens once for each tensor."""
-    assert isinstance(storage, PagedStorage)
+def with_room(device: CompiledDevice, storage: PagedStorage, room: int) -> PagedStorage:
+    """A copy in one block of at least `room` bytes."""
+    (old,), (used,) = storage.blocks, device.page_bytes(storage.dtype, storage.size)
     with device.in_use():
-        (old,) = storage.blocks
-        if old.size >= room:
-            return  # another thread has done it
-        new = device.take_block(room)
+        copy = PagedStorage(device, storage.dtype, storage.size, [max(room, used)])
+        (new,) = copy.blocks
         if device.capabilities.poisons:
             device.write(new, np.full(new.size, 255, np.uint8))
         elif not device.capabilities.has_workgroups:
             device.clear(new, new.size)  # leftovers may be subnormal floats, which slow a CPU down
-        used = device.page_bytes(storage.dtype, storage.size)[0]
         device.copy_block(Block(old.handle, used + -used % 4), new)
-        storage.blocks = [new]
-        device.pool.returned.append(old)
+    return copy

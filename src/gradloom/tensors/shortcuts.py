@@ -72,7 +72,7 @@ class LateHistory(Sequence[Link]):
             with recording_history():
                 result = self._build()
             result._node = self._node  # a rule may hold the result, which is computed already
-            self._links = result._links
+            self._links = self._links or result._links  # another thread may be walking its own
         return self._links
 
     def __bool__(self) -> bool:

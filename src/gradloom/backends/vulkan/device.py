@@ -63,7 +63,7 @@ class VulkanDevice(CompiledDevice):
         self.transfers.read(block.handle, values)
 
     def copy_block(self, source: Block, target: Block) -> None:
-        self.transfers.copy(source.handle, target.handle)
+        self.transfers.copy(source.handle, target.handle, source.size)
 
     def wait(self) -> None:
         self.queue.wait()

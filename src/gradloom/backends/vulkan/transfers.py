@@ -76,9 +76,9 @@ class Transfers:
         self._gpu.run("vkCmdCopyBuffer", commands, source[0].buffer, target[0].buffer, 1, extent)
         return commands
 
-    def copy(self, source: Region, target: Region) -> None:
+    def copy(self, source: Region, target: Region, size: int) -> None:
         places = (source.chunk, source.start), (target.chunk, target.start)
-        self._queue.add_once(self._record_copy(self._queue, *places, source.size))
+        self._queue.add_once(self._record_copy(self._queue, *places, size))
 
     def write(self, target: Region, values: Array) -> None:
         data = values.view(np.uint8)

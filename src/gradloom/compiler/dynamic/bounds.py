@@ -4,7 +4,6 @@ The choice follows from the sizes and the kind of device alone. So a call's resu
 on timing, on the number of threads, or on how often its shapes have come.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -14,9 +13,10 @@ from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, VIEWS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _FLOPS_OF_A_CPU, _FLOPS_OF_A_GPU_PROCESSOR = 1e11, 3e11  # in a second
-_FLOPS_FOR_AN_ELEMENT = 4  # of a map or a reduction, most of which are fused
+_FLOPS_FOR_AN_ELEMENT = 8  # of a map or a reduction, most of which are fused
 _SECONDS_FOR_A_GPU_SCAN_STEP = 1e-5  # however small, it launches a few kernels
-_FREE = VIEWS | {Op.INPUT, Op.CONSTANT, Op.IOTA, Op.SCAN_RESULT}
+_NEVER_STORED = VIEWS | {Op.CONSTANT, Op.IOTA}
+_FREE = _NEVER_STORED | {Op.INPUT, Op.SCAN_RESULT}
 
 
 def power_of_two(extent: int) -> int:
@@ -41,8 +41,8 @@ def finest(extent: int) -> int:
     return rounded_up(extent, max(power_of_two(extent) // 16, 1))
 
 
-# Each way of rounding, with the seconds that its padding may waste in one call.
-_ROUNDINGS = ((_coarse, 1e-3), (power_of_two, 1e-3), (_fine, 5e-2), (finest, math.inf))
+# Each rounding, with what its padding may waste: seconds of a call, and elements of a tensor.
+_ROUNDINGS = ((_coarse, 1e-3, 2**24), (power_of_two, 1e-3, 2**24), (_fine, 5e-2, 2**26))
 
 
 def flops_of(capabilities: Capabilities) -> float:
@@ -71,6 +71,8 @@ class BoundChooser:
     def __init__(self, template: Template, capabilities: Capabilities) -> None:
         self._flops = flops_of(capabilities)
         self._terms: Counter[Factors] = Counter()  # of the work, which is a polynomial
+        stored = (at for at in template.numbers if template.nodes[at].op not in _NEVER_STORED)
+        self._sizes = {joined(template.axes[place]) for place in stored}
         repeats: dict[int, Factors] = {}  # for a node in a scan's body
         for place, node in enumerate(template.nodes):
             outer = repeats.get(place, ())
@@ -88,8 +90,9 @@ class BoundChooser:
 
     def choose(self, extents: Mapping[Variable, int]) -> dict[Variable, int]:
         needed = self.seconds(extents)
-        for rounding, allowed in _ROUNDINGS:
+        for rounding, seconds, elements in _ROUNDINGS:
             bounds = {variable: rounding(max(n, 2)) for variable, n in extents.items()}
-            if self.seconds(bounds) - needed <= allowed:
-                break
-        return bounds
+            padding = (extent_of(x, bounds) - extent_of(x, extents) for x in self._sizes)
+            if self.seconds(bounds) - needed <= seconds and max(padding, default=0) <= elements:
+                return bounds
+        return {variable: finest(max(n, 2)) for variable, n in extents.items()}
