@@ -42,7 +42,7 @@ def finest(extent: int) -> int:
 
 
 # Each rounding, with what its padding may waste: seconds of a call, and elements of a tensor.
-_ROUNDINGS = ((_coarse, 1e-3, 2**24), (power_of_two, 1e-3, 2**24), (_fine, 5e-2, 2**26))
+_ROUNDINGS = ((_coarse, 2e-3, 2**24), (power_of_two, 2e-3, 2**24), (_fine, 5e-2, 2**26))
 
 
 def flops_of(capabilities: Capabilities) -> float:
