@@ -14,7 +14,7 @@ from gradloom.compiler.views import PLAIN_VIEWS
 from gradloom.graph import build
 from gradloom.graph.meaning import evaluate
 from gradloom.graph.node import Node, topological_order
-from gradloom.graph.ops import ATTENTIONS, MAPS, REDUCTIONS, Op
+from gradloom.graph.ops import ATTENTIONS, MAPS, REDUCTIONS, VIEWS, Op
 
 # (operation, the operand's position, its value): the result is the other operand.
 _NEUTRAL_OPERANDS = {
@@ -25,11 +25,14 @@ _NEUTRAL_OPERANDS = {
     (Op.MULTIPLY, 1, 1),
     (Op.DIVIDE, 1, 1),
 }
+_WITH_NEUTRAL_OPERANDS = {op for op, _, _ in _NEUTRAL_OPERANDS} | {Op.WHERE}
 _NEVER_FOLDED = frozenset({Op.INPUT, Op.CONSTANT, Op.SCAN})
 
 
 def simplify(results: Sequence[Node], target: Target) -> list[Node]:
-    return rewrite_and_merge(_transpose_products(rewrite_and_merge(results, _fold)), _merge_views)
+    folded = rewrite_and_merge(results, lambda node: _merge_views(_fold(node)))
+    # The second walk is for the nodes that folding and transposing have made.
+    return rewrite_and_merge(_transpose_products(folded), _merge_views)
 
 
 def _filled(node: Node, data: bytes) -> Node:
@@ -46,7 +49,8 @@ def _fold(node: Node) -> Node:
     if op in ATTENTIONS:
         return node  # with heads of size 0, it is still the mean of the values
     if op is Op.CONCATENATE:
-        return build.concatenate([part for part in operands if part.size], node.attribute)
+        parts = [part for part in operands if part.size]
+        return node if 1 < len(parts) == len(operands) else build.concatenate(parts, node.attribute)
     if op in (Op.SLICE, Op.PAD) and node.shape == operands[0].shape:
         is_reversed = op is Op.SLICE and any(step < 0 for _, step in node.attribute)
         if not is_reversed:
@@ -77,7 +81,7 @@ def _fold(node: Node) -> Node:
     if len(known) == len(operands):
         scalars = [np.frombuffer(x.attribute, x.dtype.numpy) for x in operands]
         return _filled(node, evaluate(node, *scalars).tobytes())
-    for at, constant in known.items():
+    for at, constant in known.items() if op in _WITH_NEUTRAL_OPERANDS else ():
         value = build.decode(constant.attribute, constant.dtype)
         if (op, at, value) in _NEUTRAL_OPERANDS:
             return build.cast(operands[1 - at], node.dtype)
@@ -89,9 +93,8 @@ def _fold(node: Node) -> Node:
 def _transpose_products(results: Sequence[Node]) -> list[Node]:
     """(A B)ᵀ = Bᵀ Aᵀ. A weight's gradient then comes out in the order that its update needs."""
     order = topological_order(results)
-    transposes = [
-        x for x in filter(build.is_matrix_transpose, order) if x.operands[0].op is Op.MATMUL
-    ]
+    of_products = [x for x in order if x.op in VIEWS and x.operands[0].op is Op.MATMUL]
+    transposes = [*filter(build.is_matrix_transpose, of_products)]
     if not transposes:
         return rewrite_chosen(results, {})
     users = Counter([*results, *[operand for node in order for operand in node.operands]])
@@ -105,8 +108,12 @@ def _transposed_product(transpose: Node) -> Node:
 
 
 def _merge_views(node: Node) -> Node:
-    if node.op is Op.RESHAPE:
-        return build.reshape(node.operands[0], node.shape)
-    if node.op is Op.TRANSPOSE and (inner := node.operands[0]).op is Op.TRANSPOSE:
+    """A node that stays is returned itself, since a copy would have all that follows it copied."""
+    if node.op not in VIEWS:
+        return node
+    inner = node.operands[0]
+    if node.op is Op.RESHAPE and (inner.op is Op.RESHAPE or inner.shape == node.shape):
+        return build.reshape(inner, node.shape)
+    if node.op is Op.TRANSPOSE and inner.op is Op.TRANSPOSE:
         return build.transpose(inner.operands[0], [inner.attribute[a] for a in node.attribute])
     return node
