@@ -28,7 +28,7 @@ def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
     monkeypatch.delenv("GRADLOOM_VERIFY")
     # The source may be edited while the tests run.
-    monkeypatch.setattr(stored_plans, "_compiler_version", lambda: "a version")
+    monkeypatch.setattr(stored_plans, "_compiler_version", lambda _: "a version")
     return tmp_path
 
 

@@ -39,11 +39,12 @@ def _compiler_files() -> list[str]:
 
 
 @functools.cache
-def _compiler_version() -> str | None:
+def _compiler_version(backend: str) -> str | None:
     """A digest of the compiler's source, since a release's number says nothing of a checkout.
 
     It is None if the source is absent, as in a frozen program. It is also None if a file has
     changed since gradloom was imported, because the code that runs may then differ from the files.
+    Each `backend` asks afresh, since its renderer is imported only when it is opened.
     """
     total, files = hashlib.sha256(), _compiler_files()
     try:
@@ -59,15 +60,15 @@ def _compiler_version() -> str | None:
     return total.hexdigest() if files else None
 
 
-def plan_key(graph: Graph, *target: Any) -> str | None:
+def plan_key(graph: Graph, backend: str, *target: Any) -> str | None:
     """The name of the graph's entry, or None if it cannot have one.
 
     `target` is plain data that describes the device and the precision.
     """
-    if (version := _compiler_version()) is None:
+    if (version := _compiler_version(backend)) is None:
         return None
     context = json.dumps(encode((target, settings.of_the_compiler())))
-    return digest(version, sys.version, np.__version__, context, graph_text(graph))
+    return digest(version, backend, sys.version, np.__version__, context, graph_text(graph))
 
 
 def read_plan(key: str) -> Plan | None:
