@@ -162,7 +162,7 @@ def test_a_repeated_eager_call_has_the_gradients_of_the_first():
     def gradients(wiring):
         second = {"apart": other, "tied": weight, "twice": x, "detached": x.detach()}[wiring]
         outputs = F.gelu(F.linear(x, weight=weight), "tanh"), F.linear(second, weight)
-        loss = F.mse_loss(*outputs)
+        loss = F.mse_loss((outputs[0] * 0.5 - outputs[1]).reshape(2, 8), outputs[1].reshape(2, 8))
         weight.assign(weight + 1)  # the gradient is that at the values of the forward pass
         first = gl.grad(loss, [x, weight, unused])
         weight.assign(normal(4, 3))

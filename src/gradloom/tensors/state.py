@@ -1,6 +1,5 @@
 """Parameters and buffers: the only values that change."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,10 +17,10 @@ from gradloom.tensors.ops.creation import full, tensor
 from gradloom.tensors.ops.promotion import promote
 from gradloom.tensors.record import TensorLike, as_tensor, holds_tensors
 from gradloom.tensors.shortcuts import TENSOR_TYPES
-from gradloom.tensors.tensor import Link, Tensor
+from gradloom.tensors.tensor import Tensor
 
 
-def _to_state(gradient: Tensor, value: Tensor) -> Tensor:
+def to_state(gradient: Tensor, value: Tensor) -> Tensor:
     """The gradient rule of reading a parameter or buffer."""
     if context.trace is not None and isinstance(value._node.attribute, Data):
         raise UsageError(
@@ -30,11 +29,6 @@ def _to_state(gradient: Tensor, value: Tensor) -> Tensor:
             "Compute it inside the function, or detach() it."
         )
     return gradient
-
-
-def state_read_by(links: Sequence[Link]) -> Tensor | None:
-    """The parameter or buffer, if these are the links of a value that was read of one."""
-    return links[0][0] if links[0][1] is _to_state else None
 
 
 class State(Tensor):
@@ -70,7 +64,7 @@ class State(Tensor):
             self._is_shared = True
         value = Tensor._of(self._current_node())
         if context.grad_enabled and self._takes_gradients():
-            value._links = ((self, _to_state),)
+            value._links = ((self, to_state),)
         return value
 
     def _takes_gradients(self) -> bool:

@@ -15,8 +15,9 @@ from gradloom.graph import build
 from gradloom.graph.node import Node
 from gradloom.tensors.context import context, deferring
 from gradloom.tensors.eager import Data, compute
+from gradloom.tensors.ops.shapes import ReshapeRule
 from gradloom.tensors.shortcuts import LateHistory, takes_shortcuts
-from gradloom.tensors.state import state_read_by
+from gradloom.tensors.state import to_state
 from gradloom.tensors.tensor import Tensor
 
 Backward = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
@@ -59,9 +60,10 @@ def _tape_of(loss: Tensor, wanted: Sequence[Tensor]) -> _Tape | None:
             operands = [number_of(x) for x in links.call.values if isinstance(x, Tensor)]
             made_by = links.call.key, *operands
         elif links:
-            if (state := state_read_by(links)) is None:
+            (operand, rule), *_ = links
+            if rule is not to_state and type(rule) is not ReshapeRule:
                 return None
-            made_by = number_of(state)
+            made_by = rule, number_of(operand)
         value = nodes.setdefault(node, len(nodes))
         entries.append((made_by, value, node.shape, node.dtype))
     asked = [numbers.get(id(x), (x.shape, x._node.dtype)) for x in wanted]

@@ -134,29 +134,49 @@ def sign(x: TensorLike) -> Tensor:
     return where(x > 0, 1, where(x < 0, -1, x.detach()))
 
 
+# The commonest operations are fused only to get shortcuts. Their operands are promoted outside, so
+# that an eager call's Python number stays data.
+
+
 def add(a: TensorLike, b: TensorLike) -> Tensor:
     """`a + b`."""
-    operands = promote(a, b)
-    op = Op.OR if operands[0]._node.dtype is DType.BOOL else Op.ADD
-    return apply(op, operands, lambda gradient, _: gradient, lambda gradient, _: gradient)
+    return _add(*promote(a, b))
+
+
+@fused
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    op = Op.OR if a._node.dtype is DType.BOOL else Op.ADD
+    return apply(op, [a, b], lambda gradient, _: gradient, lambda gradient, _: gradient)
 
 
 def subtract(a: TensorLike, b: TensorLike) -> Tensor:
     """`a - b`."""
-    operands = _numbers("subtract", a, b)
-    return apply(Op.SUBTRACT, operands, lambda gradient, _: gradient, lambda gradient, _: -gradient)
+    return _subtract(*_numbers("subtract", a, b))
+
+
+@fused
+def _subtract(a: Tensor, b: Tensor) -> Tensor:
+    return apply(Op.SUBTRACT, [a, b], lambda gradient, _: gradient, lambda gradient, _: -gradient)
 
 
 def multiply(a: TensorLike, b: TensorLike) -> Tensor:
     """`a * b`."""
-    a, b = promote(a, b)
+    return _multiply(*promote(a, b))
+
+
+@fused
+def _multiply(a: Tensor, b: Tensor) -> Tensor:
     op = Op.AND if a._node.dtype is DType.BOOL else Op.MULTIPLY
     return apply(op, [a, b], lambda gradient, _: gradient * b, lambda gradient, _: gradient * a)
 
 
 def divide(a: TensorLike, b: TensorLike) -> Tensor:
     """`a / b`; of integers, as float32."""
-    a, b = promote(a, b, at_least=DType.FLOAT32)
+    return _divide(*promote(a, b, at_least=DType.FLOAT32))
+
+
+@fused
+def _divide(a: Tensor, b: Tensor) -> Tensor:
     return apply(
         Op.DIVIDE,
         [a, b],

@@ -109,7 +109,12 @@ def tan(x: TensorLike) -> Tensor:
 @in_float32("x")
 def tanh(x: TensorLike) -> Tensor:
     """The hyperbolic tangent."""
-    return apply(Op.TANH, [as_float(x)], lambda gradient, result: gradient * (1 - result * result))
+    return _tanh(as_float(x))
+
+
+@fused  # for the shortcut
+def _tanh(x: Tensor) -> Tensor:
+    return apply(Op.TANH, [x], lambda gradient, result: gradient * (1 - result * result))
 
 
 @in_float32("x")

@@ -45,6 +45,7 @@ def _checked_sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     return checked_int32(_sum(x, axes, keepdims), _sum(as_float(x), axes, keepdims))
 
 
+@fused
 def _sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     (x,) = promote(x, at_least=DType.INT32)
     kept = _kept_shape(x.shape, axes)

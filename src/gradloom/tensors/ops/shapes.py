@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.checks import checked_choice
-from gradloom.dtypes import DType, Scalar, require_fit
+from gradloom.dtypes import DType, Scalar, Shape, require_fit
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.graph.node import Node
@@ -26,6 +26,15 @@ def spread_or_sequence(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
+class ReshapeRule(NamedTuple):
+    """The gradient rule of a reshape. Unlike a closure it can be compared, as a tape needs."""
+
+    shape: Shape  # of the operand
+
+    def __call__(self, gradient: Tensor, result: Tensor) -> Tensor:
+        return reshape(gradient, self.shape)
+
+
 def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
     """The same elements in a new shape, one of whose lengths may be -1."""
     x = as_tensor(x)
@@ -41,7 +50,7 @@ def reshape(x: TensorLike, shape: int | Sequence[int]) -> Tensor:
         )
     if resolved == x.shape:
         return as_tensor(x)
-    return record(build.reshape(x._node, resolved), (x, lambda grad, _: reshape(grad, x.shape)))
+    return record(build.reshape(x._node, resolved), (x, ReshapeRule(x.shape)))
 
 
 def _permute(x: Tensor, axes: Sequence[int]) -> Tensor:
