@@ -1,5 +1,6 @@
 """Each family of language models, against transformers."""
 
+import copy
 import json
 
 import numpy as np
@@ -19,7 +20,9 @@ from published import decoded as greedy
 from small_runs import on_reference  # noqa: F401
 
 import gradloom as gl
+from gradloom.backends.choice import current_device
 from gradloom.errors import DataError, UsageError
+from gradloom.models import decoding
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -118,6 +121,43 @@ def test_every_family_on_every_device(device, folder_of, case):
     np.testing.assert_allclose(logits, their_logits(theirs(folder_of(case)), ids), atol=1e-4)
     check_decoding(folder_of(case), "f32", 1e-4)
     check_decoding(folder_of(case), "bf16", 2**-8)
+
+
+def check_long_prompt(monkeypatch, folder, precision, tolerance):
+    """The prompt takes a first chunk without the cache, and two with a mask over it."""
+    monkeypatch.setattr(decoding, "_prompt_precision", lambda model: precision)
+    monkeypatch.setattr(decoding, "_CARD_CHUNK", 32)
+    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 64)
+    text = integers(0, 283, 150).tolist()
+    _, logits = greedy(gl.load(folder), text, 1)
+    expected = their_logits(theirs(folder), [text])[0, -1]
+    assert np.abs(logits[0] - expected).max() < tolerance * np.abs(expected).max()
+
+
+@pytest.mark.filterwarnings("ignore:.*gains nothing from 16 bits")
+@pytest.mark.parametrize("case", ["qwen2", "phi4"])
+def test_a_prompt_in_chunks_for_matrix_units(monkeypatch, folder_of, case):
+    check_long_prompt(monkeypatch, folder_of(case), "bf16", 2**-9)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["qwen2", "gemma3"])
+def test_a_prompt_in_each_precision_of_a_device(device, monkeypatch, folder_of, case):
+    for precision in current_device().precisions:
+        tolerance = 2**-5 if precision == "bf16" else 2**-7
+        check_long_prompt(monkeypatch, folder_of(case), precision, tolerance)
+
+
+@pytest.mark.long
+def test_a_prompt_that_overflows_f16_is_read_again(device, monkeypatch, folder_of):
+    if "f16" not in current_device().precisions:
+        pytest.skip("It has no f16.")
+    model, text = gl.load(folder_of("gemma3")), integers(0, 283, 100).tolist()
+    norm = model.blocks[0].mlp_norm
+    norm.weight.assign(norm.weight * 1000)
+    expected = greedy(copy.deepcopy(model), text, 3)
+    monkeypatch.setattr(decoding, "_prompt_precision", lambda model: "f16")
+    np.testing.assert_array_equal(greedy(model, text, 3)[1], expected[1])
 
 
 @pytest.mark.parametrize("case", ["phi4", "gemma3", "gpt2"])

@@ -96,13 +96,29 @@ def test_adapters_over_packed_weights_get_the_same_gradients_when_recomputed(dev
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
 
 
-def test_a_recipe_trains_adapters_over_4_bits():
-    gl.use_device("reference")
-    recipe = gl.fine_tuning_recipe("notes.txt", "llama", lora=2, weights="q4", context=8)
-    recipe.fit(steps=2)
-    assert (recipe.model.weights, recipe.model.lora_rank) == ("q4", 2)
+def test_the_command_trains_adapters_over_4_bits(tmp_path):
+    flags = f"--lora 2 --weights q4 --steps 2 --context 8 --device reference --out {tmp_path}/m"
+    succeed(f"train notes.txt --model llama {flags}")
+    model = gl.load(tmp_path / "m")
+    assert (model.weights, model.lora_rank) == ("q4", 2)
     with pytest.raises(gl.errors.UsageError, match="Add --lora"):
         gl.fine_tuning_recipe("notes.txt", "llama", weights="q4")
+
+
+@pytest.mark.long
+def test_recomputation_in_16_bits_stays_near_the_float32_gradients(device):
+    model, ids = Llama(20, 32, 2, 2, 32), integers(0, 20, 2, 32)
+
+    def gradients(precision):
+        run = gl.compile(precision=precision)(
+            lambda: gl.grad(F.cross_entropy(model(ids), ids), model.parameters())
+        )
+        return np.concatenate([x.numpy().ravel() for x in run()])
+
+    expected = gradients("f32")
+    model.recomputes = True
+    for precision in current_device().precisions:
+        assert np.linalg.norm(gradients(precision) - expected) < 2**-6 * np.linalg.norm(expected)
 
 
 def test_recomputation_gives_every_weight_its_first_and_second_derivatives():
@@ -327,9 +343,11 @@ def test_adapters_learn_shakespeare(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("card", ["f32", "bf16", "smallest WebGPU"])
-def test_adapters_for_1_7_billion_weights_train_within_7_gb(card):
-    """SmolLM2-1.7B's shape, at context 1,024. The step is planned, and not run."""
+@pytest.mark.parametrize(
+    ("billions", "card"), [(1.7, "f32"), (1.7, "bf16"), (1.7, "smallest WebGPU"), (8, "bf16")]
+)
+def test_adapters_train_within_7_gb(billions, card):
+    """SmolLM2-1.7B's shape, or Llama-3.1-8B's in q4, at context 1,024. The step is only planned."""
     capabilities = {
         "f32": hardware.LARGE_CARD,
         "bf16": hardware.AMPERE,
@@ -337,6 +355,9 @@ def test_adapters_for_1_7_billion_weights_train_within_7_gb(card):
     }[card]
     with initial.shapes_only():
         model = Llama(49152, 8192, 24, 32, 2048, hidden=8192, weights="bf16", lora_rank=16)
+        if billions == 8:
+            sizes = {"key_heads": 8, "hidden": 14336, "tied": False}
+            model = Llama(128256, 8192, 32, 32, 4096, **sizes, weights="q4", lora_rank=16)
     model.recomputes = True
     optimizer = optim.AdamW(model.parameters(), max_grad_norm=1.0, accumulation_steps=8)
     ids = integers(0, 9, 1, 1024)

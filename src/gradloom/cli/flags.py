@@ -127,6 +127,9 @@ class TrainFlags(DataFlags):
     lora: Annotated[
         int | None, _option("--lora RANK", "Text: train adapters of this rank alone.", min=1)
     ] = None
+    weights: Annotated[
+        str | None, _option("--weights bf16|f16|int8|q4", "Text: the matrices under adapters.")
+    ] = None
     micro_batch: Annotated[
         int | None, count_option("Text: examples at once in fine-tuning. Default: what fits.")
     ] = None

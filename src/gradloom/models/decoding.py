@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from gradloom.backends.choice import current_device
-from gradloom.dtypes import DType, Precision
+from gradloom.backends.compiled import CompiledDevice
+from gradloom.dtypes import OPERAND_TYPES, DType, Precision
 from gradloom.errors import UsageError
 from gradloom.models.blocks import Attention, Block
 from gradloom.models.decoder import GPT, Decoder, Llama
@@ -19,6 +20,7 @@ from gradloom.nn.module import Module, evaluating, walk
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
+from gradloom.tensors.tracing.watched import attributes_of
 
 # Past its context, a model reads the end of its text anew. Up to this context that is done for
 # every token. A longer one drops its older half, and so has room for many tokens again.
@@ -36,13 +38,14 @@ _FEWEST_WEIGHTS_FOR_MATRIX_UNITS = 2**23
 
 def _prompt_precision(model: Decoder) -> Precision:
     """16 bits where the device has matrix units, and the weights have no more bits than that."""
-    if packed_count(model) < _FEWEST_WEIGHTS_FOR_MATRIX_UNITS:
+    device = current_device()
+    is_small = packed_count(model) < _FEWEST_WEIGHTS_FOR_MATRIX_UNITS
+    if is_small or not isinstance(device, CompiledDevice):
         return "f32"
-    fastest_first = current_device().precisions
-    if fastest_first[0] == "f32":
-        return "f32"
+    multiplied = {shape.operands for shape in device.capabilities.matrices}
+    usable = [x for x in device.precisions if OPERAND_TYPES[x] in multiplied]
     # The weights' own type needs no copy of them.
-    return next((x for x in fastest_first if x == model.weights), fastest_first[0])
+    return min(usable, key=lambda precision: precision != model.weights, default="f32")
 
 
 def _power_of_two_above(count: int) -> int:
@@ -186,9 +189,9 @@ def decoder_for(
     while rows < length:
         rows *= 4
     rows = model.context if model.context <= LONGEST_SLIDING_CONTEXT else min(rows, model.context)
-    parts = [part for _, part in walk(model) if part is not model]
-    settings = [part._arguments() for part in (model, *parts) if isinstance(part, Module)]
-    purpose = (list(map(id, parts)), settings, vocab_size, tuple(banned))
+    # The plans follow any other change of the model by themselves, as all compiled functions do.
+    storage = (model.weights, model.lora_rank, len(model.blocks), model.key_heads, model.head_size)
+    purpose = (storage, model.context, model.short_length, vocab_size, tuple(banned))
     known, decoder = _idle.pop(model, (None, None))
     if decoder is None or decoder.rows < rows or known != purpose:
         del decoder  # first, to free its memory for the new one
@@ -204,16 +207,16 @@ def _can_use_cache(model: Module) -> bool:
     if type(model) not in (Decoder, GPT, Llama):
         return False
     assert isinstance(model, Decoder)
-    modules = model.modules()
-    return (
-        all(type(x).__module__.startswith("gradloom.") for x in modules)
-        and not any("forward" in vars(x) for x in modules)
-        and all(
-            isinstance(block, Block) and isinstance(block.attention, Attention)
-            for block in model.blocks
-        )
+    modules = [(name, x) for name, x in walk(model) if isinstance(x, Module)]
+    return all(
+        isinstance(block, Block) and isinstance(block.attention, Attention)
+        for block in model.blocks
+    ) and all(
+        type(x).__module__.startswith("gradloom.")
+        and "forward" not in attributes_of(x)
         # The cached path leaves out its own dropout layers, and knows of no others.
-        and all(name.endswith("drop") for name, x in walk(model) if isinstance(x, Dropout))
+        and (name.endswith("drop") or not isinstance(x, Dropout))
+        for name, x in modules
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gradloom.dtypes import DType
+from gradloom.graph import build
 from gradloom.nn.module import Module
 from gradloom.tensors.autograd.gradients import Unreached, history_of, pull_back
 from gradloom.tensors.context import context, no_grad
@@ -39,6 +41,11 @@ def recomputing(block: Module, x: Tensor, *others: Any) -> Tensor:
     """block(x, *others), keeping only x. The block draws nothing, and `others` get no gradient."""
     with no_grad():
         output = block(x, *others)
+    kept = x
+    if context.trace is not None and context.trace.precision != "f32":
+        # The second pass rounds all its activations to 16 bits, so its input may be rounded too.
+        # bfloat16 has the range that a residual stream needs.
+        kept = Tensor._of(build.copy_of(build.cast(x._node, DType.BFLOAT16)))
     trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
     latest: list[Any] = [None, None]  # a gradient and its shares: one pass serves all the rules
 
@@ -46,7 +53,7 @@ def recomputing(block: Module, x: Tensor, *others: Any) -> Tensor:
         if latest[0] is not gradient:
             # This is x, but the compiler can neither merge the two passes nor start the second
             # before the gradient has arrived.
-            again = where(gradient > 0, x, x).detach()
+            again = where(gradient > 0, kept, kept).astype(x.dtype).detach()
             with _second_pass():
                 result = block(again, *others)
             shares = pull_back([(result, gradient)], history_of([result]), [again, *trained])

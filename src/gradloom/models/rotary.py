@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from gradloom.tensors.ops.shapes import concatenate, flip
 from gradloom.tensors.record import TensorLike
 from gradloom.tensors.tensor import Tensor
 
+_LARGEST_SIZE = 4096  # a model file could otherwise ask for a huge table of frequencies
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -36,7 +38,8 @@ class Rotation(NamedTuple):
         return (halves * self.cosines + flip(halves, -2) * self.sines).reshape(x.shape)
 
 
-class Rotary(NamedTuple):
+@dataclass(frozen=True)
+class Rotary:
     """The angle that each pair of features turns from one position to the next."""
 
     frequencies: tuple[float, ...]
@@ -58,6 +61,11 @@ class Rotary(NamedTuple):
 
 def rotary(size: int, base: float, scaling: Mapping[str, Any] | None, context: int) -> Rotary:
     """`scaling` has the keys of transformers' `rope_parameters`."""
+    if size > _LARGEST_SIZE:
+        raise UsageError(
+            f"Rotary positions turn at most {_LARGEST_SIZE:,} features of a head, but got "
+            f"{size:,}. Use more heads, or give a smaller rotary_size."
+        )
     # Rounded as in transformers, since a late position multiplies any difference.
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
     periods = (base ** exponents.astype(np.float64)).astype(np.float32)  # divided by 2 pi

@@ -100,14 +100,31 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
 
     can_wait = _SMALL_WORK * (4 if capabilities.has_workgroups else 1)
 
+    done: set[FusionGroup] = set()
+
+    def is_premature(job: Job) -> bool:
+        """Whether it makes a large tensor from inputs alone, which no job could use yet."""
+        return (
+            not job.group.needs
+            and sum(node.size for node in job.created) >= _LARGE_RESULT
+            and all(any(x.needs for x in later.needs - done) for later in job.group.needed_by)
+        )
+
+    def is_freed(x: Node) -> bool:
+        """A large tensor is as good as freed once all its remaining readers can run."""
+        last_readers = ready_readers[x] if x.size >= _LARGE_RESULT else 1
+        return x in created and readers_left[x] == last_readers
+
     def priority(job: Job) -> tuple[int, int]:
+        if job.group.needed_by and is_premature(job):
+            return 4, positions[job]
         # A job can wait for a shared launch if nothing waits for it, or if it holds no memory to
         # speak of, as the last step of a gradient's norm does.
         if not job.group.needed_by and job.cost.work < can_wait:
             return 3, positions[job]
         if capabilities.has_workgroups and job.loop is None and job.cost.work < _TINY_WORK:
             return 2, positions[job]
-        freed = (x for x in job.group.reads if x in created and readers_left[x] == 1)
+        freed = filter(is_freed, job.group.reads)
         growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
         # Jobs that only add to the memory in use keep the program's order.
         return min(growth, 1), positions[job]
@@ -115,6 +132,7 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
     stages = []
     ready = [job for job in jobs if not job.group.needs]
     while ready:
+        ready_readers = Counter(source for job in ready for source in job.group.reads)
         first, *others = sorted(ready, key=priority)
         stage, ready = [first], []
         # Equal layers leave many equal jobs waiting. If one cannot join, none of them can.
@@ -127,6 +145,7 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
                 refused.add(equals)
                 ready.append(job)
         for job in stage:
+            done.add(job.group)
             readers_left.subtract(job.group.reads.keys())
             for later in map(job_of.__getitem__, job.group.needed_by):
                 waiting_for[later] -= 1

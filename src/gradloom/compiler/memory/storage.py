@@ -1,16 +1,20 @@
 """Decides which nodes are stored, in what layout, and which of them share their memory."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gradloom.compiler.fusion.groups import FusionGroup
-from gradloom.compiler.fusion.kinds import is_in_rows
+from gradloom.compiler.fusion.kinds import Kind, is_in_rows, kind_of
 from gradloom.compiler.lowering.lower import Stored
 from gradloom.compiler.memory.concatenation import concatenate_in_place
 from gradloom.compiler.memory.row_padding import pad_rows, with_overwritten
 from gradloom.graph.node import Node, behind_views
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
+
+# To overwrite one of so many elements, such as a language model's logits, a kernel waits for its
+# other readers. For smaller ones the freedom to share launches is worth more.
+_LARGE_TEMPORARY = 2**26
 
 
 class StoragePlan:
@@ -54,16 +58,27 @@ class StoragePlan:
     def _reuse_dying_temporaries(self) -> dict[Node, Node]:
         """Buffer reuse: each temporary that may overwrite another, mapped to that other.
 
-        The kernel must be the other's only reader, and read each element where it writes it.
+        The kernel must be the other's last reader, and read each element where it writes it.
         """
-        readers = Counter(source for group in self.groups for source in group.reads)
+        readers: dict[Node, list[FusionGroup]] = defaultdict(list)
+        for group in self.groups:
+            for source in group.reads:
+                readers[source].append(group)
+
+        def can_be_last(group: FusionGroup, source: Node) -> bool:
+            others = [x for x in readers[source] if x is not group]
+            is_worth_waiting = source.size >= _LARGE_TEMPORARY and not any(
+                x.ancestors & group.bit or kind_of(x.leader) is Kind.LOOP for x in others
+            )
+            return not others or is_worth_waiting
+
         reuses = {}
         for group in self.groups:
             leader = group.leader
             dying = [
                 source
                 for source, repeats in group.reads.items()
-                if source in self.temporaries and readers[source] == 1 and repeats == {1}
+                if source in self.temporaries and repeats == {1} and can_be_last(group, source)
             ]
             for root in filter(self.temporaries.__contains__, group.roots):
                 # The total of a row or a column is written by one thread while others still read.
@@ -72,6 +87,9 @@ class StoragePlan:
                 if alike and not is_reduced:
                     reuses[root] = alike[0]
                     dying.remove(alike[0])
+                    for other in readers[alike[0]]:
+                        if other is not group:
+                            group.run_after(other)
         return reuses
 
     def _lie_alike(self, old: Node, new: Node) -> bool:

@@ -52,7 +52,7 @@ def _split(node: Node, capabilities: Capabilities) -> Node:
         return _split_product(node, capabilities)
     if node.op is Op.SCATTER_ADD:
         return _split_scatter(node, capabilities)
-    return _split_concatenation(node) if node.op is Op.CONCATENATE else node
+    return _split_concatenation(node, capabilities) if node.op is Op.CONCATENATE else node
 
 
 def _total(op: Op, parts: Node, axis: int, capabilities: Capabilities) -> Node:
@@ -118,9 +118,11 @@ def _slice_partial_sums(node: Node) -> Node:
     return build.reduce(Op.SUM, build.corner(parts, (count, *node.shape)), [0])
 
 
-def _split_concatenation(node: Node) -> Node:
+def _split_concatenation(node: Node, capabilities: Capabilities) -> Node:
     """Join many parts as a tree, so that no kernel tests or binds more than a few."""
     parts, width = list(node.operands), _WIDEST_CONCATENATION
+    if all(x.op is Op.MATMUL for x in parts) and 2 * len(parts) <= capabilities.bindings:
+        return node  # products store their parts in place, which a tree would prevent
     while len(parts) > width:
         starts = range(0, len(parts), width)
         parts = [build.concatenate(parts[at : at + width], node.attribute) for at in starts]

@@ -61,8 +61,8 @@ def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> Non
         return [(iteration * parts + part) * tile + n * down + team for n in range(at_once)]
 
     if problem.prefetch is not None:
-        for row in rows_of(ZERO):
-            problem.prefetch(query, builder.clamp(row, problem.rows), features[0])
+        for first in rows_of(ZERO):
+            problem.prefetch(query, builder.clamp(first, problem.rows), features[0])
     builder.routine.await_earlier_kernels()
 
     seen = problem.seen(query)
@@ -77,8 +77,8 @@ def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> Non
         problem.prepare(query, at)
 
     def share_of_score(keys: list[Value]) -> Value:
-        products = functools.reduce(operator.add, map(operator.mul, factors, keys))
-        return functools.reduce(operator.add, (products[n] for n in range(lanes)))
+        products: Value = functools.reduce(operator.add, map(operator.mul, factors, keys))
+        return functools.reduce(Value.__add__, (products[n] for n in range(lanes)))
 
     adding = Reduction(zero, operator.add)
     neighbours = Team(builder, thread, across, is_in_loop=True)

@@ -1,7 +1,7 @@
 """Matvec on a GPU: streams matrices from memory as fast as it delivers them.
 
-A team of threads shares out a row's chunks of 16 bytes, and takes several rows at once. So each
-thread has many loads in flight, and uses its part of the vector for all of those rows. The first
+A team of threads shares out a row in chunks of a few weights, and takes several rows at once. So
+each thread has many loads in flight, and uses its part of the vector for all those rows. The first
 loads start before the vector is prepared, and where launches overlap, before it even exists.
 """
 
@@ -22,9 +22,17 @@ from gradloom.schedules.gpu.teams import Team, only_if
 from gradloom.schedules.problems import Matvec, Reduction, StreamedMatrix, ceiling_divide
 
 _LANES = 4
-_CHUNK_WEIGHTS = {DType.FLOAT32: 4, DType.BFLOAT16: 8, DType.FLOAT16: 8, DType.INT8: 16}
-_CHUNK_WEIGHTS[DType.INT32] = 32
+# The weights in a chunk, and the words that they take. With more weights, neighbouring threads'
+# parts of the vector would lie too far apart for their loads to coalesce.
+_CHUNKS = {
+    DType.FLOAT32: (4, 4),
+    DType.BFLOAT16: (8, 4),
+    DType.FLOAT16: (8, 4),
+    DType.INT8: (8, 2),
+    DType.INT32: (8, 1),
+}
 _LOADS_IN_FLIGHT = 8  # chunks that a thread asks for before it uses any
+_SHORT_LOADS_IN_FLIGHT = 16  # of quantised weights
 _MOST_ROUND_STEPS = 4
 _GROUPS_A_PROCESSOR = 2  # fewer rows go to a team if there would not be so many groups
 _FAN_IN = 8
@@ -43,7 +51,8 @@ def _layout(capabilities: Capabilities, problem: Matvec, chunks: int) -> _Layout
         team_size //= 2
     steps = ceiling_divide(chunks, team_size)
     # A GPU in software takes long to compile unrolled code, and gains nothing from it.
-    loads = (2 if capabilities.is_emulated else _LOADS_IN_FLIGHT) // len(problem.matrices)
+    usual = _SHORT_LOADS_IN_FLIGHT if problem.matrices[0].group_size else _LOADS_IN_FLIGHT
+    loads = (2 if capabilities.is_emulated else usual) // len(problem.matrices)
     round_steps = ceiling_divide(steps, ceiling_divide(steps, min(_MOST_ROUND_STEPS, loads or 1)))
     enough_teams = _GROUPS_A_PROCESSOR * capabilities.processors * capabilities.threads // team_size
     rows = 1
@@ -60,15 +69,16 @@ class _Chunk(NamedTuple):
 
 
 def _load_chunk(builder: Builder, matrix: StreamedMatrix, row: Index, chunk: Index) -> _Chunk:
-    first = chunk * _CHUNK_WEIGHTS[matrix.dtype]
+    size, words = _CHUNKS[matrix.dtype]
+    first = chunk * size
     is_converted = matrix.dtype is DType.FLOAT16 and not is_emulated(
         builder.capabilities, matrix.dtype
     )
     if matrix.dtype is DType.FLOAT32 or is_converted:
-        starts = range(0, _CHUNK_WEIGHTS[matrix.dtype], _LANES)
+        starts = range(0, size, _LANES)
         return _Chunk([matrix.load(row, first + n + lane(_LANES)) for n in starts], None)
     scale = matrix.scale(row, first // matrix.group_size) if matrix.group_size else None
-    return _Chunk([matrix.load_words(row, chunk * _LANES + lane(_LANES))], scale)
+    return _Chunk([matrix.load_words(row, chunk * words + lane(words))], scale)
 
 
 def _integers(word: Value, bits: int, zero: int) -> list[Value]:
@@ -88,7 +98,7 @@ def _integers(word: Value, bits: int, zero: int) -> list[Value]:
 
 def _weights(dtype: DType, chunk: _Chunk) -> list[Value]:
     """The chunk's weights in order, without their scale."""
-    scalars = [vector[n] for vector in chunk.vectors for n in range(_LANES)]
+    scalars = [vector[n] for vector in chunk.vectors for n in range(vector.lanes)]
     if scalars[0].type is Type.FLOAT:
         return scalars
     unpack: Callable[[Value], list[Value]] = {
@@ -102,7 +112,7 @@ def _weights(dtype: DType, chunk: _Chunk) -> list[Value]:
 
 def schedule_matvec(builder: Builder, problem: Matvec) -> None:
     threads, dtype = builder.capabilities.threads, problem.matrices[0].dtype
-    size = _CHUNK_WEIGHTS[dtype]
+    size, _ = _CHUNKS[dtype]
     chunks = problem.k // size
     team_size, steps, round_steps, team_rows = _layout(builder.capabilities, problem, chunks)
     group_rows = threads // team_size * team_rows
