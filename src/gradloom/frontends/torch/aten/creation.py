@@ -1,11 +1,12 @@
 """New tensors, of constants or of random draws. The interpreter gives each its type."""
 
+import math
 from typing import Any
 
 from gradloom.dtypes import INT32_MAX, INT32_MIN
 from gradloom.frontends.torch.aten.table import Ints, Number, Operand, operator, operators
 from gradloom.tensors.ops import creation, distributions
-from gradloom.tensors.ops.maths import log
+from gradloom.tensors.ops.maths import floor, log, log1p
 from gradloom.tensors.ops.randomness import normal, uniform
 from gradloom.tensors.ops.shapes import broadcast_to
 from gradloom.tensors.ops.sorting import topk
@@ -88,6 +89,7 @@ operators(
             normal(mean, deviation).detach()
         ),
         "normal.float_float": lambda mean, deviation, size, dtype: normal(mean, deviation, size),
+        "geometric": lambda x, p: floor(log1p(-uniform(size=x.shape)) / math.log1p(-p)) + 1,
         "bernoulli": lambda p: uniform(size=p.shape) < p,
         "bernoulli.p bernoulli.Tensor": lambda x, p: uniform(size=x.shape) < p,
     }

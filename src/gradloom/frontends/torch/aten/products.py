@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gradloom.dtypes import is_float
 from gradloom.frontends.torch.aten.table import Number, operator, operators
 from gradloom.nn import functional as F
 from gradloom.tensors.ops.algebra import cdist
@@ -14,7 +15,13 @@ from gradloom.tensors.tensor import Tensor
 
 @operator("addmm addmv baddbmm")
 def _add_product(shift: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
-    product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
+    return _scaled_sum(shift, matmul(a, b), beta, alpha)
+
+
+def _scaled_sum(shift: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    if not is_float(product.dtype):  # the factors take the operands' type
+        beta, alpha = int(beta), int(alpha)
+    product = product if alpha == 1 else product * alpha
     if beta == 0:  # PyTorch does not read it then, so it may hold NaN
         return product
     shift = as_bias(as_tensor(shift)) if shift.ndim == 1 else shift
@@ -30,8 +37,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @operator("addbmm")
 def _add_products(shift: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
-    total = einsum("bij,bjk->ik", a, b) * alpha
-    return total if beta == 0 else total + shift * beta
+    return _scaled_sum(shift, einsum("bij,bjk->ik", a, b), beta, alpha)
 
 
 @operator("bilinear")
