@@ -141,7 +141,7 @@ def _stated_length(length: Any, dtype: torch.dtype, argument: str) -> torch.Tens
 
 
 def _bincount(x: torch.Tensor, weights: Any = None, minlength: Any = 0) -> torch.Tensor:
-    return _stated_length(minlength, torch.int64 if weights is None else weights.dtype, "minlength")
+    return _stated_length(minlength, torch.int64 if weights is None else torch.float32, "minlength")
 
 
 def _quantile(x: torch.Tensor, q: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
