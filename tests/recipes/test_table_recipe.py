@@ -261,7 +261,7 @@ def test_numbers_and_classes_are_predicted_together():
     frame.loc[:4, "price"] = np.nan
     frame.to_csv("t.csv", index=False)
     new.to_csv("new.csv", index=False)
-    line = "train t.csv --target sold,price --model mlp --epochs 12 --json"
+    line = "train t.csv --target sold --target price --model mlp --epochs 12 --json"
     trained = succeed(f"{line} --out m --report r.html")
     assert "Left out 5 rows with a target missing" in trained.err
     held_out, scores = results("evaluate m t.csv"), results("evaluate m new.csv")

@@ -84,7 +84,8 @@ class TrainFlags(DataFlags):
     out: Annotated[Path | None, _option("--out MODEL", "Where to save the model.")] = None
     force: ForceOption = False
     target: Annotated[
-        str | None, _option("--target COLUMN", "What to predict; for X.npy, the file Y.npy.")
+        list[str] | None,
+        _option("--target COLUMN", "What to predict. May be repeated. For X.npy, the file Y.npy."),
     ] = None
     model: Annotated[
         str | None,
@@ -200,7 +201,12 @@ class TrainFlags(DataFlags):
     @property
     def sole_target(self) -> str | None:
         """For the data and the models that cannot have several."""
-        return self.target
+        if self.target is not None and len(self.target) > 1:
+            raise UsageError(
+                f"Got --target {len(self.target)} times, but only a table's own model predicts "
+                "several columns. Give it once."
+            )
+        return self.target[0] if self.target else None
 
     @property
     def overrides(self) -> Overrides:

@@ -54,6 +54,8 @@ def begin_checkpoint(
     if flags.out is None:
         return None
     given = flags.given()
+    if flags.target is not None and len(flags.target) == 1:  # checkpoints hold one as a string
+        given["target"] = flags.sole_target
     settings = {flag_name(name): given[name] for name in given if name not in _FREE_TO_CHANGE}
     settings |= {"--precision": precision, **own}
     pace = {} if flags.checkpoint_seconds is None else {"seconds": flags.checkpoint_seconds}

@@ -129,7 +129,7 @@ def _save(job: Job, out: Path) -> None:
 
 def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
     inputs: list[str | Path] = [flags.data]
-    inputs += filter(os.path.isfile, [flags.target or ""])
+    inputs += filter(os.path.isfile, flags.target or ())
     if flags.validation_data is not None:
         inputs.append(flags.validation_data)
     if flags.out is not None:  # it may be --model, which is then trained in place

@@ -38,7 +38,7 @@ class Arrays(Kind):
     def job(self, flags: TrainFlags) -> Job:
         saved = self.saved_model(flags, ["mlp", "cnn"])
         data, overrides = flags.data, flags.overrides
-        parts = read_parts(Path(data), flags.target)
+        parts = read_parts(Path(data), flags.sole_target)
         if saved is not None and saved.preprocessing is None:
             require_accepted(saved, str(flags.model), next(iter(parts.values())).x, data)
             flags.refuse_without_preprocessing()
