@@ -64,6 +64,9 @@ def small_fields(config):
             fields[name] = 0.0
         elif type(value) is int and name.endswith(("_token_id", "_token_index")):
             fields[name] = value if value < VOCABULARY else 3 + value % 5
+        elif name == "image_size" and type(value) is int:
+            patch = getattr(config, "patch_size", None)
+            fields[name] = min(value, 8 * patch if type(patch) is int and patch > 7 else 224)
         elif type(value) is int:
             fields.update((name, n) for names, n in SMALL.items() if re.fullmatch(names, name))
         elif isinstance(value, list | tuple) and value and type(value[0]) is int:

@@ -54,6 +54,8 @@ def test_a_cnn_takes_any_batch_and_picture_size():
     "make",
     [
         lambda: nn.LSTM(4, 5, 2, bidirectional=True, proj_size=3),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 5)),
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(3, momentum=None)),
         lambda: nn.GRU(4, 5, batch_first=True),
         lambda: nn.RNN(4, 5, bias=False, nonlinearity="relu"),
         lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
@@ -97,6 +99,7 @@ def _without_gradient(x):
 
 def _checked(x):
     assert x.isfinite().all()
+    assert x.max().item() < 100
     if len(x) > 1 and (x > 1e6).any():
         raise ValueError("Too large.")
     return x
@@ -171,6 +174,12 @@ def _cache(self, x):
     return _Pair(x * self.table[: len(x)], None)
 
 
+def _limit(self, x):
+    self.linear.weight.data = self.linear.weight.data.clamp(-0.2, 0.2)
+    before, self.mean = self.mean, x.detach()[0]
+    return self.linear(x.detach()), before
+
+
 def _count(self, x):
     self.count += 1
     return x * self.count
@@ -186,6 +195,7 @@ _Pair = collections.namedtuple("_Pair", ["first", "second"])
 
 def test_a_module_may_replace_a_buffer_or_keep_a_cache():
     assert_twins(_Remembering(_average), torch.randn(3, 4), torch.randn(5, 4))
+    assert_twins(_Remembering(_limit), torch.randn(3, 4), torch.randn(5, 4))
     model = assert_twins(_Remembering(_cache), torch.randn(3, 4), torch.randn(5, 4))
     assert model(np.ones((2, 4))).first.shape == (2, 4)
 

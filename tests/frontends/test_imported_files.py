@@ -123,3 +123,19 @@ def test_a_damaged_graph_gives_only_our_own_errors(saved):
             refused += 1
         holder[key] = original
     assert refused > 200
+
+
+def test_a_cnn_is_exported_and_its_file_takes_other_sizes(tmp_path):
+    gl.use_device("reference")
+    pool = nn.Sequential(nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    module = nn.Sequential(nn.Conv2d(3, 4, 3, stride=2), nn.BatchNorm2d(4), pool).eval()
+    gl.save(gl.import_torch(module, torch.ones(1, 3, 9, 9)), tmp_path / "cnn.safetensors")
+    model = gl.load(tmp_path / "cnn.safetensors")
+    assert output_difference(model, module, torch.randn(5, 3, 14, 7)) < 1e-5
+    gl.export_web(model, tmp_path / "web")
+    assert (tmp_path / "web" / "weights.bin").stat().st_size >= 4 * module[0].weight.numel()
+    onnxruntime = pytest.importorskip("onnxruntime")
+    gl.export_onnx(model, tmp_path / "cnn.onnx")
+    x = torch.randn(4, 3, 9, 9)
+    (output,) = onnxruntime.InferenceSession(tmp_path / "cnn.onnx").run(None, {"input": x.numpy()})
+    np.testing.assert_allclose(output, module(x).detach(), atol=1e-5)

@@ -24,6 +24,7 @@ HAS_LEARNED = {
     "cnn": lambda run: run.accuracy > 0.85,
     "custom_layer": lambda run: run.accuracy > 0.95 and run.changed > 0,
     "diffusion": lambda run: run.near > 0.9 and run.emptiest > 0.12,
+    "fine_tune_hub_model": lambda run: run.accuracy > 0.8,
     "gan": lambda run: run.near > 0.85 and run.emptiest > 0.06,
     "text_rnn": lambda run: (
         run.loss < run.loss_of_frequencies * 0.6 and " the " in "".join(run.written)
@@ -33,7 +34,13 @@ HAS_LEARNED = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.long] * ("hub" in path.stem))
+        for path in sorted(EXAMPLES.glob("*.py"))
+    ],
+)
 def test_an_example_learns(path, tmp_path, monkeypatch):
     assert path.name in (EXAMPLES / "README.md").read_text("utf-8")
     require("cpu")

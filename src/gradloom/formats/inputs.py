@@ -93,6 +93,8 @@ def _candidates(model: nn.Module) -> Iterator[InputForm]:
     of_layers = _of_first_layer(model)
     if len(trained := trained_inputs(model)) == 1:
         yield InputForm(*trained[0], is_sequence=any(form.is_sequence for form in of_layers))
+    if isinstance(model, TorchModel) and len(declared := declared_forms(model)) == 1:
+        yield declared[0]
     yield from of_layers
 
 

@@ -102,7 +102,7 @@ def summary(
         rows.append(
             Row(
                 name,
-                type(module).__name__,
+                getattr(module, "_kind", type(module).__name__),  # an imported part has its own
                 len(holders),
                 module._arguments(),
                 shapes.get(id(module)),

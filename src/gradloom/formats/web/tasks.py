@@ -11,7 +11,7 @@ from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.text.characters import CharacterTokenizer
 from gradloom.dtypes import Array, as_array
 from gradloom.errors import ShapeError, UsageError
-from gradloom.formats.inputs import input_form
+from gradloom.formats.inputs import declared_forms, input_form
 from gradloom.formats.web.vocabulary import vocabulary
 from gradloom.nn.activations import Softmax
 from gradloom.nn.containers import last_layer
@@ -68,12 +68,13 @@ def _batches(example: Any) -> list[Array]:
 
 def _numbers(model: Model, example: Any) -> Task:
     if example is None:
-        if (form := input_form(model)) is None:
+        forms = [form] if (form := input_form(model)) else declared_forms(model)
+        if not forms or any(form.is_guess for form in forms):
             raise UsageError(
                 "The shape of this model's input is unknown. Pass example=, a batch of its input, "
                 "or --input-shape to gradloom convert."
             )
-        example = np.zeros((1, *form.shape), form.dtype.numpy)
+        example = tuple(np.zeros((1, *form.shape), form.dtype.numpy) for form in forms)
     batches = _batches(example)
     if any(batch.ndim == 0 or batch.size == 0 for batch in batches):
         shapes = ", ".join(str(batch.shape) for batch in batches)
@@ -177,6 +178,8 @@ def _giving(count: int, model: Model) -> Callable[[Tensor], Tensor]:
 
 
 def _one_tensor(output: object) -> Tensor:
+    if isinstance(output, dict):  # as a model of transformers returns
+        output = output.get("logits", output)
     if not isinstance(output, Tensor):
         raise UsageError(
             f"A web page needs one tensor, but the model returns a {type(output).__name__}. Export "

@@ -23,6 +23,11 @@ def import_torch(module: Any, example: Any) -> TorchModel:
             f"gl.import_torch takes a torch.nn.Module, but got {type(module).__name__}. Build the "
             "module, load its weights into it, and pass that."
         )
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise DTypeError(
+            "gl.import_torch runs a module's Python, which TorchScript lacks. Pass the module that "
+            "was scripted, or export it as ONNX and open that with gl.load."
+        )
     from gradloom.frontends.torch.tracing.source import Source, copied_states
 
     is_named = isinstance(example, Mapping)

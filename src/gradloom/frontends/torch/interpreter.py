@@ -90,6 +90,8 @@ class Run:
             AssertionError,
             AttributeError,
             LookupError,
+            MemoryError,
+            RecursionError,
             TypeError,
             ValueError,
         ) as error:

@@ -1,7 +1,7 @@
 """The model that `gl.import_torch` makes: PyTorch's tree of modules, run by traced programs."""
 
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from gradloom.dtypes import DType, Shape
@@ -184,8 +184,8 @@ class TorchModel(TorchPart, ImportedModel):
 
 def _attach(parts: Mapping[str, TorchPart], path: str, member: Module | State) -> None:
     owner, _, name = path.rpartition(".")
-    taken: Sequence[object] = (TorchModel, TorchBatchNorm, parts.get(owner))
-    if owner not in parts or not name or any(hasattr(holder, name) for holder in taken):
+    is_note = owner and name in ("metadata", "preprocessing")  # only a whole model uses these
+    if owner not in parts or not name or (hasattr(parts[owner], name) and not is_note):
         raise UsageError(
             f"{reprlib.repr(path)} cannot be the name of a part, since our modules use that name "
             "themselves. Rename it in the PyTorch module."

@@ -6,9 +6,10 @@ condition that only guards a `raise` gets the answer that lets the call go on: s
 """
 
 import dataclasses
+import linecache
 from collections.abc import Mapping, Sequence
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -22,7 +23,13 @@ from gradloom.frontends.torch.tracing.values import Unsupported
 READERS = frozenset({"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"})
 _NUMBER_READERS = ("aten.item", "aten._local_scalar_dense")
 
-Site: TypeAlias = tuple[CodeType, int]  # a function, and an instruction of its bytecode
+
+class Site(NamedTuple):
+    """Where a condition reads a tensor."""
+
+    code: CodeType
+    instruction: int  # of the bytecode
+    is_asserted: bool  # the value serves only an `assert`, so any that passes will do
 
 
 class UnknownValue(Unsupported):
@@ -110,9 +117,11 @@ class KnownValues:
         recipes = [self._recipe(x) if isinstance(x, torch.Tensor) else x for x in arguments]
         if any(recipe is None for recipe in recipes):
             name, site = str(operator).removesuffix(".default"), None
-            if arguments[0].dtype == torch.bool or name not in _NUMBER_READERS:
-                frame = users_frame()
-                site = frame.f_code, frame.f_lasti
+            frame = users_frame()
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            is_asserted = line.lstrip().startswith("assert ") and ":=" not in line
+            if is_asserted or arguments[0].dtype == torch.bool or name not in _NUMBER_READERS:
+                site = Site(frame.f_code, frame.f_lasti, is_asserted)
             if site in self._answers:
                 return self._answers[site]
             raise UnknownValue(

@@ -157,11 +157,11 @@ class Source:
         passing = [
             x
             for x in (False, True)
-            if not _is_raised_in(site[0], attempt(self._answers | {site: x}))
+            if not _is_raised_in(site.code, attempt(self._answers | {site: x}))
         ]
-        if len(passing) == 1:
+        if len(passing) == 1 or (passing and site.is_asserted):
             self._answers[site] = passing[0]
-        return len(passing) == 1
+        return site in self._answers
 
     def _refusal(self, error: BaseException) -> UsageError:
         module, line = place_of(list(traceback.walk_tb(error.__traceback__))[::-1], self._paths)

@@ -2,15 +2,24 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradloom.frontends.torch.calls import Call, as_nest, from_nest
 from gradloom.frontends.torch.idioms import with_idioms_whole
-from gradloom.frontends.torch.program import Nest, Program, references, without_dead_code
+from gradloom.frontends.torch.program import (
+    Instruction,
+    Nest,
+    Program,
+    references,
+    without_dead_code,
+)
 from gradloom.frontends.torch.tracing.dispatch import Dispatcher
 from gradloom.frontends.torch.tracing.functions import Functions
 from gradloom.frontends.torch.tracing.numbers import KnownValues, Site
@@ -19,11 +28,18 @@ from gradloom.frontends.torch.tracing.recorder import Recorder, Slot
 from gradloom.frontends.torch.tracing.symbols import SYMBOLIC, Symbols
 from gradloom.frontends.torch.tracing.values import TORCH_TYPES, Unsupported, our_type
 
+_PYTORCHS_OWN = frozenset({"_parameters", "_buffers", "_flat_weights"})  # attributes of a module
+
 
 def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """A tied one comes under each of its names."""
     yield from module.named_parameters(remove_duplicate=False)
     yield from module.named_buffers(remove_duplicate=False)
+
+
+def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether their shapes are always equal. Comparing symbolic lengths would add guards."""
+    return str(a.shape) == str(b.shape)
 
 
 class Trace:
@@ -51,13 +67,20 @@ class Trace:
         shapes = [self._symbols.shape(at, x, free_axes[at]) for at, x in enumerate(call.shapes)]
         for part, mode in reversed(list(zip(self._parts.values(), call.modes, strict=True))):
             part.training = mode == "1"
+            if isinstance(part, _BatchNorm) and part.momentum is None and part.track_running_stats:
+                part.momentum = math.nan  # PyTorch would read the count of batches in Python
         states = self._fake_states()
         before = self._attributes()
         inputs = [{"value": number} for number in range(len(shapes))]
-        with self._fake_mode, self._dispatcher.recording(), functions.intercepting():
+        # Setting `data` is no operator, so the dispatcher would not see it.
+        data = mock.patch.object(
+            FakeTensor, "data", property(torch.detach, self._set_data), create=True
+        )
+        with self._fake_mode, self._dispatcher.recording(), functions.intercepting(), data:
             outputs = self._outputs(call, shapes, inputs)
             self._assign_replaced(states)
-            instructions = without_dead_code(with_idioms_whole(recorder.instructions), outputs)
+            instructions = list(self._with_cumulative_means(recorder.instructions))
+            instructions = without_dead_code(with_idioms_whole(instructions), outputs)
             guards, backwards = self._symbols.guards(), list(functions.backwards)
             if changed := self._changed_since(before):
                 self._refuse_memory(call, shapes, changed)
@@ -74,6 +97,21 @@ class Trace:
             backwards,
         )
 
+    def _with_cumulative_means(self, instructions: list[Instruction]) -> Iterator[Instruction]:
+        """Gives each BatchNorm that has `momentum=None` one over its count of batches."""
+        places, unknown = list(self._recorder.places), {"float": "nan"}
+        for instruction in instructions:
+            if instruction.operator == "batch_norm" and unknown in instruction.arguments:
+                name = f"{places[instruction.place].module}.num_batches_tracked".lstrip(".")
+                share = self._recorder.new_value()
+                results = [(share["value"], "float32")]
+                yield Instruction(
+                    "reciprocal", [{"state": name}], results, instruction.place, False
+                )
+                arguments = [share if x == unknown else x for x in instruction.arguments]
+                instruction = instruction._replace(arguments=arguments)
+            yield instruction
+
     def _fake_states(self) -> dict[str, torch.Tensor]:
         """Puts fake tensors in the places of the parameters and buffers."""
         dispatcher, states = self._dispatcher, {}
@@ -87,10 +125,8 @@ class Trace:
                     fake.requires_grad_(tensor.requires_grad)
                 dispatcher.bind(fake, Slot({"state": name}, our_type(dtype), state=name))
                 dispatcher.stand_in(tensor, fake)
-            path, _, attribute = name.rpartition(".")
-            owner = self._parts[path]
-            holder = owner._parameters if attribute in owner._parameters else owner._buffers
-            holder[attribute] = states[name] = made[id(tensor)]
+            states[name] = made[id(tensor)]
+            self._put(name, states[name])
         return states
 
     def _outputs(self, call: Call, shapes: Sequence[Any], values: Sequence[Any]) -> Nest:
@@ -115,6 +151,8 @@ class Trace:
 
     def _output(self, value: Any) -> Nest:
         """An object that is no tensor and no container, such as a cache of keys, becomes None."""
+        if isinstance(value, torch.Tensor) and self._dispatcher.slot(value).state is not None:
+            value = value.clone()  # The buffer may yet be replaced.
         if isinstance(value, (torch.Tensor, *SYMBOLIC)):
             return self._dispatcher.argument(value)
         if dataclasses.is_dataclass(value):
@@ -124,18 +162,29 @@ class Trace:
 
     def _assign_replaced(self, states: dict[str, torch.Tensor]) -> None:
         """As in `self.mean = 0.9 * self.mean + ...`. A buffer that gets a new shape is a cache."""
-        for name, tensor in named_tensors(self._module):
-            old = states.get(name, tensor)
-            if tensor is not old and str(tensor.shape) == str(old.shape):
-                with torch.no_grad():
-                    self._dispatcher.assign(old, tensor)
-                path, _, attribute = name.rpartition(".")
-                owner = self._parts[path]
-                (owner._buffers if attribute in owner._buffers else owner._parameters)[
-                    attribute
-                ] = old
+        replaced = [
+            (name, states[name], tensor.clone())  # a copy, since it may be another old buffer
+            for name, tensor in named_tensors(self._module)
+            if states.get(name, tensor) is not tensor and _is_alike(states[name], tensor)
+        ]
+        for name, old, new in replaced:
+            self._set_data(old, new)
+            self._put(name, old)
 
-    def _attributes(self) -> dict[str, Any]:
+    def _set_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        if not _is_alike(tensor, value):
+            raise Unsupported("it gives a tensor's `data` another shape", "Make a new tensor.")
+        with torch.no_grad():
+            self._dispatcher.assign(tensor, value)
+
+    def _put(self, name: str, tensor: torch.Tensor) -> None:
+        path, _, attribute = name.rpartition(".")
+        owner = self._parts[path]
+        (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = (
+            tensor
+        )
+
+    def _attributes(self) -> dict[tuple[str, int], Any]:
         """The numbers and tensors that the modules hold, directly or in a list, tuple or dict."""
         found = {}
         for path, part in self._parts.items():
@@ -177,6 +226,3 @@ class Trace:
                 f"it remembers earlier calls in the attribute {[*counters, *changed][0]!r}",
                 "Keep that in a buffer of a fixed shape, or pass it in and return it.",
             )
-
-
-_PYTORCHS_OWN = frozenset({"_parameters", "_buffers", "_flat_weights"})
