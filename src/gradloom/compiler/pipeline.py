@@ -38,6 +38,7 @@ from gradloom.compiler.passes.simplify import simplify
 from gradloom.compiler.passes.slice_gradients import concatenate_padded_parts
 from gradloom.compiler.passes.sorting import expand_sorts
 from gradloom.compiler.passes.split import split_long_sums
+from gradloom.compiler.passes.statistics import fuse_sums_into_epilogues
 from gradloom.compiler.passes.winograd import use_winograd
 from gradloom.compiler.queries import matrix_family_of
 from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions
@@ -96,6 +97,7 @@ PASSES = (
     Pass("merge sort", expand_sorts, {Op.ARGSORT, Op.SCATTER_ADD}, [Form.NO_EMPTY_TENSORS]),
     Pass("block moments", use_block_moments, {Op.SUM}),
     Pass("fused column sums", fuse_column_sums, None, [Form.OPERANDS_ALIGNED]),
+    Pass("fused statistics", fuse_sums_into_epilogues, CONVOLUTIONS),
     Pass("split-K", split_long_sums, None, [Form.NO_EMPTY_TENSORS, Form.OPERANDS_ALIGNED]),
     Pass("loop counters", add_loop_counters, {Op.SCAN}, ensures=[Form.LOOPS_COUNTED]),
     Pass(

@@ -1,7 +1,8 @@
 """Facts about a node that passes, fusion and lowering all ask for."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from gradloom.dtypes import FLOATS
 from gradloom.graph.attributes import MatrixUnits
@@ -16,6 +17,18 @@ from gradloom.schedules.problems import (
     MatrixFamily,
     WindowAxis,
 )
+
+
+class Blocks(NamedTuple):
+    """The attribute of block statistics."""
+
+    rows: int
+    maker: Hashable = None  # describes the kernel whose epilogue can make blocks of that size
+
+    @staticmethod
+    def made_by(maker: Node, rows: int) -> "Blocks":
+        operands = tuple((x.shape, x.dtype) for x in maker.operands)
+        return Blocks(rows, (maker.op, maker.attribute, operands))
 
 
 def matmul_shape(node: Node) -> MatmulShape:

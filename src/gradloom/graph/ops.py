@@ -67,9 +67,10 @@ class Op(enum.Enum):
     # Sums down the columns of each block of so many rows: [rows, columns, 1] -> [blocks, columns].
     # Only the compiler makes these.
     PARTIAL_COLUMN_SUM = enum.auto()
-    # The `Moments` of each block of so many rows: [outer, length, inner] -> [3, outer, inner,
-    # blocks]. Only the compiler makes these: see compiler/passes/moments.py.
-    BLOCK_MOMENTS = enum.auto()
+    # Statistics of each block of so many rows: [outer, length, inner] -> [values, outer, inner,
+    # blocks]. In an epilogue, a block may be any rows. Only the compiler makes these.
+    BLOCK_SUMS = enum.auto()
+    BLOCK_MOMENTS = enum.auto()  # three `Moments`, or two values with the first two added up
 
     CONCATENATE = enum.auto()  # the axis
     GATHER = enum.auto()  # table [rows, width], indices [count] -> [count, width]
@@ -156,6 +157,7 @@ ATTENTIONS = _between(Op.ATTENTION, Op.ATTENTION_VALUE_GRADIENT)
 FLASH_ATTENTIONS = _between(Op.FLASH_ATTENTION, Op.FLASH_VALUE_GRADIENT)
 CONVOLUTIONS = _between(Op.CONVOLUTION, Op.CONVOLUTION_WEIGHT_GRADIENT)
 DIRECT_CONVOLUTIONS = _between(Op.DIRECT_CONVOLUTION, Op.DIRECT_WEIGHT_GRADIENT)
+BLOCK_STATISTICS = _between(Op.BLOCK_SUMS, Op.BLOCK_MOMENTS)
 POOLINGS = _between(Op.MAX_POOL, Op.SUM_POOL_GRADIENT)
 PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
 SCANS = frozenset({Op.SCAN, Op.SCAN_RESULT})

@@ -26,8 +26,6 @@ from gradloom.schedules.problems import (
     round_up,
 )
 
-GUARDED = False
-
 
 class Tiles(NamedTuple):
     """The positions of a convolution's result, cut into tiles of [height, width]."""
@@ -45,6 +43,11 @@ class Tiles(NamedTuple):
     @property
     def total(self) -> int:
         return math.prod(self.grid)
+
+    @property
+    def is_exact(self) -> bool:
+        rows, columns = (axis.extent for axis in self.shape.axes)
+        return rows % self.height == columns % self.width == 0
 
     def places(self, number: Index) -> tuple[Index, list[tuple[Index, Index]]]:
         """The image that a tile is in, and its positions. Some may lie past the image's edges."""
@@ -91,8 +94,6 @@ def _padded(builder: Builder, load: ImageLoad, extents: Sequence[int], *at: Inde
     zeros = builder.constant(0, Type.FLOAT, channel.lanes)
     if any(condition.high < 0 for condition in conditions):
         return zeros
-    if GUARDED:
-        return builder.guarded(conditions, lambda: load(*at), zeros)
     y, x = _clamped(builder, y, extents[0]), _clamped(builder, x, extents[1])
     value = builder.splat(load(image, y, x, channel), channel.lanes)
     return builder.holds(*conditions).select(value, zeros) if conditions else value
@@ -156,8 +157,11 @@ def convolve_tile(
     number: Index,
     channel: Index,
     most_unrolled: int,
-) -> None:
-    """Compute and store one tile, unrolling up to about `most_unrolled` multiply-adds."""
+) -> list[list[Value]]:
+    """Compute and store one tile, unrolling up to about `most_unrolled` multiply-adds.
+
+    It returns the terms of the statistics at each position.
+    """
     shape, (image, places) = problem.shape, tiles.places(number)
     rows, columns = shape.axes
     sources, chunk = (
@@ -187,13 +191,14 @@ def convolve_tile(
                 add([tap_y], members)
 
     # The stores come last, so that the epilogue's loads for different positions can overlap.
-    held = []
+    held, terms = [], []
     for place, total in zip(places, totals, strict=True):
         y, x = (builder.clamp(at, axis.extent) for at, axis in zip(place, shape.axes, strict=True))
         with builder.holding_stores() as stores:
-            problem.store((image, y, x, channel), total.get())
+            terms.append(problem.store((image, y, x, channel), total.get()))
         held.append((tiles.is_inside(place), stores))
     builder.release_stores(held)
+    return terms
 
 
 class FilterSlices(NamedTuple):

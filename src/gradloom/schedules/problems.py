@@ -17,6 +17,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import Coordinates, Index
 from gradloom.kernel.language import Buffer, Type
 from gradloom.kernel.values import Value
+from gradloom.schedules.statistics import Statistics
 
 
 def ceiling_divide(count: int, size: int) -> int:
@@ -37,7 +38,7 @@ class Map(NamedTuple):
 
     rows: int
     columns: int
-    element: Callable[[Index, Index], None]  # (row, column)
+    element: Callable[[Index, Index], object]  # (row, column)
     work: int = 1  # how many scattered values each element loads
 
 
@@ -180,7 +181,9 @@ class DirectConvolution(NamedTuple):
     shape: DirectShape
     source: ImageLoad
     weight: Callable[[Index, Index, Index, Index], Value]  # (tap y, tap x, in of a group, out)
-    store: Callable[[Coordinates, Value], None]  # at (image, y, x, channel)
+    # At (image, y, x, channel). It returns the terms of the statistics.
+    store: Callable[[Coordinates, Value], list[Value]]
+    statistics: Statistics | None = None
 
 
 class DirectWeightGradient(NamedTuple):
@@ -190,7 +193,7 @@ class DirectWeightGradient(NamedTuple):
     parts: int
     gradient: ImageLoad
     source: ImageLoad
-    store: Callable[[Coordinates, Value], None]  # at (part, tap y, tap x, in of a group, out)
+    store: Callable[[Coordinates, Value], object]  # at (part, tap y, tap x, in of a group, out)
 
 
 class MatmulShape(NamedTuple):
@@ -236,7 +239,8 @@ class Matmul(NamedTuple):
     shape: MatmulShape
     a: Operand
     b: Operand
-    store: Callable[[Index, Index, Index, Value], None]  # (batch, row, column, value)
+    # (batch, row, column, value) -> the terms of the statistics
+    store: Callable[[Index, Index, Index, Value], list[Value]]
     # Split-K: if set, K is cut into parts of this length, and `store` gets each part's sum. Part p
     # of matrix b arrives as batch number p * shape.batch + b.
     split_k: int | None = None
@@ -245,6 +249,7 @@ class Matmul(NamedTuple):
     store_column_sum: Callable[[Index, Index, Value], None] | None = None
     # `store` may get accumulators that are rounded to 16 bits, as warp specialisation gives them.
     may_round: bool = False
+    statistics: Statistics | None = None
 
     @property
     def has_tensor_maps(self) -> bool:
@@ -416,6 +421,8 @@ class DirectFamily(NamedTuple):
     convolution: Callable[[Builder, DirectConvolution], None]
     weight_gradient: Callable[[Builder, DirectWeightGradient], None]
     gradient_parts: Callable[[Capabilities, DirectShape], int]
+    # The `rows` of `Statistics` whose blocks divide each so many positions, if it can make those.
+    statistic_rows: Callable[[Capabilities, DirectShape, int], int | None] = lambda *_: None
 
 
 class Family(NamedTuple):
@@ -453,3 +460,5 @@ class MatrixFamily(NamedTuple):
     can_attend: Callable[[Capabilities, AttentionShape], bool]
     attention: AttentionFamily
     sums_columns: bool = False  # its matmul takes a `store_column_sum`
+    # The `rows` of the `Statistics` that its matmul can make for a shape, if any.
+    statistic_rows: Callable[[Capabilities, MatmulShape], int | None] | None = None

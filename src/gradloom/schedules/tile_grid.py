@@ -3,6 +3,7 @@
 The schedules for every kind of matrix unit share this.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from gradloom.kernel.builder import Builder, at_least
 from gradloom.kernel.index import Index
 from gradloom.kernel.values import Value
 from gradloom.schedules.problems import Matmul, MatmulShape, Operand, ceiling_divide
+from gradloom.schedules.statistics import Statistics
 
 # Threadblock rasterisation: in a wide result, consecutive tiles go down so many rows of tiles
 # before they move one column across. Tiles that run at the same time then share both operands in
@@ -41,7 +43,9 @@ class Destination(NamedTuple):
     first_column: Index
     rows: int
     columns: int
-    store: Callable[[Index, Index, Value], None]  # (row, column, value)
+    # (row, column, value) -> the terms of the statistics, if there are any
+    store: Callable[[Index, Index, Value], list[Value] | None]
+    statistics: Statistics | None = None
 
 
 def split_shape(shape: MatmulShape, k: int) -> MatmulShape:
@@ -90,8 +94,6 @@ class TileGrid:
         return place.result // self.problem.shape.batch * self._split.k + step * self._k
 
     def destination(self, place: Place) -> Destination:
-        def store(row: Index, column: Index, value: Value) -> None:
-            self.problem.store(place.result, row, column, value)
-
-        shape = self.problem.shape
-        return Destination(place.first_row, place.first_column, shape.rows, shape.columns, store)
+        problem, (result, top, left) = self.problem, place
+        store, shape = functools.partial(problem.store, result), problem.shape
+        return Destination(top, left, shape.rows, shape.columns, store, problem.statistics)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from gradloom.compiler.fusion.inline import Inlining, find_roots
 from gradloom.compiler.fusion.kinds import Kind, is_in_rows, kind_of, leader_of, needs_own_schedule
 from gradloom.compiler.queries import (
+    Blocks,
     bindings_needed,
     is_on_matrix_units,
     is_row_reduction,
@@ -20,7 +21,7 @@ from gradloom.compiler.queries import (
 )
 from gradloom.compiler.views import summed_matrix, transposed_left_operand
 from gradloom.graph.node import Node
-from gradloom.graph.ops import FLASH_ATTENTIONS, Op
+from gradloom.graph.ops import BLOCK_STATISTICS, FLASH_ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 
 _MOST_ROOTS = 16
@@ -84,10 +85,22 @@ def _walk_same_elements(roots: list[Node]) -> bool:
         blocks = [root.attribute for root in roots if root.op is Op.PARTIAL_COLUMN_SUM]
         fits = len(blocks) <= _MOST_COLUMN_SUMS and len(set(blocks)) <= 1
         return fits and not others and {rows, rows * length}.issuperset(walked)
+    if statistics := [root for root in scheduled if root.op in BLOCK_STATISTICS]:
+        rest = [root for root in roots if root not in statistics]
+        fits = len(statistics) <= _MOST_COLUMN_REDUCTIONS and _walk_same_elements(rest)
+        fits = fits and len({root.attribute for root in statistics}) == 1
+        return fits and all(_can_summarise(leader_of(rest), root) for root in statistics)
     if all(kind_of(root) is Kind.COLUMNS for root in scheduled):
         shapes = {root.operands[0].shape for root in scheduled}
         return len(shapes) == len(sizes) == 1 and len(scheduled) <= _MOST_COLUMN_REDUCTIONS
     return len(scheduled) == len(sizes) == 1 and kind_of(scheduled[0]) in _WITH_EPILOGUE
+
+
+def _can_summarise(leader: Node, statistic: Node) -> bool:
+    """Whether passes/statistics.py has cut the statistic into blocks for this kernel."""
+    (terms,), blocks = statistic.operands, statistic.attribute
+    is_alike = (leader.size, leader.shape[-1:]) == (terms.size, terms.shape[-1:])
+    return is_alike and blocks == Blocks.made_by(leader, blocks.rows)
 
 
 def _products_of_column_sums(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -149,7 +162,7 @@ class _Fusion:
 
         The totals of two such kernels' partial results share a kernel in the same way.
         """
-        large = [x for x in group.reads if 2 * x.size > root.operands[0].size and x.operands]
+        large = [x for x in group.reads if 2 * x.size > root.operands[0].size]
         alike = [y for x in large if x in self.groups for y in self.groups[x].roots]
         readers = {reader for source in (*large, *alike) for reader in self._readers[source]}
         for reader in sorted(readers, key=self._positions.__getitem__):

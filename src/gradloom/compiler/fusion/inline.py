@@ -4,7 +4,7 @@ Every other node is a *root*, which some kernel computes once for each of its el
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from gradloom.compiler.queries import bindings_needed, is_on_matrix_units, matri
 from gradloom.dtypes import HALVES, Shape
 from gradloom.graph.node import Node, behind_reshapes, behind_views, topological_order
 from gradloom.graph.ops import (
+    BLOCK_STATISTICS,
     DIRECT_CONVOLUTIONS,
     FLASH_ATTENTIONS,
     MAPS,
@@ -78,7 +79,8 @@ def _stretch(broadcast: Node) -> Shape | None:
 
 def _through(use: Use, node: Node) -> Use:
     """How the root of `use` reaches the operands of `node`."""
-    if node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_in_rows(node):
+    keeps_places = node.op in MAPS or node.op in ORDER_KEEPING_VIEWS
+    if keeps_places or is_in_rows(node) or node.op in BLOCK_STATISTICS:
         return use
     repeat = reducing = None
     if is_inline_reduction(node) and use.repeat == 1:
@@ -117,10 +119,15 @@ def _is_expanding_gather(node: Node) -> bool:
 
 def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
     cheap: dict[Node, _Cost] = {}
+    users = Counter(operand for node in order for operand in node.operands)
     for node in order:
         is_simple = node.op in MAPS or _is_free(node) or _is_expanding_gather(node)
         if node in forced or not is_simple:
             continue
+        if node.op is Op.CAST and node.dtype in HALVES:
+            (wide,) = node.operands
+            if wide.op in MAPS and users[wide] == 1 and wide not in cheap and wide not in forced:
+                continue  # one of the two is stored, and this is the smaller
         costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
         sources = frozenset().union(*(cost.sources for cost in costs))
         operations = sum(cost.operations for cost in costs)

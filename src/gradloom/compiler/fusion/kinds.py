@@ -43,11 +43,13 @@ _KINDS = {
     Op.WRITE_ROWS: Kind.WRITE,
     Op.CACHED_ATTENTION: Kind.CACHED_ATTENTION,
     Op.PARTIAL_COLUMN_SUM: Kind.ROWS,
+    Op.BLOCK_SUMS: Kind.MOMENTS,
     Op.BLOCK_MOMENTS: Kind.MOMENTS,
     **dict.fromkeys(DIRECT_CONVOLUTIONS, Kind.DIRECT),
     **dict.fromkeys(FLASH_ATTENTIONS, Kind.ATTENTION),
     **dict.fromkeys(SCANS, Kind.LOOP),
 }
+_MAKERS = (Kind.MATMUL, Kind.DIRECT)  # sums that have a schedule of their own may join these
 
 
 def is_inline_reduction(node: Node) -> bool:
@@ -76,4 +78,4 @@ def kind_of(root: Node) -> Kind:
 def leader_of(roots: list[Node]) -> Node:
     """The root that decides a group's schedule. The other roots are computed around it."""
     scheduled = filter(needs_own_schedule, roots)
-    return min(scheduled, key=lambda root: root.op is not Op.MATMUL, default=roots[0])
+    return min(scheduled, key=lambda root: kind_of(root) not in _MAKERS, default=roots[0])

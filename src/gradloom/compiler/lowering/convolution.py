@@ -11,10 +11,15 @@ from gradloom.kernel.index import Coordinates
 from gradloom.kernel.values import Value
 from gradloom.schedules import family_for
 from gradloom.schedules.problems import DirectConvolution, DirectWeightGradient
+from gradloom.schedules.statistics import Statistics
 
 
 def lower_direct_convolution(
-    builder: Builder, node: Node, loads: Evaluator, finish: Callable[[Coordinates, Value], None]
+    builder: Builder,
+    node: Node,
+    loads: Evaluator,
+    finish: Callable[[Coordinates, Value], list[Value]],
+    statistics: Statistics | None,
 ) -> None:
     """`finish` is the epilogue. It takes coordinates of `node`, and the value there."""
     schedules, shape = family_for(builder.capabilities).direct, direct_shape(node)
@@ -27,4 +32,4 @@ def lower_direct_convolution(
         gradient = DirectWeightGradient(shape, node.shape[0], first, second, finish)
         schedules.weight_gradient(builder, gradient)
     else:
-        schedules.convolution(builder, DirectConvolution(shape, first, second, finish))
+        schedules.convolution(builder, DirectConvolution(shape, first, second, finish, statistics))

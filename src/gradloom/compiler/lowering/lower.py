@@ -22,6 +22,7 @@ from gradloom.compiler.lowering.paging import ERROR_MEMORY, Memory, in_pieces
 from gradloom.compiler.lowering.row_program import RowProgram, as_stored, given
 from gradloom.compiler.lowering.segments import segment_ending, segment_scanning
 from gradloom.compiler.lowering.sorting import run_merging, run_sorting
+from gradloom.compiler.lowering.statistics import fused_statistics, lower_block_statistics
 from gradloom.compiler.lowering.winograd import lower_winograd
 from gradloom.compiler.queries import (
     bindings_needed,
@@ -31,14 +32,15 @@ from gradloom.compiler.queries import (
 )
 from gradloom.dtypes import DType, Shape
 from gradloom.graph.node import Graph, Node, behind_reshapes
-from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
+from gradloom.graph.ops import BLOCK_STATISTICS, MAPS, ORDER_KEEPING_VIEWS, Op
 from gradloom.kernel.builder import Builder
 from gradloom.kernel.capabilities import MOST_UNIFORMS, Capabilities
 from gradloom.kernel.index import ZERO, Coordinates, Index, flatten, reshape, unflatten
 from gradloom.kernel.language import Buffer, Routine
 from gradloom.kernel.values import Value
 from gradloom.schedules import family_for
-from gradloom.schedules.problems import Columns, Map, Matmul, Moments, Scatter
+from gradloom.schedules.problems import Columns, Map, Matmul, Scatter
+from gradloom.schedules.statistics import Statistics
 from gradloom.schedules.transforms import transformed
 
 COUNTER_MEMORY = "counter"  # the name of a scan's counter: the row that its loop has reached
@@ -88,6 +90,7 @@ class _Lowering:
     ) -> None:
         self._nodes = spec.graph.nodes()
         self._roots = [self._nodes[at] for at in spec.graph.outputs]
+        self._terms: list[Node] = []  # of the statistics that the epilogue makes
         self._has_output = spec.has_output
         self._leader = leader_of(self._roots)
         self._family = family_for(capabilities)
@@ -129,8 +132,11 @@ class _Lowering:
             reduces = kind in (Kind.ROWS, Kind.COLUMNS, Kind.MOMENTS)
             sizes = leader.operands[0].shape if reduces else leader.shape
         parts = [node.op.name for node in self._nodes if node.op in MAPS or node in self._roots]
-        parts = [name.removeprefix("FLASH_").removeprefix(f"{kind.name}_") for name in parts]
-        parts = [name for name in parts if name not in (kind.name, Op.BLOCK_MOMENTS.name)]
+        parts = [
+            name.removeprefix("FLASH_").removeprefix("BLOCK_").removeprefix(f"{kind.name}_")
+            for name in parts
+        ]
+        parts = [name for name in parts if name != kind.name]
         parts = list(dict.fromkeys(parts))[:_NAMED_MAPS]
         extents = "x".join(str(extent) for extent in sizes if extent > 1) or "1"
         return "_".join([kind.name, extents, *parts]).lower()
@@ -158,11 +164,13 @@ class _Lowering:
             buffer.is_uniform = True
         return routine
 
-    def _finish(self, at: Coordinates, value: Value) -> None:
+    def _finish(self, at: Coordinates, value: Value) -> list[Value]:
         """Run the epilogue on the leader's value at `at`."""
-        self._store_roots(at, self._leader.shape, {self._leader: value})
+        return self._store_roots(at, self._leader.shape, {self._leader: value})
 
-    def _store_roots(self, at: Coordinates, shape: Shape, made: Mapping[Node, Value]) -> None:
+    def _store_roots(
+        self, at: Coordinates, shape: Shape, made: Mapping[Node, Value]
+    ) -> list[Value]:
         """The epilogue: compute and store the roots at one element, given those already `made`."""
         known: dict[Node, Callable[[], Value]] = {}
         evaluator = Evaluator(self._builder, self._sources, known)
@@ -170,9 +178,11 @@ class _Lowering:
             own = reshape(at, shape, root.shape)
             value = made[root] if root in made else evaluator.compute(root, own)
             known[root] = given(as_stored(self._root_memories, root, value))
+        terms = [evaluator.value(x, reshape(at, shape, x.shape)) for x in self._terms]
         # The stores come last, because a root may overwrite what another reads.
         for root, memory in self._root_memories.items():
             memory.store(flatten(at, shape), known[root]())
+        return [self._builder.splat(term, at[-1].lanes) for term in terms]
 
     def _map(self) -> None:
         size = self._leader.size
@@ -206,28 +216,25 @@ class _Lowering:
         self._family.columns(self._builder, problem)
 
     def _moments(self) -> None:
-        leader, memory = self._leader, self._root_memories[self._leader]
-        (x,) = leader.operands
-
-        def store(outer: Index, block: Index, column: Index, moments: list[Value]) -> None:
-            for number, value in enumerate(moments):
-                memory.store(flatten((Index(number), outer, column, block), leader.shape), value)
-
-        outer, length, inner = x.shape
-        problem = Moments(
-            outer, length, inner, leader.attribute, lambda *at: self._loads.value(x, at), store
-        )
-        self._family.moments(self._builder, problem)
+        lower_block_statistics(self._builder, self._leader, self._loads, self._root_memories)
 
     def _direct(self) -> None:
-        lower_direct_convolution(self._builder, self._leader, self._loads, self._finish)
+        statistics = self._take_statistics()
+        lower_direct_convolution(self._builder, self._leader, self._loads, self._finish, statistics)
+
+    def _take_statistics(self) -> Statistics | None:
+        """Take the fused statistics out of the roots. The epilogue then returns their terms."""
+        roots = [root for root in self._roots if root.op in BLOCK_STATISTICS]
+        self._roots = [root for root in self._roots if root not in roots]
+        self._terms = [root.operands[0] for root in roots]
+        return fused_statistics({x: self._root_memories.pop(x) for x in roots}) if roots else None
 
     def _matmul(self) -> None:
         leader, shape = self._leader, matmul_shape(self._leader)
 
-        def store(batch: Index, row: Index, column: Index, total: Value) -> None:
+        def store(batch: Index, row: Index, column: Index, total: Value) -> list[Value]:
             at = (*unflatten(batch, leader.shape[:-2]), row, column)
-            self._finish(at, total)
+            return self._finish(at, total)
 
         a, b = leader.operands
         builder, sources = self._builder, self._sources
@@ -246,6 +253,7 @@ class _Lowering:
             return
         problem = problem._replace(
             split_k=leader.attribute.split_k,
+            statistics=self._take_statistics(),
             store_column_sum=self._take_column_sums(),
             # A product that is typed as 16-bit may be rounded before its epilogue, which warp
             # specialisation does. But what the caller gets from this kernel keeps all its digits.

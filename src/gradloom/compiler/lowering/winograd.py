@@ -13,7 +13,7 @@ from gradloom.schedules.transforms import Constants
 
 
 def lower_winograd(
-    builder: Builder, node: Node, loads: Evaluator, finish: Callable[[Coordinates, Value], None]
+    builder: Builder, node: Node, loads: Evaluator, finish: Callable[[Coordinates, Value], object]
 ) -> None:
     """`finish` is the epilogue. It takes coordinates of `node`, and the value there."""
     (first, second), (*matrices, inverse) = node.operands, node.attribute

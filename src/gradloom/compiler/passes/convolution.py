@@ -14,14 +14,16 @@ from gradloom.compiler.passes.windows import (
     tap_axes_of,
     window_view,
 )
-from gradloom.dtypes import Shape
+from gradloom.dtypes import INT32_MAX, Shape
 from gradloom.graph import build
 from gradloom.graph.attributes import Window
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
+from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.problems import ceiling_divide, round_up
 
 _FEW_CHANNELS = 8  # no more than these leave most of a product's tile empty
+_SHORTEST_RUN = 5  # elements in a row of a window, for which a copy of the windows pays
 _CHUNK = 8  # elements that matrix units load together
 
 
@@ -87,29 +89,60 @@ def _with_folded_columns(images: Node, window: Window) -> tuple[Node, Window] | 
     is_narrow = channels < _FEW_CHANNELS and channels * columns >= 2 * _CHUNK - 1
     if not is_narrow or math.prod(rows) < 2 * math.prod(window.stride[:-1]):
         return None
-    fields = list(zip(window, (1, 1, (0, 0), 1), strict=True))
-    across = Window(*((*(unit for _ in rows), field[-1]) for field, unit in fields))
-    down = Window(*((*field[:-1], unit) for field, unit in fields))
+    (size, stride, padding, dilation), ones = window, (1,) * len(rows)
+    unpadded = ((0, 0),) * len(rows)
+    across = Window(
+        (*ones, columns), (*ones, stride[-1]), (*unpadded, padding[-1]), (*ones, dilation[-1])
+    )
+    down = Window((*size[:-1], 1), (*stride[:-1], 1), (*padding[:-1], (0, 0)), (*dilation[:-1], 1))
     patches = patches_of(images, across)
     patches = build.reshape(patches, (*patches.shape[: len(images.shape) - 1], columns * channels))
     shape = (*patches.shape[:-1], round_up(columns * channels, _CHUNK))
     return build.copy_of(build.padded_to(patches, shape)), down
 
 
-def _convolution(node: Node) -> Node:
+def _stored_patches(images: Node, window: Window) -> Node | None:
+    """The im2col matrix of a few channels as a copy, for a CPU, whose vectors need no alignment.
+
+    Once the images are padded, each row of a window is one run of memory, and loads as a vector.
+    """
+    channels, (*rows, columns) = images.shape[-1], window.size
+    run, places = columns * channels, window.output_extent(images.shape[1:-1])
+    if channels >= _FEW_CHANNELS or run < _SHORTEST_RUN or window.dilation[-1] > 1:
+        return None
+    if math.prod(window.size) == 1 or images.size * math.prod(window.size) > INT32_MAX:
+        return None
+    sides = [(before, max(after, 0)) for before, after in window.padding]
+    padded = build.copy_of(build.pad(images, [(0, 0), *sides, (0, 0)]))
+    flat = build.reshape(padded, (*padded.shape[:-2], math.prod(padded.shape[-2:]), 1))
+    stride = (*window.stride[:-1], window.stride[-1] * channels)
+    runs = Window((*rows, run), stride, ((0, 0),) * len(places), window.dilation)
+    patches = build.copy_of(window_view(Taps, flat, runs, places, runs.size))
+    return build.reshape(patches, (images.shape[0], *places, *window.size, channels))
+
+
+def _patches(images: Node, window: Window, groups: int, capabilities: Capabilities) -> Node:
+    """[batch, *places, *taps, channels], unless the last two axes are joined and padded."""
+    if groups == 1 and not capabilities.has_workgroups:
+        return _stored_patches(images, window) or patches_of(images, window)
+    folded = _with_folded_columns(images, window) if groups == 1 else None
+    return patches_of(*(folded or (images, window)))
+
+
+def _convolution(node: Node, capabilities: Capabilities) -> Node:
     (images, weights), window = node.operands, node.attribute
     groups = build.group_count(images.shape, weights.shape)
     if _is_depthwise(images.shape, weights.shape):
         return _weighted_taps(patches_of(images, window), weights, window)
-    if groups == 1 and (folded := _with_folded_columns(images, window)):
-        images, window = folded
-        weights = build.reshape(weights, (*weights.shape[:-2], math.prod(weights.shape[-2:])))
-        weights = build.copy_of(build.padded_to(weights, (*weights.shape[:-1], images.shape[-1])))
     by_group = (groups, weights.shape[0] // groups, math.prod(window.size), weights.shape[-1])
     if groups == 1 and _is_thin(window, weights.shape[0], weights.shape[-1]):
         filters = build.transpose(build.reshape(weights, by_group), (0, 2, 3, 1))
         return _summed_shares(Taps, images, window, node.shape[1:-1], filters)
-    patches = _by_group(patches_of(images, window), len(node.shape) - 1, groups)
+    patches = _patches(images, window, groups, capabilities)
+    if patches.shape[-1] != images.shape[-1]:
+        weights = build.reshape(weights, (*weights.shape[:-2], math.prod(weights.shape[-2:])))
+        weights = build.copy_of(build.padded_to(weights, (*weights.shape[:-1], patches.shape[-1])))
+    patches = _by_group(patches, len(node.shape) - 1, groups)
     by_output = build.reshape(weights, (*patches.shape[:-2], by_group[1], patches.shape[-1]))
     return _side_by_side(build.matmul(patches, build.transpose_matrices(by_output)))
 
@@ -195,7 +228,7 @@ def _joined_phases(node: Node, axes: Sequence[_StridedAxis], chosen: Sequence[_P
     runs, axis = axes[len(chosen)].runs, 1 + len(axes) + len(chosen)
     starts = [*itertools.accumulate((run.length for run in runs), initial=0)]
     reached = [n for n, run in enumerate(runs) if run.taps]
-    parts = []
+    parts: list[Node] = []
     for number, following in zip(reached, [*reached[1:], len(runs)], strict=True):
         part = _joined_phases(node, axes, [*chosen, runs[number]])
         zeros = (0 if parts else starts[number], starts[following] - starts[number + 1])
@@ -205,7 +238,7 @@ def _joined_phases(node: Node, axes: Sequence[_StridedAxis], chosen: Sequence[_P
     return build.concatenate(parts, axis)
 
 
-def _convolution_input_gradient(node: Node) -> Node:
+def _convolution_input_gradient(node: Node, capabilities: Capabilities) -> Node:
     """With a stride, this is the sub-pixel decomposition.
 
     Most taps never meet a given element, and those that do depend on its *phase* within a stride.
@@ -231,7 +264,7 @@ def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
     return [number for pair in zip(first, second, strict=True) for number in pair]
 
 
-def _convolution_weight_gradient(node: Node) -> Node:
+def _convolution_weight_gradient(node: Node, capabilities: Capabilities) -> Node:
     (gradient, images), window = node.operands, node.attribute
     groups, place_axes = build.group_count(images.shape, node.shape), len(gradient.shape) - 1
     if _is_depthwise(images.shape, node.shape):
@@ -248,11 +281,10 @@ def _convolution_weight_gradient(node: Node) -> Node:
         by_tap = build.matmul(by_tap, _matrix(images, place_axes))
         shape = (math.prod(window.size), node.shape[0], node.shape[-1])
         return build.transpose(build.reshape(by_tap, shape), (1, 0, 2))
-    folded = _with_folded_columns(images, window) if groups == 1 else None
-    patches = patches_of(*(folded or (images, window)))
+    patches = _patches(images, window, groups, capabilities)
     by_channel = build.transpose_matrices(_by_group(gradient, place_axes, groups))
     product = build.matmul(by_channel, _by_group(patches, place_axes, groups))
-    if folded:
+    if patches.shape[-1] != images.shape[-1]:
         product = build.reshape(product, (*node.shape[:-2], patches.shape[-1]))
         return build.corner(product, (*node.shape[:-2], math.prod(node.shape[-2:])))
     return product

@@ -7,13 +7,15 @@ from gradloom.compiler.rewriting import Target, rewrite
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_views
 
-_EXPANSIONS = convolution.EXPANSIONS | pooling.EXPANSIONS
 
-
-def _expanded(node: Node) -> Node:
-    if node.op not in _EXPANSIONS:
+def _expanded(node: Node, target: Target) -> Node:
+    if node.op in convolution.EXPANSIONS:
+        made = convolution.EXPANSIONS[node.op](node, target.capabilities)
+    elif node.op in pooling.EXPANSIONS:
+        made = pooling.EXPANSIONS[node.op](node)
+    else:
         return node
-    made = build.reshape(_EXPANSIONS[node.op](node), node.shape)
+    made = build.reshape(made, node.shape)
     # A pooling by one element, or the gradient of a sum pooling, may be a mere view of its operand.
     if behind_views(made) in map(behind_views, node.operands):
         return build.cast(made, node.dtype)
@@ -21,4 +23,4 @@ def _expanded(node: Node) -> Node:
 
 
 def expand_windows(results: Sequence[Node], target: Target) -> list[Node]:
-    return rewrite(results, _expanded)
+    return rewrite(results, lambda node: _expanded(node, target))

@@ -16,12 +16,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradloom.compiler.passes.statistics import Epilogues
+from gradloom.compiler.queries import Blocks
 from gradloom.compiler.rewriting import Rule, Target, rewrite_chosen
-from gradloom.dtypes import FLOATS, DType
+from gradloom.dtypes import FLOATS, HALVES, DType
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_reshapes, topological_order
 from gradloom.graph.ops import Op
-from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import family_for
 from gradloom.schedules.problems import ceiling_divide
 
@@ -90,25 +91,25 @@ def _suits_moments(found: _CentredSum) -> bool:
     return length >= _SHORTEST_COLUMN and inner > 1 and is_summed == sorted(is_summed)
 
 
-def _from_moments(total: Node, capabilities: Capabilities) -> Node:
+def _from_moments(total: Node, *, cut: Blocks) -> Node:
     found = _as_centred_sum(total)
     assert found is not None
     outer, length, inner = found.columns
-    rows = family_for(capabilities).moment_rows(capabilities, length, inner)
+    rows, count = cut.rows, 2 if cut.maker else 3
     blocks, x = ceiling_divide(length, rows), build.reshape(found.x, found.columns)
-    moments = Node(Op.BLOCK_MOMENTS, (x,), (3, outer, inner, blocks), DType.FLOAT32, rows)
+    moments = Node(Op.BLOCK_MOMENTS, (x,), (count, outer, inner, blocks), DType.FLOAT32, cut)
     # Each result has a row, with the blocks of all the channels that it sums.
     shape = (total.size, outer * inner * blocks // total.size)
-    moments = build.reshape(moments, (3, *shape))
-    centres, errors, squares = (
+    moments = build.reshape(moments, (count, *shape))
+    centres, *errors, squares = (
         build.reshape(build.strided_slice(moments, [range(n, n + 1), *map(range, shape)]), shape)
-        for n in range(3)
+        for n in range(count)
     )
     kept = tuple(1 if n in found.axes else extent for n, extent in enumerate(found.x.shape))
     for shift in found.shifts:
         by_row = build.reshape(build.broadcast(shift, kept), (total.size, 1))
         centres = build.apply(Op.SUBTRACT, centres, build.broadcast(by_row, shape))
-    means = build.apply(Op.ADD, centres, errors)
+    means = build.apply(Op.ADD, centres, *errors) if errors else centres
     counts = build.broadcast(_counts(length, rows), (outer * inner, blocks))
     terms = build.apply(Op.MULTIPLY, means, build.reshape(counts, shape))
     if found.is_squared:
@@ -126,10 +127,17 @@ def _counts(length: int, rows: int) -> Node:
 
 
 def use_block_moments(results: Sequence[Node], target: Target) -> list[Node]:
-    candidates = ((node, _as_centred_sum(node)) for node in topological_order(results))
+    order, capabilities = topological_order(results), target.capabilities
+    candidates = ((node, _as_centred_sum(node)) for node in order)
     sums = {node: found for node, found in candidates if found and _suits_moments(found)}
     # Only a variance gains. A mean that is taken of the same values then comes with it.
     squared = {(found.x, found.axes) for found in sums.values() if found.is_squared}
-    rule: Rule = functools.partial(_from_moments, capabilities=target.capabilities)
-    chosen = (node for node, found in sums.items() if (found.x, found.axes) in squared)
-    return rewrite_chosen(results, dict.fromkeys(chosen, rule))
+    epilogues, rules = Epilogues(order if squared else [], capabilities), dict[Node, Rule]()
+    for node, found in sums.items():
+        if (found.x, found.axes) in squared:
+            _, length, inner = found.columns
+            # An epilogue rounds each mean to float32, which only 16-bit values have no digits for.
+            cut = epilogues.blocks(found.x, length, inner) if found.x.dtype in HALVES else None
+            cut = cut or Blocks(family_for(capabilities).moment_rows(capabilities, length, inner))
+            rules[node] = functools.partial(_from_moments, cut=cut)
+    return rewrite_chosen(results, rules)

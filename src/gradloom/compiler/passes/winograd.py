@@ -8,6 +8,8 @@ results reads 6x6 inputs d. With the filter g, it is
 where G and A evaluate polynomials at six points, and B interpolates from them. Summed over the
 channels, the elementwise product is 36 matrix products. On a CPU, where the filters fit the cache,
 one kernel does the transforms and the products together.
+
+The same six points serve a 4x4 filter with tiles of 3x3, and a 5x5 filter with tiles of 2x2.
 """
 
 import math
@@ -27,7 +29,8 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.cpu import winograd as schedule
 from gradloom.schedules.transforms import Constants
 
-_TILE, _TAPS, _SIDE = 4, 3, 6
+_SIDE = 6  # of the inputs that a tile reads
+_WINDOWS = ((3, 3), (4, 4), (5, 5))
 # The sixth point is infinity. With these the relative error is 9e-7, half that of 0, ±1 and ±2.
 _POINTS = (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)
 # Making a transformed element, storing it and loading it take as long as so many multiplications.
@@ -40,11 +43,19 @@ def _evaluating(coefficients: int) -> Array:
     return np.vstack([np.vander(_POINTS, coefficients, increasing=True), at_infinity])
 
 
-def _matrices() -> tuple[Array, Array, Array]:
+def _tile_side(taps: int) -> int:
+    return _SIDE + 1 - taps
+
+
+def _matrices(taps: int) -> tuple[Array, Array, Array]:
     """A, G and Bᵀ. Scaling Bᵀ's rows to end in 1 makes all its entries exact in float32."""
     interpolating = np.linalg.inv(_evaluating(_SIDE)).T
     scales = np.array([[row[np.abs(row) > 1e-9][-1]] for row in interpolating])
-    return _evaluating(_TILE), _evaluating(_TAPS) * scales, (interpolating / scales).round(12)
+    return (
+        _evaluating(_tile_side(taps)),
+        _evaluating(taps) * scales,
+        (interpolating / scales).round(12),
+    )
 
 
 def _constants(*matrices: Array) -> tuple[Constants, ...]:
@@ -71,45 +82,46 @@ def _at_points(matrix: Array, squares: Node) -> Node:
     return build.reshape(_transform(matrix, squares), (_SIDE, _SIDE, *squares.shape[2:]))
 
 
-def _tiles(extent: Shape) -> Shape:
-    return tuple(-(-length // _TILE) for length in extent)
+def _tiles(extent: Shape, taps: int) -> Shape:
+    return tuple(-(-length // _tile_side(taps)) for length in extent)
 
 
-def _squares(images: Node, side: int, befores: Shape, tiles: Shape) -> Node:
+def _squares(images: Node, side: int, befores: Shape, tiles: Shape, taps: int) -> Node:
     """[side, side, all tiles, channels]: what each tile reads, with zeros past the edges."""
+    step = _tile_side(taps)
     padding = tuple(
-        (before, (count - 1) * _TILE + side - before - length)
+        (before, (count - 1) * step + side - before - length)
         for before, count, length in zip(befores, tiles, images.shape[1:-1], strict=True)
     )
-    return _by_element(patches_of(images, Window((side, side), (_TILE, _TILE), padding, (1, 1))))
+    return _by_element(patches_of(images, Window((side, side), (step, step), padding, (1, 1))))
 
 
 def _filter_panels(g: Array, weights: Node, width: int) -> Node:
-    """[in, 3, 3, out] -> [panels, 6, 1, 6, in * width], with zeros past the last channel out."""
-    inputs, _, _, outputs = weights.shape
+    """[in, taps, taps, out] -> [panels, 6, 1, 6, in * width], with zeros past the last channel."""
+    inputs, taps, _, outputs = weights.shape
     panels = -(-outputs // width)
     # The weights are copied first. Otherwise the transform would test each element's bounds.
     filled = build.copy_of(build.pad(weights, [(0, 0)] * 3 + [(0, panels * width - outputs)]))
-    filled = build.reshape(filled, (inputs, _TAPS, _TAPS, panels, width))
+    filled = build.reshape(filled, (inputs, taps, taps, panels, width))
     return _transform(g, build.transpose(filled, (1, 2, 3, 0, 4)), panels)
 
 
-def _convolve(squares: Node, filters: Node, shape: Shape, *, is_fused: bool) -> Node:
+def _convolve(squares: Node, filters: Node, shape: Shape, taps: int, *, is_fused: bool) -> Node:
     """`filters` are [6, 6, in, out], or in panels for the fused kernel. `shape` is the result's."""
-    (batch, *extent, channels), (a, _, b) = shape, _matrices()
-    down, across = _tiles(tuple(extent))
+    (batch, *extent, channels), (a, _, b) = shape, _matrices(taps)
+    (down, across), side = _tiles(tuple(extent), taps), _tile_side(taps)
     if is_fused:
-        by_tile = (batch * down, _TILE, across, _TILE, channels)
+        by_tile = (batch * down, side, across, side, channels)
         whole = Node(Op.WINOGRAD, (squares, filters), by_tile, DType.FLOAT32, _constants(b, a.T))
     else:
         whole = _transform(a.T, build.matmul(_at_points(b, squares), filters), batch * down, across)
-    whole = build.reshape(whole, (batch, down * _TILE, across * _TILE, channels))
+    whole = build.reshape(whole, (batch, down * side, across * side, channels))
     return build.strided_slice(whole, [range(length) for length in shape])
 
 
 def _filter_gradient(gradients: Node, squares: Node, shape: Shape, *, is_fused: bool) -> Node:
     """The formula's adjoint. In separate kernels, it shares Bᵀ d B with the forward pass."""
-    a, g, b = _matrices()
+    a, g, b = _matrices(shape[1])
     if is_fused:
         parts = (schedule.parts_of_gradient(squares.shape[2]), *shape)
         operands, matrices = (gradients, squares), _constants(a, b, g.T)
@@ -121,16 +133,16 @@ def _filter_gradient(gradients: Node, squares: Node, shape: Shape, *, is_fused: 
 
 
 def _is_worthwhile(window: Window, outputs: Shape, weights: Shape, *, is_fused: bool) -> bool:
-    is_plain = window.size == (_TAPS, _TAPS) and window.stride == window.dilation == (1, 1)
+    is_plain = window.size in _WINDOWS and window.stride == window.dilation == (1, 1)
     if not is_plain or min(outputs) == 0:
         return False
     pairs, channels = weights[0] * weights[-1], weights[0] + weights[-1]
-    tiles = outputs[0] * math.prod(_tiles(outputs[1:-1]))
+    tiles = outputs[0] * math.prod(_tiles(outputs[1:-1], window.size[0]))
     if _SIDE**2 * tiles * max(weights[0], weights[-1]) > INT32_MAX:
         return False  # the transformed tiles would be too large for a tensor
     tile = pairs + (_CACHED_ELEMENT_COST if is_fused else _ELEMENT_COST) * channels
     own = _SIDE**2 * (tiles * tile + _ELEMENT_COST * pairs)
-    return own < 0.9 * _TAPS**2 * math.prod(outputs[:-1]) * pairs
+    return own < 0.9 * math.prod(window.size) * math.prod(outputs[:-1]) * pairs
 
 
 def use_winograd(results: Sequence[Node], target: Target) -> list[Node]:
@@ -162,16 +174,17 @@ def _by_winograd(node: Node, capabilities: Capabilities) -> Node:
         return node
 
     befores = tuple(before for before, _ in node.attribute.padding)
+    taps = weights.shape[1]
     if node is weights:
-        tiles = _tiles(outputs.shape[1:-1])
-        gradients = _squares(outputs, _TILE, (0, 0), tiles)
-        squares = _squares(images, _SIDE, befores, tiles)
+        tiles = _tiles(outputs.shape[1:-1], taps)
+        gradients = _squares(outputs, _tile_side(taps), (0, 0), tiles, taps)
+        squares = _squares(images, _SIDE, befores, tiles, taps)
         return _filter_gradient(gradients, squares, node.shape, is_fused=is_fused)
 
-    source, (_, g, _) = images, _matrices()
+    source, (_, g, _) = images, _matrices(taps)
     if node is images:
         # It is a convolution too, with the filters turned round and the padding that they lacked.
-        source, g, befores = outputs, g[:, ::-1], tuple(_TAPS - 1 - before for before in befores)
+        source, g, befores = outputs, g[:, ::-1], tuple(taps - 1 - before for before in befores)
     if is_fused:
         width = schedule.register_tile(capabilities, node.shape[-1]).columns
         by_source = weights if node is images else build.transpose(weights, (3, 1, 2, 0))
@@ -179,5 +192,5 @@ def _by_winograd(node: Node, capabilities: Capabilities) -> Node:
     else:
         filters = _at_points(g, _by_element(weights))
         filters = filters if node is images else build.transpose_matrices(filters)
-    squares = _squares(source, _SIDE, befores, _tiles(node.shape[1:-1]))
-    return _convolve(squares, filters, node.shape, is_fused=is_fused)
+    squares = _squares(source, _SIDE, befores, _tiles(node.shape[1:-1], taps), taps)
+    return _convolve(squares, filters, node.shape, taps, is_fused=is_fused)

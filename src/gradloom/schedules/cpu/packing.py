@@ -42,6 +42,12 @@ class Matrix(NamedTuple):
         return Matrix(operand, self.batch, self.k, self.outer)
 
 
+def _copied_lanes(builder: Builder, operand: Operand) -> int:
+    """Windows over 24 channels load as vectors of 8. Longer ones would be gathered lane by lane."""
+    is_short = operand.vector_width > 1 and not operand.is_contiguous
+    return max(operand.vector_width, 1 if is_short else builder.capabilities.lanes)
+
+
 class Sheet:
     """A matrix in the thread's scratch, row by row. Tiles can read it as either operand."""
 
@@ -110,7 +116,7 @@ class Panels:
 
     def _copy_straight(self, first_column: Index, start: Index) -> None:
         builder, b, lanes = self._builder, self._b, self._builder.capabilities.lanes
-        wide = math.gcd(max(lanes, b.operand.vector_width), self._columns)
+        wide = math.gcd(_copied_lanes(builder, b.operand), self._columns)
         for k in builder.loop(self._k_block, start, b.k):
             for column in builder.vectors(self._columns, first_column, b.outer, wide):
                 value = builder.splat(b.load(column, k), column.lanes)
@@ -179,7 +185,7 @@ class _StripByRows(Strips):
 
     def copy(self, first_strip: Index, start: Index) -> None:
         builder, a, top = self._builder, self._a, self.top(first_strip)
-        lanes = max(builder.capabilities.lanes, a.operand.vector_width)
+        lanes = _copied_lanes(builder, a.operand)
         for row in builder.loop(self._height):
             for k in builder.vectors(self._k_block, start, a.k, lanes):
                 place = row * self._stride + k - start

@@ -1,4 +1,4 @@
-"""Winograd's convolution F(4x4, 3x3) as one fused kernel, for filters that fit a CPU's cache.
+"""Winograd's convolution as one fused kernel, for filters that fit a CPU's cache.
 
 compiler/passes/winograd.py has the formula. As separate kernels, its transforms write and read
 tensors more than twice as large as the images. Here a task takes a *block* of the images' tiles
@@ -65,7 +65,7 @@ class FilterGradient(NamedTuple):
     gradients: Squares
     images: Squares
     inverse: Constants
-    store: Callable[[Coordinates, Value], None]  # at (part, channel out, y, x, channel in)
+    store: Callable[[Coordinates, Value], object]  # at (part, channel out, y, x, channel in)
 
 
 def can_convolve(capabilities: Capabilities, inputs: int, outputs: int) -> bool:

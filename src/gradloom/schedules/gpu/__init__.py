@@ -29,6 +29,7 @@ FAMILY = Family(
         convolution.schedule_convolution,
         convolution.schedule_weight_gradient,
         convolution.gradient_parts,
+        convolution.statistic_rows,
     ),
     matmul=matmul.schedule_matmul,
     matvec=matvec.schedule_matvec,

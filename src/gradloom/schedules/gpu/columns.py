@@ -25,7 +25,6 @@ _COLUMN_THREADS = 8  # threads across the columns, so that a row's loads fill a 
 _COLUMN_LOADS_IN_FLIGHT = 4
 _GROUPS_A_PROCESSOR = 4
 _MOMENT_ROWS = 16  # that one thread keeps in registers between its two passes
-REVERSED = True
 
 
 def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, inner: int) -> int:
@@ -41,11 +40,6 @@ def length_of_one_kernel(capabilities: Capabilities, outer: int, length: int, in
     # Equal parts need no test for the column's end around each load.
     even = (length // n for n in range(parts, parts * 2 // 3, -1) if length % n == 0)
     return next(even, round_up(ceiling_divide(length, parts), 128))
-
-
-def _last_first(group: Index) -> Index:
-    """The kernel before has left the end of its result in the cache, so that is read first."""
-    return group.high - group if REVERSED and group.low == 0 else group
 
 
 def schedule_columns(builder: Builder, problem: Columns) -> None:
@@ -88,7 +82,7 @@ def moment_rows(capabilities: Capabilities, length: int, inner: int) -> int:
     return ceiling_divide(length, ceiling_divide(length, most))
 
 
-def block_moments(
+def _team_moments(
     builder: Builder, team: Team, values: Sequence[tuple[Value, list[Index]]], count: Value
 ) -> list[Value]:
     """The moments of a team's `count` values. Each is left out unless its conditions hold."""
@@ -102,8 +96,8 @@ def block_moments(
 
     centre = (team.reduce(adding, total([value for value, _ in values])) / count).fenced()
     offsets = [(value.fenced() - centre).fenced() for value, _ in values]
-    sums = team.reduce_all([adding] * 2, [total(offsets), total([x * x for x in offsets])])
-    return Moments.of_sums(centre, *sums, count)
+    first, second = team.reduce_all([adding] * 2, [total(offsets), total([x * x for x in offsets])])
+    return Moments.of_sums(centre, first, second, count)
 
 
 def schedule_moments(builder: Builder, problem: Moments) -> None:
@@ -112,7 +106,7 @@ def schedule_moments(builder: Builder, problem: Moments) -> None:
     width, vectors = _COLUMN_THREADS, problem.inner // lanes
     team_size, results = threads // width, problem.outer * problem.blocks * vectors
     group, thread = builder.launch(ceiling_divide(results, width), threads)
-    member, own = thread // width, _last_first(group) * width + thread % width
+    member, own = thread // width, group * width + thread % width
     rest, vector = divmod(builder.clamp(own, results), vectors)
     (outer, block), column = divmod(rest, problem.blocks), vector * lanes + lane(lanes)
 
@@ -123,6 +117,6 @@ def schedule_moments(builder: Builder, problem: Moments) -> None:
         value = problem.load(outer, builder.clamp(row, problem.length), column)
         values.append((builder.splat(value, lanes), is_inside))
     team = Team(builder, thread, team_size, width)
-    moments = block_moments(builder, team, values, problem.count_of(builder, block))
+    moments = _team_moments(builder, team, values, problem.count_of(builder, block))
     with builder.when(builder.holds(below(own, results), below(member, 1))):
         problem.store(outer, block, column, moments)

@@ -5,11 +5,12 @@ tiles have in common, so nothing passes through shared memory.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import lane, unflatten
+from gradloom.kernel.index import Index, lane, unflatten
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.direct_convolution import (
@@ -32,26 +33,97 @@ from gradloom.schedules.problems import (
     power_of_two_above,
 )
 
-_TILE = (2, 4)
-_WIDE_TILE = (1, 8)  # for a window whose rows are taken in a loop
-_GRADIENT_TILE = (1, 8)
+Size = tuple[int, int]
+
+# The largest tiles to try, in turn. The rows of a wide window are taken in a loop, so a taller tile
+# would share no loads.
+_TILES = ((4, 4), (2, 8), (1, 8))
+_WIDE_TILES = ((1, 14), (1, 8))
+_GRADIENT_TILES = ((2, 8), (1, 8))
 _EMULATED_TILE = (1, 2)
 _MOST_UNROLLED = 160
 _MOST_TOTALS = 12  # vectors of a weight's gradient in one thread
 _ADJACENT_VECTORS = 8
-_THREADS_A_PROCESSOR = 512
-_FEWEST_TILES = 4  # for one thread of a weight's gradient, which must then pass its totals on
-_THREADS = 256
+_THREADS_A_PROCESSOR = 1024
+_FEWEST_TILES = 2  # for one thread of a weight's gradient, which must then pass its totals on
+_THREADS = 128  # these kernels take many registers, and small groups leave fewer of them unused
+_SMALLEST_TEAM = 4
 
 
-def _tiles(capabilities: Capabilities, shape: DirectShape, largest: tuple[int, int]) -> Tiles:
-    return tiles_of(shape, *(_EMULATED_TILE if capabilities.is_emulated else largest))
+def _tiles(capabilities: Capabilities, shape: DirectShape, sizes: Sequence[Size]) -> Tiles:
+    """The largest tiles that give enough threads, if possible with none past an edge."""
+    options = [
+        tiles_of(shape, *x) for x in ([_EMULATED_TILE] if capabilities.is_emulated else sizes)
+    ]
+    options = [tiles for tiles in options if tiles.is_exact] or options
+    enough = capabilities.processors * _THREADS_A_PROCESSOR * capabilities.lanes
+    return next((x for x in options if x.total * shape.channels >= enough), options[-1])
+
+
+def _is_small(capabilities: Capabilities, shape: DirectShape) -> bool:
+    return shape.taps * input_chunk(capabilities, shape) <= 9
+
+
+def _convolution_tiles(capabilities: Capabilities, shape: DirectShape) -> Tiles:
+    return _tiles(capabilities, shape, _TILES if _is_small(capabilities, shape) else _WIDE_TILES)
+
+
+def statistic_rows(capabilities: Capabilities, shape: DirectShape, length: int) -> int | None:
+    """A block is the tiles of one team."""
+    tiles, (rows, columns) = _convolution_tiles(capabilities, shape), shape.axes
+    if not tiles.is_exact or length % (rows.extent * columns.extent):
+        return None
+    area = tiles.height * tiles.width
+    team_size = math.gcd(length // area, min(capabilities.threads, _THREADS) // _ADJACENT_VECTORS)
+    return area * team_size if team_size >= _SMALLEST_TEAM else None
+
+
+def _convolve_with_statistics(builder: Builder, problem: DirectConvolution, tiles: Tiles) -> None:
+    statistics, area = problem.statistics, tiles.height * tiles.width
+    assert statistics is not None
+    threads, lanes = (
+        min(builder.capabilities.threads, _THREADS),
+        lanes_for(builder.capabilities, tiles.shape.channels),
+    )
+    team_size, vectors = statistics.rows // area, tiles.shape.channels // lanes
+    width, results = threads // team_size, tiles.total // team_size * vectors
+    group, thread = builder.launch(ceiling_divide(results, width), threads)
+    member, own = thread // width, group * width + thread % width
+    block, vector = divmod(builder.clamp(own, results), vectors)
+    channel, zeros = vector * lanes + lane(lanes), builder.constant(0, Type.FLOAT, lanes)
+    summary = [builder.local(zeros) for _ in range(statistics.length)]
+    with builder.when(builder.holds(below(own, results))):
+        tile = block * team_size + member
+        terms = convolve_tile(builder, problem, tiles, tile, channel, _MOST_UNROLLED)
+        for register, value in zip(summary, statistics.summarise(terms), strict=True):
+            register.set(value)
+
+    # Shuffles merge what a subgroup has, and the first member of each team merges the rest.
+    near = min(max(builder.capabilities.subgroup // width, 1), team_size)
+    values = statistics.merge_across([x.get() for x in summary], area, width, near)
+    shared = builder.array(statistics.length * threads // near * lanes)
+
+    def place(number: int, part: Index | int) -> Index:
+        return ((part * statistics.length + number) * width + thread % width) * lanes + lane(lanes)
+
+    with builder.when(builder.holds(below(member % near, 1))):
+        for number, value in enumerate(values):
+            builder.store(shared, place(number, member // near), value)
+    builder.barrier()
+    with builder.when(builder.holds(below(own, results), below(member, 1))):
+        parts = [
+            [builder.load(shared, place(number, part)) for number in range(statistics.length)]
+            for part in range(team_size // near)
+        ]
+        statistics.store(block, channel, statistics.merge_all(parts, area * near))
 
 
 def schedule_convolution(builder: Builder, problem: DirectConvolution) -> None:
     shape, capabilities = problem.shape, builder.capabilities
-    is_small = shape.taps * input_chunk(capabilities, shape) <= 9
-    tiles = _tiles(capabilities, shape, _TILE if is_small else _WIDE_TILE)
+    tiles = _convolution_tiles(capabilities, shape)
+    if problem.statistics:
+        _convolve_with_statistics(builder, problem, tiles)
+        return
     threads, lanes = min(capabilities.threads, _THREADS), lanes_for(capabilities, shape.channels)
     vectors = shape.channels // lanes
     adjacent = math.gcd(vectors, 32) if vectors % _ADJACENT_VECTORS == 0 else vectors
@@ -86,7 +158,7 @@ def _gradient_layout(capabilities: Capabilities, shape: DirectShape) -> _Gradien
     # The slices of one vector load the same values, so they belong in one group.
     width = min(_ADJACENT_VECTORS * power_of_two_above(slices.total), threads // 4)
     tiles, lanes = (
-        _tiles(capabilities, shape, _GRADIENT_TILE),
+        _tiles(capabilities, shape, _GRADIENT_TILES[slices.total > 1 :]),
         lanes_for(capabilities, shape.channels),
     )
     return _GradientLayout(tiles, slices, lanes, width, threads // width)

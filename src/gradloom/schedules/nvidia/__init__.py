@@ -12,6 +12,7 @@ from these parts:
 """
 
 from gradloom.schedules.nvidia.attention import can_attend, schedule_backward, schedule_forward
+from gradloom.schedules.nvidia.epilogue import statistic_rows
 from gradloom.schedules.nvidia.matmul import schedule_matmul
 from gradloom.schedules.nvidia.tiles import CHUNK, PANEL
 from gradloom.schedules.nvidia.tiling import is_worthwhile, split_k_length
@@ -26,4 +27,5 @@ FAMILY = MatrixFamily(
     can_attend=can_attend,
     attention=AttentionFamily(schedule_forward, schedule_backward),
     sums_columns=True,
+    statistic_rows=statistic_rows,
 )

@@ -8,19 +8,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradloom.dtypes import DType
-from gradloom.kernel.builder import Builder, below
-from gradloom.kernel.index import Index, lane
+from gradloom.kernel.builder import Builder, at_least, below
+from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Buffer, Prefetch, Statement, Type
-from gradloom.kernel.values import Value
+from gradloom.kernel.values import Local, Value
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.nvidia.mma import WARP, Mma
+from gradloom.schedules.nvidia.mma import WARP, WARPGROUP_ROWS, Mma
 from gradloom.schedules.nvidia.tiles import PANEL
+from gradloom.schedules.problems import MatmulShape
+from gradloom.schedules.statistics import Summary
 from gradloom.schedules.tile_grid import Destination
 
 _ROW_PADDING = 8  # elements after each row, which avoid bank conflicts in a warp's stores
 _SPARE_REGISTERS = 32  # that any kernel can spend on values that wait to be stored
 _LEAST_ROWS_FOR_TWO_PATHS = 256
 _CACHE_LINE = 32  # floats
+_STATISTIC_LANES = 4
 
 
 class EpilogueBuffer(NamedTuple):
@@ -52,6 +56,10 @@ class EpilogueBuffer(NamedTuple):
                     value = builder.pick([fragment], [first, first + 1])
                 builder.store(self.memory, self._place(row, columns), value)
 
+    def overwrite(self, builder: Builder, row: Index, column: Index, value: Value) -> None:
+        assert not self.is_half
+        builder.store(self.memory, self._place(row, column) + lane(value.lanes), value)
+
     def read(self, builder: Builder, row: Index, column: Index, lanes: int) -> Value:
         place = self._place(row, column)
         if not self.is_half:
@@ -77,6 +85,7 @@ class _Strip(NamedTuple):
     rows: list[Index]  # counted from `top`
     column: Index
     lanes: int
+    summary: list[Local]  # of the thread's rows, if the product has statistics
 
     def run(self, registers: int, *, is_whole: bool) -> None:
         """Run the epilogue on each row, with up to `registers` spent on delaying its stores.
@@ -93,16 +102,87 @@ class _Strip(NamedTuple):
             columns = builder.assuming(vector, to.columns // lanes) * lanes + lane(lanes)
             held: list[tuple[list[Index], list[Statement]]] = []
             accesses = 0  # loads and stores since the last release; each may hold a vector
+            terms = []
             for row in self.rows:
                 sums = self.buffer.read(builder, self.top + row, self.column, lanes)
                 before = builder.accesses
                 with builder.holding_stores() as stores:
-                    to.store(builder.clamp(top + row, to.rows), columns, sums)
+                    terms.append(to.store(builder.clamp(top + row, to.rows), columns, sums) or [])
                 held.append(([below(top + row, to.rows)], stores))
                 accesses += builder.accesses - before
                 if accesses * lanes >= registers or row is self.rows[-1]:
                     builder.release_stores(held)
                     held, accesses = [], 0
+            if to.statistics:
+                _set(self.summary, to.statistics.summarise(terms))
+
+
+def _set(registers: Sequence[Local], values: Sequence[Value]) -> None:
+    for register, value in zip(registers, values, strict=True):
+        register.set(value)
+
+
+def statistic_rows(capabilities: Capabilities, shape: MatmulShape) -> int | None:
+    return WARPGROUP_ROWS if shape.columns % _STATISTIC_LANES == 0 else None
+
+
+class _StripStatistics:
+    """Takes the summaries of strips to those of blocks, which are a few strips high."""
+
+    def __init__(
+        self, builder: Builder, buffer: EpilogueBuffer, to: Destination, height: int
+    ) -> None:
+        assert to.statistics is not None
+        self._builder, self._buffer, self._to, self._height = builder, buffer, to, height
+        self._statistics = to.statistics
+        zeros = builder.constant(0, Type.FLOAT, _STATISTIC_LANES)
+        self.own, self._previous = (
+            [builder.local(zeros) for _ in range(to.statistics.length)] for _ in range(2)
+        )
+
+    def add(self, strip: _Strip, own_row: Index) -> None:
+        """Every thread of a warp calls this after each strip."""
+        builder, statistics, height = self._builder, self._statistics, self._height
+        own, across = [register.get() for register in self.own], PANEL // _STATISTIC_LANES
+        summary = statistics.merge_across(own, len(strip.rows), across, WARP // across)
+        if self._buffer.is_half:
+            # With warp specialisation, one warp has both strips of a block, one after the other.
+            assert statistics.rows == 2 * height == self._buffer.rows
+            with builder.when(builder.holds(below(own_row, 1), at_least(strip.top, height))):
+                both = statistics.merge([x.get() for x in self._previous], summary, height)
+                self._store(ZERO, strip.column, both)
+            _set(self._previous, summary)
+            return
+        # The strip's own rows of the buffer have been read, so its summary can wait there.
+        with builder.when(builder.holds(below(own_row, 1))):
+            for number, value in enumerate(summary):
+                self._buffer.overwrite(builder, strip.top + number, strip.column, value)
+
+    def finish(self, thread: Index) -> None:
+        builder, buffer, statistics = self._builder, self._buffer, self._statistics
+        if buffer.is_half:
+            return
+        builder.barrier()
+        across, blocks = buffer.columns // _STATISTIC_LANES, buffer.rows // statistics.rows
+        with builder.when(builder.holds(below(thread, blocks * across))):
+            block, vector = divmod(builder.assuming(thread, blocks * across), across)
+            top, column = block * statistics.rows, vector * _STATISTIC_LANES
+            strips = [
+                [
+                    buffer.read(builder, top + first + number, column, _STATISTIC_LANES)
+                    for number in range(statistics.length)
+                ]
+                for first in range(0, statistics.rows, self._height)
+            ]
+            self._store(top, column, statistics.merge_all(strips, self._height))
+
+    def _store(self, top: Index, column: Index, summary: Summary) -> None:
+        builder, to, rows = self._builder, self._to, self._statistics.rows
+        block, vector = (to.first_row + top) // rows, (to.first_column + column) // _STATISTIC_LANES
+        blocks, vectors = to.rows // rows, to.columns // _STATISTIC_LANES
+        with builder.when(builder.holds(below(block, blocks), below(vector, vectors))):
+            columns = builder.assuming(vector, vectors) * _STATISTIC_LANES + lane(_STATISTIC_LANES)
+            self._statistics.store(builder.assuming(block, blocks), columns, summary)
 
 
 def run_epilogue(
@@ -121,6 +201,7 @@ def run_epilogue(
     strips = buffer.rows // height * panels
     assert strips % warps == 0
     own_row, own_vector = divmod(thread % WARP, across)
+    statistics = _StripStatistics(builder, buffer, to, height) if to.statistics else None
     for iteration in builder.loop(strips // warps):
         down, panel = divmod(iteration * warps + thread // WARP, panels)
         rows = [first + own_row for first in range(0, height, WARP // across)]
@@ -129,7 +210,8 @@ def run_epilogue(
         is_whole = builder.holds(below(top + height - 1, to.rows))
         for across_panel in builder.loop(PANEL // (across * lanes)):
             column = panel * PANEL + (across_panel * across + own_vector) * lanes
-            strip = _Strip(builder, buffer, to, down * height, rows, column, lanes)
+            summary = statistics.own if statistics else []
+            strip = _Strip(builder, buffer, to, down * height, rows, column, lanes, summary)
             if to.rows % height == 0:
                 with builder.when(is_begun):
                     strip.run(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
@@ -142,6 +224,10 @@ def run_epilogue(
                     strip.run(_SPARE_REGISTERS + 4 * unroll, is_whole=True)
                 with builder.when(is_begun & ~is_whole):
                     strip.run(_SPARE_REGISTERS, is_whole=False)
+            if statistics:
+                statistics.add(strip, own_row)
+    if statistics:
+        statistics.finish(thread)
 
 
 def prefetch(builder: Builder, buffer: EpilogueBuffer, thread: Index, to: Destination) -> None:
