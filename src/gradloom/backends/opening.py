@@ -9,6 +9,7 @@ from gradloom.backends.device import Device, DeviceInfo
 from gradloom.backends.reference import HOST
 from gradloom.backends.selfcheck import check_once
 from gradloom.errors import DeviceError
+from gradloom.graph.collector import collector_paused
 
 # In order of preference. Each module has find_devices() and open_device(number).
 GPU_BACKENDS = ("cuda", "vulkan", "webgpu", "opencl")
@@ -28,6 +29,7 @@ def full_name(name: object) -> str:
     return f"{backend}:{int(number or 0)}" if backend in GPU_BACKENDS else backend
 
 
+@collector_paused()  # the compiler's modules are many objects, and none is garbage
 def _load(backend: str) -> ModuleType:
     try:
         return importlib.import_module(f"gradloom.backends.{backend}")

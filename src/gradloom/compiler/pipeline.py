@@ -45,7 +45,7 @@ from gradloom.compiler.rewriting import Target, eliminate_common_subexpressions
 from gradloom.compiler.verify import Form, verify, verify_results
 from gradloom.dtypes import Precision
 from gradloom.graph import build
-from gradloom.graph.node import Graph, Node, behind_reshapes, listing
+from gradloom.graph.node import Graph, Node, Results, behind_reshapes, listing
 from gradloom.graph.ops import ATTENTIONS, CONVOLUTIONS, POOLINGS, PRODUCTS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.plan import ERROR_SLOT, Plan
@@ -120,6 +120,9 @@ def run_passes(results: Sequence[Node], ops: set[Op], target: Target) -> list[No
         if verifies:
             verify(results, needs, target, f"Before {name}")
         before, results = results, run(results, target)
+        # The same list keeps what is known of the graph, such as its order, for the next pass.
+        if type(results) is not Results:
+            results = before if results == before else Results(results)
         if verifies:
             verify(results, ensures, target, f"After {name}")
             verify_results(before, results, f"After {name}")

@@ -54,6 +54,7 @@ _DEEPEST_INLINING = 48
 _LONGEST_INLINING = 2000
 # A reshape that regroups axes may double the length of an index, so few of them may be nested.
 _REGROUPING_DEPTH = 4
+_NO_NODES: frozenset[Node] = frozenset()
 
 
 class Use(NamedTuple):
@@ -128,9 +129,12 @@ def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
             (wide,) = node.operands
             if wide.op in MAPS and users[wide] == 1 and wide not in cheap and wide not in forced:
                 continue  # one of the two is stored, and this is the smaller
-        costs = [cheap.get(x) or _Cost(0, frozenset([x])) for x in dict.fromkeys(node.operands)]
-        sources = frozenset().union(*(cost.sources for cost in costs))
-        operations = sum(cost.operations for cost in costs)
+        operations, sources, gathers = 0, _NO_NODES, node.op is Op.GATHER
+        for operand in {*node.operands}:
+            own_operations, own_sources, own_gathers = cheap.get(operand) or (0, {operand}, False)
+            operations += own_operations
+            sources |= own_sources
+            gathers |= own_gathers
         if node.op in VIEWS and all(source.size == 1 for source in sources):
             operations = min(operations, 1)  # a scalar's work is not repeated for each element
         elif node.op in MAPS or node.op is Op.GATHER:
@@ -144,7 +148,6 @@ def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
             or (node.size == 1 and operations <= _CHEAP_SCALAR and len(sources) <= 2)
             or (operations <= most and large <= 1 and len(sources) <= (most if is_affine else 3))
         ):
-            gathers = node.op is Op.GATHER or any(cost.gathers for cost in costs)
             cheap[node] = _Cost(operations, sources, gathers)
     return cheap
 
@@ -193,7 +196,7 @@ def _inline(order: Sequence[Node], forced: set[Node], stored: set[Node]) -> Inli
             own = {Use(node)}
         if _checks_indices(node):
             result.checkers.update(use.root for use in own)
-        passed = {_through(use, node) for use in own}
+        passed = own if node.op in MAPS else {_through(use, node) for use in own}
         for position, operand in enumerate(node.operands):
             is_kept_in_place = node.op is Op.WRITE_ROWS and position == 0
             uses[operand] |= own if is_kept_in_place else passed
@@ -253,15 +256,17 @@ def _oversized(order: Sequence[Node], roots: set[Node], capabilities: Capabiliti
     cut: set[Node] = set()
 
     def tree_of(node: Node) -> _Tree:
-        parts = [trees.get(x) or _Tree(frozenset([x]), 0, 0) for x in dict.fromkeys(node.operands)]
+        sources, depth, length = _NO_NODES, 0, 0
+        for operand in {*node.operands}:
+            own_sources, own_depth, own_length = trees.get(operand) or ({operand}, 0, 0)
+            sources |= own_sources
+            depth, length = max(depth, own_depth), length + own_length
+        if node.op in MAPS:
+            return _Tree(sources, 1 + depth, 1 + length)
         copies = node.operands[0].shape[1] if is_inline_reduction(node) else 1
         if node.op in (Op.TRANSFORM, Op.WINOGRAD, Op.WINOGRAD_FILTER_GRADIENT):
             copies = node.operands[0].shape[0] ** 2
-        return _Tree(
-            frozenset().union(*(part.sources for part in parts)),
-            _own_depth(node) + max((part.depth for part in parts), default=0),
-            1 + copies * sum(part.length for part in parts),
-        )
+        return _Tree(sources, _own_depth(node) + depth, 1 + copies * length)
 
     for node in order:
         if node.op is Op.INPUT:
