@@ -7,12 +7,11 @@ are seeded, and the median of the rounds counts.
 """
 
 import argparse
-import statistics
-import time
 
 import numpy as np
 
 import gradloom as gl
+from benchmarks.language import median_seconds
 from benchmarks.language_shapes import SHAPES, seeded_model, seeded_peer
 from benchmarks.options import positive
 from gradloom.models.decoding import continuation
@@ -20,17 +19,6 @@ from gradloom.models.sampling import Sampling
 from gradloom.nn import functional as F
 
 NEW_TOKENS, PROMPT_TOKENS, CONTEXT, RANK = 128, 2048, 1024, 16
-
-
-def median_seconds(run, rounds):
-    for _ in range(2):
-        run()
-    times = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def token_ids(*shape):

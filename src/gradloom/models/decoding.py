@@ -1,5 +1,6 @@
 """Runs a language model one token after another, with a key-value cache where it can."""
 
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from gradloom.models.kv_cache import LayerCache, Past
 from gradloom.models.language_model import packed_count
 from gradloom.models.sampling import MOST_UNREAD, Sampler, Sampling
 from gradloom.nn import Buffer, Dropout
-from gradloom.nn.module import Module, evaluating, walk
+from gradloom.nn.module import Module, evaluating
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
@@ -32,6 +33,8 @@ _CHUNK, _CARD_CHUNK = 64, 256  # tokens of a prompt that are read at once
 _LONGEST_CHUNK = 2048  # on matrix units, where a chunk is as long as the prompt if it can be
 # A chunk takes as long as about so many single tokens. A short prompt then compiles only one plan.
 _FEW_TOKENS = 12
+# A card draws so many tokens between two reads, and more while a reader would notice no pause.
+_FIRST_BURST, _QUICK_BURST_SECONDS = 8, 0.02
 # A smaller model's prompt takes no longer in float32 than its launches do, so it is not rounded.
 _FEWEST_WEIGHTS_FOR_MATRIX_UNITS = 2**23
 
@@ -85,8 +88,9 @@ class CachedDecoder:
 
     def tokens(self, prompt: Sequence[int], count: int, ahead: int | None = None) -> Iterator[int]:
         """The ids that follow `prompt`. `ahead` of them are drawn between two reads."""
-        if ahead is None:  # a card would stand idle while each token is read back
-            ahead = MOST_UNREAD if current_device().info.kind == "discrete" else 1
+        # A card would stand idle while each token is read back.
+        adapts = ahead is None and current_device().info.kind == "discrete"
+        ahead = _FIRST_BURST if adapts else ahead or 1
         slides = self._context <= LONGEST_SLIDING_CONTEXT
         text, room = list(prompt[-self._context :]), 0
         while count:
@@ -94,7 +98,7 @@ class CachedDecoder:
                 if len(text) > self._context:
                     text = text[-self._context :] if slides else text[-(self._context // 2) :]
                 room = self._go_to(text)
-            burst = min(ahead, count, room)
+            burst, began = min(ahead, count, room), time.perf_counter()
             with no_grad():
                 for _ in range(burst):
                     self._read_token()
@@ -108,6 +112,8 @@ class CachedDecoder:
                 # Some models, such as Gemma, have activations beyond float16's range.
                 self._precision, self._chunk_readers, room = "f32", {}, 0
                 continue
+            if adapts and time.perf_counter() - began < _QUICK_BURST_SECONDS:
+                ahead = min(2 * ahead, MOST_UNREAD)
             text += drawn
             self._cached += text[-burst - 1 : -1]
             count, room = count - burst, room - burst
@@ -207,16 +213,24 @@ def _can_use_cache(model: Module) -> bool:
     if type(model) not in (Decoder, GPT, Llama):
         return False
     assert isinstance(model, Decoder)
-    modules = [(name, x) for name, x in walk(model) if isinstance(x, Module)]
-    return all(
+    blocks_fit = all(
         isinstance(block, Block) and isinstance(block.attention, Attention)
         for block in model.blocks
-    ) and all(
-        type(x).__module__.startswith("gradloom.")
-        and "forward" not in attributes_of(x)
+    )
+    return blocks_fit and _is_built_in(model)
+
+
+def _is_built_in(module: Module, name: str = "") -> bool:
+    """Whether it and the layers that it calls are ours. This runs before every text."""
+    kind, attributes = type(module), attributes_of(module)
+    return (
+        kind.__module__.startswith("gradloom.")
+        and "forward" not in attributes
         # The cached path leaves out its own dropout layers, and knows of no others.
-        and (name.endswith("drop") or not isinstance(x, Dropout))
-        for name, x in modules
+        and (name == "drop" or not issubclass(kind, Dropout))
+        and all(
+            _is_built_in(x, key) for key, x in attributes.items() if issubclass(type(x), Module)
+        )
     )
 
 

@@ -20,7 +20,7 @@ from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.tensors.tracing.scan import scan
 
-MOST_UNREAD = 8  # tokens that may be drawn before they are read
+MOST_UNREAD = 32  # tokens that may be drawn before they are read
 _LOWEST = -3e38  # a shader need not know infinity
 _NO_TOKEN = -1
 

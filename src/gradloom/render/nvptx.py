@@ -171,6 +171,16 @@ def _write_subkernels(
     writer.branch(writer.assign(f"icmp ult i32 {own}, {len(span)}"), body)
 
 
+def _loaded_early(kernel: Kernel) -> set[int]:
+    """The parameters that the kernel reads before it waits, and which so no earlier one writes."""
+    return {
+        parameters[routine.arguments.index(statement.attribute.buffer)]
+        for routine, parameters in kernel.subkernels
+        for statement in routine.body[: routine.early_statements or 0]
+        if isinstance(statement, Definition) and statement.instruction is Instruction.LOAD
+    }
+
+
 def shared_bytes(kernel: Kernel) -> int:
     """The shared memory to launch the kernel with."""
     return max(_array_offsets(subkernel.routine)[-1] for subkernel in kernel.subkernels)
@@ -192,9 +202,10 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
     _write_subkernels(writer, list(kernel.spans()), group, thread, waits=overlaps)
 
     # A load from memory that is declared constant could be moved before the wait.
+    constant = _loaded_early(kernel) if overlaps else range(len(kernel.parameters))
     promises = [
-        "" if overlaps else "noalias" if parameter.is_written else "noalias readonly"
-        for parameter in kernel.parameters
+        "" if number not in constant else "noalias" if x.is_written else "noalias readonly"
+        for number, x in enumerate(kernel.parameters)
     ]
     parameters = ", ".join(f"{_GLOBAL} {x} %buffer{number}" for number, x in enumerate(promises))
     blocks_per_sm = [

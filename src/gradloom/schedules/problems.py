@@ -283,6 +283,9 @@ class Matvec(NamedTuple):
     # It makes the reductions that the vector needs, such as a norm's. Its result loads a column.
     prepare: Callable[[VectorReducer], Callable[[Index], Value]]
     store: Callable[[Index, list[Value]], None]  # (row, a value for each matrix)
+    # These start the loads that a column of the vector, or a row's `store`, will need.
+    fetch_column: Callable[[Index], None]
+    fetch_row: Callable[[Index], None]
 
 
 class Scatter(NamedTuple):

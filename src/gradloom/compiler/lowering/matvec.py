@@ -1,7 +1,7 @@
 """Matvecs of one vector, posed as one problem for the schedules."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gradloom.compiler.enclosure import opened
 from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
@@ -35,8 +35,18 @@ def matvec(
             totals[node] = given(reduce(reduction_of(builder, node), functools.partial(term, node)))
         return lambda column: loads.value(vector, unflatten(column, vector.shape))
 
+    def fetch(size: int, nodes: Iterable[Node], at: Index) -> None:
+        """A tensor of just this size is probably read in order."""
+        for node in nodes:
+            if node in sources and node.size == size:
+                sources[node].load_once(at)
+
+    for_vector = topological_order([vector])
+    for_rows = [node for node in sources if node not in topological_order(products)]
     matrices = [_streamed(builder, sources, x, vector.size) for x in products]
-    return Matvec(products[0].size, vector.size, matrices, prepare, store)
+    rows, k = products[0].size, vector.size
+    fetches = functools.partial(fetch, k, for_vector), functools.partial(fetch, rows, for_rows)
+    return Matvec(rows, k, matrices, prepare, store, *fetches)
 
 
 def _streamed(

@@ -25,7 +25,7 @@ from gradloom.schedules.problems import (
     power_of_two_above,
 )
 
-_THREADS = 512  # if there are too few queries to fill the device
+_THREADS = 512  # if there are too few queries to fill the device, and the cache is long
 _VECTORS_A_THREAD = 2
 _ROWS_AT_ONCE = 4
 # Combining the parts takes another launch, which costs as much as walking so many rows.
@@ -43,7 +43,7 @@ def cache_parts(capabilities: Capabilities, queries: int, rows: int) -> int:
 def schedule_cached_attention(builder: Builder, problem: CachedAttention) -> None:
     capabilities, parts = builder.capabilities, problem.parts
     threads, groups = capabilities.threads, problem.queries * parts
-    if groups <= capabilities.processors:
+    if groups <= capabilities.processors and problem.rows > _FEWEST_PART_ROWS:
         threads = max(threads, min(_THREADS, capabilities.most_threads))
     lanes = math.gcd(problem.size, capabilities.lanes)
     vectors = problem.size // lanes

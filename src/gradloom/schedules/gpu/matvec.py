@@ -145,6 +145,13 @@ def schedule_matvec(builder: Builder, problem: Matvec) -> None:
 
     first_round = load(Index(0), round_steps)
     builder.routine.await_earlier_kernels()
+    # No compiler moves a load up past a barrier, and each one that starts late adds its latency.
+    for at, _ in first_round:
+        for n in range(0, size, _LANES):
+            problem.fetch_column(builder.clamp(at, chunks) * size + n + lane(_LANES))
+    own = thread % group_rows
+    stored_row = builder.clamp(group * group_rows + own, problem.rows)
+    problem.fetch_row(stored_row)
     vector = problem.prepare(
         functools.partial(_reduce, builder, Team(builder, thread, threads), thread, problem.k)
     )
@@ -160,8 +167,7 @@ def schedule_matvec(builder: Builder, problem: Matvec) -> None:
     sums = _row_sums(builder, thread, team_size, by_matrix)
     row = group * group_rows + thread
     with builder.when(builder.holds(below(thread, group_rows), below(row, problem.rows))):
-        own = builder.assuming(thread, group_rows)
-        problem.store(builder.assuming(group * group_rows + own, problem.rows), sums(own))
+        problem.store(stored_row, sums(own))
 
 
 def _reduce(
