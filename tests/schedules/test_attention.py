@@ -107,7 +107,7 @@ def masks_that_hide_whole_tiles(queries, keys):
     window = (key <= query) & (key > query - 100)
     window[300:400] = False  # queries that see nothing
     documents = np.digitize(query, [130, 131, 500]) == np.digitize(key, [130, 131, 500])
-    padding = np.stack([key < 70, key >= 400])[:, None, None]
+    padding = np.stack([key < 70, key >= 400, key >= 0, key == 333])[:, None]
     lowest = np.finfo(np.float32).min
     yield "window", np.where(window, 0, -np.inf), False
     yield "documents", np.where(documents, 0, lowest), True

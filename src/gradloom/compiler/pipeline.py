@@ -34,6 +34,7 @@ from gradloom.compiler.passes.moments import use_block_moments
 from gradloom.compiler.passes.rounding import round_compared_values
 from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
 from gradloom.compiler.passes.segments import scatter_by_sorting
+from gradloom.compiler.passes.shared_inputs import join_shared_inputs
 from gradloom.compiler.passes.simplify import simplify
 from gradloom.compiler.passes.slice_gradients import concatenate_padded_parts
 from gradloom.compiler.passes.sorting import expand_sorts
@@ -69,6 +70,7 @@ PASSES = (
     Pass("layout propagation", propagate_layouts, _WINDOWS, _SIMPLE, _SIMPLE),
     Pass("prune scans", prune_scans, {Op.SCAN}),
     Pass("concatenate slices' gradients", concatenate_padded_parts, {Op.PAD}),
+    Pass("join shared inputs", join_shared_inputs, {Op.MATMUL}),
     Pass("mixed precision", insert_casts, PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),
     Pass("attention", lower_attention, ATTENTIONS, [Form.OPERANDS_CAST], [Form.ATTENTION_LOWERED]),
     Pass("simplify attention", simplify, ATTENTIONS, ensures=_SIMPLE),

@@ -67,6 +67,31 @@ def rewrite_and_merge(results: Sequence[Node], rule: Rule) -> list[Node]:
     return _rewritten(results, rule, {}, merges=True)
 
 
+def substitute(results: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """Replace nodes with expressions over any of the graph's nodes, even over later ones.
+
+    If a replacement would then depend on itself, the graph stays as it is.
+    """
+    if not replacements:
+        return list(results)
+    done: dict[Node, Node] = {}
+    entered: set[Node] = set()
+    stack = [(node, False) for node in results]
+    while stack:
+        node, is_leaving = stack.pop()
+        needed = (replacements[node],) if node in replacements else node.operands
+        if is_leaving:
+            new = tuple(done[x] for x in needed)
+            same = node if new == node.operands else node.with_operands(new)
+            done[node] = new[0] if node in replacements else same
+        elif node not in entered:
+            entered.add(node)
+            stack += [(node, True), *((x, False) for x in needed)]
+        elif node not in done:
+            return list(results)
+    return [done[node] for node in results]
+
+
 def expression_of(node: Node) -> Hashable:
     """What is equal for two nodes that compute the same thing from the same operands."""
     if node.op is Op.INPUT:
