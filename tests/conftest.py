@@ -4,6 +4,7 @@ import collections
 import gc
 import os
 import textwrap
+import zlib
 
 import pytest
 import spirv_tools
@@ -20,7 +21,7 @@ DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "vulkan", "webgpu"
 SKIP_REASONS_SHOWN = 5
 
 
-# A software GPU takes up to half a second for each kernel, so CI runs the whole suite on one only.
+# A software GPU takes up to half a second for each kernel, so CI runs most of the suite on one only.
 # WebGPU and OpenCL differ from Vulkan in their renderers and runtimes, which these files and one
 # training cover. In CI their other tests count as long.
 SAMPLED_DEVICES = ("webgpu", "opencl")
@@ -36,14 +37,25 @@ SAMPLED_FILES = {
     "test_scan",
     "test_types",
 }
+# The code in these folders only makes graphs, which are the same on every device. CI runs all of
+# their tests on `reference` and `cpu`, and a fixed third on Vulkan.
+ABOVE_THE_COMPILER = {"formats", "frontends", "models", "nn", "optim", "recipes", "train", "watch"}
+
+
+def is_left_out_of_ci(item):
+    parameters = item.name.partition("[")[2]
+    if "mlp_trains" in item.name:
+        return False
+    if any(name in parameters for name in SAMPLED_DEVICES):
+        return item.path.stem not in SAMPLED_FILES
+    is_sampled = "vulkan" in parameters and item.path.parent.name in ABOVE_THE_COMPILER
+    return is_sampled and zlib.crc32(item.name.encode()) % 3 != 0
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items if os.environ.get("CI") else ():
-        is_sampled = any(name in item.name.partition("[")[2] for name in SAMPLED_DEVICES)
-        if is_sampled and item.path.stem not in SAMPLED_FILES and "mlp_trains" not in item.name:
-            item.add_marker(pytest.mark.long)
+    for item in filter(is_left_out_of_ci, items if os.environ.get("CI") else ()):
+        item.add_marker(pytest.mark.long)
 
 
 def pytest_collection_finish():

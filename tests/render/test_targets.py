@@ -32,22 +32,25 @@ WORKLOADS = ["mlp", "cnn", "gpt-10m"]
 PTX_TARGETS = {"sm_52": "6.0", "sm_75": "6.5", "sm_80": "7.0", "sm_90a": "8.3"}
 
 
-def cuda_sources(target):
+def cuda_sources(target, precision):
     card = targets.capabilities_for(target, 132, (64 if target == "sm_75" else 99) * 1024)
-    precisions = {"sm_52": ["f32"], "sm_75": ["f32", "f16"]}.get(target, ["f32", "bf16"])
-    plans = [
-        make_plan(hardware.workload(x, own), card, own) for x in WORKLOADS for own in precisions
-    ]
-    if target == "sm_90a":
-        plans.append(make_plan(hardware.workload("gpt-10m", "f16"), card, "f16"))
+    plans = [make_plan(hardware.workload(x, precision), card, precision) for x in WORKLOADS]
     return {nvptx.render(kernel): kernel.name for plan in plans for kernel in plan.kernels}
 
 
-@pytest.mark.parametrize("target", PTX_TARGETS)
-def test_workloads_become_ptx(target, tmp_path):
+# Targets differ in their matrix instructions, and hardly at all in f32.
+@pytest.mark.parametrize(
+    ("target", "precision"),
+    [
+        *(("sm_52", "f32"), ("sm_75", "f16"), ("sm_80", "bf16"), ("sm_90a", "bf16")),
+        *(pytest.param(x, "f32", marks=pytest.mark.long) for x in ("sm_75", "sm_80", "sm_90a")),
+        pytest.param("sm_90a", "f16", marks=pytest.mark.long),
+    ],
+)
+def test_workloads_become_ptx(target, precision, tmp_path):
     """And machine code, where ptxas is installed. The newest starts at sm_75."""
     ptxas, card = shutil.which("ptxas"), max(target, "sm_75")
-    for source, name in cuda_sources(target).items():
+    for source, name in cuda_sources(target, precision).items():
         text = targets.to_ptx(source, target)
         assert f".version {PTX_TARGETS[target]}\n.target {target}\n" in text
         assert f".entry {name}(" in text

@@ -155,7 +155,11 @@ def test_nan_and_scores_too_large_for_exp(device):
     assert_close([F.scaled_dot_product_attention(query, key, value)], [expected])
 
 
-@pytest.mark.parametrize(("wanted", "size"), [(2, 38), (3, 100)], ids=["key", "value"])
+@pytest.mark.parametrize(
+    ("wanted", "size"),
+    [(2, 38), pytest.param(3, 100, marks=pytest.mark.long)],
+    ids=["key", "value"],
+)
 def test_one_gradient_alone_on_the_smallest_workgroups(device, monkeypatch, wanted, size):
     capabilities = getattr(current_device(), "capabilities", None)
     if capabilities is None or not capabilities.has_workgroups:
