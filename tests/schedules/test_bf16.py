@@ -292,6 +292,11 @@ def test_convolution_and_its_gradients(tensor_cores, images, weight, options):
         (100, 131, 64, {"mask": "float", "is_causal": True}),
         (130, 130, 64, {"dropout_p": 0.3, "is_causal": True}),
         (96, 96, 64, {"enable_gqa": True}),
+        pytest.param(70, 66, 256, {"is_causal": True}, id="wide_heads", marks=pytest.mark.long),
+        pytest.param(20, 20, 168, {}, id="wide_heads-168"),
+        pytest.param(
+            600, 530, 64, {"mask": "window"}, id="tiles_that_are_hidden", marks=pytest.mark.long
+        ),
     ],
 )
 def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options):
@@ -303,6 +308,8 @@ def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options)
     mask = options.pop("mask", None)
     if mask == "float":
         arguments.append(draw(heads, queries, keys))
+    elif mask == "window":
+        options["attn_mask"] = abs(np.arange(queries)[:, None] - np.arange(keys) - 40) < 25
     elif mask == "bool":
         options["attn_mask"] = draw(batch, 1, queries, keys) > 0
         options["attn_mask"][:, :, 3] = False  # a query that sees nothing

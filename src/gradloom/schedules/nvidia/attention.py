@@ -16,7 +16,7 @@ from typing import NamedTuple
 from gradloom.kernel import maths
 from gradloom.kernel.builder import Builder, below
 from gradloom.kernel.capabilities import Capabilities
-from gradloom.kernel.index import ZERO, Index
+from gradloom.kernel.index import ZERO, Index, unflatten
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
 from gradloom.schedules.attention_steps import visible_steps
@@ -53,6 +53,7 @@ from gradloom.schedules.problems import (
     Operand,
     RowStore,
     ceiling_divide,
+    power_of_two_above,
     round_up,
 )
 from gradloom.schedules.tile_grid import Destination, Source
@@ -60,7 +61,10 @@ from gradloom.schedules.tile_grid import Destination, Source
 _OTHERS = 64
 _OCTETS = _OTHERS // 8
 _STAGES = 2
-_LARGEST_HEAD = 2 * PANEL
+_LARGEST_HEAD = 4 * PANEL
+# A thread's registers hold the gradients of keys and of values for so many features. A wider head
+# is cut into *slabs* of features, each with groups of its own.
+_WIDEST_SLAB = 2 * PANEL
 _LOG2_E = math.log2(math.e)
 
 
@@ -74,18 +78,29 @@ LAYOUTS = {
     "forward": {
         64: [Layout(64, 4), Layout(128, 2), Layout(64, 3)],
         128: [Layout(128, 2), Layout(64, 2), Layout(128, 1)],
+        256: [Layout(128, 1), Layout(64, 1)],
     },
     "queries": {
         64: [Layout(64, 3), Layout(64, 4), Layout(128, 2)],
         128: [Layout(64, 2), Layout(128, 1)],
+        256: [Layout(64, 1)],
     },
-    "keys": {64: [Layout(64, 3), Layout(64, 2)], 128: [Layout(64, 2), Layout(128, 1)]},
+    "keys": {
+        64: [Layout(64, 3), Layout(64, 2)],
+        128: [Layout(64, 2), Layout(128, 1)],
+        256: [Layout(64, 1)],
+    },
 }
+
+
+def _tile_width(size: int) -> int:
+    """Features past the head's size are zeros."""
+    return max(PANEL, power_of_two_above(size))
 
 
 def can_attend(capabilities: Capabilities, shape: AttentionShape) -> bool:
     # The gradients' kernels hold two tiles of their own positions, and two in each stage.
-    words = 2 * (1 + _STAGES) * tile_words(_OTHERS, round_up(shape.size, PANEL))
+    words = 2 * (1 + _STAGES) * tile_words(_OTHERS, _tile_width(shape.size))
     return shape.size <= _LARGEST_HEAD and 4 * words <= capabilities.most_group_memory
 
 
@@ -104,8 +119,10 @@ class _Loop:
         self.owns_keys = role == "keys"
         extents = (shape.keys, shape.queries) if self.owns_keys else (shape.queries, shape.keys)
         self.own_extent, self.other_extent = extents
-        self.width = round_up(shape.size, PANEL)  # features past the head's size are zeros
+        self.width = _tile_width(shape.size)
         self.k = round_up(shape.size, MMA_K)  # the features that are multiplied
+        self.slab = min(self.k, _WIDEST_SLAB) if self.owns_keys else self.k  # of the results
+        slabs = ceiling_divide(self.k, self.slab)
         ring_words = _STAGES * len(others) * tile_words(_OTHERS, self.width)
         room = builder.capabilities.most_group_memory // 4 - ring_words
         layouts = LAYOUTS[role][self.width]
@@ -121,8 +138,9 @@ class _Loop:
 
         blocks = ceiling_divide(self.own_extent, self.owned)
         threads = self.owned // WARP_ROWS * WARP
-        group, self.thread = builder.launch(shape.heads * blocks, threads, blocks_per_sm)
-        self.head, block = divmod(group, blocks)
+        group, self.thread = builder.launch(shape.heads * blocks * slabs, threads, blocks_per_sm)
+        self.head, block, slab = unflatten(group, (shape.heads, blocks, slabs))
+        self._first_feature = slab * self.slab
         # Under a causal mask late queries and early keys have the most to do, so they go first.
         self.first = (block if self.owns_keys else blocks - 1 - block) * self.owned
         self.mma: Mma = (
@@ -187,7 +205,9 @@ class _Loop:
 
     def start_weighted_sum(self, accumulator: Value, weights: Value, other: Tile) -> list[Value]:
         """Start adding the other positions' features, times `weights`, to the accumulator."""
-        return self.mma.start([accumulator], weights, other.transposed(), _OTHERS)
+        origin = other.origin + self._first_feature // PANEL * other.panel_words
+        features = other._replace(origin=origin).transposed()
+        return self.mma.start([accumulator], weights, features, _OTHERS)
 
     def own_position(self, row_half: int) -> Index:
         return self.first + self.mma.row_of(row_half)
@@ -251,8 +271,9 @@ class _Loop:
     def store(self, accumulator: Value, store: RowStore | None) -> None:
         if store is not None:
             extent = (self.own_extent, self.attention.shape.size)
-            to = Destination(self.first, ZERO, *extent, functools.partial(store, self.head))
-            buffer = EpilogueBuffer(self.memory, ZERO, self.owned, self.width)
+            corner = (self.first, self._first_feature)
+            to = Destination(*corner, *extent, functools.partial(store, self.head))
+            buffer = EpilogueBuffer(self.memory, ZERO, self.owned, _tile_width(self.slab))
             store_together(self.mma, [accumulator], buffer, to)
 
 
@@ -325,8 +346,8 @@ def schedule_backward(builder: Builder, problem: AttentionBackward) -> None:
     else:
         loop = _Loop(builder, attention, "queries", by_query, by_key)
     mma = loop.mma
-    own_gradient = builder.local(mma.zeros(loop.k)[0])
-    value_gradient = builder.local(mma.zeros(loop.k)[0])
+    own_gradient = builder.local(mma.zeros(loop.slab)[0])
+    value_gradient = builder.local(mma.zeros(loop.slab)[0])
 
     for first_other, others in loop.steps():
         dots = loop.start_dots(loop.own[0], others[0])
