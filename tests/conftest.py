@@ -21,7 +21,7 @@ DEVICES = NAMED.split(",") if NAMED else ["reference", "cpu", "vulkan", "webgpu"
 SKIP_REASONS_SHOWN = 5
 
 
-# A software GPU takes up to half a second for each kernel, so CI runs most of the suite on one only.
+# A software GPU takes up to half a second for each kernel, so CI does not run all on each.
 # WebGPU and OpenCL differ from Vulkan in their renderers and runtimes, which these files and one
 # training cover. In CI their other tests count as long.
 SAMPLED_DEVICES = ("webgpu", "opencl")

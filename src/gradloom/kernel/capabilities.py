@@ -19,6 +19,8 @@ class MatrixInterface(enum.Enum):
     COOPERATIVE = enum.auto()
     MMA_SYNC = enum.auto()  # NVIDIA's mma.sync, ldmatrix and cp.async, by one warp
     WGMMA = enum.auto()  # NVIDIA's wgmma by four warps, with the tensor memory accelerator (TMA)
+    DOT_PAIRS = enum.auto()  # AVX-512 BF16: each lane of a vector adds two products
+    AMX = enum.auto()  # Intel's tile registers
 
 
 class MatrixShape(NamedTuple):

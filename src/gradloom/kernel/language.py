@@ -164,7 +164,7 @@ class MatrixAddress(NamedTuple):
 
 
 class Assembly(NamedTuple):
-    """Inline assembly. In `text`, $name is an operand and $result the value."""
+    """Inline PTX, or on a CPU lines of LLVM IR. $name is an operand, and $result the value."""
 
     text: str
     operands: dict[str, Definition | Address]

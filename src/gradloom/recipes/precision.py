@@ -17,7 +17,10 @@ def training_precision(asked: str | None, *, suits_16_bits: bool) -> ChosenPreci
     """What was asked for, or else the device's fastest if the data can bear the rounding."""
     if asked is not None and asked != "mixed":
         return ChosenPrecision(asked)
-    name = precision_on(current_device(), "mixed" if asked or suits_16_bits else "f32")
+    device = current_device()
+    # On a CPU only large products gain from 16 bits, so there it has to be asked for.
+    is_wanted = asked or (suits_16_bits and device.info.kind != "cpu")
+    name = precision_on(device, "mixed" if is_wanted else "f32")
     if asked or name == "f32":
         return ChosenPrecision(name)
     remark = f"Precision: {name}, which is faster on this device (--precision f32 rounds less)."

@@ -1,5 +1,8 @@
 """Kernels in LLVM IR, for the CPU."""
 
+from string import Template
+
+from gradloom.kernel.language import Address, Definition, Instruction
 from gradloom.kernel.plan import Kernel
 from gradloom.render.llvm import BUFFER_ALIGNMENT, FunctionWriter, Pointer
 
@@ -18,6 +21,22 @@ end:
 }"""
 
 
+class _Writer(FunctionWriter):
+    def value(self, value: Definition) -> str:
+        if value.instruction is not Instruction.ASSEMBLY:
+            return super().value(value)
+        # LLVM declares an intrinsic by itself when it meets the first call.
+        text, operands, *_ = value.attribute
+        names = {
+            name: self.pointer(x).name if isinstance(x, Address) else self.name_of(x)
+            for name, x in operands.items()
+        }
+        result = self.fresh("%v")
+        for line in Template(text).substitute(names, result=result).splitlines():
+            self.line(line)
+        return result
+
+
 def render(kernel: Kernel, *, poisons: bool = False) -> str:
     """A module with `void name(void** buffers, int64 group, void* scratch)`, under its name.
 
@@ -25,7 +44,7 @@ def render(kernel: Kernel, *, poisons: bool = False) -> str:
     """
     (subkernel,) = kernel.subkernels
     routine = subkernel.routine
-    writer = FunctionWriter()
+    writer = _Writer()
     for buffer, number in zip(routine.arguments, subkernel.parameters, strict=True):
         writer.pointers[buffer] = Pointer("ptr", f"%buffer{number}")
     writer.names[routine.group] = writer.assign(f"add nsw i64 %group, {routine.groups.start}")

@@ -11,6 +11,7 @@ from gradloom import settings
 from gradloom.backends import llvm
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.cpu.jit import Jit, Loaded, Processor, this_processor
+from gradloom.backends.cpu.matrix_units import matrix_units_of
 from gradloom.backends.cpu.memory import Arena, Memory
 from gradloom.backends.cpu.workers import SCRATCH_BYTES, Workers, task_table
 from gradloom.backends.device import DeviceInfo
@@ -61,7 +62,11 @@ class _CpuProgram(Program):
 
 
 def _describe(processor: Processor, threads: int) -> DeviceInfo:
-    features = [name for name in ("avx512f", "avx2", "fma", "neon") if processor.has(name)]
+    features = [
+        name
+        for name in ("amx-bf16", "avx512bf16", "avx512f", "avx2", "fma", "neon")
+        if processor.has(name)
+    ]
     description = f"{processor.name}, {threads} thread{'s' * (threads > 1)}"
     return DeviceInfo("cpu", description, "cpu", total_host_memory(), llvm.VERSION, (*features,))
 
@@ -86,6 +91,7 @@ class CpuDevice(CompiledDevice):
             group_memory=SCRATCH_BYTES,
             # Otherwise LLVM would widen a float16 by calling a library that is not there.
             converts=frozenset({DType.FLOAT16} if has_float16 else ()),
+            matrices=matrix_units_of(processor),
         )
         super().__init__(_describe(processor, threads), capabilities)
         self._processor = processor

@@ -9,12 +9,15 @@ import math
 from functools import partial
 
 from gradloom.kernel.builder import Builder, at_least
+from gradloom.kernel.capabilities import MatrixInterface
 from gradloom.kernel.index import ZERO, Index
 from gradloom.kernel.language import Type
+from gradloom.kernel.values import Value
+from gradloom.schedules.cpu import amx, pairs
 from gradloom.schedules.cpu.blocking import ranked_blockings
 from gradloom.schedules.cpu.maps import CACHE_LINE
 from gradloom.schedules.cpu.packing import Matrix, Panels, is_read_in_place, strips_of
-from gradloom.schedules.cpu.tiles import Tile, steps
+from gradloom.schedules.cpu.tiles import MultiplyAdd, Tile, steps
 from gradloom.schedules.problems import Matmul, ceiling_divide
 
 # An activation is a long chain of dependent instructions, so several go side by side.
@@ -22,8 +25,9 @@ _VECTORS_STORED_TOGETHER = 4
 
 
 class _Task:
-    def __init__(self, builder: Builder, problem: Matmul) -> None:
+    def __init__(self, builder: Builder, problem: Matmul, multiply_add: MultiplyAdd) -> None:
         self.builder, self.problem, self.shape = builder, problem, problem.shape
+        self.multiply_add = multiply_add
         copies_a = not is_read_in_place(problem.a)
         blockings = ranked_blockings(builder.capabilities, problem.shape, copies_a=copies_a)
         self.block = block = builder.choose(blockings)
@@ -91,7 +95,8 @@ class _Task:
                 tile.fill(lambda row, column: builder.load(self.accumulators, held_at(row, column)))
         load_a = self.strips.reader(strip, place, start)
         for k in steps(builder, start, start + block.k_block, self.shape.k):
-            tile.add_step(partial(load_a, k), partial(self.panels.load, panel, k - start))
+            load_b = partial(self.panels.load, panel, k - start)
+            tile.add_step(partial(load_a, k), load_b, self.multiply_add)
         for row, column, total in tile.sums():
             builder.store(self.accumulators, held_at(row, column), total)
 
@@ -134,4 +139,11 @@ class _Task:
 
 
 def schedule_matmul(builder: Builder, problem: Matmul) -> None:
-    _Task(builder, problem).run()
+    paired = pairs.in_pairs(builder, problem)
+    interfaces = {shape.interface for shape in builder.capabilities.matrices}
+    if paired and MatrixInterface.DOT_PAIRS in interfaces:
+        _Task(builder, paired, pairs.dot_pairs).run()
+    elif paired and MatrixInterface.AMX in interfaces and amx.is_worthwhile(paired.shape):
+        amx.schedule_matmul(builder, paired)
+    else:
+        _Task(builder, problem, Value.multiply_add).run()

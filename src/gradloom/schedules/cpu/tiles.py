@@ -59,6 +59,9 @@ def steps(builder: Builder, start: Index, stop: Index, limit: int) -> Iterator[I
         yield from (first + step for step in range(count))
 
 
+MultiplyAdd = Callable[[Value, Value, Value], Value]
+
+
 class Tile:
     """Accumulators that start at zero. A column is an index that spans a vector's lanes."""
 
@@ -75,14 +78,19 @@ class Tile:
         for (row, column), accumulator in self._accumulators.items():
             accumulator.set(load(row, column))
 
-    def add_step(self, a: Callable[[int], Value], b: Callable[[Index], Value]) -> None:
+    def add_step(
+        self,
+        a: Callable[[int], Value],
+        b: Callable[[Index], Value],
+        multiply_add: MultiplyAdd = Value.multiply_add,
+    ) -> None:
         """Add a(row) * b(column) everywhere."""
         vectors = {column: b(column) for column in self._columns}
         for row in self._rows:
             element = a(row)
             for column, vector in vectors.items():
                 accumulator = self._accumulators[row, column]
-                accumulator.set(element.multiply_add(vector, accumulator.get()))
+                accumulator.set(multiply_add(element, vector, accumulator.get()))
 
     def sums(self) -> Iterator[tuple[int, Index, Value]]:
         """Each (row, column, sum)."""
