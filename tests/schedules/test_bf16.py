@@ -309,7 +309,8 @@ def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options)
     if mask == "float":
         arguments.append(draw(heads, queries, keys))
     elif mask == "window":
-        options["attn_mask"] = abs(np.arange(queries)[:, None] - np.arange(keys) - 40) < 25
+        options["attn_mask"] = abs(np.arange(queries)[:, None] - np.arange(keys) - 40) < 130
+        options["attn_mask"][400, 350] = False  # a gap among tiles that are otherwise all visible
     elif mask == "bool":
         options["attn_mask"] = draw(batch, 1, queries, keys) > 0
         options["attn_mask"][:, :, 3] = False  # a query that sees nothing

@@ -250,6 +250,13 @@ def test_long_attention(card, size):
 
 
 @only_vulkan
+def test_long_attention_with_tiles_that_are_hidden_or_plain(card):
+    window = abs(np.arange(1000)[:, None] - np.arange(900) - 40) < 230
+    window[400, 350] = False
+    assert_attends(card, 1000, 900, 64, attn_mask=window)
+
+
+@only_vulkan
 @pytest.mark.parametrize("name", ["gpt", "llama", "cnn"])
 def test_the_gradients_of_a_model_are_right_and_repeat(card, name):
     generator = np.random.default_rng(0)

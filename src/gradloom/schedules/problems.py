@@ -337,7 +337,7 @@ class Attention(NamedTuple):
     bias: "Bias | None"
     keep: Callable[[Index, Index, Index], Value] | None  # (head, query, key)
     # If the bias is a mask, the blocks that it leaves visible, as schedules/attention_steps.py
-    # describes them: (head, block, 0 for the first or 1 for the end).
+    # describes them: (head, block, which of its four numbers).
     reach: Callable[[Index, Index, Index], Value] | None = None
 
 

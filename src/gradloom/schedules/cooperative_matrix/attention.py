@@ -21,7 +21,7 @@ from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Instruction, Type
 from gradloom.kernel.matrices import VECTOR_WORDS, MatrixUnit
 from gradloom.kernel.values import Value
-from gradloom.schedules.attention_steps import visible_steps
+from gradloom.schedules.attention_steps import needs_bias, visible_steps
 from gradloom.schedules.cooperative_matrix.accumulators import Accumulators, Fragments, from_tile
 from gradloom.schedules.cooperative_matrix.attention_layouts import (
     Role,
@@ -77,6 +77,7 @@ class _Loop:
         self._first_step, self._stop = visible_steps(
             builder, attention, *owned, layout.step, owns_keys=self.owns_keys
         )
+        self._needs_bias = needs_bias(builder, attention, *owned, owns_keys=self.owns_keys)
 
         self.memory = builder.array(layout.words(role, self.width))
         self._extent = layout.scores_extent(role)
@@ -203,10 +204,15 @@ class _Loop:
         """S, in units that `to_base_two` converts, with -inf where a query may not look."""
         attention, runs = self.attention, []
         dots = self.dots(own, other)
+        first_other = self._first_query if self.owns_keys else self._first_key
         for row, query, run in zip(self.scores.rows, self.queries, dots, strict=True):
             scores = run * attention.scale if self.is_prescaled else run
             if attention.bias is not None:
-                scores = Bias.added(scores, *(self.gather(load, query) for load in attention.bias))
+                biased = self.builder.local(scores)
+                with self.builder.when(self._needs_bias(first_other, self.layout.step)):
+                    terms = (self.gather(load, query) for load in attention.bias)
+                    biased.set(Bias.added(scores, *terms))
+                scores = biased.get()
             runs.append(self._masked(scores, self._first_query + row))
         return runs
 

@@ -19,7 +19,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.kernel.index import ZERO, Index, unflatten
 from gradloom.kernel.language import Type
 from gradloom.kernel.values import Value
-from gradloom.schedules.attention_steps import visible_steps
+from gradloom.schedules.attention_steps import needs_bias, visible_steps
 from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.epilogue import (
     EpilogueBuffer,
@@ -159,6 +159,8 @@ class _Loop:
         store_from_registers = start_copies(builder, self.thread, copies)
         store_from_registers()
 
+        group_owns = (self.head, self.first, self.owned)
+        self._needs_bias = needs_bias(builder, attention, *group_owns, owns_keys=self.owns_keys)
         # Without a bias, the scale folds into the change of base that exp2 needs anyway.
         self.is_prescaled = attention.bias is not None or attention.scale <= 0
         self.to_base_two = _LOG2_E if self.is_prescaled else _LOG2_E * attention.scale
@@ -237,8 +239,11 @@ class _Loop:
         if self.is_prescaled:
             dots = dots * attention.scale
         if attention.bias is not None:
-            loads = (functools.partial(load, self.head) for load in attention.bias)
-            dots = Bias.added(dots, *(self.gather(first_other, load) for load in loads))
+            biased = builder.local(dots)
+            with builder.when(self._needs_bias(first_other, _OTHERS)):
+                loads = (functools.partial(load, self.head) for load in attention.bias)
+                biased.set(Bias.added(dots, *(self.gather(first_other, load) for load in loads)))
+            dots = biased.get()
 
         def is_visible(own: Index, other: Index) -> list[Index]:
             order = other - own if self.owns_keys else own - other
