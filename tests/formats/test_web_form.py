@@ -128,6 +128,34 @@ def open_form(page, folder):
     page.wait_for_selector("#prediction")
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
+def test_an_ensemble_s_targets_and_intervals_are_those_of_python(page, tmp_path):
+    random = np.random.default_rng(0)
+    size = random.uniform(1, 9, 500)
+    table = {
+        "size": size,
+        "town": [f"Town {n}" for n in random.integers(15, size=500)],
+        "price": size * random.exponential(size=500),
+        "kind": np.where(size < 5, "small", "big"),
+    }
+    with working_in(tmp_path):
+        recipe = gl.table_recipe(gl.data.table(table, ["price", "kind"], validation=0.5))
+        recipe.fit(steps=8, progress=False)
+        gl.save(recipe.model, "model")
+        succeed("convert model web --to web")
+        rows = [{"size": size, "town": "Town 3"} for size in (0.5, 4.0, 5.5, 12.0)]
+        expected = gl.predict(recipe.model, rows, details=True)
+    page.goto((tmp_path / "web" / "index.html").as_uri())
+    page.wait_for_selector(".prediction")
+    assert "90% interval" in page.inner_text("#answer")
+    for at, row in enumerate(rows):
+        answer = page.evaluate("(row) => model.predict(row)", row)
+        price, kind = answer["targets"]["price"], answer["targets"]["kind"]
+        assert answer["prediction"] == pytest.approx(expected.answers[at].tolist(), abs=1e-3)
+        np.testing.assert_allclose(price["interval"], expected.intervals[at, 0], atol=1e-3)
+        np.testing.assert_allclose(kind["probabilities"], expected.probabilities[at], atol=1e-3)
+
+
 def test_the_module_reads_each_cell_as_the_command_line_does(page, exported):
     changes = [{name: cell} for name, cells in CELLS.items() for cell in cells.split("|")]
     changes += TOGETHER

@@ -52,7 +52,7 @@ def linear(data):
 
 def test_each_member_learns_from_its_own_loss():
     model = TableEnsemble(3, 1, (4,), members=2)
-    model.head.bias.assign(np.float32([[[1]], [[-1]]]))  # right together, but each is wrong by 1
+    model.head.bias.assign(np.float32([[1], [-1]]))  # right together, but each is wrong by 1
     x, y = np.ones((8, 3), np.float32), np.zeros((8, 1), np.float32)
     assert gl.evaluate(model, (x, y), loss=F.mse_loss)["loss"] == 0
     optimizer = optim.SGD([model.head.bias], lr=0.25)

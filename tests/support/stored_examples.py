@@ -79,7 +79,7 @@ def later_layers():
         nn.GroupNorm(1, 2, affine=False),
         nn.Upsample((3, 2), mode="bilinear", align_corners=True),
         nn.Upsample(scale_factor=1.5),
-        models.TableEnsemble(5, 2, (3,), 2, 0.1, True, 2, 1, 2, True),
+        models.TableEnsemble(5, 2, (3,), 2, 0.1, True, 2, 3, 1, 2, True),
     ]
 
 

@@ -100,6 +100,13 @@ def uniform(shape: Shape, bound: float) -> Parameter:
     return _parameter(shape, make)
 
 
+def signs(shape: Shape) -> Parameter:
+    """-1 or 1, at random."""
+    return _parameter(
+        shape, lambda: data_node(host_generator().choice([-1, 1], shape).astype("f4"))
+    )
+
+
 def normal(shape: Shape, deviation: float, zero_row: int | None = None) -> Parameter:
     def make() -> Node:
         if math.prod(shape) >= _FEWEST_ON_THE_DEVICE and zero_row is None:

@@ -52,6 +52,7 @@ class TableDataset(Dataset):
     fold_count: int = 0  # that the user has asked for
     # Whether a model's earlier refit has learnt none of these validation rows, and so may stay.
     spares_refit: bool = False
+    copies: float = 0.0  # after a random split, the share of rows that repeat an earlier one
 
     def folds(self) -> Iterator["TableDataset"]:
         for number in range(self.fold_count):
@@ -147,7 +148,11 @@ def assemble(
     sizes = len(division.train), len(rows)
     description = "\n".join([describe(found, preprocessing, answers, sizes, decisions), *notes])
     train, validation = examples(own, division.train)(), examples(source, rows)()
-    return TableDataset(train, validation, preprocessing, description, notes, clusters, refit)
+    originals = own.keys.originals() if rule.kind == "random" else None
+    copies = 0.0 if originals is None else float(np.mean(originals != np.arange(count)))
+    return TableDataset(
+        train, validation, preprocessing, description, notes, clusters, refit, copies=copies
+    )
 
 
 def _with_rows(earlier: tuple[RowFilter, ...], keys: RowKeys, rows: Array) -> tuple[RowFilter, ...]:

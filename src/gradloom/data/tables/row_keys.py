@@ -5,6 +5,7 @@ That finds duplicates, and the rows that a saved model has already learnt from.
 
 import base64
 import binascii
+import functools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,10 @@ class RowKeys:
 
     def originals(self) -> Array | None:
         """For each row, the first that equals it. None if chance explains all the equal rows."""
+        return self._originals
+
+    @functools.cached_property
+    def _originals(self) -> Array | None:
         if not self.rows_are_unique:
             return None
         ordered = np.sort(self.of_rows)

@@ -139,9 +139,10 @@ def _refit(
     final = dataset.refit.preprocessing.with_intervals(model.preprocessing.intervals)
     assert final.split is not None
     before = model.flat_weights() if isinstance(model, TableEnsemble) else None
-    if not refit(settings, before_softmax(model), dataset.refit.examples(), outcome):
+    in_time, everything = final.split.rule == "time", dataset.refit.examples()
+    if not refit(settings, before_softmax(model), everything, outcome, in_time=in_time):
         return None
-    if final.split.rule == "time":
+    if in_time:
         stored = tuple(Score(*pair) for pair in scores.items())
         final = final.with_split(dataclasses.replace(final.split, scores=stored))
     else:

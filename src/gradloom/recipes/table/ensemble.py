@@ -4,6 +4,7 @@ benchmarks/table_quality.py holds these settings against boosted trees.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,29 +15,36 @@ from gradloom.data.tables.assembly import TableDataset
 from gradloom.data.tables.columns import CategoryColumn, DateColumn, NumberColumn, TextColumn
 from gradloom.data.tables.features import in_whole_batches
 from gradloom.data.tables.preprocessing import TablePreprocessing
-from gradloom.models.table_ensemble import TableEnsemble
+from gradloom.models.table_ensemble import NUMBER_WIDTH, TableEnsemble
 from gradloom.recipes.overrides import Overrides
 from gradloom.recipes.table.settings import TableSettings
 from gradloom.train.callbacks import EarlyStopping
-from gradloom.train.run import Callback
+from gradloom.train.run import Callback, Run
 
 
 class Size(NamedTuple):
     members: int
     hidden: tuple[int, ...]
     batch_size: int
-    steps: int
+    waves: int  # A few hundred rows are too few to learn periodic embeddings from.
+    dropout: float
+    lr: float
+    weight_decay: float
 
 
 # By the number of training rows that each is for, at most.
 _SIZES = {
-    2000: Size(4, (128, 128, 128), 64, 800),
-    12_000: Size(4, (128, 128, 128), 128, 2000),
-    math.inf: Size(4, (128, 128, 128), 256, 6000),
+    600: Size(8, (128, 128, 128), 64, 0, 0.15, 0.006, 0.2),
+    2500: Size(4, (160, 160, 160), 64, 16, 0.02, 0.008, 0.15),
+    12_000: Size(4, (160, 160, 160), 128, 16, 0.08, 0.008, 0.1),
+    math.inf: Size(4, (160, 160, 160), 256, 16, 0.02, 0.008, 0.1),
 }
-_FEWEST_EPOCHS, _MOST_EPOCHS = 5, 200
-_DROPOUT, _LR, _WEIGHT_DECAY = 0.1, 0.01, 0.1
-_SCALE_RATE = 10  # times the learning rate, for the scales of the features
+# Epochs by training rows, and between these linearly on logarithmic scales. They are what two cores
+# can afford. A first layer of more than _USUAL_WIDTH inputs costs more, and gets fewer.
+_EPOCHS = {300: 160, 750: 130, 4500: 57, 45_000: 32, 1_000_000: 5}
+_USUAL_WIDTH = 120
+_SCALE_RATE = 8  # times the learning rate, for the scales of the features
+_LOSS_WEIGHT = 0.15  # beside the accuracy, in choosing an epoch
 _MOST_ONE_HOT = 12  # values of a category. A larger one is embedded.
 _MOST_EMBEDDED_NUMBERS = 128
 _ROWS_FOR_BINS = 10_000
@@ -45,25 +53,30 @@ _ROWS_FOR_BINS = 10_000
 @dataclass(frozen=True)
 class EnsembleSettings(TableSettings):
     members: int = 1
+    waves: int = 0
+    weight_decay: float = 0.0
+    copies: float = 0.0  # as the data set has them
 
     @classmethod
     def for_data(cls, dataset: TableDataset, overrides: Overrides) -> Self:
         plain = super().for_data(dataset, overrides)
         size = next(size for most, size in _SIZES.items() if plain.rows <= most)
-        epochs = round(size.steps * size.batch_size / plain.rows)
+        epochs = _epochs(plain.rows, size, dataset.preprocessing)
         batch_size = min(overrides.batch_size or size.batch_size, plain.rows)
         steps_in_epoch = -(-plain.rows // batch_size)
-        usual = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS) * steps_in_epoch
-        steps = overrides.length(steps_in_epoch, usual)
+        steps = overrides.length(steps_in_epoch, epochs * steps_in_epoch)
         return replace(
             plain,
             members=size.members,
             hidden=size.hidden,
-            dropout=_DROPOUT,
-            lr=overrides.lr or _LR,
+            waves=size.waves,
+            weight_decay=size.weight_decay,
+            dropout=size.dropout,
+            lr=overrides.lr or size.lr,
             batch_size=batch_size,
             steps=steps,
-            patience=steps,
+            patience=steps if overrides.has_length else epochs * 2 // 3,
+            copies=dataset.copies,
         )
 
     @property
@@ -81,6 +94,7 @@ class EnsembleSettings(TableSettings):
             self.dropout,
             self.task == "classification",
             len(numbers),
+            self.waves,
             len(sparse),
             sparse_width,
         )
@@ -101,14 +115,43 @@ class EnsembleSettings(TableSettings):
         scale = named.pop("scale")
         free = [named.pop(x) for x in list(named) if x.endswith(("bias", "phase", "frequency"))]
         groups = [
-            group(list(named.values()), 1, _WEIGHT_DECAY),
+            group(list(named.values()), 1, self.weight_decay),
             group(free, 1, 0),
-            group([scale], _SCALE_RATE, _WEIGHT_DECAY / _SCALE_RATE),
+            group([scale], _SCALE_RATE, self.weight_decay / _SCALE_RATE),
         ]
         return optim.AdamW(groups, betas=(0.9, 0.95))
 
     def callbacks(self) -> list[Callback]:
-        return [EarlyStopping(patience=self.patience)]
+        return [_BestForNewRows(self.copies, self.patience)]
+
+
+class _BestForNewRows(EarlyStopping):
+    """Keeps the epoch that promises most for the rows still to come.
+
+    Accuracy counts for more than the loss, since calibration mends a model that is merely too sure.
+    And if a share of the table's rows are `copies`, so many new rows will be copies of training
+    rows, on which the model does as it does in training. No validation row is such a copy.
+    """
+
+    def __init__(self, copies: float, patience: int) -> None:
+        super().__init__(patience=patience)
+        self._copies = copies
+
+    def on_epoch_end(self, run: Run, results: Mapping[str, float]) -> None:
+        unseen, seen = (
+            _LOSS_WEIGHT * results[f"{prefix}loss"] - results.get(f"{prefix}accuracy", 0)
+            for prefix in ("" if run.validation is None else "val_", "")
+        )
+        super().on_epoch_end(run, {self._name: unseen + self._copies * (seen - unseen)})
+
+
+def _epochs(rows: int, size: Size, known: TablePreprocessing) -> int:
+    usual = math.exp(np.interp(math.log(rows), *np.log(list(_EPOCHS.items())).T))
+    numbers, sparse, _ = _feature_roles(known)
+    width = known.features - len(sparse) + NUMBER_WIDTH * len(numbers)
+    later_inputs = sum(size.hidden[1:])
+    affordable = (_USUAL_WIDTH + later_inputs) / (width + later_inputs)
+    return max(round(usual * min(max(affordable, 1 / 3), 1)), 3)
 
 
 def _feature_roles(known: TablePreprocessing) -> tuple[list[int], list[int], int]:

@@ -11,17 +11,22 @@ from gradloom.recipes.table.settings import TableSettings
 from gradloom.train.finite import DivergenceError
 from gradloom.train.fitting import evaluate, fit
 
-_FEWEST_STEPS = 500
+_FEWEST_STEPS_IN_TIME = 500
 
 
-def refit(settings: TableSettings, model: nn.Module, everything: Any, outcome: Outcome) -> bool:
+def refit(
+    settings: TableSettings, model: nn.Module, everything: Any, outcome: Outcome, *, in_time: bool
+) -> bool:
     """Train on all the rows. Returns False, with the weights as they were, if that did harm.
 
-    No rows are left to stop it early, so it lasts half as long as validation found best.
+    No rows are left to stop it early, so its length follows that which validation found best. It
+    goes further `in_time`, where the latest rows may differ from all the others.
     """
     epoch = -(-len(targets_of(everything)) // settings.batch_size)
-    steps = min(max(outcome.kept_epoch * epoch // 2, _FEWEST_STEPS), settings.steps)
-    gentler = dataclasses.replace(settings, steps=max(steps, epoch), lr=settings.lr / 2)
+    kept = outcome.kept_epoch * epoch
+    steps = min(max(kept // 2, _FEWEST_STEPS_IN_TIME) if in_time else kept // 3, settings.steps)
+    lr = settings.lr / (2 if in_time else 4)
+    gentler = dataclasses.replace(settings, steps=max(steps, epoch), lr=lr)
     shared: dict[str, Any] = {
         "loss": outcome.loss,
         "batch_size": settings.batch_size,
