@@ -198,8 +198,18 @@ def build(library, name, most_parameters):
     module = without_randomness(make())
     example, other = inputs(module, 2, 8), inputs(module, 3, 11)
     with torch.no_grad():
-        call(module.train(), example)  # It gives BatchNorm some statistics, too.
-        call(module.eval(), other)
+        # BatchNorm gets a batch's statistics. With its first ones, a deep net's outputs vanish.
+        norms = {
+            x: x.momentum
+            for x in module.modules()
+            if hasattr(x, "running_mean") and hasattr(x, "momentum")
+        }
+        for norm in norms:
+            norm.momentum = 1.0
+        call(module.train(), other)
+        for norm, momentum in norms.items():
+            norm.momentum = momentum
+        call(module.eval(), example)
     return module, example, other
 
 

@@ -39,7 +39,8 @@ def test_a_mixture_of_experts_matches():
 
 def test_bert_is_fine_tuned_resumed_saved_and_exported(tmp_path):
     config = transformers.BertConfig(**SMALL, hidden_dropout_prob=0.2, max_position_embeddings=64)
-    module = transformers.BertForSequenceClassification(config).eval()
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path / "hub")
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "hub")
     data = text(8, 6)
     data["labels"] = data["input_ids"][:, 1] % 2
     rows = [{name: x[row] for name, x in data.items()} for row in range(8)]

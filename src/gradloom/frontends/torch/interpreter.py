@@ -126,8 +126,9 @@ class Run:
                 ]
                 run = Run(self._program, self._sizes, self._states, self._arrays, self._frozen)
                 run._values = saved | dict(zip(body.gradients, given, strict=True))
-                share: Tensor = run._block(body.instructions, body.outputs[source])
-                return OPERATORS["sum_to_size"](share, inputs[source].shape)
+                share = run._block(body.instructions, body.outputs[source])
+                summed: Tensor = OPERATORS["sum_to_size"](share, inputs[source].shape)
+                return summed
 
             return inputs[source], rule
 

@@ -26,7 +26,8 @@ _compared: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("compared
 @contextmanager
 def noting_labels() -> Iterator[list[tuple[Tensor, Tensor]]]:
     """The list gets the scores and the class ids of each loss that is computed inside."""
-    token = _compared.set(pairs := [])
+    pairs: list[tuple[Tensor, Tensor]] = []
+    token = _compared.set(pairs)
     try:
         yield pairs
     finally:

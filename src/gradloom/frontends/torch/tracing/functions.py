@@ -112,7 +112,7 @@ class Functions:
             for at in places:
                 value = recorder.new_value()
                 numbers.append(value["value"])
-                dispatcher.bind(given[at], Slot(value, our_type(given[at].dtype)))
+                dispatcher.bind(given[at], Slot(value, our_type(results[at].dtype)))
             try:
                 shares = function.backward(context, *given)
                 pairs = zip(

@@ -101,9 +101,10 @@ class KnownValues:
                 if (recipe := self._recipe(leaf)) is None:
                     return
                 leaves[at] = recipe
-        arguments = _pytree.tree_unflatten(leaves, structure)
-        for at, result in [(None, made)] if isinstance(made, torch.Tensor) else enumerate(made):
-            self._learn(result, Recipe(operator, *arguments, at))
+        arguments, keywords = _pytree.tree_unflatten(leaves, structure)
+        is_single = isinstance(made, torch.Tensor)
+        for at, result in enumerate([made] if is_single else made):
+            self._learn(result, Recipe(operator, arguments, keywords, None if is_single else at))
 
     def note_write(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Other views of the target's memory are unknown from now on."""
@@ -122,7 +123,7 @@ class KnownValues:
             is_asserted = line.lstrip().startswith("assert ") and ":=" not in line
             if is_asserted or arguments[0].dtype == torch.bool or name not in _NUMBER_READERS:
                 site = Site(frame.f_code, frame.f_lasti, is_asserted)
-            if site in self._answers:
+            if site is not None and site in self._answers:
                 return self._answers[site]
             raise UnknownValue(
                 site,

@@ -5,11 +5,12 @@ adds guards that only its own kernels need. The commonest operators have short r
 A rule returns None for arguments that it does not know, and PyTorch then decides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental import _config as symbolic_settings
 
 from gradloom.frontends.torch.tracing.values import Unsupported
 
@@ -18,7 +19,16 @@ aten = torch.ops.aten
 
 def run(operator: Any, arguments: Any, keywords: Any) -> Any:
     with enable_python_dispatcher():
-        return operator(*arguments, **keywords)
+        made = operator(*arguments, **keywords)
+        if isinstance(made, torch.Tensor) and any(map(_is_unknown, made.shape)):
+            # PyTorch 2.11 gives up on a slice that may be clamped, unless it may add a guard.
+            with symbolic_settings.patch(backed_size_oblivious=False):
+                made = operator(*arguments, **keywords)
+        return made
+
+
+def _is_unknown(length: Any) -> bool:
+    return isinstance(length, torch.SymInt) and length.node.hint is None
 
 
 def fake_results(operator: Any, name: str, arguments: Any, keywords: Any) -> Any:
@@ -156,7 +166,7 @@ def _ctc_loss(logs: torch.Tensor, *others: Any, **keywords: Any) -> torch.Tensor
     return torch.empty(logs.shape[1:-1] if reduction == 0 else (), dtype=logs.dtype)
 
 
-_RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Any] = {
     name: rule
     for names, rule in {
         "batch_norm group_norm instance_norm layer_norm rms_norm": _same,

@@ -62,7 +62,9 @@ class Source:
         memo: dict[int, Any] = {}
         for _, tensor in named_tensors(module):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
+            empty = torch.zeros((), dtype=dtype, device="cpu").expand(
+                tensor.shape
+            )  # takes no memory
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             memo[id(tensor)] = (
                 torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
@@ -80,6 +82,10 @@ class Source:
             self._module = copy.deepcopy(module, memo)
         except Exception:  # It holds a lock, a file or the like. A trace leaves it as it was.
             self._module = module
+        # transformers may have swapped layers for compiled extensions, which we cannot trace.
+        for part in self._module.modules() if self._module is not module else ():
+            if getattr(part, "use_kernels", False) is True and hasattr(part, "reset_kernels"):
+                part.reset_kernels()
         self._parts = list(self._module.named_modules(remove_duplicate=False))
         self._paths = {id(part): path for path, part in reversed(self._parts)}
         self._answers: dict[Site, bool] = {}

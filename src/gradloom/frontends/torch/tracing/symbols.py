@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 
 from gradloom.dtypes import Shape
 from gradloom.frontends.torch.tracing.values import Unsupported
@@ -112,6 +112,8 @@ class Symbols:
                 facts.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
             if bounds.upper.is_Integer and bounds.upper < 2**31:
                 facts.append(sympy.Le(symbol, bounds.upper, evaluate=False))
+        # A length that is unknown belongs to a result that was dropped: see shape_rules.run.
+        facts = [fact for fact in facts if not free_unbacked_symbols(fact)]
         return list(dict.fromkeys([*self._fixed, *map(self._formula, facts)]))
 
     def _add(self, formula: Sequence[Any]) -> int:
