@@ -91,8 +91,12 @@ class _Task:
         self._stride = block.columns + _SIDE
         self._sums = builder.array((_SQUARE if self._k_blocks == 1 else block.rows) * self._stride)
 
-    def _call(self, intrinsic: str, arguments: str = "", **addresses: Address) -> None:
-        self._builder.assembly(f"call void @llvm.x86.{intrinsic}({arguments})", **addresses)
+    def _call(self, intrinsic: str, arguments: str = "", place: Address | None = None) -> None:
+        text = f"call void @llvm.x86.{intrinsic}({arguments})"
+        if place is None:
+            self._builder.assembly(text)
+        else:
+            self._builder.assembly(text, place=place)
 
     def _configure(self) -> None:
         """Palette 1, and then the bytes in a row of each register, and the rows of each."""
