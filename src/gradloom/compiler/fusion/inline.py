@@ -146,7 +146,9 @@ def _cheap_nodes(order: Sequence[Node], forced: set[Node]) -> dict[Node, _Cost]:
         if (
             _is_free(node)
             or (node.size == 1 and operations <= _CHEAP_SCALAR and len(sources) <= 2)
-            or (operations <= most and large <= 1 and len(sources) <= (most if is_affine else 3))
+            or (
+                operations <= most and large <= 1 and len(sources) <= (most + 1 if is_affine else 3)
+            )
         ):
             cheap[node] = _Cost(operations, sources, gathers)
     return cheap

@@ -26,7 +26,6 @@ from gradloom.schedules import family_for
 _MAKERS = (Op.MATMUL, Op.DIRECT_CONVOLUTION, Op.DIRECT_INPUT_GRADIENT)
 _FEWEST_TERMS = 2**18  # a smaller sum takes no longer than the launch that adds up its blocks
 _SHORTEST_COLUMN = 256
-ENABLED = True
 
 
 class Epilogues:
@@ -51,7 +50,7 @@ class Epilogues:
         """The blocks for statistics of `terms` as [outer, length, inner], if they fuse."""
         maker, is_direct = self._last.get(terms, (terms, False))
         is_large = terms.size >= _FEWEST_TERMS and length >= _SHORTEST_COLUMN
-        if not (is_direct and is_large and maker.shape[-1] == inner and ENABLED):
+        if not (is_direct and is_large and maker.shape[-1] == inner):
             return None
         rows = self._rows(maker, length)
         return Blocks.made_by(maker, rows) if rows else None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
+from gradloom.graph import build
 from gradloom.nn.functional.affine import affine
 from gradloom.tensors.ops.arithmetic import as_bias, where
 from gradloom.tensors.ops.axes import as_shape
@@ -12,7 +13,7 @@ from gradloom.tensors.ops.maths import as_float, sqrt
 from gradloom.tensors.ops.promotion import in_float32
 from gradloom.tensors.ops.reductions import first_along
 from gradloom.tensors.ops.shapes import recomputed
-from gradloom.tensors.record import TensorLike, fused, with_gradient
+from gradloom.tensors.record import TensorLike, fused, record, with_gradient
 from gradloom.tensors.state import State
 from gradloom.tensors.tensor import Tensor
 
@@ -113,6 +114,10 @@ def group_norm(
     return _by_group_statistics(by_group, weight, bias, eps).reshape(x.shape)
 
 
+def _stored(x: Tensor) -> Tensor:
+    return record(build.copy_of(x._node), (x, lambda gradient, _: gradient))
+
+
 def _by_group_statistics(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
@@ -120,10 +125,11 @@ def _by_group_statistics(
 
     All three gradients follow from two sums over the places, which one pass over memory makes.
     """
-    count, first = x.shape[1] * x.shape[3], first_along(x, (1, 3))
-    offset = (x - first).mean((1, 3), keepdims=True)
+    # With the statistics stored, the result is cheap enough for a gradient to make it again.
+    count, first = x.shape[1] * x.shape[3], _stored(first_along(x, (1, 3)))
+    offset = _stored((x - first).mean((1, 3), keepdims=True))
     centred = x - first - offset
-    scale = 1 / sqrt((centred * centred).mean((1, 3), keepdims=True) + eps)
+    scale = _stored(1 / sqrt((centred * centred).mean((1, 3), keepdims=True) + eps))
 
     def weighted(values: Tensor) -> Tensor:
         return values if weight is None else values * weight
@@ -139,8 +145,10 @@ def _by_group_statistics(
 
     def input_rule(gradient: Tensor, _: Tensor) -> Tensor:
         # Take out the parts of the gradient that would only shift or stretch a group.
+        # Marked as a bias, the weight keeps these from making a 16-bit gradient float32.
+        share = (1 if weight is None else as_bias(weight)) / count
         shift, stretch = (
-            (weighted(sums) / count).sum(3, keepdims=True)
+            (sums * share).sum(3, keepdims=True)
             for sums in (total(gradient), agreement(gradient) * scale)
         )
         return (weighted(gradient) - shift - centred_again() * stretch) * scale

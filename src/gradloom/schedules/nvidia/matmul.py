@@ -26,6 +26,8 @@ from gradloom.schedules.nvidia.warp_specialised import schedule_warp_specialised
 from gradloom.schedules.problems import Matmul
 from gradloom.schedules.tile_grid import split_shape
 
+_THINNEST_FOR_TMA = 64
+
 
 def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
     """This warp's share of the tile, and the number of columns in that share."""
@@ -37,6 +39,13 @@ def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
     width = tiling.columns // tiling.warp_columns
     rows = [y * height + offset for offset in range(0, height, WARP_ROWS)]
     return WarpMma(builder, thread, rows, x * width), width
+
+
+def _suits_tma(problem: Matmul) -> bool:
+    """Threads copy a weight with rows of less than one panel several times faster than TMA does."""
+    shape = problem.shape
+    is_thin = problem.split_k is None and min(shape.columns, shape.k) < _THINNEST_FOR_TMA
+    return problem.has_tensor_maps and not is_thin
 
 
 class _MatmulWriter:
@@ -55,7 +64,7 @@ class _MatmulWriter:
 
     def run(self) -> None:
         tiling, grid = self.tiling, self.grid
-        if tiling.uses_wgmma and grid.problem.has_tensor_maps:
+        if tiling.uses_wgmma and _suits_tma(grid.problem):
             self._loop_with_tma()
         else:
             self._loop_with_copies()
@@ -123,10 +132,14 @@ class _MatmulWriter:
 def schedule_matmul(builder: Builder, problem: Matmul) -> None:
     shape = split_shape(problem.shape, problem.split_k or problem.shape.k)
     # Warp specialisation loads by TMA, and passes accumulators to its epilogue warps in 16 bits.
-    may_specialise = problem.has_tensor_maps and problem.may_round
-    tiling = builder.choose(
-        ranked_tilings(builder.capabilities, shape, may_specialise=may_specialise)
-    )
+    may_specialise = _suits_tma(problem) and problem.may_round
+    # The sums for a norm's gradient load several tensors, which is too much for those few warps.
+    statistics = problem.statistics
+    may_specialise &= statistics is None or all(statistics.has_spread)
+    tilings = ranked_tilings(builder.capabilities, shape, may_specialise=may_specialise)
+    if statistics is not None:  # something has to multiply during such a long epilogue
+        tilings.sort(key=lambda x: x.blocks_per_sm == 1 and not x.is_warp_specialised)
+    tiling = builder.choose(tilings)
     if tiling.is_warp_specialised:
         schedule_warp_specialised(builder, problem, tiling)
     else:

@@ -78,7 +78,11 @@ HOPPER_TILINGS = (
     # wgmma's tiles have at least 128 rows here, so a small product fills more SMs with mma.sync.
     Tiling(64, 64, stages=4, blocks_per_sm=2, warp_columns=2),
 )
-WARP_SPECIALISED_TILINGS = (Tiling(128, 192, stages=4, blocks_per_sm=1, is_warp_specialised=True),)
+WARP_SPECIALISED_TILINGS = (
+    Tiling(128, 192, stages=4, blocks_per_sm=1, is_warp_specialised=True),
+    Tiling(128, 128, stages=4, blocks_per_sm=1, is_warp_specialised=True),
+)
+_LONGEST_LIGHT_SIDE = 1024  # with N and K up to this, memory and not arithmetic limits a product
 
 # The cost model of one SM. Costs are in cycles, and were fitted on an H100.
 _WGMMA_FMAS_A_CYCLE = 1600
@@ -122,13 +126,25 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
     return max(tiles * steps * step, steps * _STEP_LATENCY) + exposed * ends
 
 
+def _specialised_tiling(shape: MatmulShape) -> Tiling:
+    """The wider tile loads least for each product.
+
+    But TMA takes as long over the zeros past an edge as over real columns, and epilogue warps whose
+    columns are past it have nothing to do. A light product cannot hide either.
+    """
+    wide, narrow = WARP_SPECIALISED_TILINGS
+    is_light = max(shape.columns, shape.k) <= _LONGEST_LIGHT_SIDE
+    fits_better = round_up(shape.columns, narrow.columns) < round_up(shape.columns, wide.columns)
+    return narrow if is_light and fits_better and shape.rows > 8 * _LONGEST_LIGHT_SIDE else wide
+
+
 def ranked_tilings(
     capabilities: Capabilities, shape: MatmulShape, *, may_specialise: bool = False
 ) -> list[Tiling]:
     """The tilings that fit the card's shared memory, in order of their estimated time."""
     tilings: tuple[Tiling, ...] = TURING_TILINGS if is_turing(capabilities) else AMPERE_TILINGS
     if has_wgmma(capabilities):
-        tilings = HOPPER_TILINGS + (WARP_SPECIALISED_TILINGS if may_specialise else ())
+        tilings = HOPPER_TILINGS + ((_specialised_tiling(shape),) if may_specialise else ())
     usable = [x for x in tilings if _WORD_BYTES * x.words < capabilities.most_group_memory]
     return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
 
