@@ -6,7 +6,7 @@
 Without --model the weights are seeded, in the same shape, so no network is needed. Decode is the
 tokens a second after a prompt of one token. Prompt is its length over the time to the first token.
 Each contender runs in a process of its own, and the median of its rounds counts. transformers runs
-`generate` as it comes, uncompiled. llama.cpp needs the `gguf` package, which writes its file.
+`generate` as it comes, uncompiled. llama.cpp gets the file that `gl.export_gguf` writes.
 """
 
 import argparse
@@ -81,59 +81,11 @@ def time_transformers(folder, dtype, options):
     return speeds(write, model.config.vocab_size, options)
 
 
-def write_gguf(model, path, weights):
-    """The same matrices for llama.cpp. Only its speed is used, so rotary pairs keep our order."""
-    import gguf
-
-    from gradloom.models.matrices import values_of
-
-    file = gguf.GGUFWriter(path, "llama")
-    file.add_tokenizer_model("none")
-    file.add_vocab_size(model.vocab_size)
-    file.add_context_length(model.context)
-    file.add_embedding_length(model.width)
-    file.add_block_count(model.layers)
-    file.add_feed_forward_length(model.hidden)
-    file.add_head_count(model.heads)
-    file.add_head_count_kv(model.key_heads)
-    file.add_layer_norm_rms_eps(model.eps)
-    file.add_rope_freq_base(model.rotary_base)
-    tensors = {
-        "token_embd": values_of(model.token_embedding),
-        "output_norm": model.final_norm.weight,
-    }
-    if not model.tied:
-        tensors["output"] = values_of(model.head)
-    cuts = np.cumsum([model.heads, model.key_heads]) * model.head_size
-    for number, block in enumerate(model.blocks):
-        query, key, value = np.split(values_of(block.attention.qkv), cuts)
-        own = {
-            "attn_norm": block.attention_norm.weight,
-            "attn_q": query,
-            "attn_k": key,
-            "attn_v": value,
-            "attn_output": values_of(block.attention.output),
-            "ffn_norm": block.mlp_norm.weight,
-            "ffn_gate": values_of(block.mlp.gate),
-            "ffn_up": values_of(block.mlp.hidden),
-            "ffn_down": values_of(block.mlp.output),
-        }
-        tensors |= {f"blk.{number}.{name}": x for name, x in own.items()}
-    for name, tensor in tensors.items():
-        kind = {"int8": "Q8_0"}.get(weights, weights.upper()) if tensor.ndim == 2 else "F32"
-        kind = gguf.GGMLQuantizationType[kind]
-        file.add_tensor(f"{name}.weight", gguf.quantize(np.asarray(tensor), kind), raw_dtype=kind)
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
-
-
 def time_llama_cpp(folder, scratch, options):
     import gradloom as gl
     from gradloom.backends.host import usable_cores
 
-    write_gguf(gl.load(folder), scratch / "model.gguf", options.weights)
+    gl.export_gguf(gl.load(folder), scratch / "model.gguf", weights=options.weights)
     sizes = (
         f"-p {PROMPT_TOKENS} -n {options.tokens} -r {options.rounds} -t {usable_cores()} -o json"
     )
@@ -166,7 +118,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", help="a hub name or a folder; default: seeded weights")
     parser.add_argument("--devices", default="cpu")
-    parser.add_argument("--weights", default="bf16", choices=["f32", "bf16", "f16", "int8"])
+    parser.add_argument("--weights", default="bf16", choices=["f32", "bf16", "f16", "int8", "q4"])
     parser.add_argument("--peer-device", default="cpu", help="PyTorch's name for it")
     parser.add_argument(
         "--peer-types", default="float32,bfloat16", help="empty for no transformers"

@@ -156,7 +156,9 @@ __version__ = "0.1.0"
 # These need libraries that a program which only trains need not wait for.
 _LATE = {
     "Watch": "watch",
+    "export_gguf": "formats.gguf.writing",
     "export_huggingface": "formats.huggingface.writing",
+    "export_peft": "formats.huggingface.adapters",
     "export_onnx": "formats.exporting",
     "export_web": "formats.web",
     "fine_tuning_recipe": "recipes.fine_tuning",
@@ -171,6 +173,8 @@ _LATE = {
 if TYPE_CHECKING:
     from gradloom import sklearn as sklearn
     from gradloom.formats.exporting import export_onnx
+    from gradloom.formats.gguf.writing import export_gguf
+    from gradloom.formats.huggingface.adapters import export_peft
     from gradloom.formats.huggingface.writing import export_huggingface
     from gradloom.formats.loading import load
     from gradloom.formats.model_file import save
@@ -243,8 +247,10 @@ __all__ = [
     "exp",
     "expand_dims",
     "expm1",
+    "export_gguf",
     "export_huggingface",
     "export_onnx",
+    "export_peft",
     "export_web",
     "eye",
     "fft",

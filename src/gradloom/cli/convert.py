@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gradloom.cli.generate import Weights
 from gradloom.cli.options import ForceOption
 from gradloom.cli.output import tell, tell_held_text
 from gradloom.cli.paths import claim_output
@@ -20,8 +21,11 @@ from gradloom.cli.sources import (
 )
 from gradloom.errors import UsageError
 from gradloom.formats.exporting import ONNX_FILE, export_onnx
-from gradloom.formats.huggingface.sources import is_published
+from gradloom.formats.gguf.writing import GGUF_FILE, export_gguf
+from gradloom.formats.huggingface.adapters import PEFT_EXPORT, export_peft
+from gradloom.formats.huggingface.sources import ADAPTER_CONFIG, is_published
 from gradloom.formats.huggingface.writing import HUGGING_FACE_EXPORT, export_huggingface
+from gradloom.formats.loading import in_format
 from gradloom.formats.model_file import MODEL_FILE, save
 from gradloom.formats.predecessors.opening import library_of
 from gradloom.models.language_model import LanguageModel, repack
@@ -34,15 +38,29 @@ class Format(enum.StrEnum):
     ONNX = "onnx"
     WEB = "web"
     HUGGINGFACE = "huggingface"
+    GGUF = "gguf"
+    PEFT = "peft"
 
 
 def convert(
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
     target: Annotated[
-        Path, typer.Argument(metavar="TARGET", help="A .safetensors or .onnx file, or a folder.")
+        Path,
+        typer.Argument(metavar="TARGET", help="A .safetensors, .onnx or .gguf file, or a folder."),
     ],
     to: Annotated[
         Format | None, typer.Option("--to", help="The format. Default: by TARGET's ending.")
+    ] = None,
+    weights: Annotated[
+        Weights | None,
+        typer.Option(help="The format of a language model's matrices, in a model or GGUF file."),
+    ] = None,
+    base: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="MODEL",
+            help="The hub name or folder under PEFT's adapters. Default: as recorded.",
+        ),
     ] = None,
     input_shape: InputShapeOption = None,
     version: VersionOption = None,
@@ -50,15 +68,25 @@ def convert(
     files: FileOption = None,
     force: ForceOption = False,
 ) -> None:
-    """Write a model in another format. These are our own, ONNX, a web page and transformers'."""
+    """Write a model in another format: ours, ONNX, a web page, GGUF, transformers' or PEFT's."""
     chosen = to or _format_of(target)
     if input_shape is not None and chosen not in (Format.ONNX, Format.WEB):
         raise UsageError("--input-shape is for ONNX and the web. Leave it out.")
+    if weights is not None and chosen not in (Format.SAFETENSORS, Format.GGUF):
+        raise UsageError("--weights is for a .safetensors or a .gguf file. Leave it out.")
     kind = _kind_of(chosen)
     inputs = () if isinstance(kind, FolderKind) else (source, vocabulary)
     with claim_output(target, kind, "TARGET", *inputs, force=force):
-        model = open_source(source, version, vocabulary, files)
-        _write(model, chosen, target, example_of(model, input_shape), source.stem)
+        names_base = chosen is Format.PEFT and not (source / ADAPTER_CONFIG).is_file()
+        model = open_source(source, version, vocabulary, files, None if names_base else base)
+        format = None if weights is None else weights.value
+        if chosen is Format.GGUF:
+            export_gguf(model, target, weights=format)
+        elif chosen is Format.PEFT:
+            export_peft(model, target, base=base)
+        else:
+            example = example_of(model, input_shape)
+            _write(in_format(model, format), chosen, target, example, source.stem)
     origin = f" ({model.metadata['imported_from']})" if _was_imported(source) else ""
     tell(f"Converted {source}{origin} to {target}.")
     tell_held_text(model)
@@ -72,6 +100,7 @@ def _kind_of(chosen: Format) -> Kind:
 
         return WEB_EXPORT
     kinds = {Format.ONNX: ONNX_FILE, Format.HUGGINGFACE: HUGGING_FACE_EXPORT}
+    kinds |= {Format.GGUF: GGUF_FILE, Format.PEFT: PEFT_EXPORT}
     return kinds.get(chosen, MODEL_FILE)
 
 
@@ -92,10 +121,10 @@ def _write(model: Module, chosen: Format, target: Path, example: Any, title: str
 
 def _format_of(target: Path) -> Format:
     suffix = target.suffix.lower()
-    if suffix not in (".safetensors", ".onnx"):
+    if suffix not in (".safetensors", ".onnx", ".gguf"):
         raise UsageError(
-            f"The name {target} does not say which format to write. End it with .safetensors or "
-            ".onnx, or pass --to web or --to huggingface for a folder."
+            f"The name {target} does not say which format to write. End it with .safetensors, "
+            ".onnx or .gguf, or pass --to web, --to huggingface or --to peft for a folder."
         )
     return Format(suffix[1:])
 

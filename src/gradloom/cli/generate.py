@@ -21,6 +21,7 @@ class Weights(enum.StrEnum):
     BF16 = "bf16"
     F16 = "f16"
     INT8 = "int8"
+    Q8 = "q8"
     Q4 = "q4"
 
 

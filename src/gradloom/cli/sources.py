@@ -16,8 +16,8 @@ from gradloom.formats.loading import load
 from gradloom.nn import Module
 
 SOURCE_HELP = (
-    "A model file, an ONNX file, a hub name, a Hugging Face or tensorloop folder, or a file of "
-    "neurex or intricate."
+    "A model file, an ONNX or GGUF file, a hub name, a Hugging Face, PEFT or tensorloop folder, or "
+    "a file of neurex or intricate."
 )
 InputShapeOption = Annotated[
     str | None,
@@ -46,7 +46,11 @@ FileOption = Annotated[
 
 
 def open_source(
-    path: Path, version: str | None, vocabulary: Path | None, files: list[str] | None
+    path: Path,
+    version: str | None,
+    vocabulary: Path | None,
+    files: list[str] | None,
+    base: Path | None = None,
 ) -> Module:
     named = {}
     for item in files or []:
@@ -55,7 +59,9 @@ def open_source(
             raise UsageError(f"--file takes ROLE=NAME, such as tokens=vec.bin, but got {item!r}.")
         named[role] = name
     use_device("reference")  # nothing is computed, so no GPU need start
-    return load(path, tensorloop_version=version, vocabulary=vocabulary, files=named or None)
+    return load(
+        path, tensorloop_version=version, vocabulary=vocabulary, files=named or None, base=base
+    )
 
 
 def example_of(model: Module, input_shape: str | None) -> Array | None:

@@ -133,7 +133,7 @@ def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
     if flags.validation_data is not None:
         inputs.append(flags.validation_data)
     if flags.out is not None:  # it may be --model, which is then trained in place
-        if flags.out.suffix.lower() == ".onnx":
+        if flags.out.suffix.lower() in (".onnx", ".gguf"):
             raise UsageError(
                 f"--out writes a model file of gradloom's, which {flags.out} would misname. End it "
                 f"with .safetensors, and then run: gradloom convert MODEL {flags.out}"

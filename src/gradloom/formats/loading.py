@@ -5,8 +5,11 @@ from pathlib import Path
 from typing import TypeVar, overload
 
 from gradloom.errors import DataError, DTypeError, UsageError
+from gradloom.formats.gguf.container import is_gguf
+from gradloom.formats.gguf.reading import read_gguf
+from gradloom.formats.huggingface.adapters import read_adapted
 from gradloom.formats.huggingface.reading import read_published
-from gradloom.formats.huggingface.sources import is_published
+from gradloom.formats.huggingface.sources import ADAPTER_CONFIG, is_published
 from gradloom.formats.model_file import read_model
 from gradloom.formats.onnx.opening import is_onnx, read_onnx
 from gradloom.formats.paths import PathLike, as_path
@@ -28,6 +31,7 @@ def load(
     vocabulary: PathLike | None = None,
     files: Mapping[str, str] | None = None,
     weights: str | None = None,
+    base: PathLike | None = None,
 ) -> Module: ...
 @overload
 def load(path: PathLike, into: Model) -> Model: ...
@@ -39,11 +43,13 @@ def load(
     vocabulary: PathLike | None = None,
     files: Mapping[str, str] | None = None,
     weights: str | None = None,
+    base: PathLike | None = None,
 ) -> Module:
     """The model in a file, in eval mode. A class of your own needs `into`, built by you.
 
-    `path` may also be a language model's Hugging Face folder or hub name. `weights` keeps such a
-    model's matrices in "f32", "bf16", "f16", "int8" or "q4", instead of as they were stored.
+    `path` may also be a language model's Hugging Face folder, hub name or GGUF file. `weights`
+    keeps such a model's matrices in "f32", "bf16", "f16", "int8", "q8" or "q4", instead of as they
+    were stored. A folder of PEFT's adapters is loaded onto the model that it names, or onto `base`.
 
     It also opens ONNX files, the files of neurex and intricate, and tensorloop's folders.
     `tensorloop_version`, `vocabulary` and `files` say what such a folder does not record.
@@ -71,18 +77,27 @@ def load(
                 f"A version, a vocabulary and files are for tensorloop's folders, but {source} is "
                 "not one. Leave them out."
             )
+        if base is not None and library != "PEFT":
+            raise UsageError(
+                f"A base is for a folder of PEFT's adapters, but {source} has no {ADAPTER_CONFIG}. "
+                "Leave it out."
+            )
         if library is None:
-            return _in_format(read_model(source, into), weights).eval()
+            return in_format(read_model(source, into), weights).eval()
         if into is not None:
             raise UsageError(
                 f"into= is for files that gl.save wrote, but {source} looks like {library}'s. Load "
                 "it without, and take what you need from its state_dict()."
             )
         if library == "ONNX":
-            return _in_format(read_onnx(source), weights).eval()
+            return in_format(read_onnx(source), weights).eval()
+        if library == "llama.cpp":
+            return read_gguf(source, weights).eval()
+        if library == "PEFT":
+            return read_adapted(source, None if base is None else as_path(base), weights).eval()
         if library == "Hugging Face":
             return read_published(source, weights).eval()
-        return _in_format(import_model(source, library, hints), weights).eval()
+        return in_format(import_model(source, library, hints), weights).eval()
     except OSError as error:
         raise DataError(
             f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
@@ -93,11 +108,13 @@ def load(
 def _writer_of(source: Path) -> str | None:
     """None for one of our own files."""
     if is_published(source):
-        return "Hugging Face"
+        return "PEFT" if (source / ADAPTER_CONFIG).is_file() else "Hugging Face"
+    if is_gguf(source) or (source.suffix.lower() == ".gguf" and source.is_file()):
+        return "llama.cpp"
     return library_of(source) or ("ONNX" if is_onnx(source) else None)
 
 
-def _in_format(model: Module, weights: str | None) -> Module:
+def in_format(model: Module, weights: str | None) -> Module:
     if weights is None:
         return model
     if not isinstance(model, LanguageModel):

@@ -41,7 +41,7 @@ FORMATS = {
     "q8": Format(DType.INT8, 32, DType.FLOAT16),
 }
 # What a whole model can be kept in. `like` says which format each of its matrices then has.
-WEIGHTS = ("f32", "bf16", "f16", "int8", "q4")
+WEIGHTS = ("f32", "bf16", "f16", "int8", "q8", "q4")
 
 # GPT-2's start: weights from a normal distribution with this deviation, and biases of zero.
 DEVIATION = 0.02
@@ -73,6 +73,21 @@ def rounded(values: Array, format: str) -> Array:
     return elements
 
 
+def packed(values: Array, format: str) -> tuple[Array, ...]:
+    """The elements of a matrix of floats in `format`, followed by their scales if it has any."""
+    dtype, group_size, scale_type = FORMATS[format]
+    if group_size is None:
+        return (rounded(values, format),)
+    if dtype is DType.INT32:
+        return to_4_bits(values, group_size)
+    return to_8_bits(values, _group_count(values.shape[1], group_size), scale_type)
+
+
+def _group_count(columns: int, group_size: int) -> int:
+    """A row that does not divide into groups of this size is one group."""
+    return 1 if columns % group_size else columns // group_size
+
+
 def _dequantised(elements: Tensor, scales: Tensor | None) -> Tensor:
     """The float32 weights of elements [..., columns] and scales [..., groups].
 
@@ -99,19 +114,12 @@ class Packed(nn.Module):
             stored = columns // NIBBLES if dtype is DType.INT32 else columns
             self.elements = initial.buffer((rows, stored), 0, dtype)
             if group_size is not None:
-                # A row that does not divide into such groups is one group.
-                groups = 1 if columns % group_size else columns // group_size
+                groups = _group_count(columns, group_size)
                 self.group_scales = initial.buffer((rows, groups), 0, scale_type)
 
     def fill(self, values: Array) -> None:
         """`values` are floats of any width."""
-        dtype, group_size, scale_type = FORMATS[self.format]
-        if group_size is None or self.group_scales is None:
-            self.hold(rounded(values, self.format))
-        elif dtype is DType.INT32:
-            self.hold(*to_4_bits(values, group_size))
-        else:
-            self.hold(*to_8_bits(values, self.group_scales.shape[1], scale_type))
+        self.hold(*packed(values, self.format))
 
     def hold(self, elements: Array, scales: Array | None = None) -> None:
         """Take elements and scales that are in this format already."""
@@ -216,7 +224,7 @@ def like(layer: nn.Module, format: str, *, is_sensitive: bool = False) -> nn.Mod
     In place of 4 bits it gets 8 if it `is_sensitive`, or if its rows do not divide into groups.
     """
     rows, columns = shape = shape_of(layer)
-    if format == "q4":
+    if format in ("q4", "q8"):
         is_whole = columns % (FORMATS[format].group_size or 1) == 0
         format = "int8" if not is_whole else "q8" if is_sensitive else format
     with initial.shapes_only():

@@ -1,6 +1,9 @@
 """Builds a model from a published one's files. None of them is trusted, and none is code."""
 
 import reprlib
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,21 +35,44 @@ _VISION = ("vision_tower.", "multi_modal_projector.")
 
 def read_published(path: Path, weights: str | None) -> Decoder:
     """The model in a folder or under a hub name. By default its matrices keep their format."""
+    types = ", ".join(x.model_type for x in FAMILIES)
+    supported = f"It runs the model types {types}, from safetensors in f32, f16 or bf16"
+    remedy = (
+        "Download it again, or save it with transformers' save_pretrained, and its tokenizer too"
+    )
+    with explained(path, supported, remedy):
+        model = _read(Hub(path.as_posix()) if is_hub_name(path) else Folder(path), weights)
+    model.metadata = {"base_model": {"name": path.as_posix(), "digest": _digest(model)}}
+    return model
+
+
+@contextmanager
+def explained(path: Path, supported: str, remedy: str) -> Iterator[None]:
+    """Makes whole messages of errors that give only a cause, such as "it is cut short"."""
     start = f"Cannot load {path.as_posix()}"
     try:
-        return _read(Hub(path.as_posix()) if is_hub_name(path) else Folder(path), weights)
+        yield
     except DownloadError:
         raise
     except UnsupportedError as error:
         raise DataError(
-            f"{start}: {error}, which gradloom does not implement. It runs the model types "
-            f"{', '.join(x.model_type for x in FAMILIES)}, from safetensors in f32, f16 or bf16."
+            f"{start}: {error}, which gradloom does not implement. {supported}."
         ) from None
     except (DataError, safetensors.SafetensorError) as error:
-        raise DataError(
-            f"{start}: {printable(error).rstrip('.')}. Download it again, or save it with "
-            "transformers' save_pretrained, and its tokenizer too."
-        ) from None
+        raise DataError(f"{start}: {printable(error).rstrip('.')}. {remedy}.") from None
+
+
+def base_of(model: Decoder) -> str | None:
+    """The hub name or folder that the model was read from, unless its weights have been trained."""
+    match model.metadata:
+        case {"base_model": {"name": str(name), "digest": digest}} if digest == _digest(model):
+            return name
+    return None
+
+
+def _digest(model: Decoder) -> int:
+    """Of the last norm's weights, which adapters and other formats keep, and training changes."""
+    return zlib.crc32(b"".join(x.numpy().tobytes() for x in model.final_norm.parameters()))
 
 
 def _read(folder: Folder, weights: str | None) -> Decoder:
@@ -78,7 +104,8 @@ def _read(folder: Folder, weights: str | None) -> Decoder:
 
     layers = dict(model.named_modules())
     parts = list(family.parts(model))
-    _require_fit(tensors, {n: x for part in parts for n, x in shapes(part, layers).items()})
+    expected = {name: shape for part in parts for name, shape in shapes(part, layers).items()}
+    require_fit({name: x.shape for name, x in tensors.items()}, expected, f"its {CONFIG} says")
     # The largest come first: reading one briefly takes twice its size.
     for part in sorted(parts, key=lambda part: part.ours[0] not in ("token_embedding", "head")):
         _fill([layers[name] for name in part.ours], part, tensors, family.norm_offset)
@@ -86,6 +113,10 @@ def _read(folder: Folder, weights: str | None) -> Decoder:
         matrices.tie(model.head, model.token_embedding)
     model.preprocessing = tokenizer
     return model
+
+
+def has_weights(folder: Folder) -> bool:
+    return any(folder.find(name) for name in (WEIGHTS, _INDEX))
 
 
 def _tensors(folder: Folder) -> dict[str, Stored]:
@@ -137,15 +168,13 @@ def bias_of(layer: nn.Module) -> nn.Parameter | None:
     return getattr(layer.base if isinstance(layer, matrices.Adapted) else layer, "bias", None)
 
 
-def _require_fit(tensors: dict[str, Stored], expected: dict[str, Shape]) -> None:
+def require_fit(found: dict[str, Shape], expected: dict[str, Shape], source_says: str) -> None:
     for name, shape in expected.items():
-        if name not in tensors:
+        if name not in found:
             raise DataError(f"it lacks the tensor {name}")
-        if tensors[name].shape != shape:
-            raise DataError(
-                f"its tensor {name} has shape {tensors[name].shape}, but its {CONFIG} says {shape}"
-            )
-    for name in tensors.keys() - expected.keys():
+        if found[name] != shape:
+            raise DataError(f"its tensor {name} has shape {found[name]}, but {source_says} {shape}")
+    for name in found.keys() - expected.keys():
         raise UnsupportedError(f"it has the tensor {reprlib.repr(name)}")
 
 

@@ -11,12 +11,22 @@ from gradloom.errors import DataError
 from gradloom.formats.pretrained import DownloadError
 from gradloom.formats.untrusted import parse_json, require_within
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 MOST_TEXT_BYTES = 100_000_000
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
 _FILE_NAME = re.compile(r"\w[\w.+ -]{0,200}", re.ASCII)
-_FILE_ENDINGS = (".safetensors", ".onnx", ".nrx", ".bin", ".model", ".checkpoint", ".json", ".txt")
+_FILE_ENDINGS = (
+    ".safetensors",
+    ".onnx",
+    ".gguf",
+    ".nrx",
+    ".bin",
+    ".model",
+    ".checkpoint",
+    ".json",
+    ".txt",
+)
 
 
 def is_hub_name(path: str | os.PathLike[str]) -> bool:
@@ -27,7 +37,8 @@ def is_hub_name(path: str | os.PathLike[str]) -> bool:
 
 
 def is_published(path: str | os.PathLike[str]) -> bool:
-    return is_hub_name(path) or os.path.isfile(Path(path, CONFIG))
+    has_config = any(os.path.isfile(Path(path, name)) for name in (CONFIG, ADAPTER_CONFIG))
+    return has_config or is_hub_name(path)
 
 
 class Folder:

@@ -67,13 +67,7 @@ def export_huggingface(model: nn.Module, folder: PathLike, *, force: bool = Fals
     Adapters are merged into the matrices, which are then float32: 16 bits would round away much
     of what the adapters have learnt. With `force`, another model in the folder is replaced too.
     """
-    if not isinstance(model, Decoder) or "custom" in architecture.describe(model):
-        article = "a changed" if isinstance(model, Decoder) else "a"
-        raise UsageError(
-            "Only a GPT, a Llama or a Decoder with the layers that it was built with fits a "
-            f"Hugging Face folder, but this is {article} {type(model).__name__}. Export it to "
-            "ONNX instead."
-        )
+    model = as_built(model, "a Hugging Face folder")
     if (family := family_of(model)) is None:
         raise UsageError(
             "No model type of transformers that gradloom knows has this Decoder's combination of "
@@ -90,6 +84,17 @@ def export_huggingface(model: nn.Module, folder: PathLike, *, force: bool = Fals
         for name, fields in files.items():
             text = json.dumps(fields, indent=None if name == "tokenizer.json" else 2)
             (temporary / name).write_text(text)
+
+
+def as_built(model: nn.Module, format: str) -> Decoder:
+    """The model, if its settings describe it, as the formats of other programs assume."""
+    if not isinstance(model, Decoder) or "custom" in architecture.describe(model):
+        article = "a changed" if isinstance(model, Decoder) else "a"
+        raise UsageError(
+            "Only a GPT, a Llama or a Decoder with the layers that it was built with fits "
+            f"{format}, but this is {article} {type(model).__name__}. Export it to ONNX instead."
+        )
+    return model
 
 
 def _tensors(family: Family, model: Decoder, format: str) -> dict[str, Promised]:
