@@ -267,8 +267,8 @@ class Decoder(LanguageModel):
 
     def _rotations(self, positions: Tensor, length: TensorLike) -> list[Rotation | None]:
         """One for each layer. Most layers share theirs."""
-        distinct = {x: x and x.at(positions, length) for x in dict.fromkeys(self.rotaries)}
-        return [distinct[x] for x in self.rotaries]
+        distinct = {x: x.at(positions, length) for x in dict.fromkeys(self.rotaries) if x}
+        return [None if x is None else distinct[x] for x in self.rotaries]
 
 
 def _in_same_segment(segments: Tensor, ids: Tensor) -> Tensor:
