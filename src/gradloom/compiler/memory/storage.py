@@ -8,7 +8,7 @@ from gradloom.compiler.fusion.kinds import Kind, is_in_rows, kind_of
 from gradloom.compiler.lowering.lower import Stored
 from gradloom.compiler.memory.concatenation import concatenate_in_place
 from gradloom.compiler.memory.row_padding import pad_rows, with_overwritten
-from gradloom.graph.node import Node, behind_views
+from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 
@@ -58,7 +58,9 @@ class StoragePlan:
     def _reuse_dying_temporaries(self) -> dict[Node, Node]:
         """Buffer reuse: each temporary that may overwrite another, mapped to that other.
 
-        The kernel must be the other's last reader, and read each element where it writes it.
+        The kernel must be the other's last reader, and read each element where it writes it. The
+        new value must also be made from the old. NVIDIA's Vulkan compiler has moved a load behind
+        the store that overwrote it, which it cannot do if the store needs that load.
         """
         readers: dict[Node, list[FusionGroup]] = defaultdict(list)
         for group in self.groups:
@@ -84,6 +86,7 @@ class StoragePlan:
                 # The total of a row or a column is written by one thread while others still read.
                 is_reduced = is_in_rows(leader) and root.size < leader.operands[0].size
                 alike = [x for x in dying if self._lie_alike(x, root)]
+                alike = [x for x in alike if x in _sources(root, group)]
                 if alike and not is_reduced:
                     reuses[root] = alike[0]
                     dying.remove(alike[0])
@@ -95,3 +98,8 @@ class StoragePlan:
     def _lie_alike(self, old: Node, new: Node) -> bool:
         is_equal = old.size == new.size and old.dtype is new.dtype
         return is_equal and self._padded.get(old) in (None, self._padded.get(new))
+
+
+def _sources(root: Node, group: FusionGroup) -> list[Node]:
+    """The nodes that `root` is computed from, as far back as the tensors that its kernel loads."""
+    return topological_order([root], group.reads.__contains__)
