@@ -251,19 +251,19 @@ def main():
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--skip", type=int, default=0, help="start this far into the draw")
-    parser.add_argument("--names", nargs="*", help="these, in place of a draw")
+    parser.add_argument("--names", nargs="*", help="these of one library, in place of a draw")
     parser.add_argument("--devices", nargs="+", default=["cpu"])
     parser.add_argument("--most-parameters", type=float, default=8e6)
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    jobs = [(library, name) for library in options.libraries for name in names_in(library)]
-    random.Random(options.seed).shuffle(jobs)
-    jobs = [job for job in jobs[options.skip :] if not options.names or job[1] in options.names]
+    jobs = [(x, name) for x in options.libraries for name in options.names or names_in(x)]
+    if not options.names:
+        random.Random(options.seed).shuffle(jobs)
     verdicts = []
     with multiprocessing.get_context("fork").Pool(options.processes, maxtasksperchild=20) as pool:
-        for verdict in pool.imap(functools.partial(_report, options), jobs):
+        for verdict in pool.imap(functools.partial(_report, options), jobs[options.skip :]):
             verdicts += [verdict] * (verdict != "left out")
             if len(verdicts) == options.count:
                 break

@@ -4,7 +4,6 @@ python -m benchmarks.imported gpt-10m resnet-18 --device cuda --precision mixed
 """
 
 import argparse
-import statistics
 import time
 
 import torch
@@ -62,16 +61,16 @@ def steps_of(name, precision, batch=None):
 
 
 def report(name, steps, rounds, repeats):
-    """The models take turns, so that each meets the same machine."""
+    """The models take turns, so that each meets the same machine. The best round counts."""
     seconds = {title: [] for title in steps}
     for _ in range(rounds):
         for title, step in steps.items():
             began = time.perf_counter()
             [step() for _ in range(repeats)][-1].item()
             seconds[title].append((time.perf_counter() - began) / repeats)
-    medians = {title: statistics.median(times) for title, times in seconds.items()}
-    for title, median in medians.items():
-        print(f"{name} {title}: {median * 1e3:.2f} ms, {median / medians['ours']:.2f}", flush=True)
+    for title, times in seconds.items():
+        ratio = min(times) / min(seconds["ours"])
+        print(f"{name} {title}: {min(times) * 1e3:.2f} ms, {ratio:.2f} of ours", flush=True)
 
 
 def main():
