@@ -151,7 +151,7 @@ def test_under_mpiexec_only_the_first_process_prints_and_saves():
     together = python(*line, launcher=[mpiexec, "-n", "2"])
     assert together.code == 0, together.err
     assert json.loads(together.out)["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-3)
-    assert together.err.count("Training an MLP") == together.err.count("Saved the model") == 1
+    assert together.err.count("Training an ensemble") == together.err.count("Saved the model") == 1
     assert files() == ["alone", "m", "t.csv"]
     assert gl.load("m").preprocessing == gl.load("alone").preprocessing
 

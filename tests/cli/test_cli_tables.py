@@ -79,7 +79,7 @@ def test_the_result_is_that_of_the_saved_weights_on_the_rows_held_out(trained):
 def test_a_target_of_noise_gets_a_warning_and_the_best_epoch_s_weights():
     generator = np.random.default_rng(0)
     write("noise.csv", generator.normal(size=(100, 5)).round(4).tolist(), list("abcde"))
-    result = succeed("train noise.csv --target e --epochs 20 --out m")
+    result = succeed("train noise.csv --target e --model mlp --epochs 20 --out m")
     assert "Warning: The model is no better" in result.err
     epochs = [line.split() for line in result.err.splitlines() if line.startswith("epoch")]
     losses = [float(words[words.index("val_loss") + 1]) for words in epochs]
@@ -190,7 +190,7 @@ def test_a_model_without_preprocessing_takes_the_columns_in_order():
 
 def test_a_constant_column_is_named_and_does_no_harm():
     write("t.csv", [[*row[1:4], 7] for row in fruit(90, 0)], [*NAMES[1:4], "same"])
-    result = succeed("train t.csv --target kind --epochs 15")
+    result = succeed("train t.csv --target kind --model mlp --epochs 15")
     assert "val_accuracy  1.0000" in result.out
     assert any("same" in line and "constant" in line for line in result.err.splitlines())
 

@@ -18,7 +18,8 @@ from gradloom.data.arrays.scaling import ArrayPreprocessing
 from gradloom.train.checkpoints import file as checkpoint_file
 from gradloom.train.display.progress import Progress
 
-TRAIN = "train t.csv --target y --validation 0.2 --batch-size 32"  # One step is an epoch.
+# One step is an epoch. A later --model replaces this one.
+TRAIN = "train t.csv --target y --validation 0.2 --batch-size 32 --model mlp"
 
 
 @pytest.fixture(autouse=True)

@@ -76,6 +76,7 @@ def test_the_report_has_the_saved_model_s_scores_and_the_spreadsheet_s_rows(
     lines = write_noisy_table(folder)
     told = succeed(
         f"train table.csv --target {target} --ignore {other} --validation 0.3 --epochs 25 "
+        "--model mlp "
         "--lr 0.02 --out m --report run.html"
     ).err
     kept = int(re.search(r"weights of epoch (\d+)", told)[1])

@@ -86,11 +86,15 @@ class TableRecipe(Recipe):
             notes=(*self.dataset.notes, *warnings),
         )
 
+    @property
+    def _is_in_time(self) -> bool:
+        split = self.dataset.preprocessing.split
+        return split is not None and split.rule == "time"
+
     def _extras(self, settings: TableSettings, overrides: Overrides) -> Extras:
         """A length that was asked for is all the training, except after a split by time."""
-        split = self.dataset.preprocessing.split
         is_usual = isinstance(self.model, TableEnsemble) and not overrides.has_length
-        if split is not None and split.rule == "time":
+        if self._is_in_time:
             return Extras(refits=self.refit is not False, adds_folds=False)
         is_due = (is_usual and settings.rows <= _MOST_ROWS_FOR_REFIT) or self._refitted is not None
         refits = is_due if self.refit is None else self.refit
@@ -115,17 +119,17 @@ class TableRecipe(Recipe):
     def _conclude(self, settings: TableSettings, extras: Extras, outcome: Outcome) -> Conclusion:
         model, refitted = self.model, self._refitted
         self._refitted, weights = None, model.state_dict()
-        keeps_refit = refitted is not None and outcome.rejected is not None
-        extras = extras._replace(refits=extras.refits and not keeps_refit)
+        has_start_won, in_time = outcome.rejected is not None, self._is_in_time
+        extras = extras._replace(refits=extras.refits and (in_time or not has_start_won))
         conclusion = conclude(settings, model, self.dataset, outcome, extras)
-        if refitted is not None and keeps_refit:  # the starting weights have won, refit and all
+        if conclusion.refitted is not None and in_time:
+            self._before_time_refit = _Earlier(weights, model.preprocessing)
+        elif refitted is not None and has_start_won:  # so they get their own refit back
             assert isinstance(model, TableEnsemble)
             before = model.flat_weights()
             model.load_state_dict(refitted.weights, strict=False)
             model.remember_refit(before)
             model.preprocessing = refitted.preprocessing
-        elif conclusion.refitted is not None and model.preprocessing.split.rule == "time":
-            self._before_time_refit = _Earlier(weights, model.preprocessing)
         return conclusion
 
 
@@ -150,8 +154,7 @@ def table_recipe(
             f"The network is {', '.join(map(repr, NETWORKS))}, or an nn.Module, as gl.load "
             f"returns, but got {network!r}."
         )
-    split = dataset.preprocessing.split
-    if refit and split and split.rule != "time" and not isinstance(recipe.model, TableEnsemble):
+    if refit and not recipe._is_in_time and not isinstance(recipe.model, TableEnsemble):
         raise UsageError(
             "Only the ensemble can refit after a split that is not by time, since it keeps the "
             "weights that were validated. Leave out --refit (refit=), or train the ensemble."
