@@ -21,6 +21,8 @@ USUAL = {
     "share": "40%",
     "ratio": "0",
     "weight": "7 kg",
+    "lead": "3",
+    "fans": "2K",
     "day": "2023-03-15",
     "moment": "2023-03-15 10:30",
     "island": "Dream",
@@ -37,9 +39,12 @@ CELLS = {
     "share": "40|0.4|0,4 %|%40|40‰|0",
     "ratio": "40%|0.4%|0,40",
     "weight": "7|7kg|7 KG|7 lb|7,5 kg",
+    "lead": "<1.0|≤ 0,5|>=9|<-2|<x|3k",
+    "fans": "1.5M|900|2 bn|1,5 k|<2K|2 kg",
     "day": "15/03/2023|03/15/2023|04/03/2023|04.03.2023|4-3-23|03/03/2023|15 March 2023"
     "|Mar 15th, 2023|Wed, 15 Mar 2023|15. März 2023|1er août 2023|March 2023|2023-03|03/2023"
-    "|20230315|2023/3/15|2023年3月15日|45000|2023-02-30|31/31/2023|1.2.10|1823-03-15|soon||tbd|31/02/23",
+    "|20230315|2023/3/15|2023年3月15日|45000|2023-02-30|31/31/2023|1.2.10|1823-03-15|soon||tbd|31/02/23"
+    "|2023 Q2|Q4-2022|2023-W01|2020-W53-7|2023-W53|Mar-23|Mär '23",
     "moment": "2023-03-15T10:30:15.5Z|2023-03-15T10:30+02:00|2023-03-15T10|2023-03-15 1030"
     "|15/03/2023 10:30 pm|15 Mar 2023, 12:05 a.m.|2023-03-15 10:30 UTC|10:30|04/03/2023 9:00 -0130",
     "island": " dream |BISCOE|Paris||n/a|L’Île|constructor|1",
@@ -81,6 +86,8 @@ def exported(tmp_path_factory):
             "share": f"{random.integers(20, 70)}%",
             "ratio": f"{random.uniform(0.2, 0.7):.2f}",
             "weight": f"{random.uniform(3, 9):.1f} kg",
+            "lead": random.choice(["<1.0", f"{random.uniform(1, 9):.2f}"]),
+            "fans": f"{random.uniform(1, 900):.1f}{random.choice(['K', 'M'])}",
             "day": f"{(first + random.integers(700)).item():%d/%m/%Y}",
             "moment": first + np.timedelta64(random.integers(1_000_000), "m"),
             "island": random.choice(["Dream", "Biscoe", "L'Île"]),

@@ -13,6 +13,7 @@ import numpy as np
 from gradloom.data.tables.cells import Words
 from gradloom.data.tables.dates import read_dates
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.notations import NOTATIONS, parser_for
 from gradloom.data.tables.numbers import Known, Quantities, read_numbers
 from gradloom.data.tables.scale import Scale
 from gradloom.data.tables.spelling import Spelling
@@ -32,9 +33,10 @@ class NumberColumn:
     scale: Scale
     unit: str
     typical: float  # the median size
+    notations: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.typical <= 0:
+        if self.typical <= 0 or not NOTATIONS.keys() >= set(self.notations):
             raise damaged(self)
 
     @property
@@ -42,7 +44,8 @@ class NumberColumn:
         return self.scale.width
 
     def read(self, table: Table, column: int, spelling: Spelling) -> Array:
-        found = read_numbers(table, column, spelling.missing, Known(self.unit, self.typical))
+        known, parse = Known(self.unit, self.typical), parser_for(self.notations)
+        found = read_numbers(table, column, spelling.missing, known, parse)
         return _new_values(table, column, found, self.scale, self.type)
 
     def write(self, out: Array, values: Array, rows: Array) -> None:

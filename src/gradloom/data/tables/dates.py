@@ -53,6 +53,10 @@ _TIME = re.compile(
 _THREE_NUMBERS = re.compile(r"(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/\u5e74] ?(\d\d?)(?:\u6708(?: ?(\d\d?)\u65e5)?)?")
 _MONTH_FIRST = re.compile(r"(\d\d?)/(\d{4})")
+_QUARTER = re.compile(r"(\d{4})[-/ ]?q([1-4])|q([1-4])[-/ ]?(\d{4})")
+_ISO_WEEK = re.compile(r"(\d{4})[- ]?w(\d\d?)(?:-([1-7]))?")
+# A spreadsheet writes January 2010 as Jan-10, and the tenth of January as 10-Jan.
+_MONTH_AND_SHORT_YEAR = re.compile(r"([^\W\d]+)(?:-| ?')(\d\d)")
 _COMPACT = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)")
 
 
@@ -106,7 +110,17 @@ def _calendar_dates(text: str) -> dict[str, tuple[int, int, int]]:
         return {_ANY_ORDER: (int(parts[1]), int(parts[2]), int(parts[3] or 1))}
     if parts := _MONTH_FIRST.fullmatch(text):
         return {_ANY_ORDER: (int(parts[2]), int(parts[1]), 1)}
+    if parts := _QUARTER.fullmatch(text):
+        return {_ANY_ORDER: (int(parts[1] or parts[4]), 3 * int(parts[2] or parts[3]) - 2, 1)}
+    if parts := _ISO_WEEK.fullmatch(text):
+        try:
+            date = datetime.date.fromisocalendar(int(parts[1]), int(parts[2]), int(parts[3] or 1))
+        except ValueError:
+            return {}
+        return {_ANY_ORDER: (date.year, date.month, date.day)}
     unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text))
+    if (parts := _MONTH_AND_SHORT_YEAR.fullmatch(unaccented)) and parts[1] in MONTHS:
+        return {_ANY_ORDER: (_year(parts[2]), MONTHS[parts[1]], 1)}
     tokens = re.findall(r"\d+|[^\W\d]+", _FILLER.sub(" ", unaccented))
     months = [MONTHS[token] for token in tokens if token in MONTHS]
     digits = [token for token in tokens if token.isdecimal() and len(token) in (1, 2, 4)]

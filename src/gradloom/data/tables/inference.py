@@ -20,6 +20,7 @@ from gradloom.data.tables.columns import (
 )
 from gradloom.data.tables.dates import parse_date, read_dates, spelled_day
 from gradloom.data.tables.named_columns import Table
+from gradloom.data.tables.notations import NOTATIONS, notations_in, parser_for
 from gradloom.data.tables.numbers import (
     other_words,
     parse_number,
@@ -42,6 +43,13 @@ _LONG = 50_000  # rows, from which columns are worth a thread each
 _MOST_CATEGORIES = 2000
 _MOST_TERMS = 20_000
 _YEAR, _WEEK, _DAY = 365.2425, 7.0, 1.0
+_LONG_UNITS = re.compile(
+    "sec|min|hour|day|week|month|year|inch|feet|foot|yard|mile|acre|ounce|pound|ton|gallon|byte|"
+    "kilo|mega|giga|centi|milli|micro|gram|met[er]|lit[er]|dollar|euro|cent|[kmg]bps|kcal|sq|"
+    "thousand|billion"
+)
+# What programs and surveys write for a gap in a column of numbers.
+_SENTINELS = {sign * (10**digits - 1) for sign in (1, -1) for digits in range(2, 8)}
 _CODE_NAME = re.compile(r"(^| )(id|uid|uuid|guid|code|zip|zipcode|postcode|sku|key)$|^id ")
 _COUNTER_NAME = re.compile(r"(^| )(no|nr|num|number|index|idx|row|rownames|serial|unnamed 0)$|^$")
 _DATE_NAME = re.compile(r"\b(date|datum|fecha|dob|birthday)\b")
@@ -117,13 +125,16 @@ def apparent_type(cells: Cells, spelling: Spelling) -> str:
         if any(map(is_code, texts)):
             return "category"
 
-    parsed = {word: parse_number(word) for word in counts}
+    parse = parser_for(notations_in(some))
+    parsed = {word: parse(word) for word in counts}
     strays = sum(counts[word] for word, number in parsed.items() if number is None)
     units = {number.unit for number in parsed.values() if number and number.unit}
     values = len(np.unique(numbers[np.isfinite(numbers)])) + sum(map(bool, parsed.values()))
     # "3+" among 0, 1 and 2 is a category, and so are 1st, 2nd and 3rd, or seats from 1A to 30F.
     is_stray_rare = strays <= (MOST_STRAYS if values > FEW_VALUES else MOST_STRAYS / 10) * filled
     is_one_quantity = len(units) <= 1 or (values > FEW_VALUES and not all(map(_is_mark, units)))
+    if values <= FEW_VALUES and parse is not parse_number:
+        is_one_quantity = False  # classes such as 50K and 1M
     has_bare = np.isfinite(numbers).any() or any(n and not n.unit for n in parsed.values())
     if values <= FEW_VALUES and has_bare and any(unit.isalpha() for unit in units):
         is_one_quantity = False  # "5more" beside 2, 3 and 4
@@ -135,12 +146,14 @@ def apparent_type(cells: Cells, spelling: Spelling) -> str:
 
 def _is_mark(unit: str) -> bool:
     """Whether the letters after a number are part of a name."""
-    return unit in ("st", "nd", "rd", "th") or (len(unit) == 1 and unit in "abcdefhij")
+    is_word = len(unit) > 3 and unit.isalpha() and not _LONG_UNITS.match(unit)  # as in 1999FAIL
+    return is_word or unit in ("st", "nd", "rd", "th") or (len(unit) == 1 and unit in "abcdefhij")
 
 
 def _fit_number(source: Source) -> Decision:
     table, column, train, spelling, is_forced, _ = source
-    found = read_numbers(table, column, spelling.missing)
+    notations = notations_in(table.cells(column).sample())
+    found = read_numbers(table, column, spelling.missing, parse=parser_for(notations))
     values = found.values.take(train)
     if not is_forced:
         if reason := _why_useless(values):
@@ -148,12 +161,27 @@ def _fit_number(source: Source) -> Decision:
         if not found.style and (kind := _type_of_integers(source, found.values)):
             return FITTERS[kind](source)
     note_strays(table, column, found, "number")
+    _note_sentinel(source, found.values)
+    for name in notations:
+        table.note(f"Read {NOTATIONS[name]} in the column {shown(source.name)}.")
     typical = typical_size(values)
     scale = Scale.of(values)
-    fitted = NumberColumn(source.name, scale, found.style, typical)
+    fitted = NumberColumn(source.name, scale, found.style, typical, notations)
     details = _range(found.values, scale, spelled_number)
     unit = f"in {escaped(found.style)}, " if found.style else ""
     return Decision("number", unit + details, fitted, found.values)
+
+
+def _note_sentinel(source: Source, values: Array) -> None:
+    """A row of nines that comes again, further from the other values than they are spread."""
+    for extreme in _SENTINELS & {np.fmin.reduce(values), np.fmax.reduce(values)}:
+        count, others = np.count_nonzero(values == extreme), values[abs(values - extreme) > 0]
+        if count > 1 and len(others) and abs(others - extreme).min() > np.ptp(others):
+            source.table.note(
+                f"The column {shown(source.name)} has {extreme:.0f} in {counted(count, 'row')}, "
+                "far from its other values. If that marks a gap, pass "
+                f"{option('missing', [f'{extreme:.0f}'])}."
+            )
 
 
 def _why_useless(values: Array) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradloom.data.tables.dates import parse_date
 from gradloom.data.tables.grid import Grid
 from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.numbers import other_words, parse_number
@@ -16,6 +17,7 @@ from gradloom.dtypes import Array
 from gradloom.errors import DataError
 
 _ROWS_SEARCHED = 60  # for the header from the top, and for notes from the bottom
+_ROWS_COMPARED = 2000  # with a first row that may be data
 _MOST_SUMMARY_ROWS = 6
 _ROUNDING = 0.005  # of a total that says it is one; any other must be exact
 _TOTAL = re.compile(
@@ -107,7 +109,23 @@ def _header_row(
     first = next(row for row in top if 2 * rank(row)[1] > fullest)
     filled = [word for word in top[first] if not is_no_quantity(word)]
     is_data = 2 * sum(parse_number(word) is not None for word in filled) > len(filled)
+    is_data = is_data or _is_like_the_rest(grid, first, rows[rows > first])
     return None if is_data and first == rows[0] else first
+
+
+def _is_like_the_rest(grid: Grid, row: int, below: Array) -> bool:
+    """Whether each cell is a number or a date, or a word that its column has again."""
+    below, cells = below[:_ROWS_COMPARED], grid.row(row)
+    words = {
+        at: word
+        for at, word in enumerate(cells)
+        if not (is_no_quantity(word) or parse_number(word) or parse_date(word))
+    }
+    if not any(map(parse_number, cells)):
+        return False
+    again = [set(grid.column(at, below).equal_to(word).tolist()) for at, word in words.items()]
+    # Where files were joined, a header such as "name, 2019" comes again too, but as a whole.
+    return all(again) and all(grid.row(below[at]) != cells for x in again[:1] for at in x)
 
 
 def _usual_width(widths: Array, header: list[str]) -> int:

@@ -34,7 +34,11 @@ _DIGITS = {
     for mark, other in (".,", ",.")
 }
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'"})
-MULTIPLIERS = {"k", "m", "b", "bn", "mn", "mio", "mrd", "million", "billion", "thousand"}
+MULTIPLIERS = {
+    **dict.fromkeys(["k", "thousand"], 1e3),
+    **dict.fromkeys(["m", "mn", "mio", "million"], 1e6),
+    **dict.fromkeys(["b", "bn", "mrd", "billion"], 1e9),
+}
 _LARGEST = 1e100  # the square of anything larger might overflow
 _LONGEST = 64
 _ENOUGH_FOR_MARK = 40  # cells
@@ -58,6 +62,9 @@ class Written(NamedTuple):
 
     def value(self, mark: str | None) -> float:
         return self.with_comma if (self.mark or mark) == "," else self.with_point
+
+
+Parser = Callable[[str], Written | None]
 
 
 class Quantities(NamedTuple):
@@ -118,24 +125,28 @@ def other_words(cells: Cells, values: Array) -> tuple[Array, Words]:
     return positions, cells.take(positions).words()
 
 
-def _likely_mark(table: Table, column: int) -> tuple[str | None, dict[str, Written]]:
+def _likely_mark(table: Table, column: int, parse: Parser) -> tuple[str | None, dict[str, Written]]:
     """A sample nearly always shows the mark, and then Arrow can parse the plain cells."""
-    written = _written_in(table.cells(column).sample(_ENOUGH_FOR_MARK))
+    written = _written_in(table.cells(column).sample(_ENOUGH_FOR_MARK), parse)
     usual = "." if table.delimiter == "," else None
     proven = next((number.mark for number in written.values() if number.mark), usual)
     return table.options.mark or proven, written
 
 
 def read_numbers(
-    table: Table, column: int, missing: Iterable[str], known: Known | None = None
+    table: Table,
+    column: int,
+    missing: Iterable[str],
+    known: Known | None = None,
+    parse: Parser = parse_number,
 ) -> Quantities:
     cells, where = table.cells(column), functools.partial(table.quote_word, column)
-    mark, written = _likely_mark(table, column)
+    mark, written = _likely_mark(table, column, parse)
     for _ in range(2):  # again if a cell outside the sample proves the other mark
         guess = mark
         values = cells.plain_numbers(guess)
         positions, (distinct, codes) = other_words(cells, values)
-        parsed = [parse_number(word) for word in distinct]
+        parsed = [parse(word) for word in distinct]
         written |= {word: number for word, number in zip(distinct, parsed, strict=True) if number}
         mark = table.options.mark or _choose_mark(table, written, known, where) or guess
         if guess in (mark, None):
@@ -157,10 +168,10 @@ def read_numbers(
     return Quantities(values, positions[np.array(is_stray, bool)[codes]], unit)
 
 
-def _written_in(cells: Cells) -> dict[str, Written]:
+def _written_in(cells: Cells, parse: Parser = parse_number) -> dict[str, Written]:
     """The numbers among the cells that are text. Typed ones say nothing about the mark."""
     _, words = other_words(cells, cells.plain_numbers(None))
-    return {word: number for word in words.distinct if (number := parse_number(word))}
+    return {word: number for word in words.distinct if (number := parse(word))}
 
 
 def _proven_mark(written: dict[str, Written], where: Callable[[str], str]) -> str | None:
@@ -239,7 +250,12 @@ def _one_unit(
         elif known.unit or unit in MULTIPLIERS:
             problem = trained
     if problem:
-        remedy = "" if known else ", or leave it out with --ignore (in Python, ignore=)"
+        remedy = (
+            ""
+            if known
+            else ", make it a category with --type (in Python, types=), or leave it out with "
+            "--ignore (in Python, ignore=)"
+        )
         raise DataError(
             f"{where(word)} has the unit {shown(unit)}, but {problem}. Convert the column to one "
             f"unit{remedy}."

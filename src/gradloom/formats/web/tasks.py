@@ -24,7 +24,7 @@ _WITHOUT_IT = (
     "example=, a batch of its input."
 )
 _COLUMN_FIELDS = {
-    "number": {"scale", "unit", "typical"},
+    "number": {"scale", "unit", "typical", "notations"},
     "date": {"scale", "periods", "order"},
     "category": {"values"},
     "text": {"terms", "weights"},

@@ -9,7 +9,7 @@ def vocabulary() -> dict[str, Any]:
     return {
         "currency": numbers.CURRENCY,  # a regular expression, which both languages must accept
         "same_currency": numbers.SAME_CURRENCY,
-        "multipliers": sorted(numbers.MULTIPLIERS),
+        "multipliers": numbers.MULTIPLIERS,
         "months": dates.MONTHS,
         "no_quantity": sorted(spelling.NO_QUANTITY),
         "truths": spelling.TRUTHS,

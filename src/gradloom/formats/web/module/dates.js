@@ -14,6 +14,9 @@ const THREE_NUMBERS = /^(\d{1,4})([-/.]) ?(\d\d?)\2 ?(\d{1,4})\.?$/;
 const YEAR_FIRST = /^(\d{4})[-/\u5e74] ?(\d\d?)(?:\u6708(?: ?(\d\d?)\u65e5)?)?$/;
 const COMPACT_DATE = /^((?:19|20)\d\d)(\d\d)(\d\d)$/;
 const MONTH_FIRST = /^(\d\d?)\/(\d{4})$/;
+const QUARTER = /^(?:(\d{4})[-/ ]?q([1-4])|q([1-4])[-/ ]?(\d{4}))$/;
+const ISO_WEEK = /^(\d{4})[- ]?w(\d\d?)(?:-([1-7]))?$/;
+const MONTH_AND_SHORT_YEAR = /^(\p{L}+)(?:-| ?')(\d\d)$/u;
 const FILLER_WORDS =
   /^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b|(?<=\d)(st|nd|rd|th|er)\b|\b(of|de|at)\b/g;
 
@@ -80,8 +83,15 @@ function calendarDates({ vocabulary }, text) {
   if (yearFirst) return { any: [yearFirst[1], yearFirst[2], yearFirst[3] ?? 1] };
   const monthFirst = MONTH_FIRST.exec(text);
   if (monthFirst) return { any: [monthFirst[2], monthFirst[1], 1] };
+  const quarter = QUARTER.exec(text);
+  if (quarter) return { any: [quarter[1] ?? quarter[4], 3 * (quarter[2] ?? quarter[3]) - 2, 1] };
+  const week = ISO_WEEK.exec(text);
+  if (week) return dateInWeek(Number(week[1]), Number(week[2]), Number(week[3] ?? 1));
 
   const unaccented = text.normalize("NFD").replace(/[\u0300-\u036f]/g, "");
+  const [, name = "", shortYear] = MONTH_AND_SHORT_YEAR.exec(unaccented) ?? [];
+  const month = entryOf(vocabulary.months, name);
+  if (month) return { any: [fullYear(shortYear), month, 1] };
   const tokens = unaccented.replace(FILLER_WORDS, " ").match(/\d+|[\p{L}_]+/gu) ?? [];
   const months = tokens.map((token) => entryOf(vocabulary.months, token)).filter(Boolean);
   const digits = tokens.filter((token) => /^(\d\d?|\d{4})$/.test(token));
@@ -90,6 +100,15 @@ function calendarDates({ vocabulary }, text) {
   if (digits.length !== 2) return {};
   const [day, year] = digits[0].length === 4 ? digits.reverse() : digits;
   return { any: [fullYear(year), months[0], day] };
+}
+
+// ISO weeks start on Monday. The first has 4 January, and each belongs to its Thursday's year.
+function dateInWeek(year, week, weekday) {
+  const fourth = dayOf([year, 1, 4]);
+  const monday = fourth - ((((fourth + 3) % 7) + 7) % 7) + 7 * (week - 1);
+  const [thursday, date] = [3, weekday - 1].map((n) => new Date((monday + n) * MILLISECONDS_A_DAY));
+  if (thursday.getUTCFullYear() !== year) return {};
+  return { any: [date.getUTCFullYear(), date.getUTCMonth() + 1, date.getUTCDate()] };
 }
 
 // Two digits run from 1969 to 2068, as in POSIX.

@@ -7,7 +7,7 @@ const LONGEST_NUMBER = 64; // characters
 
 // The number in a cell, or null for a gap. tables.js says what a cell has.
 export function readNumber(task, column, cell) {
-  const written = cell.number === undefined ? parseNumber(task, cell.word) : typed(cell.number);
+  const written = cell.number === undefined ? parseCell(task, column, cell) : typed(cell.number);
   if (!written) return isNoQuantity(task, cell.word) ? null : cell.refuseAs("number");
   const mark = provenMark(written) ?? chooseMark(task, column, cell, written);
   const value = written.values[mark];
@@ -18,6 +18,22 @@ export function readNumber(task, column, cell) {
   requireUnit(task, column, cell, written.unit);
   if (task.missing.some(isSentinel) || Math.abs(value) > LARGEST_QUANTITY) return null;
   return matchPercentage(column, cell, value, written.unit);
+}
+
+// Limits such as <1.0, and multipliers such as 489K, count only where training met them.
+function parseCell(task, { notations = [] }, { word }) {
+  const { multipliers } = task.vocabulary;
+  const whole = withAsciiDigits(folded(word));
+  const limit = notations.includes("limits") && /^([<>\u2264\u2265])=? ?(.+)$/.exec(whole);
+  const text = limit ? limit[2] : whole;
+  const multiplied = new RegExp(String.raw`^(.*\d) ?(${Object.keys(multipliers).join("|")})$`);
+  const parts = notations.includes("multipliers") && multiplied.exec(text);
+  const written = parseNumber(task, parts ? parts[1] : limit ? text : word);
+  for (const [mark, value] of Object.entries(written?.values ?? {})) {
+    const isHalved = limit && "<\u2264".includes(limit[1]) && value > 0;
+    written.values[mark] = (value * (parts ? multipliers[parts[2]] : 1)) / (isHalved ? 2 : 1);
+  }
+  return written;
 }
 
 function typed(number) {
@@ -102,7 +118,7 @@ function requireUnit({ vocabulary }, column, cell, unit) {
   const currency = new RegExp(`^(?:${vocabulary.currency})$`, "u");
   if (currency.test(unit) && currency.test(column.unit)) {
     cell.note(`${cell.quoted} is not converted, though ${trained}.`);
-  } else if (column.unit || vocabulary.multipliers.includes(unit)) {
+  } else if (column.unit || entryOf(vocabulary.multipliers, unit)) {
     throw new Error(`${cell.quoted} has the unit ${shown(unit)}, but ${trained}. Convert it.`);
   }
 }
