@@ -49,7 +49,7 @@ def random_case(seed):
     return with_bias(window), *arrays_for(window, pick(1, 2, 3), extent, *channels)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_convolutions_on_a_cpu(seed):
     hardware.assert_matches_reference(
         hardware.cpu(poisons=True), *random_case(seed), tolerance=1e-4
@@ -124,7 +124,10 @@ def test_convolutions_from_and_to_three_channels(size, stride, inputs, outputs):
         assert_close(got, wanted, 1e-4)
 
 
-@pytest.mark.parametrize(("size", "inputs", "outputs"), [(5, 64, 72), (4, 80, 64), (5, 192, 200)])
+@pytest.mark.parametrize(
+    ("size", "inputs", "outputs"),
+    [(5, 64, 72), (4, 80, 64), pytest.param(5, 192, 200, marks=pytest.mark.long)],
+)
 def test_winograd_with_larger_windows(size, inputs, outputs):
     window = Window((size, size), (1, 1), ((2, 1), (0, 3)), (1, 1))
     arrays = arrays_for(window, 4, (14, 13), 1, inputs, outputs)

@@ -55,3 +55,26 @@ def test_a_norm_and_its_gradients_take_eight_passes_over_memory(name, capabiliti
     x = np.zeros((8, 64, 64, 64), np.float32)
     plan = make_plan(hardware.graph_of(both_ways, x, x[0, 0, 0], x[0, 0, 0], x), capabilities)
     assert sum(launch.cost.bytes for launch in plan.launches) < 8.2 * x.nbytes
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_second_derivatives_are_pytorchs(name):
+    torch = pytest.importorskip("torch")
+    arrays = normal(2, 130, 16) + 2, normal(16), normal(16)
+
+    def twice(x, weight, bias):
+        (first,) = gl.grad(gl.sin(NORMS[name](x, weight, bias)).sum(), [x])
+        return gl.grad((first * first).sum(), [x, weight, bias])
+
+    x, *affine = leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    functional, by_channel = torch.nn.functional, x.transpose(1, 2)
+    if name == "group":
+        result = functional.group_norm(by_channel, 8, *affine)
+    else:
+        result = functional.batch_norm(by_channel, None, None, *affine, training=True)
+    (first,) = torch.autograd.grad(result.sin().sum(), [x], create_graph=True)
+    expected = torch.autograd.grad((first * first).sum(), leaves)
+    for got, wanted in zip(
+        hardware.results_on(hardware.cpu(), twice, *arrays), expected, strict=True
+    ):
+        assert np.linalg.norm(got - wanted.numpy()) < 2e-5 * np.linalg.norm(wanted)

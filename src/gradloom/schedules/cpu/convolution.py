@@ -5,7 +5,6 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.cpu.maps import TASK_ELEMENTS
 from gradloom.schedules.direct_convolution import (
     SliceGradient,
-    Tiles,
     convolve_tile,
     slices_of,
     tiles_of,
@@ -34,7 +33,7 @@ def schedule_convolution(builder: Builder, problem: DirectConvolution) -> None:
 
 
 def gradient_parts(capabilities: Capabilities, shape: DirectShape) -> int:
-    tiles: Tiles = tiles_of(shape, *_TILE)
+    tiles = tiles_of(shape, *_TILE)
     a_part = _PART_ELEMENTS // (tiles.height * tiles.width * shape.channels)
     return ceiling_divide(tiles.total, max(a_part, _FEWEST_TILES))
 
@@ -42,7 +41,7 @@ def gradient_parts(capabilities: Capabilities, shape: DirectShape) -> int:
 def schedule_weight_gradient(builder: Builder, problem: DirectWeightGradient) -> None:
     shape, capabilities = problem.shape, builder.capabilities
     # Small groups share a vector of the source, so one load then serves several of their channels.
-    members = shape.group_inputs if shape.group_inputs in (2, 4) else 1
+    members = shape.group_inputs if shape.group_outputs < capabilities.lanes else 1
     slices = slices_of(shape, members, capabilities.vector_registers * 3 // 8)
     tiles = tiles_of(shape, *_TILE)
     a_part = ceiling_divide(tiles.total, problem.parts)

@@ -57,7 +57,8 @@ def _tiles(capabilities: Capabilities, shape: DirectShape, sizes: Sequence[Size]
     ]
     options = [tiles for tiles in options if tiles.is_exact] or options
     enough = capabilities.processors * _THREADS_A_PROCESSOR * capabilities.lanes
-    return next((x for x in options if x.total * shape.channels >= enough), options[-1])
+    filling = [tiles for tiles in options if tiles.total * shape.channels >= enough]
+    return max(filling, key=lambda tiles: tiles.height * tiles.width, default=options[-1])
 
 
 def _is_small(capabilities: Capabilities, shape: DirectShape) -> bool:
