@@ -4,6 +4,7 @@ import hardware
 import numpy as np
 import pytest
 from oracle import assert_close, normal
+from simulator import Simulator
 
 import gradloom as gl
 from gradloom.compiler.pipeline import make_plan
@@ -66,6 +67,14 @@ def test_a_strided_depthwise_convolution(device):
     """With tiles that overhang the image, and a last vector of channels that is short."""
     window = Window((3, 3), (2, 1), ((1, 0), (1, 1)), (1, 1))
     check(with_bias(window), *arrays_for(window, 2, (9, 11), 20, 1, 1))
+
+
+@pytest.mark.parametrize(("size", "groups", "width"), [(3, 64, 1), (5, 24, 1), (3, 3, 4)])
+def test_small_groups_in_a_real_gpus_tiles(size, groups, width):
+    """Software GPUs take the smallest tiles, so the others are simulated."""
+    window = Window((size, size), (1, 1), ((1, 1), (2, 1)), (1, 1))
+    arrays = arrays_for(window, 3, (12, 15), groups, width, width)
+    hardware.assert_matches_reference(Simulator(), with_bias(window), *arrays, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("groups", "width"), [(32, 1), (8, 4)])

@@ -72,8 +72,9 @@ def test_on_tensor_cores(where, chosen):
         check(device, "bf16", (1, 20, 16, 32), 72, 1, 1)
 
 
-@pytest.mark.parametrize("name", ["vulkan", "opencl", "cuda"])
+@pytest.mark.parametrize("name", ["simulated", "vulkan", "cuda"])
 def test_in_a_depthwise_convolution(name):
-    require(name)
-    device = current_device()
+    if name != "simulated":
+        require(name)
+    device = Simulator(True) if name == "simulated" else current_device()
     check(device, "bf16" if "bf16" in device.precisions else "f16", (2, 16, 16, 20), 20, 3, 20)

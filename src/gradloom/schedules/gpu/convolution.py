@@ -35,7 +35,7 @@ from gradloom.schedules.problems import (
 
 Size = tuple[int, int]
 
-# The largest tiles to try, in turn. The rows of a wide window are taken in a loop, so a taller tile
+# The largest tiles to try. The rows of a wide window are taken in a loop, so a taller tile
 # would share no loads.
 _TILES = ((4, 4), (2, 8), (1, 8))
 _WIDE_TILES = ((1, 14), (1, 8))
@@ -82,10 +82,8 @@ def statistic_rows(capabilities: Capabilities, shape: DirectShape, length: int) 
 def _convolve_with_statistics(builder: Builder, problem: DirectConvolution, tiles: Tiles) -> None:
     statistics, area = problem.statistics, tiles.height * tiles.width
     assert statistics is not None
-    threads, lanes = (
-        min(builder.capabilities.threads, _THREADS),
-        lanes_for(builder.capabilities, tiles.shape.channels),
-    )
+    threads = min(builder.capabilities.threads, _THREADS)
+    lanes = lanes_for(builder.capabilities, tiles.shape.channels)
     team_size, vectors = statistics.rows // area, tiles.shape.channels // lanes
     width, results = threads // team_size, tiles.total // team_size * vectors
     group, thread = builder.launch(ceiling_divide(results, width), threads)
@@ -127,9 +125,10 @@ def schedule_convolution(builder: Builder, problem: DirectConvolution) -> None:
         return
     threads, lanes = min(capabilities.threads, _THREADS), lanes_for(capabilities, shape.channels)
     vectors = shape.channels // lanes
-    adjacent = math.gcd(vectors, 32) if vectors % _ADJACENT_VECTORS == 0 else vectors
-    # A group covers few channels and many tiles, since only tiles have loads in common.
-    together = math.gcd(tiles.grid[1] * tiles.grid[2], 28 * 7) if adjacent < vectors else 1
+    # A group covers few channels and many tiles of an image, since only tiles share loads.
+    is_even = vectors % _ADJACENT_VECTORS == 0
+    adjacent = math.gcd(vectors, 4 * _ADJACENT_VECTORS) if is_even else vectors
+    together = tiles.total // shape.batch if adjacent < vectors else 1
     grid = (tiles.total // together, vectors // adjacent, together, adjacent)
     group, thread = builder.launch(ceiling_divide(math.prod(grid), threads), threads)
     own = group * threads + thread
