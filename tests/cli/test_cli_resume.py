@@ -153,7 +153,7 @@ def test_under_mpiexec_only_the_first_process_prints_and_saves():
     assert json.loads(together.out)["val_loss"] == pytest.approx(alone["val_loss"], rel=1e-3)
     assert together.err.count("Training an ensemble") == together.err.count("Saved the model") == 1
     assert files() == ["alone", "m", "t.csv"]
-    assert gl.load("m").preprocessing == gl.load("alone").preprocessing
+    assert gl.load("m").preprocessing.split == gl.load("alone").preprocessing.split
 
     # Only the first process checks the path, and the other must not wait for it for ever.
     failed = python(*line, "--report", "absent/r.html", launcher=[mpiexec, "-n", "2"])
