@@ -155,6 +155,7 @@ class _Remembering(nn.Module):
     def __init__(self, update):
         super().__init__()
         self.linear, self.update, self.count, self.last = nn.Linear(4, 4), update, 0, None
+        self.total = torch.zeros(4)
         self.register_buffer("mean", torch.zeros(4))
         self.register_buffer("table", torch.ones(1, 1), persistent=False)
 
@@ -185,6 +186,11 @@ def _count(self, x):
     return x * self.count
 
 
+def _add_up(self, x):
+    self.total[:2] += x.detach()[0, :2]
+    return x + self.total
+
+
 def _carry(self, x):
     self.last = x if self.last is None else self.last.detach() + x
     return self.last
@@ -200,7 +206,9 @@ def test_a_module_may_replace_a_buffer_or_keep_a_cache():
     assert model(np.ones((2, 4))).first.shape == (2, 4)
 
 
-@pytest.mark.parametrize(("update", "name"), [(_count, "count"), (_carry, "last")])
+@pytest.mark.parametrize(
+    ("update", "name"), [(_count, "count"), (_carry, "last"), (_add_up, "total")]
+)
 def test_memory_outside_buffers_is_refused_and_the_module_is_unchanged(update, name):
     module = _Remembering(update)
     with pytest.raises(

@@ -113,6 +113,9 @@ class Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             self.known.note_constant(fake, tensor)
         return self._fakes[id(tensor)][1]
 
+    def was_written(self, real: torch.Tensor) -> bool:
+        return id(real) in self._fakes and self.slot(real).version > 0
+
     def slot(self, tensor: torch.Tensor) -> Slot:
         entry = self._slots.get(id(self.fake(tensor)))
         if entry is None:

@@ -42,6 +42,13 @@ def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     return str(a.shape) == str(b.shape)
 
 
+def _memory_in(attribute: str) -> Unsupported:
+    return Unsupported(
+        f"it remembers earlier calls in the attribute {attribute!r}",
+        "Keep that in a buffer of a fixed shape, or pass it in and return it.",
+    )
+
+
 class Trace:
     """It leaves fake tensors in the module, which the caller restores."""
 
@@ -82,6 +89,9 @@ class Trace:
             instructions = list(self._with_cumulative_means(recorder.instructions))
             instructions = without_dead_code(with_idioms_whole(instructions), outputs)
             guards, backwards = self._symbols.guards(), list(functions.backwards)
+            for (name, _), value in before.items():
+                if isinstance(value, torch.Tensor) and self._dispatcher.was_written(value):
+                    raise _memory_in(name)
             if changed := self._changed_since(before):
                 self._refuse_memory(call, shapes, changed)
         sizes, places = self._symbols.formulas, list(recorder.places)
@@ -222,7 +232,4 @@ class Trace:
         again = self._changed_since(before).items()
         counters = [name for name, value in again if not isinstance(value, torch.Tensor)]
         if counters or not from_data.isdisjoint(used):
-            raise Unsupported(
-                f"it remembers earlier calls in the attribute {[*counters, *changed][0]!r}",
-                "Keep that in a buffer of a fixed shape, or pass it in and return it.",
-            )
+            raise _memory_in([*counters, *changed][0])
