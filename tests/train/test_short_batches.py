@@ -44,7 +44,7 @@ class Pooled(nn.Module):
 
 def test_lengths_that_vary_resume_bit_for_bit(tmp_path):
     require("cpu")
-    batches = [(normal(6, n, 4), integers(0, 3, 6)) for n in (70, 90, 101, 83)]
+    batches = [(normal(6, n, 4), integers(0, 3, 6)) for n in (700, 900, 1001, 830)]
 
     def weights(*lengths, **options):
         for steps in lengths:

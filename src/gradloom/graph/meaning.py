@@ -123,10 +123,13 @@ def _hash(x: Any) -> Any:
     return x ^ (x >> HASH_LAST_SHIFT)
 
 
-def _random(node: Node, key: Array) -> Any:
+def _random(node: Node, key: Array, starts: Array | None = None) -> Any:
     seed, counter = key.astype(np.uint32).reshape(2, 1)
     stream = _hash(_hash(seed) + counter)
-    bits = _hash(_hash(np.arange(node.size, dtype=np.uint32) + stream) ^ _hash(stream + seed))
+    positions = np.arange(node.size if starts is None else node.shape[1], dtype=np.uint32)
+    if starts is not None:
+        positions = positions + starts.astype(np.uint32)[:, None]
+    bits = _hash(_hash(positions + stream) ^ _hash(stream + seed))
     return ((bits >> (32 - RANDOM_BITS)) * 2.0**-RANDOM_BITS).reshape(node.shape)
 
 

@@ -93,7 +93,9 @@ class Op(enum.Enum):
     SEGMENT_END = enum.auto()  # sorted keys -> the position after the last 0, 1, 2, ..., or else 0
     # table [outer, rows, width], values [outer, count, width], the first row -> the new table
     WRITE_ROWS = enum.auto()
-    RANDOM = enum.auto()  # key int32[2] -> uniform in [0, 1)
+    # key int32[2] -> uniform in [0, 1). In a padded graph the result is [rows, width], and a second
+    # operand gives the position of each row's first draw.
+    RANDOM = enum.auto()
     MATMUL = enum.auto()  # [..., m, k], [..., k, n] with equal leading axes; None or MatrixUnits
     # A stored matrix [rows, k], its scales if it has integers, and the operands of the attribute,
     # an enclosed Graph that makes the vector -> [rows]. Only the compiler makes these.

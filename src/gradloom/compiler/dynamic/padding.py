@@ -194,7 +194,7 @@ class _Padder:
                 positions = self.positions.positions(joined(self._axes[place]))
                 return build.reshape(positions, node.shape)
             case Op.RANDOM:  # a draw depends on its position, so padding changes no draw
-                return self.positions.spread(node, self._axes[place])
+                return self.positions.drawn(node, self._axes[place])
             case Op.BROADCAST:
                 pairs = zip(self._axes[sources[0]], self._axes[place], strict=True)
                 if all(old in ((), new) for old, new in pairs):

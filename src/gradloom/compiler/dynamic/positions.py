@@ -172,6 +172,18 @@ class Positions:
         positions = compute(Op.ADD, compute(Op.MULTIPLY, self.positions(new), step), start)
         return take(x, axis, self.places(old, positions))
 
+    def drawn(self, random: Node, axes: Sequence[Factors]) -> Node:
+        """The draws that the real elements would get without padding."""
+        if is_prefix(factors := joined(axes)):
+            return random
+        # The rows' starts are stored, which keeps a draw cheap enough to inline into attention.
+        starts = compute(Op.MULTIPLY, self.positions(factors[:-1]), self.value(factors[-1]))
+        operands, shape = (
+            (*random.operands, build.copy_of(starts)),
+            (starts.size, random.size // starts.size),
+        )
+        return build.reshape(Node(Op.RANDOM, operands, shape, random.dtype), random.shape)
+
     def _as_rows(self, x: Node, factors: Factors) -> tuple[Node, Factors]:
         """Rows that have no padding within them, so that a gather can move whole vectors."""
         width = factors[-1] if isinstance(factors[-1], int) else 1

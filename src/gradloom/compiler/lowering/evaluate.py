@@ -76,7 +76,10 @@ class Evaluator:
                 return self._dequantise(node, at)
             case Op.RANDOM:
                 seed, counter = (self.value(x, (Index(n),)) for n in range(2))
-                return maths.uniform(seed, counter, builder.integer(flatten(at, node.shape)))
+                if len(node.operands) == 1:
+                    return maths.uniform(seed, counter, builder.integer(flatten(at, node.shape)))
+                start = self.value(node.operands[1], at[:1])
+                return maths.uniform(seed, counter, start + builder.integer(at[1]))
             case Op.CHECK_INDEX:
                 return self._check(self.value(x, at), node.attribute)
             case Op.LESS | Op.EQUAL if (answer := self._compare_position(node, at)) is not None:

@@ -355,4 +355,5 @@ def _can_be_uniform(buffer: Buffer) -> bool:
 
 def _keeps_order(node: Node) -> bool:
     is_scalar = node.op is Op.BROADCAST and node.operands[0].size == 1
-    return node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or node.op is Op.RANDOM or is_scalar
+    is_flat_draw = node.op is Op.RANDOM and len(node.operands) == 1
+    return node.op in MAPS or node.op in ORDER_KEEPING_VIEWS or is_flat_draw or is_scalar

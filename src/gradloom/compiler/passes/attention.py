@@ -24,7 +24,7 @@ from gradloom.compiler.rewriting import Target, rewrite
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.attention import decomposed, is_filled_with, largest_bias
-from gradloom.graph.node import Node, behind_views, capture
+from gradloom.graph.node import Node, behind_views, capture, topological_order
 from gradloom.graph.ops import ATTENTIONS, Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules import attention_for
@@ -46,8 +46,10 @@ def _most_bindings(node: Node, capabilities: Capabilities) -> int:
     tensors += [query, rows, rows, key, value]  # gradient, logsumexp, delta and the two results
     if not is_filled_with(bias, 0):
         tensors += [behind_views(bias), rows]
-    # Dropout binds only its random key.
-    return bindings_needed(tensors, capabilities) + (not is_filled_with(keep, 1))
+    # Dropout binds only the operands of its draw.
+    behind = topological_order([keep], lambda x: x.op is Op.RANDOM)
+    drawn = [len(x.operands) for x in behind if x.op is Op.RANDOM]
+    return bindings_needed(tensors, capabilities) + max(drawn, default=not is_filled_with(keep, 1))
 
 
 def _suits_flash_kernels(node: Node, target: Target) -> bool:
