@@ -1,6 +1,8 @@
 """Trains gpt-10m on the characters of a text, and prints the best validation loss and the time.
 
-Both sides start from the same weights and see the same batches; only their dropout draws differ.
+The sides "ours" and "pytorch" start from the same weights and see the same batches; only their
+dropout draws differ. The side "recipe" has the model and the optimizer of `gl.text_recipe`, at the
+same size and on the same batches. Training time leaves out compilation and validation.
 The last tenth of the text is held out, and all of its consecutive windows are the validation set.
 """
 
@@ -46,7 +48,6 @@ def decay_groups(parameters):
 def gradloom_side(workload, weights, arguments):
     """(train, validate): each takes windows [batch, context + 1] and returns their mean loss."""
     import gradloom as gl
-    from gradloom.nn import functional as F
 
     info = gl.use_device(arguments.device)
     print(f"gradloom on {info.description}, {info.driver}")
@@ -59,6 +60,26 @@ def gradloom_side(workload, weights, arguments):
     schedule = gl.optim.warmup_cosine(PEAK_RATE, arguments.steps, warm_up, FINAL_RATE)
     groups = decay_groups(model.parameters())
     optimizer = gl.optim.AdamW(groups, schedule, BETAS, max_grad_norm=LARGEST_NORM)
+
+    return compiled_steps(model, optimizer, arguments)
+
+
+def recipe_side(workload, weights, arguments):
+    import gradloom as gl
+    from gradloom.recipes.overrides import Overrides
+
+    info = gl.use_device(arguments.device)
+    print(f"gradloom on {info.description}, {info.driver}")
+    gl.seed(arguments.seed)
+    sizes = {name: getattr(workload, name) for name in ("layers", "heads", "width", "context")}
+    recipe = gl.text_recipe(arguments.text, dropout=arguments.dropout, **sizes)
+    job = recipe.job(Overrides(steps=arguments.steps, batch_size=arguments.batch))
+    return compiled_steps(job.model, job.optimizer, arguments)
+
+
+def compiled_steps(model, optimizer, arguments):
+    import gradloom as gl
+    from gradloom.nn import functional as F
 
     @gl.compile(precision=arguments.precision)
     def train(windows):
@@ -135,7 +156,7 @@ def pytorch_side(workload, weights, arguments):
     return train, validate
 
 
-SIDES = {"ours": gradloom_side, "pytorch": pytorch_side}
+SIDES = {"ours": gradloom_side, "pytorch": pytorch_side, "recipe": recipe_side}
 
 
 def parse_arguments():
@@ -168,19 +189,22 @@ def main():
     generator = np.random.default_rng(arguments.seed)
     weights = gpt2_weights(workload, generator)
     train, validate = SIDES[arguments.side](workload, weights, arguments)
-    best_loss, best_step = math.inf, 0
+    best_loss, best_step, training, resumed = math.inf, 0, 0.0, None
     for step in range(1, arguments.steps + 1):
         loss = train(windows[generator.integers(len(windows), size=arguments.batch)])
         if step == 1 or step % arguments.validate_every == 0 or step == arguments.steps:
+            last_loss = loss.item()  # which waits for the device
+            training += time.perf_counter() - resumed if resumed else 0.0
             total = sum(validate(batch).item() * len(batch) for batch in batches)
             validation_loss = total / len(held_out)
             if validation_loss < best_loss:
                 best_loss, best_step = validation_loss, step
             print(
-                f"step {step:5}: loss {loss.item():.4f}, validation {validation_loss:.4f}, "
-                f"{time.perf_counter() - began:.1f} s",
+                f"step {step:5}: loss {last_loss:.4f}, validation {validation_loss:.4f}, "
+                f"{training:.2f} s of training, {time.perf_counter() - began:.1f} s in all",
                 flush=True,
             )
+            resumed = time.perf_counter()
     print(
         f"{arguments.side}, {arguments.precision}: best validation loss {best_loss:.4f} at step "
         f"{best_step}; {time.perf_counter() - began:.1f} s in all, with imports and compilation"

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from gradloom.checks import checked_choice, checked_count, checked_number
 from gradloom.errors import ShapeError, UsageError
+from gradloom.optim.adam import AdamW
 from gradloom.optim.optimizer import Optimizer, Parameters, Settings
 from gradloom.optim.options import Options, checked_options
 from gradloom.optim.schedules import Schedule
@@ -13,15 +14,21 @@ from gradloom.tensors.ops.arithmetic import maximum
 from gradloom.tensors.ops.maths import sqrt
 from gradloom.tensors.tensor import Tensor
 
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+
 
 def orthogonalised(matrix: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
-    """`matrix` with the same singular vectors, and all its singular values near 1."""
-    if matrix.shape[0] > matrix.shape[1]:  # the Gram matrix of the shorter side is smaller
-        return orthogonalised(matrix.T, coefficients, steps, eps).T
+    """`matrix` with the same singular vectors, and all its singular values near 1.
+
+    It may also be a stack of matrices, whose products then take one launch for all of them.
+    """
+    if matrix.shape[-2] > matrix.shape[-1]:  # the Gram matrix of the shorter side is smaller
+        return orthogonalised(matrix.swapaxes(-2, -1), coefficients, steps, eps).swapaxes(-2, -1)
     a, b, c = coefficients
-    x = matrix / maximum(sqrt((matrix * matrix).sum()), eps)  # no singular value is now above 1
+    norm = sqrt((matrix * matrix).sum((-2, -1), keepdims=True))
+    x = matrix / maximum(norm, eps)  # no singular value is now above 1
     for _ in range(steps):
-        gram = x @ x.T
+        gram = x @ x.swapaxes(-2, -1)
         x = a * x + (b * gram + c * (gram @ gram)) @ x
     return x
 
@@ -39,7 +46,7 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: tuple[float, float, float] = _COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -85,6 +92,9 @@ class Muon(Optimizer):
     def state_names(self, settings: Settings) -> Sequence[str]:
         return ("momentum_buffer",)
 
+    def _updates_stacks(self, settings: Settings) -> bool:
+        return type(self).update is Muon.update  # a subclass's own may expect one matrix
+
     def update(
         self,
         value: Tensor,
@@ -93,17 +103,61 @@ class Muon(Optimizer):
         lr: Tensor,
         settings: Settings,
     ) -> Tensor:
-        momentum, (rows, columns) = settings["momentum"], value.shape
-        mean = momentum * state["momentum_buffer"] + (1 - momentum) * gradient
-        state["momentum_buffer"] = mean
-        ahead = momentum * mean + (1 - momentum) * gradient if settings["nesterov"] else mean
-        direction = orthogonalised(
-            ahead, settings["ns_coefficients"], settings["ns_steps"], settings["eps"]
-        )
-        # Either factor makes an element's step the same size whatever the matrix's shape.
-        if settings["adjust_lr_fn"] == "match_rms_adamw":
-            factor = 0.2 * math.sqrt(max(rows, columns))
-        else:
-            factor = math.sqrt(max(1, rows / columns))
-        moved: Tensor = value * (1 - lr * settings["weight_decay"]) - lr * factor * direction
-        return moved
+        return _moved(value, gradient, state, lr, settings)
+
+
+class MuonWithAdamW(AdamW):
+    """One optimizer for a whole model: Muon for the groups that have "muon": True, else AdamW.
+
+    Muon's steps are scaled to the size of AdamW's, so one rate suits both.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Schedule,
+        betas: tuple[float, float],
+        ns_steps: int,
+        **options: Unpack[Options],
+    ) -> None:
+        of_adam = {"betas": betas, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        of_muon = {"momentum": 0.95, "nesterov": True, "adjust_lr_fn": "match_rms_adamw"}
+        of_muon |= {"ns_coefficients": _COEFFICIENTS, "ns_steps": ns_steps}
+        settings: dict[str, Any] = {**of_adam, **of_muon, **checked_options(self, options)}
+        Optimizer.__init__(self, params, lr, muon=False, weight_decay=0.0, **settings)
+
+    def state_names(self, settings: Settings) -> Sequence[str]:
+        return ("momentum_buffer",) if settings["muon"] else super().state_names(settings)
+
+    def _updates_stacks(self, settings: Settings) -> bool:
+        return bool(settings["muon"])
+
+    def update(
+        self,
+        value: Tensor,
+        gradient: Tensor,
+        state: dict[str, Tensor],
+        lr: Tensor,
+        settings: Settings,
+    ) -> Tensor:
+        rule = _moved if settings["muon"] else super().update
+        return rule(value, gradient, state, lr, settings)
+
+
+def _moved(
+    value: Tensor, gradient: Tensor, state: dict[str, Tensor], lr: Tensor, settings: Settings
+) -> Tensor:
+    momentum, (rows, columns) = settings["momentum"], value.shape[-2:]
+    mean = momentum * state["momentum_buffer"] + (1 - momentum) * gradient
+    state["momentum_buffer"] = mean
+    ahead = momentum * mean + (1 - momentum) * gradient if settings["nesterov"] else mean
+    direction = orthogonalised(
+        ahead, settings["ns_coefficients"], settings["ns_steps"], settings["eps"]
+    )
+    # Either factor makes an element's step the same size whatever the matrix's shape.
+    if settings["adjust_lr_fn"] == "match_rms_adamw":
+        factor = 0.2 * math.sqrt(max(rows, columns))
+    else:
+        factor = math.sqrt(max(1, rows / columns))
+    moved: Tensor = value * (1 - lr * settings["weight_decay"]) - lr * factor * direction
+    return moved

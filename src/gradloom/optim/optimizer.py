@@ -23,6 +23,7 @@ from gradloom.tensors.autograd.weighting import gradients_with_weight, weight_of
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.maths import as_float
+from gradloom.tensors.ops.shapes import stack
 from gradloom.tensors.pytorch_hints import ForeignHabit
 from gradloom.tensors.record import TensorLike, fused, holds_tensors
 from gradloom.tensors.state import Buffer, Parameter
@@ -254,17 +255,34 @@ class Optimizer(Watched):
         positions = self._positions()
         rates = {id(group): group.rate() for group in self._groups}
         keys = {id(group): self._key_of_update(group) for group in self._groups}
+        together: dict[object, list[tuple[int, Tensor]]] = {}
         for position, gradient in zip(gradients, clipped, strict=True):
             parameter, group = positions[position]
+            kind = id(group), parameter.shape, parameter.dtype, id(conditions.get(position))
+            label = kind if self._updates_stacks(group.settings) else position
+            together.setdefault(label, []).append((position, gradient))
+        for members in together.values():
+            first = members[0][0]
+            group = positions[first][1]
             names = self.state_names(group.settings)
-            state = {name: self._state.buffer(position, parameter, name) for name in names}
-            tensors = [parameter, gradient, rates[id(group)], *state.values()]
-            tensors += [conditions[position]] if position in conditions else []
+            rows: list[list[Any]] = []  # for each member: its parameter, its gradient and its state
+            for position, gradient in members:
+                parameter = positions[position][0]
+                state = [self._state.buffer(position, parameter, name) for name in names]
+                rows.append([parameter, gradient, *state])
+            tensors = rows[0] if len(rows) == 1 else [stack(x) for x in zip(*rows, strict=True)]
+            tensors = [*tensors[:2], rates[id(group)], *tensors[2:]]
+            tensors += [conditions[first]] if first in conditions else []
             update = functools.partial(self._next_values, group, names)
             key = keys[id(group)]
             values = update(tensors) if key is None else apply_pure(key, update, tensors)
-            for target, value in zip([parameter, *state.values()], values, strict=True):
-                target.assign(value)
+            for at, (parameter, _, *state) in enumerate(rows):
+                for target, value in zip([parameter, *state], values, strict=True):
+                    target.assign(value if len(rows) == 1 else value[at])
+
+    def _updates_stacks(self, settings: Settings) -> bool:
+        """Whether `update` also takes parameters of one shape stacked along a new first axis."""
+        return False
 
     def _key_of_update(self, group: ParameterGroup) -> tuple[object, ...] | None:
         """All that `update` reads besides its tensors. Of a user's own, that is not known."""

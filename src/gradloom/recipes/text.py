@@ -1,7 +1,7 @@
 """`gl.text_recipe`: a new GPT, sized to the device and the text, or more training for one."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gradloom import nn, optim
@@ -11,21 +11,25 @@ from gradloom.checks import checked_count
 from gradloom.data.tables.wording import counted
 from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.models.blocks import Attention
-from gradloom.models.decoder import GPT
+from gradloom.models.decoder import GPT, Decoder, Llama
+from gradloom.optim.muon import MuonWithAdamW
 from gradloom.recipes.fine_tuning import is_pretrained, tuning_on_prose
 from gradloom.recipes.job import Job
 from gradloom.recipes.overrides import Overrides, refuse
 from gradloom.recipes.prose import Data, Model, Prose, open_model, token_baseline
 from gradloom.recipes.recipe import Recipe
 from gradloom.recipes.saved import Source, text_parts
+from gradloom.tensors.ops.arithmetic import minimum
+from gradloom.tensors.tensor import Tensor
 
-_LEARNING_RATE = 1e-3
-# A model that reads its text more often than this starts to learn it by heart.
-_PASSES_WITHOUT_DROPOUT = 10
-_DROPOUT = 0.2
-_MOST_PASSES = 30
+# A checkpoint without this setting is from the first release, which trained a GPT-2 by AdamW.
+RECIPE_SETTING = "the text recipe"
+
 _FEWEST_STEPS = 200
-_WARMUP_STEPS = 100
+_WARMUP_STEPS, _MUON_WARMUP_STEPS = 100, 40
+_FALLING_SHARE = 0.7  # of a run with Muon, over which its rate falls to zero
+_MUON_DECAY = 1.0
+_NEWTON_SCHULZ_STEPS = 3  # which train these models as well as five do
 
 
 class TextSize(NamedTuple):
@@ -47,31 +51,77 @@ _SIZES: dict[DeviceKind, TextSize] = {
 }
 
 
+class _Method(NamedTuple):
+    optimizer: Callable[[nn.Module, float, int], optim.Optimizer]
+    rate: float
+    most_passes: int  # over the text, in a run of the default length
+    # A model that rereads its text starts to learn it by heart. These are pairs of a number of
+    # passes, and the dropout for a run with more than that.
+    dropouts: tuple[tuple[int, float], ...]
+
+
+def muon_optimizer(model: nn.Module, peak: float, steps: int) -> optim.Optimizer:
+    """Muon for the matrices of the blocks. The rate rises, holds, and falls in a line to zero."""
+    assert isinstance(model, Decoder)
+    hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
+    others = [p for p in model.parameters() if not any(p is matrix for matrix in hidden)]
+    groups = [
+        {"params": hidden, "muon": True, "weight_decay": _MUON_DECAY},
+        {"params": [p for p in others if p.ndim >= 2], "weight_decay": 0.1},
+        {"params": [p for p in others if p.ndim < 2]},
+    ]
+    warmup = max(min(_MUON_WARMUP_STEPS, steps // 10), 1)
+
+    def rate(step: Tensor) -> Tensor:
+        return peak * minimum((step + 1) / warmup, (steps - step) / (_FALLING_SHARE * steps)).clip(
+            0, 1
+        )
+
+    return MuonWithAdamW(groups, rate, (0.9, 0.99), _NEWTON_SCHULZ_STEPS, max_grad_norm=1.0)
+
+
+def text_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
+    """Warm-up, then a cosine down to a tenth. Only matrices decay, not biases and norms."""
+    parameters = model.parameters()
+    groups = [
+        {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": 0.1},
+        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    schedule = optim.warmup_cosine(peak, steps, min(_WARMUP_STEPS, steps // 10), final=peak / 10)
+    return optim.AdamW(groups, lr=schedule, betas=(0.9, 0.99), max_grad_norm=1.0)
+
+
+_MUON = _Method(muon_optimizer, 4e-3, 15, ((3, 0.1), (8, 0.2)))
+_ADAMW = _Method(text_optimizer, 1e-3, 30, ((10, 0.2),))  # for any model that the user brings
+
+
 @dataclass(eq=False)
 class TextRecipe(Recipe):
     _size: TextSize = field(repr=False)
+    _method: _Method = field(default=_ADAMW, repr=False)
     _starts_trained: bool = field(default=False, repr=False)
     _chooses_dropout: bool = field(default=False, repr=False)
 
     def job(self, overrides: Overrides) -> Job:
         """Unless the user chose the dropout, this sets it, since it depends on the run's length."""
-        batch_size = overrides.batch_size or self._size.batch_size
+        batch_size, method = overrides.batch_size or self._size.batch_size, self._method
         steps_in_epoch = -(-len(self.dataset.train) // batch_size)
-        usual = min(self._size.steps, max(_MOST_PASSES * steps_in_epoch, _FEWEST_STEPS))
+        usual = min(self._size.steps, max(method.most_passes * steps_in_epoch, _FEWEST_STEPS))
         steps = overrides.length(steps_in_epoch, usual)
-        if self._chooses_dropout and isinstance(self.model, GPT):
-            is_reread = steps > _PASSES_WITHOUT_DROPOUT * steps_in_epoch
-            _set_dropout(self.model, _DROPOUT if is_reread else 0.0)
+        if self._chooses_dropout and isinstance(self.model, Decoder):
+            due = (share for passes, share in method.dropouts if steps > passes * steps_in_epoch)
+            _set_dropout(self.model, max(due, default=0.0))
             self.description = _describe(self.model)
         return Job(
             self.description,
             self.model,
             self.dataset,
-            text_optimizer(self.model, overrides.lr or _LEARNING_RATE, steps),
+            method.optimizer(self.model, overrides.lr or method.rate, steps),
             batch_size,
             steps,
             token_baseline(self.dataset),
             starts_trained=self._starts_trained,
+            settings={RECIPE_SETTING: "Muon"} if method is _MUON else {},
         )
 
 
@@ -89,8 +139,8 @@ def text_recipe(
 ) -> Recipe:
     """What `gradloom train` does for a text: by default, a new GPT of a size for the device.
 
-    `data` is a text file, or what `gl.data.text` returns. `network` is a language model, or its
-    path, to train further. A published one gets `gl.fine_tuning_recipe`.
+    `data` is what `gl.data.text` takes or returns. `network` is a language model, or its path,
+    to train further. A published one gets `gl.fine_tuning_recipe`.
     """
     prose, size = Prose(data), _SIZES[current_device().info.kind]
     if network is None:
@@ -100,9 +150,14 @@ def text_recipe(
         if heads is None:
             heads = max(count for count in range(1, size.heads + 1) if width % count == 0)
         layers = size.layers if layers is None else layers
-        gpt = GPT(tokenizer.vocab_size, dataset.train.context, layers, heads, width, dropout or 0.0)
+        sizes = tokenizer.vocab_size, dataset.train.context, layers, heads, width
+        # Rotary positions turn pairs of features, so a head of an odd size gets learned ones.
+        kind = GPT if width // checked_count("heads", heads) % 2 else Llama
+        gpt = kind(*sizes, dropout=dropout or 0.0)
         gpt.preprocessing = tokenizer
-        return TextRecipe(gpt, dataset, _describe(gpt), size, _chooses_dropout=dropout is None)
+        return TextRecipe(
+            gpt, dataset, _describe(gpt), size, _MUON, _chooses_dropout=dropout is None
+        )
 
     shaping = {"layers": layers, "heads": heads, "width": width, "dropout": dropout}
     model, source = open_model(network)
@@ -118,31 +173,29 @@ def text_recipe(
     return TextRecipe(model, dataset, str(source), size, _starts_trained=is_trained)
 
 
+def as_in_first_release(recipe: Recipe) -> Recipe:
+    """The new model's recipe that a checkpoint without `RECIPE_SETTING` goes on with."""
+    new = recipe.model
+    assert isinstance(recipe, TextRecipe) and isinstance(new, Decoder)
+    gpt = GPT(new.vocab_size, new.context, new.layers, new.heads, new.width, new.dropout)
+    gpt.preprocessing = new.preprocessing
+    return replace(recipe, model=gpt, _method=_ADAMW)
+
+
 def refuse_shaping(options: Mapping[str, object], source: Source) -> None:
     refuse(options, f"shapes a new GPT, but {source} has its shape already")
 
 
-def text_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
-    """Warm-up, then a cosine down to a tenth. Only matrices decay, not biases and norms."""
-    parameters = model.parameters()
-    groups = [
-        {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": 0.1},
-        {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    schedule = optim.warmup_cosine(peak, steps, min(_WARMUP_STEPS, steps // 10), final=peak / 10)
-    return optim.AdamW(groups, lr=schedule, betas=(0.9, 0.99), max_grad_norm=1.0)
-
-
-def _describe(model: GPT) -> str:
+def _describe(model: Decoder) -> str:
     return (
         f"a GPT of {counted(model.layers, 'layer')}, {counted(model.heads, 'head')}, width "
         f"{model.width}, context {model.context} and dropout {model.dropout:g}"
     )
 
 
-def _set_dropout(model: GPT, share: float) -> None:
+def _set_dropout(model: Decoder, share: float) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = share
-        elif isinstance(module, GPT | Attention):
+        elif isinstance(module, Decoder | Attention):
             module.dropout = share
