@@ -188,7 +188,7 @@ def test_mistakes_are_named(published):
         "has a context of 8": lambda: gl.text_recipe(characters, context=4),
         "has its shape already": lambda: gl.text_recipe("notes.txt", published, width=8),
         "at most 64 tokens": lambda: gl.fine_tuning_recipe("notes.txt", published, context=65),
-        "path of a text file": lambda: gl.text_recipe(["a text"]),
+        "path of a text file": lambda: gl.text_recipe([b"a text"]),
         "Leave one out": lambda: gl.text_recipe(characters, **TINY).fit(epochs=1, steps=1),
         "lr is a number above 0": lambda: gl.text_recipe(characters, **TINY).fit(lr=0),
         "preprocessing=": lambda: gl.table_recipe(gl.data.table("other.csv", "y"), trained),

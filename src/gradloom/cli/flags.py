@@ -40,6 +40,12 @@ class DataFlags:
     """The flags that all three commands have."""
 
     data: DataArgument
+    more_data: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MORE]...", help="More files of text or chats.", show_default=False
+        ),
+    ] = None
     batch_size: Annotated[int | None, count_option("Examples at a time.")] = None
     device: DeviceOption = None
     precision: Annotated[
@@ -63,6 +69,10 @@ class DataFlags:
     image_size: Annotated[
         str | None, _option("--image-size N|WxH", "Pictures: resize to this many pixels.")
     ] = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.data, *(self.more_data or ())]
 
     @property
     def running(self) -> dict[str, Any]:
@@ -129,7 +139,7 @@ class TrainFlags(DataFlags):
         int | None, _option("--lora RANK", "Text: train adapters of this rank alone.", min=1)
     ] = None
     weights: Annotated[
-        str | None, _option("--weights bf16|f16|int8|q4", "Text: the matrices under adapters.")
+        str | None, _option("--weights bf16|f16|int8|q8|q4", "Text: the matrices under adapters.")
     ] = None
     micro_batch: Annotated[
         int | None, count_option("Text: examples at once in fine-tuning. Default: what fits.")

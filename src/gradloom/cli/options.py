@@ -22,7 +22,7 @@ DataArgument = Annotated[
     str,
     typer.Argument(
         metavar="DATA",
-        help="A table, a folder of pictures, a text, NumPy or IDX files, fashion-mnist or mnist.",
+        help="A table, pictures, text, chats, NumPy or IDX files, fashion-mnist or mnist.",
     ),
 ]
 DeviceOption = Annotated[

@@ -19,7 +19,7 @@ from gradloom.train.distributed.processes import is_first_process
 
 # These leave the run's weights as they are, except the length, of which `fit` warns.
 _FREE_TO_CHANGE = (
-    *("data", "out", "resume", "checkpoint_seconds", "device", "epochs", "steps"),
+    *("data", "more_data", "out", "resume", "checkpoint_seconds", "device", "epochs", "steps"),
     *("watch", "port", "report", "profile", "tune", "json", "micro_batch"),
     *("force", "keep_trained", "folds", "refit", "no_refit"),
 )

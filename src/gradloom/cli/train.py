@@ -20,6 +20,7 @@ from gradloom.cli.output import print_results, tell, tell_held_text, tell_start
 from gradloom.cli.paths import claim_output, is_same_file
 from gradloom.cli.resuming import begin_checkpoint, checkpoint_path, end_checkpoint
 from gradloom.data.tables.reading import is_table_path
+from gradloom.data.text.documents import as_paths, name_of
 from gradloom.errors import DataError, GradloomError, UsageError
 from gradloom.formats.model_file import MODEL_FILE, save
 from gradloom.recipes.job import Job, Outcome
@@ -53,7 +54,7 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
     job = kind.job(flags)
 
     tell(*job.remarks, job.dataset.description)
-    tell_start(job.name, job.model, flags.data, device)
+    tell_start(job.name, job.model, name_of(as_paths(flags.paths)), device)
     precision = training_precision(flags.overrides.precision, suits_16_bits=job.suits_16_bits)
     tell(*precision.remarks)
     if flags.out is None:
@@ -128,7 +129,7 @@ def _save(job: Job, out: Path) -> None:
 
 
 def _claim_outputs(flags: TrainFlags, claims: ExitStack) -> None:
-    inputs: list[str | Path] = [flags.data]
+    inputs: list[str | Path] = [*flags.paths]
     inputs += filter(os.path.isfile, flags.target or ())
     if flags.validation_data is not None:
         inputs.append(flags.validation_data)

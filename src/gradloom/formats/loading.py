@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar, overload
 
+import safetensors
+
 from gradloom.errors import DataError, DTypeError, UsageError
 from gradloom.formats.gguf.container import is_gguf
 from gradloom.formats.gguf.reading import read_gguf
+from gradloom.formats.header import METADATA_KEY, parse_header
 from gradloom.formats.huggingface.adapters import read_adapted
 from gradloom.formats.huggingface.reading import read_published
 from gradloom.formats.huggingface.sources import ADAPTER_CONFIG, is_published
@@ -103,6 +106,18 @@ def load(
             f"Cannot read {error.filename or source}: {error.strerror or error}. Check its "
             "permissions."
         ) from None
+
+
+def holds_decoder(source: Path) -> bool:
+    """Whether `load` would give a GPT, a Llama or a Decoder. No weights are read."""
+    try:
+        if is_published(source) or is_gguf(source):
+            return True
+        with safetensors.safe_open(source, framework="numpy") as file:
+            header = parse_header((file.metadata() or {}).get(METADATA_KEY, ""), set(file.keys()))
+    except (OSError, DataError, safetensors.SafetensorError):
+        return False  # `load` names the cause
+    return header.architecture.get("type") in ("GPT", "Llama", "Decoder")
 
 
 def _writer_of(source: Path) -> str | None:

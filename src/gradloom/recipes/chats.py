@@ -12,6 +12,8 @@ from gradloom.errors import UsageError
 from gradloom.nn import Module
 from gradloom.nn.functional import cross_entropy
 from gradloom.recipes.saved import Source
+from gradloom.tensors.autograd.weighting import Weight, with_weight
+from gradloom.tensors.ops.arithmetic import maximum
 from gradloom.tensors.tensor import Tensor
 
 # For a model that was never tuned for chat.
@@ -24,8 +26,20 @@ _PLAIN_TEMPLATE = (
 
 def answer_loss(logits: Tensor, targets: Tensor) -> Tensor:
     """Each chat counts the same, so the gradient does not depend on how a batch is cut up."""
-    totals = cross_entropy(logits, targets, reduction="none").sum(-1)
-    return (totals / (targets != IGNORED).sum(-1)).mean()
+    if targets.ndim == 2:
+        totals = cross_entropy(logits, targets, reduction="none").sum(-1)
+        return (totals / (targets != IGNORED).sum(-1)).mean()
+    labels, counts = targets[..., 0], targets[..., 1]  # of packed chats
+    chats = ((labels != IGNORED) / counts).sum()
+    total = (cross_entropy(logits, labels, reduction="none") / counts).sum()
+    return with_weight(total / maximum(chats, 0.5), Weight(chats))  # a process's rows may be empty
+
+
+def accuracy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The share of the answers' tokens that are the likeliest, in packed chats too."""
+    labels = targets if targets.ndim == 2 else targets[..., 0]
+    count = (labels != IGNORED).sum()
+    return with_weight((logits.argmax(-1) == labels).sum() / maximum(count, 1), Weight(count))
 
 
 def chat_tokenizer(model: Module, source: Source) -> tuple[PretrainedTokenizer, list[str]]:

@@ -1,25 +1,25 @@
 """`gl.fine_tuning_recipe`: how a published language model learns a text or chats."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gradloom import optim
 from gradloom.backends.choice import current_device
 from gradloom.backends.compiled import CompiledDevice
 from gradloom.checks import checked_count
 from gradloom.data.dataset import Dataset
-from gradloom.data.text.chat_file import DEFAULT_CONTEXT, ChatDataset, read_chats
-from gradloom.data.text.json_sniffing import ascii_start, is_json
+from gradloom.data.text.chat_file import DEFAULT_CONTEXT, ChatDataset, holds_chats, read_chats
 from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.errors import UsageError
 from gradloom.formats.loading import load
 from gradloom.models import language_model
+from gradloom.models.decoder import Decoder
 from gradloom.models.language_model import LanguageModel, repack
 from gradloom.nn import Module
 from gradloom.nn.functional import cross_entropy
 from gradloom.recipes.baselines import commonest_token
-from gradloom.recipes.chats import answer_loss, answer_tokens, chat_tokenizer
+from gradloom.recipes.chats import accuracy, answer_loss, answer_tokens, chat_tokenizer
 from gradloom.recipes.job import Job
 from gradloom.recipes.memory import fit_into_memory, gigabytes
 from gradloom.recipes.overrides import Overrides
@@ -60,7 +60,9 @@ class FineTuningRecipe(Recipe):
             file, tokenizer = dataset.file, dataset.preprocessing
             assert isinstance(tokenizer, PretrainedTokenizer)
             parts, remarks = self._micro_batches(batch_size, file.lengths[-1], overrides.precision)
-            dataset, examples = file.dataset(tokenizer, batch_size, parts), len(file.train)
+            packs = type(self.model).forward is Decoder.forward  # which takes segments
+            context = self.model.context if packs else None
+            dataset, examples = file.dataset(tokenizer, batch_size, parts, context), len(file.train)
             targets = answer_tokens(file.train), answer_tokens(file.held_out)
             baseline = commonest_token(*targets, tokenizer)
         else:
@@ -81,6 +83,7 @@ class FineTuningRecipe(Recipe):
             answer_loss if isinstance(dataset, ChatDataset) else cross_entropy,
             starts_trained=True,
             remarks=[*self._remarks, *remarks],
+            metric_function=accuracy if isinstance(dataset, ChatDataset) else None,
         )
 
     def _micro_batches(
@@ -127,7 +130,7 @@ class FineTuningRecipe(Recipe):
 
 
 def fine_tuning_recipe(
-    data: Data,
+    data: Any,
     network: Model,
     *,
     lora: int | None = None,
@@ -137,14 +140,13 @@ def fine_tuning_recipe(
 ) -> FineTuningRecipe:
     """What `gradloom train --model` does with a published model, on a text or on chats.
 
-    `data` is a file, or what `gl.data.text` or `gl.data.chats` returns. `network` is a hub name,
-    a path, or a decoder, which is changed in place. `lora` is the rank of adapters to train instead
+    `data` is what `gl.data.text` or `gl.data.chats` takes or returns. `network` is a hub name, a
+    path, or a decoder, which is changed in place. `lora` is the rank of adapters to train instead
     of all the weights. `weights` is the format of the frozen matrices under them, such as "q4".
     """
     if micro_batch is not None:
         micro_batch = checked_count("micro_batch", micro_batch)
-    path = Path(data) if isinstance(data, str | os.PathLike) else None
-    if isinstance(data, ChatDataset) or (path and is_json(path, ascii_start(path))):
+    if isinstance(data, ChatDataset) or holds_chats(data):
         model, source = _opened(network, lora, weights)
         return _tuning_on_chats(data, model, source, lora, context, micro_batch)
     prose = Prose(data)
@@ -209,7 +211,7 @@ def _tuning_on_chats(
         file, context = data.file, max(context_for(model, DEFAULT_CONTEXT), data.file.lengths[-1])
     else:
         context = context or context_for(model, DEFAULT_CONTEXT)
-        file = read_chats(Path(data), tokenizer, context)
+        file = read_chats(data, tokenizer, context)
     description = _prepare(model, source, lora, context)
     dataset = file.dataset(tokenizer, _pace()[0])
     return FineTuningRecipe(model, dataset, description, micro_batch, remarks)

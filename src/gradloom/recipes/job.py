@@ -71,6 +71,8 @@ class Job:
     remarks: Sequence[str] = ()  # on what was decided, for before the run
     notes: Sequence[str] = ()  # what the score must be read with, as far as it is known beforehand
     settings: Mapping[str, Any] = field(default_factory=dict)  # that a resumed run must share
+    # Measures `metric`, and has its name, if the built-in one cannot read the targets.
+    metric_function: MeanFunction | None = None
 
     def run(
         self,
@@ -89,7 +91,7 @@ class Job:
             "loss": self.loss,
             "optimizer": self.optimizer,
             "validation": self.dataset.validation,
-            "metrics": [self.metric],
+            "metrics": [self.metric_function or self.metric],
         }
         options, ending = defaults | options, _Ending()
         contests = []

@@ -9,7 +9,8 @@ import numpy as np
 from gradloom.checks import checked_count
 from gradloom.data.dataset import Dataset
 from gradloom.data.examples import TokenWindows
-from gradloom.data.text.text_file import make_tokenizer, read_prose, text_dataset
+from gradloom.data.text.documents import Documents, Paths, are_paths, read_documents
+from gradloom.data.text.text_file import make_tokenizer, text_dataset
 from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.errors import UsageError
 from gradloom.formats.loading import load
@@ -17,22 +18,24 @@ from gradloom.nn import Module
 from gradloom.recipes.baselines import Baseline, commonest_token
 from gradloom.recipes.saved import Source
 
-Data: TypeAlias = str | os.PathLike[str] | Dataset
+Data: TypeAlias = Paths | Dataset
 Model: TypeAlias = str | os.PathLike[str] | Module
 
 
 class Prose:
-    """A text file, or a data set whose tokenizer and context are chosen already."""
+    """Text files, or a data set whose tokenizer and context are chosen already."""
 
     def __init__(self, data: Data) -> None:
         self._given: Dataset | None = None
-        if isinstance(data, str | os.PathLike):
-            self._name, self._content = os.fspath(data), read_prose(Path(data))
+        self._documents = Documents([], "", [])
+        if are_paths(data):
+            self._documents = read_documents(data)
         elif isinstance(data, Dataset) and isinstance(data.train, TokenWindows):
             self._given = data
         else:
             raise UsageError(
-                "The data is the path of a text file, or what gl.data.text returns, but got "
+                "The data is the path of a text file or a folder, a list of paths, or what "
+                "gl.data.text returns, but got "
                 f"{type(data).__name__}."
             )
 
@@ -49,7 +52,7 @@ class Prose:
                 )
             return _tokenizer_of(self._given)
         if not isinstance(kind, Tokenizer):
-            return make_tokenizer(kind or "characters", self._content, vocab_size)
+            return make_tokenizer(kind or "characters", self._documents.joined(), vocab_size)
         if vocab_size is not None:
             raise UsageError("The tokenizer has its vocabulary already. Leave out vocab_size.")
         return kind
@@ -72,9 +75,10 @@ class Prose:
     ) -> Dataset:
         """Windows of `context`, or else of `usual`, or less if the text has too few of those."""
         if self._given is None:
+            content = self._documents.joined(tokenizer)
             if context is None:
-                context = self._capped(usual, tokenizer, least_windows)
-            dataset = text_dataset(self._content, self._name, context, tokenizer)
+                context = _capped(usual, content, tokenizer, least_windows)
+            dataset = text_dataset(content, self._documents.name, context, tokenizer)
         else:
             dataset = self._given
             require_tokenizer(dataset, tokenizer)
@@ -88,13 +92,15 @@ class Prose:
             f"{tokenizer.vocab_size:,}. The last {len(dataset.validation.tokens):,} are for "
             "validation."
         )
+        description = "\n".join([*self._documents.remarks, description])
         return Dataset(dataset.train, dataset.validation, tokenizer, description)
 
-    def _capped(self, context: int, tokenizer: Tokenizer, windows: int) -> int:
-        is_surely_long = len(self._content) > 100 * windows * context  # which spares encoding it
-        if is_surely_long:
-            return context
-        return min(context, max(len(tokenizer.encode(self._content)) // windows, 1))
+
+def _capped(context: int, content: str, tokenizer: Tokenizer, windows: int) -> int:
+    is_surely_long = len(content) > 100 * windows * context  # which spares encoding it
+    if is_surely_long:
+        return context
+    return min(context, max(len(tokenizer.encode(content)) // windows, 1))
 
 
 def open_model(model: Model) -> tuple[Module, Source]:

@@ -10,7 +10,7 @@ from gradloom.cli.answers import Answers
 from gradloom.cli.flags import DataFlags, EvaluateFlags, PredictFlags, TrainFlags
 from gradloom.cli.output import tell
 from gradloom.errors import UsageError, printable
-from gradloom.formats.loading import load
+from gradloom.formats.loading import holds_decoder, load
 from gradloom.frontends.onnx.endings import with_softmax_apart
 from gradloom.frontends.onnx.model import OnnxModel
 from gradloom.nn import Module
@@ -26,6 +26,10 @@ class Kind(ABC):
     @abstractmethod
     def recognises(self, flags: DataFlags, model: Module | None) -> bool:
         """Whether DATA, which exists, is of this kind. `model` is what it will be given to."""
+
+    def borrowed_flags(self, flags: DataFlags) -> Sequence[str]:
+        """Flags of another kind that apply to this DATA too."""
+        return ()
 
     @abstractmethod
     def job(self, flags: TrainFlags) -> Job: ...
@@ -50,6 +54,14 @@ class Kind(ABC):
     def saved_model(self, flags: TrainFlags, networks: Sequence[str]) -> Module | None:
         file = self.model_file(flags, networks)
         return None if file is None else open_model(file)
+
+
+def is_for_language_model(flags: DataFlags, model: Module | None) -> bool:
+    """Whether DATA will be given to one. Of a model that is not loaded yet, this reads little."""
+    if model is not None:
+        return hasattr(model, "context")
+    name = flags.model if isinstance(flags, TrainFlags) else None
+    return name is not None and holds_decoder(Path(name))
 
 
 def open_model(path: str | Path) -> Module:

@@ -1,7 +1,6 @@
-"""A JSON or JSON Lines file of chats as data for a language model. Only the answers are learnt."""
+"""Chats, in JSON or a table, as data for a language model. Only the answers are learnt."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,14 @@ import numpy as np
 
 from gradloom.data.dataset import Dataset
 from gradloom.data.decoding import read_text
+from gradloom.data.tables import ReadOptions, Table
+from gradloom.data.tables.reading import is_table_path, is_table_source, read_table
 from gradloom.data.text.chat_encoding import IGNORED, Chat, encode_counting
 from gradloom.data.text.chat_records import EXAMPLE, read_record
+from gradloom.data.text.chat_tables import table_records
+from gradloom.data.text.documents import are_paths, as_paths, name_of
+from gradloom.data.text.json_sniffing import ascii_start, is_json
+from gradloom.data.text.packing import Shape, choose_shapes, fits, pack
 from gradloom.data.text.pretrained_tokenizer import PretrainedTokenizer
 from gradloom.dtypes import Array
 from gradloom.errors import DataError, UsageError
@@ -29,6 +34,8 @@ _QUOTED = 40  # characters of the file in an error
 # Each length is compiled once, so chats are padded to one of a few.
 _BUCKETS = 3
 _LENGTH_STEP = 32
+_LONGEST_PACKED_ROW = 1024  # unless a chat is longer
+_BATCHES_SAMPLED = 100
 
 
 class ChatBatches:
@@ -43,14 +50,20 @@ class ChatBatches:
     def __len__(self) -> int:
         return -(-len(self.chats) // self._size) * self._parts
 
-    def __iter__(self) -> Iterator[tuple[Array, Array]]:
+    def __iter__(self) -> Iterator[tuple[Any, Array]]:
         """The order is drawn now, which is where a checkpoint expects it."""
-        generator = host_generator()
+        return map(self._batch, self._epoch(host_generator()))
+
+    def _batch(self, numbers: Array) -> tuple[Any, Array]:
+        return self._padded(numbers)
+
+    def _epoch(self, generator: np.random.Generator) -> Array:
+        """The numbers of the chats in each piece of each batch."""
         count = len(self) // self._parts * self._size
         order = np.resize(generator.permutation(len(self.chats)), count)
         order = order[np.argsort([self._bucket([at]) for at in order], kind="stable")]
         batches = generator.permutation(order.reshape(-1, self._size))
-        return map(self._padded, batches.reshape(len(self), -1))
+        return batches.reshape(len(self), -1)
 
     def in_order(self) -> list[tuple[Array, Array]]:
         """Each chat once, for validation."""
@@ -62,14 +75,35 @@ class ChatBatches:
         longest = max(len(self.chats[at].tokens) for at in numbers)
         return min(length for length in self.lengths if length >= longest)
 
-    def _padded(self, numbers: Array) -> tuple[Array, Array]:
+    def _padded(self, numbers: Array, length: int | None = None) -> tuple[Array, Array]:
         """The padding follows the text, where a causal model cannot see it."""
-        shape = len(numbers), self._bucket(numbers)
+        shape = len(numbers), length or self._bucket(numbers)
         tokens, targets = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
         for row, at in enumerate(numbers):
             chat = self.chats[at]
             tokens[row, : len(chat.tokens)], targets[row, : len(chat.tokens)] = chat
         return tokens, targets
+
+
+class PackedChatBatches(ChatBatches):
+    """The same batches for a decoder, with short chats packed into one row."""
+
+    def __init__(
+        self, chats: Sequence[Chat], lengths: Sequence[int], size: int, parts: int, context: int
+    ) -> None:
+        super().__init__(chats, lengths, size, parts)
+        sample = self._epoch(np.random.default_rng(0))[: _BATCHES_SAMPLED * parts]
+        sizes = [[len(chats[at].tokens) for at in numbers] for numbers in sample]
+        longest_row = max(lengths[-1], min(context, _LONGEST_PACKED_ROW))
+        self._shapes = choose_shapes(sizes, Shape(size // parts, lengths[-1]), longest_row)
+
+    def _batch(self, numbers: Array) -> tuple[Any, Array]:
+        chats = [self.chats[at] for at in numbers]
+        sizes = [len(chat.tokens) for chat in chats]
+        shape = next(shape for shape in self._shapes if fits(sizes, shape))
+        if shape.rows == len(chats):  # which needs no mask
+            return self._padded(numbers, shape.length)
+        return pack(chats, shape)
 
 
 class ChatFile(NamedTuple):
@@ -79,9 +113,16 @@ class ChatFile(NamedTuple):
     description: str
 
     def dataset(
-        self, tokenizer: PretrainedTokenizer, batch_size: int, parts: int = 1
+        self,
+        tokenizer: PretrainedTokenizer,
+        batch_size: int,
+        parts: int = 1,
+        packed_within: int | None = None,
     ) -> "ChatDataset":
+        """With `packed_within`, a decoder's context, the batches for training are packed."""
         train, held_out = (ChatBatches(x, self.lengths, batch_size, parts) for x in self[:2])
+        if packed_within is not None:
+            train = PackedChatBatches(self.train, self.lengths, batch_size, parts, packed_within)
         return ChatDataset(train, held_out.in_order(), tokenizer, self.description, file=self)
 
 
@@ -91,7 +132,7 @@ class ChatDataset(Dataset):
 
 
 def chats(
-    path: str | os.PathLike[str],
+    path: Any,
     tokenizer: PretrainedTokenizer,
     *,
     context: int = DEFAULT_CONTEXT,
@@ -100,16 +141,24 @@ def chats(
     """Batches from a file with one {"messages": [...]} a line. Every tenth chat is held out.
 
     The file may also be a JSON array, and hold ShareGPT, Alpaca or prompt and completion records.
+    `path` may also be a table of questions and answers, a list of files, or a list of records.
 
     `tokenizer` is a chat model's `preprocessing`. The targets are the assistant's tokens and the
     token that ends each of its turns; all others are -100, which `cross_entropy` leaves out.
     """
     if not isinstance(batch_size, int) or batch_size < 1:
         raise UsageError(f"batch_size is a whole number from 1 up, but got {batch_size!r}.")
-    return read_chats(Path(path), tokenizer, context).dataset(tokenizer, batch_size)
+    return read_chats(path, tokenizer, context).dataset(tokenizer, batch_size)
 
 
-def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> ChatFile:
+def holds_chats(source: object) -> bool:
+    """Whether `source` is records or a table, and so no prose."""
+    if not are_paths(source):
+        return isinstance(source, list | tuple) or is_table_source(source)
+    return all(is_json(x, ascii_start(x)) or is_table_path(x) for x in as_paths(source))
+
+
+def read_chats(source: Any, tokenizer: PretrainedTokenizer, context: int) -> ChatFile:
     if not isinstance(tokenizer, PretrainedTokenizer) or tokenizer.chat_template is None:
         raise UsageError(
             f"Chats need a tokenizer with a chat template, but got {tokenizer!r} without one. Use "
@@ -117,7 +166,16 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
         )
     if not isinstance(context, int) or context < 1:
         raise UsageError(f"context is a whole number of tokens from 1 up, but got {context!r}.")
-    encoded, left_out = _encoded_chats(path, tokenizer)
+    remarks: list[str] = []
+    encoded, left_out = [], 0
+    for place, record in _records(source, remarks):
+        try:
+            chat, count = encode_counting(*read_record(record), tokenizer)
+        except DataError as error:
+            raise DataError(f"{place}: {error}") from None
+        encoded.append(chat)
+        left_out += count
+    name = name_of(as_paths(source)) if are_paths(source) else getattr(source, "name", "The data")
     whole = [chat for chat in encoded if (chat.targets != IGNORED).any()]
     note = (
         "Answers left out because they are empty, or are tool calls that the chat template does "
@@ -127,7 +185,7 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
     kept = [chat for chat in cut if (chat.targets != IGNORED).any()]
     if len(kept) < 2:
         raise DataError(
-            f"{path} has {len(kept)} chats with an answer in their first {context} tokens, and at "
+            f"{name} has {len(kept)} chats with an answer in their first {context} tokens, and at "
             "least 2 are needed: one is for validation. Give more chats, or a longer context."
             + f" {note}"
             * bool(left_out)
@@ -149,25 +207,38 @@ def read_chats(path: Path, tokenizer: PretrainedTokenizer, context: int) -> Chat
     longest = max(len(chat.tokens) for chat in kept)
     steps = {-(-longest // (_LENGTH_STEP << n)) for n in range(_BUCKETS)}
     lengths = sorted(min(count * _LENGTH_STEP, context) for count in steps)
-    return ChatFile(train, [kept[at] for at in sorted(held)], lengths, description)
+    return ChatFile(
+        train, [kept[at] for at in sorted(held)], lengths, "\n".join([*remarks, description])
+    )
 
 
-def _encoded_chats(path: Path, tokenizer: PretrainedTokenizer) -> tuple[list[Chat], int]:
-    """The chats, and how many of their answers are left out.
+def _records(source: Any, remarks: list[str]) -> Iterator[tuple[str, Any]]:
+    """Each after the place that an error should name. `remarks` gets those on a table."""
+    if isinstance(source, list | tuple) and not are_paths(source):
+        for number, item in enumerate(source):
+            is_table = isinstance(item, Table)
+            yield from _records(item, remarks) if is_table else [(f"Record {number}", item)]
+        return
+    for item in as_paths(source) if are_paths(source) else [source]:
+        if isinstance(item, Path) and (is_json(item, ascii_start(item)) or not is_table_path(item)):
+            yield from _json_records(item)
+            continue
+        table = read_table(item, ReadOptions())
+        records, own = table_records(table)
+        remarks += own
+        yield from ((f"Row {number} of {table.name}", record) for number, record in records)
 
-    A chat may take several lines, as in an indented array. An error names its first.
-    """
-    text, end, found, left_out = read_text(path), 0, [], 0
-    while (start := _past_gap(text, end)) < len(text):
+
+def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """A chat may take several lines, as in an indented array. Its place is the first."""
+    text, start, end, line = read_text(path), 0, 0, 1
+    while (next_start := _past_gap(text, end)) < len(text):
+        line, start = line + text.count("\n", start, next_start), next_start
         try:
             record, end = _record_at(text, start)
-            chat, count = encode_counting(*read_record(record), tokenizer)
         except DataError as error:
-            line = text.count("\n", 0, start) + 1
             raise DataError(f"Line {line} of {path}: {error}") from None
-        found.append(chat)
-        left_out += count
-    return found, left_out
+        yield f"Line {line} of {path}", record
 
 
 def _past_gap(text: str, position: int) -> int:

@@ -7,6 +7,7 @@ and pairs such as a prompt and its completion.
 import json
 import re
 import reprlib
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from gradloom.errors import DataError
@@ -29,6 +30,7 @@ _PAIRS = (
 )
 _MATERIALS = ("input", "context")  # what a request is about
 _SYSTEM_FIELDS = ("system", "system_prompt")
+SIDE_FIELDS = (*_MATERIALS, *_SYSTEM_FIELDS)
 _ROLES = ("system", "user", "assistant", "tool")
 _OTHER_ROLES = {
     "developer": "system",
@@ -68,6 +70,11 @@ def has_chat_fields(start_of_json: str) -> bool:
     return has_list or any(set(pair) <= names for pair in _PAIRS)
 
 
+def pair_in(fields: Collection[str]) -> tuple[str, str] | None:
+    """The fields of the request and of its answer."""
+    return next((pair for pair in _PAIRS if all(name in fields for name in pair)), None)
+
+
 def is_to_learn(message: Message) -> bool:
     """As in OpenAI's format, an answer with the weight 0 is only context for later ones."""
     return message["role"] == "assistant" and message.get("weight") != 0
@@ -94,8 +101,7 @@ def _turns(fields: dict[str, Any]) -> Any:
     for name in _LISTS:
         if fields.get(name) is not None:
             return fields[name]
-    pair = next((pair for pair in _PAIRS if fields.keys() >= set(pair)), None)
-    if pair is None:
+    if (pair := pair_in(fields)) is None:
         found = f"has the fields {reprlib.repr(list(fields))}, but " if fields else "has "
         raise _refusal(
             f'It {found}no "messages" or "conversations", no "instruction" and "output", and no '

@@ -1,15 +1,10 @@
-"""A text file as data for a language model."""
-
-import os
-from pathlib import Path
+"""Text files as data for a language model."""
 
 from gradloom.checks import checked_count
 from gradloom.data.dataset import Dataset
-from gradloom.data.decoding import read_text
 from gradloom.data.examples import TokenWindows
 from gradloom.data.text.characters import CharacterTokenizer
-from gradloom.data.text.chat_records import EXAMPLE
-from gradloom.data.text.json_sniffing import is_json
+from gradloom.data.text.documents import Paths, read_documents
 from gradloom.data.text.subwords import SubwordTokenizer
 from gradloom.data.text.tokenizer import Tokenizer
 from gradloom.data.text.words import WordTokenizer
@@ -24,7 +19,7 @@ _LEARNED: dict[str, type[WordTokenizer | SubwordTokenizer]] = {
 
 
 def text(
-    path: str | os.PathLike[str],
+    path: Paths,
     *,
     context: int = 64,
     tokenizer: Tokenizer | str | None = None,
@@ -32,20 +27,12 @@ def text(
 ) -> Dataset:
     """Windows of `context` tokens from a text file, whose last tenth is held out for validation.
 
+    `path` may also be a list of files, or a folder of documents.
     `tokenizer` is a Tokenizer, or the kind to make from the file: "characters" (the default),
     "words" or "bpe". The last two have at most `vocab_size` tokens.
     """
-    return text_dataset(read_prose(Path(path)), str(path), context, tokenizer, vocab_size)
-
-
-def read_prose(path: Path) -> str:
-    content = read_text(path)
-    if is_json(path, content):
-        raise DataError(
-            f"{path} is JSON, and as plain text it would teach a model brackets and field names. "
-            f"Write the texts themselves into a .txt file, or give chats, one a line: {EXAMPLE}"
-        )
-    return content
+    documents = read_documents(path)
+    return text_dataset(documents.joined(tokenizer), documents.name, context, tokenizer, vocab_size)
 
 
 def make_tokenizer(kind: str, content: str, vocab_size: int | None = None) -> Tokenizer:
