@@ -102,7 +102,7 @@ class Call(NamedTuple):
     key: CallKey
     values: Sequence[Any]  # all the arguments
 
-    def __call__(self) -> Any:
+    def again(self) -> Any:
         count = len(self.values) - len(self.key.keywords)
         keywords = dict(zip(self.key.keywords, self.values[count:], strict=True))
         return self.key.function(*self.values[:count], **keywords)
@@ -125,7 +125,8 @@ class Shortcut(NamedTuple):
             # A parameter may have moved by the time that the history or the weight is needed.
             values = [x._snapshot() if isinstance(x, Tensor) else x for x in values]
         if has_history:
-            result._links = LateHistory(call := Call(key, values), node, call)
+            call = Call(key, values)
+            result._links = LateHistory(call.again, node, call)
         return with_weight(result, weigh(values)) if weigh else result
 
 

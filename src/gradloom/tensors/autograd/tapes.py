@@ -75,7 +75,7 @@ def _by_shortcut(
 ) -> list[Tensor]:
     values, device = [*tape.nodes], current_device()
     storages = shortcut.executable.run([values[at].attribute.on(device) for at in shortcut.sources])
-    gradients = []
+    gradients: list[Tensor] = []
     for (kind, shape, dtype, has_history), storage in zip(shortcut.results, storages, strict=True):
         gradient = kind._of(build.leaf(shape, dtype, Data(storage)))
         if has_history:

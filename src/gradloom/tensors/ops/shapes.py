@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def spread_or_sequence(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
-class ReshapeRule(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ReshapeRule:
     """The gradient rule of a reshape. Unlike a closure it can be compared, as a tape needs."""
 
     shape: Shape  # of the operand

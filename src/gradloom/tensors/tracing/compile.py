@@ -138,7 +138,7 @@ class Traces(TakingTurns):
         from gradloom.backends.shared_plans import SharedPlans
 
         recording = record_call(self.function, structure, leaves, precision)
-        if not (device is not HOST and (self.pads or self.partner)):
+        if device is HOST or not (self.pads or self.partner):
             return recording, None
         plans = self.shared_plans.setdefault(device, SharedPlans(device, precision))
         shapes = [describe_argument(leaf).shape for leaf in leaves]  # type: ignore[union-attr]
