@@ -18,6 +18,7 @@ from gradloom.backends.cuda.driver import (
     NON_BLOCKING_STREAM,
     OUT_OF_MEMORY,
     PTX_INPUT,
+    STACK_SIZE_LIMIT,
     Attribute,
     Driver,
     DriverError,
@@ -185,9 +186,15 @@ class CudaDevice(CompiledDevice):
         super().__init__(info, targets.capabilities_for(self._target, processors, shared_memory))
         self.driver = driver
         self.starts_kernels_early = self._target == "sm_90a"
+        flags, is_shared = c_int(), c_int()
+        driver.call("cuDevicePrimaryCtxGetState", card, byref(flags), byref(is_shared))
         self._context = driver.get("cuDevicePrimaryCtxRetain", card)
         self._dead: deque[tuple[str, int]] = deque()
         self.enter()
+        if not is_shared.value:
+            # A context reserves 1 KiB of stack for every thread that the card can hold. The driver
+            # raises the limit by itself for a kernel that needs a stack, which few of ours do.
+            driver.call("cuCtxSetLimit", STACK_SIZE_LIMIT, 0)
         self.stream = driver.get("cuStreamCreate", NON_BLOCKING_STREAM)
         self._uploader = Uploader(driver, self.stream)
 

@@ -15,6 +15,7 @@ NON_BLOCKING_STREAM = 1
 TIMED_EVENT = 0
 UNTIMED_EVENT = 2
 PTX_INPUT = 1
+STACK_SIZE_LIMIT = 0
 MOST_DYNAMIC_SHARED_MEMORY = 8  # an attribute of a function
 ERROR_LOG_OPTIONS = (5, 6)  # the buffer and its size
 
@@ -51,7 +52,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuDeviceGetAttribute": [_pointer, c_int, c_int],
     "cuDeviceTotalMem_v2": [_pointer, c_int],
     "cuDevicePrimaryCtxRetain": [_pointer, c_int],
+    "cuDevicePrimaryCtxGetState": [c_int, _pointer, _pointer],
     "cuCtxSetCurrent": [_pointer],
+    "cuCtxSetLimit": [c_int, c_size_t],
     "cuMemGetInfo_v2": [_pointer, _pointer],
     "cuMemAlloc_v2": [_pointer, c_size_t],
     "cuMemFree_v2": [_address],
