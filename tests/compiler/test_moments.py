@@ -78,3 +78,17 @@ def test_second_derivatives_are_pytorchs(name):
         hardware.results_on(hardware.cpu(), twice, *arrays), expected, strict=True
     ):
         assert np.linalg.norm(got - wanted.numpy()) < 2e-5 * np.linalg.norm(wanted)
+
+
+@pytest.mark.long
+def test_batch_norms_weight_gradient_beside_its_inputs(device):
+    """One kernel finishes both from the same sum. NVIDIA's Vulkan compiler once mixed them up."""
+
+    def gradients(x, weight, bias):
+        return gl.grad(gl.sin(NORMS["batch"](x, weight, bias)).sum(), [x, weight])
+
+    x, weight, bias = normal(12544, 576), normal(576), normal(576)
+    standard = (x - x.mean(0, np.float64)) / np.sqrt(x.var(0, np.float64) + 1e-5)
+    wanted = (np.cos(standard * weight + bias) * standard).sum(0)
+    got = gl.compile(gradients)(x, weight, bias)[1].numpy()
+    assert np.linalg.norm(got - wanted) < 1e-4 * np.linalg.norm(wanted)

@@ -19,14 +19,12 @@ from gradloom.schedules.nvidia.column_sums import ColumnSumsOfA
 from gradloom.schedules.nvidia.epilogue import EpilogueBuffer, store_together
 from gradloom.schedules.nvidia.grid import Grid, Load
 from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, Mma, WarpgroupMma, WarpMma
-from gradloom.schedules.nvidia.tiles import finish_copies, start_copies
-from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, ranked_tilings
+from gradloom.schedules.nvidia.tiles import PANEL, finish_copies, start_copies
+from gradloom.schedules.nvidia.tiling import SHALLOW_TILING, TILE_K, Tiling, ranked_tilings
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
 from gradloom.schedules.nvidia.warp_specialised import schedule_warp_specialised
 from gradloom.schedules.problems import Matmul
 from gradloom.schedules.tile_grid import split_shape
-
-_THINNEST_FOR_TMA = 64
 
 
 def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
@@ -41,11 +39,13 @@ def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
     return WarpMma(builder, thread, rows, x * width), width
 
 
+def _is_thin(problem: Matmul) -> bool:
+    return problem.split_k is None and min(problem.shape.columns, problem.shape.k) < PANEL
+
+
 def _suits_tma(problem: Matmul) -> bool:
-    """Threads copy a weight with rows of less than one panel several times faster than TMA does."""
-    shape = problem.shape
-    is_thin = problem.split_k is None and min(shape.columns, shape.k) < _THINNEST_FOR_TMA
-    return problem.has_tensor_maps and not is_thin
+    """Threads copy a thin product's tiles up to three times as fast as TMA does."""
+    return problem.has_tensor_maps and not _is_thin(problem)
 
 
 class _MatmulWriter:
@@ -139,6 +139,8 @@ def schedule_matmul(builder: Builder, problem: Matmul) -> None:
     tilings = ranked_tilings(builder.capabilities, shape, may_specialise=may_specialise)
     if statistics is not None:  # something has to multiply during such a long epilogue
         tilings.sort(key=lambda x: x.blocks_per_sm == 1 and not x.is_warp_specialised)
+    if _is_thin(problem) and shape.k <= 2 * TILE_K and tilings[0].uses_wgmma:
+        tilings.insert(0, SHALLOW_TILING)
     tiling = builder.choose(tilings)
     if tiling.is_warp_specialised:
         schedule_warp_specialised(builder, problem, tiling)

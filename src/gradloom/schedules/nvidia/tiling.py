@@ -78,6 +78,8 @@ HOPPER_TILINGS = (
     # wgmma's tiles have at least 128 rows here, so a small product fills more SMs with mma.sync.
     Tiling(64, 64, stages=4, blocks_per_sm=2, warp_columns=2),
 )
+# A thin product with one or two steps is all loads and epilogue, which more groups at once overlap.
+SHALLOW_TILING = Tiling(128, 64, stages=2, blocks_per_sm=3)
 WARP_SPECIALISED_TILINGS = (
     Tiling(128, 192, stages=4, blocks_per_sm=1, is_warp_specialised=True),
     Tiling(128, 128, stages=4, blocks_per_sm=1, is_warp_specialised=True),
