@@ -183,7 +183,7 @@ def test_stray_files_are_ignored_and_unreadable_pictures_named(tmp_path):
     bad = {
         "cut.jpg": (whole[:-100], "truncated"),
         "empty.png": (b"", "damaged"),
-        "phone.heic": (b"\0\0\0\x18ftypheic", "HEIC"),
+        "new.jxl": (b"\xff\x0a" + bytes(20), "JPEG XL"),
         "bomb.png": (png(100_000, 100_000, 1, 0), "128,000,000 pixels"),
         "large.png": (png(12_000, 12_000, 1, 0), "128,000,000 pixels"),
     }

@@ -35,6 +35,9 @@ def _option(usage: str, help: str, **limits: Any) -> Any:
     return typer.Option(name, metavar=metavar or None, help=help, show_default=False, **limits)
 
 
+_LABELS = _option("--labels FILE", "Pictures: a table of file names, and classes or numbers.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataFlags:
     """The flags that all three commands have."""
@@ -148,10 +151,11 @@ class TrainFlags(DataFlags):
     channels: Annotated[int | None, count_option("Pictures: 1 for grey, 3 for colour.")] = None
     no_flip: Annotated[bool, _option("--no-flip", "Pictures: never mirror them.")] = False
     no_shift: Annotated[bool, _option("--no-shift", "Pictures: never move them.")] = False
+    labels: Annotated[Path | None, _LABELS] = None
     limit: Annotated[int | None, count_option("Pictures: the most to take from a class.")] = None
 
     task: Annotated[
-        str | None, _option("--task NAME", "Table, NumPy: classification or regression.")
+        str | None, _option("--task NAME", "Table, NumPy, --labels: classification or regression.")
     ] = None
     ignore: Annotated[
         list[str] | None, _option("--ignore COLUMN", "Table: leave it out. May be repeated.")
@@ -229,6 +233,7 @@ class EvaluateFlags(DataFlags):
     model: ModelArgument
     data: DataArgument
     all: Annotated[bool, _option("--all", "Use all of DATA, even what was trained on.")] = False
+    labels: Annotated[Path | None, _LABELS] = None
     target: Annotated[
         str | None, _option("--target COLUMN", "The true answers, if the model does not name them.")
     ] = None

@@ -10,7 +10,8 @@ from gradloom import models, nn, optim
 from gradloom.data.images.examples import Pictures
 from gradloom.data.images.folder import MEAN, STD, PictureDataset
 from gradloom.errors import UsageError
-from gradloom.recipes.baselines import commonest_class
+from gradloom.nn.functional import cross_entropy, mse_loss
+from gradloom.recipes.baselines import commonest_class, training_mean
 from gradloom.recipes.job import Job
 from gradloom.recipes.networks import mlp
 from gradloom.recipes.overrides import Overrides
@@ -72,7 +73,7 @@ class ImageRecipe(Recipe):
         train, batch_size = self.dataset.train, overrides.batch_size or self.batch_size
         steps_in_epoch = -(-len(train) // batch_size)
         steps = overrides.length(steps_in_epoch, self.epochs * steps_in_epoch)
-        labels = self.dataset.preprocessing.labels
+        labels, answers = self.dataset.preprocessing.labels, self.dataset.validation.labels
         return Job(
             self.description,
             self.model,
@@ -80,7 +81,11 @@ class ImageRecipe(Recipe):
             self.optimizer(steps, overrides.lr),
             batch_size,
             steps,
-            commonest_class(train.labels, self.dataset.validation.labels, labels),
+            commonest_class(train.labels, answers, labels)
+            if labels
+            else training_mean(train.labels, answers),
+            loss=cross_entropy if labels else mse_loss,
+            metric="accuracy" if labels else "r2",
             # A length that was asked for is kept to, and only the best epoch is chosen.
             callbacks=[EarlyStopping(patience=steps if overrides.has_length else self.patience)],
             starts_trained=self._starts_trained,
@@ -113,7 +118,7 @@ def image_recipe(dataset: PictureDataset, network: nn.Module | str | None = None
         recipe = _recipe(network, dataset, f"the given {type(network).__name__}", pace)
         return dataclasses.replace(recipe, _starts_trained=is_trained)
     if network == "mlp":
-        model = mlp(dataset.preprocessing.shape, len(dataset.preprocessing.labels))
+        model = mlp(dataset.preprocessing.shape, dataset.preprocessing._outputs)
         return _recipe(model, dataset, "mlp", _FROM_SCRATCH)
     if network == "resnet18":
         return _fine_tuning(dataset)
@@ -137,7 +142,7 @@ def image_recipe(dataset: PictureDataset, network: nn.Module | str | None = None
 def _fine_tuning(dataset: PictureDataset) -> ImageRecipe:
     from gradloom.formats.pretrained import REPOSITORY, pretrained_resnet18
 
-    model = pretrained_resnet18(len(dataset.preprocessing.labels))
+    model = pretrained_resnet18(dataset.preprocessing._outputs)
     # Edges and textures are the same in all photographs, and their gradients cost the most.
     for layer in model.conv1, model.layer1, model.layer2:
         layer.freeze()
@@ -152,7 +157,7 @@ def _fine_tuning(dataset: PictureDataset) -> ImageRecipe:
 
 
 def _from_scratch(dataset: PictureDataset, reason: str) -> ImageRecipe:
-    shape, classes = dataset.preprocessing.shape, len(dataset.preprocessing.labels)
+    shape, classes = dataset.preprocessing.shape, dataset.preprocessing._outputs
     height, width, _ = shape
     wanted = max(round(math.log2(math.sqrt(height * width) / _LAST_MAP_SIDE)), 2)
     halvings = min(wanted, int(math.log2(min(height, width))))

@@ -147,7 +147,7 @@ def find_answers(
     return Predictions(
         result,
         probabilities,
-        None if labels is None else tuple(labels),
+        tuple(labels) if labels else None,
         files if len(files) == len(result) else None,
         unreadable,
         preprocessing.bounds(result) if isinstance(preprocessing, TablePreprocessing) else None,

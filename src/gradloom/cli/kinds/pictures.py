@@ -1,5 +1,6 @@
 """A folder with a subfolder of pictures for each class; to predict, any pictures."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -22,25 +23,40 @@ from gradloom.data.images.folder import (
     pictures_to_evaluate,
     read_folder,
 )
+from gradloom.data.images.listing import Listing
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.images.sorting import SORTED_PICTURES, require_outside, sort_images
+from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.wording import counted
 from gradloom.data.trained_examples import flattery_warnings
 from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, UsageError
 from gradloom.formats.trained_inputs import trained_inputs
 from gradloom.outputs import claiming
-from gradloom.recipes.evaluation import Evaluation, score_classifier
+from gradloom.recipes.evaluation import Evaluation, score_classifier, score_numbers
 from gradloom.recipes.image import image_recipe
 from gradloom.recipes.job import Job
 from gradloom.recipes.saved import output_count, taking_images, wrong_data
 from gradloom.train.checkpoints.file import read_outline
 from gradloom.train.checkpoints.fingerprint import is_same_data
+from gradloom.train.metrics.reports import targets_and_outputs
+
+_READ_OPTIONS = [field.name for field in dataclasses.fields(ReadOptions)]
 
 
 class Pictures(Kind):
     name = "pictures"
-    own_flags = ("image_size", "channels", "no_flip", "no_shift", "limit", "sort_into")
+    own_flags = (
+        "image_size",
+        "channels",
+        "no_flip",
+        "no_shift",
+        "limit",
+        "sort_into",
+        "labels",
+        "task",
+        *_READ_OPTIONS,
+    )
 
     def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
         path = Path(flags.data)
@@ -57,6 +73,7 @@ class Pictures(Kind):
         read = functools.partial(
             read_folder,
             _folder_of_classes(flags.data),
+            listing=_listing(flags),
             size=_size(flags.image_size),
             channels=flags.channels,
             flip=not flags.no_flip,
@@ -64,7 +81,7 @@ class Pictures(Kind):
             limit=flags.limit,
             seed=flags.seed,
         )
-        known = None if saved is None else _classifier_preprocessing(saved, flags)
+        known = None if saved is None else _picture_preprocessing(saved, flags)
         dataset = read(preprocessing=known, may_add_ranges=True)
         preprocessing = dataset.preprocessing
         if saved is not None:
@@ -80,9 +97,9 @@ class Pictures(Kind):
 
     def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:
         model = taking_images(model)
-        preprocessing = _classifier_preprocessing(model, flags)
+        preprocessing = _picture_preprocessing(model, flags)
         pictures, part, unreadable = pictures_to_evaluate(
-            _folder_of_classes(flags.data), preprocessing, everything=flags.all
+            _folder_of_classes(flags.data), preprocessing, _listing(flags), everything=flags.all
         )
         if unreadable:
             tell(f"Warning: {describe_unreadable(unreadable.items())}")
@@ -91,6 +108,10 @@ class Pictures(Kind):
                 *flattery_warnings(preprocessing.split, first_channel(pictures.pixels), "pictures")
             )
         subject = f"{counted(len(pictures), 'picture')}: {part}"
+        if not preprocessing.labels:
+            targets, outputs = targets_and_outputs(model, pictures, **flags.running)
+            truth, answers = preprocessing.answers(targets), preprocessing.answers(outputs)
+            return score_numbers(subject, truth, answers, targets, outputs)
         return score_classifier(subject, model, pictures, preprocessing.labels, **flags.running)
 
     def answers(self, flags: PredictFlags, model: nn.Module) -> Answers:
@@ -110,7 +131,8 @@ class Pictures(Kind):
             found = predictions(model, flags.data, flags)
             results = raw_columns(model, found.answers.astype(np.float32), flags)  # None is NaN
         else:
-            _classifier_preprocessing(model, flags)
+            if not _picture_preprocessing(model, flags).labels:
+                flags.refuse(["sort_into"], f"needs classes, but {flags.model} gives one number")
             found = predictions(model, flags.data, flags)
             results = result_columns(found.answers, found.probabilities, found.labels, flags)
         assert found.files is not None
@@ -128,8 +150,18 @@ class _RawOutputs(ImagePreprocessing):
     def answers(self, outputs: Array) -> Array:
         return outputs
 
-    def probabilities(self, outputs: Array) -> None:  # type: ignore[override]
+    def probabilities(self, outputs: Array) -> None:
         return None
+
+
+def _listing(flags: TrainFlags | EvaluateFlags) -> Listing | None:
+    if flags.labels is None:
+        flags.refuse(
+            ["task", *_READ_OPTIONS], "is for a table. Name one of file names with --labels"
+        )
+        return None
+    options = ReadOptions(**flags.given(_READ_OPTIONS))
+    return Listing(flags.labels, flags.sole_target, getattr(flags, "task", None), options)
 
 
 def _resumes_other_data(flags: TrainFlags, dataset: PictureDataset) -> bool:
@@ -161,7 +193,7 @@ def _size(text: str | None) -> tuple[int, int] | None:
     return int(match[2] or match[1]), int(match[1])
 
 
-def _classifier_preprocessing(
+def _picture_preprocessing(
     model: nn.Module, flags: TrainFlags | EvaluateFlags | PredictFlags
 ) -> ImagePreprocessing:
     preprocessing = model.preprocessing

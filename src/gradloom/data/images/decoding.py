@@ -27,7 +27,7 @@ Picture: TypeAlias = "Path | Image"
 
 MOST_PIXELS = 128_000_000  # a file of a few kilobytes can declare billions
 # Content decides the format. Pillow knows many more, and runs other programs for some.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _ORIENTATION_TAG = 0x0112
 _TURNS = {
@@ -134,9 +134,11 @@ def _quietly() -> Iterator[None]:
 
 @functools.cache
 def _known_formats() -> list[str]:
+    import pillow_heif
     from PIL import Image
 
     Image.init()
+    pillow_heif.register_heif_opener()
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
@@ -161,7 +163,7 @@ def _opened(picture: Picture) -> Iterator["Image"]:
     except Image.DecompressionBombError:
         raise DataError(too_large) from None
     except UnidentifiedImageError:
-        raise DataError("it is damaged, or in a format such as HEIC; save it as JPEG") from None
+        raise DataError("it is damaged, or in a format such as JPEG XL; save it as JPEG") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds for a damaged file
         raise DataError(getattr(error, "strerror", None) or f"it is damaged ({error})") from None
 

@@ -31,7 +31,9 @@ class Pictures(Rows):
     ) -> None:
         super().__init__([pixels], labels)
         self.pixels = pixels  # uint8 [count, height, width, channels]
-        self.labels = labels  # int32 positions in preprocessing.labels
+        self.labels = (
+            labels  # int32 positions in preprocessing.labels, or scaled numbers [count, 1]
+        )
         self.files = list(files)
         self.preprocessing = preprocessing
         self.flip = flip

@@ -14,11 +14,11 @@ from gradloom.errors import DataError
 # The files of each class, by the class's name.
 Classes: TypeAlias = dict[str, list[Path]]
 
-# The last row cannot be decoded, but must be named as skipped rather than passed over.
+# The last cannot be decoded, but must be named as skipped rather than passed over.
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif"),
-    *(".jp2", ".pbm", ".pgm", ".ppm", ".pnm"),
-    *(".heic", ".heif", ".jxl"),
+    *(".heic", ".heif", ".hif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm"),
+    ".jxl",
 }
 # How JPEG, PNG, GIF and WebP begin. Browsers save these without a suffix at times.
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
@@ -46,7 +46,7 @@ def find_pictures(folder: Path) -> list[Path]:
     files = list(_walk(folder, ()))
     if not files:
         raise DataError(
-            f"{folder} has no pictures. It needs JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF files."
+            f"{folder} has no pictures. It needs files such as JPEG, PNG, HEIC, WebP or TIFF."
         )
     return files
 
@@ -74,10 +74,11 @@ def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class ClassFolders:
-    """A folder with a subfolder for each class."""
+    """A folder's pictures by class. If they have `numbers` instead, all are of one class."""
 
     folder: Path
     classes: Classes
+    numbers: dict[Path, float] | None = None
 
     @property
     def files(self) -> list[Path]:
@@ -117,7 +118,8 @@ def find_parts(folder: Path, files: list[Path]) -> dict[str, ClassFolders]:
         place = folder / next(iter(subfolders), "")
         raise DataError(
             f"The pictures in {place} have no classes. Put them in a subfolder for each class, "
-            f"such as {place / 'cats'} and {place / 'dogs'}, or name the folder above."
+            f"such as {place / 'cats'} and {place / 'dogs'}, name the folder above, or "
+            "give a table of their names with --labels FILE (in Python, labels=)."
         )
     return {"train": _part(folder, files)}
 

@@ -1,4 +1,4 @@
-"""A folder with a subfolder for each class, as data for a classifier."""
+"""A folder of pictures as training data. Subfolders or a table give their answers."""
 
 import hashlib
 import math
@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradloom.backends.host import free_host_memory
+from gradloom.data.arrays.scaling import Scaling
 from gradloom.data.dataset import Dataset
 from gradloom.data.images.decoding import (
     describe_unreadable,
@@ -23,6 +24,7 @@ from gradloom.data.images.decoding import (
 from gradloom.data.images.depth import Ranges, describe_ranges
 from gradloom.data.images.examples import Pictures
 from gradloom.data.images.files import ClassFolders, find_parts, find_pictures
+from gradloom.data.images.listing import Listing, listed_pictures
 from gradloom.data.images.pixels import ImagePreprocessing
 from gradloom.data.splitting import held_out_fraction, shuffled, stratified_split
 from gradloom.data.trained_examples import (
@@ -59,6 +61,7 @@ class _Decoded(NamedTuple):
     pixels: Array
     classes: Array  # of strings: the name of each picture's subfolder
     files: Array  # of paths
+    numbers: Array  # NaN for pictures that have a class
 
     def rows(self, positions: Array) -> "_Decoded":
         return _Decoded(*(column[positions] for column in self))
@@ -76,6 +79,9 @@ class _Decoded(NamedTuple):
 def images(
     folder: str | os.PathLike[str],
     *,
+    labels: Any = None,
+    target: str | None = None,
+    task: str | None = None,
     size: Size = None,
     channels: int | None = None,
     flip: bool = True,
@@ -86,13 +92,19 @@ def images(
 ) -> PictureDataset:
     """The pictures in a folder that has a subfolder for each class, decoded once.
 
+    Instead of subfolders, `labels` may be a table of file names whose column `target` has each
+    picture's class or number; `task` is as for `gl.data.table`.
+
     `size` is a side or (height, width), and `channels` is 1 for grey or 3 for colour. `flip` and
     `shift` change the pictures at random in each training step. `limit` is the most pictures to
     take from a class. With a trained model's `preprocessing`, the pictures get that model's shape
     and label numbers.
     """
+    if labels is None and (target or task):
+        raise UsageError("target and task are for a table of file names. Pass it as labels=.")
     dataset = read_folder(
         Path(folder),
+        listing=None if labels is None else Listing(labels, target, task),
         size=size,
         channels=channels,
         flip=flip,
@@ -109,6 +121,7 @@ def images(
 def read_folder(
     folder: Path,
     *,
+    listing: Listing | None = None,
     size: Size = None,
     channels: int | None = None,
     flip: bool = True,
@@ -125,7 +138,7 @@ def read_folder(
     if limit is not None and (type(limit) is not int or limit < 1):
         raise UsageError(f"limit is a number of pictures from 1 up, or None, but got {limit!r}.")
     files = find_pictures(folder)
-    parts = find_parts(folder, files)
+    parts, table_notes = _parts(folder, files, listing, preprocessing)
     train_part, held_out_part = parts["train"], parts.get("validation") or parts.get("test")
     shape = _shape(train_part, size, channels, preprocessing)
     fingerprint = _fingerprint(train_part)
@@ -170,8 +183,10 @@ def read_folder(
     preprocessing = preprocessing._replace(
         split=split | trained.after_training_on(train.hashes()), value_ranges=ranges
     )
+    if train_part.numbers:  # an angle or a position would change with the picture
+        flip = shift = False
     examples = _examples(train, preprocessing, flip=flip, shift=shift)
-    lines = [*_describe(examples), *notes, *_note_left_over(files, parts)]
+    lines = [*_describe(examples), *table_notes, *notes, *_note_left_over(files, parts)]
     if unreadable:
         lines.append(describe_unreadable(unreadable.items()))
     return PictureDataset(
@@ -181,6 +196,23 @@ def read_folder(
         description="\n".join(lines),
         unreadable=unreadable,
     )
+
+
+def _parts(
+    folder: Path, files: list[Path], listing: Listing | None, known: ImagePreprocessing | None
+) -> tuple[dict[str, ClassFolders], list[str]]:
+    """The parts by their role, and notes on the table. A trained model decides the task."""
+    if listing is None:
+        if known and known.target_scaling:
+            raise DataError(
+                f"The model predicts a number, which the subfolders of {folder} do not give. Pass "
+                "a table of file names and numbers with --labels FILE (in Python, labels=)."
+            )
+        return find_parts(folder, files), []
+    if known:
+        listing = listing._replace(task="classification" if known.labels else "regression")
+    part, notes = listed_pictures(folder, files, listing)
+    return {"train": part}, notes
 
 
 def first_channel(pixels: Array) -> Array:
@@ -195,10 +227,14 @@ def as_first_released(preprocessing: ImagePreprocessing) -> ImagePreprocessing:
 
 
 def pictures_to_evaluate(
-    folder: Path, preprocessing: ImagePreprocessing, *, everything: bool = False
+    folder: Path,
+    preprocessing: ImagePreprocessing,
+    listing: Listing | None,
+    *,
+    everything: bool = False,
 ) -> tuple[Pictures, str, dict[Path, str]]:
     """What a model has not trained on, or `everything`; its description; what was unreadable."""
-    parts = find_parts(folder, find_pictures(folder))
+    parts, _ = _parts(folder, find_pictures(folder), listing, preprocessing)
     part = parts.get("test") or parts.get("validation") or parts["train"]
     split, shape, ranges = preprocessing.split, preprocessing.shape, preprocessing.value_ranges
     unreadable: dict[Path, str] = {}
@@ -290,7 +326,8 @@ def _decode(
     if len(reasons) == len(files):
         skipped = describe_unreadable(unreadable.items())
         raise DataError(f"{part.folder} has no usable picture. {skipped}")
-    decoded = _Decoded(pixels, classes, files)
+    numbers = np.array([part.numbers[x] if part.numbers else np.nan for x in files])
+    decoded = _Decoded(pixels, classes, files, numbers)
     if reasons:
         decoded = decoded.rows(np.delete(np.arange(len(files)), list(reasons)))
     return decoded, ranges
@@ -311,7 +348,7 @@ def _new_preprocessing(
     part: ClassFolders, decoded: _Decoded, channels: int | None, unreadable: dict[Path, str]
 ) -> ImagePreprocessing:
     labels = sorted(set(decoded.classes))
-    if len(labels) == 1:
+    if len(labels) == 1 and not part.numbers:
         skipped = f" {describe_unreadable(unreadable.items())}" if unreadable else ""
         raise DataError(
             f"{part.folder} has pictures of one class only, {labels[0]!r}, so there is nothing to "
@@ -321,6 +358,9 @@ def _new_preprocessing(
         are_grey = all((picture == picture[..., :1]).all() for picture in decoded.pixels)
         channels = 1 if are_grey else 3
     shape = (*decoded.pixels.shape[1:3], channels)
+    if part.numbers:
+        scaling = Scaling.measured(decoded.numbers, 1)
+        return ImagePreprocessing(shape, (), MEAN[channels], STD[channels], target_scaling=scaling)
     return ImagePreprocessing(shape, labels, MEAN[channels], STD[channels])
 
 
@@ -369,9 +409,9 @@ def _digests(pixels: Array) -> list[bytes]:
     return [hashlib.sha256(picture.tobytes()).digest() for picture in pixels]
 
 
-def _examples(
-    decoded: _Decoded, preprocessing: ImagePreprocessing, *, flip: bool = False, shift: bool = False
-) -> Pictures:
+def _targets(decoded: _Decoded, preprocessing: ImagePreprocessing) -> Array:
+    if preprocessing.target_scaling:
+        return Scaling(preprocessing.target_scaling).apply(decoded.numbers[:, None])
     names = [str(label) for label in preprocessing.labels]
     numbers = {name: number for number, name in enumerate(names)}
     for name, file in zip(decoded.classes, decoded.files, strict=True):
@@ -385,20 +425,32 @@ def _examples(
                 f"{reprlib.repr(names)}. Rename or remove its folder, or train on that class too."
             )
         numbers[name] = numbers[alike[0]]
-    labels = np.array([numbers[name] for name in decoded.classes], np.int32)
+    return np.array([numbers[name] for name in decoded.classes], np.int32)
+
+
+def _examples(
+    decoded: _Decoded, preprocessing: ImagePreprocessing, *, flip: bool = False, shift: bool = False
+) -> Pictures:
+    labels = _targets(decoded, preprocessing)
     pixels = np.ascontiguousarray(decoded.pixels[..., : preprocessing.shape[2]])
     return Pictures(pixels, labels, list(decoded.files), preprocessing, flip=flip, shift=shift)
 
 
-def _describe(train: Pictures) -> list[str]:
-    height, width, channels = train.preprocessing.shape
-    labels = train.preprocessing.labels
+def _describe_answers(train: Pictures) -> str:
+    if not (labels := train.preprocessing.labels):
+        numbers = train.preprocessing.answers(train.labels)
+        return f"A number for each picture, from {numbers.min():.5g} to {numbers.max():.5g}."
     counts = np.bincount(train.labels, minlength=len(labels))
     classes = [f"{label} ({count:,})" for label, count in zip(labels, counts, strict=True)]
     if len(classes) > _CLASSES_SHOWN:
         classes[_CLASSES_SHOWN:] = ["..."]
+    return f"{len(labels):,} classes: {', '.join(classes)}"
+
+
+def _describe(train: Pictures) -> list[str]:
+    height, width, channels = train.preprocessing.shape
     return [
-        f"{len(labels):,} classes: {', '.join(classes)}",
+        _describe_answers(train),
         f"{len(train):,} pictures to train on, {width} wide and {height} high, in "
         f"{'grey' if channels == 1 else 'colour'}.",
     ]

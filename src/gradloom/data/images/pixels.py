@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradloom.data.arrays.scaling import Scaling
 from gradloom.data.images.decoding import Picture, describe_unreadable, read_pictures
 from gradloom.data.images.depth import Extremes, Ranges, as_bytes, checked_ranges, range_for
 from gradloom.data.images.files import find_pictures
@@ -27,12 +28,12 @@ class ImagePreprocessing(Preprocessing):
     The model gets (pixel - mean) / std for each channel, with pixels from 0 to 1. `value_ranges`
     gives black and white for pictures of more than 8 bits, as in {"integer": (0, 4095)}. `split` is
     what `gl.data.images` needs to hold out the same pictures again, and none that the model has
-    learnt.
+    learnt. A model that predicts a number has no labels, and a `target_scaling` instead.
     """
 
     kind = "images"
     fields = ("shape", "labels")
-    optional_fields = ("mean", "std", "value_ranges", "split")
+    optional_fields = ("mean", "std", "value_ranges", "split", "target_scaling")
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class ImagePreprocessing(Preprocessing):
         *,
         value_ranges: Ranges | None = None,
         split: dict[str, Any] | None = None,
+        target_scaling: dict[str, list[float]] | None = None,
     ) -> None:
         is_shape = holds_only(shape, int) and len(shape) == 3 and min(shape) > 0
         if not is_shape or math.prod(shape) > INT32_MAX:
@@ -51,7 +53,8 @@ class ImagePreprocessing(Preprocessing):
                 f"{reprlib.repr(shape)}."
             )
         is_uniform = holds_only(labels, int) or holds_only(labels, str)
-        if not (is_uniform and 0 < len(labels) == len(set(labels))):
+        is_numeric = target_scaling is not None
+        if not (is_uniform and len(labels) == len(set(labels)) and is_numeric != bool(len(labels))):
             raise DataError(
                 "Labels are a list with a distinct name for each class, all strings or all "
                 f"integers, but got {reprlib.repr(labels)}."
@@ -62,6 +65,11 @@ class ImagePreprocessing(Preprocessing):
         self.std = _for_each_channel("std", std, shape[2], above=0)
         self.value_ranges = checked_ranges(value_ranges)
         self.split = _checked_split(split)
+        self.target_scaling = None if target_scaling is None else Scaling(target_scaling).config
+
+    @property
+    def _outputs(self) -> int:
+        return len(self.labels) or 1
 
     def to_config(self) -> dict[str, Any]:
         config = {
@@ -72,6 +80,7 @@ class ImagePreprocessing(Preprocessing):
             "std": self.std and list(self.std),
             "value_ranges": {kind: list(x) for kind, x in self.value_ranges.items()} or None,
             "split": self.split,
+            "target_scaling": self.target_scaling,
         }
         return {name: value for name, value in config.items() if value is not None}
 
@@ -142,11 +151,13 @@ class ImagePreprocessing(Preprocessing):
         return images
 
     def answers(self, outputs: Array) -> Array:
-        """The likeliest label of each image."""
+        """The likeliest label of each image, or its number."""
+        if self.target_scaling:
+            return Scaling(self.target_scaling).undo(outputs)[:, 0]
         return likeliest(outputs, self.labels)
 
-    def probabilities(self, outputs: Array) -> Array:
-        return softmax(outputs)
+    def probabilities(self, outputs: Array) -> Array | None:
+        return softmax(outputs) if self.labels else None
 
     def __repr__(self) -> str:
         given = {name: getattr(self, name) for name in ("shape", "labels", "mean", "std")}
