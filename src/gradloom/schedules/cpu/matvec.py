@@ -26,7 +26,8 @@ from gradloom.schedules.problems import (
 
 _ROWS_AT_ONCE = 4  # they share each load of the vector, and their sums do not wait for each other
 _FEWEST_TASK_ROWS = 64  # so that preparing the vector is a small part of a task
-_TASKS_A_PROCESSOR = 4
+_MOST_TASK_ROWS = 512  # so that a core which falls behind can be helped
+_TASKS_A_PROCESSOR = 2
 _PREFETCH_BYTES = 4096  # how far ahead
 _LINE_BYTES = 64
 
@@ -39,7 +40,9 @@ def schedule_matvec(builder: Builder, problem: Matvec) -> None:
     rows, k, dtype = problem.rows, problem.k, problem.matrices[0].dtype
     at_once = math.gcd(rows, max(_ROWS_AT_ONCE // len(problem.matrices), 1))
     share = ceiling_divide(rows, _TASKS_A_PROCESSOR * builder.capabilities.processors)
-    task_rows = round_up(max(share, _FEWEST_TASK_ROWS), builder.capabilities.lanes)
+    task_rows = round_up(
+        min(max(share, _FEWEST_TASK_ROWS), _MOST_TASK_ROWS), builder.capabilities.lanes
+    )
     task, _ = builder.launch(ceiling_divide(rows, task_rows))
     vector = problem.prepare(functools.partial(_reduce, builder, k))
     scratch = builder.array(k)
@@ -79,14 +82,19 @@ def _reduce(
     return across_lanes(builder, reduction, total.get())
 
 
-def _prefetch(builder: Builder, streams: Sequence[Stream], word: Index, row_bytes: int) -> None:
-    """The processor's own prefetching loses track of several short rows."""
-    at_once = len({row for _, row in streams})
-    ahead = round_up(ceiling_divide(_PREFETCH_BYTES, row_bytes), at_once)
+def _prefetch(builder: Builder, streams: Sequence[Stream], step: Index, weights: int) -> None:
+    """Asks for as many lines, further on, as a step of so many `weights` a row uses up.
+
+    A block's rows are walked side by side, which the processor's own prefetching cannot follow.
+    These requests go through memory in order.
+    """
+    rows = list(dict.fromkeys(row for _, row in streams))
     with builder.prefetching():
-        for matrix, row in streams:
-            element = word * (4 // matrix.dtype.size)
-            matrix.load(row + ahead, element)
+        for matrix in (matrix for matrix, row in streams if row == rows[0]):
+            size = matrix.dtype.size
+            elements = len(rows) * (weights // NIBBLES if matrix.dtype is DType.INT32 else weights)
+            for offset in range(0, elements, _LINE_BYTES // size):
+                matrix.load(rows[0], step * elements + offset + _PREFETCH_BYTES // size)
 
 
 def _plain_terms(
@@ -95,12 +103,8 @@ def _plain_terms(
     """For floats, and for int8 with a scale for each group."""
     lanes, first = builder.capabilities.lanes, streams[0][0]
     step = MATVEC_ALIGNMENT
-    step_bytes = step * first.dtype.size
     for number in builder.loop(k // step):
-        for offset in range(0, step_bytes, _LINE_BYTES):
-            _prefetch(
-                builder, streams, number * (step_bytes // 4) + offset // 4, k * first.dtype.size
-            )
+        _prefetch(builder, streams, number, step)
         columns = [number * step + n + lane(lanes) for n in range(0, step, lanes)]
         factors = [builder.load(vector, column) for column in columns]
         if first.group_size is None:
@@ -149,7 +153,7 @@ def _nibble_terms(builder: Builder, vector: Buffer, k: int, lanes: int) -> Terms
 
     def terms(streams: Sequence[Stream]) -> Iterator[list[tuple[Value, Value]]]:
         for number in builder.loop(k // block):
-            _prefetch(builder, streams, number * lanes, k // 2)
+            _prefetch(builder, streams, number, block)
             words = [matrix.load(row, number * lanes + lane(lanes)) for matrix, row in streams]
             dots = [builder.load(factors, place(number, NIBBLES))] * len(streams)
             for j in range(NIBBLES):
