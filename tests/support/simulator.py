@@ -418,7 +418,7 @@ class Simulator(CompiledDevice):
         values.view(np.uint8)[:] = block.handle[: values.nbytes]
 
     def copy_block(self, source, target):
-        target.handle[:] = source.handle
+        target.handle[: source.size] = source.handle[: source.size]
 
     def wait(self):
         """Nothing runs in the background."""
