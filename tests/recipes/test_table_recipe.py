@@ -170,6 +170,15 @@ def test_folds_in_time_train_on_the_past_alone():
     ]
 
 
+def test_in_time_the_baseline_of_each_fold_knows_only_its_past():
+    frame = flats(120).assign(week=np.arange(120), price=lambda x: x.price + 20 * x.week)
+    frame.to_csv("t.csv", index=False)
+    told = succeed("train t.csv --target price --model mlp --steps 2 --folds 2").err
+    prices = frame.price.to_numpy()
+    scores = [metrics.r2_score(prices[n : n + 40], [prices[:n].mean()] * 40) for n in (40, 80)]
+    assert f"against {np.mean(scores):.4f} for always" in told
+
+
 def test_the_score_of_folds_foretells_that_on_new_rows():
     flats(300).to_csv("t.csv", index=False)
     flats(2000, seed=1).to_csv("new.csv", index=False)

@@ -96,20 +96,21 @@ def _measured(
     targets = pooled(folds) if folds else held_out
     scores, metric, lines = scores_of(targets), targets[0].metric, []
     interval = confidence_interval(targets[0]) if len(targets) == 1 else None
+    averaged = [targets]
     if folds:
         each = [scores_of(fold) for fold in folds]
         split = dataset.preprocessing.split
         if split is not None and split.rule == "time":
             # Pooled periods would credit the model with the differences between them.
             scores = {x: float(np.mean([own.get(x, scores[x]) for own in each])) for x in scores}
-            interval = interval_of_mean([own[metric] for own in each])
+            averaged, interval = folds, interval_of_mean([own[metric] for own in each])
         lines.append(notes.of_folds(metric, [own[metric] for own in each]))
     if len(targets) == 1:
         lines += notes.of_imbalance(targets[0], scores)
         lines.append(notes.uncertainty(metric, interval))
     printed = {f"val_{x}": score for x, score in scores.items() if x.split("[")[0] in _PRINTED}
     # The run's own baseline is for one target on the held-out rows.
-    verdict = notes.verdict(dataset, targets, scores) if folds or len(targets) > 1 else None
+    verdict = notes.verdict(averaged, scores) if folds or len(targets) > 1 else None
     ends = interval or (math.nan, math.nan)
     return Conclusion(lines, printed, None, ends if len(targets) == 1 else None, verdict)
 

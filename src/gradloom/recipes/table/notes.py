@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gradloom.data.tables.assembly import OtherUse, TableDataset
+from gradloom.data.tables.assembly import OtherUse
 from gradloom.data.tables.split_record import Split
 from gradloom.data.tables.targets import ClassTarget
 from gradloom.data.tables.wording import listed, option, shown
-from gradloom.recipes.baselines import METRIC_NAMES, commonest_class, training_mean
-from gradloom.recipes.table.scores import Answered, rare_class, truths_in
+from gradloom.recipes.baselines import METRIC_NAMES, Baseline, commonest_class, training_mean
+from gradloom.recipes.table.scores import Answered, rare_class
 
 
 def _held_out(split: Split) -> str:
@@ -65,16 +65,20 @@ def other_use(use: OtherUse, metric: str, score: float) -> str:
     )
 
 
-def verdict(dataset: TableDataset, targets: Sequence[Answered], scores: Mapping[str, float]) -> str:
-    """Each target's score beside that of the trivial answer on the same rows."""
+def verdict(parts: Sequence[list[Answered]], scores: Mapping[str, float]) -> str:
+    """Each target's score beside that of the trivial answer. Both are means over the `parts`."""
     lines = []
-    for one, trained in zip(targets, truths_in(dataset.preprocessing, dataset.train), strict=True):
-        if isinstance(one.target, ClassTarget):
-            baseline = commonest_class(trained, one.truth, one.target.labels)
-        else:
-            baseline = training_mean(trained, one.truth)
-        if len(targets) == 1:
-            return baseline.verdict(one.metric, scores[one.metric])
-        score = scores[f"{one.metric}[{one.target.name}]"]
-        lines.append(f"{shown(one.target.name)}: {baseline.verdict(one.metric, score)}")
+    for same in zip(*parts, strict=True):
+        each, metric, name = list(map(_baseline, same)), same[0].metric, same[0].target.name
+        score = float(np.mean([x.score for x in each]))
+        baseline = Baseline(score, each[-1].answer, sum(x.examples for x in each))
+        if len(parts[0]) == 1:
+            return baseline.verdict(metric, scores[metric])
+        lines.append(f"{shown(name)}: {baseline.verdict(metric, scores[f'{metric}[{name}]'])}")
     return "\n".join(lines)
+
+
+def _baseline(one: Answered) -> Baseline:
+    if isinstance(one.target, ClassTarget):
+        return commonest_class(one.trained, one.truth, one.target.labels)
+    return training_mean(one.trained, one.truth)

@@ -27,6 +27,7 @@ class Answered(NamedTuple):
     truth: Array  # class ids, with -1 for a class that the model lacks, or numbers in their units
     given: Array  # logits [rows, classes], or numbers in their units
     clusters: Array  # for each row, a number that it shares with the rows it resembles
+    trained: Array = np.zeros(0)  # the truth of the training rows, which gives the trivial answer
 
     @property
     def metric(self) -> str:
@@ -64,7 +65,9 @@ def validate(
 ) -> list[Answered]:
     known, rows = dataset.preprocessing, dataset.validation
     outputs = targets_and_outputs(model, rows, batch_size=batch_size, precision=precision)[1]
-    return answered(known, truths_in(known, rows), outputs, dataset.clusters)
+    targets = answered(known, truths_in(known, rows), outputs, dataset.clusters)
+    pairs = zip(targets, truths_in(known, dataset.train), strict=True)
+    return [one._replace(trained=trained) for one, trained in pairs]
 
 
 def pooled(parts: Sequence[list[Answered]]) -> list[Answered]:
