@@ -133,7 +133,8 @@ def test_a_text_s_model_is_sized_to_the_device_and_has_dropout_if_it_rereads(tmp
         return [getattr(model, name) for name in ("layers", "heads", "width", "context", "dropout")]
 
     assert shape("cpu") == [4, 4, 128, 64, 0.0]
-    assert shape("discrete") == [6, 6, 384, 256, 0.2]
+    assert shape("discrete") == [6, 6, 384, 256, 0.1]
+    assert shape("discrete", 5000) == [6, 6, 384, 256, 0.2]
     assert shape("discrete", 2000, 12, layers=4, width=128, context=64) == [4, 4, 128, 64, 0.0]
 
 

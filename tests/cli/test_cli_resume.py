@@ -87,6 +87,19 @@ def test_flipped_pictures_and_text_resume_to_the_same_bytes(line):
     assert Path("m").read_bytes() == Path("whole").read_bytes()
 
 
+def test_a_text_run_of_the_first_release_goes_on_with_its_own_model_and_optimizer():
+    line = "train t.txt --epochs 4 --layers 1 --width 8 --heads 2 --context 8"
+    Path("t.txt").write_text("".join(f"{n} green bottles\n" for n in range(20)))
+    with pytest.MonkeyPatch.context() as patch:
+        # The settings of that release's checkpoints do not name a recipe.
+        patch.setattr("gradloom.cli.kinds.text.resumed_settings", lambda flags: {})
+        succeed(f"{line} --out whole")
+        assert interrupted(f"{line} --out m").code == 130
+    assert "Resuming from" in succeed(f"{line} --out m --resume").err
+    assert Path("m").read_bytes() == Path("whole").read_bytes()
+    assert type(gl.load("m")) is gl.models.GPT
+
+
 @pytest.mark.parametrize("moment", ["save", "print_results"])
 def test_a_run_killed_while_or_after_its_model_is_saved_takes_no_more_steps(moment):
     expected = results(f"{TRAIN} --out whole")

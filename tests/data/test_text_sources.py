@@ -84,6 +84,7 @@ def test_a_table_gives_the_chats_that_its_records_give():
         write("other.csv", table(["Frage", "Antwort"], PAIRS, ";"), "utf-16"),
         write("reversed.tsv", table(["Answer", "Asked"], reversed_pairs, "\t")),
         write("wide.csv", table(["id", "Response", "Prompt"], numbered)),
+        write("gap.csv", table(["question", "answer"], [*PAIRS[:3], ("", "stray"), *PAIRS[3:]])),
         {"q": [q for q, _ in PAIRS], "a": [a for _, a in PAIRS]},
         json.loads(Path("qa.json").read_text()),
     ):

@@ -1,8 +1,8 @@
 """`gl.text_recipe`: a new GPT, sized to the device and the text, or more training for one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradloom import nn, optim
 from gradloom.backends.choice import current_device
@@ -28,7 +28,10 @@ RECIPE_SETTING = "the text recipe"
 _FEWEST_STEPS = 200
 _WARMUP_STEPS, _MUON_WARMUP_STEPS = 100, 40
 _FALLING_SHARE = 0.7  # of a run with Muon, over which its rate falls to zero
-_MUON_DECAY = 1.0
+# Weight decay works against learning a text by heart, so it is set by the pass and not by the step:
+# rate times decay, summed over the steps of one pass, is this much.
+_DECAY_IN_A_PASS = 0.5
+_LEAST_DECAY, _MOST_DECAY = 0.02, 1.0
 _NEWTON_SCHULZ_STEPS = 3  # which train these models as well as five do
 
 
@@ -52,7 +55,8 @@ _SIZES: dict[DeviceKind, TextSize] = {
 
 
 class _Method(NamedTuple):
-    optimizer: Callable[[nn.Module, float, int], optim.Optimizer]
+    """The defaults that depend on the optimizer."""
+
     rate: float
     most_passes: int  # over the text, in a run of the default length
     # A model that rereads its text starts to learn it by heart. These are pairs of a number of
@@ -60,13 +64,16 @@ class _Method(NamedTuple):
     dropouts: tuple[tuple[int, float], ...]
 
 
-def muon_optimizer(model: nn.Module, peak: float, steps: int) -> optim.Optimizer:
+def muon_optimizer(
+    model: nn.Module, peak: float, steps: int, steps_in_epoch: int
+) -> optim.Optimizer:
     """Muon for the matrices of the blocks. The rate rises, holds, and falls in a line to zero."""
     assert isinstance(model, Decoder)
     hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
     others = [p for p in model.parameters() if not any(p is matrix for matrix in hidden)]
-    groups = [
-        {"params": hidden, "muon": True, "weight_decay": _MUON_DECAY},
+    decay = min(max(_DECAY_IN_A_PASS / (peak * steps_in_epoch), _LEAST_DECAY), _MOST_DECAY)
+    groups: list[dict[str, Any]] = [
+        {"params": hidden, "muon": True, "weight_decay": decay},
         {"params": [p for p in others if p.ndim >= 2], "weight_decay": 0.1},
         {"params": [p for p in others if p.ndim < 2]},
     ]
@@ -91,8 +98,8 @@ def text_optimizer(model: nn.Module, peak: float, steps: int) -> optim.AdamW:
     return optim.AdamW(groups, lr=schedule, betas=(0.9, 0.99), max_grad_norm=1.0)
 
 
-_MUON = _Method(muon_optimizer, 4e-3, 15, ((3, 0.1), (8, 0.2)))
-_ADAMW = _Method(text_optimizer, 1e-3, 30, ((10, 0.2),))  # for any model that the user brings
+_MUON = _Method(8e-3, 10, ((3, 0.1), (12, 0.2)))
+_ADAMW = _Method(1e-3, 30, ((10, 0.2),))  # for any model that the user brings
 
 
 @dataclass(eq=False)
@@ -112,11 +119,16 @@ class TextRecipe(Recipe):
             due = (share for passes, share in method.dropouts if steps > passes * steps_in_epoch)
             _set_dropout(self.model, max(due, default=0.0))
             self.description = _describe(self.model)
+        peak = overrides.lr or method.rate
+        if method is _MUON:
+            optimizer = muon_optimizer(self.model, peak, steps, steps_in_epoch)
+        else:
+            optimizer = text_optimizer(self.model, peak, steps)
         return Job(
             self.description,
             self.model,
             self.dataset,
-            method.optimizer(self.model, overrides.lr or method.rate, steps),
+            optimizer,
             batch_size,
             steps,
             token_baseline(self.dataset),

@@ -46,8 +46,8 @@ class Text(Kind):
         shaping, tuning = flags.given(_SHAPING), flags.given(_TUNING)
         if file is not None and tuning:
             refuse_shaping(shaping, file)
-            recipe = fine_tuning_recipe(flags.paths, file, context=flags.context, **tuning)
-            return recipe.job(flags.overrides)
+            tuned = fine_tuning_recipe(flags.paths, file, context=flags.context, **tuning)
+            return tuned.job(flags.overrides)
         flags.refuse(_TUNING, "is for a trained model, which --model would name")
         recipe = text_recipe(flags.paths, file, context=flags.context, **shaping)
         resumed = resumed_settings(flags)

@@ -39,6 +39,10 @@ def table_records(table: Table) -> tuple[list[tuple[int, dict[str, Any]]], list[
     records = [
         (number, {field: texts[at] for field, texts in cells.items()})
         for at, number in enumerate(table.rows.tolist())
+        if any(texts[at] for field, texts in cells.items() if field != pair[1])
     ]
     asked, answered = (table.names[columns[field]] for field in pair)
-    return records, [*table.notes, f"The column {asked!r} asks, and {answered!r} answers."]
+    remarks = [*table.notes, f"The column {asked!r} asks, and {answered!r} answers."]
+    if unasked := len(table) - len(records):
+        remarks.append(f"Rows left out because they ask nothing: {unasked:,}.")
+    return records, remarks

@@ -155,7 +155,8 @@ def describe(model: Decoder) -> tuple[Architecture, Settings, Decoder]:
         if not (differences := _differences(model, described)):
             return architecture, own, described
         misfits.append(differences)
-    names = ", ".join(min(misfits, key=len, default=["settings"]))
+    fewest = min(misfits, key=len) if misfits else ["settings"]
+    names = ", ".join(fewest)
     raise UsageError(
         f"No architecture of llama.cpp that gradloom knows has this model's {names}, so it would "
         "give other logits there. Keep it in a model file, or export it to ONNX."

@@ -35,7 +35,7 @@ _USUAL_STOPS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|
 _USUAL_STOPS |= {"<|end|>", "<end_of_turn>"}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark for a space
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-_BYTE_FF = "\xff"  # in the alphabet of byte-level BPE. No UTF-8 text has this byte
+_UNUSED_BYTES = ("<0xFF>", "\xff")  # each tokenizer's token for a byte that no UTF-8 text has
 
 
 class _Splitting(NamedTuple):
@@ -114,7 +114,8 @@ def read_tokenizer(settings: Settings) -> PretrainedTokenizer | None:
     definition["post_processor"] = _marks_around(tokens, first, last)
     return PretrainedTokenizer(
         definition,
-        {name: tokens[at] for name, at in named.items()},
+        # A byte that stands in for a missing end token is no text that a template could write.
+        {name: tokens[at] for name, at in named.items() if tokens[at] not in _UNUSED_BYTES},
         _read_stops(settings, tokens, types, named),
         setting(settings, _TEMPLATE, str, None),
     )
@@ -316,7 +317,7 @@ def _special_ids(tokenizer: SubwordTokenizer) -> Settings:
     if len(tokenizer.first_ids) > 1:
         raise _misfit("puts several tokens before a text")
     vocabulary = tokenizer.definition["model"]["vocab"]
-    unused = vocabulary.get("<0xFF>", vocabulary.get(_BYTE_FF))
+    unused = next((vocabulary[x] for x in _UNUSED_BYTES if x in vocabulary), None)
     end = next((x for x in (named.get("eos_token"), *stops, unused) if x is not None), None)
     start = next((x for x in (*tokenizer.first_ids, named.get("bos_token")) if x is not None), end)
     named |= {"bos_token": start, "eos_token": end}
