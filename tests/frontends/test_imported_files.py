@@ -95,6 +95,14 @@ def test_frozen_statistics_stay_in_a_loaded_model(saved):
     assert model.norm.num_batches_tracked.item() == 0
 
 
+def test_a_recurrent_layers_file_takes_any_length(tmp_path):
+    gl.use_device("reference")
+    module = nn.GRU(3, 4, bidirectional=True).eval()
+    gl.save(gl.import_torch(module, torch.ones(5, 2, 3)), tmp_path / "gru.safetensors")
+    model = gl.load(tmp_path / "gru.safetensors")
+    assert output_difference(model, module, torch.randn(9, 4, 3)) < 1e-5
+
+
 def test_an_imported_model_can_be_a_layer(tmp_path):
     model = gl.nn.Sequential(gl.import_torch(nn.Linear(3, 4), torch.ones(2, 3)), gl.nn.Linear(4, 2))
     gl.save(model, tmp_path / "m.safetensors")

@@ -137,6 +137,16 @@ def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> torch.Te
     return like(query, (*query.shape[:-1], value.shape[-1]))
 
 
+def _recurrent(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch.Tensor, ...]:
+    """PyTorch's own rule takes every step, which would fix the sequence's length."""
+    states = [initial] if isinstance(initial, torch.Tensor) else initial
+    *_, is_bidirectional, _batch_first = options
+    output = (*x.shape[:2], states[0].shape[-1] * (1 + is_bidirectional))
+    return tuple(
+        torch.empty(shape, dtype=x.dtype) for shape in (output, *(s.shape for s in states))
+    )
+
+
 def _squeezed(x: torch.Tensor, axes: Any = None) -> Any:
     """Asks of each length whether it is 1, so that a guard keeps the number of axes right."""
     asked = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
@@ -177,6 +187,7 @@ _RULES: dict[str, Any] = {
         "dropout": lambda x, p, training: _same(x) if training and p else x,
         "copy": lambda x, *_, **__: torch.empty_like(x),
         "linear": _linear,
+        "lstm.input gru.input rnn_tanh.input rnn_relu.input": _recurrent,
         "ctc_loss.IntList ctc_loss.Tensor": _ctc_loss,
         "bincount": _bincount,
         "repeat_interleave.Tensor": lambda counts, output_size=None: _stated_length(
