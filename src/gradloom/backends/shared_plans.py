@@ -32,17 +32,27 @@ from gradloom.compiler.dynamic.template import (
     have_same_operations,
     have_same_shapes,
 )
-from gradloom.dtypes import Precision
+from gradloom.dtypes import DType, Precision
 from gradloom.errors import OutOfMemoryError
 from gradloom.graph.collector import collector_paused
 from gradloom.graph.node import Graph
 from gradloom.graph.ops import Op
+from gradloom.kernel.capabilities import Capabilities, MatrixInterface
 
 # Of exact traces and templates together. Each keeps a graph, and is compared with every new trace.
 _MOST_REMEMBERED = 16
 # Masks cost a training step a few percent. Over longer epochs, that outweighs a second compilation.
 _MOST_PAIRED_SECONDS = 3.0
 _ROUND = 32
+
+
+def _is_trusted(capabilities: Capabilities, precision: Precision) -> bool:
+    """A padded training step in f16 has moved weights wrongly on NVIDIA's Vulkan driver.
+
+    The cause is not known. The same step is right there in bf16 and f32, and on `cuda` in f16.
+    """
+    shapes = capabilities.matrix_shapes(MatrixInterface.COOPERATIVE, DType.FLOAT16)
+    return not (precision == "f16" and shapes)
 
 
 class _Shared:
@@ -102,6 +112,7 @@ class SharedPlans:
         self._prepare = functools.partial(
             device.prepare, replayed=not is_eager, precision=precision
         )
+        self._pads = _is_trusted(device.capabilities, precision)
         self._exact: list[Graph] = []
         self._shared: list[_Shared] = []
         self._paired: list[_Shared] = []
@@ -131,7 +142,7 @@ class SharedPlans:
         return None
 
     def _share(self, graph: Graph, other: Graph) -> tuple[_Shared, Values] | None:
-        if have_same_operations(graph, other) and not have_same_shapes(graph, other):
+        if self._pads and have_same_operations(graph, other) and not have_same_shapes(graph, other):
             with contextlib.suppress(CannotPad), collector_paused():
                 shared = _Shared(self._device, self._prepare, graph, other)
                 if values := shared.match(graph):
