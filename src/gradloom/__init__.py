@@ -157,6 +157,7 @@ __version__ = "0.1.0"
 _LATE = {
     "Watch": "watch",
     "export_gguf": "formats.gguf.writing",
+    "explain": "recipes.table.explanation",
     "export_huggingface": "formats.huggingface.writing",
     "export_peft": "formats.huggingface.adapters",
     "export_onnx": "formats.exporting",
@@ -183,6 +184,7 @@ if TYPE_CHECKING:
     from gradloom.frontends.torch.importing import import_torch
     from gradloom.frontends.torch.weights import from_torch
     from gradloom.recipes.fine_tuning import fine_tuning_recipe
+    from gradloom.recipes.table.explanation import explain
     from gradloom.recipes.text import text_recipe
     from gradloom.watch import Watch
 else:
@@ -246,6 +248,7 @@ __all__ = [
     "evaluate",
     "exp",
     "expand_dims",
+    "explain",
     "expm1",
     "export_gguf",
     "export_huggingface",

@@ -18,6 +18,7 @@ from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
 from gradloom.cli.devices import devices
 from gradloom.cli.evaluate import evaluate
+from gradloom.cli.explain import explain
 from gradloom.cli.flags import as_command
 from gradloom.cli.generate import generate
 from gradloom.cli.inspect import inspect
@@ -44,6 +45,7 @@ _COMMANDS: list[Callable[..., None]] = [
     as_command(train),
     as_command(evaluate),
     as_command(predict),
+    as_command(explain),
     generate,
     chat,
     inspect,

@@ -40,7 +40,7 @@ _LABELS = _option("--labels FILE", "Pictures: a table of file names, and classes
 
 @dataclass(frozen=True, kw_only=True)
 class DataFlags:
-    """The flags that all three commands have."""
+    """The flags of every command that reads DATA."""
 
     data: DataArgument
     more_data: Annotated[
@@ -247,6 +247,15 @@ class EvaluateFlags(DataFlags):
         if is_held_out:
             return f"the {amount} held out of {self.data} (--all takes everything)"
         return f"all {amount} of {self.data}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainFlags(DataFlags):
+    model: ModelArgument
+    data: DataArgument
+    report: Annotated[Path | None, _option("--report FILE", "Also draw it on an HTML page.")] = None
+    force: ForceOption = False
+    json: JsonOption = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -176,6 +176,8 @@ class Watch(Callback):
         self._post("measuring")
         seconds = max(_SECONDS_AT_THE_END, _SHARE_AT_THE_END * self._record.seconds)
         self._look(run, seconds, is_final=True)
+        if isinstance(findings := self._examiner, Findings) and findings.has_columns:
+            self._examine(run, "columns", lambda: findings.columns(self._examples))
         rows = self._record.rows_in(seconds)
         self._examine(run, "landscape", lambda: landscape_of(run, rows, seconds))
 

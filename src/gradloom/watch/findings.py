@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,10 @@ from gradloom.data.arrays.scaling import ArrayPreprocessing
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array
 from gradloom.errors import UsageError
+from gradloom.nn import Softmax
+from gradloom.nn.containers import last_layer
+from gradloom.recipes.table.explanation import Explanation, in_batches
+from gradloom.recipes.table.importance import column_effects
 from gradloom.tensors.tensor import Tensor
 from gradloom.tensors.tracing.compile import compile
 from gradloom.train.metrics.measures import ignored_by, threshold_of
@@ -29,13 +34,14 @@ _FEWEST_EXAMPLES, _MOST_EXAMPLES = 256, 20_000
 _MOST_OUTPUTS = 2**24  # numbers that one look keeps
 _MOST_CLASSES = 16  # in the matrix
 _MOST_POINTS = 1000
+_EXPLAINED_EXAMPLES, _MOST_COLUMNS = 500, 200  # each column takes two passes over the examples
 _MISTAKES_AS_PICTURES, _MISTAKES_AS_ROWS = 18, 10
 
 
 class Findings:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._preprocessing = getattr(run.model, "preprocessing", None)
+        self._preprocessing: Any = getattr(run.model, "preprocessing", None)
 
         def forward(inputs: tuple[Tensor, ...]) -> Any:
             with undone(run.model):
@@ -83,6 +89,25 @@ class Findings:
             "step": self._run.step,
         }
         return {**basis, **found, "mistakes": mistakes}
+
+    def columns(self, examples: ExampleSource) -> dict[str, Any]:
+        """For a table's model, what `gl.explain` finds."""
+        (features,), targets = examples.pick(examples.spread(_EXPLAINED_EXAMPLES))
+        if self._preprocessing.labels is not None:
+            features, targets = features[targets >= 0], targets[targets >= 0]
+        ends_in_softmax = isinstance(last_layer(self._run.model), Softmax)
+
+        def forward(features: Array) -> Array:
+            outputs = in_batches(lambda x: self._forward((x,)), features, self._run.batch_size)
+            return np.log(np.maximum(outputs, 1e-30)) if ends_in_softmax else outputs
+
+        effects = column_effects(forward, self._preprocessing, features, targets)
+        return dataclasses.asdict(Explanation(effects, len(features), has_truth=True))
+
+    @property
+    def has_columns(self) -> bool:
+        is_table = isinstance(self._preprocessing, TablePreprocessing)
+        return is_table and len(self._preprocessing.columns) <= _MOST_COLUMNS
 
     def _run_on(self, examples: ExampleSource, numbers: Array) -> tuple[Array, Array]:
         """The targets of these examples, and the model's outputs for them."""

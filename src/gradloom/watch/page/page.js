@@ -1,6 +1,7 @@
 // The page of a run. A report holds its sections; a live page gets each one when it changes.
 
 import { byId, element } from "../../formats/web/page/elements.js";
+import { showColumns } from "./columns.js";
 import { showCurves } from "./curves.js";
 import { showFindings } from "./findings.js";
 import { showLandscape } from "./landscape.js";
@@ -9,6 +10,7 @@ import { sectionsBeforeReload, surviveReloads } from "./reloading.js";
 import { showRun, showState } from "./run.js";
 
 const VIEWS = {
+  columns: showColumns,
   curves: showCurves,
   layers: showLayers,
   findings: showFindings,
@@ -53,6 +55,7 @@ function listen() {
 if (byId("sections")) {
   const sections = JSON.parse(byId("sections").textContent);
   show(sections, Object.keys(sections));
+  if (!sections.run) byId("state").remove(); // the page of `gradloom explain` has no run
 } else {
   listen();
 }
