@@ -17,13 +17,14 @@ from gradloom.compiler.passes.windows import (
 from gradloom.dtypes import INT32_MAX, Shape
 from gradloom.graph import build
 from gradloom.graph.attributes import Window
-from gradloom.graph.node import Node
+from gradloom.graph.node import Node, behind_views
 from gradloom.graph.ops import Op
 from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.problems import ceiling_divide, round_up
 
 _FEW_CHANNELS = 8  # no more than these leave most of a product's tile empty
 _SHORTEST_RUN = 5  # elements in a row of a window, for which a copy of the windows pays
+_LARGEST_IM2COL = 2**27  # elements; beyond that, its memory matters more than the time it saves
 _CHUNK = 8  # elements that matrix units load together
 
 
@@ -58,10 +59,13 @@ def _weighted_taps(view: Node, weights: Node, window: Window) -> Node:
     return build.reduce(Op.SUM, build.apply(Op.MULTIPLY, view, by_tap), tap_axes_of(window))
 
 
-def _is_thin(window: Window, made: int, taken: int) -> bool:
+def _is_thin(window: Window, made: int, source: Node) -> bool:
     """Whether an unstrided window makes a few channels from many, such as a picture."""
     is_plain = max(window.stride) == 1 and math.prod(window.size) > 1
-    return is_plain and made <= _FEW_CHANNELS and taken >= 4 * made
+    shares, taken = made * math.prod(window.size), source.shape[-1]
+    # The shares of all taps are stored, and must not take much more memory than the source.
+    has_room = shares <= 3 * taken and source.size // taken * shares <= INT32_MAX
+    return is_plain and made <= _FEW_CHANNELS and taken >= 4 * made and has_room
 
 
 def _summed_shares(
@@ -110,7 +114,7 @@ def _stored_patches(images: Node, window: Window) -> Node | None:
     run, places = columns * channels, window.output_extent(images.shape[1:-1])
     if channels >= _FEW_CHANNELS or run < _SHORTEST_RUN or window.dilation[-1] > 1:
         return None
-    if math.prod(window.size) == 1 or images.size * math.prod(window.size) > INT32_MAX:
+    if math.prod(window.size) == 1:
         return None
     sides = [(before, max(after, 0)) for before, after in window.padding]
     padded = build.copy_of(build.pad(images, [(0, 0), *sides, (0, 0)]))
@@ -123,10 +127,14 @@ def _stored_patches(images: Node, window: Window) -> Node | None:
 
 def _patches(images: Node, window: Window, groups: int, capabilities: Capabilities) -> Node:
     """[batch, *places, *taps, channels], unless the last two axes are joined and padded."""
+    plain, copied = patches_of(images, window), None
     if groups == 1 and not capabilities.has_workgroups:
-        return _stored_patches(images, window) or patches_of(images, window)
-    folded = _with_folded_columns(images, window) if groups == 1 else None
-    return patches_of(*(folded or (images, window)))
+        copied = _stored_patches(images, window)
+    elif groups == 1 and (folded := _with_folded_columns(images, window)):
+        copied = patches_of(*folded)
+    largest = INT32_MAX if capabilities.has_workgroups else _LARGEST_IM2COL
+    largest = min(largest, capabilities.page_size(images.dtype))
+    return copied if copied and behind_views(copied).size <= largest else plain
 
 
 def _convolution(node: Node, capabilities: Capabilities) -> Node:
@@ -135,7 +143,7 @@ def _convolution(node: Node, capabilities: Capabilities) -> Node:
     if _is_depthwise(images.shape, weights.shape):
         return _weighted_taps(patches_of(images, window), weights, window)
     by_group = (groups, weights.shape[0] // groups, math.prod(window.size), weights.shape[-1])
-    if groups == 1 and _is_thin(window, weights.shape[0], weights.shape[-1]):
+    if groups == 1 and _is_thin(window, weights.shape[0], images):
         filters = build.transpose(build.reshape(weights, by_group), (0, 2, 3, 1))
         return _summed_shares(Taps, images, window, node.shape[1:-1], filters)
     patches = _patches(images, window, groups, capabilities)
@@ -208,7 +216,7 @@ def _gradient_of_phases(node: Node, places: Shape, runs: Sequence[_Phases]) -> N
     by_group = (groups, weights.shape[0] // groups, math.prod(taps), math.prod(lengths) * inputs)
     filters = build.transpose(build.reshape(weights, by_group), (0, 2, 1, 3))
     small = Window(taps, ones, tuple((lead, 0) for lead in leads), gaps)
-    if groups == 1 and _is_thin(small, by_group[3], by_group[1]):
+    if groups == 1 and _is_thin(small, by_group[3], gradient):
         made = _summed_shares(Readers, gradient, small, places, filters)
     else:
         readers = _by_group(window_view(Readers, gradient, small, places, taps), 1 + rank, groups)
@@ -274,7 +282,7 @@ def _convolution_weight_gradient(node: Node, capabilities: Capabilities) -> Node
         products = build.apply(Op.MULTIPLY, patches, spread_gradient)
         by_tap = build.reduce(Op.SUM, products, range(place_axes))
         return build.transpose_matrices(_matrix(by_tap, len(window.size)))
-    if groups == 1 and _is_thin(window, node.shape[0], node.shape[-1]):
+    if groups == 1 and _is_thin(window, node.shape[0], images):
         # The windows are taken of the gradient, which is the smaller operand.
         readers = window_view(Readers, gradient, window, images.shape[1:-1], window.size)
         by_tap = build.transpose_matrices(_matrix(readers, place_axes))
