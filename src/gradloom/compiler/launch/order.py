@@ -35,7 +35,9 @@ def _is_small(job: Job, capabilities: Capabilities) -> bool:
         return False
     if not capabilities.has_workgroups:
         return job.cost.work < _SMALL_WORK
-    return len(job.routines) == 1 and job.cost.work < _SMALL_WORK * capabilities.processors
+    # An update that is no product is a plain stream over memory, which a shared launch never slows.
+    most = _SMALL_WORK * (2 if _only_updates(job) and not job.cost.flops else 1)
+    return len(job.routines) == 1 and job.cost.work < most * capabilities.processors
 
 
 def _only_updates(job: Job) -> bool:

@@ -178,7 +178,7 @@ def _note_sentinel(source: Source, values: Array) -> None:
         count, others = np.count_nonzero(values == extreme), values[abs(values - extreme) > 0]
         if count > 1 and len(others) and abs(others - extreme).min() > np.ptp(others):
             source.table.note(
-                f"The column {shown(source.name)} has {extreme:.0f} in {counted(count, 'row')}, "
+                f"The column {shown(source.name)} has {extreme:.0f} in {count:,} rows, "
                 "far from its other values. If that marks a gap, pass "
                 f"{option('missing', [f'{extreme:.0f}'])}."
             )
