@@ -137,15 +137,30 @@ def from_transformers(name):
     return lambda: kind(config), lambda module, *sizes: transformers_inputs(module, head, *sizes)
 
 
+def pictures(batch, shape):
+    """Small ones come in larger batches.
+
+    BatchNorm over only eight values a channel lets one rounding change three steps by a hundredth.
+    """
+    return torch.randn(batch * (4 if shape[-1] <= 64 else 1), *shape)
+
+
 def from_timm(name):
     import timm
 
     def inputs(module, batch, _):
         settings = module.pretrained_cfg
         is_free = not settings.get("fixed_input_size") and "min_input_size" not in settings
-        return torch.randn(batch, *((3, 64, 64) if is_free else settings["input_size"]))
+        return pictures(batch, (3, 64, 64) if is_free else settings["input_size"])
 
-    return lambda: timm.create_model(name, num_classes=10), inputs
+    def make():
+        module = timm.create_model(name, num_classes=10)
+        for weight in module.parameters():
+            if weight.ndim == 2 and not weight.is_meta and not weight.any():
+                torch.nn.init.normal_(weight, std=0.02)  # A head of zeros would hide any mistake.
+        return module
+
+    return make, inputs
 
 
 def from_torchvision(name):
@@ -154,7 +169,7 @@ def from_torchvision(name):
     side = 299 if "inception" in name else 224 if "vit" in name else 64
     return (
         lambda: torchvision.models.get_model(name, num_classes=10),
-        lambda _, batch, length: torch.randn(batch, 3, side, side),
+        lambda _, batch, length: pictures(batch, (3, side, side)),
     )
 
 
