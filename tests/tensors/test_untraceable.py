@@ -226,6 +226,20 @@ def test_training_through_a_view_that_was_stored_later_is_refused(wrap, is_cache
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, gl.compile])
+def test_a_function_of_a_frozen_parameter_serves_until_that_changes(wrap):
+    class Frozen(Tied):
+        def __init__(self):
+            self.w = nn.Parameter([[1.0, 2.0], [3.0, 4.0]], requires_grad=False)
+            self.back = self.w.T
+
+    forward = wrap(model := Frozen())
+    np.testing.assert_allclose(forward(X).numpy(), X @ np.float32([[5, 11], [11, 25]]))
+    model.load_state_dict({"w": np.ones((2, 2), np.float32)})
+    with pytest.raises(gl.GradloomError, match=r"Frozen\.back"):
+        forward(X)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gl.compile])
 def test_a_function_of_a_buffer_serves_until_the_buffer_changes(wrap):
     model = module("return x * self.inverse", deviation=nn.Buffer(2.0))
     model.inverse = 1 / model.deviation

@@ -6,13 +6,13 @@ In an array, whole numbers are usually class ids. In a table they are usually co
 
 import numpy as np
 
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, is_float
 
 _SURELY_CLASSES = 20  # as few distinct whole numbers as this are no amount
 
 
 def are_whole(values: Array) -> bool:
-    return values.dtype.kind != "f" or bool((values == values.round()).all())
+    return not is_float(values.dtype) or bool((values == values.round()).all())
 
 
 def may_be_classes(distinct: Array, rows: int) -> bool:

@@ -1,5 +1,6 @@
 """Parameters and buffers: the only values that change."""
 
+import traceback
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,18 @@ def to_state(gradient: Tensor, value: Tensor) -> Tensor:
             "Compute it inside the function, or detach() it."
         )
     return gradient
+
+
+def _is_in_constructor() -> bool:
+    """A module may store what its constructor makes of a frozen parameter.
+
+    So there that keeps its history too, by which tracing/stored_views.py notices when it is stale.
+    """
+    if context.trace is not None or context.stored_reads is not None:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    owners = (x.f_locals.get("self") for x in frames if x.f_code.co_name == "__init__")
+    return hasattr(type(next(owners, None)), "forward")
 
 
 class State(Tensor):
@@ -63,7 +76,7 @@ class State(Tensor):
         if context.trace is None:
             self._is_shared = True
         value = Tensor._of(self._current_node())
-        if context.grad_enabled and self._takes_gradients():
+        if context.grad_enabled and (self._takes_gradients() or _is_in_constructor()):
             value._links = ((self, to_state),)
         return value
 

@@ -55,7 +55,7 @@ def with_history(value: Any) -> list[Tensor]:
 def refuse_views(owner: object, name: str, value: object) -> None:
     """A constructor's function of a parameter is out of date after the first step or load."""
     reads = (read for tensor in with_history(value) for read in states_read_by(tensor))
-    if any(isinstance(state, Parameter) for state, _ in reads):
+    if any(isinstance(state, Parameter) and state.requires_grad for state, _ in reads):
         raise stale_view(owner, name)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradloom.checks import checked_count
 from gradloom.data.examples import Examples
-from gradloom.dtypes import Array
+from gradloom.dtypes import Array, is_float
 from gradloom.errors import DataError, RangeError, ShapeError, UsageError
 from gradloom.tensors.context import no_grad
 from gradloom.tensors.tensor import Tensor
@@ -105,7 +105,8 @@ def classification_report(
     if not targets.size:
         raise DataError("There are no rows to report on.")
     classes, confidence = None, None
-    if outputs.dtype.kind == "f":
+    if is_float(outputs.dtype):
+        outputs = outputs.astype(np.promote_types(outputs.dtype, np.float32), copy=False)
         if outputs.shape == targets.shape and outputs.ndim > 1 and outputs.shape[-1] > 1:
             scores.require_one_class_a_row((targets > 0.5).sum(-1) > 1)
             targets = np.where(targets.any(-1), targets.argmax(-1), -1)
