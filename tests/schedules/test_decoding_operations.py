@@ -106,7 +106,10 @@ def gated_layer(format, rows, k):
 FORMATS = ["f32", "bf16", "f16", "int8", "q8", "q4"]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format",
+    [pytest.param(x, marks=[pytest.mark.long] * (x not in ("f16", "q4"))) for x in FORMATS],
+)
 def test_matvecs_with_exchanges_between_threads(monkeypatch, format):
     simulator = Simulator(has_warpgroups=False)
     # With one processor, a team takes several rows even of a small matrix.
