@@ -61,7 +61,7 @@ def write_map(writer: Writer, node: FlatNode, operands: Sequence[Value]) -> str:
 
 
 def _cast(writer: Writer, x: Value, dtype: DType) -> str:
-    if x.dtype is not DType.FLOAT32 or dtype is DType.BOOL:
+    if x.dtype is not DType.FLOAT32 or dtype in (DType.BOOL, DType.FLOAT32):
         return writer.cast(x.name, dtype)
     # Ours saturates and takes NaN to 0, where ONNX leaves the result open.
     number = writer.add("Where", writer.add("IsNaN", x.name), writer.size(0, x.dtype), x.name)
