@@ -103,6 +103,15 @@ def test_an_index_is_checked_against_the_true_length():
             pick(np.arange(7), np.array([0, wrong])).numpy()
 
 
+def test_the_first_elements_of_a_sort_can_be_cut_into_rows_that_vary():
+    require("cpu")
+    function = gl.compile(lambda scores, x: gl.topk(scores, x.size)[0].reshape(x.shape) + x)
+    scores = normal(40)
+    for n in 6, 9, 11:
+        expected = np.sort(scores)[::-1][: 2 * n].reshape(2, n)
+        assert not difference(function(scores, np.zeros((2, n))), expected)
+
+
 def test_pad_false_gives_each_shape_its_own_plan(plans):
     require("cpu")
     for pad, expected in (True, 2), (False, 4):

@@ -307,7 +307,9 @@ class _Padder:
         last = build.identity_of(Op.MAX if node.attribute else Op.MIN, rows.dtype)
         rows = self._masked(rows, source, math.nan if last == math.inf else last, [1])
         count = min(node.shape[1], rows.shape[1])
-        return fitted(build.argsort(rows, count, is_descending=node.attribute), node.shape)
+        order = build.argsort(rows, count, is_descending=node.attribute)
+        # A later reshape may have put padding between the positions that are kept.
+        return self.positions.moved(order, 1, (count,), self._axes[place][1], 0)
 
     def _attention(self, node: Node, place: int) -> Node:
         """Queries, keys, values and the gradient are zeroed, so only the bias is left to mask."""
