@@ -7,6 +7,7 @@ import math
 import os
 import random
 
+import hardware
 import numpy as np
 from oracle import difference, normal
 from varying_programs import SHAPES, program_of
@@ -17,6 +18,9 @@ from gradloom.compiler.dynamic.factors import CannotPad
 from gradloom.compiler.dynamic.padding import padded_graph
 from gradloom.compiler.dynamic.positions import tables_of
 from gradloom.compiler.dynamic.template import Template, have_same_operations
+from gradloom.compiler.passes.mixed_precision import insert_casts
+from gradloom.compiler.rewriting import Target
+from gradloom.graph.node import capture
 from gradloom.graph.ops import Op
 from gradloom.tensors.eager import download
 from gradloom.tensors.tracing.recording import record_function
@@ -68,3 +72,21 @@ def test_padding_never_reaches_a_result():
     gl.use_device("reference")
     count = 15 * SEEDS
     assert sum(map(is_padded_and_right, range(count))) > count // 2
+
+
+def test_a_number_that_varies_may_be_beyond_float16():
+    """Fusion may store any value, so the graph is interpreted, which stores them all."""
+
+    def function(x):
+        shifted = x @ gl.eye(2) + len(x) * 1e4
+        return [(shifted - gl.flip(shifted, 1)) @ gl.eye(2)]
+
+    x = np.tile(np.float32([1, 4]), (9, 1))
+    template = Template(*(hardware.graph_of(function, x[:n]) for n in (9, 5)))
+    graph = padded_graph(template, dict.fromkeys(template.variables, 9))
+    nodes = graph.nodes()
+    results = insert_casts([nodes[at] for at in graph.outputs], Target(hardware.LARGE_CARD, "f16"))
+    inputs = [node for node in nodes if node.op is Op.INPUT]
+    tables = tables_of(template, template.match(template.graph))
+    *_, got = interpreted(capture([*inputs, *results])[0], [x, *tables])
+    assert got.tolist() == [-3, 3] * 9

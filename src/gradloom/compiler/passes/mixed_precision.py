@@ -117,7 +117,8 @@ def _within_float16(order: Sequence[Node], activations: set[Node]) -> set[Node]:
             size = abs(build.decode(node.attribute, node.dtype))
             fits = size in (0, math.inf) or _SMALLEST_NORMAL <= size <= LARGEST_HALF[DType.FLOAT16]
         elif node.op in VIEWS:
-            fits = keeps_range or node.op is Op.BIAS
+            # A bias without axes is a number that varies between calls, so it may have any size.
+            fits = keeps_range or (node.op is Op.BIAS and bool(node.shape))
         elif node in activations and node in lead_to_products:
             fits = node in operands or node.op in PRODUCTS | _BOUNDED
             fits |= keeps_range and node.op in _RANGE_KEEPING
