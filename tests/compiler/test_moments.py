@@ -28,6 +28,17 @@ def test_a_variance_keeps_its_digits(device):
     np.testing.assert_allclose(got, x.astype(np.float64).var(0), rtol=tolerance, atol=0)
 
 
+def test_squares_about_a_given_point_add_up_to_infinity():
+    def sums(x, point):
+        differences = x - point
+        return [(differences * differences).sum(0), differences.sum(0)]
+
+    x = np.ones((300, 2), np.float32)
+    x[7, 0] = -np.inf
+    squares, total = hardware.results_on(hardware.cpu(), sums, x, np.float32([3, 3]))
+    assert squares.tolist() == [np.inf, 1200] and total.tolist() == [-np.inf, -600]
+
+
 def test_group_norm_of_large_and_close_values():
     x = (normal(2, 777, 12) + np.repeat([1e4, 0, -3e3], 4)).astype(np.float32)
     (got,) = hardware.results_on(hardware.cpu(poisons=True), lambda x: [F.group_norm(x, 3)], x)

@@ -91,6 +91,18 @@ def _suits_moments(found: _CentredSum) -> bool:
     return length >= _SHORTEST_COLUMN and inner > 1 and is_summed == sorted(is_summed)
 
 
+def _is_variance(found: _CentredSum) -> bool:
+    """Whether it squares the differences from a mean.
+
+    An infinite element makes its block's moments NaN. A variance is then NaN anyway, but the
+    squares about any other point add up to infinity.
+    """
+    if not found.is_squared:
+        return False
+    behind = topological_order(found.shifts, lambda node: node.op is Op.SUM or node is found.x)
+    return any(x.op is Op.SUM and x.operands[0].size == found.x.size for x in behind)
+
+
 def _from_moments(total: Node, *, cut: Blocks) -> Node:
     found = _as_centred_sum(total)
     assert found is not None
@@ -131,7 +143,7 @@ def use_block_moments(results: Sequence[Node], target: Target) -> list[Node]:
     candidates = ((node, _as_centred_sum(node)) for node in order)
     sums = {node: found for node, found in candidates if found and _suits_moments(found)}
     # Only a variance gains. A mean that is taken of the same values then comes with it.
-    squared = {(found.x, found.axes) for found in sums.values() if found.is_squared}
+    squared = {(found.x, found.axes) for found in sums.values() if _is_variance(found)}
     epilogues, rules = Epilogues(order if squared else [], capabilities), dict[Node, Rule]()
     for node, found in sums.items():
         if (found.x, found.axes) in squared:
