@@ -76,7 +76,6 @@ def test_we_run_its_q4_k_m_within_2_percent_of_its_perplexity(folder):
     assert ours == pytest.approx(theirs, rel=0.02)
 
 
-@pytest.mark.xfail(reason="it is 1.3% worse on these chunks")
 def test_our_q4_is_no_worse_than_its_q4_0(folder):
     theirs = their_perplexity(folder, "Q4_0")
     ours = our_perplexity(gl.load(NAME, weights="q4"), folder)

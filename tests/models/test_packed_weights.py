@@ -17,6 +17,7 @@ from gradloom import nn
 from gradloom.backends import choice
 from gradloom.compiler.passes import frozen_matrices
 from gradloom.compiler.pipeline import make_plan
+from gradloom.models.language_model import repack
 from gradloom.models.matrices import PackedEmbedding, PackedLinear
 
 each_format = pytest.mark.parametrize("format", ["bf16", "f16", "int8"])
@@ -218,3 +219,20 @@ def test_an_old_checkpoint_resumes_with_its_own_weights(old, format):
     expected = json.loads((old / "answers.json").read_text())[format]["losses"]
     np.testing.assert_allclose(train(model, path), expected, rtol=1e-5)
     assert model.head.elements.tolist() == other.head.elements.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:The file has no tokenizer")
+def test_q4_spares_the_columns_that_a_norm_amplifies(tmp_path):
+    def error_in_every_eighth_column(gain):
+        gl.seed(0)
+        model = gl.models.Llama(11, 8, 1, 2, 64)
+        block = model.blocks[0]
+        block.mlp_norm.weight.assign(np.where(np.arange(64) % 8, 1, gain))
+        before = block.mlp.hidden.weight.numpy()
+        gl.export_gguf(model, tmp_path / "x.gguf", weights="q4")
+        after = gl.load(tmp_path / "x.gguf").blocks[0].mlp.hidden.values()
+        repack(model, "q4")
+        np.testing.assert_array_equal(block.mlp.hidden.values(), after)
+        return np.square(after - before)[:, ::8].mean()
+
+    assert error_in_every_eighth_column(10.0) < 0.8 * error_in_every_eighth_column(1.0)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from gradloom import nn
 from gradloom.errors import DTypeError, ShapeError, UsageError
 from gradloom.models import matrices
+from gradloom.models.importance import Importance
 from gradloom.models.matrices import Adapted, Packed, PackedLinear
 from gradloom.models.recomputation import recomputing
 from gradloom.nn import initial
@@ -122,7 +123,7 @@ def repack(model: LanguageModel, weights: str) -> None:
     check_choice(model, "weights", weights, *matrices.WEIGHTS)
     if weights == model.weights:
         return
-    has_values = _has_values(model)
+    has_values, importance = _has_values(model), Importance(model)
     places = [(model, "token_embedding", model.token_embedding), *_linear_layers(model)]
     while places:  # so that each old matrix is freed as soon as the new one stands
         owner, name, layer = places.pop(0)
@@ -132,7 +133,7 @@ def repack(model: LanguageModel, weights: str) -> None:
         if model.tied and layer is model.head:
             matrices.tie(new, model.token_embedding)
         elif has_values:
-            matrices.fill(new, matrices.values_of(layer))
+            importance.fill(new, matrices.values_of(layer), layer)
         if model.lora_rank is not None:
             new.requires_grad_(False)
         setattr(owner, name, new)

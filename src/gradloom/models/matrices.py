@@ -73,13 +73,16 @@ def rounded(values: Array, format: str) -> Array:
     return elements
 
 
-def packed(values: Array, format: str) -> tuple[Array, ...]:
-    """The elements of a matrix of floats in `format`, followed by their scales if it has any."""
+def packed(values: Array, format: str, energy: Array | None = None) -> tuple[Array, ...]:
+    """The elements of a matrix of floats in `format`, followed by their scales if it has any.
+
+    `energy` guides the rounding to 4 bits; see importance.py.
+    """
     dtype, group_size, scale_type = FORMATS[format]
     if group_size is None:
         return (rounded(values, format),)
     if dtype is DType.INT32:
-        return to_4_bits(values, group_size)
+        return to_4_bits(values, group_size, energy)
     return to_8_bits(values, _group_count(values.shape[1], group_size), scale_type)
 
 

@@ -13,6 +13,7 @@ from gradloom.graph.attributes import NIBBLE_ZERO, NIBBLES
 # the group gets finer steps.
 _TRIED_LEVELS = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0)
 _GROUPS_IN_CACHE = 4096
+_LEAST_ENERGY = 0.05  # of a column, over the mean: an estimate near zero may be wrong
 
 
 def to_8_bits(values: Array, groups: int, scale_type: DType) -> tuple[Array, Array]:
@@ -31,22 +32,31 @@ def to_8_bits(values: Array, groups: int, scale_type: DType) -> tuple[Array, Arr
     return elements, np.concatenate(scales)
 
 
-def to_4_bits(values: Array, group_size: int) -> tuple[Array, Array]:
+def to_4_bits(values: Array, group_size: int, energy: Array | None = None) -> tuple[Array, Array]:
     """Words [rows, columns / 8] as `Op.DEQUANTISE` reads them, and float16 scales [rows, groups].
 
-    The levels are -8 to 7 and a scale may be negative, as in GGUF's Q4_0.
+    The levels are -8 to 7 and a scale may be negative, as in GGUF's Q4_0. `energy` is the mean
+    square of each column's input, so that errors count for more where they are multiplied by more.
     """
     grouped = values.reshape(-1, group_size)
-    pieces = (
-        grouped[at : at + _GROUPS_IN_CACHE] for at in range(0, len(grouped), _GROUPS_IN_CACHE)
-    )
+    shares: Array = np.ones(values.shape[1], np.float32)
+    if energy is not None and 0 < energy.mean() < np.inf:
+        shares[:] = energy / energy.mean() + _LEAST_ENERGY
+    shares = shares.reshape(-1, group_size).T
+
+    def search(first: int) -> tuple[Array, Array]:
+        groups = grouped[first : first + _GROUPS_IN_CACHE]
+        places = np.arange(first, first + len(groups)) % shares.shape[1]  # within their rows
+        return _searched(groups, shares.take(places, 1))
+
+    firsts = range(0, len(grouped), _GROUPS_IN_CACHE)
     with ThreadPoolExecutor(usable_cores()) as threads:
-        words, scales = zip(*threads.map(_searched, pieces), strict=True)
+        words, scales = zip(*threads.map(search, firsts), strict=True)
     rows = len(values)
     return np.concatenate(words).reshape(rows, -1), np.concatenate(scales).reshape(rows, -1)
 
 
-def _searched(groups: Array) -> tuple[Array, Array]:
+def _searched(groups: Array, energy: Array) -> tuple[Array, Array]:
     """Tries several roundings of each group, and keeps the one with the least weighted error."""
     x = np.ascontiguousarray(as_array(groups).T)  # [group size, groups], so that sums vectorise
     lowest, highest = x.min(0), x.max(0)
@@ -55,6 +65,7 @@ def _searched(groups: Array) -> tuple[Array, Array]:
     # A model is hurt most by errors in its large weights, so those count for more.
     importance = x * x
     importance += importance.mean(0)
+    importance *= energy
     weighted = importance * x
     best, scales = np.zeros_like(extreme), np.zeros_like(extreme)
     for level in _TRIED_LEVELS:

@@ -19,6 +19,7 @@ from gradloom.formats.huggingface.families import LayerMapping
 from gradloom.formats.huggingface.reading import bias_of, explained, require_fit, shapes
 from gradloom.formats.untrusted import require_within
 from gradloom.models import Decoder, matrices
+from gradloom.models.importance import Importance
 
 _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
@@ -55,8 +56,9 @@ def _read(path: Path, weights: str | None) -> Decoder:
     tokenizer = read_tokenizer(settings)
     if tokenizer is not None and tokenizer.vocab_size > model.vocab_size:
         raise DataError(f"it has {tokenizer.vocab_size} tokens, but {model.vocab_size} embeddings")
+    importance = Importance(model)
     for part in parts:
-        _fill(architecture, model, [layers[name] for name in part.ours], part, tensors)
+        _fill(architecture, model, [layers[name] for name in part.ours], part, tensors, importance)
     if model.tied:
         matrices.tie(model.head, model.token_embedding)
     model.preprocessing = tokenizer
@@ -85,6 +87,7 @@ def _fill(
     layers: list[nn.Module],
     part: LayerMapping,
     tensors: dict[str, Stored],
+    importance: Importance,
 ) -> None:
     """Either the layers are stacked in one tensor, or the tensors in one layer."""
 
@@ -100,15 +103,17 @@ def _fill(
         ]
         return np.split(pieces[0] if len(pieces) == 1 else np.concatenate(pieces), len(layers))
 
-    if isinstance(layers[0], matrices.Packed):
-        found = {name: tensors[f"{name}.weight"] for name in part.theirs}
+    found = {name: tensors[f"{name}.weight"] for name in part.theirs}
+    format = layers[0].format if isinstance(layers[0], matrices.Packed) else None
+    is_rounded_to_4_bits = format == "q4" and any(x.type != "Q4_0" for x in found.values())
+    if format is not None and not is_rounded_to_4_bits:
         pieces = [(in_our_order(name, x.read()), x.type) for name, x in found.items()]
         for number, layer in enumerate(layers):
             assert isinstance(layer, matrices.Packed)
             fill_packed(layer, [(np.split(x, len(layers))[number], type) for x, type in pieces])
     else:
         for layer, values in zip(layers, joined("weight"), strict=True):
-            matrices.fill(layer, values)
+            importance.fill(layer, values)
     if bias_of(layers[0]) is not None:
         for layer, values in zip(layers, joined("bias"), strict=True):
             vars(layer)["bias"] = nn.Parameter(values)

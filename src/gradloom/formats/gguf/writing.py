@@ -22,6 +22,7 @@ from gradloom.formats.huggingface.reading import bias_of, is_norm, shapes
 from gradloom.formats.huggingface.writing import as_built
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.models import Decoder, matrices
+from gradloom.models.importance import Importance
 from gradloom.outputs import Kind, writing
 
 GGUF_FILE = Kind(name="GGUF file", resembles=is_gguf)
@@ -100,6 +101,7 @@ class _Tensors:
         self.architecture, self.format = architecture, format
         self._model, self._query_factor = model, query_factor
         self._layers: dict[str, Any] = dict(model.named_modules())
+        self._importance = Importance(model)
         self._parts = list(architecture.parts(model))
 
     def planned(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
@@ -142,7 +144,9 @@ class _Tensors:
         if isinstance(layer, matrices.Packed) and layer.format == format:
             held = (x.numpy() for x in (layer.elements, layer.group_scales) if x is not None)
             return as_rows(*held)
-        return as_rows(*matrices.packed(matrices.values_of(layer), format))
+        values = matrices.values_of(layer)
+        energy = self._importance.energy(layer, values) if format == "q4" else None
+        return as_rows(*matrices.packed(values, format, energy))
 
 
 def _write(path: Path, settings: Settings, factors: dict[str, Array], tensors: _Tensors) -> None:

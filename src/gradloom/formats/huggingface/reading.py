@@ -25,6 +25,7 @@ from gradloom.formats.huggingface.tokenizer_files import read_tokenizer
 from gradloom.formats.pretrained import DownloadError
 from gradloom.formats.tensor_file import Stored, tensors_in
 from gradloom.models import Decoder, matrices
+from gradloom.models.importance import Importance
 
 WEIGHTS = "model.safetensors"
 FORMAT_OF_TYPE = {"F32": "f32", "BF16": "bf16", "F16": "f16"}
@@ -106,9 +107,10 @@ def _read(folder: Folder, weights: str | None) -> Decoder:
     parts = list(family.parts(model))
     expected = {name: shape for part in parts for name, shape in shapes(part, layers).items()}
     require_fit({name: x.shape for name, x in tensors.items()}, expected, f"its {CONFIG} says")
+    importance = Importance(model)
     # The largest come first: reading one briefly takes twice its size.
     for part in sorted(parts, key=lambda part: part.ours[0] not in ("token_embedding", "head")):
-        _fill([layers[name] for name in part.ours], part, tensors, family.norm_offset)
+        _fill([layers[name] for name in part.ours], part, tensors, family.norm_offset, importance)
     if model.tied:
         matrices.tie(model.head, model.token_embedding)
     model.preprocessing = tokenizer
@@ -179,7 +181,11 @@ def require_fit(found: dict[str, Shape], expected: dict[str, Shape], source_says
 
 
 def _fill(
-    layers: list[nn.Module], part: LayerMapping, tensors: dict[str, Stored], norm_offset: float
+    layers: list[nn.Module],
+    part: LayerMapping,
+    tensors: dict[str, Stored],
+    norm_offset: float,
+    importance: Importance,
 ) -> None:
     def joined(suffix: str) -> Array:
         arrays = [tensors[f"{name}.{suffix}"].read() for name in part.theirs]
@@ -192,7 +198,7 @@ def _fill(
         weight = weight.astype(np.float32) + norm_offset
     weight = np.ascontiguousarray(weight.T) if part.is_transposed else weight
     for layer, rows in zip(layers, np.split(weight, len(layers)), strict=True):
-        matrices.fill(layer, rows)
+        importance.fill(layer, rows)
     if bias_of(layers[0]) is not None:
         for layer, rows in zip(layers, np.split(joined("bias"), len(layers)), strict=True):
             vars(layer)["bias"] = nn.Parameter(rows)
