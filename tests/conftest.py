@@ -13,6 +13,7 @@ import gradloom as gl
 from gradloom.render import spirv
 
 os.environ["GRADLOOM_VERIFY"] = "1"  # the compiler checks each graph before and after every pass
+os.environ["GRADLOOM_ENCODER"] = "0"  # no test downloads the sentence encoder unless it says so
 
 # GRADLOOM_TEST_DEVICES names the devices to test. One that is named there must work; without it,
 # a device that this machine lacks is skipped.

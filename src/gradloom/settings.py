@@ -21,6 +21,14 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("gradloom")
 
 
+def encoder_source() -> str | None:
+    """The hub name or the folder of the encoder for a table's sentences. None turns it off."""
+    if not _is_on_by_default("GRADLOOM_ENCODER"):
+        return None
+    source = os.environ.get("GRADLOOM_ENCODER", "")
+    return "sentence-transformers/all-MiniLM-L6-v2" if source in ("", "1") else source
+
+
 def thread_count() -> int | None:
     """How many threads the `cpu` device may use, if the user has said."""
     text = os.environ.get("GRADLOOM_THREADS")

@@ -183,6 +183,12 @@ class TrainFlags(DataFlags):
     ] = None
     refit: Annotated[bool, _option("--refit", "Table: end by learning the held-out rows.")] = False
     no_refit: Annotated[bool, _option("--no-refit", "Table: never learn those rows.")] = False
+    encoder: Annotated[
+        bool, _option("--encoder", "Table: read text with a pretrained encoder.")
+    ] = False
+    no_encoder: Annotated[
+        bool, _option("--no-encoder", "Table: never download or use that encoder.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
@@ -200,6 +206,8 @@ class TrainFlags(DataFlags):
                 f"{flag_name(next(iter(given)))} needs --out MODEL, because the checkpoint is kept "
                 "beside the model. Add it."
             )
+        if self.encoder:
+            self.refuse(["no_encoder"], "contradicts --encoder")
         if self.refit:
             self.refuse(["no_refit"], "contradicts --refit")
             self.refuse(["validation_data"], "leaves no row of DATA for --refit to learn")
@@ -208,7 +216,10 @@ class TrainFlags(DataFlags):
 
     def refuse_without_preprocessing(self) -> None:
         self.refuse(
-            ["task", "type", "missing", "keep_case", "validation", "folds", "refit", "no_refit"],
+            [
+                *("task", "type", "missing", "keep_case", "validation", "folds"),
+                *("refit", "no_refit", "encoder", "no_encoder"),
+            ],
             f"is for a model with preprocessing, which {self.model} lacks",
         )
 

@@ -5,7 +5,7 @@ A model file stores `to_config()`, so each kind's name and fields must stay read
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,6 +26,7 @@ class Preprocessing(ABC):
     kind: ClassVar[str]
     fields: ClassVar[tuple[str, ...]]  # the keys of the config beside "kind"
     optional_fields: ClassVar[tuple[str, ...]] = ()  # added later, so older files lack them
+    takes_arrays: ClassVar[bool] = False  # whether the constructor also takes `arrays`
 
     def __init_subclass__(cls) -> None:
         # Only our own: a file must open in a program that lacks the user's classes.
@@ -35,6 +36,11 @@ class Preprocessing(ABC):
     @abstractmethod
     def to_config(self) -> dict[str, Any]:
         """JSON values, from which `preprocessing_from_config` makes an equal object."""
+
+    @property
+    def arrays(self) -> Mapping[str, Array]:
+        """What is too large for JSON. A model file stores these beside the model's tensors."""
+        return {}
 
     @abstractmethod
     def inputs(self, raw: Any) -> Array:
@@ -62,8 +68,10 @@ class Preprocessing(ABC):
         return isinstance(other, Preprocessing) and other.to_config() == self.to_config()
 
 
-def preprocessing_from_config(config: object) -> Preprocessing:
-    """The inverse of `to_config`. `config` comes from a file, so none of it is trusted."""
+def preprocessing_from_config(
+    config: object, arrays: Mapping[str, Array] | None = None
+) -> Preprocessing:
+    """The inverse of `to_config` and `arrays`. Both come from a file, so neither is trusted."""
     kind = config.get("kind") if isinstance(config, dict) else None
     if not (isinstance(config, dict) and isinstance(kind, str)):
         raise DataError(
@@ -83,6 +91,8 @@ def preprocessing_from_config(config: object) -> Preprocessing:
             f"Preprocessing of the kind {kind!r} has the fields {', '.join(_KINDS[kind].fields)}, "
             f"but got {reprlib.repr(list(arguments))}. Upgrade gradloom, or save the model again."
         )
+    if _KINDS[kind].takes_arrays:
+        arguments["arrays"] = arrays
     return _KINDS[kind](**arguments)
 
 

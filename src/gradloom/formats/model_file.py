@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import safetensors
 
 from gradloom.data.preprocessing import Preprocessing, preprocessing_from_config
-from gradloom.dtypes import Shape
+from gradloom.dtypes import Array, Shape
 from gradloom.errors import DataError, DTypeError, ShapeError, UsageError, printable
 from gradloom.formats import architecture, checksum, trained_inputs
 from gradloom.formats.header import METADATA_KEY, Header, NewerFormatError, parse_header
@@ -27,6 +27,8 @@ from gradloom.outputs.kinds import begins_with
 from gradloom.tensors.state import Parameter, State
 
 MOST_TENSORS = 100_000
+# The start of the names of the preprocessing's arrays. No name in a model starts with a dot.
+_OF_PREPROCESSING = ".preprocessing."
 
 
 class CustomModelError(UsageError):
@@ -71,7 +73,8 @@ def save(
     frozen = [
         name for name, x in stored.items() if isinstance(x, Parameter) and not x.requires_grad
     ]
-    config = stored_preprocessing(model.preprocessing if preprocessing is None else preprocessing)
+    preprocessing = model.preprocessing if preprocessing is None else preprocessing
+    config = stored_preprocessing(preprocessing)
     frozen_statistics = tuple(
         name for name, norm in _batch_norms(model).items() if norm.statistics_frozen
     )
@@ -87,6 +90,8 @@ def save(
     )
     text = header.to_text()
     arrays = {name: state.numpy() for name, state in stored.items()}
+    if preprocessing is not None:
+        arrays |= {_OF_PREPROCESSING + name: x for name, x in preprocessing.arrays.items()}
     with writing(target, MODEL_FILE, force=force) as temporary:
         write_arrays(temporary, arrays, {METADATA_KEY: checksum.with_checksum(text, arrays)})
 
@@ -118,7 +123,7 @@ def stored_preprocessing(preprocessing: object) -> dict[str, Any] | None:
         config = preprocessing.to_config()
         try:
             # A user's subclass would be written without complaint, and never come back as itself.
-            if type(preprocessing_from_config(config)) is type(preprocessing):
+            if type(preprocessing_from_config(config, preprocessing.arrays)) is type(preprocessing):
                 return config
         except DataError:
             pass
@@ -131,9 +136,11 @@ def stored_preprocessing(preprocessing: object) -> dict[str, Any] | None:
 def read_model(source: Path, into: Module | None) -> Module:
     with _opened(source) as file:
         header = _read_header(source, file)
-        config = header.preprocessing
-        preprocessing = None if config is None else preprocessing_from_config(config)
-        model = _build(source, file, header) if into is None else _fill(source, file, header, into)
+        preprocessing, digests = _read_preprocessing(source, header)
+        if into is None:
+            model = _build(source, file, header, digests)
+        else:
+            model = _fill(source, file, header, into)
     if preprocessing is not None:
         model.preprocessing = preprocessing
     if inputs := trained_inputs.from_json(header.inputs):
@@ -148,6 +155,23 @@ def read_model(source: Path, into: Module | None) -> Module:
         if name in frozen_statistics:
             norm.statistics_frozen = True
     return model
+
+
+def _read_preprocessing(
+    path: Path, header: Header
+) -> tuple[Preprocessing | None, dict[str, bytes]]:
+    """With the digests of its arrays, by their names in the file."""
+    arrays: dict[str, Array] = {
+        name.removeprefix(_OF_PREPROCESSING): stored.read()
+        for name, stored in tensors_in(path).items()
+        if name.startswith(_OF_PREPROCESSING)
+    }
+    config = header.preprocessing
+    preprocessing = None if config is None else preprocessing_from_config(config, arrays)
+    if spare := arrays.keys() - (preprocessing.arrays if preprocessing else {}).keys():
+        raise _unreadable(path, f"its preprocessing has no use for {reprlib.repr(min(spare))}")
+    digests = {_OF_PREPROCESSING + name: checksum.tensor_digest(x) for name, x in arrays.items()}
+    return preprocessing, digests
 
 
 def _require_checksum(path: Path, file: Any, header: Header, digests: Mapping[str, bytes]) -> None:
@@ -248,7 +272,8 @@ def _read_header(path: Path, file: Any) -> Header:
 
 def _stored_names(file: Any, header: Header) -> dict[str, str]:
     """For each name that the file has a value for, the name of the tensor that holds it."""
-    return {name: name for name in file.keys()} | header.ties  # noqa: SIM118 (it is no dict)
+    names = file.keys()
+    return {name: name for name in names if not name.startswith(_OF_PREPROCESSING)} | header.ties
 
 
 class _Place(NamedTuple):
@@ -289,7 +314,8 @@ def _mismatch(places: dict[str, _Place], file: Any, header: Header) -> str | Non
     return None
 
 
-def _build(path: Path, file: Any, header: Header) -> Module:
+def _build(path: Path, file: Any, header: Header, digests: dict[str, bytes]) -> Module:
+    """`digests` has those of the preprocessing's arrays, and gets those of the model's."""
     if "custom" in header.architecture:
         reason = printable(header.architecture["custom"])
         custom = CustomModelError(
@@ -309,7 +335,6 @@ def _build(path: Path, file: Any, header: Header) -> Module:
     # The file's ties decide which layers share a parameter, whatever their constructors did.
     modules = {name: member for name, member in walk(model) if isinstance(member, Module)}
     states: dict[str, State] = {}
-    digests: dict[str, bytes] = {}
     tensors = tensors_in(path)
     # The largest come first: reading one briefly takes twice its size.
     names = sorted(_stored_names(file, header).items(), key=lambda x: -places[x[0]].state.size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -53,12 +54,22 @@ _CHOICES = (
 )
 # A checkpoint without this setting is from before a table's rows were examined for their split.
 _SPLIT_SETTING = "the split"
+_ENCODER_SETTING = "the sentence encoder"  # of the runs that use it
 _BATCH_SIZE = 128
 
 
 class Tables(Kind):
     name = "a table"
-    own_flags = (*_READ_OPTIONS, *_CHOICES, "type", "keep", "refit", "no_refit")
+    own_flags = (
+        *_READ_OPTIONS,
+        *_CHOICES,
+        "type",
+        "keep",
+        "refit",
+        "no_refit",
+        "encoder",
+        "no_encoder",
+    )
 
     def recognises(self, flags: DataFlags, model: nn.Module | None) -> bool:
         """By its suffix, or else by what is asked of it."""
@@ -82,6 +93,10 @@ class Tables(Kind):
         is_older_run = resumed is not None and _SPLIT_SETTING not in resumed
         if is_older_run and flags.validation_data is None:
             choices["split"] = AS_OLDER_RUN
+        if flags.encoder or flags.no_encoder:
+            choices["encoder"] = flags.encoder
+        elif resumed is not None and saved is None and _ENCODER_SETTING not in resumed:
+            choices["encoder"] = False  # the run may have begun without a network
         dataset = table(
             flags.data,
             types=_types(flags.type),
@@ -94,10 +109,15 @@ class Tables(Kind):
         if flags.resume and flags.out is not None:
             recipe.follow(checkpoint_path(flags.out))
         job, split = recipe.job(flags.overrides), dataset.preprocessing.split
+        settings: dict[str, Any] = (
+            {} if is_older_run or split is None else {_SPLIT_SETTING: split.rule}
+        )
+        if dataset.preprocessing.encoder:
+            settings[_ENCODER_SETTING] = "used"
         return dataclasses.replace(
             job,
             name=job.name if saved is None else str(flags.model),
-            settings={} if is_older_run or split is None else {_SPLIT_SETTING: split.rule},
+            settings=settings,
         )
 
     def evaluation(self, flags: EvaluateFlags, model: nn.Module) -> Evaluation:

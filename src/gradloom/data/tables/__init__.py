@@ -5,6 +5,7 @@ reading      csv_grid or workbooks give a grid, in which layout finds the table;
 cells        one column, which numbers, dates, spelling and terms interpret
 dataset      `gl.data.table`, which calls learning for a new model and further for a saved one
 inference    with task and personal, decides; columns and targets keep what they learnt
+sentences    gives a text column the pretrained encoder, where a trial shows that it helps
 splits       divides the rows by what time_order, groups and row_keys find in a survey
 """
 

@@ -117,12 +117,17 @@ class CategoryColumn:
 
 @dataclass(frozen=True)
 class TextColumn:
-    """One feature for each term: its weight if the text has it. Together they have length 1."""
+    """One feature for each term: its weight if the text has it. Together they have length 1.
+
+    With a `centre`, the sentence encoder's vector follows them, less that and times `gain`.
+    """
 
     type: ClassVar[str] = "text"
     name: str
     terms: tuple[str, ...]
     weights: tuple[float, ...]
+    centre: tuple[float, ...] = ()
+    gain: float = 1.0
 
     def __post_init__(self) -> None:
         if len(self.terms) != len(self.weights) or min(self.weights, default=1) <= 0:
@@ -130,17 +135,21 @@ class TextColumn:
 
     @property
     def width(self) -> int:
-        return len(self.terms)
+        return len(self.terms) + len(self.centre)
 
     def read(self, table: Table, column: int, spelling: Spelling) -> Bags:
         bags = bags_of(texts_in(table, column, spelling), self.terms, self.weights)
-        if len(bare := np.flatnonzero(np.diff(bags.starts)[bags.codes] == 0)):
+        bare = np.flatnonzero(np.diff(bags.starts)[bags.codes] == 0)
+        if len(bare) and not self.centre:
             table.note(f"The model knows no word of {table.quote(column, bare[0])}{_in_all(bare)}.")
         return bags
 
     def write(self, out: Array, values: Bags, rows: Array) -> None:
         owners, ids, weights = values.entries(rows)
         out[owners, ids] = weights
+        if values.vectors is not None:
+            vectors = values.vectors[values.codes[rows]]
+            out[:, len(self.terms) :] = (vectors - np.array(self.centre)) * self.gain
 
 
 Column: TypeAlias = NumberColumn | DateColumn | CategoryColumn | TextColumn

@@ -12,6 +12,7 @@ from gradloom.data.tables.named_columns import Table
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.read_options import ReadOptions
 from gradloom.data.tables.reading import read_table
+from gradloom.data.tables.sentences import Sentences
 from gradloom.data.tables.spelling import USUAL_MISSING, Spelling, folded
 from gradloom.data.tables.task import TASKS
 from gradloom.data.tables.wording import listed, option, shown
@@ -27,6 +28,7 @@ def table(
     types: Mapping[str, str] | None = None,
     missing: str | Iterable[str] | None = None,
     keep_case: bool = False,
+    encoder: bool | None = None,
     validation: float | None = None,
     split: str | None = None,
     validation_data: Any = None,
@@ -48,6 +50,11 @@ def table(
     read_options = ReadOptions(sheet, header_row, delimiter, encoding, decimal, date_order)
     if task not in (None, *TASKS):
         raise UsageError(f"--task (task=) is {' or '.join(TASKS)}, but got {task!r}.")
+    if not isinstance(encoder, bool | None):
+        raise UsageError(
+            f"encoder is True, False or None, but got {encoder!r}. GRADLOOM_ENCODER names another "
+            "encoder."
+        )
     if validation is not None and not (isinstance(validation, float) and 0 < validation < 1):
         raise UsageError(
             f"--validation (validation=) is a share of the rows between 0 and 1, such as 0.2, but "
@@ -70,6 +77,11 @@ def table(
     ignored = [str(name) for name in _several(ignore)]
     if preprocessing is not None:
         _require_unchanged(preprocessing, targets, task, bool(ignored or types or missing))
+        if encoder not in (None, preprocessing.encoder is not None):
+            raise UsageError(
+                "Whether the model uses a sentence encoder is settled. Leave out --encoder and "
+                "--no-encoder (encoder=), or train a new model."
+            )
         return encode_again(preprocessing.read(source, read_options), preprocessing, options)
 
     types = {str(name): kind for name, kind in (types or {}).items()}
@@ -84,7 +96,8 @@ def table(
     spelling = Spelling(tuple(words), bool(keep_case))
     target_columns = _target_columns(found, targets)
     chosen = _chosen_types(found, target_columns, ignored, types)
-    return learn(found, target_columns, chosen, spelling, task, options)
+    sentences = Sentences(False if options.as_older_run else encoder)
+    return learn(found, target_columns, chosen, spelling, task, options, sentences)
 
 
 def _several(values: Any) -> list[Any]:

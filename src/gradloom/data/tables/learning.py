@@ -15,7 +15,7 @@ from gradloom.data.tables.assembly import (
     assemble,
     giveaway_warning,
 )
-from gradloom.data.tables.columns import Column
+from gradloom.data.tables.columns import Column, TextColumn, texts_in
 from gradloom.data.tables.folds import Fold, divide_for
 from gradloom.data.tables.giveaways import find_giveaways
 from gradloom.data.tables.inference import Decision, decide
@@ -24,6 +24,7 @@ from gradloom.data.tables.numbers import Quantities, typical_size
 from gradloom.data.tables.personal import People
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.data.tables.row_keys import RowKeys
+from gradloom.data.tables.sentences import Sentences
 from gradloom.data.tables.several_targets import SeveralTargets, Target, joined
 from gradloom.data.tables.spelling import Spelling
 from gradloom.data.tables.splits import (
@@ -79,6 +80,7 @@ def learn(
     spelling: Spelling,
     task: str | None,
     options: SplitOptions,
+    sentences: Sentences,
 ) -> TableDataset:
     """`chosen` has the types that the user gave to columns, "ignored" among them."""
     reads = {found.names[at]: read_target(found, at, spelling, task) for at in target_columns}
@@ -120,28 +122,33 @@ def learn(
     found.notes = notes
 
     target, answers = _fitted_target(found, reads, answers.positions[division.train])
-    decisions = _with_pruned_texts(decisions, chosen, answers, division.train)
+    decisions = _with_settled_texts(survey, decisions, chosen, answers, division.train, sentences)
     used = _used(found, decisions)
     columns, read_values = tuple(d.column for d in used.values()), [d.values for d in used.values()]
     stored = to_json((columns, target, spelling.missing, spelling.keep_case, None))
+    has_vectors = any(isinstance(x, TextColumn) and x.centre for x in columns)
+    encoder = sentences.encoder if has_vectors else None
+    of_encoder: dict[str, Any] = (
+        {"encoder": encoder.config, "arrays": encoder.arrays} if encoder else {}
+    )
     if list(map(id, read_values)) != [id(one.values) for one in inputs.values()]:
         keys = RowKeys(read_values, answers)
     giveaways = find_giveaways(survey, set(used) - set(rule.columns), order)
     dataset = assemble(
         Encoding(found, read_values, answers, keys),
-        TablePreprocessing(*stored),
+        TablePreprocessing(*stored, **of_encoder),
         {found.names[column]: decision for column, decision in decisions.items()},
         rule,
         division,
         options.seed,
         validation_data=options.validation_data,
         refit_columns=at_the_end.values(),
-        warnings=[giveaway_warning(found.names[column]) for column in giveaways[:3]],
+        warnings=[*sentences.notes, *(giveaway_warning(found.names[x]) for x in giveaways[:3])],
     )
 
     def learn_again(split: Rule, fold: Fold | None = None) -> TableDataset:
         own = SplitOptions(split, None, options.seed, None, fold=fold)
-        return learn(copy.copy(found), target_columns, chosen, spelling, task, own)
+        return learn(copy.copy(found), target_columns, chosen, spelling, task, own, sentences)
 
     if rule.kind != "file":
         line = f"\n{options.folds} more models will cross-validate it." if options.folds else ""
@@ -213,13 +220,27 @@ def _divide(
     )
 
 
-def _with_pruned_texts(
-    decisions: dict[int, Decision], chosen: dict[int, str], answers: Answers, train: Array
+def _with_settled_texts(
+    survey: Survey,
+    decisions: dict[int, Decision],
+    chosen: dict[int, str],
+    answers: Answers,
+    train: Array,
+    sentences: Sentences,
 ) -> dict[int, Decision]:
+    """A text that adds little to the other columns is pruned. Any other may get the encoder."""
     others = [d for d in decisions.values() if d.column and d.type != "text"]
-    texts = [at for at, d in decisions.items() if others and d.type == "text" and at not in chosen]
     rows, targets = answers.positions[train], answers.targets[train]
-    return decisions | {at: pruned(decisions[at], others, rows, targets) for at in texts}
+    settled = dict(decisions)
+    for at, text in decisions.items():
+        if text.type != "text":
+            continue
+        if others and at not in chosen:
+            settled[at] = pruned(text, others, rows, targets)
+        if settled[at] is text and sentences.is_on:
+            texts = texts_in(survey.table, at, survey.spelling)
+            settled[at] = sentences.decide(text, texts, others, rows, targets)
+    return settled
 
 
 def _used(found: Table, decisions: dict[int, Decision]) -> dict[int, Decision]:

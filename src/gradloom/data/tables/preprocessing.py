@@ -1,13 +1,13 @@
 """All that a model file stores about a table."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradloom.data.preprocessing import Preprocessing, softmax
-from gradloom.data.tables.columns import Column
+from gradloom.data.tables.columns import Column, TextColumn, texts_in
 from gradloom.data.tables.features import Encoded, Features
 from gradloom.data.tables.intervals import Intervals
 from gradloom.data.tables.named_columns import Table
@@ -20,8 +20,9 @@ from gradloom.data.tables.split_record import Split, fingerprint
 from gradloom.data.tables.stored import damaged, from_json, to_json
 from gradloom.data.tables.targets import Answers, ClassTarget, NumberTarget, OneTarget
 from gradloom.data.tables.wording import listed, shown
+from gradloom.data.text.sentence_encoder import SentenceEncoder
 from gradloom.dtypes import Array
-from gradloom.errors import DataError
+from gradloom.errors import DataError, UsageError
 from gradloom.tensors.tensor import Tensor
 
 
@@ -40,7 +41,8 @@ class TablePreprocessing(Preprocessing):
 
     kind = "table"
     fields = ("columns", "target", "missing", "keep_case", "split")
-    optional_fields = ("intervals",)
+    optional_fields = ("intervals", "encoder")
+    takes_arrays = True
 
     def __init__(
         self,
@@ -50,6 +52,8 @@ class TablePreprocessing(Preprocessing):
         keep_case: Any,
         split: Any,
         intervals: Any = None,
+        encoder: Any = None,
+        arrays: Mapping[str, Array] | None = None,
     ) -> None:
         """From stored JSON values. `gl.data.table` makes one from data."""
         self.columns: tuple[Column, ...] = from_json(tuple[Column, ...], columns)
@@ -60,6 +64,25 @@ class TablePreprocessing(Preprocessing):
         self.features = sum(column.width for column in self.columns)
         if not self.features:
             raise damaged(columns)
+        self.encoder = None if encoder is None else SentenceEncoder(encoder, arrays or {})
+        widths = {len(column.centre) for column in self._encoded_columns}
+        if widths != ({self.encoder.width} if self.encoder else set()):
+            raise damaged(columns)
+
+    @property
+    def _encoded_columns(self) -> list[TextColumn]:
+        return [x for x in self.columns if isinstance(x, TextColumn) and x.centre]
+
+    @property
+    def arrays(self) -> Mapping[str, Array]:
+        return self.encoder.arrays if self.encoder else {}
+
+    def require_no_encoder(self, export: str) -> None:
+        if names := [shown(column.name) for column in self._encoded_columns]:
+            raise UsageError(
+                f"The model reads {listed(names)} with a pretrained sentence encoder, which "
+                f"{export} cannot hold. Train it again with --no-encoder (encoder=False)."
+            )
 
     @property
     def labels(self) -> tuple[Any, ...] | None:
@@ -84,6 +107,7 @@ class TablePreprocessing(Preprocessing):
         values = self.columns, self.target, self.spelling.missing, self.spelling.keep_case
         stored = to_json((*values, self.split))
         config = {"kind": self.kind, **dict(zip(self.fields, stored, strict=True))}
+        config |= {"encoder": self.encoder.config} if self.encoder else {}
         return config | ({"intervals": to_json(self.intervals)} if self.intervals else {})
 
     def reads(self, raw: Any) -> bool:
@@ -157,7 +181,13 @@ class TablePreprocessing(Preprocessing):
                 f"model needs.{guess} {table.listing()} Add or rename columns; cells may be empty."
             )
         pairs = [(column, table.require(column.name)) for column in self.columns]
-        return [column.read(table, place, self.spelling) for column, place in pairs]
+        return [self._values_of(column, table, place) for column, place in pairs]
+
+    def _values_of(self, column: Column, table: Table, place: int) -> Any:
+        if not (self.encoder and isinstance(column, TextColumn) and column.centre):
+            return column.read(table, place, self.spelling)
+        vectors = self.encoder(texts_in(table, place, self.spelling).distinct)
+        return column.read(table, place, self.spelling)._replace(vectors=vectors)
 
     def answers_in(self, table: Table) -> Answers:
         each = [x.read(table, table.require(x.name), self.spelling) for x in self.targets]

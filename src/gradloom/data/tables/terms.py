@@ -32,6 +32,7 @@ class Bags(NamedTuple):
     starts: Array
     ids: Array
     weights: Array  # of each of `ids`; a bag's make a vector of length 1
+    vectors: Array | None = None  # for each k, if the column uses the sentence encoder
 
     def entries(self, rows: Array) -> tuple[Array, Array, Array]:
         """For each term of each of `rows`: the position in `rows`, the id and the weight."""

@@ -26,13 +26,13 @@ def pruned(text: Decision, others: list[Decision], rows: Array, targets: Array) 
     """`others` are the columns that are not text; `targets` are those of the training `rows`."""
     assert isinstance(text.column, TextColumn)
     some = np.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).astype(np.intp)
-    rows, goals = rows[some], _goals(targets[some])
+    rows, goals = rows[some], goals_of(targets[some])
     bags: Bags = text.values
     if not goals.size:
         return text
-    guesses = _guess_from_columns(others, rows, goals)
-    strength, errors = _explained(guesses, goals), goals - guesses
-    gain = _explained(_guess_from_text(bags, rows, errors), errors) * (1 - strength)
+    guesses = guess_from_columns(others, rows, goals)
+    strength, errors = explained(guesses, goals), goals - guesses
+    gain = explained(_guess_from_text(bags, rows, errors), errors) * (1 - strength)
     if gain >= _WORTHWHILE * strength:
         return text
     telling = _telling_terms(bags, rows, errors)
@@ -46,7 +46,7 @@ def pruned(text: Decision, others: list[Decision], rows: Array, targets: Array) 
     return Decision("text", details, column, bags.only(telling, column.weights))
 
 
-def _goals(targets: Array) -> Array:
+def goals_of(targets: Array) -> Array:
     """[rows, goals] with mean 0: the target's rank, or whether a row is of each common class."""
     if targets.dtype.kind == "f":
         goals = np.stack([np.searchsorted(np.sort(x), x) for x in targets.T], 1).astype(np.float64)
@@ -57,14 +57,14 @@ def _goals(targets: Array) -> Array:
     return varying
 
 
-def _explained(guesses: Array, goals: Array) -> float:
+def explained(guesses: Array, goals: Array) -> float:
     """The share of the goals' variance that a multiple of the guesses accounts for."""
     guesses = guesses - guesses.mean(0)
     overlap = max(float((guesses * goals).sum()), 0.0)
     return overlap and overlap**2 / float(np.square(guesses).sum() * np.square(goals).sum())
 
 
-def _guess_from_columns(columns: list[Decision], rows: Array, goals: Array) -> Array:
+def guess_from_columns(columns: list[Decision], rows: Array, goals: Array) -> Array:
     """A ridge regression in which each row is guessed from the others."""
     features = Features([d.column for d in columns if d.column], [d.values for d in columns])
     inputs = np.asarray(features.spread(rows))

@@ -93,6 +93,23 @@ class SubwordTokenizer(Tokenizer):
         encodings = (self._engine.encode(piece, add_special_tokens=False) for piece in pieces)
         return np.concatenate([np.array(encoding.ids, np.int32) for encoding in encodings])
 
+    def encode_marked(self, texts: list[str], most: int) -> list[Array]:
+        """Each text's ids between the marks that its model expects, cut to `most` with those."""
+        cleaned = [_SURROGATE.sub("", text) for text in texts]
+        try:
+            encodings = (self._engine.encode(text, add_special_tokens=False) for text in cleaned)
+            room, marked = max(most - self._engine.num_special_tokens_to_add(False), 1), []
+            for encoding in encodings:
+                encoding.truncate(room)
+                marked.append(np.array(self._engine.post_process(encoding).ids, np.int64))
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in the library's Rust is no Exception
+            raise DataError(
+                f"The tokenizer fails on a text: {str(error)[:200]}. Copy its file again."
+            ) from None
+        return marked
+
     def _splits_as_gpt2(self) -> bool:
         match self.definition:
             case {

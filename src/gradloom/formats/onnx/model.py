@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.dtypes import Array, DType
 from gradloom.errors import DTypeError, RangeError, ShapeError, UsageError
 from gradloom.formats.inputs import InputForm
@@ -225,6 +226,8 @@ def _output_names(traced: Traced, taken: Sequence[str]) -> list[str]:
 
 def _properties(model: object) -> dict[str, str]:
     preprocessing = getattr(model, "preprocessing", None)
+    if isinstance(preprocessing, TablePreprocessing):
+        preprocessing.require_no_encoder("an ONNX export")
     labels = getattr(preprocessing, "labels", None)
     config = stored_preprocessing(preprocessing)
     if config and config["kind"] in ("table", "images", "arrays") and "split" in config:

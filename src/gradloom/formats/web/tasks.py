@@ -107,6 +107,7 @@ def _pictures(model: Model, preprocessing: ImagePreprocessing) -> Task:
 
 
 def _tables(model: Model, preprocessing: TablePreprocessing) -> Task:
+    preprocessing.require_no_encoder("a web page")
     fields = ["columns", "target", "missing", "keep_case", "intervals"]
     config = _known(preprocessing.to_config(), ["kind", "split"], fields)
     for column in config["columns"]:

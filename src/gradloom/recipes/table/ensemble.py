@@ -17,7 +17,7 @@ from gradloom.data.tables.features import in_whole_batches
 from gradloom.data.tables.preprocessing import TablePreprocessing
 from gradloom.models.table_ensemble import NUMBER_WIDTH, TableEnsemble
 from gradloom.recipes.overrides import Overrides
-from gradloom.recipes.table.settings import TableSettings
+from gradloom.recipes.table.settings import TableSettings, is_mostly_text
 from gradloom.train.callbacks import EarlyStopping
 from gradloom.train.run import Callback, Run
 
@@ -39,6 +39,9 @@ _SIZES = {
     12_000: Size(4, (160, 160, 160), 128, 16, 0.08, 0.008, 0.1),
     math.inf: Size(4, (160, 160, 160), 256, 16, 0.02, 0.008, 0.1),
 }
+# An encoder's vectors need only one wide layer. Further members gained nothing on Banking77.
+_SENTENCES = Size(1, (512,), 32, 0, 0.3, 0.003, 0.1)
+_STEPS_FOR_SENTENCES = 440
 # Epochs by training rows, and between these linearly on logarithmic scales. They are what two cores
 # can afford. A first layer of more than _USUAL_WIDTH inputs costs more, and gets fewer.
 _EPOCHS = {300: 160, 750: 130, 4500: 57, 45_000: 32, 1_000_000: 5}
@@ -60,8 +63,12 @@ class EnsembleSettings(TableSettings):
     @classmethod
     def for_data(cls, dataset: TableDataset, overrides: Overrides) -> Self:
         plain = super().for_data(dataset, overrides)
-        size = next(size for most, size in _SIZES.items() if plain.rows <= most)
-        epochs = _epochs(plain.rows, size, dataset.preprocessing)
+        if dataset.preprocessing.encoder and is_mostly_text(dataset):
+            size = _SENTENCES if plain.rows < 5000 else _SENTENCES._replace(batch_size=128)
+            epochs = min(max(_STEPS_FOR_SENTENCES * size.batch_size // plain.rows, 10), 160)
+        else:
+            size = next(size for most, size in _SIZES.items() if plain.rows <= most)
+            epochs = _epochs(plain.rows, size, dataset.preprocessing)
         batch_size = min(overrides.batch_size or size.batch_size, plain.rows)
         steps_in_epoch = -(-plain.rows // batch_size)
         steps = overrides.length(steps_in_epoch, epochs * steps_in_epoch)
@@ -82,7 +89,8 @@ class EnsembleSettings(TableSettings):
     @property
     def name(self) -> str:
         widths = ", ".join(map(str, self.hidden))
-        return f"an ensemble of {self.members} MLPs with {widths} hidden units"
+        what = "an MLP" if self.members == 1 else f"an ensemble of {self.members} MLPs"
+        return f"{what} with {widths} hidden units"
 
     def model_for(self, dataset: TableDataset) -> TableEnsemble:
         numbers, sparse, sparse_width = _feature_roles(dataset.preprocessing)
@@ -165,7 +173,8 @@ def _feature_roles(known: TablePreprocessing) -> tuple[list[int], list[int], int
             # The logarithmic view of a long tail keeps the usual values further apart.
             numbers.append(start + (column.scale.tail is not None))
         elif is_large or isinstance(column, TextColumn):
-            sparse += range(start, start + column.width)
+            count = len(column.terms) if isinstance(column, TextColumn) else column.width
+            sparse += range(start, start + count)
             width += 8 if is_large else 32
         start += column.width
     return numbers * (len(numbers) <= _MOST_EMBEDDED_NUMBERS), sparse, min(max(width, 8), 64)

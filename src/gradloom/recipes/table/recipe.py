@@ -55,7 +55,8 @@ class TableRecipe(Recipe):
     @classmethod
     def new(cls, dataset: TableDataset, network: str | None, **shape: Any) -> "TableRecipe":
         """`shape` replaces some of the settings, such as `hidden`."""
-        kind = NETWORKS[network or ("mlp" if is_mostly_text(dataset) else "ensemble")]
+        is_of_terms = is_mostly_text(dataset) and dataset.preprocessing.encoder is None
+        kind = NETWORKS[network or ("mlp" if is_of_terms else "ensemble")]
         settings = dataclasses.replace(kind.for_data(dataset, Overrides()), **shape)
         model = settings.model_for(dataset)
         model.preprocessing = dataset.preprocessing

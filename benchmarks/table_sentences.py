@@ -1,0 +1,42 @@
+"""Banking77 with ten examples of each class, with the pretrained encoder and without it.
+
+    python -m benchmarks.table_sentences FOLDER [--examples N] [--seeds N]
+
+FOLDER is banking_data of github.com/PolyAI-LDN/task-specific-datasets (Casanueva and others,
+"Efficient Intent Detection with Dual Sentence Encoders", 2020; CC BY 4.0). The examples are drawn
+from its train.csv, and the score is the accuracy on all of its test.csv.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import gradloom as gl
+
+TARGET = 0.85
+
+
+def accuracy(train: pd.DataFrame, test: pd.DataFrame, encoder: bool | None) -> float:
+    recipe = gl.table_recipe(gl.data.table(train, "category", encoder=encoder))
+    recipe.fit(progress=False)
+    return float(np.mean(gl.predict(recipe.model, test) == test["category"].to_numpy()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--examples", type=int, default=10, help="of each class")
+    parser.add_argument("--seeds", type=int, default=1)
+    arguments = parser.parse_args()
+    train, test = (pd.read_csv(arguments.folder / f"{name}.csv") for name in ("train", "test"))
+    for seed in range(arguments.seeds):
+        few = train.sample(frac=1, random_state=seed).groupby("category").head(arguments.examples)
+        for name, encoder in ("terms alone", False), (f"no flags (target {TARGET})", None):
+            gl.seed(seed)
+            print(f"seed {seed}, {name}: {accuracy(few, test, encoder):.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
