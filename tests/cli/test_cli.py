@@ -171,7 +171,7 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
     [
         ("train fashion_mnist", "Did you mean fashion-mnist?"),
         ("train [/bold].txt", "no file, folder or data set called [/bold].txt"),
-        ("train .", "has no pictures"),
+        ("train page", "has no pictures"),
         ("train pictures/train-images-idx3-ubyte", "Name the folder"),
         ("train table.csv", "--target"),
         ("train empty.txt", "is empty"),
@@ -190,7 +190,7 @@ def test_devices_shows_what_was_found_chosen_and_missing(monkeypatch):
         ("train pictures --model resnet", "got resnet"),
         ("train pictures --layers 2", "--layers is for text, but pictures is a set of IDX images"),
         ("train rhyme.txt --no-flip", "--no-flip is for pictures, but rhyme.txt is text"),
-        ("train rhyme.txt --task regression", "--task is for a NumPy file or a table"),
+        ("train rhyme.txt --task regression", "a NumPy file or a table, but rhyme.txt is text"),
         ("train rhyme.tx", "Did you mean rhyme.txt?"),
         ("train rhyme.txt --tokenizer letters", "characters, words, bpe"),
         ("train pictures --out table.csv", "would overwrite table.csv, which is no model file"),

@@ -62,8 +62,8 @@ class Pictures(Kind):
         path = Path(flags.data)
         if path.is_dir() and not has_pictures(path):
             raise DataError(
-                f"{path} has no pictures and no IDX files, which is what a folder is read for. "
-                "For a table, a text or arrays, name the file itself."
+                f"{path} has no pictures, IDX files or text files, which a folder is read for. "
+                "For a table or arrays, name the file itself."
             )
         return path.is_dir() or is_picture_file(path)
 

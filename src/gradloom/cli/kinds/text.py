@@ -85,5 +85,5 @@ class Documents(Text):
             return False
         is_gpt = isinstance(flags, TrainFlags) and flags.model == "gpt"
         if is_gpt or flags.given(self.own_flags) or is_for_language_model(flags, model):
-            return True
+            return has_documents(folder) or not has_pictures(folder)
         return model is None and not has_pictures(folder) and has_documents(folder)
