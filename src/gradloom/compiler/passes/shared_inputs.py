@@ -72,7 +72,11 @@ class _Search:
         return None, product
 
     def _as_layer(self, node: Node) -> _Layer | None:
-        if node.op is not Op.MATMUL or len(node.shape) > 2 or node.operands[1].op is not Op.TRANSPOSE:
+        if (
+            node.op is not Op.MATMUL
+            or len(node.shape) > 2
+            or node.operands[1].op is not Op.TRANSPOSE
+        ):
             return None
         (weight,) = node.operands[1].operands
         if weight.op is not Op.INPUT or weight.dtype is not DType.FLOAT32:
@@ -139,7 +143,9 @@ def _forward(x: Node, layers: Sequence[_Layer], weights: Node) -> Replacements:
     if any(layer.bias for layer in layers):
         shapes = [layer.weight.shape[:1] for layer in layers]
         biases = [
-            build.reshape(layer.bias, shape) if layer.bias else build.constant(0, shape, whole.dtype)
+            build.reshape(layer.bias, shape)
+            if layer.bias
+            else build.constant(0, shape, whole.dtype)
             for layer, shape in zip(layers, shapes, strict=True)
         ]
         bias = build.bias(build.copy_of(build.concatenate(biases, 0)))
