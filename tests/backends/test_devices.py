@@ -134,6 +134,18 @@ def test_broken_drivers_do_not_stop_the_others(machine):
     assert "the driver is confused" in survey.problems["webgpu"]
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("frozen", True), ("executable", __file__), ("executable", None)]
+)
+def test_a_frozen_program_starts_no_copy_of_itself(machine, monkeypatch, name, value):
+    machine(cuda="raises", webgpu=["discrete:miscompiles", "discrete"])
+    monkeypatch.setattr(sys, name, value, raising=False)
+    with mock.patch.object(subprocess, "Popen", side_effect=AssertionError("started")):
+        survey = choice.survey()
+    assert survey.chosen == "webgpu:1" and survey.broken == ["cuda", "webgpu:0"]
+    assert "the driver is confused" in survey.problems["cuda"]
+
+
 def test_a_driver_that_hangs_does_not_stop_the_others(machine):
     class Impatient(probe.Probe):
         def result(self):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gradloom.backends import llvm, optimiser, progress
+from gradloom.backends.host import python_executable
 from gradloom.backends.optimiser import Machine
 
 # Characters of source that take about as long to compile as a child takes to start.
@@ -75,14 +76,12 @@ def compile_all(
 
     if len(sources) < 2 or cores < 2:
         return {source: build(source) for source in sources}
-    # A frozen program's executable is the program itself, not Python.
-    has_python = bool(sys.executable) and not getattr(sys, "frozen", False)
     processes = min(cores, _MOST_PROCESSES, len(sources), sum(map(len, sources)) // (2 * _START))
     with contextlib.ExitStack() as children, ThreadPoolExecutor(cores) as threads:
         longest_first = sorted(sources, key=len, reverse=True)
         codes = threads.map(build, longest_first)
         with contextlib.suppress(OSError):  # the system may allow no more processes
-            for _ in range(processes - 1 if has_python else 0):
+            for _ in range(processes - 1 if python_executable() else 0):
                 children.callback((child := _Child()).end)
                 idle.put(child.compile)
         return dict(zip(longest_first, codes, strict=True))

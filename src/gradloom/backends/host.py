@@ -1,7 +1,8 @@
-"""The memory and the cores that this process may use."""
+"""What this process may use: memory, cores, and a Python for its children."""
 
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -50,3 +51,14 @@ def usable_cores() -> int:
     if len(quota) == 2:
         limits.append(math.floor(quota[0] / quota[1]))
     return max(1, min(limits))
+
+
+def python_executable() -> str | None:
+    """None if `sys.executable` is the program itself, which a child would then run from its start.
+
+    PyInstaller, cx_Freeze and py2exe set `sys.frozen`. Under Nuitka, or in a program that embeds
+    Python, such as uWSGI, the executable has another name or does not exist.
+    """
+    path = Path(sys.executable or "")
+    is_python = path.name.lower().startswith(("python", "pypy")) and path.is_file()
+    return sys.executable if is_python and not getattr(sys, "frozen", False) else None

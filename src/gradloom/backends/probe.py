@@ -1,4 +1,7 @@
-"""Tries drivers in child processes, where a crash or a hang cannot take the program down."""
+"""Tries drivers in child processes, where a crash or a hang cannot take the program down.
+
+A frozen program has no Python to start, so it tries them in its own process.
+"""
 
 import dataclasses
 import json
@@ -8,10 +11,12 @@ import sys
 from typing import Any
 
 from gradloom.backends.device import DeviceInfo
+from gradloom.backends.host import python_executable
 from gradloom.backends.opening import find_devices, open_device
 from gradloom.errors import DeviceError
 
 _PATIENCE_SECONDS = 60
+_REMEDY = "Update or reinstall that driver; the other devices are not affected."
 _ANSWER = "gradloom-answer:"  # drivers print things too
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -23,12 +28,16 @@ class BrokenDriver(DeviceError):
     """A driver crashed or hung. That deserves a warning, which an absent driver does not."""
 
 
+def _try(name: str) -> list[DeviceInfo]:
+    """List a back end's devices, or open and check the one with this full name."""
+    return [open_device(name).info] if ":" in name else find_devices(name)
+
+
 def answer(name: str) -> None:
-    """In the child: list a back end's devices, or open and check the one with this full name."""
+    """In the child: try the back end or device, and print what came of it."""
     reply: dict[str, Any]
     try:
-        found = [open_device(name).info] if ":" in name else find_devices(name)
-        reply = {"devices": [dataclasses.asdict(info) for info in found]}
+        reply = {"devices": [dataclasses.asdict(info) for info in _try(name)]}
     except DeviceError as error:
         reply = {"problem": str(error)}
     print(f"\n{_ANSWER}{json.dumps(reply)}", flush=True)
@@ -44,33 +53,47 @@ class Probe:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._child = subprocess.Popen(
-            # -P keeps the working folder out of the path until the child has taken over ours.
-            [sys.executable, "-P", "-c", _PROGRAM, json.dumps([*map(str, sys.path)]), name],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        self._child: subprocess.Popen[bytes] | None = None
+        if python := python_executable():
+            self._child = subprocess.Popen(
+                # -P keeps the working folder out of the path until the child has taken over ours.
+                [python, "-P", "-c", _PROGRAM, json.dumps([*map(str, sys.path)]), name],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
 
     def cancel(self) -> None:
-        self._child.kill()
-        self._child.communicate()
+        if self._child:
+            self._child.kill()
+            self._child.communicate()
+
+    def _try_here(self) -> list[DeviceInfo]:
+        try:
+            return _try(self._name)
+        except DeviceError:
+            raise
+        except Exception as error:  # each driver's wrapper has errors of its own
+            raise BrokenDriver(
+                f"The driver of {self._name} failed while it was tried ({error}). {_REMEDY}"
+            ) from error
 
     def result(self) -> list[DeviceInfo]:
-        remedy = "Update or reinstall that driver; the other devices are not affected."
+        if self._child is None:
+            return self._try_here()
         try:
             output, _ = self._child.communicate(timeout=_PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:
             self._child.kill()
             raise BrokenDriver(
-                f"The driver of {self._name} gave no answer in {_PATIENCE_SECONDS} s. {remedy}"
+                f"The driver of {self._name} gave no answer in {_PATIENCE_SECONDS} s. {_REMEDY}"
             ) from None
         lines = output.decode(errors="replace").strip().splitlines()
         answers = [line.removeprefix(_ANSWER) for line in lines if line.startswith(_ANSWER)]
         if not answers:
             raise BrokenDriver(
                 f"The driver of {self._name} crashed while it was tried (exit code "
-                f"{self._child.returncode}{f', after: {lines[-1]}' if lines else ''}). {remedy}"
+                f"{self._child.returncode}{f', after: {lines[-1]}' if lines else ''}). {_REMEDY}"
             )
         reply = json.loads(answers[-1])
         if "problem" in reply:
