@@ -84,8 +84,8 @@ def parse_arguments():
         "--workloads",
         type=workload_names,
         default="mlp,cnn,gpt-10m",
-        help=f"some of {','.join(WORKLOADS | REAL_MODELS)}, or real for the last nine; "
-        "default: %(default)s",
+        help=f"some of {','.join(WORKLOADS | REAL_MODELS)}, real for the last nine, or "
+        "timm/NAME; default: %(default)s",
     )
     add(
         "--neighbours",

@@ -7,7 +7,7 @@ is, a kernel is fast for round numbers only.
 import random
 from dataclasses import replace
 
-from benchmarks.real_workloads import REAL_MODELS
+from benchmarks.real_workloads import REAL_MODELS, ImageClassifier
 from benchmarks.workloads import WORKLOADS, Classifier, LanguageModel, RecurrentNetwork
 
 
@@ -23,11 +23,13 @@ def base_name(name):
 def find_workload(name):
     if name in REAL_MODELS:
         return REAL_MODELS[name]
+    if name.startswith("timm/"):
+        return ImageClassifier(name.replace("/", ":", 1), batch=64)
     base, is_neighbour, seed = name.partition(":")
     if base not in WORKLOADS or (is_neighbour and not seed.isdecimal()):
         raise ValueError(
             f"{name!r} is not one of {', '.join(WORKLOADS | REAL_MODELS)}, nor a neighbour such "
-            "as mlp:7"
+            "as mlp:7, nor timm/NAME"
         )
     # Seeded with the whole name, so that two workloads do not draw alike.
     return _draw(WORKLOADS[base], random.Random(name)) if is_neighbour else WORKLOADS[base]
