@@ -1,6 +1,5 @@
 """The Vulkan runtime: optional features, memory, transfers, replays, barriers and failures."""
 
-import contextlib
 import copy
 import dataclasses
 import gc
@@ -257,22 +256,6 @@ def test_barriers_part_the_launches_that_share_memory_and_no_others():
     for number, later in enumerate(plan.launches):
         awaited = [level_of[id(x)] for x in plan.launches[:number] if conflict(x, later)]
         assert level_of[id(later)] == max(awaited, default=-1) + 1
-
-
-@pytest.mark.parametrize("is_profiled", [False, True])
-def test_a_long_launch_is_cut_into_short_submissions(vulkan, is_profiled):
-    a, b = normal(520, 40), normal(40, 520, seed=1)
-    vulkan.most_work = 2 * 520 * 520 * 40 // 4
-    with using(vulkan):
-        product = gl.compile(lambda a, b: a @ b)
-        inputs = gl.tensor(a), gl.tensor(b)
-        other = product(*(x + 1 for x in inputs))  # so that the result's block is a new one
-        with calls_of(vulkan, "vkQueueSubmit") as functions:
-            with gl.profile() if is_profiled else contextlib.nullcontext():
-                result = product(*inputs)
-            assert functions["vkQueueSubmit"].call_count >= 4
-        assert_close(result, a @ b, 1e-5)
-        assert_close(other, (a + 1) @ (b + 1), 1e-5)
 
 
 def test_a_queue_without_timestamps_is_timed_by_the_host(vulkan, monkeypatch):

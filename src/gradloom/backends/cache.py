@@ -77,17 +77,20 @@ def _trim(folder: Path) -> None:
 
 
 def cached_kernels(
-    sources: Sequence[str], target: str, build: Callable[[list[str]], dict[str, bytes]]
+    sources: Sequence[str],
+    target: str,
+    build: Callable[[list[str]], dict[str, bytes]],
+    *,
+    afresh: bool = False,
 ) -> list[bytes]:
-    """`build` gets the sources that are new. `target` names all else that its results depend on."""
-    entries = {source: read_entry("kernels", digest(target, source)) for source in sources}
+    """`build` gets the sources that are new. `target` names all else that its results depend on.
+
+    `afresh` replaces the entries, for when a driver has rejected one.
+    """
+    entries = {x: None if afresh else read_entry("kernels", digest(target, x)) for x in sources}
     binaries = {source: entry for source, entry in entries.items() if entry is not None}
     if missing := [source for source in entries if source not in binaries]:
         for source, binary in build(missing).items():
             write_entry("kernels", digest(target, source), binary)
             binaries[source] = binary
     return [binaries[source] for source in sources]
-
-
-def cached_kernel(source: str, target: str, build: Callable[[], bytes]) -> bytes:
-    return cached_kernels([source], target, lambda _: {source: build()})[0]

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from gradloom import settings
-from gradloom.backends import progress
+from gradloom.backends import progress, watchdog
 from gradloom.backends.cache import digest
 from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
@@ -124,6 +124,9 @@ class CompiledDevice(Device):
     source_suffix: str
     binds_at_offsets = False  # whether it supplies `rest_of`
     driver_errors: tuple[type[Exception], ...] = ()  # what its library raises when a call fails
+    # If the device has a watchdog, this much work is surely short enough for one submission.
+    short_work: int | None = None
+    guesses_free_memory = False  # nothing may be refused on such a figure
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities) -> None:
         self.info = info
@@ -244,10 +247,11 @@ class CompiledDevice(Device):
 
     def out_of_memory(self, needed: int) -> OutOfMemoryError:
         held = self.pool.held_bytes - self.pool.idle_bytes
+        free = "fewer" if self.guesses_free_memory else f"only {self.free_memory():,}"
         return OutOfMemoryError(
-            f"{self.info.name} is out of memory: this step needs {needed:,} more bytes, but only "
-            f"{self.free_memory():,} are free, and {held:,} already hold tensors. Lower the batch "
-            "size first, then the context length or the model's width."
+            f"{self.info.name} is out of memory: this step needs {needed:,} more bytes, but {free} "
+            f"are free, and {held:,} already hold tensors. Lower the batch size first, then the "
+            "context length or the model's width."
         )
 
     def take_block(self, size: int) -> Block:
@@ -412,16 +416,28 @@ class CompiledDevice(Device):
         matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
         capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
         target = type(self).__name__, self.info.description, self.info.driver, self.dialect()
-        key = plan_key(graph, *target, capabilities, precision)
+        key = plan_key(graph, *target, capabilities, precision, self.short_work)
         if key and (stored := read_plan(key)):
             return stored
         tuner = Tuner(self.info, self.render, self._time_plans, {})
         choose = tuner.choose if settings.tunes() else first_variant
         plan = make_plan(graph, capabilities, precision, choose)
+        if self.short_work:
+            processors = capabilities.processors
+            watchdog.slice_long_launches(plan, self.short_work, processors, self._work_a_second)
         plan.kernels = [x._replace(source=self.render(x)) for x in plan.kernels]
         if key:
             write_plan(key, plan, tuner.choices)
         return plan
+
+    def _work_a_second(self) -> int:
+        if self.info.kind == "software":  # which is slower than the slowest GPU
+            return 0
+        prepare = functools.partial(self.prepare, replayed=True)
+        with self.in_use():
+            speed = watchdog.work_a_second(self, prepare, self.wait)
+            self.pool.release_idle()
+            return speed
 
     def _time_plans(
         self, plans: Sequence[Plan], buffers: Sequence[Buffer], rounds: int

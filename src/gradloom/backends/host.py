@@ -1,7 +1,8 @@
-"""What this process may use: memory, cores, and a Python for its children."""
+"""The system that this process runs on: its memory, its cores, and a Python for children."""
 
 import math
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -35,6 +36,11 @@ def free_host_memory() -> int:
 
 def boot_time() -> int:
     return int(psutil.boot_time())
+
+
+def with_system_drivers(driver: str) -> str:
+    """A driver's name, made to change with each update on macOS, whose drivers are part of it."""
+    return f"{driver} on macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else driver
 
 
 def usable_cores() -> int:

@@ -43,6 +43,8 @@ class Kernel(NamedTuple):
     subkernels: tuple[Subkernel, ...]
     parameters: tuple[KernelParameter, ...]
     source: str | None = None  # in a device's language, once that device has rendered it
+    # A long launch runs in so many slices of its groups, each of which is told where it starts.
+    slices: int = 1
 
     @property
     def name(self) -> str:
@@ -71,6 +73,11 @@ class Kernel(NamedTuple):
     @property
     def bindings(self) -> int:
         return sum(not parameter.is_uniform for parameter in self.parameters)
+
+    def sliced(self, length: int) -> list[range]:
+        """Each slice's share of `length` groups, or of so many columns of the grid."""
+        ends = [length * number // self.slices for number in range(self.slices + 1)]
+        return [*map(range, ends, ends[1:])]
 
     def spans(self) -> Iterator[tuple[Subkernel, range]]:
         """Each subkernel, and the launch's groups that run it."""

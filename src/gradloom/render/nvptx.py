@@ -189,6 +189,8 @@ def shared_bytes(kernel: Kernel) -> int:
 def render(kernel: Kernel, starts_early: bool = False) -> str:
     """A module with one kernel, which has the kernel's name and a pointer for each parameter.
 
+    One that runs in slices also takes the number of its first group.
+
     One that `starts_early` may be launched as those before it end, and waits for their stores
     (programmatic dependent launch). Usually the next launch begins once all of this one's groups
     have exited. A kernel that overlaps lets it begin as soon as they have all started.
@@ -198,6 +200,8 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
         first = _LET_OTHERS_START if overlaps else _WAIT
         writer.line(f'call void asm sideeffect "{first}", "~{{memory}}"()')
     group = writer.call("i32", "llvm.nvvm.read.ptx.sreg.ctaid.x")
+    if kernel.slices > 1:
+        group = writer.assign(f"add i32 {group}, %first_group")
     thread = writer.call("i32", "llvm.nvvm.read.ptx.sreg.tid.x")
     _write_subkernels(writer, list(kernel.spans()), group, thread, waits=overlaps)
 
@@ -208,6 +212,8 @@ def render(kernel: Kernel, starts_early: bool = False) -> str:
         for number, x in enumerate(kernel.parameters)
     ]
     parameters = ", ".join(f"{_GLOBAL} {x} %buffer{number}" for number, x in enumerate(promises))
+    if kernel.slices > 1:
+        parameters += ", i32 %first_group"
     blocks_per_sm = [
         subkernel.routine.blocks_per_sm
         for subkernel in kernel.subkernels

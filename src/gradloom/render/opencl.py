@@ -96,7 +96,9 @@ def render(kernel: Kernel) -> str:
     with out.block(f"kernel void {kernel.name}({parameters})"):
         for name, size in kernel.array_sizes().items():
             out.line(f"local float {name}[{size}] __attribute__((aligned(16)));")
-        out.line("const int group = get_group_id(0);")
+        # A slice starts at a global offset, which counts threads and does not move the group ids.
+        first = f" + get_global_offset(0) / {kernel.threads}" if kernel.slices > 1 else ""
+        out.line(f"const int group = get_group_id(0){first};")
         out.line("const int thread = get_local_id(0);")
         out.write_subkernels(has_spare_groups=False)
     return "\n".join(out.lines) + "\n"

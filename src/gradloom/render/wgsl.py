@@ -171,10 +171,16 @@ def render(kernel: Kernel, has_float16: bool = False) -> str:
         )
         out.line(f"var<workgroup> {name}: array<{element}, {count}>;")
     columns, rows = kernel.grid
+    column = "place.x"
+    if kernel.slices > 1:
+        # wgpu's translation for DirectX takes only a structure as immediate data.
+        out.line("struct Slice { first_column: u32 }")
+        out.line("var<immediate> own_slice: Slice;")
+        column = "own_slice.first_column + place.x"
     out.line(f"@compute @workgroup_size({kernel.threads})")
     inputs = "@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) own: u32"
     with out.block(f"fn main({inputs})"):
-        out.line(f"let group = i32(place.x + place.y * {columns}u);")
+        out.line(f"let group = i32({column} + place.y * {columns}u);")
         out.line("let thread = i32(own);")
         out.line("let opaque_zero = place.z;")
         out.write_subkernels(has_spare_groups=columns * rows > kernel.groups)

@@ -82,7 +82,6 @@ class CpuDevice(CompiledDevice):
     binds_at_offsets = True
 
     def __init__(self, processor: Processor, threads: int) -> None:
-        has_float16 = processor.has("f16c") or processor.has("fp-armv8")
         capabilities = Capabilities(
             has_workgroups=False,
             processors=threads,
@@ -90,7 +89,7 @@ class CpuDevice(CompiledDevice):
             vector_registers=processor.vector_registers,
             group_memory=SCRATCH_BYTES,
             # Otherwise LLVM would widen a float16 by calling a library that is not there.
-            converts=frozenset({DType.FLOAT16} if has_float16 else ()),
+            converts=frozenset({DType.FLOAT16} if processor.converts_float16 else ()),
             matrices=matrix_units_of(processor),
         )
         super().__init__(_describe(processor, threads), capabilities)

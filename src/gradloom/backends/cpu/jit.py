@@ -31,6 +31,11 @@ class Processor(NamedTuple):
         return self.triple.startswith("x86")
 
     @property
+    def converts_float16(self) -> bool:
+        """Every 64-bit Arm processor does, though LLVM lists no features for Apple's."""
+        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def lanes(self) -> int:
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 

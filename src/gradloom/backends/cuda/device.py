@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 from gradloom import settings
-from gradloom.backends import llvm
+from gradloom.backends import llvm, watchdog
 from gradloom.backends.cache import cached_kernels
 from gradloom.backends.children import compile_all
 from gradloom.backends.compiled import CompiledDevice, Function, PagedStorage, Program
@@ -23,6 +23,7 @@ from gradloom.backends.cuda.driver import (
     Driver,
     DriverError,
     KernelNode,
+    driver_build,
     load_driver,
 )
 from gradloom.backends.cuda.edges import add_edges
@@ -57,12 +58,13 @@ def _device_info(driver: Driver, number: int) -> DeviceInfo:
     name = ctypes.create_string_buffer(256)
     driver.call("cuDeviceGetName", name, len(name), card)
     release, version = driver.get("cuDriverGetVersion", type=c_int), _version(driver, card)
+    build = driver_build()
     return DeviceInfo(
         f"cuda:{number}",
         name.value.decode(),
         "integrated" if _attribute(driver, card, Attribute.IS_INTEGRATED) else "discrete",
         driver.get("cuDeviceTotalMem_v2", card, type=c_size_t),
-        f"CUDA {release // 1000}.{release % 1000 // 10}",
+        f"CUDA {release // 1000}.{release % 1000 // 10}" + (f", driver {build}" if build else ""),
         (
             "sm_{}{}".format(*version),
             f"{_attribute(driver, card, Attribute.MULTIPROCESSORS)} multiprocessors",
@@ -135,6 +137,42 @@ class _Launches(Program):
         return time_launches(self._device.driver, self._device.stream, self._nodes)
 
 
+class _SlicedLaunches(_Launches):
+    """Launches in submissions short enough for a watchdog, for a plan that has long kernels."""
+
+    def __init__(self, device: "CudaDevice", plan: Plan, functions: list[Function]) -> None:
+        super().__init__(device, plan, functions)
+        assert device.short_work is not None
+        self._arguments: list[object] = []  # which the nodes point to
+        slices = [*map(self._slices_of, range(len(plan.launches)))]
+        self._submissions = [*watchdog.submissions(plan, device.short_work, slices)]
+
+    def _slices_of(self, launch: int) -> list[KernelNode]:
+        kernel, whole = self.plan.kernels[self.plan.launches[launch].kernel], self._nodes[launch]
+        if kernel.slices == 1:
+            return [whole]
+        nodes = []
+        for groups in kernel.sliced(kernel.groups):
+            first, buffers = c_int(groups.start), self._pointers[launch]
+            pointers = (c_void_p * (len(buffers) + 1))(*buffers, ctypes.addressof(first))
+            self._arguments += first, pointers
+            nodes.append(node := KernelNode.from_buffer_copy(whole))
+            node.grid[0], node.parameters = len(groups), ctypes.addressof(pointers)
+        return nodes
+
+    def start(self) -> None:
+        driver, stream = self._device.driver, self._device.stream
+        for nodes in self._submissions:
+            for node in nodes:
+                driver.launch(node, stream)
+            driver.flush(stream)
+
+    def run_timed(self) -> list[float]:
+        driver, stream = self._device.driver, self._device.stream
+        seconds = [x for nodes in self._submissions for x in time_launches(driver, stream, nodes)]
+        return watchdog.seconds_by_launch(self.plan, seconds)
+
+
 class _GraphLaunch(_Launches):
     """All the launches as one CUDA graph, which runs independent ones side by side."""
 
@@ -185,6 +223,8 @@ class CudaDevice(CompiledDevice):
         shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
         super().__init__(info, targets.capabilities_for(self._target, processors, shared_memory))
         self.driver = driver
+        if _attribute(driver, card, Attribute.HAS_WATCHDOG):
+            self.short_work = watchdog.short_work(processors)
         self.starts_kernels_early = self._target == "sm_90a"
         flags, is_shared = c_int(), c_int()
         driver.call("cuDevicePrimaryCtxGetState", card, byref(flags), byref(is_shared))
@@ -276,10 +316,18 @@ class CudaDevice(CompiledDevice):
             return self._assemble(kernels[source], ptx)
 
         target = f"{self.info.description} {self.info.driver} {self._target} {llvm.VERSION}"
-        binaries = cached_kernels(
-            [*kernels], target, lambda new: compile_all(new, machine, usable_cores(), assemble)
-        )
-        return [*map(self._load, kernels.values(), binaries)]
+
+        def build(new: list[str]) -> dict[str, bytes]:
+            return compile_all(new, machine, usable_cores(), assemble)
+
+        def load(*, afresh: bool) -> list[_Loaded]:
+            binaries = cached_kernels([*kernels], target, build, afresh=afresh)
+            return [*map(self._load, kernels.values(), binaries)]
+
+        try:
+            return load(afresh=False)
+        except DriverError:  # an update of the driver may reject what was kept
+            return load(afresh=True)
 
     def _load(self, kernel: Kernel, binary: bytes) -> _Loaded:
         module = self.driver.get("cuModuleLoadData", binary)
@@ -292,6 +340,8 @@ class CudaDevice(CompiledDevice):
         return loaded
 
     def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:
+        if any(kernel.slices > 1 for kernel in plan.kernels):
+            return _SlicedLaunches(self, plan, functions)
         return (_GraphLaunch if replayed else _Launches)(self, plan, functions)
 
 

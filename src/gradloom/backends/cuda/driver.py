@@ -1,16 +1,21 @@
 """The calls that we need of NVIDIA's driver, through ctypes. Every return code is checked."""
 
+import contextlib
 import ctypes
 import enum
 import functools
+import os
 import sys
+import time
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 from gradloom.errors import DeviceError
 
 OUT_OF_MEMORY = 2
+_NOT_READY = 600
 NON_BLOCKING_STREAM = 1
 TIMED_EVENT = 0
 UNTIMED_EVENT = 2
@@ -19,9 +24,16 @@ STACK_SIZE_LIMIT = 0
 MOST_DYNAMIC_SHARED_MEMORY = 8  # an attribute of a function
 ERROR_LOG_OPTIONS = (5, 6)  # the buffer and its size
 
+_MODULE_VERSION = Path("/sys/module/nvidia/version")
+_WINDOWS_LIBRARIES = (
+    os.path.expandvars(r"%SystemRoot%\System32\nvcuda.dll"),
+    "/usr/lib/wsl/lib/libcuda.so.1",
+)
+
 
 class Attribute(enum.IntEnum):
     MULTIPROCESSORS = 16
+    HAS_WATCHDOG = 17  # as under Windows, or with a desktop on the card
     IS_INTEGRATED = 18
     MAJOR_VERSION = 75
     MINOR_VERSION = 76
@@ -65,6 +77,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuMemsetD8Async": [_address, ctypes.c_ubyte, c_size_t, _pointer],
     "cuStreamCreate": [_pointer, c_uint],
     "cuStreamSynchronize": [_pointer],
+    "cuStreamQuery": [_pointer],
     "cuStreamWaitEvent": [_pointer, _pointer, c_uint],
     "cuEventCreate": [_pointer, c_uint],
     "cuEventRecord": [_pointer, _pointer],
@@ -162,9 +175,23 @@ class Driver:
         # Indexing gives a function of its own, which has no argtypes to check.
         return functools.partial(self._library["cuLaunchKernel"], *(kind(x) for kind, x in pairs))
 
+    def flush(self, stream: int) -> None:
+        """Under Windows the driver gathers launches into one submission, which a query ends."""
+        if (code := self._functions["cuStreamQuery"](stream)) not in (0, _NOT_READY):
+            raise self.error("cuStreamQuery", code)
+
     def launch(self, node: KernelNode, stream: int) -> None:
         if code := self.launcher(node, stream)():
             raise self.error("cuLaunchKernel", code)
+
+
+def driver_build() -> str | None:
+    """What tells this driver from its updates. The API gives only the CUDA release, which stays."""
+    with contextlib.suppress(OSError):
+        return _MODULE_VERSION.read_text().strip()
+    for library in filter(os.path.exists, _WINDOWS_LIBRARIES):
+        return time.strftime("of %Y-%m-%d", time.gmtime(os.path.getmtime(library)))
+    return None
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import warnings
 from collections import deque
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
-from gradloom.backends.cache import cached_kernel
+from gradloom.backends import watchdog
+from gradloom.backends.cache import cached_kernels
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind, Executable
+from gradloom.backends.host import with_system_drivers
 from gradloom.backends.pool import Block
 from gradloom.dtypes import Array, Precision
 from gradloom.errors import DeviceError
@@ -42,19 +45,48 @@ def _kind_of(device: Any) -> DeviceKind:
     return "integrated" if device.host_unified_memory else "discrete"
 
 
+def _platforms() -> list[Any]:
+    try:
+        return list(cl.get_platforms())
+    except cl.Error:
+        return []  # the loader's way to say that no driver is installed
+
+
+def _offered_by(platform: Any) -> list[Any]:
+    try:
+        return [x for x in platform.get_devices() if x.available and x.compiler_available]
+    except cl.Error:
+        return []  # a driver whose hardware is absent
+
+
+def _is_recent(device: Any) -> bool:
+    """Whether it has OpenCL 1.2. Its version is written "OpenCL 1.1 Mesa 22.3.6"."""
+    return re.match(r"OpenCL 1\.[01]\b", device.version) is None
+
+
+def _why_none() -> str:
+    platforms, causes = _platforms(), []
+    for device in (x for platform in platforms for x in _offered_by(platform)):
+        causes.append(
+            f"{device.platform.name} runs {device.name.strip()} with {device.version.strip()}, "
+            "but gradloom needs OpenCL 1.2."
+        )
+    if any(platform.name == "rusticl" for platform in platforms):
+        causes.append(
+            "Mesa's rusticl lists only the GPUs that a variable enables: set RUSTICL_ENABLE=iris "
+            "for Intel, or RUSTICL_ENABLE=radeonsi for AMD, which Debian 12's Mesa 22.3 lacks."
+        )
+    install = (
+        "Install the GPU's OpenCL driver; on Debian and Ubuntu that is intel-opencl-icd, "
+        "nvidia-opencl-icd, or for AMD mesa-opencl-icd with RUSTICL_ENABLE=radeonsi set."
+    )
+    return " ".join([*(causes or [install]), "The vulkan and webgpu devices need no OpenCL."])
+
+
 @functools.cache
 def _devices() -> list[Any]:
     """The OpenCL devices, with the best first."""
-    found = []
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error:
-        platforms = []  # the loader's way to say that no driver is installed
-    for platform in platforms:
-        try:
-            found += [x for x in platform.get_devices() if x.available and x.compiler_available]
-        except cl.Error:
-            continue  # a driver whose hardware is absent
+    found = [x for platform in _platforms() for x in _offered_by(platform) if _is_recent(x)]
     # A driver that two vendor files name is listed twice, with the same handles.
     found = list({device.int_ptr: device for device in found}.values())
     return sorted(found, key=lambda device: KIND_ORDER.index(_kind_of(device)))
@@ -66,7 +98,7 @@ def _describe(number: int, device: Any) -> DeviceInfo:
         device.name.strip(),
         _kind_of(device),
         device.global_mem_size,
-        f"{device.platform.name} {device.driver_version}",
+        with_system_drivers(f"{device.platform.name} {device.driver_version}"),
         (device.opencl_c_version.strip(), f"{device.max_compute_units} compute units"),
     )
 
@@ -94,32 +126,49 @@ class _OpenClProgram(Program):
         for launch in set(plan.launches):
             kernel = plan.kernels[launch.kernel]
             instance = cl.Kernel(functions[launch.kernel].handle, kernel.name)
-            calls[launch] = (instance, (kernel.groups * kernel.threads,), (kernel.threads,))
+            threads = kernel.threads
+            calls[launch] = [
+                (
+                    instance,
+                    (len(x) * threads,),
+                    (threads,),
+                    (x.start * threads,) if x.start else None,
+                )
+                for x in kernel.sliced(kernel.groups)
+            ]
         self._calls = [calls[launch] for launch in plan.launches]
+        self._submissions = [*watchdog.submissions(plan, device.short_work, self._calls)]
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
+        instance = self._calls[launch][0][0]
         for number, block in enumerate(blocks):
-            self._calls[launch][0].set_arg(number, block.handle)
+            instance.set_arg(number, block.handle)
 
     def start(self) -> None:
         queue = self._device.queue
-        for call in self._calls:
-            event = cl.enqueue_nd_range_kernel(queue, *call)
-        self._device.follow(event)
+        for calls in self._submissions:
+            for call in calls:
+                event = cl.enqueue_nd_range_kernel(queue, *call)
+            self._device.follow(event)
 
     def run_timed(self) -> list[float]:
         self._device.wait()  # nothing else orders two queues
-        queue = self._device.timed_queue
+        queue, events = self._device.timed_queue, []
         try:
-            events = [cl.enqueue_nd_range_kernel(queue, *call) for call in self._calls]
+            for calls in self._submissions:
+                events += [cl.enqueue_nd_range_kernel(queue, *call) for call in calls]
+                queue.flush()
         finally:
             queue.finish()
-        return [(event.profile.end - event.profile.start) / 1e9 for event in events]
+        seconds = [(event.profile.end - event.profile.start) / 1e9 for event in events]
+        return watchdog.seconds_by_launch(self.plan, seconds)
 
 
 class OpenClDevice(CompiledDevice):
     source_suffix = ".cl"
     driver_errors = (cl.Error,)
+    # Vendors mean things of very different sizes by a compute unit, so their count says little.
+    short_work: int = watchdog.short_work()
 
     def __init__(self, info: DeviceInfo, device: Any) -> None:
         super().__init__(info, _capabilities(device))
@@ -161,7 +210,17 @@ class OpenClDevice(CompiledDevice):
         self.queue.flush()
         self._in_flight.append(event)
         if len(self._in_flight) > _COMMANDS_AHEAD:
-            self._in_flight.popleft().wait()
+            self._in_flight[0].wait()
+            self._in_flight.popleft()
+
+    def _require_all_done(self) -> None:
+        """The queue is idle. Only its events tell of work that was ended, as by a watchdog.
+
+        Waiting for such an event raises. It then stays, so that nothing is ever read after it.
+        """
+        if self._in_flight:
+            cl.wait_for_events([*self._in_flight])
+            self._in_flight.clear()
 
     def write(self, block: Block, values: Array) -> None:
         if values.nbytes > _LARGEST_QUEUED_WRITE:
@@ -172,14 +231,14 @@ class OpenClDevice(CompiledDevice):
 
     def read(self, block: Block, values: Array) -> None:
         cl.enqueue_copy(self.queue, values, block.handle)
-        self._in_flight.clear()
+        self._require_all_done()
 
     def copy_block(self, source: Block, target: Block) -> None:
         cl.enqueue_copy(self.queue, target.handle, source.handle, byte_count=source.size)
 
     def wait(self) -> None:
         self.queue.finish()
-        self._in_flight.clear()
+        self._require_all_done()
 
     def render(self, kernel: Kernel) -> str:
         return opencl.render(kernel)
@@ -192,8 +251,18 @@ class OpenClDevice(CompiledDevice):
         if has_src_build_cache(self._device):
             return self._compile(source)
         target = f"{self.info.description} {self.info.driver} {self._options}"
-        binary = cached_kernel(source, target, lambda: bytes(self._compile(source).binaries[0]))
-        return cl.Program(self._context, [self._device], [binary]).build(self._options)
+
+        def build(_: list[str]) -> dict[str, bytes]:
+            return {source: bytes(self._compile(source).binaries[0])}
+
+        def load(*, afresh: bool) -> Any:
+            binaries = cached_kernels([source], target, build, afresh=afresh)
+            return cl.Program(self._context, [self._device], binaries).build(self._options)
+
+        try:
+            return load(afresh=False)
+        except cl.Error:  # an update of the driver may reject what was kept
+            return load(afresh=True)
 
     def build(self, kernel: Kernel, source: str) -> Any:
         try:
@@ -223,10 +292,7 @@ class OpenClDevice(CompiledDevice):
 
 def find_devices() -> list[DeviceInfo]:
     if not _devices():
-        raise DeviceError(
-            "OpenCL found no device. Install the GPU's OpenCL driver; on Debian and Ubuntu that is "
-            "mesa-opencl-icd for AMD, intel-opencl-icd, or nvidia-opencl-icd."
-        )
+        raise DeviceError(f"OpenCL found no device that it can use. {_why_none()}")
     return [_describe(number, device) for number, device in enumerate(_devices())]
 
 

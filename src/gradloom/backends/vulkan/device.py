@@ -4,6 +4,7 @@ import atexit
 import weakref
 
 from gradloom import settings
+from gradloom.backends import watchdog
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
@@ -20,15 +21,11 @@ from gradloom.errors import DeviceError
 from gradloom.kernel.plan import Kernel, Plan
 from gradloom.render import spirv
 
-# Windows resets a GPU that spends two seconds on one submission, and the desktop waits for it too.
-# The first is a tenth of a second on a slow GPU, and the second is 50 ms on a slow multiprocessor.
-_WORK_A_SUBMISSION = 2 * 10**10
-_WORK_A_PROCESSOR = 5 * 10**9
-
 
 class VulkanDevice(CompiledDevice):
     source_suffix = ".spvasm"
     driver_errors = (VulkanError,)
+    short_work: int
 
     def __init__(self, info: DeviceInfo, adapter: Adapter) -> None:
         super().__init__(info, adapter.capabilities())
@@ -44,7 +41,7 @@ class VulkanDevice(CompiledDevice):
         self.allocator = Allocator(gpu, is_unified=is_unified)
         self.transfers = Transfers(self.queue, side_queue, is_unified=is_unified)
         self.pipelines = Pipelines(self.queue)
-        self.most_work = max(_WORK_A_SUBMISSION, _WORK_A_PROCESSOR * adapter.counted_processors)
+        self.short_work = watchdog.short_work(adapter.counted_processors)
 
     def spare_memory(self) -> int:
         return self.allocator.spare_bytes()
@@ -83,7 +80,7 @@ class VulkanDevice(CompiledDevice):
             raise self.refused(kernel, error) from error
 
     def program(self, plan: Plan, functions: list[Function], *, replayed: bool) -> Program:
-        return VulkanProgram(self.queue, plan, functions, self.most_work, replayed)
+        return VulkanProgram(self.queue, plan, functions, self.short_work, replayed)
 
 
 def _finish_at_exit(reference: "weakref.ref[VulkanDevice]") -> None:

@@ -38,22 +38,21 @@ def levels(plan: Plan) -> list[list[Launch]]:
     return result
 
 
-def slices(plan: Plan, launch: Launch, most_work: int, *, waits: bool) -> Iterator[Dispatch]:
-    """The launch as dispatches of about `most_work` or less. Its groups are independent."""
-    columns, rows = plan.kernels[launch.kernel].grid
-    count = max(1, min(columns, -(-launch.cost.work // most_work)))
-    for number in range(count):
-        own = range(columns * number // count, columns * (number + 1) // count)
-        yield Dispatch(launch, own, rows, waits and not number, launch.cost.work // count)
+def slices(plan: Plan, launch: Launch, *, waits: bool) -> Iterator[Dispatch]:
+    kernel = plan.kernels[launch.kernel]
+    columns, rows = kernel.grid
+    work = launch.cost.work // kernel.slices
+    for own in kernel.sliced(columns):
+        yield Dispatch(launch, own, rows, waits and not own.start, work)
 
 
 def submissions(plan: Plan, most_work: int) -> list[list[Dispatch]]:
-    """All the dispatches, in runs of at most `most_work` unless one group alone has more."""
+    """All the dispatches, in runs of at most `most_work` unless one alone has more."""
     runs: list[list[Dispatch]] = []
     work = 0
     for level in levels(plan):
         for number, launch in enumerate(level):
-            for dispatch in slices(plan, launch, most_work, waits=number == 0):
+            for dispatch in slices(plan, launch, waits=number == 0):
                 if not runs or work + dispatch.work > most_work:
                     runs.append([])
                     work = 0

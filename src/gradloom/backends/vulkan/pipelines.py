@@ -5,7 +5,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64
 from typing import Any
 
@@ -14,6 +14,7 @@ from gradloom.backends.pool import Block
 from gradloom.backends.vulkan import structures as vk
 from gradloom.backends.vulkan.adapters import COMPUTE_STAGE
 from gradloom.backends.vulkan.gpu import Gpu
+from gradloom.backends.vulkan.loader import VulkanError
 from gradloom.backends.vulkan.memory import DESCRIPTOR
 from gradloom.backends.vulkan.queue import Queue
 from gradloom.kernel.plan import Kernel
@@ -120,10 +121,7 @@ class Pipelines:
                 stage=vk.ShaderStageCreateInfo(module=module, **stage),
                 layout=layout.handle,
             )
-            with self._disk_cache(source) as cache:
-                handle = gpu.get(
-                    "vkCreateComputePipelines", gpu.handle, cache, 1, description, None
-                )
+            handle = self._create_or_load(description, source)
         finally:
             gpu.destroy("ShaderModule", module)
         pipeline = Pipeline(gpu.own("Pipeline", handle), layout)
@@ -131,22 +129,29 @@ class Pipelines:
         weakref.finalize(pipeline, self._queue.clean_ups.append, destroy).atexit = False
         return pipeline
 
-    @contextlib.contextmanager
-    def _disk_cache(self, source: str) -> Iterator[int]:
-        """A pipeline cache for one kernel, so that processes share entries without merging them."""
-        gpu, properties = self._gpu, self._gpu.adapter.properties
+    def _create_or_load(self, description: Any, source: str) -> int:
+        """Each kernel has its own pipeline cache, so that processes never have to merge them."""
+        properties = self._gpu.adapter.properties
         driver = properties.vendor, properties.model, properties.driver_version
         key = digest(repr(driver), bytes(properties.pipeline_cache_uuid).hex(), source)
-        stored = read_entry("kernels", key)
-        description = vk.PipelineCacheCreateInfo(size=len(stored or b""), data=stored)
-        cache = gpu.create("PipelineCache", description)
+        if (stored := read_entry("kernels", key)) is not None:
+            # A driver should ignore data that it cannot use, but it may fail instead.
+            with contextlib.suppress(VulkanError):
+                return self._create(description, key, stored)
+        return self._create(description, key, None)
+
+    def _create(self, description: Any, key: str, stored: bytes | None) -> int:
+        gpu = self._gpu
+        contents = vk.PipelineCacheCreateInfo(size=len(stored or b""), data=stored)
+        cache = gpu.create("PipelineCache", contents)
         try:
-            yield cache
+            handle = gpu.get("vkCreateComputePipelines", gpu.handle, cache, 1, description, None)
             if stored is None:
                 size = c_size_t()
                 gpu.call("vkGetPipelineCacheData", gpu.handle, cache, byref(size), None)
                 data = ctypes.create_string_buffer(size.value)
                 gpu.call("vkGetPipelineCacheData", gpu.handle, cache, byref(size), data)
                 write_entry("kernels", key, data.raw[: size.value])
+            return handle
         finally:
             gpu.destroy("PipelineCache", cache)

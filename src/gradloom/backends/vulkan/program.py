@@ -151,7 +151,7 @@ class VulkanProgram(Program):
 
     def _record_alone(self, recording: _Recording, launch: Launch) -> _Recording:
         """Add a launch after a barrier, and return the recording in which its last slice is."""
-        for dispatch in slices(self.plan, launch, self._most_work, waits=True):
+        for dispatch in slices(self.plan, launch, waits=True):
             if dispatch.columns.start:
                 self._submit_once(recording)
                 recording = _Recording(self._queue.begin(), {})

@@ -7,6 +7,7 @@ from ctypes import c_uint64
 import numpy as np
 
 from gradloom.backends.vulkan import structures as vk
+from gradloom.backends.vulkan.loader import DEVICE_LOST, VulkanError
 from gradloom.backends.vulkan.memory import (
     DEVICE_LOCAL,
     HOST_CACHED,
@@ -22,6 +23,7 @@ _STAGES = 8
 _STAGE_BYTES = 2 * 2**20
 _READBACK_BYTES = 8 * 2**20
 _ALIGNMENT = 256
+_MARK_BYTES = 4
 # Below this, a copy is over sooner than two queues could agree on it.
 _SMALLEST_OVERLAPPED = 2**20
 # Reading memory that the host does not cache is so slow that a copy by the GPU pays from here on.
@@ -51,6 +53,7 @@ class Transfers:
         self._queue, self._side_queue, self._is_unified = queue, side_queue, is_unified
         self._gpu = queue.gpu
         self._stages = deque(_Stage(number * _STAGE_BYTES) for number in range(_STAGES))
+        self._mark = Chunk(self._gpu, _MARK_BYTES, memory_types(self._gpu, MAPPABLE, HOST_CACHED))
         if not is_unified:  # so that a card that is full can still be read and written
             _ = self._staging, self._readback, side_queue and self._landing
 
@@ -122,7 +125,8 @@ class Transfers:
         data, queue = values.view(np.uint8), self._queue
         is_quick = source.chunk.flags & HOST_CACHED or data.size <= _LARGEST_UNCACHED_READ
         if self._is_unified and is_quick:
-            self._finish_for_host(queue.begin())
+            queue.barrier(commands := queue.begin(), BEFORE_COPY)
+            self._finish_for_host(commands)
             data[:] = source.bytes[: data.size]
             return
         for start in range(0, data.size, _READBACK_BYTES):
@@ -134,6 +138,12 @@ class Transfers:
             part[:] = self._readback.bytes[: part.size]
 
     def _finish_for_host(self, commands: int) -> None:
+        """A wait on a lost device may report success, so the GPU shows by a mark that it ran."""
+        mark = self._mark
+        mark.bytes[0] = 0
+        self._gpu.run("vkCmdFillBuffer", commands, mark.buffer, 0, _MARK_BYTES, 0x01010101)
         self._queue.barrier(commands, BEFORE_HOST)
         self._queue.add_once(commands)
         self._queue.wait()
+        if not mark.bytes[0]:
+            raise VulkanError("a check of the GPU's work", DEVICE_LOST)

@@ -1,12 +1,8 @@
 """The `webgpu` device: Vulkan, Metal or DirectX 12, through wgpu."""
 
-import contextlib
-import functools
-import os
-import sys
-import tempfile
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +11,15 @@ import wgpu
 # The wrapper takes twice as long to record a dispatch as the C functions under it.
 from wgpu.backends.wgpu_native._api import libf as checked
 from wgpu.backends.wgpu_native._ffi import ffi, lib
-from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from gradloom import settings
+from gradloom.backends import watchdog
 from gradloom.backends.compiled import CompiledDevice, Function, Program
-from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind
+from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
+from gradloom.backends.webgpu.adapters import describe, find_adapters, warn_of_slow_compiler
 from gradloom.backends.webgpu.features import FLOAT16, SUBGROUPS, converts_float16, subgroup_size
+from gradloom.backends.webgpu.reading import WORD, SubmissionCounter, read_words
 from gradloom.backends.webgpu.timing import TIMESTAMPS, time_dispatches
 from gradloom.dtypes import Array, DType
 from gradloom.errors import DeviceError
@@ -29,18 +27,14 @@ from gradloom.kernel.capabilities import UNLIMITED, Capabilities
 from gradloom.kernel.plan import Kernel, Launch, Plan
 from gradloom.render import wgsl
 
-_KINDS: dict[str, DeviceKind] = {"DiscreteGPU": "discrete", "CPU": "software"}
 # WebGPU tells neither how many multiprocessors a GPU has nor how much memory. Too high a guess at
-# the first only splits sums finer; the second only decides whether a data set stays on the device.
+# the first only splits sums finer. The second only makes a run thrifty, and never refuses one.
 _PROCESSORS = {"discrete": 128, "integrated": 16, "software": 4}
 _ASSUMED_MEMORY = 4 * 2**30
 _LAVAPIPE_LOOP_TURNS = 65535  # lavapipe silently ends a thread's loops after so many iterations
-# Windows resets a GPU that spends two seconds on one submission. This is a tenth of a second on a
-# slow one.
-_WORK_A_SUBMISSION = 2 * 10**10
+_IMMEDIATES = "immediates"  # wgpu has them on every API. They tell a slice where it starts.
 _SUBMISSIONS_AHEAD = 32
 _BIND_GROUPS_KEPT = 8
-_WORD = 4  # bytes. WebGPU copies whole words only, and every block has room for them.
 _LARGEST_TRANSFER = 64 * 2**20
 # The limits that WebGPU's specification guarantees on every device.
 _GUARANTEED = {
@@ -60,37 +54,10 @@ _USAGE = (
 )
 
 
-def _kind_of(adapter: Any) -> DeviceKind:
-    return _KINDS.get(adapter.info["adapter_type"], "integrated")
-
-
-@functools.cache
-def _adapters() -> list[Any]:
-    """The adapters, best first. OpenGL's are left out: they repeat others, with fewer features."""
-    if sys.platform == "linux":
-        os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains
-    with contextlib.suppress(RuntimeError):  # the program has started wgpu itself
-        set_instance_extras(backends=["Primary"])
-    found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] != "OpenGL"]
-    return sorted(found, key=lambda adapter: KIND_ORDER.index(_kind_of(adapter)))
-
-
-def _describe(number: int, adapter: Any) -> DeviceInfo:
-    binding = adapter.limits["max-storage-buffer-binding-size"]
-    features = [name for name in (FLOAT16, SUBGROUPS) if name in adapter.features]
-    return DeviceInfo(
-        f"webgpu:{number}",
-        adapter.info["device"],
-        _kind_of(adapter),
-        driver=f"{adapter.info['backend_type']} {adapter.info['description']}".strip(),
-        features=(*features, f"{round(binding / 2**20)} MiB a binding"),
-    )
-
-
 def _capabilities(info: DeviceInfo, gpu: Any) -> Capabilities:
     is_software, limits = info.kind == "software", gpu.limits
-    # wgpu reports all 31 of Metal's buffer slots, but takes one itself for the buffers' lengths.
-    most_bindings = 30 if info.driver.startswith("Metal") else 64
+    # wgpu reports all 31 of Metal's buffer slots, but the buffers' lengths and immediates take two.
+    most_bindings = 29 if info.driver.startswith("Metal") else 64
     return Capabilities(
         has_workgroups=True,
         processors=_PROCESSORS[info.kind],
@@ -107,21 +74,27 @@ def _capabilities(info: DeviceInfo, gpu: Any) -> Capabilities:
     )
 
 
+def _immediate(kernel: Kernel, columns: range) -> Any:
+    return ffi.new("uint32_t *", columns.start) if kernel.slices > 1 else None
+
+
 class _WebGpuProgram(Program):
     def __init__(self, device: "WebGpuDevice", plan: Plan, functions: list[Function]) -> None:
         super().__init__(plan, functions)
         self._device = device
         self._bind_groups: dict[Launch, dict[tuple[Block, ...], Any]] = {}
-        # A dispatch is [pipeline, bind group, columns, rows], in handles of the C library.
-        self._dispatches: dict[Launch, list[Any]] = {}
+        # A launch has a dispatch for each slice: [pipeline, bind group, columns, rows, first
+        # column], in the C library's types. The last is None unless the kernel has slices.
+        self._dispatches: dict[Launch, list[list[Any]]] = {}
         for launch in set(plan.launches):
-            pipeline, _ = functions[launch.kernel].handle
-            grid = plan.kernels[launch.kernel].grid
-            self._dispatches[launch] = [pipeline._internal, None, *grid]
-        self._submissions = [
-            [self._dispatches[launch] for launch in launches]
-            for launches in plan.submissions(_WORK_A_SUBMISSION)
-        ]
+            (pipeline, _), kernel = functions[launch.kernel].handle, plan.kernels[launch.kernel]
+            columns, rows = kernel.grid
+            self._dispatches[launch] = [
+                [pipeline._internal, None, len(own), rows, _immediate(kernel, own)]
+                for own in kernel.sliced(columns)
+            ]
+        dispatches = [self._dispatches[launch] for launch in plan.launches]
+        self._submissions = [*watchdog.submissions(plan, device.short_work, dispatches)]
 
     def bind(self, launch: int, blocks: list[Block]) -> None:
         own = self.plan.launches[launch]
@@ -135,7 +108,8 @@ class _WebGpuProgram(Program):
                 for number, block in enumerate(blocks)
             ]
             known[key] = self._device.gpu.create_bind_group(layout=layout, entries=entries)
-        self._dispatches[own][1] = known[key]._internal
+        for dispatch in self._dispatches[own]:
+            dispatch[1] = known[key]._internal
 
     def start(self) -> None:
         for dispatches in self._submissions:
@@ -143,13 +117,16 @@ class _WebGpuProgram(Program):
 
     def run_timed(self) -> list[float]:
         device = self._device
-        if TIMESTAMPS in device.gpu.features:
-            return [x for each in self._submissions for x in time_dispatches(device.gpu, each)]
-        seconds = []
+        time_all = time_dispatches if TIMESTAMPS in device.gpu.features else self._time_on_host
+        seconds = [x for each in self._submissions for x in time_all(device.gpu, each)]
+        return watchdog.seconds_by_launch(self.plan, seconds)
+
+    def _time_on_host(self, gpu: Any, dispatches: Sequence[list[Any]]) -> list[float]:
+        device, seconds = self._device, []
         device.wait()
-        for launch in self.plan.launches:
+        for dispatch in dispatches:
             began = time.perf_counter()
-            device.submit([self._dispatches[launch]])
+            device.submit([dispatch])
             device.wait()
             seconds.append(time.perf_counter() - began)
         return seconds
@@ -158,18 +135,22 @@ class _WebGpuProgram(Program):
 class WebGpuDevice(CompiledDevice):
     source_suffix = ".wgsl"
     driver_errors = (wgpu.GPUError,)
+    short_work: int = watchdog.short_work()
 
     def __init__(self, info: DeviceInfo, adapter: Any) -> None:
-        wanted = [TIMESTAMPS, *([] if settings.least_limits() else [FLOAT16, SUBGROUPS])]
+        wanted = [TIMESTAMPS, _IMMEDIATES]
+        wanted += [] if settings.least_limits() else [FLOAT16, SUBGROUPS]
         self.gpu = adapter.request_device_sync(
             required_features=[name for name in wanted if name in adapter.features],
             required_limits=adapter.limits | (_GUARANTEED if settings.least_limits() else {}),
         )
         super().__init__(info, _capabilities(info, self.gpu))
         self._in_flight: deque[int] = deque()
+        self._counter = SubmissionCounter(self.gpu) if info.driver.startswith("Metal") else None
+        self.guesses_free_memory = info.kind == "discrete"
 
     def spare_memory(self) -> int:
-        if self.info.kind != "discrete":
+        if not self.guesses_free_memory:
             return super().spare_memory()
         return max(0, _ASSUMED_MEMORY - self.pool.held_bytes)
 
@@ -189,8 +170,8 @@ class WebGpuDevice(CompiledDevice):
         data = values.view(np.uint8)
         for start in range(0, data.size, _LARGEST_TRANSFER):
             part = data[start : start + _LARGEST_TRANSFER]
-            if part.size % _WORD:
-                part = np.pad(part, (0, -part.size % _WORD))
+            if part.size % WORD:  # every block has room for whole words
+                part = np.pad(part, (0, -part.size % WORD))
             self.gpu.queue.write_buffer(block.handle, start, part)
             if data.size >= _LARGEST_TRANSFER // 8:
                 self.wait()  # frees wgpu's staging copy
@@ -199,7 +180,8 @@ class WebGpuDevice(CompiledDevice):
         data = values.view(np.uint8)
         for start in range(0, data.size, _LARGEST_TRANSFER):
             part = data[start : start + _LARGEST_TRANSFER]
-            words = self.gpu.queue.read_buffer(block.handle, start, part.size + -part.size % _WORD)
+            size = part.size + -part.size % WORD
+            words = read_words(self.gpu, block.handle, start, size, self._counter)
             part[:] = words[: part.size]
 
     def copy_block(self, source: Block, target: Block) -> None:
@@ -207,19 +189,29 @@ class WebGpuDevice(CompiledDevice):
         encoder.copy_buffer_to_buffer(source.handle, 0, target.handle, 0, source.size)
         self.gpu.queue.submit([encoder.finish()])
 
+    def _empty_commands(self) -> Any:
+        """This raises if wgpu knows the device to be lost, when submitting would abort."""
+        return self.gpu.create_command_encoder().finish()
+
     def wait(self) -> None:
-        self.gpu.queue.submit([])  # pending writes start only with a submission
+        self.gpu.queue.submit([self._empty_commands()])  # which starts pending writes
         checked.wgpuDevicePoll(self.gpu._internal, True, ffi.NULL)
         self._in_flight.clear()
+        if self._counter:
+            read_words(self.gpu, self._counter.buffer, 0, WORD, self._counter)
 
     def submit(self, dispatches: list[list[Any]]) -> None:
-        """Recording cannot fail; what is wrong with it comes out when the encoder finishes."""
+        """Recording cannot fail. A fault, or a lost device, comes out when the encoder finishes."""
+        if counter := self._counter:
+            dispatches = [*dispatches, counter.dispatch]
         device, null = self.gpu._internal, ffi.NULL
         encoder = lib.wgpuDeviceCreateCommandEncoder(device, null)
         compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
-        for pipeline, bind_group, columns, rows in dispatches:
+        for pipeline, bind_group, columns, rows, first in dispatches:
             lib.wgpuComputePassEncoderSetPipeline(compute, pipeline)
             lib.wgpuComputePassEncoderSetBindGroup(compute, 0, bind_group, 0, null)
+            if first is not None:
+                lib.wgpuComputePassEncoderSetImmediates(compute, 0, first, WORD)
             lib.wgpuComputePassEncoderDispatchWorkgroups(compute, columns, rows, 1)
         try:
             checked.wgpuComputePassEncoderEnd(compute)
@@ -230,6 +222,8 @@ class WebGpuDevice(CompiledDevice):
         queue = self.gpu.queue._internal
         self._in_flight.append(checked.wgpuQueueSubmitForIndex(queue, 1, [commands]))
         lib.wgpuCommandBufferRelease(commands)
+        if counter:
+            counter.expected += 1
         if len(self._in_flight) == 2 * _SUBMISSIONS_AHEAD:
             # Keeps the queue, and the memory that it holds, from growing without end.
             older = [self._in_flight.popleft() for _ in range(_SUBMISSIONS_AHEAD)]
@@ -252,13 +246,16 @@ class WebGpuDevice(CompiledDevice):
             layout = self.gpu.create_bind_group_layout(entries=entries)
             pipeline = self.gpu.create_compute_pipeline(
                 label=kernel.name,
-                layout=self.gpu.create_pipeline_layout(bind_group_layouts=[layout]),
+                layout=self.gpu.create_pipeline_layout(
+                    bind_group_layouts=[layout], immediate_size=WORD if kernel.slices > 1 else 0
+                ),
                 compute={
                     "module": self.gpu.create_shader_module(code=source),
                     "entry_point": "main",
                 },
             )
         except wgpu.GPUError as error:
+            self._empty_commands()  # raises if the cause is a lost device, and not the kernel
             raise self.refused(kernel, error) from error
         return pipeline, layout
 
@@ -267,13 +264,15 @@ class WebGpuDevice(CompiledDevice):
 
 
 def find_devices() -> list[DeviceInfo]:
-    if not _adapters():
+    if not find_adapters():
         raise DeviceError(
             "WebGPU found no Vulkan, Metal or DirectX 12 adapter. Install the GPU's driver; on "
             "Debian and Ubuntu also libvulkan1, and for AMD or Intel mesa-vulkan-drivers."
         )
-    return [_describe(number, adapter) for number, adapter in enumerate(_adapters())]
+    return [describe(number, adapter) for number, adapter in enumerate(find_adapters())]
 
 
 def open_device(number: int) -> WebGpuDevice:
-    return WebGpuDevice(find_devices()[number], _adapters()[number])
+    info = find_devices()[number]
+    warn_of_slow_compiler(info)
+    return WebGpuDevice(info, find_adapters()[number])

@@ -7,12 +7,14 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from gradloom.backends.webgpu.reading import WORD
+
 TIMESTAMPS = "timestamp-query"  # the feature that this needs
 _MOST_DISPATCHES = 2048  # a query set holds 4,096 timestamps
 
 
 def time_dispatches(gpu: Any, dispatches: Sequence[Sequence[Any]]) -> list[float]:
-    """Run each [pipeline, bind group, columns, rows] once, and return the seconds that it took."""
+    """Run each of a program's dispatches once, and return the seconds that it took."""
     seconds: list[float] = []
     for first in range(0, len(dispatches), _MOST_DISPATCHES):
         submitted = dispatches[first : first + _MOST_DISPATCHES]
@@ -27,7 +29,7 @@ def time_dispatches(gpu: Any, dispatches: Sequence[Sequence[Any]]) -> list[float
 
 def _submit_with_timestamps(gpu: Any, dispatches: Sequence[Sequence[Any]], queries: Any) -> None:
     encoder = gpu.create_command_encoder()
-    for number, (pipeline, bind_group, columns, rows) in enumerate(dispatches):
+    for number, (pipeline, bind_group, columns, rows, first) in enumerate(dispatches):
         compute = encoder.begin_compute_pass(
             timestamp_writes={
                 "query_set": queries,
@@ -37,6 +39,8 @@ def _submit_with_timestamps(gpu: Any, dispatches: Sequence[Sequence[Any]], queri
         )
         lib.wgpuComputePassEncoderSetPipeline(compute._internal, pipeline)
         lib.wgpuComputePassEncoderSetBindGroup(compute._internal, 0, bind_group, 0, ffi.NULL)
+        if first is not None:
+            lib.wgpuComputePassEncoderSetImmediates(compute._internal, 0, first, WORD)
         lib.wgpuComputePassEncoderDispatchWorkgroups(compute._internal, columns, rows, 1)
         compute.end()
     gpu.queue.submit([encoder.finish()])
