@@ -159,6 +159,20 @@ def test_the_batch_is_cut_and_then_recomputed_until_it_fits(monkeypatch):
         fitted(one // 20)
 
 
+def test_no_step_is_refused_on_a_guess_of_the_memory(monkeypatch):
+    require("webgpu")
+    from gradloom.backends.webgpu import device as webgpu
+
+    monkeypatch.setattr(webgpu, "_ASSUMED_MEMORY", 10_000)
+    info = dataclasses.replace(current_device().info, kind="discrete")
+    card = webgpu.WebGpuDevice(info, current_device().gpu.adapter)
+    model = Llama(50, 16, 1, 2, 16)
+    found = fit_into_memory(model, 2, 16, card, "f32")
+    assert found.memory.total > 10_000 and found.free is None
+    assert (found.rows, model.recomputes) == (1, True)
+    assert "but fewer are free" in str(card.out_of_memory(1))
+
+
 def test_only_answers_and_their_end_tokens_are_learnt():
     tokenizer = gl.load("llama").preprocessing
     messages = [{"role": "system", "content": "hello"}, *exchange("hello", "é two", "one", "", "a")]

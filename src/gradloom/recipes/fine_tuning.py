@@ -103,11 +103,17 @@ class FineTuningRecipe(Recipe):
             self.model, batch_size, length, device, planned, self.micro_batch
         )
         parts = batch_size // rows
+        of_free = "" if free is None else f" of {gigabytes(free)}"
         remarks = [
-            f"Memory: about {gigabytes(memory.total)} of {gigabytes(free)} (weights "
+            f"Memory: about {gigabytes(memory.total)}{of_free} (weights "
             f"{gigabytes(memory.weights)}, gradients and optimizer {gigabytes(memory.optimizer)}, "
             f"activations {gigabytes(memory.activations)})."
         ]
+        if free is None and (parts > 1 or self.model.recomputes):
+            remarks.append(
+                f"{device.info.name} does not say how much memory it has, so the step is kept "
+                "small. On a large card, a larger --micro-batch or --device vulkan may be faster."
+            )
         if self.model.recomputes:
             remarks.append("To fit, each block's activations are computed again for its gradient.")
         if parts > 1:

@@ -39,7 +39,7 @@ class StepMemory(NamedTuple):
 class Fit(NamedTuple):
     rows: int  # of a micro-batch
     memory: StepMemory
-    free: int
+    free: int | None  # None if the device does not say
 
 
 def step_memory(
@@ -76,7 +76,8 @@ def fit_into_memory(
 ) -> Fit:
     """The largest equal part of the batch that fits, unless `rows` says which.
 
-    `model.recomputes` is switched on if not even one row fits without.
+    `model.recomputes` is switched on if not even one row fits without. Where the free memory
+    is only a guess, a step that exceeds it is made as light as it can be, and then tried.
     """
     free = device.free_memory()
     most = _MOST_LOGITS // model.vocab_size
@@ -99,11 +100,13 @@ def fit_into_memory(
             room = free if device.info.kind == "discrete" else free + memory.weights
             spare = _USABLE_SHARE * room - memory.weights - memory.optimizer
             if memory.activations <= spare:
-                return Fit(count, memory, room)
+                return Fit(count, memory, None if device.guesses_free_memory else room)
             if count == choices[0]:
                 break
             likely = min(math.floor(count * spare / memory.activations), count - 1)
             count = max(n for n in choices if n <= max(likely, choices[0]))
+    if device.guesses_free_memory:
+        return Fit(count, memory, None)
     lighter = "Train adapters with --lora 8" if model.lora_rank is None else "Take a smaller model"
     raise OutOfMemoryError(
         f"A step on {count} texts of {length:,} tokens needs {gigabytes(memory.total)}, but "
