@@ -1,6 +1,7 @@
 """Makes a sentence encoder from a BERT as Hugging Face publishes it, on the hub or in a folder."""
 
 import contextlib
+import functools
 import json
 import os
 from pathlib import Path
@@ -77,11 +78,15 @@ def _find(source: str, name: str) -> Path:
         return Path(source, name)
     import huggingface_hub
 
+    repository, _, revision = source.partition("@")
+    download = functools.partial(
+        huggingface_hub.hf_hub_download, repository, name, revision=revision or None
+    )
     # The cache comes first, so that a later run never waits for the network.
     with contextlib.suppress(OSError, ValueError):
-        return Path(huggingface_hub.hf_hub_download(source, name, local_files_only=True))
+        return Path(download(local_files_only=True))
     try:
-        return Path(huggingface_hub.hf_hub_download(source, name))
+        return Path(download())
     except Exception as error:  # which kinds depends on the client's version and its HTTP library
         raise UnreachableError(
             f"Cannot download the sentence encoder {source} from the Hugging Face hub "

@@ -29,7 +29,7 @@ from gradloom.formats.huggingface.reading import (
     read_published,
     shapes,
 )
-from gradloom.formats.huggingface.sources import ADAPTER_CONFIG, Folder, is_published
+from gradloom.formats.huggingface.sources import ADAPTER_CONFIG, Folder, is_hub_name, is_published
 from gradloom.formats.huggingface.writing import HUGGING_FACE_EXPORT, as_built
 from gradloom.formats.paths import PathLike, as_path
 from gradloom.formats.tensor_file import Promised, Stored, tensors_in, write_tensors
@@ -137,7 +137,7 @@ def export_peft(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": _name_of_base(decoder, base),
+        **_naming_base(decoder, base),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "target_modules": list(ranks),
@@ -153,7 +153,7 @@ def export_peft(
         (temporary / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
-def _name_of_base(model: Decoder, given: PathLike | None) -> str | None:
+def _naming_base(model: Decoder, given: PathLike | None) -> Fields:
     name = base_of(model) if given is None else as_path(given).as_posix()
     if name is None:
         warnings.warn(
@@ -161,7 +161,10 @@ def _name_of_base(model: Decoder, given: PathLike | None) -> str | None:
             "those of a hub name or a folder. Give one with base= or --base.",
             stacklevel=3,
         )
-    return name
+    if name is not None and "@" in name and is_hub_name(name):
+        repository, _, revision = name.partition("@")
+        return {"base_model_name_or_path": repository, "revision": revision}
+    return {"base_model_name_or_path": name}
 
 
 def read_adapted(path: Path, base: Path | None, weights: str | None) -> Decoder:
@@ -180,6 +183,8 @@ def read_adapted(path: Path, base: Path | None, weights: str | None) -> Decoder:
             )
         tensors = tensors_in(file)
     named = config.get("base_model_name_or_path")
+    if isinstance(named, str) and config.get("revision") and is_hub_name(named):
+        named = f"{named}@{config['revision']}"
     if base is None and has_weights(folder):  # as transformers reads such a folder
         base = path
     if base is None and not (isinstance(named, str) and "\0" not in named and is_published(named)):

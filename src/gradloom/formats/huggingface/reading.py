@@ -42,7 +42,10 @@ def read_published(path: Path, weights: str | None) -> Decoder:
         "Download it again, or save it with transformers' save_pretrained, and its tokenizer too"
     )
     with explained(path, supported, remedy):
-        model = _read(Hub(path.as_posix()) if is_hub_name(path) else Folder(path), weights)
+        folder = Hub(path.as_posix()) if is_hub_name(path) else Folder(path)
+        model = _read(folder, weights)
+    if isinstance(folder, Hub):
+        folder.warn_of_assumptions()
     model.metadata = {"base_model": {"name": path.as_posix(), "digest": _digest(model)}}
     return model
 

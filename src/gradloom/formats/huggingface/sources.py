@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+import warnings
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from gradloom.formats.untrusted import parse_json, require_within
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 MOST_TEXT_BYTES = 100_000_000
 
-_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
+_WORD = r"[A-Za-z0-9][\w.-]{0,95}"
+# A revision is a branch, a tag or a commit. A pull request's is refs/pr/NUMBER.
+_HUB_NAME = re.compile(rf"{_WORD}/{_WORD}(@{_WORD}(/{_WORD}){{0,3}})?", re.ASCII)
 _FILE_NAME = re.compile(r"\w[\w.+ -]{0,200}", re.ASCII)
 _FILE_ENDINGS = (
     ".safetensors",
@@ -27,10 +30,19 @@ _FILE_ENDINGS = (
     ".json",
     ".txt",
 )
+# Without the hub, a file that the cache lacks may not exist, or may never have been downloaded.
+# A model loads without those that many models lack, and without one whose other form is cached.
+_OFTEN_ABSENT = (
+    "generation_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_OTHER_FORMS = {"tokenizer.json": "vocab.json", "model.safetensors": "model.safetensors.index.json"}
 
 
 def is_hub_name(path: str | os.PathLike[str]) -> bool:
-    """OWNER/NAME. What looks like a mistyped path is not sent to the network."""
+    """OWNER/NAME or OWNER/NAME@REVISION. What looks like a mistyped path is not sent to the network."""
     name = Path(path).as_posix()
     is_like_file = name.lower().endswith(_FILE_ENDINGS) or os.path.exists(name.partition("/")[0])
     return _HUB_NAME.fullmatch(name) is not None and not is_like_file
@@ -79,12 +91,22 @@ class Hub(Folder):
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._revision: str | None = None
+        self._repository, _, revision = name.partition("@")
+        self._revision = revision or None
         self._has_downloaded = False
+        self._assumed_absent: list[str] = []  # because the hub could not be asked
         config = self._find(CONFIG)
         if config is None:
             raise DataError(f"it has no {CONFIG}")
         self._revision = config.parent.name  # so that all the files are of one commit
+
+    def _cached(self, name: str) -> object:
+        """The file's path, or None if the cache does not know. Anything else says it is absent."""
+        import huggingface_hub
+
+        return huggingface_hub.try_to_load_from_cache(
+            self._repository, name, revision=self._revision
+        )
 
     def _find(self, name: str) -> Path | None:
         import huggingface_hub
@@ -92,20 +114,18 @@ class Hub(Folder):
 
         try:
             # The cache comes first, so that a later run never waits for the network.
-            known = huggingface_hub.try_to_load_from_cache(
-                self._name, name, revision=self._revision
-            )
-            if known is not None:
+            if (known := self._cached(name)) is not None:
                 return Path(known) if isinstance(known, str) else None
-            path = huggingface_hub.hf_hub_download(self._name, name, revision=self._revision)
+            path = huggingface_hub.hf_hub_download(self._repository, name, revision=self._revision)
         except Exception as error:  # which kinds depends on the client's version
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and not is_offline:
                 return None
-            if self._revision is not None and _is_not_found(error.__cause__):
+            if name != CONFIG and _is_not_found(error.__cause__):
                 return None
-            if is_offline and self._revision is not None and not self._has_downloaded:
-                return None  # another program filled the cache, and did not note what is absent
+            if is_offline and not (self._has_downloaded or _is_not_found(error.__cause__)):
+                self._do_without(name, error)
+                return None
             raise DownloadError(
                 f"{self._name} is no file or folder, and the Hugging Face hub does not give its "
                 f"{name} ({type(error).__name__}). Check the name and the connection, and that "
@@ -113,3 +133,24 @@ class Hub(Folder):
             ) from error
         self._has_downloaded = True
         return Path(path)
+
+    def _do_without(self, name: str, cause: Exception) -> None:
+        """Another program may have filled the cache, and not have noted which files are absent."""
+        has_other_form = name in _OTHER_FORMS and isinstance(self._cached(_OTHER_FORMS[name]), str)
+        if not (has_other_form or name in _OFTEN_ABSENT):
+            raise DownloadError(
+                f"{self._name} is no file or folder, the Hugging Face hub cannot be reached, and "
+                f"its cache here has no {name} of that model. Check the connection, and that "
+                "HF_HUB_OFFLINE is not set. A model that has been loaded once needs no network."
+            ) from cause
+        if not name.endswith(".safetensors"):  # shards hold the same weights
+            self._assumed_absent.append(name)
+
+    def warn_of_assumptions(self) -> None:
+        if self._assumed_absent:
+            warnings.warn(
+                f"The Hugging Face hub cannot be reached, so {self._name} is taken to have no "
+                f"{' and no '.join(dict.fromkeys(self._assumed_absent))}. If it has, its tokens or "
+                "its chats may differ. Loading it once with a connection settles that.",
+                stacklevel=1,
+            )
