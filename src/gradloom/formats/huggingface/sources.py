@@ -42,7 +42,7 @@ _OTHER_FORMS = {"tokenizer.json": "vocab.json", "model.safetensors": "model.safe
 
 
 def is_hub_name(path: str | os.PathLike[str]) -> bool:
-    """OWNER/NAME or OWNER/NAME@REVISION. What looks like a mistyped path is not sent to the network."""
+    """OWNER/NAME[@REVISION]. What looks like a mistyped path is not sent to the network."""
     name = Path(path).as_posix()
     is_like_file = name.lower().endswith(_FILE_ENDINGS) or os.path.exists(name.partition("/")[0])
     return _HUB_NAME.fullmatch(name) is not None and not is_like_file
