@@ -14,13 +14,14 @@ import fake_backends
 import hardware
 import numpy as np
 import pytest
+from command_line import succeed
 from conftest import DEVICES, require
 from hardware import using
 from oracle import assert_close, normal
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.backends import choice, compiled, optimiser, probe
+from gradloom.backends import choice, compiled, optimiser, probe, speed
 from gradloom.backends.opening import open_device
 from gradloom.errors import DeviceError, OutOfMemoryError
 
@@ -34,6 +35,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.delenv("GRADLOOM_DEVICE", raising=False)
     for name, module in fake_backends.MODULES.items():
         monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(speed, "layer_seconds", fake_backends.layer_seconds)
     installing = "import fake_backends; fake_backends.install(); from gradloom"
     monkeypatch.setattr(probe, "_PROGRAM", probe._PROGRAM.replace("from gradloom", installing))
 
@@ -103,6 +105,17 @@ def test_the_order_of_automatic_choice(machine, backends, best):
     machine(**backends)
     with without_probes():
         assert chosen() == best
+
+
+def test_cpu_is_preferred_to_an_integrated_gpu_that_was_timed_as_slower(machine):
+    machine(vulkan=["integrated:is slow"])
+    assert chosen() == "cpu"
+    machine(vulkan=["integrated"])  # it is not timed again
+    assert "vulkan:0 is passed over. It is slower than cpu" in (out := succeed("devices").out)
+    assert "50.0 ms against 20.0" in out and "* cpu is used" in out
+    assert gl.use_device("vulkan").name == "vulkan:0"
+    machine(vulkan=["integrated"], opencl=["integrated"])  # another driver may do better
+    assert choice.survey().chosen == "opencl:0"
 
 
 def test_a_remembered_choice_expires_and_notices_new_driver_settings(machine, monkeypatch):

@@ -10,6 +10,7 @@ import sys
 import time
 import types
 
+from gradloom.backends import speed
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.opening import GPU_BACKENDS
 from gradloom.backends.reference import ReferenceDevice
@@ -60,5 +61,13 @@ def module(backend):
 MODULES = {f"gradloom.backends.{backend}": module(backend) for backend in GPU_BACKENDS}
 
 
+def layer_seconds(device):
+    """Declared rather than timed, so that no test depends on the machine's load."""
+    if device.info.name == "cpu":
+        return 0.02
+    return 0.05 if device._fault == "is slow" else 0.01
+
+
 def install():
+    speed.layer_seconds = layer_seconds
     sys.modules.update(MODULES)

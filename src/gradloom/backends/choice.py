@@ -17,6 +17,7 @@ from gradloom.backends.opening import GPU_BACKENDS, find_devices, full_name, ope
 from gradloom.backends.probe import BrokenDriver, Probe
 from gradloom.backends.reference import HOST
 from gradloom.backends.selfcheck import remembered_fault
+from gradloom.backends.speed import why_slower_than_cpu
 from gradloom.errors import DeviceError
 
 # Probing takes a second or so. Its choice is reused this long, unless one of these has changed.
@@ -35,6 +36,7 @@ class Survey:
     problems: dict[str, str] = field(default_factory=dict)  # by back end or device
     # the problems that are more than an absent driver
     broken: list[str] = field(default_factory=list)
+    slower: dict[str, str] = field(default_factory=dict)  # GPUs that work, but lose to `cpu`
     chosen: str = "cpu"
 
 
@@ -44,16 +46,23 @@ def _preference(info: DeviceInfo) -> tuple[bool, int, int]:
 
 
 def _choose(result: Survey) -> bool:
-    """Pick the best real GPU that passes its check, and move those that fail to the problems."""
+    """Pick the best real GPU that passes its check and is not known to be slower than `cpu`.
+
+    Those that fail move to the problems.
+    """
     for info in sorted((x for x in result.found if x.kind != "software"), key=_preference):
         try:
             if fault := remembered_fault(info):
                 raise DeviceError(fault)
-            Probe(info.name).result()  # even one that has passed may be unable to start today
+            if not why_slower_than_cpu(info):
+                Probe(info.name).result()  # even one that has passed may be unable to start today
         except DeviceError as error:
             result.problems[info.name] = str(error)
             result.broken.append(info.name)
             result.found.remove(info)
+            continue
+        if reason := why_slower_than_cpu(info):
+            result.slower[info.name] = reason
         else:
             result.chosen = info.name
             return True

@@ -13,6 +13,7 @@ from typing import Any
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.host import python_executable
 from gradloom.backends.opening import find_devices, open_device
+from gradloom.backends.speed import time_against_cpu_once
 from gradloom.errors import DeviceError
 
 _PATIENCE_SECONDS = 60
@@ -29,8 +30,12 @@ class BrokenDriver(DeviceError):
 
 
 def _try(name: str) -> list[DeviceInfo]:
-    """List a back end's devices, or open and check the one with this full name."""
-    return [open_device(name).info] if ":" in name else find_devices(name)
+    """List a back end's devices, or open, check and time the one so named."""
+    if ":" not in name:
+        return find_devices(name)
+    device = open_device(name)
+    time_against_cpu_once(device)
+    return [device.info]
 
 
 def answer(name: str) -> None:

@@ -18,6 +18,8 @@ _PASSED = b"passed"
 # The largest error that passes, as a share of the largest element of each result.
 _TOLERANCES = {"f32": 1e-4, "bf16": 2e-2, "f16": 4e-3}
 
+_collected: list[str] | None = None
+
 
 def _problem() -> tuple[Graph, list[Array]]:
     """Shared memory and barriers, edges, reductions both ways, bit operations and a gather."""
@@ -93,6 +95,13 @@ def remembered_fault(info: DeviceInfo) -> str | None:
     return None if verdict in (None, _PASSED) else verdict.decode()
 
 
+def collect_faults() -> list[str]:
+    """From now on, a check that fails adds its message to this list instead of raising it."""
+    global _collected
+    _collected = []
+    return _collected
+
+
 def check_once(device: Device, precision: Precision = "f32") -> None:
     """Raise if the device gives wrong numbers. A device that has passed is not checked again."""
     info = device.info
@@ -113,4 +122,6 @@ def check_once(device: Device, precision: Precision = "f32") -> None:
         f"choose {other}."
     )
     write_entry("checks", _key(info, precision), fault.encode())
-    raise DeviceError(fault)
+    if _collected is None:
+        raise DeviceError(fault)
+    _collected.append(fault)

@@ -14,6 +14,7 @@ import typer
 
 from gradloom import __version__, settings, startup
 from gradloom.cli.chat import chat
+from gradloom.cli.check import check
 from gradloom.cli.convert import convert
 from gradloom.cli.demo import demo
 from gradloom.cli.devices import devices
@@ -42,6 +43,7 @@ _app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     demo,
     devices,
+    check,
     as_command(train),
     as_command(evaluate),
     as_command(predict),

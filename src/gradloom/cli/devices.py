@@ -12,7 +12,8 @@ def devices(as_json: JsonOption = False) -> None:
     survey = choice.survey()
     if as_json:
         found = [dataclasses.asdict(device) for device in survey.found]
-        print_json({"devices": found, "chosen": survey.chosen, "problems": survey.problems})
+        reasons = {"problems": survey.problems, "slower": survey.slower}
+        print_json({"devices": found, "chosen": survey.chosen, **reasons})
         return
 
     # Late: no other command needs rich, and it is slow to import.
@@ -36,5 +37,7 @@ def devices(as_json: JsonOption = False) -> None:
         )
     Console(markup=False, emoji=False, highlight=False).print(table)
     print(f"\n* {survey.chosen} is used unless --device or GRADLOOM_DEVICE names another.")
+    for name, reason in survey.slower.items():
+        print(f"\n{name} is passed over. {reason}")
     for name, problem in survey.problems.items():
         print(f"\n{name} cannot start: {problem}")
