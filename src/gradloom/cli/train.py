@@ -82,18 +82,18 @@ def _train(flags: TrainFlags, kind: Kind) -> None:
     elif flags.out is not None:
         _save(job, flags.out)
     seconds = time.perf_counter() - began
-    scores = {**results, **conclusion.other_scores}
+    scores, ends = {**results, **conclusion.other_scores}, {}
     if flags.json and conclusion.interval is not None:  # people read it among the notes
         low, high = conclusion.interval
-        scores |= {f"val_{job.metric}_low": low, f"val_{job.metric}_high": high}
-    print_results({"device": device.name, **scores, "seconds": seconds}, as_json=flags.json)
+        ends = {f"val_{job.metric}_low": low, f"val_{job.metric}_high": high}
+    print_results({"device": device.name, **scores, **ends, "seconds": seconds}, as_json=flags.json)
     verdict = conclusion.verdict or job.baseline.verdict(job.metric, results[f"val_{job.metric}"])
     # The warnings were printed before the run too, but have scrolled away by now.
     warnings = [note for note in job.notes if note.startswith("Warning")]
     tell(*warnings, *conclusion.notes, verdict)
     for watcher in watchers:
         watcher.conclude(
-            [*job.notes, *conclusion.notes, verdict], results | {"baseline": job.baseline.score}
+            [*job.notes, *conclusion.notes, verdict], scores | {"baseline": job.baseline.score}
         )
     if flags.out is not None:
         # After a run in place, the checkpoint keeps --resume from training the model twice.
