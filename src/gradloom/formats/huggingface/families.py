@@ -225,6 +225,12 @@ def _gemma3(config: Mapping[str, Any], arguments: Fields) -> Fields:
     }
 
 
+def _gpt2_keys(model: Decoder) -> Fields:
+    """As in the published configs, the usual width of the MLP is null."""
+    keys: Fields = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), model.dropout)
+    return keys | ({"n_inner": None} if model.hidden == 4 * model.width else {})
+
+
 def _gemma3_keys(model: Decoder) -> Fields:
     scalar = round(model.score_scale**-2)
     windows = _window_keys(model) | {"sliding_window": model.window or model.context}
@@ -252,7 +258,7 @@ FAMILIES = (
             "scale_attn_by_inverse_layer_idx": (False,),
             "add_cross_attention": (False,),
         },
-        written=lambda x: dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), x.dropout),
+        written=_gpt2_keys,
         kind=GPT,
     ),
     Family(
