@@ -1,5 +1,6 @@
 """The command line on IDX files and text, and what all commands share."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -310,7 +311,9 @@ def test_training_takes_bf16_where_it_is_faster(tmp_path, monkeypatch, line, off
         raise gl.GradloomError(f"fit got {precision}")
 
     (tmp_path / "t.csv").write_text("a,b\n" + "1.5,x\n2.5,y\n" * 10)
-    monkeypatch.setattr(type(choice.current_device()), "precisions", (*offered, "f32"))
+    device = choice.current_device()
+    monkeypatch.setattr(type(device), "precisions", (*offered, "f32"))
+    monkeypatch.setattr(device, "info", dataclasses.replace(device.info, kind="discrete"))
     for module in "demo", "job":
         monkeypatch.setattr(f"gradloom.recipes.{module}.fit", stop_at_fit)
     told = run(line).err

@@ -91,7 +91,7 @@ def test_a_model_without_preprocessing_gets_the_arrays_as_they_are():
         ("train x.npy --target x.npy --task classification", "one whole number a row"),
         ("train hole.npy --target same.npy", "NaN or infinity, first in row 17"),
         ("train classes.npz --model cnn", "Use --model mlp"),
-        ("train classes.npz --sheet 1", "--sheet is for a table"),
+        ("train classes.npz --sheet 1", "a table, but classes.npz is"),
         ("predict m hole.npy", "first in row 17"),
         ("predict m same.npy", "numbers of shape [count, 2]"),
         ("evaluate m x.npy --target same.npy", "the label 1"),

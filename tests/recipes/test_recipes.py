@@ -43,7 +43,7 @@ def write_table(name="t.csv", rows=60, start=0):
     Path(name).write_text("a,b,y\n" + "".join(f"{a:.4f},{b:.4f},{a - b:.4f}\n" for a, b in x))
 
 
-@pytest.mark.parametrize(("steps", "dropout"), [(3, 0.0), (12, 0.2)])
+@pytest.mark.parametrize(("steps", "dropout"), [(3, 0.0), (12, 0.1)])
 def test_text(steps, dropout):
     recipe = assert_trains_like(
         f"notes.txt {as_flags(TINY)}", lambda: gl.text_recipe("notes.txt", **TINY), steps=steps

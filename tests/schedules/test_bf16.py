@@ -93,9 +93,8 @@ def on_reference(function, *arguments):
 
 
 def test_a_device_without_tensor_cores_says_so_once_and_computes_in_f32():
-    gl.use_device("cpu")
     a, b = np.random.default_rng(0).random((2, 32, 32), np.float32)
-    with warnings.catch_warnings(record=True) as caught:
+    with hardware.using(hardware.cpu(matrices=())), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         products = [in_16_bits(lambda a, b: a @ b, a, b) for _ in range(2)]
     assert len(caught) <= 1  # none if an earlier test has had it

@@ -229,7 +229,7 @@ def as_first_released(preprocessing: ImagePreprocessing) -> ImagePreprocessing:
 def pictures_to_evaluate(
     folder: Path,
     preprocessing: ImagePreprocessing,
-    listing: Listing | None,
+    listing: Listing | None = None,
     *,
     everything: bool = False,
 ) -> tuple[Pictures, str, dict[Path, str]]:

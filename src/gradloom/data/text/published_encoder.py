@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from gradloom.data.text.sentence_encoder import LAYER_PARTS, LENGTHS, SentenceEncoder
 from gradloom.dtypes import Array
@@ -33,6 +31,8 @@ class UnreachableError(DataError):
 
 def published_encoder(source: str) -> SentenceEncoder:
     """`source` is a folder or a hub name."""
+    import safetensors.numpy
+
     paths = [_find(source, name) for name in ("config.json", "tokenizer.json", "model.safetensors")]
     try:
         config, tokenizer = (json.loads(path.read_bytes()) for path in paths[:2])
