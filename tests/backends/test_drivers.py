@@ -17,7 +17,7 @@ import pytest
 from conftest import require
 from packaging.requirements import Requirement
 
-from gradloom.backends import cache, optimiser, selfcheck
+from gradloom.backends import cache, choice, optimiser, selfcheck
 from gradloom.backends.choice import current_device
 from gradloom.backends.cpu import device as cpu
 from gradloom.backends.cpu.jit import Processor
@@ -185,6 +185,13 @@ def test_opencl_says_why_mesa_gives_no_device(opencl, monkeypatch, platforms, me
     )
     with pytest.raises(DeviceError, match=f"{message}.*vulkan"):
         opencl.find_devices()
+
+
+def test_enabling_rusticl_has_the_device_chosen_again(monkeypatch):
+    monkeypatch.delenv("RUSTICL_ENABLE", raising=False)
+    before = choice._machine_key()
+    monkeypatch.setenv("RUSTICL_ENABLE", "radeonsi")
+    assert choice._machine_key() != before
 
 
 def test_clover_does_not_stand_before_a_driver_that_works(opencl, monkeypatch):

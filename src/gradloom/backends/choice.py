@@ -22,7 +22,10 @@ from gradloom.errors import DeviceError
 
 # Probing takes a second or so. Its choice is reused this long, unless one of these has changed.
 _CHOICE_SECONDS = 3600
-_DRIVER_VARIABLES = ("CUDA_", "NVIDIA_", "VK_", "OCL_", "OPENCL_", "WGPU_", "MESA_", "LD_", "DYLD_")
+_DRIVER_VARIABLES = (
+    *("CUDA_", "NVIDIA_", "VK_", "OCL_", "OPENCL_", "WGPU_", "MESA_", "RUSTICL_"),
+    *("LD_", "DYLD_"),
+)
 _DRIVER_LISTS = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/usr/share/vulkan/icd.d")
 
 _lock = threading.RLock()
