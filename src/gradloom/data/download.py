@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import ssl
 import sys
 import urllib.request
 from collections.abc import Sequence
@@ -44,7 +45,14 @@ def fetch(path: Path, mirrors: Sequence[str], size: int, sha256: str) -> None:
 
 
 def _receive(url: str, path: Path, size: int) -> None:
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
+    import truststore  # It is imported late, since a data set is downloaded only once.
+
+    # The system's own certificates, since python.org's Python for macOS comes with none.
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    with (
+        urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS, context=context) as response,
+        path.open("wb") as file,
+    ):
         # Past the known size the checksum is wrong already, and a server could send for ever.
         while file.tell() <= size and (chunk := response.read(_CHUNK_BYTES)):
             file.write(chunk)
