@@ -24,6 +24,7 @@ from gradloom.cli.flags import as_command
 from gradloom.cli.generate import generate
 from gradloom.cli.inspect import inspect
 from gradloom.cli.output import tell, tell_always
+from gradloom.cli.paths import expanding_paths
 from gradloom.cli.predict import predict
 from gradloom.cli.train import train
 from gradloom.errors import GradloomError
@@ -54,7 +55,7 @@ _COMMANDS: list[Callable[..., None]] = [
     convert,
 ]
 for _command in _COMMANDS:
-    _app.command()(_command)
+    _app.command()(expanding_paths(_command))
 
 
 def _print_version(is_asked: bool) -> None:
@@ -93,7 +94,7 @@ def _run(arguments: Sequence[str] | None) -> None:
         with warnings.catch_warnings(), _unwinding_on_signals():
             warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}")
             try:
-                _app(arguments, prog_name="gradloom")
+                _app(arguments, prog_name="gradloom", windows_expand_args=False)
             finally:
                 sys.stdout.flush()  # here, where a failure can still be explained
     except KeyboardInterrupt:
@@ -104,7 +105,7 @@ def _run(arguments: Sequence[str] | None) -> None:
         _fail("The computer has run out of memory. Use a smaller model or less data.")
     except OSError as error:
         _drop_unwritten_output()
-        if isinstance(error, BrokenPipeError):  # as under `head`, which has had all it wants
+        if _has_lost_reader(error):  # as under `head`, which has had all it wants
             sys.exit(1)
         if error.errno == errno.EBADF:
             _fail("Standard output is closed. Redirect it to a file, or to /dev/null.")
@@ -112,6 +113,12 @@ def _run(arguments: Sequence[str] | None) -> None:
             f"Cannot use {error.filename or 'the output'}: {error.strerror or error}. Check the "
             "path, its permissions and the room on its disk."
         )
+
+
+def _has_lost_reader(error: OSError) -> bool:
+    """Windows reports a write to a pipe that nobody reads as an invalid argument."""
+    is_invalid_write = error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_invalid_write)
 
 
 @contextmanager
@@ -152,6 +159,8 @@ def _set_up_streams() -> None:
         if not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8", newline="\n")
         sys.stdout.reconfigure(errors="replace")  # a model may write what a console cannot show
+    if isinstance(sys.stderr, io.TextIOWrapper) and not sys.stderr.isatty():
+        sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def _fail(message: str) -> NoReturn:

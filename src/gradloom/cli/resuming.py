@@ -10,7 +10,7 @@ from typing import Any
 from gradloom.cli.flags import TrainFlags
 from gradloom.cli.output import tell
 from gradloom.errors import DataError
-from gradloom.outputs import Kind
+from gradloom.outputs import Kind, remove, rename
 from gradloom.recipes.overrides import flag_name
 from gradloom.train.checkpoints.file import read_outline
 from gradloom.train.checkpoints.fingerprint import Settings
@@ -73,7 +73,7 @@ def end_checkpoint(out: Path, *, stays: bool) -> None:
     if stays:
         _FINISHED.leave_receipt(checkpoint_path(out))
     else:
-        checkpoint_path(out).unlink(missing_ok=True)
+        remove(checkpoint_path(out))
 
 
 def _keep_unfinished(out: Path) -> None:
@@ -82,7 +82,7 @@ def _keep_unfinished(out: Path) -> None:
     if not path.exists():
         return
     if _FINISHED.has_receipt(path):
-        path.unlink()
+        remove(path)
         return
     aside = _set_aside(out)
     tell(
@@ -95,7 +95,9 @@ def _keep_unfinished(out: Path) -> None:
 def _set_aside(out: Path) -> Path:
     endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     names = (out.with_name(f"{out.name}.earlier-checkpoint{ending}") for ending in endings)
-    return checkpoint_path(out).rename(next(x for x in names if not os.path.lexists(x)))
+    aside = next(x for x in names if not os.path.lexists(x))
+    rename(checkpoint_path(out), aside)
+    return aside
 
 
 def _choose_for_resuming(out: Path, flags: Settings) -> None:
@@ -111,7 +113,7 @@ def _choose_for_resuming(out: Path, flags: Settings) -> None:
     furthest = max(fitting, key=lambda x: fitting[x]["step"], default=path)
     if furthest != path:
         replaced = f" The checkpoint there is now {_set_aside(out)}." if path.exists() else ""
-        furthest.rename(path)
+        rename(furthest, path)
         tell(f"{furthest} is this command's furthest checkpoint, and becomes {path}.{replaced}")
         return
     if not path.exists():

@@ -5,12 +5,13 @@
 - A `Kind` says how an earlier output is told from any other file.
 - `replacing` is the atomic rename alone. It serves caches, whose files are named by their
   contents, so that two processes which write one entry write the same bytes.
+- `rename` and `remove` wait for a file that Windows has in use.
 
 docs/outputs.md states the rules for users.
 """
 
-from gradloom.outputs.atomic import replacing
+from gradloom.outputs.atomic import remove, rename, replacing
 from gradloom.outputs.claims import claiming, writing
 from gradloom.outputs.kinds import FolderKind, Kind
 
-__all__ = ["FolderKind", "Kind", "claiming", "replacing", "writing"]
+__all__ = ["FolderKind", "Kind", "claiming", "remove", "rename", "replacing", "writing"]

@@ -4,9 +4,10 @@ import ctypes
 import os
 import secrets
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     temporary = (scratch or path.parent) / f".{secrets.token_hex(16)}.partial"
     try:
         yield temporary
-        _rename(temporary, path)
+        rename(temporary, path)
     finally:
         with suppress(OSError):
             temporary.unlink()
@@ -37,8 +38,11 @@ def install_file(new: Path, target: Path) -> None:
     """Move `new` to `target`, with the permissions of the file that it replaces."""
     _sync_file(new)
     if target.exists():
-        shutil.copymode(target, new)
-    _rename(new, target)
+        with _replaceable(target):
+            shutil.copymode(target, new)
+            rename(new, target)
+    else:
+        rename(new, target)
     _sync_folder(target.parent)
 
 
@@ -54,7 +58,7 @@ def install_folder(new: Path, target: Path, replaced: Sequence[str], index: str)
         _sync_file(new / name)
     _sync_folder(new)
     if not target.exists():
-        _rename(new, target)
+        rename(new, target)
     elif not (_may_swap(target, replaced) and _swap(new, target)):
         old = new.with_name(f"{new.name}.old")
         old.mkdir()
@@ -88,23 +92,44 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
     try:
         for move in moves:
             begun.append(move)
-            _rename(*move)
+            rename(*move)
     except BaseException:
         for source, target in reversed(begun):
             if not os.path.lexists(source):
-                _rename(target, source)
+                rename(target, source)
         raise
 
 
-def _rename(source: Path, target: Path) -> None:
-    """Windows refuses while a program has either open, as virus scanners do for a moment."""
+def rename(source: Path, target: Path) -> None:
+    _patiently(lambda: source.replace(target))
+
+
+def remove(path: Path) -> None:
+    _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def _patiently(change: Callable[[], object]) -> None:
+    """Windows refuses while a program has the file open, as virus scanners do for a moment."""
     for seconds in _PAUSES_WHILE_IN_USE:
         try:
-            source.replace(target)
+            change()
             return
         except PermissionError:
             time.sleep(seconds)
-    source.replace(target)
+    change()
+
+
+@contextmanager
+def _replaceable(target: Path) -> Iterator[None]:
+    """Windows does not rename over a read-only file. Whichever file is there afterwards is one."""
+    if sys.platform != "win32" or os.access(target, os.W_OK):
+        yield
+        return
+    target.chmod(stat.S_IWRITE)
+    try:
+        yield
+    finally:
+        target.chmod(stat.S_IREAD)
 
 
 def _sync_file(path: Path) -> None:

@@ -10,6 +10,8 @@ import errno
 import os
 import secrets
 import shutil
+import stat
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,7 +55,7 @@ def locked(lock: Path, seconds: float) -> Iterator[None]:
         if held.is_locked:
             for name in _names_in(lock.parent):
                 if name.startswith(_scratch_prefix(lock)) and name.endswith(".partial"):
-                    shutil.rmtree(lock.with_name(name), ignore_errors=True)
+                    _remove_scratch(lock.with_name(name))
         yield
     finally:
         # The file goes while it is still locked, and the library rejects a lock on a deleted file.
@@ -71,7 +73,18 @@ def scratch_folder(lock: Path) -> Iterator[Path]:
         folder.mkdir()
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove_scratch(folder)
+
+
+def _remove_scratch(folder: Path) -> None:
+    def unlink_read_only(failed: object, path: str, error: object) -> None:
+        """Windows deletes no read-only file, such as one that --force has replaced."""
+        if sys.platform == "win32" and failed is os.unlink:
+            with suppress(OSError):
+                os.chmod(path, stat.S_IWRITE)
+                os.unlink(path)
+
+    shutil.rmtree(folder, onerror=unlink_read_only)
 
 
 def remove_abandoned(folder: Path, own_locks: set[Path]) -> None:

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import shutil
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,13 +43,18 @@ def _sort(
     files: Sequence[str | os.PathLike[str]], labels: Sequence[object], folder: Path, scratch: Path
 ) -> list[Path | None]:
     taken: set[Path] = set()
+    targets: dict[str, Path] = {}
     copies: list[Path | None] = []
     for file, label in zip(files, labels, strict=True):
         if label is None:
             copies.append(None)
             continue
-        target = folder / _folder_name(str(label))
+        name = _folder_name(str(label))
+        target = folder / name
         try:
+            if name not in targets:
+                targets[name] = _own_folder(folder, name)
+            target = targets[name]
             if target.is_symlink():
                 raise DataError(f"{target} is a link to somewhere else. Sort into another folder.")
             target.mkdir(parents=True, exist_ok=True)
@@ -76,12 +82,25 @@ def _folder_name(label: str) -> str:
     if not name or _WINDOWS_DEVICE.match(name):
         name = f"_{name}"
     if len(name.encode()) > _LONGEST_NAME:
-        name = f"{name[:50]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        name = _with_digest(name)
     try:
         os.fsencode(name)
     except UnicodeEncodeError:  # The locale lacks these letters, so the name is stored as UTF-8.
         return os.fsdecode(name.encode())
     return name
+
+
+def _with_digest(name: str) -> str:
+    return f"{name[:50]}-{hashlib.sha256(name.encode(errors='surrogateescape')).hexdigest()[:8]}"
+
+
+def _own_folder(folder: Path, name: str) -> Path:
+    """On Windows and macOS, the name "a" leads to the folder of the label "A", if that is there."""
+    if os.path.lexists(folder / name):
+        spellings = {unicodedata.normalize("NFC", other) for other in os.listdir(folder)}
+        if unicodedata.normalize("NFC", name) not in spellings:
+            return folder / _with_digest(name)
+    return folder / name
 
 
 def _copy(file: Path, folder: Path, taken: set[Path], scratch: Path) -> Path:

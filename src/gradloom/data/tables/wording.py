@@ -1,6 +1,8 @@
 """How messages spell options, users' words, counts and lists."""
 
+import re
 import shlex
+import sys
 
 _LONGEST_SHOWN = 40
 
@@ -12,8 +14,16 @@ def option(name: str, value: object) -> str:
         flag, typed = flag.removesuffix("s"), "=".join(*value.items())
     elif isinstance(value, list):
         (typed,) = value
-    argument = "" if value is True else f" {shlex.quote(escaped(str(typed)))}"
+    argument = "" if value is True else f" {_quoted(escaped(str(typed)))}"
     return f"--{flag}{argument} (in Python, {name}={value!r})"
+
+
+def _quoted(word: str) -> str:
+    """As this system's shell reads it. To Windows' cmd.exe, a single quote is part of the word."""
+    if sys.platform != "win32" or shlex.quote(word) == word:
+        return shlex.quote(word)
+    # Backslashes are doubled only before a quote, and a quote within the word is doubled too.
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
 
 
 def shown(word: object) -> str:

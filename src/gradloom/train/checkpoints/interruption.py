@@ -6,13 +6,15 @@ from typing import Any, NoReturn, Self
 
 # SIGHUP comes when the terminal is closed or its connection drops. Windows has none.
 _HANG_UP = getattr(signal, "SIGHUP", None)
+# Windows sends no SIGTERM. Ctrl-Break is how one program there asks another to end.
+_ENDINGS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, x)]
 
 
 def stop_signals() -> list[int]:
     """Those that ask this process to end, and that this thread may handle."""
     if threading.current_thread() is not threading.main_thread():
         return []
-    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    numbers: list[int] = [*_ENDINGS]
     if _HANG_UP is not None and signal.getsignal(_HANG_UP) != signal.SIG_IGN:  # nohup ignores it.
         numbers.append(_HANG_UP)
     # A handler of None was set outside Python, and could not be put back.
