@@ -81,6 +81,7 @@ PROCESSORS = {
     "macos arm": (Processor("arm64-apple-darwin23.0.0", "apple-m1", ""), r"fmla\.4s"),
     # On Windows, llvmlite asks for ELF objects.
     "windows": (Processor("x86_64-pc-windows-msvc-elf", "haswell", AVX2_FEATURES), r"vfmadd.*ymm"),
+    "windows arm": (Processor("aarch64-pc-windows-msvc-elf", "generic", ""), r"fmla\s+v\d+\.4s"),
     "sse2": (Processor(LINUX_X86, "x86-64", ""), r"\smulps"),
     "avx512": (Processor(LINUX_X86, "skylake-avx512", f"{AVX2_FEATURES},+avx512f"), r"vfmadd.*zmm"),
 }
@@ -139,6 +140,8 @@ def test_a_training_step_compiles_for_other_processors(name, step):
         assert "routine:" in routine
         if re.search(r"^\s+(callq|blr?)\s", routine, re.MULTILINE):
             assert name == "sse2" and any(function in assembly for function in ROUNDING), kernel
+        if name in ("windows arm", "macos arm"):
+            assert not re.search(r"\b[wx]18\b", assembly), "The system keeps this register."
         if name == "windows":
             frames = re.findall(r"subq\s+\$(\d+), %rsp", assembly)
             assert sum(map(int, frames)) < GROWN_STACK - 4096, kernel
@@ -159,6 +162,16 @@ def test_the_runtime_compiles_for_other_processors(name):
 def test_the_linker_that_arm_uses():
     with mock.patch.object(Processor, "needs_jit_link", True):
         assert_matches_reference(hardware.cpu(), lambda x: [gl.exp(x) @ x.T], normal(9, 20))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows passes arguments in other registers.")
+def test_kernels_for_macos_link_and_run():
+    """Mach-O has its own relocations and names. Linux can call such code on the same processor."""
+    processor = this_processor()
+    architecture = "x86_64" if processor.is_x86 else "arm64"
+    device = hardware.cpu(processor=processor._replace(triple=f"{architecture}-apple-darwin23.0.0"))
+    layers = hardware.with_gradients(lambda x, w: F.softmax(gl.tanh(x @ w), -1) @ w.T)
+    assert_matches_reference(device, layers, normal(9, 20), normal(20, 12) / 4)
 
 
 @pytest.mark.parametrize(("limit", "lanes", "barred"), [("avx2", 8, "zmm"), ("sse2", 4, "ymm")])
