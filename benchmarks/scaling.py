@@ -66,8 +66,7 @@ def work(arguments):
         rounds.append([one, together, apart, one / together, one / apart])
     if launch.rank:
         return
-    size = sum(4 * parameter.size for parameter in make_model(workload).parameters())
-    print(f"{gl.use_device('cpu').description}; batches of {batch}; {size:,} bytes of gradients\n")
+    print(f"{gl.use_device('cpu').description}; batches of {batch}\n")
     print(f"| | One, ms a step | {launch.size} together | Apart | Speed-up | Speed-up apart |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name, summary in ("Median", np.median), ("Least", np.min), ("Most", np.max):

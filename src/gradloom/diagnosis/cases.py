@@ -259,13 +259,14 @@ def _column_norms(trial: Trial) -> Results:
 
 @_case("indices: gather and scatter", SUMS)
 def _gather_and_scatter(trial: Trial) -> Results:
-    """A gather's gradient is a scatter, which sorts its items if they are many."""
+    """A gather's gradient is a scatter, which sorts its items if they and the rows are many."""
 
     def run(table: Tensor, few: Tensor, long_table: Tensor, many: Tensor) -> Results:
         return [F.embedding(few, table), F.embedding(many, long_table)]
 
     few, many = trial.integers(0, 65, 301), trial.integers(0, 70, 9001)
-    return trial.differentiate(run, trial.normal(65, 36), few, trial.normal(5003, 8), many * many)
+    small, large = trial.normal(65, 36), trial.normal(20_011, 16)
+    return trial.differentiate(run, small, few, large, many * many * 4)
 
 
 @_case("indices: one out of range", EXACT)
