@@ -61,9 +61,12 @@ def uses_matrices() -> bool | None:
     return _is_on("GRADLOOM_MATRICES") if os.environ.get("GRADLOOM_MATRICES") else None
 
 
-def tunes() -> bool:
-    """Whether tile sizes are found by timing them, rather than taken from a model of the device."""
-    return _is_on("GRADLOOM_TUNE")
+def tunes() -> bool | None:
+    """Whether tile sizes are found by timing them, if the user has said.
+
+    Otherwise a short search runs on a GPU that the cost models were not fitted on.
+    """
+    return _is_on("GRADLOOM_TUNE") if os.environ.get("GRADLOOM_TUNE") else None
 
 
 def start_tuning() -> None:

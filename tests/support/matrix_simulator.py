@@ -113,6 +113,7 @@ def with_matrices(shape, subgroup, **limits):
     return Capabilities(
         has_workgroups=True,
         subgroup=subgroup,
+        thread_registers=256 if subgroup >= 32 else 128,  # the narrow subgroups are Intel's
         converts=frozenset({DType.FLOAT16}),
         has_approximate_maths=True,
         matrices=tuple(MatrixShape(MatrixInterface.COOPERATIVE, *shape, x) for x in HALVES),

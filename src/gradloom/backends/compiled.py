@@ -10,9 +10,10 @@ import os
 import sys
 import threading
 import weakref
+import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -29,8 +30,7 @@ from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
 from gradloom.backends.selfcheck import check_once
 from gradloom.backends.stored_plans import plan_key, read_plan, write_plan
-from gradloom.backends.tuning import Tuner, race, sample
-from gradloom.compiler.launch.jobs import first_variant
+from gradloom.backends.tuning import Trial, Tuner, race, sample, search_for
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import OPERAND_TYPES, Array, DType, Precision, dtype_of
 from gradloom.errors import DeviceError, OutOfMemoryError
@@ -397,67 +397,97 @@ class CompiledDevice(Device):
         is_large = len(graph.flat_nodes) >= _FEWEST_NODES_FOR_COLLECTING
         if is_large and self.pool.held_bytes >= _SMALLEST_BUDGETED_BLOCK:
             gc.collect()  # a dead model may still hold memory that this one needs
-        plan = self.plan(graph, precision)
+        plan = self.plan(graph, precision, replayed=replayed)
         with self.in_use():
             for checked, operands in OPERAND_TYPES.items():
                 if operands in plan.matrix_operands - self._trusted_operands:
                     self._check_matrix_units(checked)
         if plan.matrix_operands & self._slow_operands:
-            plan = self.plan(graph, precision)
+            plan = self.plan(graph, precision, replayed=replayed)
         if settings.verbosity():
             print(f"gradloom: {self.info.name}: {plan}", file=sys.stderr)
         with self.in_use():
             return PlanRunner(self, plan, replayed=replayed)
 
     @collector_paused()
-    def plan(self, graph: Graph, precision: Precision, with_matrices: bool = True) -> Plan:
-        """The plan with its kernels' source: from the cache, or else made and put there."""
+    def plan(
+        self, graph: Graph, precision: Precision, with_matrices: bool = True, replayed: bool = False
+    ) -> Plan:
+        """The plan with its kernels' source: from the cache, or else made and put there.
+
+        One that will be `replayed` may be worth a search for its tile sizes.
+        """
         usable = (x for x in self.capabilities.matrices if x.operands not in self._slow_operands)
         matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
         capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
         target = type(self).__name__, self.info.description, self.info.driver, self.dialect()
-        key = plan_key(graph, *target, capabilities, precision, self.short_work)
+        search = search_for(self.info, replayed=replayed)
+        key = plan_key(graph, *target, capabilities, precision, self.short_work, search.name)
         if key and (stored := read_plan(key)):
             return stored
-        tuner = Tuner(self.info, self.render, self._time_plans, {})
-        choose = tuner.choose if settings.tunes() else first_variant
-        plan = make_plan(graph, capabilities, precision, choose)
-        if self.short_work:
-            processors = capabilities.processors
-            watchdog.slice_long_launches(plan, self.short_work, processors, self._work_a_second)
+        tuner = Tuner(search, self.info, capabilities.processors, self.render, self._try_plans, {})
+        plan = make_plan(graph, capabilities, precision, tuner.choose)
+        self._slice_long_launches(plan)
         plan.kernels = [x._replace(source=self.render(x)) for x in plan.kernels]
         if key:
             write_plan(key, plan, tuner.choices)
         return plan
 
+    def _slice_long_launches(self, plan: Plan) -> None:
+        if self.short_work:
+            processors = self.capabilities.processors
+            watchdog.slice_long_launches(plan, self.short_work, processors, self._work_a_second)
+
     def _work_a_second(self) -> int:
         if self.info.kind == "software":  # which is slower than the slowest GPU
             return 0
-        prepare = functools.partial(self.prepare, replayed=True)
+
+        def prepare(graph: Graph) -> Executable:
+            return PlanRunner(self, self.plan(graph, "f32"), replayed=True)
+
         with self.in_use():
             speed = watchdog.work_a_second(self, prepare, self.wait)
             self.pool.release_idle()
             return speed
 
-    def _time_plans(
+    def _try_plans(
         self, plans: Sequence[Plan], buffers: Sequence[Buffer], rounds: int
-    ) -> list[float]:
-        """Time plans of one kernel each for the tuner, on memory that belongs to no tensor."""
+    ) -> list[Trial]:
+        """Run plans of one kernel each for the tuner, on memory that belongs to no tensor."""
         sizes = [x.size * self.capabilities.item_size(x.dtype) for x in buffers]
+        for plan in plans:
+            self._slice_long_launches(plan)
         with self.in_use():
             blocks = self.take_blocks(sizes)
+            memory = [*zip(blocks, buffers, sizes, strict=True)]
             try:
-                for block, buffer, size in zip(blocks, buffers, sizes, strict=True):
-                    self.write(block, sample(buffer, size))
                 functions = self.compile_kernels([plan.kernels[0] for plan in plans])
                 runs = [
                     functools.partial(self.program(plan, [function], replayed=True).run, blocks)
                     for plan, function in zip(plans, functions, strict=True)
                 ]
-                return race(runs, self.wait, rounds)
+                for block, buffer, size in memory:
+                    if not buffer.is_written:
+                        self.write(block, sample(buffer, size))
+                written = [x for x in memory if x[1].is_written]
+                checksums = [self._checksum_after(run, written) for run in runs]
+                return [*map(Trial, race(runs, self.wait, rounds), checksums)]
             finally:
                 self.pool.returned.extend(blocks)
                 self.pool.release_idle()
+
+    def _checksum_after(
+        self, run: Callable[[], None], written: Sequence[tuple[Block, Buffer, int]]
+    ) -> int:
+        """A kernel may update its buffers in place, so each run starts from the same samples."""
+        for block, buffer, size in written:
+            self.write(block, sample(buffer, size))
+        run()
+        checksum = 0
+        for block, _, size in written:
+            self.read(block, values := np.empty(size, np.uint8))
+            checksum = zlib.crc32(values.data, checksum)
+        return checksum
 
     def _has_slow_matrices(self, precision: Precision) -> bool:
         """Whether this type's matrix instructions are only emulated. It may time them, once."""

@@ -79,12 +79,18 @@ class Builder(Emitter):
 
     # The launch.
 
-    def choose(self, options: Sequence[Option]) -> Option:
+    def choose(
+        self, options: Sequence[Option], order: Callable[[Option], Hashable] | None = None
+    ) -> Option:
         """One of a schedule's options, best first.
 
-        It is the first unless the autotuner tries another.
+        It is the first unless the autotuner tries another. Options with an equal `order` add the
+        same terms in the same order, so that timing may choose among them and change no result.
         """
         self.routine.variants = len(options)
+        if order is not None:
+            orders = [*map(order, options)]
+            self.routine.equivalents = tuple(n for n, x in enumerate(orders) if x == orders[0])
         return options[self._variant]
 
     def launch(
@@ -94,6 +100,7 @@ class Builder(Emitter):
         routine = self.routine
         routine.groups = self._only or range(groups)
         routine.threads, routine.blocks_per_sm = threads, blocks_per_sm
+        self._limit_residency()
         group = variable(routine.groups[0], routine.groups[-1], routine.group)
         return group, variable(0, threads - 1, routine.thread)
 
@@ -112,7 +119,14 @@ class Builder(Emitter):
         It is uninitialised.
         """
         self.routine.arrays.append(Buffer(DType.FLOAT32, size, Space.GROUP))
+        self._limit_residency()
         return self.routine.arrays[-1]
+
+    def _limit_residency(self) -> None:
+        """Where shared memory holds fewer groups than were asked for, each gets more registers."""
+        if wanted := self.routine.blocks_per_sm:
+            floats = sum(array.size for array in self.routine.arrays)
+            self.routine.blocks_per_sm = self.capabilities.resident_groups(wanted, 4 * floats)
 
     # Between indices and values.
 

@@ -43,6 +43,11 @@ class Capabilities:
     most_threads: int = 256  # that a kernel with few registers may ask for instead
     group_memory: int = 16 * 1024  # bytes
     opt_in_group_memory: int = 0  # bytes that a kernel may ask for, if it has its processor alone
+    # The bytes of shared memory that a processor divides among its resident groups, and what the
+    # driver adds to each group's request.
+    processor_memory: int = UNLIMITED
+    reserved_group_memory: int = 0
+    thread_registers: int = 256  # of 32 bits, that a GPU's thread can have before it spills
     subgroup: int = 1  # threads that can exchange registers
     bindings: int = 64  # buffers a kernel, besides MOST_UNIFORMS
     binding_bytes: int = UNLIMITED
@@ -69,6 +74,16 @@ class Capabilities:
     @property
     def most_group_memory(self) -> int:
         return max(self.group_memory, self.opt_in_group_memory)
+
+    @property
+    def has_few_registers(self) -> bool:
+        """Whether a GPU's thread has half of what NVIDIA and AMD give it, or less."""
+        return self.thread_registers <= 128
+
+    def resident_groups(self, wanted: int, group_bytes: int) -> int:
+        """How many of the `wanted` groups a processor has the shared memory for at one time."""
+        each = max(1, group_bytes + self.reserved_group_memory)
+        return max(1, min(wanted, self.processor_memory // each))
 
     def matrix_shapes(self, interface: MatrixInterface, operands: DType) -> list[MatrixShape]:
         return [x for x in self.matrices if (x.interface, x.operands) == (interface, operands)]

@@ -256,6 +256,7 @@ class Routine:
     # before those that it depends on have ended: see `await_earlier_kernels`.
     early_statements: int | None = None
     variants: int = 1  # how many tilings its schedule offers: see `Builder.choose`
+    equivalents: tuple[int, ...] = (0,)  # the variants that give the same bits as the first
 
     def await_earlier_kernels(self) -> None:
         """The body so far reads only the plan's inputs, so it may overlap the kernels before it."""

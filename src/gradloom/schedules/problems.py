@@ -252,6 +252,11 @@ class Matmul(NamedTuple):
     statistics: Statistics | None = None
 
     @property
+    def has_other_sums(self) -> bool:
+        """Whether it also makes column sums or statistics, whose order depends on the tile."""
+        return self.store_column_sum is not None or self.statistics is not None
+
+    @property
     def has_tensor_maps(self) -> bool:
         return self.a.make_tensor_map is not None and self.b.make_tensor_map is not None
 

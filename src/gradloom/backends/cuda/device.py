@@ -220,8 +220,9 @@ class CudaDevice(CompiledDevice):
         self._target = targets.target_for(version, driver.get("cuDriverGetVersion", type=c_int))
         if self._target == "sm_90a" and not settings.uses_hopper_instructions():
             self._target = "sm_80"
-        shared_memory = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
-        super().__init__(info, targets.capabilities_for(self._target, processors, shared_memory))
+        most = _attribute(driver, card, Attribute.MOST_SHARED_MEMORY)
+        of_an_sm = _attribute(driver, card, Attribute.SHARED_MEMORY_OF_AN_SM)
+        super().__init__(info, targets.capabilities_for(self._target, processors, most, of_an_sm))
         self.driver = driver
         if _attribute(driver, card, Attribute.HAS_WATCHDOG):
             self.short_work = watchdog.short_work(processors)

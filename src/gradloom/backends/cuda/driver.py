@@ -37,6 +37,7 @@ class Attribute(enum.IntEnum):
     IS_INTEGRATED = 18
     MAJOR_VERSION = 75
     MINOR_VERSION = 76
+    SHARED_MEMORY_OF_AN_SM = 81
     MOST_SHARED_MEMORY = 97  # for a kernel that opts in
 
 

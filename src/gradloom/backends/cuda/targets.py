@@ -18,6 +18,7 @@ PTX_VERSIONS = {
 OLDEST_CARD = (5, 0)  # Maxwell
 FIRST_WITH_TENSOR_CORES = {"bf16": (8, 0), "f16": (7, 5)}  # that gradloom uses
 _HOPPER_DRIVER = 12030  # the CUDA release that reads its PTX version
+_RESERVED_SHARED_MEMORY = 1024  # bytes that the driver takes for each group, from Ampere on
 
 
 def target_for(card: tuple[int, int], driver_release: int) -> str:
@@ -27,9 +28,16 @@ def target_for(card: tuple[int, int], driver_release: int) -> str:
     return [name for name in portable if int(name[3:]) <= 10 * card[0] + card[1]][-1]
 
 
-def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int) -> Capabilities:
-    """The capabilities of a card that runs code for `target`."""
+def capabilities_for(
+    target: str, multiprocessors: int, most_shared_memory: int, sm_shared_memory: int | None = None
+) -> Capabilities:
+    """The capabilities of a card that runs code for `target`.
+
+    One group may ask for `most_shared_memory`. By default that takes all of an SM's, as it does
+    from Volta on.
+    """
     has_bf16 = target in ("sm_80", "sm_90a")
+    reserved = _RESERVED_SHARED_MEMORY if has_bf16 else 0
     operands = (DType.BFLOAT16, DType.FLOAT16) if has_bf16 else ()
     matrices = [MatrixShape(MatrixInterface.MMA_SYNC, 16, 8, 16, x) for x in operands]
     if target == "sm_75":
@@ -42,6 +50,8 @@ def capabilities_for(target: str, multiprocessors: int, most_shared_memory: int)
         most_threads=1024,
         group_memory=48 * 1024,
         opt_in_group_memory=most_shared_memory,
+        processor_memory=sm_shared_memory or most_shared_memory + reserved,
+        reserved_group_memory=reserved,
         subgroup=32,
         converts=HALVES if has_bf16 else frozenset({DType.FLOAT16}),
         matrices=tuple(matrices),

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
 
-from gradloom.backends import watchdog
+from gradloom.backends import vendors, watchdog
 from gradloom.backends.cache import cached_kernels
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind, Executable
@@ -28,6 +28,8 @@ _COMMANDS_AHEAD = 64
 _LARGEST_QUEUED_WRITE = 16 * 2**20
 _POINTER_BYTES = 8
 _SMALL_GROUP = 64
+# Intel's compute unit is an execution unit, which runs only a part of a group.
+_INTEL_UNITS_A_PROCESSOR = 8
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -103,18 +105,23 @@ def _describe(number: int, device: Any) -> DeviceInfo:
     )
 
 
-def _capabilities(device: Any) -> Capabilities:
-    return Capabilities(
+def capabilities_of(device: Any) -> Capabilities:
+    vendor = vendors.vendor_of(device.vendor_id, device.name)
+    is_software, processors = _kind_of(device) == "software", device.max_compute_units
+    if vendor == vendors.INTEL and not is_software:
+        processors = max(1, processors // _INTEL_UNITS_A_PROCESSOR)
+    capabilities = Capabilities(
         has_workgroups=True,
-        processors=device.max_compute_units,
+        processors=processors,
         threads=256 if device.max_work_group_size >= 256 else _SMALL_GROUP,
         # Drivers keep a little of it for themselves.
         group_memory=min(device.local_mem_size, 48 * 1024) - 256,
         bindings=min(device.max_parameter_size // _POINTER_BYTES, 64),
         binding_bytes=device.max_mem_alloc_size,
-        is_emulated=_kind_of(device) == "software",
+        is_emulated=is_software,
         has_fast_maths=True,  # a driver's own settings can turn it on
     )
+    return vendors.with_vendors_figures(capabilities, vendor)
 
 
 class _OpenClProgram(Program):
@@ -171,7 +178,7 @@ class OpenClDevice(CompiledDevice):
     short_work: int = watchdog.short_work()
 
     def __init__(self, info: DeviceInfo, device: Any) -> None:
-        super().__init__(info, _capabilities(device))
+        super().__init__(info, capabilities_of(device))
         self._device = device
         self._context = cl.Context([device])
         self.queue = cl.CommandQueue(self._context)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from typing import Any
 
+from gradloom.backends import vendors
 from gradloom.backends.device import KIND_ORDER, DeviceInfo, DeviceKind
 from gradloom.backends.vulkan import structures as vk
 from gradloom.backends.vulkan.loader import VERSION_1_1, Instance, load_instance
@@ -16,7 +17,6 @@ _GRAPHICS_QUEUE, _COMPUTE_QUEUE, _TRANSFER_QUEUE = 0x1, 0x2, 0x4
 _SHUFFLES = 0x11  # the basic subgroup operations, and shuffles
 _SUBGROUP_SCOPE = 3
 _FLOAT32 = 1
-_AMD = 0x1002  # its PCI vendor id
 _OPERAND_TYPES = {0: DType.FLOAT16, 1000141000: DType.BFLOAT16}
 _KINDS: dict[int, DeviceKind] = {2: "discrete", 4: "software"}
 # A card that two drivers list goes to the one that is not here, or else to the earlier: AMD's own
@@ -29,7 +29,7 @@ _LAVAPIPE_LOOP_TURNS = 65535  # it ends a thread's loops there without a word
 _LARGEST_BINDING = 2**31  # so that an offset in bytes fits a signed integer
 _MOST_BINDINGS = 64
 # Smaller subgroups leave each thread more registers, but Intel's matrices need 16 threads.
-_PREFERRED_SUBGROUP = 16
+_SMALLEST_SUBGROUP, _SMALLEST_SUBGROUP_WITH_MATRICES = 8, 16
 # What Vulkan guarantees, except that it promises only four storage buffers, which is fewer than
 # any desktop driver has.
 _GUARANTEED = {
@@ -131,7 +131,9 @@ class Adapter:
             return 1
         size: int = subgroups.size
         if sizes.stages & COMPUTE_STAGE:
-            size = min(max(sizes.smallest, _PREFERRED_SUBGROUP), sizes.largest)
+            has_matrices = "VK_KHR_cooperative_matrix" in self.extensions
+            wanted = _SMALLEST_SUBGROUP_WITH_MATRICES if has_matrices else _SMALLEST_SUBGROUP
+            size = min(max(sizes.smallest, wanted), sizes.largest)
         return size if size <= 64 else 1  # a workgroup may have as few as 64 threads
 
     def _matrices(self) -> tuple[MatrixShape, ...]:
@@ -192,9 +194,9 @@ class Adapter:
         if features.subgroup > 1 and self.subgroup_sizes.stages & COMPUTE_STAGE:
             most_threads = min(most_threads, features.subgroup * self.subgroup_sizes.most_in_group)
         threads = 256 if most_threads >= 256 else 64
-        is_amd = self.properties.vendor == _AMD
+        is_amd = self.properties.vendor == vendors.AMD
         largest_allocation = self._properties(vk.Maintenance3Properties).largest_allocation
-        return Capabilities(
+        capabilities = Capabilities(
             has_workgroups=True,
             processors=self.counted_processors or _ASSUMED_PROCESSORS[self.kind],
             threads=threads,
@@ -215,6 +217,7 @@ class Adapter:
             is_emulated=is_software,
             has_fast_maths=not features.keeps_special_values,
         )
+        return vendors.with_vendors_figures(capabilities, self.properties.vendor)
 
     def describe(self, number: int) -> DeviceInfo:
         properties, driver, features = self.properties, self.driver, self.features

@@ -13,7 +13,7 @@ from wgpu.backends.wgpu_native._api import libf as checked
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from gradloom import settings
-from gradloom.backends import watchdog
+from gradloom.backends import vendors, watchdog
 from gradloom.backends.compiled import CompiledDevice, Function, Program
 from gradloom.backends.device import DeviceInfo
 from gradloom.backends.pool import Block
@@ -58,7 +58,7 @@ def _capabilities(info: DeviceInfo, gpu: Any) -> Capabilities:
     is_software, limits = info.kind == "software", gpu.limits
     # wgpu reports all 31 of Metal's buffer slots, but the buffers' lengths and immediates take two.
     most_bindings = 29 if info.driver.startswith("Metal") else 64
-    return Capabilities(
+    capabilities = Capabilities(
         has_workgroups=True,
         processors=_PROCESSORS[info.kind],
         threads=256 if limits["max-compute-invocations-per-workgroup"] >= 256 else 64,
@@ -72,6 +72,8 @@ def _capabilities(info: DeviceInfo, gpu: Any) -> Capabilities:
         is_emulated=is_software,
         has_fast_maths=True,
     )
+    vendor = vendors.vendor_of(gpu.adapter.info["vendor_id"], info.description)
+    return vendors.with_vendors_figures(capabilities, vendor)
 
 
 def _immediate(kernel: Kernel, columns: range) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import wgpu
 
+from gradloom.backends import vendors
 from gradloom.dtypes import Array
 from gradloom.render.wgsl import ROUND_TO_FLOAT16
 
 FLOAT16, SUBGROUPS = "shader-f16", "subgroup"
 _THREADS = 64
-_INTEL = 0x8086  # whose compiler picks 8, 16 or 32 threads for each shader anew
 
 _SUBGROUP_SHADER = f"""
 @group(0) @binding(0) var<storage, read_write> data: array<u32>;
@@ -68,8 +68,9 @@ def subgroup_size(gpu: Any) -> int:
     size = int(distances[0]) + 1
     if size.bit_count() != 1 or (distances != size - 1).any():
         return 1
-    info = gpu.adapter.info  # Metal gives no vendor id, so on a Mac only the name tells
-    is_intel = info["vendor_id"] == _INTEL or "intel" in info["device"].lower()
+    # Intel's compiler picks 8, 16 or 32 threads for each shader anew.
+    info = gpu.adapter.info
+    is_intel = vendors.vendor_of(info["vendor_id"], info["device"]) == vendors.INTEL
     return min(size, 8 if is_intel else 32)
 
 

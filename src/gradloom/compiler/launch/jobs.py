@@ -19,11 +19,12 @@ from gradloom.kernel.plan import Cost
 
 _POISON_INTEGER = 123  # integers have no NaN, and this number fits every integer type
 
-# A chooser gets a function that writes variant n of a kernel, and returns the variant to use.
-Chooser = Callable[[Callable[[int], list[Routine]]], list[Routine]]
+# A chooser gets a function that writes variant n of a kernel, and the kernel's cost. It returns the
+# variant to use.
+Chooser = Callable[[Callable[[int], list[Routine]], Cost], list[Routine]]
 
 
-def first_variant(write: Callable[[int], list[Routine]]) -> list[Routine]:
+def first_variant(write: Callable[[int], list[Routine]], cost: Cost) -> list[Routine]:
     return write(0)
 
 
@@ -31,13 +32,12 @@ class JobMaker:
     """Lowers groups. Those with equal specs share their routines."""
 
     def __init__(self, storage: StoragePlan, capabilities: Capabilities, choose: Chooser) -> None:
-        self._storage = storage
-        self._lowered = functools.cache(
-            lambda spec: (
-                choose(functools.partial(lower, spec, capabilities)),
-                cost_of(spec, capabilities),
-            )
-        )
+        @functools.cache
+        def lowered(spec: KernelSpec) -> tuple[list[Routine], Cost]:
+            cost = cost_of(spec, capabilities)
+            return choose(functools.partial(lower, spec, capabilities), cost), cost
+
+        self._storage, self._lowered = storage, lowered
 
     def _created(self, group: FusionGroup) -> list[Node]:
         storage = self._storage

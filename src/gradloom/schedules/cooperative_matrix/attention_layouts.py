@@ -7,11 +7,7 @@ from gradloom.kernel.capabilities import Capabilities
 from gradloom.schedules.cooperative_matrix.epilogue import LEAST_BUFFER_WORDS
 from gradloom.schedules.cooperative_matrix.scores import scores_words
 from gradloom.schedules.cooperative_matrix.tiles import CHUNK, tile_words
-from gradloom.schedules.cooperative_matrix.tiling import (
-    LONGEST_SIDE,
-    emulated_side,
-    thread_registers,
-)
+from gradloom.schedules.cooperative_matrix.tiling import LONGEST_SIDE, emulated_side
 from gradloom.schedules.problems import AttentionShape, round_up
 
 _LARGEST_HEAD = 128
@@ -101,7 +97,7 @@ def ranked_layouts(capabilities: Capabilities, role: Role, shape: AttentionShape
     """Those that the device has room for. Those that would spill registers come last."""
     if capabilities.is_emulated:
         return [Layout(2, emulated_side(capabilities), emulated_side(capabilities))]
-    width, most = padded_width(shape), thread_registers(capabilities)
+    width, most = padded_width(shape), capabilities.thread_registers
     usable = [
         x
         for x in LAYOUTS

@@ -22,7 +22,10 @@ from gradloom.schedules.tile_grid import Destination, Place, TileGrid
 class _Group:
     def __init__(self, unit: MatrixUnit, problem: Matmul) -> None:
         builder, capabilities = unit.builder, unit.builder.capabilities
-        tiling = builder.choose(ranked_tilings(capabilities, problem.shape, problem.split_k))
+        tilings = ranked_tilings(capabilities, problem.shape, problem.split_k)
+        # Every tiling takes K in order. Only the zeros after its end differ: they turn -0 into +0.
+        k = problem.shape.k
+        tiling = builder.choose(tilings, None if problem.has_other_sums else lambda x: k % x.k == 0)
         self.builder, self.tiling = builder, tiling
         self.grid = TileGrid(builder, problem, tiling.rows, tiling.columns, tiling.k)
         group, thread = builder.launch(self.grid.count, tiling.subgroups * capabilities.subgroup)

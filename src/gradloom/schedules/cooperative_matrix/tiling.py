@@ -72,14 +72,6 @@ def is_worthwhile(shape: MatmulShape) -> bool:
     return min(shape.rows, shape.columns, shape.k) >= _THINNEST
 
 
-def thread_registers(capabilities: Capabilities) -> int:
-    """How many 32-bit registers a thread can have, which no driver reports.
-
-    NVIDIA and AMD, whose subgroups have 32 threads or more, allow 256, and Intel half as many.
-    """
-    return 256 if capabilities.subgroup >= 32 else 128
-
-
 def emulated_side(capabilities: Capabilities) -> int:
     """The side of an emulated GPU's blocks, which are as small as its instructions allow.
 
@@ -97,7 +89,7 @@ def _registers(capabilities: Capabilities, tiling: Tiling) -> int:
 
 
 def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
-    has_registers = _registers(capabilities, tiling) <= thread_registers(capabilities)
+    has_registers = _registers(capabilities, tiling) <= capabilities.thread_registers
     return tiling == TILINGS[-1] or (
         has_registers
         and tiling.subgroups * capabilities.subgroup <= capabilities.most_threads
@@ -116,7 +108,7 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
     working = steps * step + rows * columns * _STORED_ELEMENT
     waiting = steps * _STEP_LATENCY + _GROUP_LATENCY
     registers = _registers(capabilities, tiling) * tiling.subgroups * capabilities.subgroup
-    resident = max(1, _REGISTER_FILE // registers)
+    resident = capabilities.resident_groups(_REGISTER_FILE // registers, 4 * tiling.words)
     return groups * working + ceiling_divide(groups, resident) * waiting
 
 

@@ -188,18 +188,20 @@ class _Loop:
         """Zeros for [own positions, features], a tile at a time."""
         return [self._zeros() for _ in range(self.feature_tiles)]
 
-    def _fetch(self, operand: Operand, tile: Index, extent: int, first_vector: Index) -> Block:
-        """The thread's block of a tile of positions, with features from `first_vector` on."""
-        at = (tile * self.blocks + self.y, first_vector + self.x)
+    def _fetch(
+        self, operand: Operand, tile: Index, y: Index, extent: int, first_vector: Index
+    ) -> Block:
+        """Block (y, x) of a tile of positions, with features from `first_vector` on."""
+        at = (tile * self.blocks + y, first_vector + self.x)
         load = functools.partial(operand.load, self.head)
         return _load_block(self.builder, load, at, (extent, self.attention.shape.size))
 
-    def _store_to_shared(self, left: Block | None, right: Block) -> None:
+    def _store_to_shared(self, y: Index, left: Block | None, right: Block) -> None:
         """Replace the shared tiles with the threads' blocks. None keeps the left one."""
         self.builder.barrier()  # the last product's readers have finished
         if left is not None:
-            self._left.write(self.y, self.x, left)
-        self._right.write(self.y, self.x, right)
+            self._left.write(y, self.x, left)
+        self._right.write(y, self.x, right)
         self.builder.barrier()
 
     def _multiply(
@@ -207,8 +209,10 @@ class _Loop:
     ) -> None:
         """Accumulate the first `iterations` blocks in the thread's row of the left tile."""
         builder = self.builder
-        # A software GPU gains nothing from unrolling, and takes seconds to compile it.
-        unrolled = 1 if builder.capabilities.is_emulated else math.gcd(iterations, _UNROLL)
+        # Unrolling doubles the registers that hold operands. A software GPU gains nothing from it,
+        # and takes seconds to compile it.
+        is_rolled = builder.capabilities.is_emulated or builder.capabilities.has_few_registers
+        unrolled = 1 if is_rolled else math.gcd(iterations, _UNROLL)
         for round_ in builder.loop(iterations // unrolled):
             totals = _read(accumulator)
             for iteration in (round_ * unrolled + n for n in range(unrolled)):
@@ -224,10 +228,15 @@ class _Loop:
         accumulator, vectors = self._zeros(), ceiling_divide(self.attention.shape.size, LANES)
         # Each tile takes an equal share of the features, and its further columns go unread.
         iterations = ceiling_divide(vectors, self.feature_tiles)
+        # A compiler loads a block once and then holds it in registers: an own block through all
+        # steps, and the other until `weighted_sum` needs it. Where registers are few, a thread
+        # copies another block in each step, which leaves the compiler nothing to hold.
+        y = (self.y + step) % self.blocks if self.builder.capabilities.has_few_registers else self.y
         for feature_tile in self.builder.loop(self.feature_tiles):
             self._store_to_shared(
-                self._fetch(own, self.own_tile, self.own_extent, feature_tile * iterations),
-                self._fetch(other, step, self.other_extent, feature_tile * iterations),
+                y,
+                self._fetch(own, self.own_tile, y, self.own_extent, feature_tile * iterations),
+                self._fetch(other, step, y, self.other_extent, feature_tile * iterations),
             )
             self._multiply(
                 accumulator,
@@ -242,9 +251,9 @@ class _Loop:
         """Add the other positions' features, weighted, to the result."""
         for feature_tile, accumulator in enumerate(result):
             features = self._fetch(
-                other, step, self.other_extent, Index(feature_tile * self.blocks)
+                other, step, self.y, self.other_extent, Index(feature_tile * self.blocks)
             )
-            self._store_to_shared(weights if feature_tile == 0 else None, features)
+            self._store_to_shared(self.y, weights if feature_tile == 0 else None, features)
             self._multiply(
                 accumulator, self.blocks, lambda iteration: self._right.read(iteration, self.x)
             )

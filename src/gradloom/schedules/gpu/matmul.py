@@ -184,7 +184,9 @@ def _stage_for(group: "_Group", operand: Operand, span: _Span, offset: int) -> _
 class _Group:
     def __init__(self, builder: Builder, problem: Matmul) -> None:
         self.builder, self.problem, self.shape = builder, problem, problem.shape
-        self.tiling = tiling = builder.choose(ranked_tilings(builder.capabilities, self.shape))
+        capabilities, k = builder.capabilities, self.shape.k
+        tilings = ranked_tilings(capabilities, self.shape)
+        self.tiling = tiling = builder.choose(tilings, lambda x: x.order_of_sums(k))
         down = ceiling_divide(self.shape.rows, tiling.rows)
         across = ceiling_divide(self.shape.columns, tiling.columns)
         self.steps = ceiling_divide(self.shape.k, tiling.k)
@@ -198,10 +200,8 @@ class _Group:
         self.rows = _Span(group // across % down * tiling.rows, tiling.rows, self.shape.rows)
         self.columns = _Span(group % across * tiling.columns, tiling.columns, self.shape.columns)
 
-        # With two stages, threads can fill one while slower ones still read the other.
-        has_room = 2 * 4 * tiling.stage_floats <= builder.capabilities.group_memory
-        self.stages = 2 if has_room and self.steps > 1 else 1
-        self.shared = builder.array(max(self.stages * tiling.stage_floats, tiling.team_floats))
+        self.stages = tiling.stages(capabilities, k)
+        self.shared = builder.array(tiling.floats(capabilities, k))
         self.a = _stage_for(self, problem.a, self.rows, 0)
         self.b = _stage_for(self, problem.b, self.columns, self.a.end)
 

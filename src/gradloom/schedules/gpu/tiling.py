@@ -9,6 +9,7 @@ from gradloom.schedules.problems import MatmulShape, ceiling_divide, round_up
 LANES = 4
 # Floats after each row of a tile in shared memory. Without them a column lies in one bank.
 ROW_PADDING = 4
+_OTHER_REGISTERS = 32  # for indices, and for what the compiler loads early for the epilogue
 
 
 class Tiling(NamedTuple):
@@ -42,6 +43,34 @@ class Tiling(NamedTuple):
     @property
     def team_floats(self) -> int:
         return self.teams * self.rows * self.columns if self.teams > 1 else 0
+
+    @property
+    def registers(self) -> int:
+        """An estimate for one thread, which was checked against Intel's compiler.
+
+        Each element that is on its way to shared memory may have a 64-bit address of its own.
+        """
+        operands = self.thread_rows + self.thread_columns
+        fetched = self.k * (self.rows + self.columns) // self.threads
+        return self.thread_rows * self.thread_columns + operands + 3 * fetched + _OTHER_REGISTERS
+
+    def stages(self, capabilities: Capabilities, k: int) -> int:
+        """With two stages, threads can fill one while slower ones still read the other."""
+        has_room = 2 * 4 * self.stage_floats <= capabilities.group_memory
+        return 2 if has_room and k > self.k else 1
+
+    def floats(self, capabilities: Capabilities, k: int) -> int:
+        """A group's shared memory."""
+        return max(self.stages(capabilities, k) * self.stage_floats, self.team_floats)
+
+    def order_of_sums(self, k: int) -> tuple[int, int]:
+        """(teams, those that end with zeros from past the end of K). A zero turns -0 into +0.
+
+        Team t adds terms t, t + teams, and so on, one after another. So the tile's sides and the
+        length of a step change no bit.
+        """
+        padded = round_up(k, self.k if k > self.k else self.teams)
+        return self.teams, min(padded - k, self.teams)
 
 
 TILINGS = (
@@ -77,7 +106,11 @@ _SHORTEST_PART = 64
 
 def _fits(capabilities: Capabilities, tiling: Tiling) -> bool:
     floats = max(tiling.stage_floats, tiling.team_floats)
-    return tiling.threads == capabilities.threads and 4 * floats <= capabilities.group_memory
+    return (
+        tiling.threads == capabilities.threads
+        and 4 * floats <= capabilities.group_memory
+        and tiling.registers <= capabilities.thread_registers
+    )
 
 
 def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> float:
@@ -91,7 +124,9 @@ def _cycles(capabilities: Capabilities, shape: MatmulShape, tiling: Tiling) -> f
     step += (rows + columns) * k * _STAGED_ELEMENT
     working = steps * step + rows * columns * tiling.teams * _STORED_ELEMENT
     waiting = steps * _STEP_LATENCY + _GROUP_LATENCY
-    return groups * working + ceiling_divide(groups, tiling.blocks_per_sm) * waiting
+    floats = tiling.floats(capabilities, shape.k)
+    resident = capabilities.resident_groups(tiling.blocks_per_sm, 4 * floats)
+    return groups * working + ceiling_divide(groups, resident) * waiting
 
 
 def ranked_tilings(capabilities: Capabilities, shape: MatmulShape) -> list[Tiling]:

@@ -133,8 +133,6 @@ class _Loop:
         own_words = tile_words(self.owned, self.width)
         self._ring = len(own) * own_words
         words = max(self._ring + ring_words, epilogue_buffer_words(self.owned, self.width))
-        # Where shared memory holds fewer groups than the layout expects, each gets more registers.
-        blocks_per_sm = min(blocks_per_sm, builder.capabilities.most_group_memory // (4 * words))
 
         blocks = ceiling_divide(self.own_extent, self.owned)
         threads = self.owned // WARP_ROWS * WARP

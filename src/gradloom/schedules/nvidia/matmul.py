@@ -9,6 +9,7 @@ Here every thread loads, multiplies and stores. For Hopper's large products, `wa
 gives those jobs to different warps.
 """
 
+import operator
 from collections.abc import Callable
 
 from gradloom.kernel.builder import Builder, at_least, below
@@ -141,7 +142,9 @@ def schedule_matmul(builder: Builder, problem: Matmul) -> None:
         tilings.sort(key=lambda x: x.blocks_per_sm == 1 and not x.is_warp_specialised)
     if _is_thin(problem) and shape.k <= 2 * TILE_K and tilings[0].uses_wgmma:
         tilings.insert(0, SHALLOW_TILING)
-    tiling = builder.choose(tilings)
+    # Each instruction sums in an order of its own, and warp specialisation also rounds.
+    order = operator.attrgetter("uses_wgmma", "is_warp_specialised")
+    tiling = builder.choose(tilings, None if problem.has_other_sums else order)
     if tiling.is_warp_specialised:
         schedule_warp_specialised(builder, problem, tiling)
     else:

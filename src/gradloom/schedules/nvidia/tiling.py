@@ -140,6 +140,22 @@ def _specialised_tiling(shape: MatmulShape) -> Tiling:
     return narrow if is_light and fits_better and shape.rows > 8 * _LONGEST_LIGHT_SIDE else wide
 
 
+def _fitted(capabilities: Capabilities, tiling: Tiling) -> list[Tiling]:
+    """The tiling, or its nearest forms on an SM with too little shared memory for its groups.
+
+    Such an SM holds either fewer groups, or as many with a shorter pipeline.
+    """
+
+    def resident(own: Tiling) -> int:
+        return capabilities.resident_groups(own.blocks_per_sm, _WORD_BYTES * own.words)
+
+    if resident(tiling) == tiling.blocks_per_sm:
+        return [tiling]
+    shorter = [tiling._replace(stages=n) for n in range(tiling.stages - 1, 1, -1)]
+    fitting = [x for x in shorter if resident(x) == x.blocks_per_sm]
+    return [*fitting[:1], tiling._replace(blocks_per_sm=resident(tiling))]
+
+
 def ranked_tilings(
     capabilities: Capabilities, shape: MatmulShape, *, may_specialise: bool = False
 ) -> list[Tiling]:
@@ -147,7 +163,8 @@ def ranked_tilings(
     tilings: tuple[Tiling, ...] = TURING_TILINGS if is_turing(capabilities) else AMPERE_TILINGS
     if has_wgmma(capabilities):
         tilings = HOPPER_TILINGS + ((_specialised_tiling(shape),) if may_specialise else ())
-    usable = [x for x in tilings if _WORD_BYTES * x.words < capabilities.most_group_memory]
+    fitted = (x for tiling in tilings for x in _fitted(capabilities, tiling))
+    usable = [x for x in fitted if _WORD_BYTES * x.words < capabilities.most_group_memory]
     return sorted(usable, key=lambda tiling: _cycles(capabilities, shape, tiling))
 
 
