@@ -37,9 +37,9 @@ def steady_seconds(call: Callable[[], object], device: Device) -> float:
 
     timed(1)  # which may compile
     calls = 1
-    while timed(calls) < _ROUND_SECONDS:  # this also lets a GPU raise its clock
+    while (first := timed(calls)) < _ROUND_SECONDS:  # this also lets a GPU raise its clock
         calls *= 2
-    return min(timed(calls) for _ in range(_ROUNDS)) / calls
+    return min(first, *(timed(calls) for _ in range(_ROUNDS - 1))) / calls
 
 
 def layer_seconds(device: Device) -> float:

@@ -5,6 +5,7 @@ schedule, which the case's name or a comment says. No case has a kink, such as a
 rounded value: there the least error would change a gradient altogether.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -184,9 +185,8 @@ def _pooling(trial: Trial) -> Results:
 @_case("attention: causal", LAYERS, has_products=True)
 def _causal_attention(trial: Trial) -> Results:
     heads = (trial.normal(trial.size(2, 8), 4, trial.size(72, 264), 64) for _ in range(3))
-    return trial.differentiate(
-        lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *heads
-    )
+    attend = functools.partial(F.scaled_dot_product_attention, is_causal=True)
+    return trial.differentiate(attend, *heads)
 
 
 @_case("attention: long, masked and grouped", LAYERS, has_products=True)
@@ -208,7 +208,7 @@ def _cached_attention(trial: Trial) -> Results:
     cache = LayerCache.empty(2, 1100, 64, DType.FLOAT16)
     for table in cache:
         table.assign(gl.tensor(trial.normal(*table.shape).numpy(), "float16"))
-    attend = trial.compile(lambda start, *x: Past(cache, start).attend(*x, 0.125, None))
+    attend = trial.compile(lambda start, q, k, v: Past(cache, start).attend(q, k, v, 0.125, None))
     tokens = [[trial.normal(1, heads, 1, 64) for heads in (6, 2, 2)] for _ in range(3)]
     return [attend(gl.tensor(at), *x) for at, x in zip((0, 70, 1099), tokens, strict=True)]
 
@@ -346,7 +346,12 @@ def _optimizers(trial: Trial) -> Results:
         optim.RMSprop(weights[2:3], lr=0.1, momentum=0.5),
         optim.Muon(weights[3:], lr=0.5, ns_steps=2),
     ]
-    step = trial.compile(lambda gradient: [x.step([gradient]) for x in optimizers])
+
+    @trial.compile
+    def step(gradient: Tensor) -> None:
+        for optimizer in optimizers:
+            optimizer.step([gradient])
+
     return _changes(weights, lambda: step(trial.normal(24, 45)))
 
 

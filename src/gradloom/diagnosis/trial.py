@@ -64,7 +64,8 @@ class Trial:
 
         def run(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
             results = results_of(inputs)
-            loss = sum((x * weight).sum() for x, weight in zip(results, weights, strict=True))
+            terms = [(x * weight).sum() for x, weight in zip(results, weights, strict=True)]
+            loss = sum(terms[1:], terms[0])
             return [*results, *gl.grad(loss, [x for x in inputs if x.dtype == np.float32])]
 
         with deferring(None):  # nothing is computed
