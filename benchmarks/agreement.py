@@ -7,6 +7,7 @@ import numpy as np
 F32_TOLERANCE = 1e-4
 # Where PyTorch's own gradient misses the oracle's, as in bf16, another may be so many times as far.
 MOST_RATIO = 2
+_ZERO_SHARE = 1e-4  # of the median gradient's norm
 
 
 def write_gradients(file, gradients):
@@ -17,13 +18,21 @@ def write_gradients(file, gradients):
 
 
 def gradient_errors(gradients, expected_file):
-    """Each gradient's distance from the file's, by relative norm."""
-    stored, start, errors = np.memmap(expected_file, np.float32, "r"), 0, {}
+    """Each gradient's distance from the file's, by relative norm.
+
+    Some are zero but for rounding, such as that of a bias before a norm. They have no size of their
+    own to be relative to, and take that of all gradients together.
+    """
+    stored, start, distances, sizes = np.memmap(expected_file, np.float32, "r"), 0, {}, {}
     for name, gradient in gradients.items():
         expected = stored[start : start + gradient.size]
-        errors[name] = _quotient(_norm(gradient.reshape(-1) - expected), _norm(expected))
+        distances[name], sizes[name] = _norm(gradient.reshape(-1) - expected), _norm(expected)
         start += gradient.size
-    return errors
+    least, whole = _ZERO_SHARE * np.median([*sizes.values()]), math.hypot(*sizes.values())
+    return {
+        name: _quotient(distances[name], size if size > least else whole)
+        for name, size in sizes.items()
+    }
 
 
 def _norm(vector):
@@ -36,9 +45,12 @@ def _quotient(error, scale):
 
 
 def worst_ratio(row, peer):
-    """The parameter whose error is largest beside the peer's, and how many times that it is."""
+    """The parameter whose error is largest beside the peer's, and how many times that it is.
+
+    An error within the tolerance of f32 passes in any precision.
+    """
     ratios = {
-        name: _quotient(error, peer["gradient_errors"][name])
+        name: _quotient(error, max(peer["gradient_errors"][name], F32_TOLERANCE / MOST_RATIO))
         for name, error in row["gradient_errors"].items()
     }
     worst = max(ratios, key=ratios.get)

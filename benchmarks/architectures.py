@@ -27,7 +27,7 @@ import torch
 import gradloom as gl
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
-from torch_twins import call, output_difference, training_difference
+from torch_twins import call, difference, output_difference, train_in_pytorch, training_difference
 
 VOCABULARY = 99
 # What a configuration's field becomes, by its name.
@@ -228,6 +228,18 @@ def build(library, name, most_parameters):
     return module, example, other
 
 
+def own_difference(module, example):
+    """How far three steps end apart in PyTorch, when each weight starts one rounding away."""
+    twins = copy.deepcopy(module).train(), copy.deepcopy(module).train()
+    with torch.no_grad():
+        for weight in twins[1].parameters():
+            weight.copy_(weight.nextafter(torch.randn_like(weight)))
+    for twin in twins:
+        train_in_pytorch(twin, example)
+    first, second = (twin.state_dict() for twin in twins)
+    return max(difference(first[name].numpy(), second[name]) for name in first)
+
+
 def compare(options, job):
     """A verdict, and a line of details."""
     try:
@@ -247,6 +259,8 @@ def compare(options, job):
             state, moved = training_difference(model.train(), module.train(), example)
             details.append(f"{device}: outputs {outputs:.0e}, state {state:.0e} of {moved:.0e}")
             passes &= outputs < 1e-4 and state < 1e-3
+        if not passes:
+            details.append(f"PyTorch against itself: {own_difference(original, example):.0e}")
     except gl.GradloomError as error:
         return "refused", re.sub(r"/\S*/", "", str(error))
     except Exception as error:

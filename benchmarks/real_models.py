@@ -100,8 +100,18 @@ class WithLoss(nn.Module):
         return F.cross_entropy(output.flatten(0, -2), targets.flatten())
 
 
-def initial_weights(workload):
-    return {name: x.detach().numpy() for name, x in WithLoss(workload).named_parameters()}
+def initial_weights(workload, has_margins):
+    """For the check of agreement. With margins, a BatchNorm keeps each channel well off zero.
+
+    Without, a deep network with BatchNorm amplifies each rounding until it decides many ReLUs, and
+    PyTorch misses the f32 tolerance itself. 16 bits are too few for values that far from zero.
+    """
+    model = WithLoss(workload).requires_grad_(False)
+    for layer in model.modules():
+        if has_margins and isinstance(layer, nn.BatchNorm2d) and layer.affine:
+            layer.weight.fill_(0.1)
+            layer.bias[::2], layer.bias[1::2] = 1, -1
+    return {name: x.numpy() for name, x in model.named_parameters()}
 
 
 def as_torch(arrays):

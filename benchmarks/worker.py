@@ -175,7 +175,8 @@ class Stages:
         if isinstance(self._workload, RealModel):
             from benchmarks.real_models import initial_weights
 
-            return run_from(initial_weights(self._workload), self._training)
+            weights = initial_weights(self._workload, has_margins=self._precision == "f32")
+            return run_from(weights, self._training)
         weights = shared_weights(self._workload)
         losses, gradients = run_from(weights, self._training)
         if isinstance(self._workload, ResidualNetwork):

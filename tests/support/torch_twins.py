@@ -58,18 +58,23 @@ def _loss(output, tensor):
     return (first * tensor(mix)).sum() / np.sqrt(mix.size)
 
 
+def train_in_pytorch(module, inputs, steps=3, lr=0.02):
+    optimizer = torch.optim.SGD(module.parameters(), lr=lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        _loss(call(module, copy.deepcopy(inputs)), torch.from_numpy).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        optimizer.step()
+
+
 def training_difference(model, module, inputs, steps=3, lr=0.02):
     """Trains both with SGD. It gives the largest difference of any state, and the largest move."""
     before = copy.deepcopy(module.state_dict())
-    theirs = torch.optim.SGD(module.parameters(), lr=lr)
     ours = optim.SGD(model.parameters(), lr=lr, max_grad_norm=1.0)
     step = gl.compile(lambda inputs: ours.minimize(_loss(call(model, inputs), gl.tensor)))
     for _ in range(steps):
-        theirs.zero_grad()
-        _loss(call(module, copy.deepcopy(inputs)), torch.from_numpy).backward()
-        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
-        theirs.step()
         step(as_arrays(inputs))
+    train_in_pytorch(module, inputs, steps, lr)
     after, states = module.state_dict(), model.state_dict()
     assert sorted(states) == sorted(after)
     moved = max(
