@@ -46,16 +46,21 @@ def _step_seconds(model: nn.Module, inputs: Any, labels: Any, precision: Precisi
     return _seconds(lambda: compiled(*batch))
 
 
+def _batch(rows: int) -> int:
+    """A GPU in software would take up to half a minute for a whole batch."""
+    return rows // 8 if current_device().info.kind == "software" else rows
+
+
 def _cnn(precision: Precision) -> Timing:
-    generator = np.random.default_rng(0)
-    images, labels = generator.random((128, 28, 28, 1)), generator.integers(0, 10, 128)
-    return Timing("128 images of 28 x 28", _step_seconds(CNN(), images, labels, precision))
+    generator, rows = np.random.default_rng(0), _batch(128)
+    images, labels = generator.random((rows, 28, 28, 1)), generator.integers(0, 10, rows)
+    return Timing(f"{rows} images of 28 x 28", _step_seconds(CNN(), images, labels, precision))
 
 
 def _gpt(precision: Precision) -> Timing:
-    tokens = np.random.default_rng(0).integers(0, 65, (8, 129))
+    tokens = np.random.default_rng(0).integers(0, 65, (_batch(8), 129))
     seconds = _step_seconds(GPT(65, 128, 2, 4, 128), tokens[:, :-1], tokens[:, 1:], precision)
-    return Timing("2 layers of 128, 8 x 128 tokens", seconds)
+    return Timing(f"2 layers of 128, {len(tokens)} x 128 tokens", seconds)
 
 
 PRODUCT = "speed: product"
