@@ -92,6 +92,25 @@ def test_attention_with_few_registers(size):
     assert_matches_reference(with_few_registers(), with_gradients(attend), *arrays)
 
 
+def test_transforms_norms_and_ragged_products_with_few_registers():
+    def function(images, filters, rows, gain, weights):
+        normed = F.layer_norm(rows, (96,), gain)
+        gradients = gl.grad(gl.sin(normed).sum(), [rows, gain])
+        return [F.conv2d(images, filters / 24, padding=1), *gradients, normed @ weights]
+
+    device = hardware.limited(with_few_registers(), processors=1)
+    arrays = (
+        normal(8, 16, 16, 64),
+        normal(64, 3, 3, 64),
+        normal(520, 96),
+        normal(96),
+        normal(96, 61),
+    )
+    plan = make_plan(graph_of(function, *arrays), device.capabilities, "f32")
+    assert "transform" in str(plan)
+    assert_matches_reference(device, function, *arrays, tolerance=1e-4)
+
+
 def gpu_for(family):
     if family == "any":
         require("vulkan")

@@ -15,8 +15,10 @@ def lanes_for(capabilities: Capabilities, extent: int) -> int:
 
 def schedule_map(builder: Builder, problem: Map) -> None:
     """Each thread computes one vector."""
-    threads = builder.capabilities.threads
-    lanes = lanes_for(builder.capabilities, problem.columns)
+    capabilities = builder.capabilities
+    threads, lanes = capabilities.threads, lanes_for(capabilities, problem.columns)
+    if capabilities.has_few_registers and problem.work * lanes > capabilities.thread_registers:
+        lanes = 1  # a Winograd transform holds a whole square for each lane
     vectors = problem.rows * problem.columns // lanes
     group, thread = builder.launch(ceiling_divide(vectors, threads), threads)
     own = group * threads + thread

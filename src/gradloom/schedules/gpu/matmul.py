@@ -239,8 +239,11 @@ class _Group:
             self._add_up_teams()
         else:
             values = [(*key, accumulator) for key, accumulator in self.accumulators.items()]
-            for first in range(0, len(values), _VECTORS_STORED_TOGETHER):
-                some = values[first : first + _VECTORS_STORED_TOGETHER]
+            # Each lane of a ragged vector has addresses of its own.
+            is_tight = self.columns.is_ragged and builder.capabilities.has_few_registers
+            together = 1 if is_tight else _VECTORS_STORED_TOGETHER
+            for first in range(0, len(values), together):
+                some = values[first : first + together]
                 self._store([(row, vector, accumulator.get()) for row, vector, accumulator in some])
 
     def _multiply(self, origin: Index) -> None:
