@@ -150,7 +150,7 @@ def test_watching_and_reporting_change_no_weight():
     succeed(f"{TRAIN} --out plain")
     told = succeed(f"{TRAIN} --out m --watch --report report.html").err
     assert "http://127.0.0.1:" in told
-    assert "t.csv" in Path("report.html").read_text()
+    assert "t.csv" in Path("report.html").read_text("utf-8")
     assert Path("m").read_bytes() == Path("plain").read_bytes()
 
 

@@ -150,7 +150,7 @@ def export_peft(
     }
     with writing(target, PEFT_EXPORT, force=force) as temporary:
         write_tensors(temporary / _WEIGHTS, tensors, {"format": "pt"})
-        (temporary / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
+        (temporary / ADAPTER_CONFIG).write_bytes(json.dumps(config, indent=2).encode())
 
 
 def _naming_base(model: Decoder, given: PathLike | None) -> Fields:

@@ -83,7 +83,7 @@ def export_huggingface(model: nn.Module, folder: PathLike, *, force: bool = Fals
         write_tensors(temporary / WEIGHTS, _tensors(family, model, format), {"format": "pt"})
         for name, fields in files.items():
             text = json.dumps(fields, indent=None if name == "tokenizer.json" else 2)
-            (temporary / name).write_text(text)
+            (temporary / name).write_bytes(text.encode())  # with the same line ends everywhere
 
 
 def as_built(model: nn.Module, format: str) -> Decoder:
