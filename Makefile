@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 4
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test fast-maths lint reference oracles peers
+.PHONY: demo test test-windows test-arm fast-maths lint reference oracles peers
 
 demo: $(VENV)/gradloom.stamp
 	$(BIN)/gradloom demo
@@ -15,6 +15,15 @@ demo: $(VENV)/gradloom.stamp
 # The workers fill the cores, so NumPy's and PyTorch's own threads would only spin.
 test: $(VENV)/group-test.stamp
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# Stand-ins for other systems, on x86-64 Debian with micromamba. They install into build/stand-ins.
+SAMPLE := -m pytest -m "" --durations 5 @tests/stand_ins/sample.txt
+
+test-windows:
+	tests/stand_ins/windows.sh $(SAMPLE) tests/cli/test_other_systems.py
+
+test-arm:
+	tests/stand_ins/arm.sh $(SAMPLE) tests/render/test_targets.py::test_kernels_for_macos_link_and_run
 
 # PoCL with fast maths stands in for shader compilers. Its cache is keyed by these flags too.
 fast-maths: $(VENV)/group-test.stamp

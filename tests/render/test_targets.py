@@ -19,7 +19,7 @@ from oracle import normal
 
 import gradloom as gl
 from gradloom.backends import optimiser
-from gradloom.backends.cpu.jit import Processor, this_processor
+from gradloom.backends.cpu.jit import Jit, Processor, this_processor
 from gradloom.backends.cpu.workers import runtime_source
 from gradloom.backends.cuda import targets
 from gradloom.compiler.pipeline import make_plan
@@ -164,10 +164,14 @@ def test_the_linker_that_arm_uses():
         assert_matches_reference(hardware.cpu(), lambda x: [gl.exp(x) @ x.T], normal(9, 20))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows passes arguments in other registers.")
-def test_kernels_for_macos_link_and_run():
-    """Mach-O has its own relocations and names. Linux can call such code on the same processor."""
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux calls functions as macOS does.")
+def test_kernels_for_macos_link_and_run(monkeypatch):
+    """Mach-O has its own relocations, and an underscore before each name."""
     processor = this_processor()
+    if processor.needs_jit_link:
+        # That linker, if made for macOS, asks the process for Apple's unwinder.
+        link = Jit(processor).link
+        monkeypatch.setattr(Jit, "link", lambda _, code, name: link(code, f"_{name}"))
     architecture = "x86_64" if processor.is_x86 else "arm64"
     device = hardware.cpu(processor=processor._replace(triple=f"{architecture}-apple-darwin23.0.0"))
     layers = hardware.with_gradients(lambda x, w: F.softmax(gl.tanh(x @ w), -1) @ w.T)
