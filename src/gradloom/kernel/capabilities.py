@@ -38,6 +38,7 @@ class Capabilities:
     has_workgroups: bool  # groups of threads with shared memory; otherwise one thread a group
     processors: int  # groups that really run at once: cores, or a GPU's multiprocessors
     lanes: int = 4  # floats in the widest load
+    half_lanes: int = 4  # 16-bit floats in the widest load of a GPU
     vector_registers: int = 0  # of a CPU
     threads: int = 256  # in a workgroup
     most_threads: int = 256  # that a kernel with few registers may ask for instead

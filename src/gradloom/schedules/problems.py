@@ -92,6 +92,7 @@ class Rows(NamedTuple):
     columns: int
     program: Callable[[Row], None]
     column_sums: ColumnSums | None = None
+    reads_one_half: bool = False  # it loads only one large tensor, of 16-bit floats
 
 
 class Columns(NamedTuple):

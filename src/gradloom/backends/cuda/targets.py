@@ -47,6 +47,7 @@ def capabilities_for(
     return Capabilities(
         has_workgroups=True,
         processors=multiprocessors,
+        half_lanes=8,
         most_threads=1024,
         group_memory=48 * 1024,
         opt_in_group_memory=most_shared_memory,

@@ -8,6 +8,7 @@ from gradloom.compiler.fusion.kinds import is_in_rows
 from gradloom.compiler.lowering.evaluate import Evaluator, reduction_of
 from gradloom.compiler.lowering.paging import Memory
 from gradloom.compiler.queries import is_row_reduction
+from gradloom.dtypes import HALVES
 from gradloom.graph.node import Node, topological_order
 from gradloom.graph.ops import Op
 from gradloom.kernel.builder import Builder
@@ -53,7 +54,8 @@ class RowProgram:
     def problem(self) -> Rows:
         rows, columns = self._shape
         if not self._column_sums:
-            return Rows(rows, columns, self._run)
+            large = [x.dtype in HALVES for x in self._sources if x.size >= rows * columns]
+            return Rows(rows, columns, self._run, reads_one_half=large == [True])
 
         def store(root: Node, block: Index, column: Index, total: Value) -> None:
             self._root_memories[root].store(block * columns + column, total)

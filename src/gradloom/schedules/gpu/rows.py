@@ -44,6 +44,7 @@ class _Layout(NamedTuple):
     team_size: int
     lanes: int
     vectors: int  # in a row
+    blocks_per_sm: int | None = None
 
     @property
     def teams(self) -> int:
@@ -54,12 +55,18 @@ class _Layout(NamedTuple):
         return ceiling_divide(self.vectors, self.team_size)
 
 
-def _layout(capabilities: Capabilities, rows: int, columns: int, sums_columns: bool) -> _Layout:
+def _layout(
+    capabilities: Capabilities, rows: int, columns: int, sums_columns: bool, is_half: bool = False
+) -> _Layout:
     threads, lanes = capabilities.threads, lanes_for(capabilities, columns)
     vectors = columns // lanes
     if vectors > _WIDE_ROW_ITERATIONS * capabilities.most_threads:
         # Fewer rows are then in progress at once, so each stays in the cache between passes.
         threads = capabilities.most_threads
+        if is_half and (wide := capabilities.half_lanes) > lanes and columns % wide == 0:
+            # Half the threads keep as many bytes in flight, and then two rows share a processor:
+            # one loads while the other computes.
+            return _Layout(threads // 2, threads // 2, wide, columns // wide, blocks_per_sm=2)
     # With few rows, large teams cut the latency. With many, small teams exchange fewer values.
     is_crowded = rows * vectors > 4 * threads * capabilities.processors
     iterations = _MOST_UNROLLED if is_crowded else 2
@@ -85,12 +92,17 @@ def column_sum_rows(capabilities: Capabilities, rows: int, columns: int) -> int 
 class _Group:
     def __init__(self, builder: Builder, problem: Rows) -> None:
         self.builder, self._problem = builder, problem
+        sums_columns = problem.column_sums is not None
         self.layout = layout = _layout(
-            builder.capabilities, problem.rows, problem.columns, problem.column_sums is not None
+            builder.capabilities,
+            problem.rows,
+            problem.columns,
+            sums_columns,
+            problem.reads_one_half,
         )
         self._length = problem.column_sums.block_rows if problem.column_sums else layout.teams
         groups = ceiling_divide(problem.rows, self._length)
-        group, self._thread = builder.launch(groups, layout.threads)
+        group, self._thread = builder.launch(groups, layout.threads, layout.blocks_per_sm)
         # The last rows go first. The previous kernel has left them in the cache, and the next
         # kernel starts with the rows that this one ends with.
         self._number = groups - 1 - group
@@ -116,13 +128,13 @@ class _Group:
 
     def column(self, iteration: Index) -> tuple[Index, Index]:
         """This thread's columns in an iteration, and the condition that they are inside the row."""
-        _, team_size, lanes, vectors = self.layout
+        _, team_size, lanes, vectors, _ = self.layout
         vector = iteration * team_size + self.member
         return self.builder.clamp(vector, vectors) * lanes + lane(lanes), below(vector, vectors)
 
     def _store_sums(self, column_sums: ColumnSums) -> None:
         """The teams' shares meet in shared memory, where one team adds up each vector of them."""
-        builder, (threads, team_size, lanes, _) = self.builder, self.layout
+        builder, (threads, team_size, lanes, *_) = self.builder, self.layout
         parts = [
             (iteration, total, store)
             for iteration, totals in enumerate(self.sums)
