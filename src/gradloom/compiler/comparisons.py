@@ -50,3 +50,8 @@ def compared_with_themselves(order: Iterable[Node]) -> set[Node]:
             if shared.dtype in FLOATS:
                 found.add(shared)
     return found
+
+
+def must_repeat_exactly(order: Iterable[Node]) -> set[Node]:
+    """The values that are compared with themselves, and those that they select from."""
+    return {origin for node in compared_with_themselves(order) for origin in _origins(node)}

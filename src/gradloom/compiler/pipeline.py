@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gradloom import settings
-from gradloom.compiler.fusion.groups import fuse
+from gradloom.compiler.fusion.groups import FusionGroup, fuse
 from gradloom.compiler.fusion.kinds import Kind, kind_of
+from gradloom.compiler.fusion.recomputation import recompute_activations
 from gradloom.compiler.fusion.updates import place_updates
 from gradloom.compiler.launch.binding import launches_of
 from gradloom.compiler.launch.jobs import Chooser, JobMaker, first_variant
@@ -32,6 +33,7 @@ from gradloom.compiler.passes.matvec import use_matvecs
 from gradloom.compiler.passes.mixed_precision import insert_casts
 from gradloom.compiler.passes.moments import use_block_moments
 from gradloom.compiler.passes.rounding import round_compared_values
+from gradloom.compiler.passes.row_chunks import chunk_wide_products
 from gradloom.compiler.passes.scans import add_loop_counters, prune_scans
 from gradloom.compiler.passes.segments import scatter_by_sorting
 from gradloom.compiler.passes.shared_inputs import join_shared_inputs
@@ -74,6 +76,7 @@ PASSES = (
     Pass("mixed precision", insert_casts, PRODUCTS, [Form.NO_EMPTY_TENSORS], [Form.OPERANDS_CAST]),
     Pass("attention", lower_attention, ATTENTIONS, [Form.OPERANDS_CAST], [Form.ATTENTION_LOWERED]),
     Pass("simplify attention", simplify, ATTENTIONS, ensures=_SIMPLE),
+    Pass("row chunks", chunk_wide_products, {Op.MATMUL}, [Form.OPERANDS_CAST]),
     Pass(
         "alignment padding",
         pad_for_alignment,
@@ -164,15 +167,21 @@ def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None =
     # The passes.
     results = [*(nodes[at] for at in graph.outputs), *(new for _, new in changed)]
     results = _each_with_own_memory(run_passes(results, {x.op for x in nodes}, target))
-    outputs, new_values = results[: len(graph.outputs)], results[len(graph.outputs) :]
+    count = len(graph.outputs)
     rows: dict[Node, int] = {}
     if stacks is not None:
-        stacked = [*(inputs[n] for n in stacks.inputs), *(outputs[n] for n in stacks.outputs)]
+        stacked = [*(inputs[n] for n in stacks.inputs), *(results[n] for n in stacks.outputs)]
         rows = dict.fromkeys(stacked, stacks.rows)
 
-    # Fusion.
-    computed = [node for node in results if node.size]
-    groups = fuse(computed, set(new_values), left_for_fusion(capabilities, rows))
+    # Fusion. Its groups show which activations need not be kept, and then it runs again.
+    def fused(results: Sequence[Node]) -> list[FusionGroup]:
+        computed = [node for node in results if node.size]
+        return fuse(computed, set(results[count:]), left_for_fusion(capabilities, rows))
+
+    groups = fused(results)
+    if stacks is None and (leaner := recompute_activations(results, groups)) != results:
+        results, groups = leaner, fused(leaner)
+    outputs, new_values = results[:count], results[count:]
     updates = [(old, new) for (old, _), new in zip(changed, new_values, strict=True)]
     groups, overwrites = place_updates(groups, updates)
 

@@ -38,6 +38,7 @@ class _Context(threading.local):
     grad_enabled = True  # results remember how they were made, so that gradients can flow
     is_scanning = False  # operations build the one step that `gl.scan` repeats
     loss_scale: "Tensor | None" = None  # by which the backward pass under way is multiplied
+    is_estimating = False  # the backward pass under way only serves to find that scale
     attributes: "AttributeLog | None" = None  # is told of each attribute of a module that is used
     # Counts what makes a fused call more than a function of its arguments: reading a value, or
     # assigning one. See shortcuts.py.
@@ -126,6 +127,15 @@ def scaling_loss(scale: "Tensor") -> Iterator[None]:
         yield
     finally:
         context.loss_scale = before
+
+
+@contextmanager
+def estimating_gradients() -> Iterator[None]:
+    before, context.is_estimating = context.is_estimating, True
+    try:
+        yield
+    finally:
+        context.is_estimating = before
 
 
 @contextmanager

@@ -16,6 +16,7 @@ _MOST_ROUTINES = 16  # different routines in one launch
 _SMALL_WORK = 2**22
 _TINY_WORK = 2**17
 _LARGE_RESULT = 2**22  # elements
+_HUGE_RESULT = 2**24
 
 
 @dataclass(eq=False)
@@ -117,13 +118,21 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
         last_readers = ready_readers[x] if x.size >= _LARGE_RESULT else 1
         return x in created and readers_left[x] == last_readers
 
+    # Huge results of the same operands are the chunks of one product. They share one block if each
+    # waits until all readers of the one before have run.
+    huge = [job for job in jobs if sum(node.size for node in job.created) >= _HUGE_RESULT]
+    alike = Counter(frozenset(job.group.reads) for job in huge)
+    chunks = {job for job in huge if alike[frozenset(job.group.reads)] > 1}
+
     def priority(job: Job) -> tuple[int, int]:
         if job.group.needed_by and is_premature(job):
-            return 4, positions[job]
+            return 5, positions[job]
+        if job in chunks:
+            return 3, positions[job]
         # A job can wait for a shared launch if nothing waits for it, or if it holds no memory to
         # speak of, as the last step of a gradient's norm does.
         if not job.group.needed_by and job.cost.work < can_wait:
-            return 3, positions[job]
+            return 4, positions[job]
         if capabilities.has_workgroups and job.loop is None and job.cost.work < _TINY_WORK:
             return 2, positions[job]
         freed = filter(is_freed, job.group.reads)

@@ -28,11 +28,15 @@ def convert_in_slabs(results: Sequence[Node], target: Target) -> list[Node]:
     return rewrite(results, rule)
 
 
+def is_converted_in_slabs(copy: Node) -> bool:
+    return copy.op is Op.CAST and copy.size > _LARGEST_COPY and _is_frozen(copy.operands[0])
+
+
 def _in_slabs(product: Node) -> Node:
     x, right = product.operands
     is_transposed = build.is_matrix_transpose(right)
     copy = right.operands[0] if is_transposed else right
-    if copy.op is not Op.CAST or copy.size <= _LARGEST_COPY or not _is_frozen(copy.operands[0]):
+    if not is_converted_in_slabs(copy):
         return product
     rows, columns = copy.shape
     count = min(ceiling_divide(copy.size, _LARGEST_COPY), _MOST_SLABS)

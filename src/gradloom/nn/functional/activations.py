@@ -148,6 +148,9 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
         raise UsageError(f"GELU's approximate is 'none' or 'tanh', but got {approximate!r}.")
     x = as_float(input)
 
+    def bounded(x: Tensor) -> Tensor:
+        return minimum(maximum(x, -_GELU_SATURATED), _GELU_SATURATED)
+
     def gate(x: Tensor) -> Tensor:
         if approximate == "tanh":
             return 1 / (1 + exp(x * (-_GELU_LINEAR - _GELU_CUBIC * (x * x))))
@@ -155,7 +158,7 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
         # Computing the gate again is cheaper than storing it and reading it back.
-        again = minimum(maximum(recomputed(x), -_GELU_SATURATED), _GELU_SATURATED)
+        again = bounded(recomputed(x))
         opened = gate(again)
         if approximate == "tanh":
             slope = opened * (1 - opened) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (again * again))
@@ -163,8 +166,8 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
             slope = exp(-0.5 * (again * again)) * (1 / math.sqrt(2 * math.pi))
         return gradient * (opened + again * slope)
 
-    passed = where(x < -_GELU_SATURATED, 0, x)
-    return with_gradient(passed * gate(minimum(passed, _GELU_SATURATED)), (x, rule))
+    # The gate is the same as in the rule, so a kernel that makes both computes it once.
+    return with_gradient(where(x < -_GELU_SATURATED, 0, x) * gate(bounded(x)), (x, rule))
 
 
 @in_float32("input")

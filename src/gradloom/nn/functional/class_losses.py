@@ -11,6 +11,9 @@ from gradloom.graph.attributes import IndexKind
 from gradloom.nn.functional.activations import log_softmax
 from gradloom.nn.functional.losses import checked_target
 from gradloom.nn.functional.reduction import note_labels, reduce, reduce_labelled
+from gradloom.tensors.autograd.gradients import Unreached
+from gradloom.tensors.autograd.loss_scaling import is_scaled
+from gradloom.tensors.context import context
 from gradloom.tensors.ops.arithmetic import where
 from gradloom.tensors.ops.creation import arange
 from gradloom.tensors.ops.indexing import checked_indices, gather_rows
@@ -20,6 +23,7 @@ from gradloom.tensors.ops.shapes import recomputed
 from gradloom.tensors.record import TensorLike, fused_at_any_size, with_gradient
 from gradloom.tensors.tensor import Tensor
 
+_MANY_LOGITS = 2**26
 _compared: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("compared", default=None)
 
 
@@ -96,6 +100,23 @@ def _surprise(logits: Tensor, labels: _Labels) -> Tensor:
     return with_gradient(losses, (logits, rule))
 
 
+def _with_bound_for_scaling(losses: Tensor, logits: Tensor, labels: _Labels) -> Tensor:
+    """Lets float16's loss scale come from a bound on the logits' gradient, which needs no logits.
+
+    Otherwise no row's gradient could start before all rows were measured, so all would be stored.
+    The bound is reached where a label has no probability, and among so many rows some come near it.
+    """
+
+    def exact(gradient: Tensor, _: Tensor) -> Tensor:
+        return Unreached._of(gradient._node) if context.is_estimating else gradient
+
+    def bound(gradient: Tensor, _: Tensor) -> Tensor:
+        largest = where(labels.is_target, -labels.weighted(gradient)[..., None], 0)
+        return largest if context.is_estimating else Unreached._of(largest._node)
+
+    return with_gradient(losses, (losses, exact), (logits, bound))
+
+
 def _expected_surprise(logits: Tensor, shares: Tensor | float, weights: Tensor | None) -> Tensor:
     logs = log_softmax(logits)
     # A masked class without a share costs nothing, though 0 * inf is NaN.
@@ -138,6 +159,8 @@ def cross_entropy(
         share = label_smoothing / logits.shape[-1]
         losses = losses * (1 - label_smoothing)
         losses += _expected_surprise(logits, share, labels.class_weights)
+    if logits.size >= _MANY_LOGITS and is_scaled(losses):
+        losses = _with_bound_for_scaling(losses, logits, labels)
     return labels.reduce(losses, reduction)
 
 

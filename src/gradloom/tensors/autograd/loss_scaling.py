@@ -22,7 +22,7 @@ from gradloom.graph import build
 from gradloom.graph.attributes import IndexCheck, IndexKind
 from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import PRODUCTS, Op
-from gradloom.tensors.context import Flag, context, no_grad, scaling_loss
+from gradloom.tensors.context import Flag, context, estimating_gradients, no_grad, scaling_loss
 from gradloom.tensors.ops.arithmetic import maximum, minimum, where
 from gradloom.tensors.ops.maths import as_float
 from gradloom.tensors.record import fused, record
@@ -103,10 +103,11 @@ def scaled_backward(
     """What `backward` gives for 1, by way of a scale. `history` is that of the loss."""
     # The barrier keeps this 1 apart from every other constant while the graph is searched.
     one = Tensor._of(build.barrier(build.constant(1, loss.shape, DType.FLOAT32)))
-    unscaled = backward(one)
-    entering = _entering_products(one._node, [x._node for x in unscaled if x is not None])
+    with estimating_gradients():
+        estimates = backward(one)
+    entering = _entering_products(one._node, [x._node for x in estimates if x is not None])
     if not entering:
-        return unscaled
+        return backward(one)
     with no_grad():
         largest = _largest(_recomputed(entering, loss._node))
         scale = _scale_for(largest, _scales_serving(set(map(id, history))))

@@ -1,0 +1,126 @@
+"""Activations that the backward pass makes again: the gradients stay, and memory is saved."""
+
+from unittest import mock
+
+import hardware
+import numpy as np
+import pytest
+from conftest import DEVICES, require
+from oracle import assert_close, integers, normal
+from simulator import Simulator
+
+import gradloom as gl
+from gradloom import nn, optim
+from gradloom.backends import compiled
+from gradloom.backends.reference import HOST
+from gradloom.compiler import pipeline
+from gradloom.compiler.fusion import recomputation
+from gradloom.nn import functional as F
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        self.norm = nn.RMSNorm(32)
+        self.gate, self.up, self.down = nn.Linear(32, 48), nn.Linear(32, 48), nn.Linear(48, 32)
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+def transformer():
+    return gl.models.GPT(19, 16, 2, 2, 32), integers(0, 19, 3, 16), integers(0, 19, 3, 16, seed=1)
+
+
+def gated():
+    model = nn.Sequential(nn.Linear(16, 32), Gated(), Gated(), nn.Linear(32, 19))
+    return model, normal(50, 16), integers(0, 19, 50)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        self.layers = nn.Sequential(*normed_convolution(), nn.SiLU(), *normed_convolution())
+        self.shortcut = nn.Sequential(*normed_convolution())
+
+    def forward(self, x):
+        return F.relu(self.layers(x) + self.shortcut(x))
+
+
+def normed_convolution():
+    return nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16)
+
+
+def convolutional():
+    """A max pool's gradient compares its input with the maximum, which needs the very same bits."""
+    stem = *normed_convolution(), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    blocks = *normed_convolution(), nn.ReLU(), Residual(), Residual()
+    model = nn.Sequential(*stem, *blocks, nn.Flatten(), nn.Linear(1024, 19))
+    return model, normal(4, 16, 16, 16), integers(0, 19, 4)
+
+
+def trained(make, precision="f32"):
+    """The weights' change in two steps, which overwrite what the recomputation also reads."""
+    gl.seed(0)
+    model, *batch = make()
+    before = [x.numpy() for x in model.parameters()]
+    step = hardware.training_step(model, optim.SGD(model.parameters(), lr=0.5))
+    step = gl.compile(step, precision=precision)
+    for _ in range(2):
+        step(*batch)
+    changes = zip(model.parameters(), before, strict=True)
+    return np.concatenate([(new.numpy() - old).ravel() for new, old in changes])
+
+
+@pytest.fixture(params=[x for x in DEVICES if x != "reference"])
+def compiled_device(request):
+    require(request.param)
+
+
+@pytest.fixture
+def _at_any_size(monkeypatch):
+    monkeypatch.setattr(recomputation, "_SMALLEST", 1024)
+    monkeypatch.setattr(recomputation, "_WORTH_STORING_AGAIN", 0)
+    monkeypatch.setattr(compiled, "plan_key", lambda *_: None)  # other tests have these graphs
+    with mock.patch.object(recomputation, "substitute", wraps=recomputation.substitute) as rewrite:
+        yield
+    assert any(call.args[1] for call in rewrite.call_args_list), "Nothing was recomputed."
+
+
+@pytest.mark.usefixtures("_at_any_size")
+def test_training_is_the_same_with_poison_in_free_memory():
+    with hardware.using(HOST):
+        expected = trained(gated)
+    with hardware.using(hardware.cpu(poisons=True)):
+        assert_close(trained(gated), expected, 1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_at_any_size")
+@pytest.mark.parametrize("make", [gated, transformer, convolutional])
+def test_training_is_the_same_on_every_device(compiled_device, make):
+    got = trained(make)
+    with hardware.using(HOST):
+        assert_close(got, trained(make), 1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_at_any_size")
+@pytest.mark.parametrize("make", [gated, transformer, convolutional])
+def test_bfloat16_loses_no_digits_by_it(make):
+    with hardware.using(HOST):
+        expected = trained(make)
+    with hardware.using(Simulator(True)):
+        error = np.linalg.norm(trained(make, "bf16") - expected)
+        with mock.patch.object(pipeline, "recompute_activations", lambda results, _: results):
+            assert error < 1.1 * np.linalg.norm(trained(make, "bf16") - expected)
+
+
+def test_a_large_gpt_does_not_keep_the_results_of_gelu():
+    layers, width, tokens = 6, 768, np.zeros((32, 1024), np.int32)
+    with hardware.using(HOST):
+        step = hardware.training_step(gl.models.GPT(64, 1024, layers, 12, width))
+    graph = hardware.graph_of(step, tokens, tokens, precision="bf16")
+    plan = pipeline.make_plan(graph, hardware.LARGE_CARD, "bf16")
+    # For each token and unit of width, a layer keeps 8 bytes of its residual stream, 4 of its
+    # norms, 8 for attention and 8 of GELU's input. GELU's result would be 8 more.
+    assert sum(plan.temporaries) < 33 * layers * width * tokens.size
