@@ -69,7 +69,9 @@ def _layout(
             return _Layout(threads // 2, threads // 2, wide, columns // wide, blocks_per_sm=2)
     # With few rows, large teams cut the latency. With many, small teams exchange fewer values.
     is_crowded = rows * vectors > 4 * threads * capabilities.processors
-    iterations = _MOST_UNROLLED if is_crowded else 2
+    # Each iteration's column sums stay in registers.
+    lacks_registers = sums_columns and capabilities.has_few_registers
+    iterations = _MOST_UNROLLED if is_crowded and not lacks_registers else 2
     team_size = min(threads, power_of_two_above(ceiling_divide(vectors, iterations)))
     if sums_columns and is_crowded:
         threads = max(team_size, min(threads, _SUMMING_THREADS))
