@@ -58,14 +58,14 @@ def convolutional():
     return model, normal(4, 16, 16, 16), integers(0, 19, 4)
 
 
-def trained(make, precision="f32"):
-    """The weights' change in two steps, which overwrite what the recomputation also reads."""
+def trained(make, precision="f32", steps=2):
+    """The weights' change in some steps, which overwrite what the recomputation also reads."""
     gl.seed(0)
     model, *batch = make()
     before = [x.numpy() for x in model.parameters()]
     step = hardware.training_step(model, optim.SGD(model.parameters(), lr=0.5))
     step = gl.compile(step, precision=precision)
-    for _ in range(2):
+    for _ in range(steps):
         step(*batch)
     changes = zip(model.parameters(), before, strict=True)
     return np.concatenate([(new.numpy() - old).ravel() for new, old in changes])
@@ -113,6 +113,28 @@ def test_bfloat16_loses_no_digits_by_it(make):
         error = np.linalg.norm(trained(make, "bf16") - expected)
         with mock.patch.object(pipeline, "recompute_activations", lambda results, _: results):
             assert error < 1.1 * np.linalg.norm(trained(make, "bf16") - expected)
+
+
+class WinnerTakesAll(Gated):
+    """The gradient passes straight through the choice, so only the forward pass compares."""
+
+    def forward(self, x):
+        gate = F.silu(self.gate(x))
+        losers = gl.where(gate < gate.max(-1, keepdims=True), gate, 0)
+        return x + self.down((gate - losers.detach()) * self.up(x))
+
+
+@pytest.mark.usefixtures("_at_any_size")
+def test_a_choice_that_is_made_again_has_the_same_winners():
+    def make():
+        blocks = WinnerTakesAll(), Gated(), Gated()
+        model = nn.Sequential(nn.Linear(16, 32), *blocks, nn.Linear(32, 19))
+        return model, 4 * normal(50, 16), integers(0, 19, 50)
+
+    with hardware.using(Simulator(True)):
+        got = trained(make, "bf16", steps=1)
+        with mock.patch.object(pipeline, "recompute_activations", lambda results, _: results):
+            assert_close(got, trained(make, "bf16", steps=1), 2.0**-6)
 
 
 def test_a_large_gpt_does_not_keep_the_results_of_gelu():

@@ -74,7 +74,8 @@ def from_log_probabilities(library, logits, labels, weight):
 
 
 def with_metrics(library, logits, labels, weight):
-    return [entropy(library, logits, labels), logits.argmax(-1), logits[:, -1], logits.mean()]
+    metrics = logits.argmax(-1), logits[:, -1], logits.mean(), (logits > 0).sum((0, 1))
+    return [entropy(library, logits, labels), *metrics]
 
 
 def returned(library, logits, labels, weight):
@@ -184,6 +185,20 @@ def test_float16_keeps_the_small_gradients_of_a_model_that_knows_every_label():
     with hardware.using(Simulator(True)):
         results = gl.compile(function, precision="f16")(*arrays)
         assert_near(results, hardware.results_on(HOST, function, *arrays), 2.0**-8)
+
+
+@pytest.mark.usefixtures("_small_chunks")
+def test_a_teachers_best_class_equals_its_maximum_in_every_chunk():
+    def function(x, weight, teacher):
+        taught = F.linear(x, teacher) / 0.7
+        is_best = taught >= taught.max(-1, keepdims=True)
+        return [gl.where(is_best, F.softmax(F.linear(x, weight)), 0).sum(-1)]
+
+    x, weight, *_ = arguments()
+    arrays = x, weight, normal(CLASSES, WIDTH, seed=2)
+    with hardware.using(Simulator(True)):
+        (probabilities,) = gl.compile(function, precision="bf16")(*arrays)
+        assert (probabilities.numpy() > 0).all()
 
 
 @pytest.mark.parametrize("classes", [16_392, pytest.param(20_485, marks=pytest.mark.long)])

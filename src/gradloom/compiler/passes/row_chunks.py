@@ -16,9 +16,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradloom.compiler.comparisons import compared_with_themselves
 from gradloom.compiler.passes.frozen_matrices import is_converted_in_slabs
 from gradloom.compiler.rewriting import Target, substitute
-from gradloom.dtypes import DType, Shape
+from gradloom.dtypes import HALVES, DType, Shape
 from gradloom.graph import build
 from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, REDUCTIONS, Op
@@ -80,8 +81,12 @@ def _row_by_row(product: Node, order: Sequence[Node]) -> tuple[list[Node], set[N
             if any(x in made and _is_wide(x, product) for x in (node, *node.operands)):
                 ends.append(node)
 
+    # What joins in is computed anew in each chunk, and may be rounded otherwise than its maximum
+    # outside. So a value that is compared with itself stays one node, of which chunks take slices.
+    compared = compared_with_themselves(order)
+
     def belongs(x: Node) -> bool:
-        return x in made or (_is_wide(x, product) and is_row_wise(x))
+        return x in made or (_is_wide(x, product) and is_row_wise(x) and x not in compared)
 
     nodes = [*filter(belongs, topological_order(ends, lambda x: x is product or not belongs(x)))]
     return nodes, made.intersection(nodes)
@@ -197,10 +202,10 @@ def _transposed(x: Node) -> Node:
 
 
 def _total(terms: Sequence[Node]) -> Node:
-    """Each float32 total so far is stored, so that a term's own kernel adds it there in place."""
+    """Each total so far is stored in 32 bits, and a term's own kernel adds it there in place."""
     total, *others, last = terms
     if others:
-        total = build.copy_of(build.cast(total, DType.FLOAT32))
+        total = build.copy_of(build.cast(total, DType.FLOAT32) if total.dtype in HALVES else total)
     for term in others:
         total = build.copy_of(build.apply(Op.ADD, total, term))
     return build.apply(Op.ADD, total, last).with_dtype(last.dtype)
