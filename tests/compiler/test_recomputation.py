@@ -14,7 +14,11 @@ from gradloom import nn, optim
 from gradloom.backends import compiled
 from gradloom.backends.reference import HOST
 from gradloom.compiler import pipeline
+from gradloom.compiler.comparisons import compared_with_themselves
 from gradloom.compiler.fusion import recomputation
+from gradloom.dtypes import FLOATS
+from gradloom.graph.node import topological_order
+from gradloom.graph.ops import Op
 from gradloom.nn import functional as F
 
 
@@ -58,14 +62,14 @@ def convolutional():
     return model, normal(4, 16, 16, 16), integers(0, 19, 4)
 
 
-def trained(make, precision="f32", steps=2):
-    """The weights' change in some steps, which overwrite what the recomputation also reads."""
+def trained(make, precision="f32"):
+    """The weights' change in two steps, which overwrite what the recomputation also reads."""
     gl.seed(0)
     model, *batch = make()
     before = [x.numpy() for x in model.parameters()]
     step = hardware.training_step(model, optim.SGD(model.parameters(), lr=0.5))
     step = gl.compile(step, precision=precision)
-    for _ in range(steps):
+    for _ in range(2):
         step(*batch)
     changes = zip(model.parameters(), before, strict=True)
     return np.concatenate([(new.numpy() - old).ravel() for new, old in changes])
@@ -115,26 +119,32 @@ def test_bfloat16_loses_no_digits_by_it(make):
             assert error < 1.1 * np.linalg.norm(trained(make, "bf16") - expected)
 
 
-class WinnerTakesAll(Gated):
-    """The gradient passes straight through the choice, so only the forward pass compares."""
+class MarksItsWinner(Gated):
+    """The mark has no gradient, so only the forward pass compares."""
 
     def forward(self, x):
-        gate = F.silu(self.gate(x))
-        losers = gl.where(gate < gate.max(-1, keepdims=True), gate, 0)
-        return x + self.down((gate - losers.detach()) * self.up(x))
+        gate = F.silu(opened := self.gate(x))
+        marks = gl.where(gate == gate.max(-1, keepdims=True), 9.0, 0.0)
+        return x + self.down(gate * F.gelu(opened) + marks)
 
 
 @pytest.mark.usefixtures("_at_any_size")
-def test_a_choice_that_is_made_again_has_the_same_winners():
-    def make():
-        blocks = WinnerTakesAll(), Gated(), Gated()
-        model = nn.Sequential(nn.Linear(16, 32), *blocks, nn.Linear(32, 19))
-        return model, 4 * normal(50, 16), integers(0, 19, 50)
+def test_a_value_that_is_made_again_is_not_compared_with_its_first_maximum():
+    """A driver with fast maths may round the two differently, and then no element would win."""
 
-    with hardware.using(Simulator(True)):
-        got = trained(make, "bf16", steps=1)
-        with mock.patch.object(pipeline, "recompute_activations", lambda results, _: results):
-            assert_close(got, trained(make, "bf16", steps=1), 2.0**-6)
+    def checked(results, groups):
+        leaner = recomputation.recompute_activations(results, groups)
+        comparisons = [x for x in topological_order(leaner) if x.op is Op.EQUAL]
+        comparisons = [x for x in comparisons if x.operands[0].dtype in FLOATS and x.size == 2400]
+        assert comparisons and all(compared_with_themselves([x]) for x in comparisons)
+        return leaner
+
+    with hardware.using(HOST):
+        model = nn.Sequential(nn.Linear(16, 32), MarksItsWinner(), Gated(), Gated())
+        step = hardware.training_step(model)
+    graph = hardware.graph_of(step, normal(50, 16), integers(0, 32, 50), precision="bf16")
+    with mock.patch.object(pipeline, "recompute_activations", checked):
+        pipeline.make_plan(graph, hardware.AMPERE, "bf16")
 
 
 def test_a_large_gpt_does_not_keep_the_results_of_gelu():

@@ -89,6 +89,9 @@ class _Search:
         large = [x for x in sources if _SMALL_SHARE * x.size > node.size]
         if not large or sum(x.op in MAPS for x in recipe) > _MOST_MAPS:
             return None
+        remade = [x for x in recipe if not is_source(x)]
+        if not must_repeat_exactly(remade).isdisjoint(remade):
+            return None  # it would compare a value that is made again with one that was kept
         hosts = [
             group
             for group in self._readers.get(large[0], ())
