@@ -2,6 +2,7 @@
 
 import os
 import random
+from unittest import mock
 
 import hardware
 import numpy as np
@@ -18,11 +19,11 @@ from gradloom.compiler.passes.simplify import simplify
 from gradloom.compiler.pipeline import make_plan
 from gradloom.compiler.rewriting import Target
 from gradloom.compiler.verify import verify
-from gradloom.dtypes import DType
 from gradloom.graph.node import capture
 from gradloom.graph.ops import Op
 from gradloom.nn import functional as F
 from gradloom.nn.functional import class_losses
+from gradloom.schedules.gpu import rows as row_schedule
 
 BATCH, LENGTH, WIDTH, CLASSES = 5, 22, 16, 203
 SEEDS = 15 * int(os.environ.get("GRADLOOM_TEST_SEEDS", "4"))
@@ -203,19 +204,23 @@ def test_a_teachers_best_class_equals_its_maximum_in_every_chunk():
 
 @pytest.mark.parametrize("classes", [16_392, pytest.param(20_485, marks=pytest.mark.long)])
 def test_long_rows_of_16_bit_logits(classes):
-    """Their kernel loads eight logits at a time."""
+    """Their kernel loads eight logits at a time, if that divides the row."""
 
     def function(logits, labels):
         loss = F.cross_entropy(logits, labels)
         return [loss, gl.grad(loss, [logits])[0].astype("float32")]
 
-    logits = (normal(9, classes) * 3).astype(DType.BFLOAT16.numpy)
+    def results_on(device):
+        with hardware.using(device):
+            logits = gl.tensor(normal(9, classes) * 3).astype("bfloat16")
+            return [x.numpy() for x in gl.compile(function)(logits, labels)]
+
     labels = np.array([0, 7, 8, classes - 1, classes - 8, -100, 4095, 4096, 16_384], np.int32)
-    expected = hardware.results_on(HOST, function, logits, labels)
-    with hardware.using(Simulator(True)):
-        loss, gradient = gl.compile(function)(logits, labels)
-        np.testing.assert_allclose(loss.numpy(), expected[0], rtol=1e-5)
-        np.testing.assert_allclose(gradient.numpy(), expected[1], rtol=2.0**-7)
+    with mock.patch.object(row_schedule, "_Layout", wraps=row_schedule._Layout) as layout:
+        (loss, gradient), expected = results_on(Simulator(True)), results_on(HOST)
+    assert any(call.args[2] == 8 for call in layout.call_args_list) == (classes % 8 == 0)
+    np.testing.assert_allclose(loss, expected[0], rtol=1e-5)
+    np.testing.assert_allclose(gradient, expected[1], rtol=2.0**-7)
 
 
 STEPS = [
