@@ -191,15 +191,16 @@ def test_float16_keeps_the_small_gradients_of_a_model_that_knows_every_label():
 @pytest.mark.usefixtures("_small_chunks")
 def test_a_teachers_best_class_equals_its_maximum_in_every_chunk():
     def function(x, weight, teacher):
-        taught = F.linear(x, teacher) / 0.7
+        taught = F.linear(x.detach().tanh(), teacher) / 0.7
         is_best = taught >= taught.max(-1, keepdims=True)
-        return [gl.where(is_best, F.softmax(F.linear(x, weight)), 0).sum(-1)]
+        losses = -gl.where(is_best, F.log_softmax(F.linear(x, weight)), 0).sum(-1)
+        return [losses, *gl.grad(losses.mean(), [x])]
 
     x, weight, *_ = arguments()
     arrays = x, weight, normal(CLASSES, WIDTH, seed=2)
     with hardware.using(Simulator(True)):
-        (probabilities,) = gl.compile(function, precision="bf16")(*arrays)
-        assert (probabilities.numpy() > 0).all()
+        losses, _ = gl.compile(function, precision="bf16")(*arrays)
+        assert (losses.numpy() > 0).all()
 
 
 @pytest.mark.parametrize("classes", [16_392, pytest.param(20_485, marks=pytest.mark.long)])
