@@ -27,7 +27,8 @@ def sheets(name: str, content: bytes, sheet: str | int | None) -> Iterator[Grid]
         if sheet is not None:
             titles = [_chosen(name, workbook.sheet_names, sheet)]
         for title in titles:
-            if rows := workbook.get_sheet_by_name(title).to_python(skip_empty_area=False):
+            cells = workbook.get_sheet_by_name(title, load_merged_cells=False)
+            if rows := cells.to_python(skip_empty_area=False):
                 is_alone = len(workbook.sheet_names) == 1
                 yield ListGrid(name if is_alone else f"sheet {shown(title)} of {name}", rows)
     except calamine.PasswordError:
