@@ -9,6 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import xlsxwriter
 from arro3 import core as arrow
 from arro3.io import write_parquet
 from command_line import predictions, run, succeed, working_in
@@ -86,6 +87,27 @@ def test_the_command_line_takes_each_format_for_a_table(tmp_path):
         expected = [row | {"row": ""} for row in predictions("model table.csv")]
         for name in names:
             assert [row | {"row": ""} for row in predictions(f"model {name}")] == expected
+
+
+def test_a_full_stop_after_a_word_makes_no_new_value():
+    columns = {"firm": ["Acme Ltd.", "Acme Ltd.", "Acme Ltd", "Best"] * 9}
+    columns["paid"] = ["yes", "no", "no", "yes"] * 8 + ["Yes.", "no", "no.", "yes"]
+    known = gl.data.table(columns, "paid").preprocessing
+    assert known.labels == ("no", "yes")
+    new = {"firm": ["acme ltd", "Acme Ltd.", "Best."]}
+    assert known.inputs(new).tolist() == [[1, 0], [1, 0], [0, 1]]
+    assert len(gl.data.table(columns, "paid", keep_case=True).preprocessing.labels) == 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_workbook_is_read_without_a_warning(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "shops.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.merge_range(0, 0, 0, 3, "Our shops")
+        for at, row in enumerate([HEADER, *ROWS], 1):
+            sheet.write_row(at, 0, row)
+    found = gl.data.table(tmp_path / "shops.xlsx", "kind")
+    assert_same(found, gl.data.table(saved(tmp_path, CLEAN), "kind"))
 
 
 def test_parquet_that_polars_wrote_is_like_its_frame(tmp_path):

@@ -58,7 +58,10 @@ class Spelling:
     def key(self, word: str) -> str:
         """Equal for words that mean the same, and empty for those that mean no value."""
         key = self.fold(word)
-        return "" if key.lower() in self.missing else key
+        if key.lower() in self.missing:
+            return ""
+        has_full_stop = key.endswith(".") and key[-2:-1].isalpha()  # as "Yes." and "Ltd." have
+        return key[:-1] if has_full_stop and not self.keep_case else key
 
     def groups(self, words: Words, rows: Array | None = None) -> dict[str, dict[str, int]]:
         """For each key, in order: its spellings in `rows` with their counts, commonest first."""
@@ -71,7 +74,8 @@ class Spelling:
 
     def positions(self, words: Sequence[str], known: Sequence[str]) -> Array:
         """Where each word stands among `known`, or -1."""
-        exact = {self.fold(word): at for at, word in enumerate(known)}
+        exact = {self.key(word): at for at, word in enumerate(known) if self.key(word)}
+        exact |= {self.fold(word): at for at, word in enumerate(known)}
         loose: dict[str, int] = {}
         for at, word in enumerate(known):
             meaning = _meaning(word)
@@ -84,10 +88,11 @@ class Spelling:
             key = self.fold(word)
             if key in exact:
                 return exact[key]
-            if not self.key(word):
-                return exact.get("", -1)
+            key = self.key(word)
+            if not key or key in exact:
+                return exact.get(key, -1)
             may_differ = key.lower() in TRUTHS or _DECIMAL.fullmatch(key)
-            return loose.get(_meaning(word), -1) if may_differ else -1
+            return loose.get(_meaning(key), -1) if may_differ else -1
 
         return np.array([position(word) for word in words], np.int32)
 
