@@ -28,14 +28,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--examples", type=int, default=10, help="of each class")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     train, test = (pd.read_csv(arguments.folder / f"{name}.csv") for name in ("train", "test"))
-    for seed in range(arguments.seeds):
-        few = train.sample(frac=1, random_state=seed).groupby("category").head(arguments.examples)
-        for name, encoder in ("terms alone", False), (f"no flags (target {TARGET})", None):
+    for name, encoder in (f"no flags (target {TARGET})", None), ("terms alone", False):
+        scores = []
+        for seed in range(arguments.seeds):
+            classes = train.sample(frac=1, random_state=seed).groupby("category")
             gl.seed(seed)
-            print(f"seed {seed}, {name}: {accuracy(few, test, encoder):.3f}", flush=True)
+            scores.append(accuracy(classes.head(arguments.examples), test, encoder))
+        each = ", ".join(f"{score:.4f}" for score in scores)
+        print(f"{name}: {np.mean(scores):.4f}, the mean of {each}", flush=True)
 
 
 if __name__ == "__main__":

@@ -86,6 +86,33 @@ def test_a_checkpoint_of_an_mlp_resumes_where_the_ensemble_is_the_default():
     assert isinstance(recipe.model, nn.Sequential)
 
 
+# Small, noisy regressions.
+
+
+def measurements(count, noise, seed=0):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.uniform(-1.7, 1.7, (count, 6)), columns=list("abcdef"))
+    return frame.assign(y=frame.a + noise * random.normal(size=count))
+
+
+def test_only_noise_gets_the_strong_regularisation():
+    clean = measurements(300, 0.1)
+    step = clean.assign(y=3.0 * (clean.a > 0) * (clean.b > 0.5) + (abs(clean.c) > 1) + clean.y / 9)
+    wave = clean.assign(y=np.sin(4 * clean.b) + clean.y / 9)
+    for frame, dropout in (measurements(300, 1), 0.5), (clean, 0.15), (step, 0.15), (wave, 0.15):
+        assert gl.table_recipe(gl.data.table(frame, "y")).model.dropout == dropout
+
+
+@pytest.mark.long
+def test_a_noisy_table_is_not_learnt_by_heart():
+    gl.use_device("cpu")
+    measurements(150, 1).to_csv("t.csv", index=False)
+    trained = results("train t.csv --target y --out m --device cpu")
+    assert results("evaluate m t.csv")["r2"] == pytest.approx(trained["val_r2"], rel=1e-4)
+    model, new = gl.load("m"), measurements(1000, 0, seed=1)
+    assert model.has_refit and metrics.r2_score(new.y, gl.predict(model, new)) > 0.85
+
+
 # The refit.
 
 

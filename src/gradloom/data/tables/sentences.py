@@ -9,8 +9,8 @@ from gradloom import settings
 from gradloom.data.tables.cells import Words
 from gradloom.data.tables.columns import TextColumn
 from gradloom.data.tables.inference import Decision
+from gradloom.data.tables.ridge import goals_of, guess_from_columns, left_out_score
 from gradloom.data.tables.terms import Bags, words_in
-from gradloom.data.tables.text_pruning import explained, goals_of, guess_from_columns
 from gradloom.data.tables.wording import shown
 from gradloom.data.text.published_encoder import UnreachableError, published_encoder
 from gradloom.data.text.sentence_encoder import SentenceEncoder
@@ -20,7 +20,6 @@ from gradloom.errors import UsageError
 _FEWEST_WORDS = 3  # of a mean text. Shorter ones are names, whose terms say all.
 _MOST_WORDS = 150_000  # of a column's different texts. More would take longer than the training.
 _FEWEST_ROWS, _MOST_ROWS = 20, 1000  # of the trial
-_RIDGES = (0.1, 0.3, 1.0, 3.0, 10.0)
 _WORTHWHILE = 0.01  # of the target's variance
 _LENGTH = 4  # of a typical vector as the model gets it, where the terms together have length 1
 
@@ -112,16 +111,5 @@ def _helps(vectors: Array, bags: Bags, rows: Array, goals: Array) -> bool:
     terms = np.zeros((len(rows), len(used)), np.float32)
     terms[owners, places] = weights
     of_terms = (terms @ terms.T).astype(np.float64)
-    with_vectors = _left_out_score(of_terms + vectors @ vectors.T, goals)
-    return with_vectors > _left_out_score(of_terms, goals) + _WORTHWHILE
-
-
-def _left_out_score(similarities: Array, goals: Array) -> float:
-    """The variance that the best ridge regression explains, each row guessed from the others."""
-    values, bases = np.linalg.eigh(similarities)
-    projected, squares, scores = bases.T @ goals, np.square(bases), []
-    for ridge in _RIDGES:
-        inverse = 1 / (values + ridge)
-        errors = bases @ (inverse[:, None] * projected) / (squares @ inverse)[:, None]
-        scores.append(explained(goals - errors, goals))
-    return max(scores)
+    with_vectors = left_out_score(of_terms + vectors @ vectors.T, goals)
+    return with_vectors > left_out_score(of_terms, goals) + _WORTHWHILE

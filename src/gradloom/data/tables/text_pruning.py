@@ -9,15 +9,13 @@ import math
 import numpy as np
 
 from gradloom.data.tables.columns import TextColumn
-from gradloom.data.tables.features import Features
 from gradloom.data.tables.inference import Decision
+from gradloom.data.tables.ridge import explained, goals_of, guess_from_columns
 from gradloom.data.tables.terms import Bags
 from gradloom.data.tables.wording import counted
 from gradloom.dtypes import Array
 
 _MOST_ROWS = 5000
-_MOST_CLASSES = 20
-_MOST_FEATURES = 300
 _WORTHWHILE = 0.15  # of what the other columns explain
 _FEWEST_TEXTS = 5  # that a term needs to count as evidence
 
@@ -44,37 +42,6 @@ def pruned(text: Decision, others: list[Decision], rows: Array, targets: Array) 
     )
     details = f"pruned to {counted(len(telling), 'telling term')}"
     return Decision("text", details, column, bags.only(telling, column.weights))
-
-
-def goals_of(targets: Array) -> Array:
-    """[rows, goals] with mean 0: the target's rank, or whether a row is of each common class."""
-    if targets.dtype.kind == "f":
-        goals = np.stack([np.searchsorted(np.sort(x), x) for x in targets.T], 1).astype(np.float64)
-    else:
-        common = np.argsort(-np.bincount(targets), kind="stable")[:_MOST_CLASSES]
-        goals = (targets[:, None] == common).astype(np.float64)
-    varying: Array = (goals - goals.mean(0))[:, np.ptp(goals, axis=0) > 0]
-    return varying
-
-
-def explained(guesses: Array, goals: Array) -> float:
-    """The share of the goals' variance that a multiple of the guesses accounts for."""
-    guesses = guesses - guesses.mean(0)
-    overlap = max(float((guesses * goals).sum()), 0.0)
-    return overlap and overlap**2 / float(np.square(guesses).sum() * np.square(goals).sum())
-
-
-def guess_from_columns(columns: list[Decision], rows: Array, goals: Array) -> Array:
-    """A ridge regression in which each row is guessed from the others."""
-    features = Features([d.column for d in columns if d.column], [d.values for d in columns])
-    inputs = np.asarray(features.spread(rows))
-    inputs = inputs[:, np.argsort(-inputs.var(0), kind="stable")[:_MOST_FEATURES]]
-    inputs = inputs - inputs.mean(0, np.float64)
-    weighted = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T).T
-    own_share = (inputs * weighted).sum(1, keepdims=True)
-    fitted = inputs @ (weighted.T @ goals)
-    guesses: Array = (fitted - own_share * goals) / (1 - own_share)
-    return guesses
 
 
 def _guess_from_text(bags: Bags, rows: Array, goals: Array) -> Array:

@@ -16,7 +16,7 @@ from gradloom.recipes.logits import before_softmax
 from gradloom.recipes.table import notes
 from gradloom.recipes.table.calibration import prediction_intervals, scale_temperature
 from gradloom.recipes.table.folds import cross_validate, more_errors
-from gradloom.recipes.table.refit import refit
+from gradloom.recipes.table.refit import refit, refit_afresh
 from gradloom.recipes.table.scores import (
     Answered,
     confidence_interval,
@@ -140,8 +140,12 @@ def _refit(
     final = dataset.refit.preprocessing.with_intervals(model.preprocessing.intervals)
     assert final.split is not None
     before = model.flat_weights() if isinstance(model, TableEnsemble) else None
-    in_time, everything = final.split.rule == "time", dataset.refit.examples()
-    if not refit(settings, before_softmax(model), everything, outcome, in_time=in_time):
+    in_time, network = final.split.rule == "time", before_softmax(model)
+    if settings.keeps_last:
+        is_done = refit_afresh(settings, model, dataset, outcome)
+    else:
+        is_done = refit(settings, network, dataset.refit.examples(), outcome, in_time=in_time)
+    if not is_done:
         return None
     if in_time:
         stored = tuple(Score(*pair) for pair in scores.items())

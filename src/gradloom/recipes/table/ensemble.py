@@ -3,6 +3,7 @@
 benchmarks/table_quality.py holds these settings against boosted trees.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +14,16 @@ import numpy as np
 from gradloom import nn, optim
 from gradloom.data.tables.assembly import TableDataset
 from gradloom.data.tables.columns import CategoryColumn, DateColumn, NumberColumn, TextColumn
-from gradloom.data.tables.features import in_whole_batches
+from gradloom.data.tables.features import in_whole_batches, targets_of
 from gradloom.data.tables.preprocessing import TablePreprocessing
+from gradloom.data.tables.ridge import noise_share
+from gradloom.dtypes import Array
 from gradloom.models.table_ensemble import NUMBER_WIDTH, TableEnsemble
+from gradloom.nn.functional import cross_entropy
 from gradloom.recipes.overrides import Overrides
 from gradloom.recipes.table.settings import TableSettings, is_mostly_text
 from gradloom.train.callbacks import EarlyStopping
+from gradloom.train.metrics.measures import MeanFunction
 from gradloom.train.run import Callback, Run
 
 
@@ -39,8 +44,12 @@ _SIZES = {
     12_000: Size(4, (160, 160, 160), 128, 16, 0.08, 0.008, 0.1),
     math.inf: Size(4, (160, 160, 160), 256, 16, 0.02, 0.008, 0.1),
 }
+# A small regression that is largely noise is soon learnt by heart, and its few held-out rows would
+# choose an epoch by luck. So it gets a shorter, strongly regularised run, and keeps the last epoch.
+_NOISY = Size(8, (128, 128, 128), 64, 0, 0.5, 0.006, 4.0)
+_NOISY_SHARE, _MOST_NOISY_ROWS = 0.25, 600
 # An encoder's vectors need only one wide layer. Further members gained nothing on Banking77.
-_SENTENCES = Size(1, (512,), 32, 0, 0.3, 0.003, 0.1)
+_SENTENCES = Size(1, (512,), 32, 0, 0.5, 0.003, 0.1)
 _STEPS_FOR_SENTENCES = 440
 # Epochs by training rows, and between these linearly on logarithmic scales. They are what two cores
 # can afford. A first layer of more than _USUAL_WIDTH inputs costs more, and gets fewer.
@@ -58,14 +67,28 @@ class EnsembleSettings(TableSettings):
     members: int = 1
     waves: int = 0
     weight_decay: float = 0.0
+    bin_rate: float = 1.0  # times the learning rate, for the piecewise linear embeddings
+    label_smoothing: float = 0.0
     copies: float = 0.0  # as the data set has them
 
     @classmethod
-    def for_data(cls, dataset: TableDataset, overrides: Overrides) -> Self:
+    def for_data(cls, dataset: TableDataset, overrides: Overrides, *, is_new: bool = True) -> Self:
+        """Only a new model gets a strong weight decay, which would make a trained one forget."""
         plain = super().for_data(dataset, overrides)
+        own: dict[str, Any] = {}
         if dataset.preprocessing.encoder and is_mostly_text(dataset):
             size = _SENTENCES if plain.rows < 5000 else _SENTENCES._replace(batch_size=128)
             epochs = min(max(_STEPS_FOR_SENTENCES * size.batch_size // plain.rows, 10), 160)
+            if is_new:
+                # As in ridge regression, the penalty counts for less beside more rows.
+                size = size._replace(weight_decay=min(max(1400 / plain.rows, 0.1), 2.0))
+                # Hundreds of features soon tell a few examples apart, and labels then teach no
+                # more unless they are smoothed. A refit as long as the run gives the held-out
+                # examples as much weight as the others.
+                own = {"label_smoothing": 0.3, "refit_shares": (1.0, 1.0)}
+        elif is_new and _is_small_and_noisy(dataset):
+            size, own = _NOISY, {"bin_rate": 0.1, "keeps_last": not overrides.has_length}
+            epochs = _epochs(plain.rows, size, dataset.preprocessing) // 2
         else:
             size = next(size for most, size in _SIZES.items() if plain.rows <= most)
             epochs = _epochs(plain.rows, size, dataset.preprocessing)
@@ -84,7 +107,14 @@ class EnsembleSettings(TableSettings):
             steps=steps,
             patience=steps if overrides.has_length else epochs * 2 // 3,
             copies=dataset.copies,
+            **own,
         )
+
+    @property
+    def loss(self) -> MeanFunction:
+        if self.task == "classification" and self.label_smoothing:
+            return functools.partial(cross_entropy, label_smoothing=self.label_smoothing)
+        return super().loss
 
     @property
     def name(self) -> str:
@@ -106,9 +136,7 @@ class EnsembleSettings(TableSettings):
             len(sparse),
             sparse_width,
         )
-        rows = in_whole_batches(dataset.train)
-        some = np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_FOR_BINS)).astype(np.intp)
-        model.arrange(numbers, sparse, np.asarray(rows.pick(rows.arrays, some)[0][0]))
+        model.arrange(numbers, sparse, _some_features(dataset))
         return model
 
     def batched(self, examples: Any) -> Any:
@@ -122,15 +150,18 @@ class EnsembleSettings(TableSettings):
         named = dict(model.named_parameters())
         scale = named.pop("scale")
         free = [named.pop(x) for x in list(named) if x.endswith(("bias", "phase", "frequency"))]
+        bins = named.pop("piecewise.weight", None)
         groups = [
             group(list(named.values()), 1, self.weight_decay),
             group(free, 1, 0),
             group([scale], _SCALE_RATE, self.weight_decay / _SCALE_RATE),
         ]
+        if bins is not None:
+            groups.append(group([bins], self.bin_rate, self.weight_decay / self.bin_rate))
         return optim.AdamW(groups, betas=(0.9, 0.95))
 
     def callbacks(self) -> list[Callback]:
-        return [_BestForNewRows(self.copies, self.patience)]
+        return [] if self.keeps_last else [_BestForNewRows(self.copies, self.patience)]
 
 
 class _BestForNewRows(EarlyStopping):
@@ -151,6 +182,22 @@ class _BestForNewRows(EarlyStopping):
             for prefix in ("" if run.validation is None else "val_", "")
         )
         super().on_epoch_end(run, {self._name: unseen + self._copies * (seen - unseen)})
+
+
+def _is_small_and_noisy(dataset: TableDataset) -> bool:
+    """A table in time order is never taken for one, since a row's neighbours would guess it."""
+    known, targets = dataset.preprocessing, targets_of(dataset.train)
+    if known.task != "regression" or known.split is None or known.split.rule == "time":
+        return False
+    is_small = len(targets) <= _MOST_NOISY_ROWS
+    return is_small and noise_share(_some_features(dataset), targets) > _NOISY_SHARE
+
+
+def _some_features(dataset: TableDataset) -> Array:
+    """Those of the training rows, or of an even sample of a long table's."""
+    rows = in_whole_batches(dataset.train)
+    some = np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_FOR_BINS)).astype(np.intp)
+    return np.asarray(rows.pick(rows.arrays, some)[0][0])
 
 
 def _epochs(rows: int, size: Size, known: TablePreprocessing) -> int:

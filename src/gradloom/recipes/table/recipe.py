@@ -78,7 +78,8 @@ class TableRecipe(Recipe):
     def job(self, overrides: Overrides) -> Job:
         warnings = self._undo_refit()
         kind = EnsembleSettings if isinstance(self.model, TableEnsemble) else TableSettings
-        settings = dataclasses.replace(kind.for_data(self.dataset, overrides), **self._shape)
+        usual = kind.for_data(self.dataset, overrides, is_new=not self._is_given)
+        settings = dataclasses.replace(usual, **self._shape)
         return dataclasses.replace(
             settings.table_job(self.model, self.dataset),
             name=self.description,

@@ -57,9 +57,14 @@ class TableSettings:
     steps: int
     patience: int  # in epochs
     has_related_rows: bool = False  # whether whole groups or periods are held out
+    # A refit's length as a share of the kept epochs, and its learning rate as a share of `lr`.
+    refit_shares: tuple[float, float] = (1 / 3, 1 / 4)
+    # Whether validation chooses no epoch, so that the refit can repeat the run on all the rows.
+    keeps_last: bool = False
 
     @classmethod
-    def for_data(cls, dataset: TableDataset, overrides: Overrides) -> Self:
+    def for_data(cls, dataset: TableDataset, overrides: Overrides, *, is_new: bool = True) -> Self:
+        """`is_new` says that these settings build the model, which has learnt nothing yet."""
         known = dataset.preprocessing
         shape = len(targets_of(dataset.train)), known.features, known.outputs, known.task
         settings = cls.for_rows(*shape, overrides, is_text=is_mostly_text(dataset))
