@@ -65,7 +65,7 @@ def test_a_reader_that_leaves_early_gets_no_error():
 
 def test_messages_in_a_file_are_utf_8(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as on Windows in Western Europe
-    command = [sys.executable, "-m", "gradloom", "train", "größe 大.csv"]
+    command = [sys.executable, "-m", "gradloom", "inspect", "größe 大.csv"]
     assert "größe 大.csv" in subprocess.run(command, capture_output=True).stderr.decode()
 
 
