@@ -203,7 +203,7 @@ def main() -> None:
         figures = [*scores.loc[name], *results[0].filter(["coverage"])]
         print(f"{name:16}{len(frame):7}", *(f"{x:9.3f}" for x in figures), flush=True)
 
-    ranks = scores.rank(axis=1, ascending=False)
+    ranks = scores.round(3).rank(axis=1, ascending=False)  # as they are printed
     is_tuning, is_added = ranks.index.isin(TUNING), ranks.index.isin(SMALL)
     parts = {"tuning": is_tuning, "other": ~is_tuning & ~is_added, "both": ~is_added}
     for title, is_in in (parts | {"added": is_added}).items():
