@@ -1,7 +1,7 @@
 """Draws the README's chart from the tables of docs/performance.md, so that the two agree.
 
-It reads each table whose first heading names a precision and that has a column for mlp. The rows
-before the first "gradloom `device`" are the peers' times, and the rows named like that are ours.
+It reads each table whose first heading names a precision and whose columns are real models. The
+rows before the first "gradloom `device`" are the peers' times, and rows named like that are ours.
 """
 
 import argparse
@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
+from benchmarks.real_workloads import REAL_MODELS
+
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-COLUMNS = ["mlp", "cnn", "gpt-10m", "gpt-124m"]
 TITLE = "Speed of a training step, as a multiple of the fastest peer's"
 NOTE = "The dashed line is the fastest peer in the same run. On a GPU, every peer uses CUDA."
 
 # Each has about the same contrast on a white page as on a black one.
 TEXT, AHEAD, BEHIND = "#747d88", "#2f81f7", "#c9781a"
-LEFT, TOP, COLUMN, ROW, BAR = 132, 66, 172, 30, 18
-LONGEST_BAR = COLUMN - 56  # which leaves room for its figure
+LEFT, TOP, COLUMN, ROW, BAR = 108, 66, 150, 26, 16
+LONGEST_BAR = COLUMN - 50  # which leaves room for its figure
 
 
 class Series(NamedTuple):
@@ -38,7 +39,7 @@ def _tables(markdown):
 def _times(header, row):
     """Of the cells that are not empty. A side that failed might have been the fastest."""
     cells = zip(header[1:], (cell.strip("*").replace(",", "") for cell in row[1:]), strict=True)
-    times = {name: cell for name, cell in cells if cell and name in COLUMNS}
+    times = {name: cell for name, cell in cells if cell and name in REAL_MODELS}
     for name, cell in times.items():
         if not re.fullmatch(r"\d+(\.\d+)?", cell):
             sys.exit(f"The time of {row[0]} on {name} is {cell!r}. Measure it again.")
@@ -50,7 +51,7 @@ def read_series(markdown):
     for header, rows in _tables(markdown):
         precision = re.search(r"\b(f32|bf16)\b", header[0])
         devices = [re.fullmatch(r"gradloom `(\w+)`", row[0]) for row in rows]
-        if not (precision and "mlp" in header and any(devices)):
+        if not (precision and REAL_MODELS.keys() & set(header) and any(devices)):
             continue
         first = next(place for place, device in enumerate(devices) if device)
         peers = [_times(header, row) for row in rows[:first]]
@@ -70,10 +71,10 @@ def _text(x, y, text, attributes=""):
     return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{escape(text)}</text>'
 
 
-def _column(left, name, all_series, unit):
-    """One workload's bars. `unit` is the length of a speed-up of 1."""
-    yield _text(left, TOP - 10, name, ' font-weight="600"')
-    for place, series in enumerate(all_series):
+def _column(left, series, unit):
+    """One device's bars. `unit` is the length of a speed-up of 1."""
+    yield _text(left, TOP - 10, f"{series.device}, {series.precision}", ' font-weight="600"')
+    for place, name in enumerate(REAL_MODELS):
         if (speedup := series.speedups.get(name)) is None:
             continue
         top, colour = TOP + place * ROW, AHEAD if speedup >= 1 else BEHIND
@@ -91,8 +92,8 @@ def _column(left, name, all_series, unit):
 
 def draw(all_series):
     unit = LONGEST_BAR / max(1, *(x for series in all_series for x in series.speedups.values()))
-    bottom = TOP + len(all_series) * ROW
-    width, height = LEFT + len(COLUMNS) * COLUMN, bottom + 34
+    bottom = TOP + len(REAL_MODELS) * ROW
+    width, height = LEFT + len(all_series) * COLUMN, bottom + 34
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" role="img" fill="{TEXT}" font-size="14" '
@@ -100,12 +101,10 @@ def draw(all_series):
         f"<title>{TITLE}</title>",
         _text(0, 20, TITLE, ' font-size="16" font-weight="600"'),
     ]
+    for place, name in enumerate(REAL_MODELS):
+        lines.append(_text(0, TOP + (place + 0.5) * ROW + 5, name))
     for place, series in enumerate(all_series):
-        lines.append(
-            _text(0, TOP + (place + 0.5) * ROW + 5, f"{series.device}, {series.precision}")
-        )
-    for place, name in enumerate(COLUMNS):
-        lines += _column(LEFT + place * COLUMN, name, all_series, unit)
+        lines += _column(LEFT + place * COLUMN, series, unit)
     return "\n".join([*lines, _text(0, bottom + 24, NOTE, ' font-size="12"'), "</svg>\n"])
 
 
