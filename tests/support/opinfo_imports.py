@@ -19,6 +19,7 @@ torch = pytest.importorskip("torch")
 pytree = pytest.importorskip("torch.utils._pytree")
 
 TOLERANCE = 1e-4
+DRAWS = 30  # Dropout of one element repeats its result half of the time.
 
 
 @functools.cache
@@ -138,9 +139,10 @@ def problem_with(op, sample):
         raise Unanswered(str(error)) from None
     if (problem := _problem(ours, single)) is None:
         return None
-    again = our_results(model, tensors, *single[1:])
-    if any(difference(*pair) for pair in zip(again, ours, strict=True)):
-        raise Unanswered("it is random")
+    for _ in range(DRAWS):
+        again = our_results(model, tensors, *single[1:])
+        if any(difference(*pair) for pair in zip(again, ours, strict=True)):
+            raise Unanswered("it is random")
     # PyTorch's own rounding does not count against us.
     return _problem(ours, their_results(module, tensors, torch.float64)) and problem
 
