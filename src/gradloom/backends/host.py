@@ -1,8 +1,10 @@
 """The system that this process runs on: its memory, its cores, and a Python for children."""
 
+import json
 import math
 import os
 import platform
+import subprocess
 import sys
 from pathlib import Path
 
@@ -68,3 +70,21 @@ def python_executable() -> str | None:
     path = Path(sys.executable or "")
     is_python = path.name.lower().startswith(("python", "pypy")) and path.is_file()
     return sys.executable if is_python and not getattr(sys, "frozen", False) else None
+
+
+def start_python(program: str, *arguments: str) -> subprocess.Popen[bytes] | None:
+    """A child that imports as this process does, with all of its output in one pipe.
+
+    `program` finds `sys` imported, and the arguments in `sys.argv[1:]`. The result is None if there
+    is no Python to start.
+    """
+    if (python := python_executable()) is None:
+        return None
+    program = f"import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); {program}"
+    return subprocess.Popen(
+        # -P keeps the working folder out of the path until the child has taken over ours.
+        [python, "-P", "-c", program, json.dumps([*map(str, sys.path)]), *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )

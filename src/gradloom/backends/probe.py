@@ -7,11 +7,10 @@ import dataclasses
 import json
 import os
 import subprocess
-import sys
 from typing import Any
 
 from gradloom.backends.device import DeviceInfo
-from gradloom.backends.host import python_executable
+from gradloom.backends.host import start_python
 from gradloom.backends.opening import find_devices, open_device
 from gradloom.backends.speed import time_against_cpu_once
 from gradloom.errors import DeviceError
@@ -19,10 +18,7 @@ from gradloom.errors import DeviceError
 _PATIENCE_SECONDS = 60
 _REMEDY = "Update or reinstall that driver; the other devices are not affected."
 _ANSWER = "gradloom-answer:"  # drivers print things too
-_PROGRAM = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from gradloom.backends.probe import answer; answer(sys.argv[2])"
-)
+_PROGRAM = "from gradloom.backends.probe import answer; answer(sys.argv[1])"
 
 
 class BrokenDriver(DeviceError):
@@ -58,15 +54,7 @@ class Probe:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._child: subprocess.Popen[bytes] | None = None
-        if python := python_executable():
-            self._child = subprocess.Popen(
-                # -P keeps the working folder out of the path until the child has taken over ours.
-                [python, "-P", "-c", _PROGRAM, json.dumps([*map(str, sys.path)]), name],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
+        self._child = start_python(_PROGRAM, name)
 
     def cancel(self) -> None:
         if self._child:

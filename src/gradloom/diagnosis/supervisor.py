@@ -5,22 +5,18 @@ import contextlib
 import json
 import queue
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradloom.backends.host import python_executable
+from gradloom.backends.host import start_python
 from gradloom.diagnosis.worker import MARK, Outcome
 from gradloom.errors import DeviceError, UsageError
 
 _PATIENCE_SECONDS = 180  # for one job, with its compiling
 _MOST_HANGS = 2  # after which the rest is left, or a dead GPU would take hours
-_PROGRAM = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from gradloom.diagnosis.worker import work; work(*sys.argv[2:])"
-)
+_PROGRAM = "from gradloom.diagnosis.worker import work; work(*sys.argv[1:])"
 
 
 @dataclass
@@ -46,18 +42,12 @@ class _Hung(_Stopped):
 
 class _Child:
     def __init__(self, *arguments: str) -> None:
-        if (python := python_executable()) is None:
+        if (process := start_python(_PROGRAM, *arguments)) is None:
             raise UsageError(
                 "The check runs in a child process, and this program has no Python to start. "
                 "Install gradloom with pip, and run the check from there."
             )
-        self._process = subprocess.Popen(
-            # -P keeps the working folder out of the path until the child has taken over ours.
-            [python, "-P", "-c", _PROGRAM, json.dumps([*map(str, sys.path)]), *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        self._process = process
         # Windows cannot wait for a pipe with a time limit, so a thread reads it.
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
