@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 4
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-windows test-arm fast-maths lint reference oracles peers
+.PHONY: demo test test-device test-windows test-arm fast-maths lint reference oracles peers
 
 demo: $(VENV)/gradloom.stamp
 	$(BIN)/gradloom demo
@@ -15,6 +15,11 @@ demo: $(VENV)/gradloom.stamp
 # The workers fill the cores, so NumPy's and PyTorch's own threads would only spin.
 test: $(VENV)/group-test.stamp
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# Only the tests of one device, which must work: make test-device DEVICE=vulkan
+test-device:
+	$(if $(DEVICE),,$(error Name the device, as in: make test-device DEVICE=vulkan))
+	GRADLOOM_TEST_DEVICES=reference,cpu,$(DEVICE) $(MAKE) test PYTEST_FLAGS='$(PYTEST_FLAGS) -k $(DEVICE)'
 
 # Stand-ins for other systems, on x86-64 Debian with micromamba. They install into build/stand-ins.
 SAMPLE := -m pytest -m "" --durations 5 @tests/stand_ins/sample.txt

@@ -104,6 +104,7 @@ def trained():
     return weight.numpy().tobytes(), [x.source for x in kernels if "matmul" in x.name]
 
 
+@pytest.mark.vulkan
 def test_whichever_tile_wins_unasked_the_bits_are_the_same(unknown_gpu, tmp_path):
     runs = []
     for place in range(3):
@@ -117,6 +118,7 @@ def test_whichever_tile_wins_unasked_the_bits_are_the_same(unknown_gpu, tmp_path
         assert trained() == runs[-1] and not race.called
 
 
+@pytest.mark.vulkan
 def test_a_variant_that_gives_other_bits_never_wins_unasked(unknown_gpu, monkeypatch):
     with won_by(0):
         usual = product_source()
@@ -131,12 +133,14 @@ def test_a_variant_that_gives_other_bits_never_wins_unasked(unknown_gpu, monkeyp
         assert product_source() == usual and race.called
 
 
+@pytest.mark.vulkan
 def test_a_variant_that_the_driver_refuses_is_not_tried_again(unknown_gpu):
     with mock.patch.object(tuning.Tuner, "_try", side_effect=DeviceError("refused")) as search:
         assert product_source() == product_source()
     assert search.call_count == 1
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize("case", ["software", "modelled", "turned off", "small", "eager"])
 def test_nothing_is_timed_unasked(unknown_gpu, monkeypatch, case):
     changes = {"software": {"kind": "software"}, "modelled": {"description": "NVIDIA H100 PCIe"}}

@@ -150,6 +150,7 @@ def assert_nothing_can_be_read(device, tensor):
                 tensor.numpy()
 
 
+@pytest.mark.webgpu
 def test_work_that_metal_drops_without_a_word_is_noticed(monkeypatch):
     require("webgpu")
     from gradloom.backends.webgpu import device as webgpu

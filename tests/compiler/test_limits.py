@@ -131,6 +131,7 @@ def test_adamw_with_clipping_on_a_paged_table(paged):
     assert_trains_like_the_reference(paged, normal(263, 37) / 50, ids(11, 263), steps=3)
 
 
+@pytest.mark.webgpu
 def test_a_tied_embedding_larger_than_a_binding_trains():
     """GPT-2's, with tokens on both pages and in the row that crosses from one to the other."""
     table = np.random.default_rng(0).standard_normal((50_257, 768), np.float32) / 50
@@ -172,6 +173,7 @@ GROUP_LIMITS = {
 }
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize("name", GROUP_LIMITS)
 def test_training_with_kernels_that_share_launches(name):
     """A software GPU would otherwise neither bundle kernels nor unroll them."""
@@ -188,6 +190,7 @@ def test_training_with_kernels_that_share_launches(name):
         assert_close(ours, theirs, 1e-5)
 
 
+@pytest.mark.vulkan
 def test_long_reductions_in_groups_of_64():
     def function(a):
         return [F.softmax(a, -1), a.mean(0), a.T.max(0), a.mean()]
@@ -195,6 +198,7 @@ def test_long_reductions_in_groups_of_64():
     assert_matches_reference(gpu(threads=64), function, normal(67, 1031))
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize("number", range(len(tiling.TILINGS)))
 def test_each_tiling_one_past_its_edges(number):
     tile = tiling.TILINGS[number]
@@ -219,6 +223,7 @@ def test_each_tiling_one_past_its_edges(number):
     assert_close(got, a.astype(np.float64) @ b + bias, 1e-5)
 
 
+@pytest.mark.vulkan
 def test_a_product_deeper_than_the_longest_loop():
     """Lavapipe ends a thread's loops after 65,535 turns. A large result invites no split."""
     depth, device = 70_000, gpu(processors=1)

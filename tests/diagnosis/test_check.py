@@ -92,6 +92,7 @@ def test_a_planted_fault_is_found(fresh, monkeypatch, name, fault, case, precisi
     assert worker.run_case(CASES[case], precision, is_large=False).status == "wrong"
 
 
+@pytest.mark.vulkan
 def test_a_wrong_number_exits_with_1_though_the_device_is_refused(plant_in_child, tmp_path):
     require("vulkan")
     for entry in (tmp_path / "checks").iterdir():

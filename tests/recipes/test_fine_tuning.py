@@ -159,6 +159,7 @@ def test_the_batch_is_cut_and_then_recomputed_until_it_fits(monkeypatch):
         fitted(one // 20)
 
 
+@pytest.mark.webgpu
 def test_no_step_is_refused_on_a_guess_of_the_memory(monkeypatch):
     require("webgpu")
     from gradloom.backends.webgpu import device as webgpu

@@ -322,6 +322,7 @@ def test_slow_matrices_are_set_aside_unless_the_user_insists(
         assert clock.perf_counter.called == (is_first and not setting)
 
 
+@pytest.mark.vulkan
 def test_a_cards_matrices_win_the_timing_and_lavapipes_are_not_timed(monkeypatch):
     require("vulkan")
     device = vulkan.open_device(0)

@@ -83,6 +83,7 @@ def with_few_registers():
     return hardware.limited(open_device("vulkan:0"), thread_registers=128)
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize("size", [20, pytest.param(72, marks=pytest.mark.long)])
 def test_attention_with_few_registers(size):
     def attend(query, key, value):
@@ -92,6 +93,7 @@ def test_attention_with_few_registers(size):
     assert_matches_reference(with_few_registers(), with_gradients(attend), *arrays)
 
 
+@pytest.mark.vulkan
 def test_transforms_norms_and_ragged_products_with_few_registers():
     def function(images, filters, rows, gain, weights):
         normed = F.layer_norm(rows, (96,), gain)
@@ -112,7 +114,7 @@ def test_transforms_norms_and_ragged_products_with_few_registers():
 
 
 def gpu_for(family):
-    if family == "any":
+    if family == "vulkan":
         require("vulkan")
         return hardware.limited(open_device("vulkan:0"), processors=1)
     if family == "cooperative":
@@ -123,7 +125,7 @@ def gpu_for(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"), [("any", "f32"), ("cooperative", "f16"), ("sm_86", "bf16")]
+    ("family", "precision"), [("vulkan", "f32"), ("cooperative", "f16"), ("sm_86", "bf16")]
 )
 def test_equivalent_tiles_give_the_same_bits(family, precision, monkeypatch):
     monkeypatch.setenv("GRADLOOM_MATRICES", "1")
