@@ -7,9 +7,12 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from gradloom import settings
 from gradloom.outputs import replacing
+
+Loaded = TypeVar("Loaded")
 
 MOST_BYTES = 512 * 2**20
 _CHECKSUM_BYTES = 32
@@ -80,17 +83,24 @@ def cached_kernels(
     sources: Sequence[str],
     target: str,
     build: Callable[[list[str]], dict[str, bytes]],
-    *,
-    afresh: bool = False,
-) -> list[bytes]:
-    """`build` gets the sources that are new. `target` names all else that its results depend on.
+    load: Callable[[list[bytes]], Loaded],
+    rejections: tuple[type[Exception], ...] = (),
+) -> Loaded:
+    """`build` gets the sources that are new, and `load` a binary for each of the sources.
 
-    `afresh` replaces the entries, for when a driver has rejected one.
+    `target` names all else that a binary depends on. An updated driver may still reject one that
+    was kept, so if `load` raises one of the `rejections`, all are built again.
     """
-    entries = {x: None if afresh else read_entry("kernels", digest(target, x)) for x in sources}
-    binaries = {source: entry for source, entry in entries.items() if entry is not None}
-    if missing := [source for source in entries if source not in binaries]:
-        for source, binary in build(missing).items():
-            write_entry("kernels", digest(target, source), binary)
-            binaries[source] = binary
-    return [binaries[source] for source in sources]
+
+    def completed(binaries: dict[str, bytes]) -> list[bytes]:
+        if missing := [source for source in dict.fromkeys(sources) if source not in binaries]:
+            for source, binary in build(missing).items():
+                write_entry("kernels", digest(target, source), binary)
+                binaries[source] = binary
+        return [binaries[source] for source in sources]
+
+    kept = {x: entry for x in sources if (entry := read_entry("kernels", digest(target, x)))}
+    try:
+        return load(completed(kept))
+    except rejections:
+        return load(completed({}))

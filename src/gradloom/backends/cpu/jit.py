@@ -88,7 +88,7 @@ class Jit:
 
     def compile(self, sources: Sequence[str], cores: int = 1) -> list[bytes]:
         return cached_kernels(
-            sources, self._target, lambda new: compile_all(new, self._machine, cores)
+            sources, self._target, lambda new: compile_all(new, self._machine, cores), load=list
         )
 
     def load(self, source: str, function: str) -> Loaded:

@@ -321,14 +321,10 @@ class CudaDevice(CompiledDevice):
         def build(new: list[str]) -> dict[str, bytes]:
             return compile_all(new, machine, usable_cores(), assemble)
 
-        def load(*, afresh: bool) -> list[_Loaded]:
-            binaries = cached_kernels([*kernels], target, build, afresh=afresh)
+        def load(binaries: list[bytes]) -> list[_Loaded]:
             return [*map(self._load, kernels.values(), binaries)]
 
-        try:
-            return load(afresh=False)
-        except DriverError:  # an update of the driver may reject what was kept
-            return load(afresh=True)
+        return cached_kernels([*kernels], target, build, load, (DriverError,))
 
     def _load(self, kernel: Kernel, binary: bytes) -> _Loaded:
         module = self.driver.get("cuModuleLoadData", binary)

@@ -262,14 +262,10 @@ class OpenClDevice(CompiledDevice):
         def build(_: list[str]) -> dict[str, bytes]:
             return {source: bytes(self._compile(source).binaries[0])}
 
-        def load(*, afresh: bool) -> Any:
-            binaries = cached_kernels([source], target, build, afresh=afresh)
+        def load(binaries: list[bytes]) -> Any:
             return cl.Program(self._context, [self._device], binaries).build(self._options)
 
-        try:
-            return load(afresh=False)
-        except cl.Error:  # an update of the driver may reject what was kept
-            return load(afresh=True)
+        return cached_kernels([source], target, build, load, (cl.Error,))
 
     def build(self, kernel: Kernel, source: str) -> Any:
         try:
