@@ -1,9 +1,11 @@
 """Arranges a plan's launches for a Vulkan queue: their order, their barriers, their submissions."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradloom.backends import watchdog
 from gradloom.kernel.plan import Launch, Plan
 
 
@@ -14,7 +16,6 @@ class Dispatch(NamedTuple):
     columns: range
     rows: int
     waits: bool  # whether a barrier comes before it
-    work: int
 
 
 def levels(plan: Plan) -> list[list[Launch]]:
@@ -41,21 +42,13 @@ def levels(plan: Plan) -> list[list[Launch]]:
 def slices(plan: Plan, launch: Launch, *, waits: bool) -> Iterator[Dispatch]:
     kernel = plan.kernels[launch.kernel]
     columns, rows = kernel.grid
-    work = launch.cost.work // kernel.slices
     for own in kernel.sliced(columns):
-        yield Dispatch(launch, own, rows, waits and not own.start, work)
+        yield Dispatch(launch, own, rows, waits and not own.start)
 
 
-def submissions(plan: Plan, most_work: int) -> list[list[Dispatch]]:
-    """All the dispatches, in runs of at most `most_work` unless one alone has more."""
-    runs: list[list[Dispatch]] = []
-    work = 0
-    for level in levels(plan):
-        for number, launch in enumerate(level):
-            for dispatch in slices(plan, launch, waits=number == 0):
-                if not runs or work + dispatch.work > most_work:
-                    runs.append([])
-                    work = 0
-                runs[-1].append(dispatch)
-                work += dispatch.work
-    return runs
+def submissions(plan: Plan, short: int) -> Iterator[list[Dispatch]]:
+    """The dispatches, level after level, in batches that are short enough for a watchdog."""
+    order = [(x, number == 0) for level in levels(plan) for number, x in enumerate(level)]
+    dispatches = [[*slices(plan, launch, waits=waits)] for launch, waits in order]
+    by_level = dataclasses.replace(plan, launches=[launch for launch, _ in order])
+    return watchdog.submissions(by_level, short, dispatches)
