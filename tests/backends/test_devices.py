@@ -159,16 +159,32 @@ def test_a_frozen_program_starts_no_copy_of_itself(machine, monkeypatch, name, v
     assert "the driver is confused" in survey.problems["cuda"]
 
 
-def test_a_driver_that_hangs_does_not_stop_the_others(machine):
+def impatient_with(name):
     class Impatient(probe.Probe):
         def result(self):
-            with mock.patch.object(probe, "_PATIENCE_SECONDS", 1 if self._name == "cuda" else 60):
+            with mock.patch.object(probe, "_PATIENCE_SECONDS", 0 if self._name == name else 60):
                 return super().result()
 
+    return mock.patch.object(choice, "Probe", Impatient)
+
+
+def test_a_driver_that_hangs_stops_no_other_and_delays_only_two_starts(machine):
+    for _ in range(2):
+        machine(cuda="hangs", webgpu=["integrated"])
+        with impatient_with("cuda"), pytest.warns(UserWarning, match="over cuda .*no answer in"):
+            assert chosen() == "webgpu:0"
     machine(cuda="hangs", webgpu=["integrated"])
-    with mock.patch.object(choice, "Probe", Impatient):
-        survey = choice.survey()
-    assert survey.chosen == "webgpu:0" and "no answer in 1 s" in survey.problems["cuda"]
+    with without_probes():
+        assert chosen() == "webgpu:0"
+
+
+@pytest.mark.parametrize("slow", ["cuda", "cuda:0"], ids=["to list", "to open"])
+def test_a_gpu_that_was_once_too_slow_is_found_by_the_next_process(machine, slow):
+    machine(cuda="hangs" if slow == "cuda" else ["discrete:hangs"])
+    with impatient_with(slow), pytest.warns(UserWarning, match="no answer in"):
+        assert chosen() == "cpu"
+    machine(cuda=["discrete"])
+    assert chosen() == "cuda:0"
 
 
 def test_a_device_that_miscompiles_is_reported_remembered_and_passed_over(machine):

@@ -8,13 +8,14 @@ import time
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from gradloom import settings
 from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.device import KIND_ORDER, Device, DeviceInfo
 from gradloom.backends.host import boot_time
 from gradloom.backends.opening import GPU_BACKENDS, find_devices, full_name, open_device
-from gradloom.backends.probe import BrokenDriver, Probe
+from gradloom.backends.probe import BrokenDriver, Probe, SilentDriver
 from gradloom.backends.reference import HOST
 from gradloom.backends.selfcheck import remembered_fault
 from gradloom.backends.speed import why_slower_than_cpu
@@ -41,6 +42,19 @@ class Survey:
     broken: list[str] = field(default_factory=list)
     slower: dict[str, str] = field(default_factory=dict)  # GPUs that work, but lose to `cpu`
     chosen: str = "cpu"
+    has_timed_out: bool = False  # whether any driver gave no answer
+
+    def add_problem(self, name: str, error: DeviceError, *, is_broken: bool) -> None:
+        self.problems[name] = str(error)
+        self.has_timed_out |= isinstance(error, SilentDriver)
+        if is_broken:
+            self.broken.append(name)
+
+
+class _Choice(NamedTuple):
+    made_at: float
+    name: str
+    is_tentative: bool = False  # the next process chooses again
 
 
 def _preference(info: DeviceInfo) -> tuple[bool, int, int]:
@@ -60,8 +74,7 @@ def _choose(result: Survey) -> bool:
             if not why_slower_than_cpu(info):
                 Probe(info.name).result()  # even one that has passed may be unable to start today
         except DeviceError as error:
-            result.problems[info.name] = str(error)
-            result.broken.append(info.name)
+            result.add_problem(info.name, error, is_broken=True)
             result.found.remove(info)
             continue
         if reason := why_slower_than_cpu(info):
@@ -73,24 +86,32 @@ def _choose(result: Survey) -> bool:
 
 
 def _survey_gpus(*, stops_at_cuda: bool) -> Survey:
-    result = Survey()
+    result, earlier = Survey(), _recent_choice()
     probes = {backend: Probe(backend) for backend in GPU_BACKENDS}
     while probes:
         backend = next(iter(probes))
         try:
             result.found += probes.pop(backend).result()
         except DeviceError as error:
-            result.problems[backend] = str(error)
-            if isinstance(error, BrokenDriver):
-                result.broken.append(backend)
+            result.add_problem(backend, error, is_broken=isinstance(error, BrokenDriver))
         if stops_at_cuda and backend == "cuda" and _choose(result):
             for probe in probes.values():
                 probe.cancel()
             break
     else:
         _choose(result)
-    write_entry("choices", _machine_key(), json.dumps([time.time(), result.chosen]).encode())
+    # One slow wake must not hide a GPU, and a driver that always hangs must not delay every start.
+    is_tentative = result.has_timed_out and not (earlier and earlier.is_tentative)
+    choice = _Choice(time.time(), result.chosen, is_tentative)
+    write_entry("choices", _machine_key(), json.dumps(choice).encode())
     return result
+
+
+def _recent_choice() -> _Choice | None:
+    if (entry := read_entry("choices", _machine_key())) is None:
+        return None
+    choice = _Choice(*json.loads(entry))
+    return choice if 0 <= time.time() - choice.made_at < _CHOICE_SECONDS else None
 
 
 def _machine_key() -> str:
@@ -122,14 +143,12 @@ def _own_among_equals(name: str) -> str:
 
 
 def _use_best_device() -> None:
-    if entry := read_entry("choices", _machine_key()):
-        chosen_at, name = json.loads(entry)
-        if 0 <= time.time() - chosen_at < _CHOICE_SECONDS:
-            try:
-                use_device(_own_among_equals(name))
-                return
-            except DeviceError:
-                pass  # the survey finds out why
+    if (choice := _recent_choice()) and not choice.is_tentative:
+        try:
+            use_device(_own_among_equals(choice.name))
+            return
+        except DeviceError:
+            pass  # the survey finds out why
     result = _survey_gpus(stops_at_cuda=True)
     for name in result.broken:
         problem = result.problems[name]

@@ -25,6 +25,10 @@ class BrokenDriver(DeviceError):
     """A driver crashed or hung. That deserves a warning, which an absent driver does not."""
 
 
+class SilentDriver(BrokenDriver):
+    """A driver gave no answer in time. It may have hung, or its card may be slow to wake."""
+
+
 def _try(name: str) -> list[DeviceInfo]:
     """List a back end's devices, or open, check and time the one so named."""
     if ":" not in name:
@@ -78,7 +82,7 @@ class Probe:
             output, _ = self._child.communicate(timeout=_PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:
             self._child.kill()
-            raise BrokenDriver(
+            raise SilentDriver(
                 f"The driver of {self._name} gave no answer in {_PATIENCE_SECONDS} s. {_REMEDY}"
             ) from None
         lines = output.decode(errors="replace").strip().splitlines()
