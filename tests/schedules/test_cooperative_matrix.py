@@ -322,6 +322,17 @@ def test_slow_matrices_are_set_aside_unless_the_user_insists(
         assert clock.perf_counter.called == (is_first and not setting)
 
 
+def test_the_timing_of_matrices_gives_its_memory_back(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
+    monkeypatch.delenv("GRADLOOM_MATRICES", raising=False)
+    monkeypatch.setitem(matrix_speed._SIDES, "discrete", 32)
+    device = MatrixSimulator((16, 16, 16), 32)
+    device.info = dataclasses.replace(device.info, kind="discrete")
+    device._has_slow_matrices("f16")
+    assert device.pool.peak_bytes >= 2 * 2 * 32**2
+    assert device.pool.held_bytes == device.error_block().size
+
+
 @pytest.mark.vulkan
 def test_a_cards_matrices_win_the_timing_and_lavapipes_are_not_timed(monkeypatch):
     require("vulkan")

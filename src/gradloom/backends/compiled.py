@@ -505,6 +505,7 @@ class CompiledDevice(Device):
                 if not are_matrices_faster(self, operands, prepare):
                     self._slow_operands.add(operands)
                 self._timed_operands.add(operands)
+                self.pool.release_idle()  # no step is likely to want blocks of those sizes
         return operands in self._slow_operands
 
     def _check_matrix_units(self, precision: Precision) -> None:
@@ -518,6 +519,7 @@ class CompiledDevice(Device):
         except BaseException:
             self._trusted_operands.remove(operands)
             raise
+        self.pool.release_idle()
 
 
 class PlanRunner(Executable):

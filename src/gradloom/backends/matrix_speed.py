@@ -17,7 +17,8 @@ from gradloom.graph import build
 from gradloom.graph.node import Graph, capture
 
 _ROUNDS = 5  # the first of which warms up
-_SIDES = {"discrete": 3072, "integrated": 1536}  # of the matrices
+# Of the matrices. Larger ones would take more memory than a small model's whole step.
+_SIDES = {"discrete": 2048, "integrated": 1536}
 _FASTER, _SLOWER = b"faster", b"slower"
 
 
@@ -42,7 +43,7 @@ def _seconds(
     """For one square product, large enough to hide the cost of a launch: (plain, matrices)."""
     side = _SIDES[device.info.kind]
     x = build.leaf((side, side), operands)
-    graph, _ = capture([build.matmul(x, build.transpose_matrices(x)).with_dtype(DType.FLOAT32)])
+    graph, _ = capture([build.matmul(x, build.transpose_matrices(x)).with_dtype(operands)])
     values = np.random.default_rng(0).standard_normal(x.shape, np.float32).astype(operands.numpy)
     inputs = [device.upload(values)]
     executables = [prepare(graph, with_matrices) for with_matrices in (False, True)]
