@@ -118,6 +118,19 @@ def test_activations_and_their_gradients_saturate(device):
     np.testing.assert_allclose(slopes, [case[2] for case in cases], rtol=1e-5, atol=2e-6)
 
 
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu_is_straight_far_from_zero_up_to_infinity(device, form):
+    def run(x):
+        (slope,) = gl.grad((value := F.gelu(x, form)).sum(), [x])
+        return value, slope, *gl.grad(slope.sum(), [x])
+
+    x = np.array([-np.inf, np.inf, -1e4, -11, -10.5, 10.5, 1e4], np.float32)
+    value, slope, curvature = compiled(run, x)
+    np.testing.assert_array_equal(value, x.clip(0))
+    np.testing.assert_allclose(slope, 1.0 * (x > 0), atol=1e-20)
+    np.testing.assert_allclose(curvature[2:], 0, atol=1e-20)
+
+
 def test_a_users_own_formula_may_pass_through_infinity(device):
     def formulas(x):
         return [gl.stack([1 / (1 + gl.exp(x)), 1 / gl.sqrt(gl.exp(x)), gl.exp(-1 / (x - x))])]

@@ -19,8 +19,9 @@ from gradloom.tensors.tensor import Tensor
 # GELU's tanh form is x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(u) = 2 sigmoid(2u).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
-# Beyond this the gate is 0 or 1 to float32's precision, and up to it the exponential is finite.
-_GELU_SATURATED = 9.9
+# Below this the gate is exactly 0. A bound there keeps -inf from being multiplied by it.
+_GELU_CLOSED = -11.0
+_GELU_LARGEST_FACTOR = 1e3  # of the gate's slope, which is exactly 0 where a factor is larger
 
 
 @fused
@@ -148,26 +149,31 @@ def gelu(input: TensorLike, approximate: str = "none") -> Tensor:
         raise UsageError(f"GELU's approximate is 'none' or 'tanh', but got {approximate!r}.")
     x = as_float(input)
 
-    def bounded(x: Tensor) -> Tensor:
-        return minimum(maximum(x, -_GELU_SATURATED), _GELU_SATURATED)
-
+    # This is the epilogue of a transformer's largest products, so every operation shows in a step.
     def gate(x: Tensor) -> Tensor:
-        if approximate == "tanh":
-            return 1 / (1 + exp(x * (-_GELU_LINEAR - _GELU_CUBIC * (x * x))))
-        return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+        if approximate == "none":
+            return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+        # The exponential may be infinite, so a second derivative must not go through it.
+        exponent = x * (-_GELU_LINEAR - _GELU_CUBIC * (x * x))
+        return with_gradient(
+            1 / (1 + exp(exponent)),
+            (exponent, lambda gradient, result: gradient * result * (result - 1)),
+        )
 
     def rule(gradient: Tensor, _: Tensor) -> Tensor:
         # Computing the gate again is cheaper than storing it and reading it back.
-        again = bounded(recomputed(x))
+        again = maximum(recomputed(x), _GELU_CLOSED)
         opened = gate(again)
         if approximate == "tanh":
-            slope = opened * (1 - opened) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (again * again))
+            slope = opened * (1 - opened)
+            factor = again * (_GELU_LINEAR + 3 * _GELU_CUBIC * (again * again))
         else:
-            slope = exp(-0.5 * (again * again)) * (1 / math.sqrt(2 * math.pi))
-        return gradient * (opened + again * slope)
+            slope, factor = exp(-0.5 * (again * again)), again * (1 / math.sqrt(2 * math.pi))
+        return gradient * (opened + slope * minimum(factor, _GELU_LARGEST_FACTOR))
 
     # The gate is the same as in the rule, so a kernel that makes both computes it once.
-    return with_gradient(where(x < -_GELU_SATURATED, 0, x) * gate(bounded(x)), (x, rule))
+    bounded = maximum(x, _GELU_CLOSED)
+    return with_gradient(bounded * gate(bounded), (x, rule))
 
 
 @in_float32("input")
