@@ -89,6 +89,14 @@ def _length(job: Job, capabilities: Capabilities) -> float:
     return job.cost.work / max(groups, 1) if capabilities.has_workgroups else job.cost.work
 
 
+def _lasting_size(job: Job, job_of: dict[FusionGroup, Job]) -> int:
+    """The elements that a job leaves in memory. Those of split-K last only until their total."""
+    if len(job.group.needed_by) == 1:
+        (later,) = job.group.needed_by
+        job = job_of[later] if later.needs == {job.group} else job
+    return sum(node.size for node in job.created)
+
+
 def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[Job]]:
     """Stages that run one after another. The jobs within a stage are independent.
 
@@ -135,8 +143,10 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
             return 4, positions[job]
         if capabilities.has_workgroups and job.loop is None and job.cost.work < _TINY_WORK:
             return 2, positions[job]
-        freed = filter(is_freed, job.group.reads)
-        growth = sum(node.size for node in job.created) - sum(node.size for node in freed)
+        freed = sum(node.size for node in job.group.reads if is_freed(node))
+        growth = sum(node.size for node in job.created) - freed
+        if growth > 0 and _lasting_size(job, job_of) < freed:
+            return 0, positions[job]
         # Jobs that only add to the memory in use keep the program's order.
         return min(growth, 1), positions[job]
 
