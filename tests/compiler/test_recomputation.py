@@ -83,7 +83,8 @@ def compiled_device(request):
 @pytest.fixture
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(recomputation, "_SMALLEST", 1024)
-    monkeypatch.setattr(recomputation, "_WORTH_STORING_AGAIN", 0)
+    monkeypatch.setattr(recomputation, "_MUCH_MEMORY", 0)
+    monkeypatch.setattr(recomputation, "_SHARE_WORTH_SAVING", 0)
     monkeypatch.setattr(compiled, "plan_key", lambda *_: None)  # other tests have these graphs
     with mock.patch.object(recomputation, "substitute", wraps=recomputation.substitute) as rewrite:
         yield
@@ -145,6 +146,32 @@ def test_a_value_that_is_made_again_is_not_compared_with_its_first_maximum():
     graph = hardware.graph_of(step, normal(50, 16), integers(0, 32, 50), precision="bf16")
     with mock.patch.object(pipeline, "recompute_activations", checked):
         pipeline.make_plan(graph, hardware.AMPERE, "bf16")
+
+
+def temporary_bytes(model, *batch, precision):
+    with hardware.using(HOST):
+        graph = hardware.graph_of(hardware.training_step(model), *batch, precision=precision)
+    return sum(pipeline.make_plan(graph, hardware.LARGE_CARD, precision).temporaries)
+
+
+def test_gelu_is_made_again_only_in_a_step_that_is_short_of_memory():
+    def kept_a_sequence(batch):
+        tokens, model = np.zeros((batch, 256), np.int32), gl.models.GPT(65, 256, 6, 6, 384)
+        return temporary_bytes(model, tokens, tokens, precision="f32") / batch
+
+    with hardware.using(HOST):
+        five_results = 5 * 256 * 1536 * 4
+        assert kept_a_sequence(128) < kept_a_sequence(64) - 0.9 * five_results
+
+
+def test_the_gate_of_hardswish_is_not_kept():
+    """Its gradient is in a product's epilogue, though the norm's gradient reads its input later."""
+    with hardware.using(HOST):
+        layers = [x for _ in range(12) for x in (*normed_convolution(), nn.Hardswish())]
+        model = nn.Sequential(*layers, nn.AvgPool2d(64), nn.Flatten())
+    images, labels = np.zeros((64, 64, 64, 16), np.float32), np.zeros(64, np.int32)
+    # A layer keeps its convolution's result and its own.
+    assert temporary_bytes(model, images, labels, precision="bf16") < 2.4 * 12 * 2 * images.size
 
 
 def test_a_large_gpt_does_not_keep_the_results_of_gelu():

@@ -8,13 +8,14 @@ again without loading anything large. The result has two kinds of late reader:
   host, which loads the input in place of the result.
 - The next layer's weight gradient, which is a product and needs its operand stored. The host then
   stores the result a second time. That is free if it saves the host a load. Otherwise it is done
-  only where a product's arithmetic hides most of the store, and a step saves a gigabyte by it.
+  only where a product's arithmetic hides most of the store, in a step that is short of memory.
 
 Only fusion knows what is stored and who loads it, so this works from its groups and is no pass.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradloom.compiler.comparisons import must_repeat_exactly
@@ -27,7 +28,10 @@ from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import MAPS, ORDER_KEEPING_VIEWS, Op
 
 _SMALLEST = 2**20  # elements of an activation
-_WORTH_STORING_AGAIN = 2**29  # elements of all such activations together
+# Storing activations again takes a little time. It is for a step that keeps more bytes than a card
+# of 4 GiB has free, and only if it saves this share of them.
+_MUCH_MEMORY = 7 * 2**29
+_SHARE_WORTH_SAVING = 0.05
 _SMALL_SHARE = 16  # a source is small if the activation is so many times larger
 _MOST_MAPS = 32
 _SHORTEST_WAIT = 8  # kernels between an activation's maker and its host
@@ -97,7 +101,9 @@ class _Search:
             for group in self._readers.get(large[0], ())
             if all(x.size == node.size and group.reads.get(x) == {1} for x in large)
         ]
-        if not hosts or kind_of((host := max(hosts, key=_depth)).leader) not in _HOSTS:
+        # The host is the last of them. But one that also loads the activation saves that load.
+        host = max(hosts, key=lambda x: (node in x.reads, _depth(x)), default=None)
+        if host is None or kind_of(host.leader) not in _HOSTS:
             return None
         # Late readers are those near the host. A product will wait for it, and holds its other
         # operand until then.
@@ -142,6 +148,23 @@ def _is_activation(node: Node) -> bool:
     return node.size >= _SMALLEST and node.dtype in FLOATS and is_computed
 
 
+def _bytes(nodes: Iterable[Node]) -> int:
+    return sum(x.size * x.dtype.size for x in nodes)
+
+
+def _kept_bytes(groups: Sequence[FusionGroup]) -> int:
+    """An estimate of the step's peak: its inputs, and the most that waits for a late reader."""
+    last_read = {x: _depth(group) for group in sorted(groups, key=_depth) for x in group.reads}
+    changes: Counter[int] = Counter()  # by depth
+    for group in groups:
+        for root in group.roots:
+            if last_read.get(root, 0) - _depth(group) >= _SHORTEST_WAIT:
+                changes[_depth(group)] += _bytes([root])
+                changes[last_read[root]] -= _bytes([root])
+    waiting = itertools.accumulate((changes[depth] for depth in sorted(changes)), initial=0)
+    return _bytes(x for x in last_read if x.op is Op.INPUT) + max(waiting)
+
+
 def _multiplies(group: FusionGroup, node: Node) -> bool:
     is_product = kind_of(group.leader) in (Kind.MATMUL, Kind.DIRECT)
     return is_product and node in map(behind_views, group.leader.operands)
@@ -159,7 +182,8 @@ def recompute_activations(results: Sequence[Node], groups: Sequence[FusionGroup]
         return list(results)
     search = _Search(results, groups)
     chosen = list(search.run(stores_again=True))
-    if 0 < sum(x.activation.size for x in chosen if not x.is_free) < _WORTH_STORING_AGAIN:
+    saved, kept = _bytes(x.activation for x in chosen if not x.is_free), _kept_bytes(groups)
+    if saved and (kept < _MUCH_MEMORY or saved < _SHARE_WORTH_SAVING * kept):
         chosen = list(search.run(stores_again=False))
     swaps: dict[FusionGroup, dict[Node, Node]] = defaultdict(dict)
     for activation, sources, users, products, anchor, _ in chosen:
