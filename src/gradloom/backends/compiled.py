@@ -123,6 +123,7 @@ class Program(ABC):
 class CompiledDevice(Device):
     source_suffix: str
     binds_at_offsets = False  # whether it supplies `rest_of`
+    records_launches = False  # so that binding other blocks costs far more than a launch
     driver_errors: tuple[type[Exception], ...] = ()  # what its library raises when a call fails
     # If the device has a watchdog, this much work is surely short enough for one submission.
     short_work: int | None = None
@@ -419,7 +420,12 @@ class CompiledDevice(Device):
         """
         usable = (x for x in self.capabilities.matrices if x.operands not in self._slow_operands)
         matrices = tuple(usable) if with_matrices and settings.uses_matrices() is not False else ()
-        capabilities = dataclasses.replace(self.capabilities, matrices=matrices)
+        # Only a replayed plan keeps its blocks, and so binds their parts just once.
+        capabilities = dataclasses.replace(
+            self.capabilities,
+            matrices=matrices,
+            binds_at_offsets=self.binds_at_offsets and replayed,
+        )
         target = type(self).__name__, self.info.description, self.info.driver, self.dialect()
         search = search_for(self.info, replayed=replayed)
         key = plan_key(graph, *target, capabilities, precision, self.short_work, search.name)
@@ -537,7 +543,9 @@ class PlanRunner(Executable):
         device.require_room(self._output_bytes + sum(lacking if replayed else plan.temporaries))
         new = map(device.pool.as_scratch, device.take_blocks(lacking))
         self._scratch = [scratch or next(new) for scratch in found]
-        self._scratch_blocks = [scratch.block for scratch in self._scratch]
+        blocks = [scratch.block for scratch in self._scratch]
+        parts = [device.rest_of(blocks[x.block], x.start) for x in plan.parts]
+        self._scratch_blocks = [*blocks, *parts]
         functions = device.compile_kernels(plan.kernels)
         self._program = device.program(plan, functions, replayed=replayed) if functions else None
 

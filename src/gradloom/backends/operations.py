@@ -98,7 +98,8 @@ def _by_rows(device: CompiledDevice, graph: Graph, rows: int) -> Executable | No
     tensors = [nodes[probe.graph.outputs[0]], *(inputs[number] for number in probe.row_inputs)]
     row_bytes = max(_bytes_of(device, node) for node in tensors) / strips[0]
     row_seconds = flops_of_graph(probe.graph) / flops_of(capabilities) / strips[0]
-    most_strips = _MOST_STRIPS if device.binds_at_offsets and not probe.counts_positions else 1
+    binds_quickly = device.binds_at_offsets and not device.records_launches
+    most_strips = _MOST_STRIPS if binds_quickly and not probe.counts_positions else 1
 
     def is_small(strip: int) -> bool:
         is_quick = strip * row_seconds <= _LONGEST_STRIP_SECONDS

@@ -153,7 +153,7 @@ def make_plan(
 
 def _plan_loop_body(body: Graph, stacks: Stacks, *, target: Target, choose: Chooser) -> Plan:
     """A loop computes in float32, because its carries would gather a rounding in every step."""
-    plain = dataclasses.replace(target.capabilities, matrices=())
+    plain = dataclasses.replace(target.capabilities, matrices=(), binds_at_offsets=False)
     return _plan(body, Target(plain, is_loop_body=True), choose, stacks)
 
 
@@ -201,16 +201,17 @@ def _plan(graph: Graph, target: Target, choose: Chooser, stacks: Stacks | None =
         for node in [*inputs, *outputs]
     }
     slots.update((new, slots[old]) for new, old in overwrites.items())
-    blocks, sizes = assign_blocks([*map(_memory_of, stages)], storage, capabilities)
+    sizes, parts, places = assign_blocks([*map(_memory_of, stages)], storage, capabilities)
     first_temporary = next(numbers)
-    slots.update((node, [first_temporary + n for n in own]) for node, own in blocks.items())
+    slots.update((node, [first_temporary + n for n in own]) for node, own in places.items())
     if capabilities.poisons:
         stages = [own for stage in stages for own in (*maker.poisoning(stage), stage)]
     named = {ERROR_MEMORY: ERROR_SLOT} | ({COUNTER_MEMORY: slots[inputs[-1]][0]} if stacks else {})
     kernels, launches = launches_of(stages, slots, named, capabilities)
     products = [x.leader for x in groups if matrix_family_of(x.leader, capabilities)]
     operands = frozenset(x.operands[0].dtype for x in products)
-    return Plan(kernels, launches, [(x.dtype, x.size) for x in outputs], sizes, operands)
+    returned = [(x.dtype, x.size) for x in outputs]
+    return Plan(kernels, launches, returned, sizes, operands, tuple(parts), first_temporary)
 
 
 def _memory_of(stage: Sequence[Job]) -> StageMemory:

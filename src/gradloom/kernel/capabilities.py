@@ -52,6 +52,7 @@ class Capabilities:
     subgroup: int = 1  # threads that can exchange registers
     bindings: int = 64  # buffers a kernel, besides MOST_UNIFORMS
     binding_bytes: int = UNLIMITED
+    binds_at_offsets: bool = False  # so temporaries may lie side by side in one block
     # Without loads and stores of less than 32 bits, a bool or a uint8 takes a whole word, and the
     # renderer packs int8 and 16-bit floats into words.
     has_bytes: bool = True

@@ -126,6 +126,13 @@ class Launch(NamedTuple):
     cost: Cost
 
 
+class Part(NamedTuple):
+    """A temporary's block from one of its bytes on."""
+
+    block: int  # its number among the temporaries
+    start: int
+
+
 # Kernels report a bad index in this slot: int32[kind, value, limit], where kind 0 is no error.
 ERROR_SLOT = 0
 ERROR_WORDS = 4
@@ -133,24 +140,29 @@ ERROR_WORDS = 4
 
 @dataclass
 class Plan:
-    """Slots are in order: the error word, the inputs' pages, the outputs', the temporaries."""
+    """Slots in order: the error word, the inputs' pages, the outputs', temporaries, and parts."""
 
     kernels: list[Kernel]
     launches: list[Launch]
     outputs: list[tuple[DType, int]]  # (type, elements)
     temporaries: list[int]  # bytes
     matrix_operands: frozenset[DType] = frozenset()  # the types that it gives to matrix units
+    parts: tuple[Part, ...] = ()
+    first_temporary: int = 0  # a slot
+
+    def uses(self, launch: Launch) -> Iterator[tuple[int, bool]]:
+        """For each parameter, the slot of the whole block that it binds, and whether it writes."""
+        first_part = self.first_temporary + len(self.temporaries)
+        parameters = self.kernels[launch.kernel].parameters
+        for slot, parameter in zip(launch.slots, parameters, strict=True):
+            if self.parts and slot >= first_part:
+                slot = self.first_temporary + self.parts[slot - first_part].block
+            yield slot, parameter.is_written
 
     @property
     def checks_indices(self) -> bool:
         """Whether some kernel may write the error word."""
-        return any(
-            slot == ERROR_SLOT and parameter.is_written
-            for launch in self.launches
-            for slot, parameter in zip(
-                launch.slots, self.kernels[launch.kernel].parameters, strict=True
-            )
-        )
+        return any((ERROR_SLOT, True) in self.uses(launch) for launch in self.launches)
 
     def submissions(self, enough_work: int) -> list[list[Launch]]:
         """The launches in batches for the driver, each of which ends once it has `enough_work`."""

@@ -13,15 +13,15 @@ _PLAIN_EDGE = (0,) * len(_EARLY_EDGE)
 
 
 def dependencies(plan: Plan) -> list[tuple[int, int]]:
-    """The fewest (earlier, later) that keep each write in order with other uses of its slot."""
+    """The fewest (earlier, later) that keep each write in order with other uses of its block."""
     writers: dict[int, int] = {}
     readers: dict[int, list[int]] = defaultdict(list)  # since the slot was written
     ancestors: list[int] = []  # a bit set for each launch
     edges = []
     for number, launch in enumerate(plan.launches):
-        parameters = zip(launch.slots, plan.kernels[launch.kernel].parameters, strict=True)
-        written = {slot for slot, parameter in parameters if parameter.is_written}
-        needed = {writers[slot] for slot in launch.slots if slot in writers}
+        used = {slot for slot, _ in plan.uses(launch)}
+        written = {slot for slot, writes in plan.uses(launch) if writes}
+        needed = {writers[slot] for slot in used if slot in writers}
         needed.update(reader for slot in written for reader in readers.pop(slot, ()))
         reached = 0
         for earlier in sorted(needed, reverse=True):
@@ -30,7 +30,7 @@ def dependencies(plan: Plan) -> list[tuple[int, int]]:
                 reached |= ancestors[earlier] | 1 << earlier
         ancestors.append(reached)
         writers.update(dict.fromkeys(written, number))
-        for slot in set(launch.slots) - written:
+        for slot in used - written:
             readers[slot].append(number)
     return edges
 

@@ -25,6 +25,7 @@ from gradloom.render import spirv
 class VulkanDevice(CompiledDevice):
     source_suffix = ".spvasm"
     driver_errors = (VulkanError,)
+    binds_at_offsets = records_launches = True
     short_work: int
 
     def __init__(self, info: DeviceInfo, adapter: Adapter) -> None:
@@ -61,6 +62,10 @@ class VulkanDevice(CompiledDevice):
 
     def copy_block(self, source: Block, target: Block) -> None:
         self.transfers.copy(source.handle, target.handle, source.size)
+
+    def rest_of(self, block: Block, start: int) -> Block:
+        whole, size = block.handle, block.size - start
+        return Block(Region(whole.chunk, whole.start + start, size), size)
 
     def wait(self) -> None:
         self.queue.wait()

@@ -19,7 +19,7 @@ class Dispatch(NamedTuple):
 
 
 def levels(plan: Plan) -> list[list[Launch]]:
-    """The launches in sets that may overlap: none in a set writes a slot that another one uses.
+    """The launches in sets that may overlap: none in a set writes a block that another uses.
 
     Each launch goes in the earliest set that keeps it behind those that it shares memory with.
     """
@@ -27,14 +27,14 @@ def levels(plan: Plan) -> list[list[Launch]]:
     after_use: dict[int, int] = defaultdict(int)  # and the first that may write
     result: list[list[Launch]] = []
     for launch in plan.launches:
-        uses = list(zip(launch.slots, plan.kernels[launch.kernel].parameters, strict=True))
-        level = max((after_use if x.is_written else after_write)[slot] for slot, x in uses)
+        uses = list(plan.uses(launch))
+        level = max((after_use if writes else after_write)[slot] for slot, writes in uses)
         if level == len(result):
             result.append([])
         result[level].append(launch)
-        for slot, parameter in uses:
+        for slot, writes in uses:
             after_use[slot] = max(after_use[slot], level + 1)
-            if parameter.is_written:
+            if writes:
                 after_write[slot] = level + 1
     return result
 

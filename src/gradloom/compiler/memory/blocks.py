@@ -4,17 +4,25 @@ This is memory planning by liveness, greedy by size. The largest tensors choose 
 small activation that lives until the backward pass never occupies a block that each layer's large,
 short-lived scores could have shared. The blocks are separate buffers rather than one arena, because
 WebGPU cannot bind one buffer both for reading and for writing.
+
+Kernels that share a block wait for each other, so a tensor takes a whole one if it can. Otherwise a
+device that binds at offsets puts it beside another, in a block that is too large for that one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradloom.compiler.memory.storage import StoragePlan
 from gradloom.graph.node import Node
 from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.plan import Part
+from gradloom.schedules.problems import round_up
 
 # Sharing a much larger block would save little, and make unrelated kernels wait for each other.
 _MOST_WASTE = 8
+_SMALLEST_PART = 2**20  # bytes
+_PART_ALIGNMENT = 256  # the most that a driver may ask for
 
 
 class StageMemory(NamedTuple):
@@ -24,12 +32,36 @@ class StageMemory(NamedTuple):
     used: list[Node]  # all tensors that the kernels read or write
 
 
+class Memory(NamedTuple):
+    sizes: list[int]  # the bytes of each block
+    parts: list[Part]
+    places: dict[Node, list[int]]  # for each page of each temporary: a block, or after those a part
+
+
+@dataclass
+class _Block:
+    size: int
+    busy: int = 0  # the stages in which it has a tenant, as a bit set
+    tenants: list[tuple[int, int, int]] = field(default_factory=list)  # (start, end, stages)
+
+    def gaps(self, stages: int) -> Iterator[range]:
+        """The bytes that no tenant has in any of these stages."""
+        start = 0
+        for first, end, _ in sorted(x for x in self.tenants if x[2] & stages):
+            yield range(start, first)
+            start = max(start, end)
+        yield range(start, self.size)
+
+    def take(self, start: int, size: int, stages: int) -> None:
+        self.busy |= stages
+        self.tenants.append((start, round_up(start + size, _PART_ALIGNMENT), stages))
+
+
 def assign_blocks(
     stages: Sequence[StageMemory],
     storage: StoragePlan,
     capabilities: Capabilities,
-) -> tuple[dict[Node, list[int]], list[int]]:
-    """The block for each page of each temporary, and the bytes of each block."""
+) -> Memory:
     lifetimes = _lifetimes(stages, storage)
     requests = []
     for node in lifetimes:
@@ -39,21 +71,41 @@ def assign_blocks(
             (n * capabilities.item_size(dtype), node) for n in capabilities.pages(dtype, size)
         ]
 
-    blocks: dict[Node, list[int]] = {node: [] for node in lifetimes}
-    sizes: list[int] = []  # in descending order
-    busy: list[int] = []  # for each block, the stages in which it is taken, as a bit set
+    taken: dict[Node, list[Part]] = {node: [] for node in lifetimes}
+    blocks: list[_Block] = []  # in descending order of size
     first_fitting = 0
     # A tensor's pages descend in size too, so this stable sort keeps them in their order.
     for size, node in sorted(requests, key=lambda request: -request[0]):
-        while first_fitting < len(sizes) and sizes[first_fitting] > size * _MOST_WASTE:
+        while first_fitting < len(blocks) and blocks[first_fitting].size > size * _MOST_WASTE:
             first_fitting += 1
-        free = (n for n in range(first_fitting, len(sizes)) if not busy[n] & lifetimes[node])
-        if (block := min(free, key=sizes.__getitem__, default=len(sizes))) == len(sizes):
-            sizes.append(size)
-            busy.append(0)
-        busy[block] |= lifetimes[node]
-        blocks[node].append(block)
-    return blocks | {node: blocks[_first_holder(node, storage)] for node in storage.reuses}, sizes
+        lifetime = lifetimes[node]
+        free = (n for n in range(first_fitting, len(blocks)) if not blocks[n].busy & lifetime)
+        whole = min(free, key=lambda n: blocks[n].size, default=None)
+        part = None if whole is None else Part(whole, 0)
+        if part is None and capabilities.binds_at_offsets and size >= _SMALLEST_PART:
+            part = _smallest_gap(blocks, size, lifetime)
+        if part is None:
+            part = Part(len(blocks), 0)
+            blocks.append(_Block(size))
+        blocks[part.block].take(part.start, size, lifetime)
+        taken[node].append(part)
+
+    parts = sorted({x for own in taken.values() for x in own if x.start})
+    numbers = {part: len(blocks) + number for number, part in enumerate(parts)}
+    places = {node: [numbers.get(x, x.block) for x in own] for node, own in taken.items()}
+    places |= {node: places[_first_holder(node, storage)] for node in storage.reuses}
+    return Memory([block.size for block in blocks], parts, places)
+
+
+def _smallest_gap(blocks: Sequence[_Block], size: int, stages: int) -> Part | None:
+    fitting = [
+        (len(gap), Part(number, gap.start))
+        for number, block in enumerate(blocks)
+        if block.size >= 2 * size  # its tenants are no smaller than this one
+        for gap in block.gaps(stages)
+        if len(gap) >= size
+    ]
+    return min(fitting)[1] if fitting else None
 
 
 def _first_holder(node: Node, storage: StoragePlan) -> Node:
