@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 from conftest import require
 from hardware import results_on, using
 from matrix_simulator import MatrixSimulator
+from small_runs import fit, weights
 
 import gradloom as gl
 from gradloom import nn
-from gradloom.backends import choice, compiled, matrix_speed, tuning, vulkan
+from gradloom.backends import choice, compiled, matrix_speed, timing, vulkan
 from gradloom.backends.choice import current_device
 from gradloom.backends.reference import HOST
 from gradloom.dtypes import OPERAND_TYPES
@@ -293,44 +295,77 @@ def uses_matrices(device):
     return bool(program.call_args.args[0].matrix_operands)
 
 
-@pytest.mark.parametrize(
-    ("setting", "are_faster", "are_used"),
-    [("", True, True), ("", False, False), ("1", False, True), ("0", True, False)],
-)
-def test_slow_matrices_are_set_aside_unless_the_user_insists(
-    monkeypatch, tmp_path, setting, are_faster, are_used
-):
-    monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
-    monkeypatch.setenv("GRADLOOM_MATRICES", setting)
+@pytest.fixture
+def new_card(monkeypatch, tmp_path):
+    """Opens a card, as a new process would. Its clock counts plain and matrix kernels' groups."""
+    monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("GRADLOOM_TUNE", "0")
+    monkeypatch.delenv("GRADLOOM_MATRICES", raising=False)
     monkeypatch.setattr(compiled, "check_once", lambda *_: None)
     monkeypatch.setitem(matrix_speed._SIDES, "discrete", 16)
-    # On this clock a plain product takes two seconds, and one on matrices takes one or three.
-    ticks, real = [], MatrixSimulator.teams_of
+    real = MatrixSimulator.teams_of
 
-    def teams_of(device, routine, group):
-        ticks.append(2 if routine.matrix_shape is None else 1 if are_faster else 3)
-        return real(device, routine, group)
+    def open_card(gain, wait=0.0, description="A card"):
+        device, ticks = MatrixSimulator((16, 16, 16), 32, checks=True), []
+        device.info = dataclasses.replace(device.info, kind="discrete", description=description)
 
-    clock = mock.Mock(**{"perf_counter.side_effect": lambda: sum(ticks)})
-    monkeypatch.setattr(MatrixSimulator, "teams_of", teams_of)
-    monkeypatch.setattr(tuning, "time", clock)
-    for is_first in True, False:  # as in two processes
-        device = MatrixSimulator((16, 16, 16), 32, checks=True)
-        device.info = dataclasses.replace(device.info, kind="discrete")
-        clock.reset_mock()
-        assert uses_matrices(device) == are_used
-        assert clock.perf_counter.called == (is_first and not setting)
+        def teams_of(device, routine, group):
+            ticks.append(0.02 if routine.matrix_shape is None else 0.02 / gain)
+            return real(device, routine, group)
+
+        monkeypatch.setattr(MatrixSimulator, "teams_of", teams_of)
+        device.wait = lambda: ticks.append(wait)
+        monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: sum(ticks)))
+        return device
+
+    return open_card
 
 
-def test_the_timing_of_matrices_gives_its_memory_back(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRADLOOM_CACHE", str(tmp_path))
-    monkeypatch.delenv("GRADLOOM_MATRICES", raising=False)
-    monkeypatch.setitem(matrix_speed._SIDES, "discrete", 32)
-    device = MatrixSimulator((16, 16, 16), 32)
-    device.info = dataclasses.replace(device.info, kind="discrete")
-    device._has_slow_matrices("f16")
-    assert device.pool.peak_bytes >= 2 * 2 * 32**2
-    assert device.pool.held_bytes == device.error_block().size
+@pytest.mark.parametrize(
+    ("setting", "gain", "are_used"),
+    [("", 2, True), ("", 0.5, False), ("1", 0.5, True), ("0", 2, False)],
+)
+def test_slow_matrices_are_set_aside_unless_the_user_insists(
+    new_card, monkeypatch, setting, gain, are_used
+):
+    monkeypatch.setenv("GRADLOOM_MATRICES", setting)
+    for is_first in True, False:
+        with mock.patch.object(matrix_speed, "race", wraps=timing.race) as race:
+            assert uses_matrices(new_card(gain)) == are_used
+        assert race.called == (is_first and not setting)
+
+
+@pytest.mark.parametrize("gain", [0.9, 1.1])
+def test_a_near_tie_has_the_same_verdict_whichever_way_it_falls(new_card, gain):
+    assert not uses_matrices(new_card(gain))
+
+
+def test_a_long_wait_for_a_busy_card_does_not_hide_its_matrix_units(new_card):
+    assert uses_matrices(new_card(4, wait=0.04))
+
+
+@pytest.mark.parametrize(("gain", "later_gain"), [(4, 1), (1, 4)])
+def test_a_run_resumes_exactly_though_a_new_timing_disagrees(new_card, tmp_path, gain, later_gain):
+    x = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+
+    def trained(device, steps, **options):
+        with using(device):
+            gl.seed(0)
+            model = nn.Linear(32, 16)
+            fit(model, (x, x[:, :16].argmax(1)), steps=steps, precision="f16", **options)
+            return weights(model).tobytes()
+
+    path = tmp_path / "run.checkpoint"
+    unbroken = trained(new_card(gain), 2)
+    trained(new_card(gain), 1, checkpoint=path)
+    shutil.rmtree(tmp_path / "cache")
+    device = new_card(later_gain)
+    assert trained(device, 2) != unbroken
+    with pytest.warns(UserWarning, match="Resuming"):
+        assert trained(device, 2, checkpoint=path) == unbroken
+    other = new_card(later_gain, description="Another card")
+    trained(other, 2, checkpoint=path)
+    assert uses_matrices(other) == (later_gain > gain)
 
 
 @pytest.mark.vulkan

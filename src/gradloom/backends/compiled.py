@@ -13,7 +13,7 @@ import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -25,12 +25,13 @@ from gradloom.backends import progress, watchdog
 from gradloom.backends.cache import digest
 from gradloom.backends.device import Device, DeviceInfo, Executable, Storage
 from gradloom.backends.host import free_host_memory, usable_cores
-from gradloom.backends.matrix_speed import are_matrices_faster
+from gradloom.backends.matrix_speed import are_matrices_faster, choice_name
 from gradloom.backends.pool import Block, Pool
 from gradloom.backends.profiling import is_profiling, record_run
 from gradloom.backends.selfcheck import check_once
 from gradloom.backends.stored_plans import plan_key, read_plan, write_plan
-from gradloom.backends.tuning import Trial, Tuner, race, sample, search_for
+from gradloom.backends.timing import race
+from gradloom.backends.tuning import Trial, Tuner, sample, search_for
 from gradloom.compiler.pipeline import make_plan
 from gradloom.dtypes import OPERAND_TYPES, Array, DType, Precision, dtype_of
 from gradloom.errors import DeviceError, OutOfMemoryError
@@ -139,8 +140,8 @@ class CompiledDevice(Device):
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
         self._errors: Block | None = None
         self._trusted_operands: set[DType] = set()
-        self._timed_operands: set[DType] = set()
-        self._slow_operands: set[DType] = set()  # whose matrix instructions are left unused
+        # For each type whose matrix instructions have been timed, whether they are used.
+        self._matrices_used: dict[DType, bool] = {}
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -153,6 +154,18 @@ class CompiledDevice(Device):
         if multiplied == {DType.FLOAT16} and not self._has_slow_matrices("f16"):
             return ("f16", "bf16", "f32")
         return ("bf16", "f16", "f32")
+
+    @property
+    def _slow_operands(self) -> set[DType]:
+        return {operands for operands, are_used in self._matrices_used.items() if not are_used}
+
+    def timed_choices(self) -> dict[str, bool]:
+        return {choice_name(self.info, x): are_used for x, are_used in self._matrices_used.items()}
+
+    def adopt_choices(self, choices: Mapping[str, bool]) -> None:
+        for operands in OPERAND_TYPES.values() if settings.uses_matrices() is None else ():
+            if (name := choice_name(self.info, operands)) in choices:
+                self._matrices_used[operands] = bool(choices[name])
 
     # What a back end supplies.
 
@@ -506,11 +519,9 @@ class CompiledDevice(Device):
         # Turing's instruction, whose K is 8, also runs on cards without tensor cores: GTX 16.
         may_be_slow = any(x.interface is MatrixInterface.COOPERATIVE or x.k == 8 for x in shapes)
         with self.in_use():
-            is_open = operands not in self._timed_operands and settings.uses_matrices() is None
+            is_open = operands not in self._matrices_used and settings.uses_matrices() is None
             if may_be_slow and is_open:
-                if not are_matrices_faster(self, operands, prepare):
-                    self._slow_operands.add(operands)
-                self._timed_operands.add(operands)
+                self._matrices_used[operands] = are_matrices_faster(self, operands, prepare)
                 self.pool.release_idle()  # no step is likely to want blocks of those sizes
         return operands in self._slow_operands
 

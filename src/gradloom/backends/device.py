@@ -1,7 +1,7 @@
 """What the tensor layer needs of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -59,6 +59,13 @@ class Device(ABC):
     def precisions(self) -> tuple[Precision, ...]:
         """The precisions that the device computes in. The first is what "mixed" means here."""
         return ("f32",)
+
+    def timed_choices(self) -> dict[str, bool]:
+        """What timing has decided that affects results' bits, by names that include the card's."""
+        return {}
+
+    def adopt_choices(self, choices: Mapping[str, bool]) -> None:  # noqa: B027 - most have none
+        """Compile from now on as in the process that had these `timed_choices`."""
 
     @abstractmethod
     def upload(self, array: Array) -> Storage:

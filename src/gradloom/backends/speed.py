@@ -4,8 +4,6 @@ The times are kept in the cache, so automatic choice does not change with the ma
 """
 
 import json
-import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -14,32 +12,15 @@ from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.device import Device, DeviceInfo
 from gradloom.backends.host import usable_cores
 from gradloom.backends.opening import open_device
+from gradloom.backends.timing import STEADY_SECONDS, race
 from gradloom.dtypes import DType
 from gradloom.errors import DeviceError
 from gradloom.graph import build
 from gradloom.graph.node import capture
 from gradloom.graph.ops import Op
 
-_ROUND_SECONDS = 0.1
-_ROUNDS = 3
+_ROUNDS = 4
 _ROWS, _WIDTH = 2048, 512  # enough to fill an integrated GPU
-
-
-def steady_seconds(call: Callable[[], object], device: Device) -> float:
-    """The time of a call in the best round. A round is long enough to hide the wait at its end."""
-
-    def timed(calls: int) -> float:
-        began = time.perf_counter()
-        for _ in range(calls):
-            call()
-        device.synchronize()
-        return time.perf_counter() - began
-
-    timed(1)  # which may compile
-    calls = 1
-    while (first := timed(calls)) < _ROUND_SECONDS:  # this also lets a GPU raise its clock
-        calls *= 2
-    return min(first, *(timed(calls) for _ in range(_ROUNDS - 1))) / calls
 
 
 def layer_seconds(device: Device) -> float:
@@ -51,7 +32,7 @@ def layer_seconds(device: Device) -> float:
     generator = np.random.default_rng(0)
     inputs = [device.upload(generator.standard_normal(x.shape, np.float32) / 8) for x in leaves]
     executable = device.prepare(graph, replayed=True)
-    return steady_seconds(lambda: executable.run(inputs), device)
+    return race([lambda: executable.run(inputs)], device.synchronize, _ROUNDS, STEADY_SECONDS)[0]
 
 
 def _key(gpu: DeviceInfo) -> str:

@@ -7,7 +7,6 @@ run, so it chooses only among variants that give the same bits.
 
 import dataclasses
 import enum
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -74,22 +73,6 @@ def sample(buffer: Buffer, size: int) -> Array:
         return np.zeros(size, np.uint8)
     numbers = np.random.default_rng(0).uniform(0.01, 0.1, 2**16).astype(buffer.dtype.numpy)
     return np.resize(numbers.view(np.uint8), size)
-
-
-def race(
-    runs: Sequence[Callable[[], object]], wait: Callable[[], None], rounds: int
-) -> list[float]:
-    """The best seconds of each run, until `wait` returns. The first round only warms them up.
-
-    The runs alternate, so that a change in the machine's speed meets them all.
-    """
-    seconds = np.empty((rounds, len(runs)))
-    for round_, number in np.ndindex(seconds.shape):
-        began = time.perf_counter()
-        runs[number]()
-        wait()
-        seconds[round_, number] = time.perf_counter() - began
-    return [*seconds[1:].min(axis=0)]
 
 
 class Tuner(NamedTuple):

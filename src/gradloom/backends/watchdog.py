@@ -12,7 +12,7 @@ import numpy as np
 
 from gradloom.backends.cache import digest, read_entry, write_entry
 from gradloom.backends.device import Device, Executable
-from gradloom.backends.tuning import race
+from gradloom.backends.timing import race
 from gradloom.dtypes import DType
 from gradloom.graph import build
 from gradloom.graph.node import Graph, capture

@@ -9,12 +9,13 @@ import gradloom as gl
 from gradloom import nn, optim
 from gradloom.backends.choice import current_device
 from gradloom.backends.device import DeviceKind
-from gradloom.backends.speed import steady_seconds
+from gradloom.backends.timing import STEADY_SECONDS, race
 from gradloom.dtypes import OPERAND_TYPES, Precision
 from gradloom.models import CNN, GPT
 from gradloom.nn import functional as F
 from gradloom.tensors.tensor import Tensor
 
+_ROUNDS = 4
 _SIDES: dict[DeviceKind, int] = {"discrete": 4096, "integrated": 2048, "cpu": 1024, "software": 256}
 
 
@@ -25,7 +26,7 @@ class Timing(NamedTuple):
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    return steady_seconds(call, current_device())
+    return race([call], current_device().synchronize, _ROUNDS, STEADY_SECONDS)[0]
 
 
 def _product(precision: Precision) -> Timing:

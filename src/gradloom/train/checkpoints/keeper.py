@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from gradloom.backends.choice import current_device
 from gradloom.data.tables.learning import AS_OLDER_RUN
 from gradloom.errors import DataError, DTypeError, GradloomError, UsageError
 from gradloom.nn.loading import upgraded
@@ -133,6 +134,8 @@ class Keeper:
             run.stop_reason = state["stop_reason"]
             run.history.update(state["history"])
             run.history._add_steps(state["steps"]["loss"], state["steps"]["lr"])
+            # Before any step is traced, since the choices may decide what "mixed" means.
+            current_device().adopt_choices(state.get("timed_choices", {}))
         self.saved_step = self._step_on_disk = run.step
 
     def resume_state(self) -> None:
@@ -221,6 +224,7 @@ class Keeper:
             "callbacks": self._callback_states(),
             "data": self._training.state_dict(),
             "random": random_state(),
+            "timed_choices": current_device().timed_choices(),
         }
         snapshot = checkpoint_file.take_snapshot(state)
         require_finite_weights(run, snapshot.state()["weights"])
