@@ -89,3 +89,27 @@ def test_widened_tensors_are_multiplied_in_true_float32(device, dtype):
         return [padded @ padded.swapaxes(1, 2), F.scaled_dot_product_attention(x, x, x)]
 
     hardware.assert_matches_reference(current_device(), products, normal(2, 20, 12))
+
+
+@pytest.mark.parametrize("has_layer_scale", [False, True])
+def test_a_bias_before_many_batch_norms_gathers_no_roundings(has_layer_scale):
+    """The norms cancel the bias, so its true gradient is zero and all that is left is rounding."""
+
+    def gradients(x, weight, bias, scale, shares):
+        def block(stream, inputs, bias=None):
+            branch = F.linear(inputs, weight, bias)
+            return stream + (branch * scale if has_layer_scale else branch)
+
+        def normed(stream):
+            return F.batch_norm(stream, None, None, training=True)
+
+        first = stream = block(x @ gl.eye(32), x, bias)
+        for _ in range(24):
+            stream = block(stream, normed(stream))
+        return gl.grad((normed(stream) @ weight * shares).sum(), [bias, first])
+
+    x, shares = normal(64, 32), normal(64, 32, seed=1)
+    arrays = x, normal(32, 32) / 64, normal(32) / 8, 1 + normal(32, seed=2) / 8, shares
+    _, terms = hardware.results_on(HOST, gradients, *arrays)
+    got, _ = in_bf16(gradients, *arrays)
+    assert np.linalg.norm(got) <= 2**-9 * np.linalg.norm(terms)  # about one rounding of each term

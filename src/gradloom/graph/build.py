@@ -118,6 +118,10 @@ def bias(x: Node) -> Node:
     return Node(Op.BIAS, (x,), x.shape, x.dtype)
 
 
+def centred(x: Node) -> Node:
+    return Node(Op.CENTRED, (x,), x.shape, x.dtype)
+
+
 def transpose(x: Node, axes: Sequence[int]) -> Node:
     shape = tuple(x.shape[axis] for axis in axes)
     moved = [axis for axis in axes if x.shape[axis] != 1]

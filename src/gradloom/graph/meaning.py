@@ -295,6 +295,7 @@ _PLAIN: dict[Op, Callable[..., Any]] = {
     Op.BARRIER: lambda x: x,
     Op.BIAS: lambda x: x,
     Op.UNSCALED: lambda x: x,
+    Op.CENTRED: lambda x: x,
     Op.SUM: lambda x: x.sum(1, np.float64 if x.dtype.kind == "f" else np.int32),
     Op.GATHER: lambda table, indices: table[indices],
     Op.MATMUL: np.matmul,

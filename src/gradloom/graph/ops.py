@@ -54,6 +54,7 @@ class Op(enum.Enum):
     BARRIER = enum.auto()  # the identity, which common subexpression elimination cannot cross
     BIAS = enum.auto()  # the identity, which tells mixed precision that this is a layer's bias
     UNSCALED = enum.auto()  # the identity, which tells it that this gradient has no loss scale left
+    CENTRED = enum.auto()  # the identity, which tells it that each channel here sums to zero
     TRANSPOSE = enum.auto()  # the operand's axes in their new order
     BROADCAST = enum.auto()
     SLICE = enum.auto()  # (start, step) for each axis
@@ -165,6 +166,6 @@ PRODUCTS = CONVOLUTIONS | ATTENTIONS | {Op.MATMUL}
 SCANS = frozenset({Op.SCAN, Op.SCAN_RESULT})
 PREDICATES = frozenset({Op.IS_NAN, Op.LESS, Op.LESS_EQUAL, Op.EQUAL})
 # Views that leave every element at its row-major position.
-ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER, Op.BIAS, Op.UNSCALED})
+ORDER_KEEPING_VIEWS = frozenset({Op.RESHAPE, Op.BARRIER, Op.BIAS, Op.UNSCALED, Op.CENTRED})
 # The map that combines two partial results of each reduction.
 COMBINERS = {Op.SUM: Op.ADD, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}

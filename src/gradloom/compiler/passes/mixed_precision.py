@@ -8,6 +8,7 @@ is decides its type, and its shape never does:
 - A multiple of a 16-bit value has only that many good digits, so it is 16-bit too. So is any other
   function of 16-bit values, constants, layers' biases and statistics of 16-bit values.
 - A sum with any other float32 tensor, such as a residual stream or an attention mask, is float32.
+- So is a gradient that gathers terms which cancel in a bias's gradient: see `_cancelling_streams`.
 - Reductions, state and what the function returns are float32.
 
 float16 ends at 65,504 and loses digits below 6e-5, and fusion may store any value. So of the values
@@ -35,7 +36,9 @@ from gradloom.graph import build
 from gradloom.graph.node import Node, behind_views, topological_order
 from gradloom.graph.ops import ATTENTIONS, MAPS, POOLINGS, PRODUCTS, REDUCTIONS, VIEWS, Op
 
+_ADDITIONS = (Op.ADD, Op.SUBTRACT)
 _SCALINGS = (Op.MULTIPLY, Op.DIVIDE)
+_LINEAR = {*_ADDITIONS, Op.NEGATE} | VIEWS - {Op.CENTRED}
 # Each element of their result is an element of an operand, or a sum of a few gradients.
 _MOVES = {Op.CONCATENATE} | POOLINGS - {Op.SUM_POOL}
 _RANGE_KEEPING = _MOVES | {Op.ADD, Op.SUBTRACT, Op.NEGATE, Op.ABS, Op.MAXIMUM, Op.MINIMUM, Op.WHERE}
@@ -129,6 +132,36 @@ def _within_float16(order: Sequence[Node], activations: set[Node]) -> set[Node]:
     return activations & fitting
 
 
+def _linear_operands(node: Node) -> Sequence[Node]:
+    """The operands that it only adds up, moves, or scales by something that is broadcast."""
+    if node.op in _LINEAR:
+        return node.operands
+    if node.op in _SCALINGS and node.operands[1].op in (Op.BROADCAST, Op.CONSTANT):
+        return node.operands[:1]
+    return ()
+
+
+def _cancelling_streams(order: Sequence[Node]) -> set[Node]:
+    """The additions on the way from a centred value to a sum, and their centred terms.
+
+    The gradient of a BatchNorm's input sums to zero in each channel. If that input is a residual
+    stream, the gradient of each bias before it is a small remainder of large terms. In 16 bits,
+    each block would add a rounding of those large terms to it.
+    """
+    reached: set[Node] = set()
+    for node in order:
+        if node.op is Op.CENTRED or (reached and not reached.isdisjoint(_linear_operands(node))):
+            reached.add(node)
+    summed = {x.operands[0] for x in order if x.op is Op.SUM}
+    additions: set[Node] = set()
+    for node in (x for x in reversed(order) if x in reached and x in summed):
+        summed.update(_linear_operands(node))
+        if node.op in _ADDITIONS:
+            additions.add(node)
+    terms = (x for node in additions for x in node.operands if x in reached)
+    return additions | set(map(behind_views, terms))
+
+
 def _with_cast_operands(node: Node, half: DType, *, casts_inputs: bool = True) -> Node:
     positions = matrix_positions(node)
     if not casts_inputs and node.op not in ATTENTIONS:
@@ -183,6 +216,7 @@ def _in_mixed_precision(returned: Sequence[Node], half: DType, *, has_units: boo
     halved = {x for x in roles if roles[x] is _Role.ACTIVATION} - _passed_to_caller(returned)
     if half is DType.FLOAT16:
         halved = _within_float16(order, halved)
+    halved -= _cancelling_streams(order)
 
     new: dict[Node, Node] = {}
     for node in order:
@@ -191,7 +225,7 @@ def _in_mixed_precision(returned: Sequence[Node], half: DType, *, has_units: boo
             continue
         own = node.with_operands(map(new.__getitem__, node.operands))
         is_half = node in halved and not _selects_from_float32(own)
-        if node.op in (Op.BIAS, Op.UNSCALED):
+        if node.op in (Op.BIAS, Op.UNSCALED, Op.CENTRED):
             (own,) = own.operands
         elif node.op in VIEWS and not _fills_in_a_value(node):
             own = _view_of(own)

@@ -7,7 +7,7 @@ from gradloom.checks import checked_count
 from gradloom.errors import ShapeError, UsageError
 from gradloom.graph import build
 from gradloom.nn.functional.affine import affine
-from gradloom.tensors.ops.arithmetic import as_bias, where
+from gradloom.tensors.ops.arithmetic import as_bias, as_centred, where
 from gradloom.tensors.ops.axes import as_shape
 from gradloom.tensors.ops.maths import as_float, sqrt
 from gradloom.tensors.ops.promotion import in_float32
@@ -252,7 +252,7 @@ def _by_batch_statistics(
         # Take out the parts of the gradient that would only shift or stretch a channel.
         shift = gradient.sum(axes) * (1 / count)
         stretch = agreement(gradient) / (count * (variance + eps))
-        return (gradient - shift - (recomputed(x) - mean) * stretch) * gain
+        return as_centred((gradient - shift - (recomputed(x) - mean) * stretch) * gain)
 
     result, links = centred * gain, [(x, input_rule)]
     if weight is not None:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -94,9 +94,18 @@ def astype(x: TensorLike, dtype: DTypeLike) -> Tensor:
 
 def as_bias(x: Tensor) -> Tensor:
     """`x`, marked as a layer's bias: in mixed precision, adding it keeps an activation 16-bit."""
+    return _marked(x, build.bias)
+
+
+def as_centred(x: Tensor) -> Tensor:
+    """`x`, marked as summing to zero in each channel: such a sum shows every rounding."""
+    return _marked(x, build.centred)
+
+
+def _marked(x: Tensor, mark: Callable[[Node], Node]) -> Tensor:
     if context.trace is None or context.trace.precision == "f32":
         return x
-    return record(build.bias(x._node), (x, lambda gradient, _: gradient))
+    return record(mark(x._node), (x, lambda gradient, _: gradient))
 
 
 def _numbers(name: str, *values: TensorLike) -> list[Tensor]:
