@@ -164,10 +164,15 @@ def test_gelu_is_made_again_only_in_a_step_that_is_short_of_memory():
         assert kept_a_sequence(128) < kept_a_sequence(64) - 0.9 * five_results
 
 
-def test_the_gate_of_hardswish_is_not_kept():
+class Gate(nn.Module):
+    def forward(self, x):
+        return x * F.hardsigmoid(x)
+
+
+def test_a_gate_after_a_norm_is_not_kept():
     """Its gradient is in a product's epilogue, though the norm's gradient reads its input later."""
     with hardware.using(HOST):
-        layers = [x for _ in range(12) for x in (*normed_convolution(), nn.Hardswish())]
+        layers = [x for _ in range(12) for x in (*normed_convolution(), Gate())]
         model = nn.Sequential(*layers, nn.AvgPool2d(64), nn.Flatten())
     images, labels = np.zeros((64, 64, 64, 16), np.float32), np.zeros(64, np.int32)
     # A layer keeps its convolution's result and its own.

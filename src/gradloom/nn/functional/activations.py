@@ -88,7 +88,12 @@ def hardsigmoid(input: TensorLike) -> Tensor:
 def hardswish(input: TensorLike) -> Tensor:
     """`x * hardsigmoid(x)`."""
     x = as_float(input)
-    return where(x <= -3, 0, x * hardsigmoid(x))
+
+    def rule(gradient: Tensor, _: Tensor) -> Tensor:
+        # The product rule would take two divisions, in the epilogue of a convolution's gradient.
+        return where(x <= -3, 0, where(x >= 3, gradient, gradient * (x * (1 / 3) + 0.5)))
+
+    return with_gradient(where(x <= -3, 0, x * hardsigmoid(x)), (x, rule))
 
 
 @in_float32("input")
