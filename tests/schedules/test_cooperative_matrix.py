@@ -335,6 +335,13 @@ def test_slow_matrices_are_set_aside_unless_the_user_insists(
         assert race.called == (is_first and not setting)
 
 
+def test_the_user_may_insist_after_they_were_set_aside(new_card, monkeypatch):
+    device = new_card(0.5)
+    assert not uses_matrices(device)
+    monkeypatch.setenv("GRADLOOM_MATRICES", "1")
+    assert uses_matrices(device)
+
+
 @pytest.mark.parametrize("gain", [0.9, 1.1])
 def test_a_near_tie_has_the_same_verdict_whichever_way_it_falls(new_card, gain):
     assert not uses_matrices(new_card(gain))

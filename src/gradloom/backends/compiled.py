@@ -157,13 +157,15 @@ class CompiledDevice(Device):
 
     @property
     def _slow_operands(self) -> set[DType]:
+        if settings.uses_matrices():
+            return set()
         return {operands for operands, are_used in self._matrices_used.items() if not are_used}
 
     def timed_choices(self) -> dict[str, bool]:
         return {choice_name(self.info, x): are_used for x, are_used in self._matrices_used.items()}
 
     def adopt_choices(self, choices: Mapping[str, bool]) -> None:
-        for operands in OPERAND_TYPES.values() if settings.uses_matrices() is None else ():
+        for operands in OPERAND_TYPES.values():
             if (name := choice_name(self.info, operands)) in choices:
                 self._matrices_used[operands] = bool(choices[name])
 
