@@ -21,7 +21,7 @@ from gradloom.backends.reference import HOST
 from gradloom.compiler.memory import row_padding
 from gradloom.nn import functional as F
 from gradloom.schedules import tile_grid
-from gradloom.schedules.nvidia import matmul, tiling
+from gradloom.schedules.nvidia import attention_loop, matmul, tiling
 from gradloom.schedules.nvidia.ptx import has_wgmma
 
 # A bfloat16 has 8 significant bits, so one rounding is off by at most 2**-9, and about half that on
@@ -323,6 +323,36 @@ def test_attention_and_its_gradients(tensor_cores, queries, keys, size, options)
     gl.seed(0)
     errors = [error(*pair) for pair in zip(got, on_reference(attend, *arguments), strict=True)]
     assert max(errors) < ATTENTION_TOLERANCE, errors
+
+
+@pytest.mark.parametrize("growth", [0.5, 2, 60, -60])
+def test_attention_whose_largest_score_grows_from_step_to_step(tensor_cores, growth):
+    """The running maximum lags behind a slow growth. A fast one would overflow without it."""
+    query, key, value = (draw(1, 1, n, 64, seed=n) for n in (20, 320, 321))
+    query[..., 0], key[..., 0] = 8, rounded(np.arange(320, dtype=np.float32) // 64 * growth)
+    query[..., ::3, 0] = 0  # rows whose maximum stays, among those where it grows
+
+    def attend(query, key, value):
+        result = F.scaled_dot_product_attention(query, key, value)
+        return [result, *gl.grad((result * draw(*result.shape)).sum(), [key, value])]
+
+    arguments = (query, key, value[:, :, :320])
+    errors = list(map(error, in_16_bits(attend, *arguments), on_reference(attend, *arguments)))
+    assert max(errors) < ATTENTION_TOLERANCE, errors
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_attention_with_only_one_gradient(tensor_cores, monkeypatch, wanted):
+    # Two of the three heads count as the last ones, whose groups run in another order.
+    monkeypatch.setattr(attention_loop, "_CACHED_BYTES", 2 * 70 * 40 * 4)
+
+    def gradient(*operands):
+        result = F.scaled_dot_product_attention(*operands, is_causal=True)
+        return gl.grad((result * draw(*result.shape)).sum(), [operands[wanted]])[0]
+
+    operands = [draw(1, 3, 70, 40, seed=seed) for seed in range(1, 4)]
+    got, expected = in_16_bits(gradient, *operands), on_reference(gradient, *operands)
+    assert error(got, expected) < ATTENTION_TOLERANCE
 
 
 @pytest.mark.parametrize(("is_added", "kind"), [(True, float), (False, float), (False, np.float32)])

@@ -284,6 +284,10 @@ class Team:
                 return narrow(np.hstack([given["first"], given["second"]]), half).view(np.int32)
             case _ if "cvt.f32.f16" in text:
                 return unpack(given["word"], half)[:, [int("$result, high" in text)]]
+            case "lg2.approx.ftz.f32":
+                return np.log2(given["x"])
+            case _ if "vote.sync.any" in text:
+                return given["x"].reshape(-1, WARP).any(1, keepdims=True).repeat(WARP, 0)
             case "mov.b32":
                 return given["start"][:, None]
             case "cp.async.cg.shared.global":
@@ -335,14 +339,16 @@ class Team:
 
     def multiply_in_warpgroups(self, text, sums, given):
         half = half_named_in(text)
-        terms = re.findall(r"\$result, (\S+), b, 1, 1, 1, (?:(\d), )?(\d);", text)
-        for number, (a_name, a_transposed, b_transposed) in enumerate(terms):
-            b = self.described(given[f"b{number}"], 2 * sums.shape[1], b_transposed == "1", half)
+        columns = int(re.search(r"m64n(\d+)", text)[1])
+        terms = re.findall(r"\$result, (\S+), b, (\d), 1, 1, (?:(\d), )?(\d);", text)
+        for number, (a_name, adds, a_transposed, b_transposed) in enumerate(terms):
+            b = self.described(given[f"b{number}"], columns, b_transposed == "1", half)
             if a_name == "a":
                 a = self.described(given[f"a{number}"], 64, a_transposed == "1", half)
             else:
                 a = as_matrices(unpack(given[f"a{number}"], half)).reshape(-1, 64, 16)
-            sums = sums + as_fragments((a @ b.mT).reshape(-1, 16, b.shape[1]))
+            product = as_fragments((a @ b.mT).reshape(-1, 16, columns))
+            sums = sums + product if adds == "1" else product
         return sums
 
     def use_mbarrier(self, text, operands, given, active):

@@ -72,6 +72,12 @@ def bindings_needed(tensors: Iterable[Node], capabilities: Capabilities) -> int:
     return sum(-(-node.size // capabilities.page_size(node.dtype)) for node in tensors)
 
 
+def makes_delta(node: Node) -> bool:
+    """Whether it is a flash gradient whose last operand is the attention's result, not delta."""
+    is_by_query = node.op in (Op.FLASH_QUERY_GRADIENT, Op.FLASH_DELTA)
+    return is_by_query and len(node.operands[-1].shape) == len(node.operands[0].shape)
+
+
 def matrix_positions(node: Node) -> list[int]:
     """Which of the node's operands are multiplied as matrices."""
     if node.op is Op.MATMUL or node.op in CONVOLUTIONS:
@@ -79,7 +85,8 @@ def matrix_positions(node: Node) -> list[int]:
     if node.op in ATTENTIONS or node.op in FLASH_ATTENTIONS:
         # Query, key and value, and in a gradient also the gradient of the result.
         gradient = 5 if node.op in ATTENTIONS else 7
-        return [at for at in (0, 1, 2, gradient) if at < len(node.operands)]
+        positions = [at for at in (0, 1, 2, gradient) if at < len(node.operands)]
+        return [*positions, len(node.operands) - 1] if makes_delta(node) else positions
     return []
 
 

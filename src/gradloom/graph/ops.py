@@ -126,6 +126,7 @@ class Op(enum.Enum):
     FLASH_ATTENTION = enum.auto()
     FLASH_LOGSUMEXP = enum.auto()
     FLASH_QUERY_GRADIENT = enum.auto()
+    FLASH_DELTA = enum.auto()
     FLASH_KEY_GRADIENT = enum.auto()
     FLASH_VALUE_GRADIENT = enum.auto()
     # A CacheAttending. query [batch, heads, count, size], keys and values [batch, key heads, rows,

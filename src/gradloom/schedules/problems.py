@@ -390,6 +390,9 @@ class AttentionBackward(NamedTuple):
     store_query: RowStore | None
     store_key: RowStore | None
     store_value: RowStore | None
+    # If the family `makes_delta`, the queries' kernel may get the forward result, not `delta`.
+    result: Operand | None = None
+    store_delta: Callable[[Index, Index, Value], None] | None = None  # (head, query, value)
 
 
 class CachedAttention(NamedTuple):
@@ -424,6 +427,7 @@ LOWEST_SCORE = -1e30
 class AttentionFamily(NamedTuple):
     forward: Callable[[Builder, AttentionForward], None]
     backward: Callable[[Builder, AttentionBackward], None]
+    makes_delta: bool = False  # its kernel for the queries' gradient does, for the keys' kernel too
 
 
 class DirectFamily(NamedTuple):

@@ -34,6 +34,7 @@ _WITH_EPILOGUE = (Kind.COLUMNS, Kind.MATMUL, Kind.DIRECT, Kind.TRANSFORM, Kind.W
 # FlashAttention results that the same kernel computes as another, in one pass over the scores.
 _COMPANIONS = {
     Op.FLASH_LOGSUMEXP: Op.FLASH_ATTENTION,
+    Op.FLASH_DELTA: Op.FLASH_QUERY_GRADIENT,
     Op.FLASH_VALUE_GRADIENT: Op.FLASH_KEY_GRADIENT,
 }
 _CPU_COMPANIONS = _COMPANIONS | {Op.FLASH_QUERY_GRADIENT: Op.FLASH_KEY_GRADIENT}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gradloom.compiler.lowering.evaluate import Evaluator
 from gradloom.compiler.lowering.operands import as_operand
 from gradloom.compiler.lowering.paging import Memory
-from gradloom.compiler.queries import attention_shape, matrix_family_of
+from gradloom.compiler.queries import attention_shape, makes_delta, matrix_family_of
 from gradloom.graph.attention import is_filled_with
 from gradloom.graph.node import Node
 from gradloom.graph.ops import Op
@@ -53,8 +53,11 @@ def lower_attention(
 
         return store if op in results else None
 
-    def store_logsumexp(head: Index, position: Index, value: Value) -> None:
-        root_memories[results[Op.FLASH_LOGSUMEXP]].store(head * queries + position, value)
+    def query_storer(op: Op) -> Callable[[Index, Index, Value], None] | None:
+        def store(head: Index, position: Index, value: Value) -> None:
+            root_memories[results[op]].store(head * queries + position, value)
+
+        return store if op in results else None
 
     scale, is_causal = roots[0].attribute
     attention = Attention(
@@ -69,17 +72,19 @@ def lower_attention(
         reach=None if reach.op is Op.CONSTANT else loader(reach),
     )
     if not backward:
-        totals = store_logsumexp if Op.FLASH_LOGSUMEXP in results else None
+        totals = query_storer(Op.FLASH_LOGSUMEXP)
         family.forward(builder, AttentionForward(attention, storer(Op.FLASH_ATTENTION), totals))
         return
-    gradient, logsumexps, deltas = backward
+    gradient, logsumexps, last = backward
     problem = AttentionBackward(
         attention,
         operand(gradient),
         loader(logsumexps),
-        loader(deltas),
+        loader(last),
         store_query=storer(Op.FLASH_QUERY_GRADIENT),
         store_key=storer(Op.FLASH_KEY_GRADIENT),
         store_value=storer(Op.FLASH_VALUE_GRADIENT),
+        result=operand(last) if makes_delta(roots[0]) else None,
+        store_delta=query_storer(Op.FLASH_DELTA),
     )
     family.backward(builder, problem)

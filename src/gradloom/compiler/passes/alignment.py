@@ -32,6 +32,7 @@ from gradloom.graph.ops import (
 from gradloom.kernel.capabilities import Capabilities
 
 # An index that lies in the padding must not be reported as wrong.
+_OF_EACH_QUERY = (Op.FLASH_LOGSUMEXP, Op.FLASH_DELTA)  # results that have no features to pad
 _COLUMN_BY_COLUMN = (MAPS - {Op.CHECK_INDEX}) | POOLINGS | ORDER_KEEPING_VIEWS | {Op.CONCATENATE}
 _KEEPING_ZEROS = VIEWS | {Op.CAST, Op.ADD, Op.CONCATENATE}
 _FEWEST_CHANNELS = 16  # with fewer, the padding would be too large a share of the work
@@ -76,7 +77,7 @@ def _can_be_padded(node: Node, run: int) -> bool:
     if node.op is Op.MATMUL:
         return node.shape[-1] % run == 0
     if node.op in FLASH_ATTENTIONS or _is_ungrouped_convolution(node):
-        is_padded_inside = node.op in (Op.FLASH_LOGSUMEXP, Op.CONVOLUTION_WEIGHT_GRADIENT)
+        is_padded_inside = node.op in (*_OF_EACH_QUERY, Op.CONVOLUTION_WEIGHT_GRADIENT)
         return node.shape[-1] == run and not is_padded_inside
     # A broadcast ends a region, since a small tensor such as a mean may also feed running state.
     return node.op is not Op.BROADCAST and _keeps_columns(node, run)
@@ -95,7 +96,7 @@ def _needs(node: Node, capabilities: Capabilities) -> Iterator[tuple[Node, Paddi
         operands = [*map(_untransposed, node.operands)]
     else:
         operands = [node.operands[at] for at in matrix_positions(node)]
-        operands += [] if node.op is Op.FLASH_LOGSUMEXP else [node]
+        operands += [] if node.op in _OF_EACH_QUERY else [node]
     for x in operands:
         padding = Padding.to_multiple(x.shape[-1], multiple)
         if x.shape[-1] % multiple and math.prod(padding.padded_shape(x.shape)) <= INT32_MAX:
@@ -227,7 +228,7 @@ class _Padder:
             self._with_zero_padding(x, padding) if padding and at in positions else self.unpadded[x]
             for at, x in enumerate(node.operands)
         )
-        if padding is None or node.op is Op.FLASH_LOGSUMEXP:
+        if padding is None or node.op in _OF_EACH_QUERY:
             made = node.with_operands(operands)
         else:
             shape = padding.padded_shape(node.shape)

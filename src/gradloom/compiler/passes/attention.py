@@ -13,6 +13,9 @@ and one that computes a gradient has three more:
     logsumexp                        [batch, heads, queries]
     delta                            rowsum(gradient * result), which equals rowsum(dP * P)
 
+Some kernels for the queries' gradient make delta themselves, which saves a pass over memory. Their
+last operand is the result, and FLASH_DELTA is what they store for the other gradients.
+
 Flash kernels store [batch, positions, heads, size], which is the order that layers need.
 """
 
@@ -80,10 +83,19 @@ def _in_flash_kernels(node: Node, capabilities: Capabilities) -> Node:
         logsumexp = Node(
             Op.FLASH_LOGSUMEXP, operands, query.shape[:-1], DType.FLOAT32, node.attribute
         )
-        # The two are multiplied in the order in which they are stored.
-        stored = (build.transpose(x, _SWAP_HEADS_AND_POSITIONS) for x in backward)
-        delta = build.reduce(Op.SUM, build.apply(Op.MULTIPLY, *stored), [3])
-        operands += (backward[0], logsumexp, build.transpose(delta, (0, 2, 1)))
+        gradient, result = backward
+        operands += (gradient, logsumexp)
+        family = matrix_family_of(node, capabilities)
+        if family and family.attention.makes_delta and result.dtype is query.dtype:
+            delta = Node(
+                Op.FLASH_DELTA, (*operands, result), logsumexp.shape, DType.FLOAT32, node.attribute
+            )
+            operands += (result if node.op is Op.ATTENTION_QUERY_GRADIENT else delta,)
+        else:
+            # The two are multiplied in the order in which they are stored.
+            stored = (build.transpose(x, _SWAP_HEADS_AND_POSITIONS) for x in backward)
+            delta = build.reduce(Op.SUM, build.apply(Op.MULTIPLY, *stored), [3])
+            operands += (build.transpose(delta, (0, 2, 1)),)
     shape = tuple(node.shape[axis] for axis in _SWAP_HEADS_AND_POSITIONS)
     result = Node(_FLASH_OPS[node.op], operands, shape, node.dtype, node.attribute)
     return build.transpose(result, _SWAP_HEADS_AND_POSITIONS)

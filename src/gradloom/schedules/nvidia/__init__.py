@@ -8,10 +8,12 @@ from these parts:
 - `tiles` lays a tile out in shared memory. Threads fill it, mostly by cp.async, or `tma` does.
 - `mma` multiplies tiles, with mma.sync or wgmma.
 - `epilogue` hands the accumulators to the operations that are fused after the product.
+- `attention_loop` streams tiles through the kernels of `attention`.
 - `ptx` has one function for each instruction.
 """
 
-from gradloom.schedules.nvidia.attention import can_attend, schedule_backward, schedule_forward
+from gradloom.schedules.nvidia.attention import schedule_backward, schedule_forward
+from gradloom.schedules.nvidia.attention_loop import can_attend
 from gradloom.schedules.nvidia.epilogue import statistic_rows
 from gradloom.schedules.nvidia.matmul import schedule_matmul
 from gradloom.schedules.nvidia.tiles import CHUNK, PANEL
@@ -25,7 +27,7 @@ FAMILY = MatrixFamily(
     matmul=schedule_matmul,
     split_k_length=split_k_length,
     can_attend=can_attend,
-    attention=AttentionFamily(schedule_forward, schedule_backward),
+    attention=AttentionFamily(schedule_forward, schedule_backward, makes_delta=True),
     sums_columns=True,
     statistic_rows=statistic_rows,
 )

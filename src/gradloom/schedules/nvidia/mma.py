@@ -117,22 +117,23 @@ class WarpgroupMma(Mma):
         super().__init__(builder, thread, [thread // WARP * WARP_ROWS], ZERO)
 
     def start(self, accumulators: list[Value], a: Tile | Value, b: Tile, k: int) -> list[Value]:
-        def describe(tile: Tile, outer: Index, k_slice: int) -> ptx.Descriptor:
-            corner = tile.corner(outer, Index(k_slice * MMA_K))
-            return ptx.describe(
-                self.builder, corner, 4 * tile.panel_words, is_mn_major=tile.is_mn_major
+        def describe(tile: Tile, outer: Index) -> list[ptx.Descriptor]:
+            """One for each slice of K. Each after the first costs only an addition."""
+            first = ptx.describe(
+                self.builder,
+                self.builder.address(tile.memory, tile.corner(outer, ZERO)),
+                4 * tile.panel_words,
+                is_mn_major=tile.is_mn_major,
             )
+            places = (tile.corner(ZERO, Index(n)) - tile.origin for n in range(0, k, MMA_K))
+            return [first.moved(4 * place.constant) for place in places]
 
-        first_row = self.thread // WARPGROUP * WARPGROUP_ROWS
-        terms = [
-            (
-                describe(a, first_row, k_slice)
-                if isinstance(a, Tile)
-                else self.as_operand_a(a, k_slice, b.dtype),
-                describe(b, ZERO, k_slice),
-            )
-            for k_slice in range(k // MMA_K)
-        ]
+        lefts: Sequence[ptx.Descriptor | Value] = (
+            describe(a, self.thread // WARPGROUP * WARPGROUP_ROWS)
+            if isinstance(a, Tile)
+            else [self.as_operand_a(a, k_slice, b.dtype) for k_slice in range(k // MMA_K)]
+        )
+        terms = [*zip(lefts, describe(b, ZERO), strict=True)]
         return [ptx.wgmma(accumulators[0], terms, b.dtype)]
 
     def wait(self, accumulators: list[Value], pending: int = 0) -> list[Value]:

@@ -33,6 +33,19 @@ def maximum(a: Value, b: Value) -> Value:
     return a.builder.assembly("max.f32 $result, $a, $b;", (Type.FLOAT, 1), is_pure=True, a=a, b=b)
 
 
+def log2(x: Value) -> Value:
+    return x.builder.assembly("lg2.approx.ftz.f32 $result, $x;", (Type.FLOAT, 1), is_pure=True, x=x)
+
+
+def in_any_thread(condition: Value) -> Value:
+    """Whether the condition holds anywhere in the warp."""
+    text = (
+        "{ .reg .pred p; setp.ne.b32 p, $x, 0; vote.sync.any.pred p, p, -1; "
+        "selp.b32 $result, 1, 0, p; }"
+    )
+    return condition.builder.assembly(text, (Type.INT, 1), x=condition.select(1, 0)) > 0
+
+
 def pair(first: Value, second: Value, dtype: DType) -> Value:
     """Two floats, rounded to `dtype` and packed into one word."""
     text = f"cvt.rn.{_TYPE_NAMES[dtype]}x2.f32 $result, $second, $first;"
@@ -117,6 +130,9 @@ class Descriptor(NamedTuple):
     low_word: Value  # the start address, and the leading dimension's byte offset
     is_mn_major: bool  # otherwise the tile is K-major
 
+    def moved(self, byte_count: int) -> "Descriptor":
+        return self._replace(low_word=self.low_word + (byte_count >> _UNIT_BITS))
+
 
 # The fields of a descriptor's two words. Addresses and offsets count units of 16 bytes.
 _UNIT_BITS = 4
@@ -141,27 +157,32 @@ def wgmma(
 ) -> Value:
     """Start accumulator [64, n] + a [64, 16] b [16, n] for each term, committed as one batch.
 
-    `a` is a descriptor, or a fragment in registers.
+    `a` is a descriptor, or a fragment in registers. Do not keep such a fragment from one iteration
+    of a loop to the next: the assembler of CUDA 13.0 may give its registers to other values.
     """
     name = _TYPE_NAMES[dtype]
     columns = 2 * accumulator.lanes  # 128 threads share 64 rows, so each holds half a row's worth
     product = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name}"
     lines = ["{ .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     operands: dict[str, Value] = {}
+    # The first term overwrites an accumulator of zeros, so no instructions have to clear it.
+    is_zero = accumulator.instruction is Instruction.CONSTANT and accumulator.attribute == 0
     for n, (a, b) in enumerate(terms):
         operands[f"b{n}"] = b.low_word
         lines.append(f"mov.b64 b, {{$b{n}, {_DESCRIPTOR_HIGH_WORD}}};")
-        # The three ones mean: add to the accumulator, and negate neither A nor B. A transpose
-        # flag follows for each operand in shared memory: 0 if it is K-major, 1 if it is MN-major.
+        # The flags say whether to add to the accumulator, and to negate neither A nor B. A
+        # transpose flag follows for each operand in shared memory: 1 if it is MN-major.
+        flags = f"{n > 0 or not is_zero:d}, 1, 1"
         if isinstance(a, Descriptor):
             operands[f"a{n}"] = a.low_word
             lines.append(f"mov.b64 a, {{$a{n}, {_DESCRIPTOR_HIGH_WORD}}};")
-            lines.append(f"{product} $result, a, b, 1, 1, 1, {a.is_mn_major:d}, {b.is_mn_major:d};")
+            lines.append(f"{product} $result, a, b, {flags}, {a.is_mn_major:d}, {b.is_mn_major:d};")
         else:
             operands[f"a{n}"] = a
-            lines.append(f"{product} $result, $a{n}, b, 1, 1, 1, {b.is_mn_major:d};")
+            lines.append(f"{product} $result, $a{n}, b, {flags}, {b.is_mn_major:d};")
     lines.append("wgmma.commit_group.sync.aligned; }")
-    return accumulator.builder.assembly(" ".join(lines), accumulator, is_pure=False, **operands)
+    result = (Type.FLOAT, accumulator.lanes) if is_zero else accumulator
+    return accumulator.builder.assembly(" ".join(lines), result, is_pure=False, **operands)
 
 
 def wgmma_wait(accumulator: Value, pending: int) -> Value:

@@ -57,12 +57,11 @@ class Tile(NamedTuple):
         """The same memory, for a product that sums over its other axis."""
         return self._replace(outer=self.k, k=self.outer, is_mn_major=not self.is_mn_major)
 
-    def corner(self, outer: Index, k: Index) -> Address:
-        """The address of an element before swizzling, as the hardware takes it."""
+    def corner(self, outer: Index, k: Index) -> Index:
+        """The word that has an element before swizzling, as the hardware takes it."""
         row, column = (k, outer) if self.is_mn_major else (outer, k)
         panel, within = divmod(column, PANEL)
-        place = self.origin + panel * self.panel_words + row * _ROW_WORDS + within // 2
-        return self.builder.address(self.memory, place)
+        return self.origin + panel * self.panel_words + row * _ROW_WORDS + within // 2
 
     def place_of_chunk(self, row: Index, column: Index) -> Index:
         """The word of shared memory, after swizzling, where the chunk with this element starts."""
