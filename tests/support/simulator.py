@@ -278,6 +278,8 @@ class Team:
             return self.use_mbarrier(text, assembly.operands, given, active)
         half = half_named_in(text)
         match re.match(r"[\w.]*", text)[0]:
+            case "shfl.sync.idx.b32":
+                return given["x"][::WARP].repeat(WARP, 0)
             case "max.f32":
                 return np.fmax(given["a"], given["b"])
             case _ if "cvt.rn" in text:
@@ -300,6 +302,8 @@ class Team:
                         self.shared[places] = data
             case name if name.startswith("ldmatrix"):
                 return self.load_matrices(given["place"], ".trans" in name)
+            case name if name.startswith("stmatrix"):
+                self.store_matrices(given["place"], given["matrices"])
             case name if name.startswith("mma.sync"):
                 k = int(re.search(r"k(\d+)", name)[1])
                 b = unpack(given["b"], half).reshape(
@@ -325,6 +329,13 @@ class Team:
         matrices = matrices.reshape(-1, 4, 8, 8)
         by_thread = (matrices.mT if is_transposed else matrices).reshape(-1, 4, WARP, 2)
         return np.ascontiguousarray(by_thread.swapaxes(1, 2)).view(np.int32).reshape(-1, 4)
+
+    def store_matrices(self, rows, words):
+        count = words.shape[1]
+        rows = rows.reshape(-1, 4, 8)[:, :count]
+        assert (rows % 16 == 0).all()
+        matrices = words.reshape(-1, 8, 4, count).transpose(0, 3, 1, 2)
+        self.shared.view(np.int32)[rows[..., None] // 4 + np.arange(4)] = matrices
 
     def described(self, low_words, outer, is_transposed, half):
         """[warpgroups, outer, 16] from descriptors with the 128-byte swizzle."""
@@ -441,6 +452,6 @@ class Simulator(CompiledDevice):
     def teams_of(self, routine, group):
         # Any warp may have another role than the next, but a warpgroup multiplies together.
         has_roles = any(map(is_role, routine.body))
-        firsts = [0, 128, *range(256, routine.threads, WARP)] if has_roles else [0]
+        firsts = [*range(0, 256, WARP), 256, 384] if has_roles else [0]
         spans = itertools.pairwise([*firsts, routine.threads])
         return [Team(routine, group, range(*span)) for span in spans]

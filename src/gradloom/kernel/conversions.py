@@ -33,10 +33,14 @@ def rounded(value: Value, dtype: DType) -> Value:
             builder.remember(("bits", result, dtype), lambda: bits)
         else:
             result = builder.define(Instruction.ROUND_TO, (value,), Type.FLOAT, value.lanes, dtype)
-        # Rounding the result again, as its store does, then takes no code.
-        return builder.remember(("rounded", result, dtype), lambda: result)
+        return already_rounded(result, dtype)
 
     return builder.remember(("rounded", value, dtype), nearest) if dtype in HALVES else value
+
+
+def already_rounded(value: Value, dtype: DType) -> Value:
+    """Notes that `dtype` holds `value` exactly, so that rounding it again takes no code."""
+    return value.builder.remember(("rounded", value, dtype), lambda: value)
 
 
 def from_bits(bits: Value, dtype: DType) -> Value:

@@ -31,8 +31,8 @@ from gradloom.graph.ops import (
 )
 from gradloom.kernel.capabilities import Capabilities
 
-# An index that lies in the padding must not be reported as wrong.
 _OF_EACH_QUERY = (Op.FLASH_LOGSUMEXP, Op.FLASH_DELTA)  # results that have no features to pad
+# An index that lies in the padding must not be reported as wrong.
 _COLUMN_BY_COLUMN = (MAPS - {Op.CHECK_INDEX}) | POOLINGS | ORDER_KEEPING_VIEWS | {Op.CONCATENATE}
 _KEEPING_ZEROS = VIEWS | {Op.CAST, Op.ADD, Op.CONCATENATE}
 _FEWEST_CHANNELS = 16  # with fewer, the padding would be too large a share of the work

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from gradloom.dtypes import DType
 from gradloom.kernel.builder import Builder, at_least, below
 from gradloom.kernel.capabilities import Capabilities
+from gradloom.kernel.conversions import already_rounded
 from gradloom.kernel.index import ZERO, Index, lane
 from gradloom.kernel.language import Buffer, Prefetch, Statement, Type
 from gradloom.kernel.values import Local, Value
 from gradloom.schedules.nvidia import ptx
-from gradloom.schedules.nvidia.mma import WARP, WARPGROUP_ROWS, Mma
+from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, WARPGROUP_ROWS, Mma
 from gradloom.schedules.nvidia.tiles import PANEL
 from gradloom.schedules.problems import MatmulShape
 from gradloom.schedules.statistics import Summary
@@ -47,14 +48,22 @@ class EpilogueBuffer(NamedTuple):
     def write(self, mma: Mma, accumulators: Sequence[Value]) -> None:
         builder = mma.builder
         for number, fragment in enumerate(accumulators):
+            if self.is_half:
+                self._write_rounded(mma, mma.rows[number], fragment)
+                continue
             for first in range(0, fragment.lanes, 2):
                 row, columns = mma.row_of(first // 2 % 2, number), mma.columns_of(first // 4)
-                if self.is_half:
-                    word = ptx.pair(fragment[first], fragment[first + 1], self.dtype)
-                    value = word.bitcast(Type.FLOAT)
-                else:
-                    value = builder.pick([fragment], [first, first + 1])
+                value = builder.pick([fragment], [first, first + 1])
                 builder.store(self.memory, self._place(row, columns), value)
+
+    def _write_rounded(self, mma: Mma, top: Index, fragment: Value) -> None:
+        """Each stmatrix stores two octets of the fragment, or the last one alone."""
+        builder, (second, row) = mma.builder, divmod(mma.thread % WARP, WARP_ROWS)
+        lanes = range(0, fragment.lanes, 2)
+        words = [ptx.pair(fragment[n], fragment[n + 1], self.dtype) for n in lanes]
+        for octet in range(0, len(words) // 2, 2):
+            place = self._place(top + row, mma.first_column + 8 * (octet + second))
+            ptx.stmatrix(builder.address(self.memory, place), builder.pack(words[2 * octet :][:4]))
 
     def overwrite(self, builder: Builder, row: Index, column: Index, value: Value) -> None:
         assert not self.is_half
@@ -67,8 +76,8 @@ class EpilogueBuffer(NamedTuple):
         words = builder.load(self.memory, place + lane(max(1, lanes // 2)))
         values = ptx.unpaired(words, self.dtype)
         if lanes == 1:
-            return builder.holds(below(column % 2, 1)).select(values[0], values[1])
-        return values
+            values = builder.holds(below(column % 2, 1)).select(values[0], values[1])
+        return already_rounded(values, self.dtype)
 
 
 def epilogue_buffer_words(rows: int, columns: int, *, is_half: bool = False) -> int:

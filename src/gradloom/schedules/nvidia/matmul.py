@@ -19,7 +19,14 @@ from gradloom.schedules.nvidia import ptx
 from gradloom.schedules.nvidia.column_sums import ColumnSumsOfA
 from gradloom.schedules.nvidia.epilogue import EpilogueBuffer, store_together
 from gradloom.schedules.nvidia.grid import Grid, Load
-from gradloom.schedules.nvidia.mma import WARP, WARP_ROWS, Mma, WarpgroupMma, WarpMma
+from gradloom.schedules.nvidia.mma import (
+    WARP,
+    WARP_ROWS,
+    Mma,
+    WarpgroupMma,
+    WarpMma,
+    with_uniform_warp,
+)
 from gradloom.schedules.nvidia.tiles import PANEL, finish_copies, start_copies
 from gradloom.schedules.nvidia.tiling import SHALLOW_TILING, TILE_K, Tiling, ranked_tilings
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
@@ -31,7 +38,7 @@ from gradloom.schedules.tile_grid import split_shape
 def _mma(builder: Builder, thread: Index, tiling: Tiling) -> tuple[Mma, int]:
     """This warp's share of the tile, and the number of columns in that share."""
     if tiling.uses_wgmma:
-        return WarpgroupMma(builder, thread), tiling.columns
+        return WarpgroupMma(builder, with_uniform_warp(builder, thread)), tiling.columns
     assert tiling.warp_columns is not None
     y, x = divmod(thread // WARP, tiling.warp_columns)
     height = tiling.rows * tiling.warp_columns // (tiling.threads // WARP)

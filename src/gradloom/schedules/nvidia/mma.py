@@ -25,6 +25,15 @@ WARPGROUP_ROWS = 4 * WARP_ROWS
 MMA_K = 16  # the length of K that one instruction multiplies
 
 
+def with_uniform_warp(builder: Builder, thread: Index) -> Index:
+    """The same number, in a form that shows the assembler that a warp's threads share their warp.
+
+    What depends only on the warp, as wgmma's descriptors do, then stays in uniform registers.
+    """
+    warp = thread // WARP
+    return builder.index(ptx.uniform(builder.integer(warp)), 0, warp.high) * WARP + thread % WARP
+
+
 class Mma(ABC):
     """One warp's share of a product: a fragment at each of `rows`, from `first_column` on."""
 

@@ -46,6 +46,11 @@ def in_any_thread(condition: Value) -> Value:
     return condition.builder.assembly(text, (Type.INT, 1), x=condition.select(1, 0)) > 0
 
 
+def uniform(x: Value) -> Value:
+    """The integer that the warp's first thread has."""
+    return x.builder.assembly("shfl.sync.idx.b32 $result, $x, 0, 31, -1;", (Type.INT, 1), x=x)
+
+
 def pair(first: Value, second: Value, dtype: DType) -> Value:
     """Two floats, rounded to `dtype` and packed into one word."""
     text = f"cvt.rn.{_TYPE_NAMES[dtype]}x2.f32 $result, $second, $first;"
@@ -101,6 +106,12 @@ def ldmatrix(builder: Builder, place: Address, *, is_transposed: bool) -> Value:
     """
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * is_transposed}.shared.b16 $result, [$place];"
     return builder.assembly(text, (Type.INT, 4), place=place)
+
+
+def stmatrix(place: Address, matrices: Value) -> None:
+    """The reverse of `ldmatrix`, for two or four matrices (sm_90)."""
+    text = f"stmatrix.sync.aligned.m8n8.x{matrices.lanes}.shared.b16 [$place], $matrices;"
+    matrices.builder.assembly(text, place=place, matrices=matrices)
 
 
 def mma_sync(accumulator: Value, a: Value, b: Value, dtype: DType) -> Value:

@@ -5,7 +5,10 @@
 Each SM runs one group, which computes one tile of the result after another. The producer is a
 single thread that issues TMA loads. Two consumer warpgroups run wgmma, each on its own 64 rows, and
 each leaves its accumulators in shared memory for three epilogue warps. So an activation or a
-residual costs the tensor cores no time: they have gone on to the next tile by then.
+residual costs the tensor cores little time: they have gone on to the next tile by then.
+
+The consumers are the group's last warps. A scheduler seems to prefer those, so an epilogue with
+much arithmetic delays their next wgmma less.
 
 After the start, the roles never meet at a group barrier. Each buffer between two roles has one
 mbarrier that says "full" and one that says "empty". An mbarrier shows only the parity of its phase,
@@ -13,6 +16,10 @@ which is enough because no role can get a whole phase ahead of the next.
 
 The epilogue buffers hold 16-bit floats. In float32 they would take the room of the ring's fourth
 stage, without which the consumers wait for memory a tenth of the time.
+
+There are no clusters, because multicasting the tiles of B to two groups gains nothing here, even at
+the card's power limit. More epilogue warps do not fit: each thread needs wgmma's 122 registers from
+the launch on, whatever `setmaxnreg` does later.
 """
 
 import math
@@ -24,11 +31,17 @@ from gradloom.kernel.index import ZERO, Index
 from gradloom.schedules.nvidia import epilogue, ptx
 from gradloom.schedules.nvidia.epilogue import EpilogueBuffer, epilogue_buffer_words
 from gradloom.schedules.nvidia.grid import Grid
-from gradloom.schedules.nvidia.mma import WARP, WARPGROUP, WARPGROUP_ROWS, WarpgroupMma
+from gradloom.schedules.nvidia.mma import (
+    WARP,
+    WARPGROUP,
+    WARPGROUP_ROWS,
+    WarpgroupMma,
+    with_uniform_warp,
+)
 from gradloom.schedules.nvidia.tiles import PANEL
 from gradloom.schedules.nvidia.tiling import TILE_K, Tiling, last_width
 from gradloom.schedules.nvidia.tma import Mbarriers, acquire_tensor_maps, start_tma_loads
-from gradloom.schedules.problems import Matmul, ceiling_divide
+from gradloom.schedules.problems import Matmul, ceiling_divide, round_up
 from gradloom.schedules.tile_grid import Place
 
 # The epilogue's inputs are prefetched when a tile starts, unless its K loop has more steps than
@@ -52,7 +65,9 @@ class _MatmulWriter:
         )
         self.last_width = last_width(problem.shape, tiling)
         self.groups = self._count_groups()
-        threads = self.warpgroups * (WARPGROUP + self.epilogue_threads) + WARP
+        self.producer = self.warpgroups * self.epilogue_threads
+        self.first_consumer = round_up(self.producer + WARP, WARPGROUP)
+        threads = self.first_consumer + self.warpgroups * WARPGROUP
         self.group, self.thread = builder.launch(self.groups, threads, blocks_per_sm=1)
 
     def _count_groups(self) -> int:
@@ -74,19 +89,22 @@ class _MatmulWriter:
             self.buffer_empty.initialise(arrivals=self.epilogue_threads)
             ptx.fence_async_proxy(builder)
         builder.barrier()
-        with self._role(consumers + epilogues, 1):
+        thread = with_uniform_warp(builder, self.thread)
+        # TMA's instructions are cheaper where the assembler can see that only one thread runs them.
+        is_producer = within(self.thread - self.producer, 1)
+        with self._role(thread, self.producer, WARP), builder.when(builder.holds(*is_producer)):
             self._produce()
-        with self._role(0, consumers) as thread:
-            self._consume(thread)
-        with self._role(consumers, epilogues) as thread:
-            self._run_epilogue(thread)
+        with self._role(thread, self.first_consumer, consumers) as own:
+            self._consume(own)
+        with self._role(thread, 0, epilogues) as own:
+            self._run_epilogue(own)
 
     @contextmanager
-    def _role(self, first: int, threads: int) -> Iterator[Index]:
-        """Code that only `threads` threads run, from `first` on. It numbers them from 0."""
-        builder, own = self.builder, self.thread - first
-        with builder.when(builder.holds(*within(own, threads))):
-            yield builder.index(builder.integer(own), 0, threads - 1)
+    def _role(self, thread: Index, first: int, threads: int) -> Iterator[Index]:
+        """Code for `threads` threads in whole warps, from `first` on. It numbers them from 0."""
+        builder, warp, warps = self.builder, thread // WARP - first // WARP, threads // WARP
+        with builder.when(builder.holds(*within(warp, warps))):
+            yield builder.index(builder.integer(warp), 0, warps - 1) * WARP + thread % WARP
             ptx.exit_thread(builder)
 
     def _places(self) -> Iterator[tuple[Index, Place]]:
