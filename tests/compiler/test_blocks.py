@@ -90,11 +90,3 @@ def test_training_is_the_same_in_parts_of_blocks(device, monkeypatch):
     assert rest_of.call_count >= 4
     with hardware.using(HOST):
         assert_close(got, trained(), 1e-4)
-
-
-def test_a_weights_partial_sums_are_added_up_before_another_product_runs():
-    plan = make_plan(hardware.workload("gpt-10m", "bf16"), CARD, "bf16")
-    names = [[x.routine.name for x in plan.kernels[y.kernel].subkernels] for y in plan.launches]
-    after = [b for a, b in itertools.pairwise(names) if a == ["matmul_384x1536x16384"]]
-    # The first of the six updates must wait for the count of steps.
-    assert sum(any(x.startswith("map_589824_sum") for x in own) for own in after) >= 5

@@ -1,6 +1,5 @@
 """Puts kernels in order, and lets small independent ones share a launch (horizontal fusion)."""
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ _MOST_ROUTINES = 16  # different routines in one launch
 # Work for one processor that takes about as long as a few launches or barriers.
 _SMALL_WORK = 2**22
 _TINY_WORK = 2**17
-_MANY_PARTIAL_SUMS = 2**20
 _LARGE_RESULT = 2**22  # elements
 _HUGE_RESULT = 2**24
 
@@ -46,13 +44,6 @@ def _is_small(job: Job, capabilities: Capabilities) -> bool:
 def _only_updates(job: Job) -> bool:
     """Whether the job only updates state in place, so it takes no memory and blocks nothing."""
     return job.loop is None and not job.created and not job.group.needed_by
-
-
-def _adds_up_partial_sums(job: Job) -> bool:
-    """Whether the job updates state from a large result of split-K."""
-    size = job.group.leader.size
-    is_split = any(x.size >= max(2 * size, _MANY_PARTIAL_SUMS) for x in job.group.reads)
-    return is_split and _only_updates(job) and not job.cost.flops
 
 
 def _can_bind(jobs: Sequence[Job], capabilities: Capabilities) -> bool:
@@ -152,8 +143,6 @@ def order_stages(jobs: Sequence[Job], capabilities: Capabilities) -> list[list[J
             return 4, positions[job]
         if capabilities.has_workgroups and job.loop is None and job.cost.work < _TINY_WORK:
             return 2, positions[job]
-        if capabilities.has_workgroups and _adds_up_partial_sums(job):
-            return -sys.maxsize, positions[job]  # while they are still in the L2 cache
         freed = sum(node.size for node in job.group.reads if is_freed(node))
         growth = sum(node.size for node in job.created) - freed
         if growth > 0 and _lasting_size(job, job_of) < freed:
