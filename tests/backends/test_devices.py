@@ -226,6 +226,7 @@ def test_a_device_works_on_after_running_out_of_memory(device, wrap):
     opened = open_device(choice.current_device().info.name)
     allocate, budget = opened.allocate, opened.pool.held_bytes + MEBIBYTE
     opened.spare_memory = lambda: budget - opened.pool.held_bytes
+    opened.guesses_free_memory = False  # as WebGPU otherwise does on a discrete card
     opened.allocate = lambda size: allocate(size) if size <= opened.spare_memory() else None
     gram_square = wrap(lambda x: (x @ x.T @ x).sum())
     with using(opened):

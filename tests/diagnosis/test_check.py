@@ -12,7 +12,7 @@ import pytest
 from command_line import results, run
 from conftest import require
 
-from gradloom.backends import choice
+from gradloom.backends import choice, selfcheck
 from gradloom.backends.reference import HOST
 from gradloom.compiler.pipeline import run_passes
 from gradloom.compiler.rewriting import Target
@@ -89,6 +89,8 @@ def test_the_cases_reach_every_operation_that_has_a_kernel(fresh, monkeypatch):
 def test_a_planted_fault_is_found(fresh, monkeypatch, name, fault, case, precision):
     require(name)
     planted_faults.plant(fault, monkeypatch.setattr)
+    # As in the command, a case goes on if the matrix units' self-check finds the fault first.
+    monkeypatch.setattr(selfcheck, "_collected", [])
     assert worker.run_case(CASES[case], precision, is_large=False).status == "wrong"
 
 

@@ -217,17 +217,23 @@ class OpenClDevice(CompiledDevice):
         self.queue.flush()
         self._in_flight.append(event)
         if len(self._in_flight) > _COMMANDS_AHEAD:
-            self._in_flight[0].wait()
-            self._in_flight.popleft()
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        """Only an event tells of work that was ended, as by a watchdog.
+
+        Some drivers fail the wait for it, and others just give it a negative status. It then stays,
+        so that nothing is ever read after it.
+        """
+        event = self._in_flight[0]
+        event.wait()
+        if (status := event.command_execution_status) < 0:
+            raise self.lost(RuntimeError(f"a command ended with the status {status}."))
+        self._in_flight.popleft()
 
     def _require_all_done(self) -> None:
-        """The queue is idle. Only its events tell of work that was ended, as by a watchdog.
-
-        Waiting for such an event raises. It then stays, so that nothing is ever read after it.
-        """
-        if self._in_flight:
-            cl.wait_for_events([*self._in_flight])
-            self._in_flight.clear()
+        while self._in_flight:
+            self._finish_oldest()
 
     def write(self, block: Block, values: Array) -> None:
         if values.nbytes > _LARGEST_QUEUED_WRITE:
