@@ -26,6 +26,9 @@ ROUNDED = {
     "test_dft_inverse",
     "test_dft_inverse_opset19",
 }
+# ONNX computes these in float16, and its own error takes up nearly all of their tolerance. Matrix
+# units round otherwise, so the oracle is the same attention in float64. Each says if it is causal.
+IN_FLOAT64 = {"test_attention_4d_fp16": False, "test_attention_4d_causal_fp16": True}
 NARROWED = {"float64": "float32", "int64": "int32"}
 BFLOAT16_TOLERANCE = 2**-6  # which ONNX's own runner allows that type
 
@@ -38,6 +41,13 @@ def as_array(value):
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
     return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def exact_attention(inputs, is_causal):
+    query, key, value = (as_array(x).astype(float) for x in inputs)
+    weights = np.exp(query @ key.mT / np.sqrt(query.shape[-1]))
+    weights = np.tril(weights) if is_causal else weights
+    return (weights / weights.sum(-1, keepdims=True) @ value).astype(np.float16)
 
 
 @dataclass
@@ -90,6 +100,8 @@ def suite(tmp_path_factory):
     suite, path = Suite(), tmp_path_factory.mktemp("nodes") / "case.onnx"
     for test in sorted(tests, key=lambda test: test.name):
         ((inputs, expected),) = test.data_sets
+        if test.name in IN_FLOAT64:
+            expected = [exact_attention(inputs, IN_FLOAT64[test.name])]
         path.write_bytes(test.model.SerializeToString())
         try:
             model = gl.load(path)
