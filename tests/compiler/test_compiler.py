@@ -32,7 +32,7 @@ MOST = {
     ("gpt-10m", "cuda"): (192, 42),
     ("gpt-10m", "webgpu"): (270, 65),
 }
-MOST_IN_BF16 = {"mlp": (8, 8), "cnn": (16, 16), "gpt-10m": (143, 35)}
+MOST_IN_BF16 = {"mlp": (8, 8), "cnn": (16, 16), "gpt-10m": (130, 35)}
 
 
 @pytest.fixture(scope="module")
