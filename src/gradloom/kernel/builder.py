@@ -167,6 +167,11 @@ class Builder(Emitter):
             (scalar, low, high), lambda: variable(low, high, scalar.convert(Type.INDEX))
         )
 
+    def select_index(self, condition: Value, if_true: Index, otherwise: Index, limit: int) -> Index:
+        """One of two indices. The caller promises that the chosen one lies from 0 up to `limit`."""
+        chosen = condition.select(self.integer(if_true), self.integer(otherwise))
+        return self.index(chosen, 0, limit - 1)
+
     def clamp(self, index: Index, limit: int) -> Index:
         """min(index, limit - 1). Threads past an edge repeat its work, which needs no branch."""
         if index.high < limit:

@@ -74,12 +74,8 @@ class TileGrid:
         column, row = divmod(within, height)
         if last_height := down % height:
             is_last = builder.holds(at_least(sweep, down // height))
-
-            def either(last: Index, usual: Index) -> Index:
-                chosen = is_last.select(builder.integer(last), builder.integer(usual))
-                return builder.index(chosen, 0, usual.high)
-
-            column, row = either(within // last_height, column), either(within % last_height, row)
+            column = builder.select_index(is_last, within // last_height, column, column.high + 1)
+            row = builder.select_index(is_last, within % last_height, row, row.high + 1)
         return Place(result, (sweep * height + row) * self._rows, column * self._columns)
 
     def sources(self, place: Place) -> tuple[Source, Source]:

@@ -192,13 +192,8 @@ class MainLoop:
         is_early = builder.holds(below(number, early * blocks))
         later = builder.integer(number - early * blocks).at_least(0)
         rank, head = divmod(builder.index(later, 0, last * blocks - 1), last)
-
-        def either(if_early: Index, otherwise: Index, limit: int) -> Index:
-            chosen = is_early.select(builder.integer(if_early), builder.integer(otherwise))
-            return builder.index(chosen, 0, limit - 1)
-
-        head = either(number // blocks, head + early, shape.heads)
-        return head, either(number % blocks, rank, blocks)
+        head = builder.select_index(is_early, number // blocks, head + early, shape.heads)
+        return head, builder.select_index(is_early, number % blocks, rank, blocks)
 
     def _tile(self, origin: Index, positions: int) -> Tile:
         dtype = self.attention.query.dtype
